@@ -1,0 +1,1 @@
+"""What every part of aenv shares: models, errors, settings, the Celery app and records."""

@@ -1,0 +1,174 @@
+"""Every error that aenv raises.
+
+An error is its class and one message, so it crosses Redis and sockets unchanged.
+"""
+
+import errno
+from typing import ClassVar, Literal
+
+Blame = Literal["caller", "guest", "infrastructure"]
+
+
+class AenvError(Exception):
+    """The base of all errors. A trainer should score an episode only if `blame` is `guest`."""
+
+    code: ClassVar[str] = "internal"
+    retryable: ClassVar[bool] = False
+    blame: ClassVar[Blame] = "infrastructure"
+
+    _by_code: ClassVar[dict[str, type["AenvError"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        AenvError._by_code.setdefault(cls.code, cls)
+
+
+class InvalidRequest(AenvError, ValueError):
+    """An argument is malformed or impossible."""
+
+    code = "invalid_request"
+    blame = "caller"
+
+
+class ConfigError(InvalidRequest):
+    """The configuration file or an `AENV_*` variable is wrong."""
+
+    code = "config"
+
+
+class NotFound(AenvError):
+    """No sandbox, snapshot, template, process or file has that name."""
+
+    code = "not_found"
+    blame = "caller"
+
+
+class IllegalState(AenvError):
+    """The sandbox's state does not allow the operation."""
+
+    code = "illegal_state"
+    blame = "caller"
+
+
+class SandboxPaused(IllegalState):
+    """The operation needs a running sandbox."""
+
+    code = "sandbox_paused"
+
+
+class SandboxKilled(IllegalState):
+    """The sandbox was killed on request, or when its timeout ran out."""
+
+    code = "sandbox_killed"
+
+
+class IncompatibleSnapshot(AenvError):
+    """The snapshot needs another size, VMM or CPU, or a newer aenv."""
+
+    code = "incompatible_snapshot"
+    blame = "caller"
+
+
+class FileError(AenvError):
+    """A file operation was refused, in the guest or on the caller's own machine."""
+
+    code = "file_error"
+    blame = "caller"
+
+
+class GuestError(AenvError):
+    """The guest broke the agent's protocol, or cannot do what was asked."""
+
+    code = "guest_error"
+    blame = "guest"
+
+
+class GuestDiskFull(GuestError):
+    """The sandbox's own disk has no room."""
+
+    code = "guest_disk_full"
+
+
+class GuestUnresponsive(GuestError):
+    """The guest is running but has stopped answering."""
+
+    code = "guest_unresponsive"
+
+
+class GuestCrashed(GuestError):
+    """The guest's kernel panicked, rebooted or powered off."""
+
+    code = "guest_crashed"
+
+
+class SandboxFailed(AenvError):
+    """The sandbox was lost through no fault of the guest or the caller."""
+
+    code = "sandbox_failed"
+
+
+class VmmError(AenvError):
+    """The VMM refused a request or did not answer it."""
+
+    code = "vmm_error"
+    retryable = True
+
+
+class StorageError(AenvError):
+    """Stored data is missing, damaged or cannot be written."""
+
+    code = "storage_error"
+
+
+class DiskFull(StorageError):
+    """The node's disk has no room."""
+
+    code = "disk_full"
+    retryable = True
+
+
+class NoCapacity(AenvError):
+    """No node has room for more microVMs."""
+
+    code = "no_capacity"
+    retryable = True
+
+
+class BrokerUnavailable(AenvError):
+    """Redis cannot be reached, or refuses the request."""
+
+    code = "broker_unavailable"
+    retryable = True
+
+
+class NodeUnavailable(AenvError):
+    """The node is down, or restarted while it held the operation."""
+
+    code = "node_unavailable"
+    retryable = True
+
+
+class DeadlineExceeded(AenvError, TimeoutError):
+    """The operation, or the wait for it, ran out of time."""
+
+    code = "deadline_exceeded"
+    retryable = True
+
+
+class SetupError(AenvError):
+    """The host lacks something that a node needs. The message says how to mend it."""
+
+    code = "setup_error"
+
+
+def error_from_code(code: str, message: str) -> AenvError:
+    """Rebuild an error that another process sent. An unknown code gives the base class."""
+    return AenvError._by_code.get(code, AenvError)(message)
+
+
+def as_aenv_error(error: BaseException) -> AenvError:
+    """Give anything that went wrong on a node the type that its caller should see."""
+    if isinstance(error, AenvError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFull(f"the node's disk is full: {error}")
+    return AenvError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,1 @@
+"""Each operation declared once, its Celery task, and the Node protocol that runs it."""
