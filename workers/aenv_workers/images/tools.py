@@ -1,0 +1,101 @@
+"""Run the host's build tools so that they can neither hang nor outlive us."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from aenv_broker.errors import SetupError
+
+_TAIL_LINES = 20
+_REAP_TIMEOUT = 30
+
+
+def find_tool(name: str, package: str) -> str:
+    """Return the path of a program, which the Debian package `package` would provide."""
+    # Debian keeps mke2fs and chroot off an ordinary user's PATH, though anyone may run them.
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    if path is None:
+        raise SetupError(f"`{name}` is not installed: run `apt-get install {package}`")
+    return path
+
+
+def run_tool(
+    command: Sequence[str | Path],
+    *,
+    purpose: str,
+    timeout: float,
+    advice: str = "",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """Run a tool to its end and return its standard output.
+
+    `purpose` completes "cannot ..." in the error, and `advice` says how to mend the likely cause.
+    `env` adds to our own environment.
+    """
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        try:
+            status = _run(command, timeout, cwd, env or {}, stdout, stderr)
+        except subprocess.TimeoutExpired:
+            problem = f"did not finish in {timeout:g} s"
+        except OSError as error:
+            problem = f"could not be started ({error.strerror}): is it installed?"
+        else:
+            if status == 0:
+                return _text(stdout)
+            problem = f"exited with status {status}"
+        tail = (_text(stdout) + _text(stderr)).splitlines()[-_TAIL_LINES:]
+    headline = f"cannot {purpose}: `{Path(command[0]).name}` {problem}"
+    raise SetupError("\n".join(filter(None, [headline, *tail, advice])))
+
+
+@contextmanager
+def tethered_process_group() -> Iterator[int]:
+    """Yield a process group that is killed when the block ends, or when this process dies.
+
+    Its leader waits on a pipe that only we hold, so even our SIGKILL is noticed. Unlike a
+    parent-death signal, that reaches grandchildren too, and is not tied to the calling thread.
+    """
+    leader = subprocess.Popen(
+        ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -KILL 0"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        process_group=0,
+    )
+    try:
+        yield leader.pid
+    finally:
+        leader.communicate(b"\n", timeout=_REAP_TIMEOUT)
+
+
+def _run(
+    command: Sequence[str | Path],
+    timeout: float,
+    cwd: Path | None,
+    env: Mapping[str, str],
+    stdout: IO[bytes],
+    stderr: IO[bytes],
+) -> int:
+    with tethered_process_group() as group:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=cwd,
+            env={**os.environ, "LC_ALL": "C.UTF-8", **env},
+            umask=0o022,
+            process_group=group,
+            timeout=timeout,
+        ).returncode
+
+
+def _text(output: IO[bytes]) -> str:
+    output.seek(0)
+    return output.read().decode(errors="replace")
