@@ -1,0 +1,79 @@
+#include "account.h"
+
+#include <grp.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/fsuid.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "system.h"
+
+static bool parse_id(const char *text, unsigned *id) {
+    if (!*text || text[strspn(text, "0123456789")]) return false;
+    unsigned long long number = strtoull(text, NULL, 10);
+    *id = number;
+    return number < UINT_MAX;
+}
+
+/* A pipe or device in the file's place must not hang PID 1. */
+static FILE *open_database(const char *path) {
+    struct stat file;
+    return stat(path, &file) || !S_ISREG(file.st_mode) ? NULL : fopen(path, "re");
+}
+
+static bool find_user(const char *user, struct account *account) {
+    bool root = !strcmp(user, "root");
+    bool numeric = parse_id(user, &account->uid), listed = false;
+    FILE *file = open_database("/etc/passwd");
+    for (struct passwd *entry; file && !listed && (entry = fgetpwent(file));) {
+        listed = numeric ? entry->pw_uid == account->uid : !strcmp(entry->pw_name, user);
+        if (!listed) continue;
+        account->uid = entry->pw_uid;
+        account->gid = entry->pw_gid;
+        snprintf(account->name, sizeof account->name, "%s", entry->pw_name);
+        snprintf(account->home, sizeof account->home, "%s", entry->pw_dir);
+    }
+    if (file) fclose(file);
+    return listed || numeric || root;
+}
+
+static bool find_groups(const char *primary, struct account *account) {
+    bool found = !*primary || parse_id(primary, &account->gid);
+    FILE *file = open_database("/etc/group");
+    for (struct group *entry; file && (entry = fgetgrent(file));) {
+        if (!found && !strcmp(entry->gr_name, primary)) {
+            account->gid = entry->gr_gid;
+            found = true;
+        }
+        for (char **member = entry->gr_mem; *member; member++)
+            if (!strcmp(*member, account->name) && account->group_count < COUNT(account->groups))
+                account->groups[account->group_count++] = entry->gr_gid;
+    }
+    if (file) fclose(file);
+    return found;
+}
+
+bool find_account(const char *spec, struct account *account) {
+    *account = (struct account){.home = "/"};
+    int length = strcspn(spec, ":");
+    char user[sizeof account->name];
+    snprintf(user, sizeof user, "%.*s", length, spec);
+    return find_user(user, account) && find_groups(spec + length + !!spec[length], account);
+}
+
+void act_as(const struct account *account) {
+    setgroups(account->group_count, account->groups);
+    setfsgid(account->gid);
+    setfsuid(account->uid);
+    if (chdir(account->home)) return; /* one without a home stays in / */
+}
+
+void act_as_root(void) {
+    setfsuid(0);
+    setfsgid(0);
+    setgroups(0, NULL);
+    if (chdir("/")) die("/");
+}

@@ -1,0 +1,78 @@
+#include "boot.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "system.h"
+
+#define ROOT_DISK "/dev/vda"
+
+static void mount_at(const char *target, const char *type, const char *options) {
+    mkdir(target, 0755);
+    if (mount(type, target, type, MS_NOSUID, options)) die(target);
+}
+
+/* Their names give the order. Each is deleted, since the initramfs is the guest's memory. */
+static void load_modules(void) {
+    glob_t modules;
+    if (glob("/modules/*.ko", 0, NULL, &modules)) return;
+    for (size_t i = 0; i < modules.gl_pathc; i++) {
+        const char *path = modules.gl_pathv[i];
+        int fd = open(path, O_RDONLY | O_CLOEXEC);
+        if (syscall(SYS_finit_module, fd, "", 0) && errno != EEXIST) die(path);
+        close(fd);
+        unlink(path);
+    }
+    globfree(&modules);
+}
+
+static void enter_root_disk(void) {
+    mount_at("/dev", "devtmpfs", NULL);
+    for (int tries = 0; access(ROOT_DISK, F_OK) && tries < 3000; tries++) usleep(10000);
+    mkdir("/disk", 0755);
+    if (mount(ROOT_DISK, "/disk", "ext4", MS_NOATIME, "noinit_itable")) die(ROOT_DISK);
+    if (chdir("/disk") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/"))
+        die("switch root");
+}
+
+static void mount_kernel_filesystems(void) {
+    mount_at("/dev", "devtmpfs", NULL);
+    mount_at("/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666");
+    mount_at("/dev/shm", "tmpfs", "mode=1777");
+    mount_at("/proc", "proc", NULL);
+    mount_at("/run", "tmpfs", "mode=755");
+    mount_at("/sys", "sysfs", NULL);
+    mount_at(CGROUP_ROOT, "cgroup2", NULL);
+    /* The memory controller is what counts OOM kills for each command. */
+    if (!write_text(AT_FDCWD, CGROUP_ROOT "/cgroup.subtree_control", "+memory")) die("cgroup");
+    if (symlink("/proc/self/fd", "/dev/fd") || symlink("fd/0", "/dev/stdin") ||
+        symlink("fd/1", "/dev/stdout") || symlink("fd/2", "/dev/stderr"))
+        die("/dev/fd");
+}
+
+static void raise_loopback(void) {
+    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (ioctl(fd, SIOCSIFFLAGS, &loopback)) die("lo");
+    close(fd);
+}
+
+void boot(void) {
+    umask(022);
+    load_modules();
+    enter_root_disk();
+    mount_kernel_filesystems();
+    raise_loopback();
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 16, 1 << 20});
+    /* Timeouts must fire however busy the guest is. */
+    setpriority(PRIO_PROCESS, 0, -20);
+}

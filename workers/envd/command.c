@@ -1,0 +1,173 @@
+#include "command.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "boot.h"
+#include "system.h"
+
+#define REMEMBERED_COMMANDS 4096
+/* Finished commands keep this much output between them. Beyond it the oldest lose theirs, once the
+ * host has read it or has had time to. */
+#define REMEMBERED_OUTPUT (8 << 20)
+#define COLLECTION_TIME_MS 60000
+/* A killed process that is stuck in the kernel must not hold up the result for ever. */
+#define DYING_TIME_MS 5000
+
+static struct command *newest;
+static struct command *live; /* those that still have a process */
+static bool children_changed;
+
+static void reap(struct watch *signals) {
+    struct signalfd_siginfo info;
+    while (read(signals->fd, &info, sizeof info) > 0) {}
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+        children_changed = true;
+        for (struct command *command = live; command; command = command->next_live) {
+            if (command->reaped || command->pid != pid) continue;
+            command->reaped = true;
+            command->wait_status = status;
+        }
+    }
+}
+
+void commands_start(void) {
+    static struct watch signals = {.ready = reap};
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGCHLD);
+    sigaddset(&blocked, SIGPIPE);
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
+    signals.fd = signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (signals.fd < 0) die("signalfd");
+    watch_for(&signals, EPOLLIN);
+}
+
+struct command *find_command(const char *id) {
+    struct command *command = newest;
+    while (command && strcmp(command->id, id)) command = command->older;
+    return command;
+}
+
+static const char *cgroup_path(const struct command *command) {
+    static char path[sizeof CGROUP_ROOT "/" + MAX_COMMAND_ID];
+    snprintf(path, sizeof path, CGROUP_ROOT "/%s", command->id);
+    return path;
+}
+
+static void remove_cgroup(struct command *command) {
+    if (command->cgroup >= 0) close(command->cgroup);
+    command->cgroup = -1;
+    rmdir(cgroup_path(command));
+}
+
+static void stop_watching(struct watch *input) { watch_for(input, 0); }
+
+int start_command(const char *id, const struct recipe *recipe, uint64_t timeout_ms,
+                  enum overflow overflow, size_t output_capacity) {
+    struct command *command = allocate(sizeof *command);
+    snprintf(command->id, sizeof command->id, "%s", id);
+    mkdir(cgroup_path(command), 0755);
+    command->cgroup = open(cgroup_path(command), O_DIRECTORY | O_CLOEXEC);
+
+    int streams[3];
+    int error = command->cgroup < 0 ? errno : spawn(recipe, command->cgroup, &command->pid, streams);
+    if (error) {
+        remove_cgroup(command);
+        free(command);
+        return error;
+    }
+    command->terminal = recipe->input_kind == INPUT_TERMINAL;
+    command->input = (struct watch){.fd = streams[0], .ready = stop_watching};
+    if (streams[0] >= 0) fcntl(streams[0], F_SETFL, O_NONBLOCK);
+    for (int i = 0; i < 2; i++)
+        output_open(&command->outputs[i], streams[i + 1], overflow, output_capacity);
+    command->started_ms = awake_ms();
+    command->deadline_ms = timeout_ms ? command->started_ms + timeout_ms : NEVER;
+    command->older = newest;
+    command->next_live = live;
+    newest = live = command;
+    return 0;
+}
+
+void kill_command(struct command *command) {
+    if (command->tree_killed) return;
+    if (command->cgroup >= 0) write_text(command->cgroup, "cgroup.kill", "1");
+    if (!command->reaped) kill(command->pid, SIGKILL); /* it may have left its cgroup */
+    command->tree_killed = true;
+    command->deadline_ms = awake_ms() + DYING_TIME_MS;
+}
+
+static void forget_old_commands(void) {
+    size_t count = 0, held = 0;
+    uint64_t now = awake_ms();
+    for (struct command **link = &newest, *command; (command = *link);) {
+        bool unused = command->finished && command->cgroup < 0 && !command->waiters;
+        bool forget = unused && ++count > REMEMBERED_COMMANDS;
+        bool served = command->collected || now - command->finished_ms > COLLECTION_TIME_MS;
+        for (int i = 0; command->finished && i < 2; i++) {
+            held += output_held(&command->outputs[i]);
+            if (forget || (served && held > REMEMBERED_OUTPUT)) output_release(&command->outputs[i]);
+            if (forget) watch_close(&command->outputs[i].source);
+        }
+        if (forget) {
+            *link = command->older;
+            free(command);
+        } else {
+            link = &command->older;
+        }
+    }
+}
+
+static void finish(struct command *command) {
+    command->finished = true;
+    command->finished_ms = awake_ms();
+    command->oom_killed = read_counter(command->cgroup, "memory.events", "oom_kill ");
+    watch_close(&command->input);
+    for (int i = 0; i < 2; i++) output_finish(&command->outputs[i]);
+}
+
+static bool has_processes(const struct command *command) {
+    return read_counter(command->cgroup, "cgroup.events", "populated ");
+}
+
+/* A command ends with its first process, unless it was killed: then with its last. */
+static bool has_ended(const struct command *command, uint64_t now) {
+    if (!command->tree_killed) return command->reaped;
+    return now >= command->deadline_ms || (command->reaped && !has_processes(command));
+}
+
+uint64_t tend_commands(void) {
+    uint64_t now = awake_ms(), next = NEVER;
+    bool any_finished = false;
+    for (struct command **link = &live, *command; (command = *link);) {
+        if (!command->finished && has_ended(command, now)) {
+            finish(command);
+            any_finished = true;
+        } else if (!command->finished && now >= command->deadline_ms) {
+            command->timed_out = true;
+            kill_command(command);
+        }
+        if (!command->finished) next = MIN(next, command->deadline_ms);
+
+        if (command->finished && (children_changed || any_finished) && !has_processes(command)) {
+            remove_cgroup(command);
+            *link = command->next_live;
+        } else {
+            link = &command->next_live;
+        }
+    }
+    children_changed = false;
+    if (any_finished) forget_old_commands();
+    return next;
+}

@@ -1,0 +1,194 @@
+/* Requests about commands. Those that wait for one are parked here until they are due. */
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "command.h"
+#include "link.h"
+#include "requests.h"
+#include "system.h"
+
+struct waiter {
+    uint64_t request_id, deadline_ms;
+    struct command *command;
+    enum { FOR_OUTPUT, FOR_EXIT, FOR_INPUT_ROOM } kind;
+    uint64_t offsets[2];
+    size_t limit;
+    struct waiter *next;
+};
+
+static struct waiter *waiters;
+
+static struct winsize take_terminal_size(struct request *request) {
+    unsigned short rows = take_number(request), columns = take_number(request);
+    return (struct winsize){.ws_row = rows, .ws_col = columns};
+}
+
+/* Call it after taking the other fields: it also checks that they were all there. */
+static int look_up(const struct request *request, const char *id, struct command **command) {
+    if (request->malformed) return EPROTO;
+    return (*command = find_command(id)) ? 0 : ERROR_NO_COMMAND;
+}
+
+int spawn_command(struct request *request, struct buffer *reply) {
+    struct recipe recipe;
+    const char *id = take_text(request);
+    recipe.argv = take_texts(request);
+    recipe.env = take_texts(request);
+    recipe.user = take_text(request);
+    recipe.cwd = take_text(request);
+    recipe.input_kind = take_number(request);
+    recipe.given_input = take_bytes(request);
+    recipe.terminal_size = take_terminal_size(request);
+    uint64_t timeout_ms = take_number(request);
+    enum overflow overflow = take_number(request);
+    size_t capacity = take_number(request);
+
+    int error = 0;
+    if (request->malformed || strlen(id) > MAX_COMMAND_ID || !recipe.argv[0] || !capacity)
+        error = EPROTO;
+    else if (!find_command(id)) /* a command runs at most once */
+        error = start_command(id, &recipe, timeout_ms, overflow, capacity);
+    if (!error) put_number(reply, find_command(id)->pid);
+    free(recipe.argv);
+    free(recipe.env);
+    return error;
+}
+
+static int park(const struct request *request, struct waiter waiter, uint64_t wait_ms) {
+    waiter.request_id = request->id;
+    waiter.deadline_ms = awake_ms() + wait_ms;
+    waiter.next = waiters;
+    waiter.command->waiters++;
+    waiters = memcpy(allocate(sizeof waiter), &waiter, sizeof waiter);
+    return ANSWER_LATER;
+}
+
+static void unpark(struct waiter **link) {
+    struct waiter *waiter = *link;
+    *link = waiter->next;
+    waiter->command->waiters--;
+    free(waiter);
+}
+
+int read_output(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct waiter waiter = {0};
+    const char *id = take_text(request);
+    for (int i = 0; i < 2; i++) waiter.offsets[i] = take_number(request);
+    size_t limit = take_number(request);
+    uint64_t wait_ms = take_number(request);
+    waiter.kind = take_number(request) ? FOR_EXIT : FOR_OUTPUT;
+    waiter.limit = MIN(limit, MAX_DATA_BYTES);
+    int error = look_up(request, id, &waiter.command);
+    if (error) return error;
+    /* Only a reader that follows the stream frees room in it. */
+    for (int i = 0; waiter.kind == FOR_OUTPUT && i < 2; i++)
+        output_acknowledge(&waiter.command->outputs[i], waiter.offsets[i]);
+    return park(request, waiter, wait_ms);
+}
+
+int await_input(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct waiter waiter = {.kind = FOR_INPUT_ROOM};
+    const char *id = take_text(request);
+    uint64_t wait_ms = take_number(request);
+    int error = look_up(request, id, &waiter.command);
+    if (error) return error;
+    watch_for(&waiter.command->input, EPOLLOUT);
+    return park(request, waiter, wait_ms);
+}
+
+static bool is_satisfied(const struct waiter *waiter) {
+    const struct command *command = waiter->command;
+    if (waiter->kind == FOR_INPUT_ROOM) return !command->input.events;
+    for (int i = 0; waiter->kind == FOR_OUTPUT && i < 2; i++)
+        if (output_end(&command->outputs[i]) > waiter->offsets[i]) return true;
+    return command->finished;
+}
+
+static void report_output(const struct waiter *waiter, struct buffer *reply) {
+    struct command *command = waiter->command;
+    put_number(reply, command->finished);
+    put_number(reply, command->reaped ? command->wait_status : SIGKILL);
+    put_number(reply, command->timed_out);
+    put_number(reply, command->oom_killed);
+    put_number(reply, command->finished ? command->finished_ms - command->started_ms : 0);
+    bool all_read = command->finished;
+    for (int i = 0; i < 2; i++) {
+        const struct output *output = &command->outputs[i];
+        output_read(output, waiter->offsets[i], waiter->limit, reply);
+        all_read &= output->complete && waiter->offsets[i] + waiter->limit >= output_end(output);
+    }
+    command->collected |= all_read;
+}
+
+uint64_t answer_waiting_requests(void) {
+    static struct buffer reply;
+    uint64_t now = awake_ms(), next = NEVER;
+    for (struct waiter **link = &waiters, *waiter; (waiter = *link);) {
+        if (now < waiter->deadline_ms && !is_satisfied(waiter)) {
+            next = MIN(next, waiter->deadline_ms);
+            link = &waiter->next;
+            continue;
+        }
+        reply.size = 0;
+        if (waiter->kind != FOR_INPUT_ROOM) report_output(waiter, &reply);
+        link_reply(waiter->request_id, 0, &reply);
+        unpark(link);
+    }
+    return next;
+}
+
+void forget_waiting_requests(void) {
+    while (waiters) unpark(&waiters);
+}
+
+int write_input(struct request *request, struct buffer *reply) {
+    struct command *command;
+    const char *id = take_text(request);
+    struct bytes data = take_bytes(request);
+    int error = look_up(request, id, &command);
+    if (error) return error;
+    ssize_t written = write(command->input.fd, data.data, data.size);
+    if (written < 0 && errno != EAGAIN) return EPIPE;
+    put_number(reply, MAX(written, 0));
+    return 0;
+}
+
+int close_input(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct command *command;
+    int error = look_up(request, take_text(request), &command);
+    if (!error) watch_close(&command->input);
+    return error;
+}
+
+int signal_command(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct command *command;
+    const char *id = take_text(request);
+    int number = take_number(request);
+    int error = look_up(request, id, &command);
+    if (error) return error;
+    if (number == SIGKILL)
+        kill_command(command);
+    else if (!command->reaped && kill(-command->pid, number)) /* it may not lead its group yet */
+        kill(command->pid, number);
+    return 0;
+}
+
+int resize_terminal(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct command *command;
+    const char *id = take_text(request);
+    struct winsize size = take_terminal_size(request);
+    int error = look_up(request, id, &command);
+    if (error) return error;
+    if (!command->terminal) return ENOTTY;
+    ioctl(command->outputs[0].source.fd, TIOCSWINSZ, &size); /* closed once it has ended */
+    return 0;
+}

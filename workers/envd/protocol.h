@@ -1,0 +1,51 @@
+/* The wire protocol. aenv_workers/guest/protocol.py is the other half; docs/formats.md describes it.
+ * Snapshots keep old agents alive, so a number here is never reused or given a new meaning. */
+#pragma once
+
+#include <stdint.h>
+
+#define PROTOCOL_VERSION 1
+#define VSOCK_PORT 49983
+
+#define MAX_REQUEST_BYTES (4 << 20)
+#define MAX_DATA_BYTES (256 << 10) /* of file or stream data in one reply field */
+
+/* Frames are delimited and escaped as in RFC 1055, so that either side finds the next frame after
+ * a snapshot has cut one short. */
+enum { FRAME_END = 0xC0, FRAME_ESCAPE = 0xDB, ESCAPED_END = 0xDC, ESCAPED_ESCAPE = 0xDD };
+
+struct header {
+    uint64_t id;   /* a resent request keeps its id */
+    uint32_t size; /* of the fields that follow */
+    uint32_t code; /* a request's operation; a reply's errno, or 0 */
+};
+
+enum operation {
+    OP_HELLO = 1,
+    OP_IDENTIFY,
+    OP_SPAWN,
+    OP_READ_OUTPUT,
+    OP_WRITE_INPUT,
+    OP_AWAIT_INPUT,
+    OP_CLOSE_INPUT,
+    OP_SIGNAL,
+    OP_RESIZE,
+    OP_STAT,
+    OP_LIST,
+    OP_READ_FILE,
+    OP_WRITE_FILE,
+    OP_MAKE_FOLDERS,
+    OP_SYMLINK,
+    OP_RENAME,
+    OP_UNLINK,
+    OP_CHMOD,
+    OP_COUNT,
+};
+
+/* Failures that errno has no number for. */
+enum { ERROR_NO_USER = 1000, ERROR_NO_COMMAND, ERROR_BAD_CWD };
+
+enum input_kind { INPUT_GIVEN, INPUT_PIPE, INPUT_TERMINAL };
+
+/* What a full output buffer does with more output. */
+enum overflow { KEEP_FIRST, KEEP_LAST, BLOCK_WRITER };

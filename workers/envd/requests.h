@@ -1,0 +1,22 @@
+/* The handlers of the host's requests, one for each operation in protocol.h. */
+#pragma once
+
+#include "fields.h"
+
+/* A handler appends its reply's fields and returns 0, or returns an error number, or ANSWER_LATER. */
+typedef int handler(struct request *request, struct buffer *reply);
+enum { ANSWER_LATER = -1 };
+
+/* identity.c */
+handler identify;
+
+/* command_requests.c */
+handler spawn_command, read_output, write_input, await_input, close_input, signal_command,
+    resize_terminal;
+/* Answers the waiting requests that are due. Returns when it must next be called. */
+uint64_t answer_waiting_requests(void);
+void forget_waiting_requests(void);
+
+/* file_requests.c: each runs as the user that its first field names. */
+handler stat_path, list_folder, read_file, write_file, make_folders, make_symlink, rename_path,
+    unlink_path, change_mode;

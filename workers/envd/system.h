@@ -1,0 +1,20 @@
+/* Thin wrappers over the C library. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+/* Reports errno on the console and exits, which panics the guest's kernel. */
+_Noreturn void die(const char *what);
+/* Zeroed memory, or death. */
+void *allocate(size_t size);
+
+bool write_text(int folder, const char *name, const char *text);
+/* The value after `key` in a file of "key value" lines, or 0. */
+uint64_t read_counter(int folder, const char *name, const char *key);
+uint64_t monotonic_ns(void);
