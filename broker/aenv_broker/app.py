@@ -1,0 +1,74 @@
+"""The Celery app and its per-node kombu queues.
+
+Messages are delivered at most once. Redelivery by Celery can run a task twice, so the client
+resends instead, and the node claims each operation's id before it acts.
+"""
+
+from typing import Literal
+
+from celery import Celery
+from kombu import Exchange, Queue
+from kombu.transport.virtual import QoS
+
+from aenv_broker.connection import SOCKET_TIMEOUT
+
+Lane = Literal["control", "exec"]
+
+RESULT_PREFIX = "celery-task-meta-"
+RESULT_SECONDS = 3600
+PROGRESS = "PROGRESS"
+"""The state of a long task that has said what it is doing."""
+
+_EXCHANGE = Exchange("aenv")
+
+
+def node_queue(node: str, lane: Lane) -> Queue:
+    name = f"aenv.{node}.{lane}"
+    return Queue(name, _EXCHANGE, routing_key=name)
+
+
+def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
+    """An app without a backend only sends, which spares it a subscription for each task."""
+    # Otherwise a dropped connection requeues the messages in hand, and they run twice.
+    QoS.restore_at_shutdown = False
+    app = Celery("aenv", set_as_current=False)
+    app.config_from_object(
+        {
+            "accept_content": ["json"],
+            "broker_connection_max_retries": None,
+            "broker_connection_retry_on_startup": True,
+            "broker_read_url": redis_url,
+            "broker_transport_options": {
+                # With it, kombu 5.7.0 kills the worker when Redis goes down.
+                "ack_emulation": False,
+                "socket_connect_timeout": SOCKET_TIMEOUT,
+                "socket_timeout": SOCKET_TIMEOUT,
+                # A sender fails at once; only the worker's consumer waits for Redis.
+                **({} if with_backend else {"max_retries": 0}),
+            },
+            "broker_url": redis_url,
+            "broker_write_url": redis_url,
+            "redis_socket_connect_timeout": SOCKET_TIMEOUT,
+            "redis_socket_timeout": SOCKET_TIMEOUT,
+            "result_backend": redis_url if with_backend else None,
+            # A result that is ready during an outage waits for Redis to come back.
+            "result_backend_always_retry": True,
+            "result_backend_max_retries": 300,
+            "result_backend_max_sleep_between_retries_ms": 1000,
+            "result_backend_thread_safe": True,
+            "result_backend_transport_options": {
+                "retry_policy": {
+                    "interval_max": 1,
+                    "interval_start": 0,
+                    "interval_step": 0.2,
+                    "max_retries": 300,
+                }
+            },
+            "result_expires": RESULT_SECONDS,
+            "task_publish_retry_policy": {"interval_start": 0, "max_retries": 1},
+            "worker_hijack_root_logger": False,
+            "worker_redirect_stdouts": False,
+            "worker_send_task_events": True,
+        }
+    )
+    return app

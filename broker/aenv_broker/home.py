@@ -1,0 +1,65 @@
+"""Where a stack keeps its state, and how a client finds the stack."""
+
+import fcntl
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from aenv_broker.schema import Model
+
+
+class StackInfo(Model):
+    """What a running stack writes down about itself."""
+
+    format: Literal[1] = 1
+    pid: int
+    ready: bool
+    redis_url: str
+    redis_pid: int | None
+    flower_url: str | None
+    flower_user: str
+    flower_password: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def from_environment(cls) -> "Home":
+        return cls(_folder("AENV_HOME", "XDG_STATE_HOME", ".local/state"))
+
+    @property
+    def stack_file(self) -> Path:
+        return self.path / "stack.json"
+
+    @property
+    def lock_file(self) -> Path:
+        """Locked for as long as the stack's supervisor lives."""
+        return self.path / "stack.lock"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def running_stack(self) -> StackInfo | None:
+        try:
+            with self.lock_file.open() as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return StackInfo.model_validate_json(self.stack_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return None
+
+
+def cache_from_environment() -> Path:
+    return _folder("AENV_CACHE", "XDG_CACHE_HOME", ".cache")
+
+
+def _folder(variable: str, xdg_variable: str, xdg_default: str) -> Path:
+    parent = Path(os.environ.get(xdg_variable) or Path.home() / xdg_default)
+    return Path(os.environ.get(variable) or parent / "aenv").expanduser().resolve()

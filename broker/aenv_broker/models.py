@@ -1,0 +1,145 @@
+"""What aenv reports about sandboxes, snapshots, nodes and commands."""
+
+import secrets
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from aenv_broker.errors import AenvError, error_from_code
+from aenv_broker.lifecycle import State
+from aenv_broker.schema import Model, Request
+
+BASE_TEMPLATE = "base"
+
+Vcpus = Annotated[int, Field(ge=1, le=32)]
+MemoryMb = Annotated[int, Field(ge=128, le=1 << 20)]
+OnTimeout = Literal["pause", "kill"]
+VmmName = Literal["firecracker", "qemu"]
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}-{secrets.token_hex(8)}"
+
+
+class Resources(Request):
+    vcpu: Vcpus = 1
+    memory_mb: MemoryMb = 512
+
+    def __str__(self) -> str:
+        return f"{self.vcpu} vCPU and {self.memory_mb} MiB"
+
+
+class Platform(Model):
+    """What a snapshot's device state and registers are tied to."""
+
+    vmm: VmmName
+    version: str
+    accelerator: Literal["kvm", "tcg"]
+    architecture: str
+    cpu: str
+
+    def __str__(self) -> str:
+        return f"{self.vmm} {self.version} ({self.accelerator}) on {self.architecture}, {self.cpu}"
+
+
+class Durability(StrEnum):
+    """What must be lost for saved state to be lost."""
+
+    MEMORY = "memory"
+    NODE = "node"
+    REPOSITORY = "repository"
+
+
+class Fault(Model):
+    """An error in transit or in a record."""
+
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: AenvError) -> "Fault":
+        return cls(code=error.code, message=str(error).encode(errors="backslashreplace").decode())
+
+    def as_error(self) -> AenvError:
+        return error_from_code(self.code, self.message)
+
+
+class SandboxInfo(Model):
+    format: Literal[1] = 1
+    id: str
+    state: State
+    node: str
+    vmm: VmmName
+    source: str
+    """The template or snapshot that it, or its first ancestor, started from."""
+    parent: str | None = None
+    resources: Resources
+    created_at: datetime
+    timeout: float | None
+    """The seconds for which it runs after each start or resume."""
+    on_timeout: OnTimeout
+    expires_at: datetime | None = None
+    durability: Durability | None = None
+    """Set while it is paused."""
+    saved_as: str | None = None
+    """The snapshot that holds it while it is paused and has no VMM."""
+    cause: Fault | None = None
+    """Why it was killed, or failed."""
+    epoch: int = 1
+    """Grows with each resume. A write from an earlier epoch is refused."""
+    revision: int = 0
+
+
+class SnapshotInfo(Model):
+    format: Literal[1] = 1
+    id: str
+    name: str | None = None
+    sandbox: str
+    node: str
+    platform: Platform
+    resources: Resources
+    created_at: datetime
+    durability: Durability
+    added_bytes: int
+    """Memory and disk data that it does not share with the sandbox's previous capture."""
+
+
+class NodeInfo(Model):
+    format: Literal[1] = 1
+    id: str
+    boot_id: str
+    """Changes whenever the node's worker restarts."""
+    pid: int
+    platform: Platform
+    data_host: str
+    data_port: int
+    max_microvms: int
+
+
+class ExecResult(Model):
+    exit_code: int
+    """As a shell reports it: 128 plus the signal's number if one ended the command."""
+    stdout: bytes
+    stderr: bytes
+    signal: int | None = None
+    timed_out: bool = False
+    oom_killed: bool = False
+    """The guest's kernel killed one of the command's processes for lack of memory."""
+    stdout_truncated: bool = False
+    stderr_truncated: bool = False
+    duration: float = 0
+    """Seconds, not counting pauses."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.stdout_truncated or self.stderr_truncated
+
+
+class MemoryUsage(Model):
+    """Host memory that a sandbox's VMM holds. Both are 0 once a paused sandbox is released."""
+
+    private_bytes: int
+    proportional_bytes: int
+    """Private memory, plus its share of what it shares with other sandboxes."""

@@ -1,0 +1,71 @@
+"""The pydantic bases and field types that every boundary uses."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from aenv_broker.errors import InvalidRequest
+
+
+class Model(BaseModel):
+    """A result or record. It ignores unknown fields, so an old client can read a new node's."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
+
+
+class Request(Model):
+    """Something asked for. It refuses unknown fields, which would otherwise be silently dropped."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @classmethod
+    def checked(cls, **fields: Any) -> Self:
+        """Build it from a caller's arguments, or raise `InvalidRequest`."""
+        try:
+            return cls(**fields)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
+
+
+def explain(error: ValidationError) -> str:
+    """Name each wrong field and its fault. Only numbers are quoted: text may be a secret."""
+    faults = []
+    for fault in error.errors():
+        where = ".".join(map(str, fault["loc"]))
+        what = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            what = "unknown key"
+        elif isinstance(fault["input"], int | float):
+            what += f", not {fault['input']}"
+        faults.append(f"{where}: {what}" if where else what)
+    return "; ".join(faults)
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    return text
+
+
+MAX_SECONDS = 30 * 24 * 3600
+
+Text = Annotated[str, Field(min_length=0), AfterValidator(_without_nul)]
+"""A string that a C program can be given whole. The length check makes pydantic demand UTF-8."""
+
+Id = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
+"""Safe as a file name, a Redis key and a DNS label."""
+
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]

@@ -1,0 +1,148 @@
+"""The calls of a node's data port, which carries what is too bulky for Redis."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt
+
+from aenv_broker.models import ExecResult
+from aenv_broker.rpc import Done, Method, WithData
+from aenv_broker.schema import Id, Model, Request
+from aenv_tasks.requests import SandboxRequest, TerminalSize, User
+
+CHUNK_BYTES = 256 << 10
+"""The most data that a call carries for one file or stream."""
+CALL_SECONDS = 300
+"""The longest that a call takes, as it may have to wait out a pause."""
+
+
+def _check_path(path: bytes) -> bytes:
+    if not 0 < len(path) < 4096 or b"\0" in path:
+        raise ValueError("a path must have 1 to 4095 bytes and no NUL")
+    return path
+
+
+# Bytes, because Linux does not require file names to be text.
+GuestPath = Annotated[bytes, AfterValidator(_check_path)]
+Offset = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class Greeting(Request):
+    version: Literal[1] = 1
+    key: str
+
+
+class ProcessRequest(SandboxRequest):
+    process: Id
+
+
+class ReadOutput(ProcessRequest):
+    stdout_offset: Offset = 0
+    stderr_offset: Offset = 0
+    until: Literal["output", "exit"] = "output"
+    """What to wait for, for a few seconds at most. Waiting for output frees what lies before."""
+
+
+class Span(Model):
+    """The part of a stream that a reply holds."""
+
+    start: NonNegativeInt
+    """Beyond the offset asked for, if older output was dropped."""
+    size: NonNegativeInt
+    exhausted: bool
+    """Nothing more is buffered."""
+    complete: bool
+    """Nothing more will be buffered."""
+    total: NonNegativeInt
+    """All that the command has written, kept or not."""
+
+
+class Output(WithData):
+    """`data` is stdout's span followed by stderr's."""
+
+    stdout: Span
+    stderr: Span
+    exit: ExecResult | None
+    """Without output, once the command has ended."""
+
+
+class WriteInput(ProcessRequest, WithData):
+    close: bool = False
+
+
+class Written(Model):
+    size: int
+    """May be less than was sent, if the process is not reading."""
+
+
+class Signal(ProcessRequest):
+    number: Annotated[int, Field(ge=1, le=64)]
+
+
+class Resize(ProcessRequest):
+    size: TerminalSize
+
+
+class FileRequest(SandboxRequest):
+    path: GuestPath
+    user: User | None = None
+
+
+class Entry(Model):
+    name: bytes = b""
+    mode: int
+    size: int
+    target: bytes = b""
+
+
+class ListFolder(FileRequest):
+    cursor: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
+
+
+class Listing(Model):
+    """A page of a folder. The last page is empty."""
+
+    entries: list[Entry]
+    cursor: int
+
+
+class ReadFile(FileRequest):
+    offset: Offset
+
+
+class WriteFile(FileRequest, WithData):
+    """Chunks gather in a draft, which replaces `path` only when the last has arrived."""
+
+    draft: Id
+    offset: Offset
+    final_mode: Annotated[int, Field(ge=0, le=0o7777)] | None = None
+    """Marks the last chunk."""
+
+
+class DiscardDraft(FileRequest):
+    draft: Id
+
+
+class MakeSymlink(FileRequest):
+    target: GuestPath
+
+
+class ChangeMode(FileRequest):
+    mode: Annotated[int, Field(ge=0, le=0o7777)]
+
+
+GREET = Method("greet", Greeting, Done)
+READ_CONSOLE = Method("read_console", SandboxRequest, WithData)
+
+READ_OUTPUT = Method("read_output", ReadOutput, Output)
+WRITE_INPUT = Method("write_input", WriteInput, Written)
+SIGNAL = Method("signal", Signal, Done)
+RESIZE = Method("resize", Resize, Done)
+
+STAT = Method("stat", FileRequest, Entry)
+LIST_FOLDER = Method("list_folder", ListFolder, Listing)
+READ_FILE = Method("read_file", ReadFile, WithData)
+WRITE_FILE = Method("write_file", WriteFile, Done)
+DISCARD_DRAFT = Method("discard_draft", DiscardDraft, Done)
+MAKE_FOLDERS = Method("make_folders", FileRequest, Done)
+MAKE_SYMLINK = Method("make_symlink", MakeSymlink, Done)
+CHANGE_MODE = Method("change_mode", ChangeMode, Done)
