@@ -56,7 +56,7 @@ def run(request: dict) -> dict:
 
 def main() -> None:
     steady.pin_static_keys()
-    steady.start_other_cpus()
+    steady.move_to_other_cpus()
 
     (device,) = Path("/dev").glob("vport*")
     port = os.open(device, os.O_RDWR)

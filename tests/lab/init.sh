@@ -22,7 +22,7 @@ mount -t tmpfs shm /new/dev/shm
 mount -t tmpfs -o mode=755 run /new/run
 mount -t tmpfs -o mode=755,size=90%,huge=never lab /new/lab
 mount -t cgroup2 -o favordynmods cgroup /new/sys/fs/cgroup
-echo '+cpu +cpuset +memory +pids' > /new/sys/fs/cgroup/cgroup.subtree_control
+echo '+cpu +memory +pids' > /new/sys/fs/cgroup/cgroup.subtree_control
 
 # What udev would do.
 chmod 666 /new/dev/fuse /new/dev/kvm

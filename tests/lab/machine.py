@@ -114,7 +114,8 @@ class Machine:
             find_tool("qemu-system-x86_64", package="qemu-system-x86"),
             *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
             *("-machine", "q35,memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off"),
-            *("-accel", "tcg,thread=multi,tb-size=1024", "-cpu", _CPU, "-smp", str(self.cpus)),
+            *("-accel", "tcg,thread=multi,tb-size=1024", "-cpu", _CPU),
+            *("-smp", str(self.cpus + 1)),  # steady.py leaves the first one idle
             *("-m", str(self.memory_mb)),
             *("-object", f"memory-backend-memfd,id=ram,size={self.memory_mb}M,share=on"),
             *("-kernel", str(self.kernel.image), "-initrd", str(self.workdir / "initramfs.cpio")),

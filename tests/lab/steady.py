@@ -1,9 +1,4 @@
-"""Runs inside the lab, and stops its kernel from rewriting its own code while two CPUs run.
-
-Linux patches itself whenever a "static key" gains its first user or loses its last. QEMU can go
-on running the half-patched code on another CPU, and the kernel then dies with "Oops: int3". So
-the lab boots on one CPU, and gives the keys that microVMs flip a user that never leaves.
-"""
+"""Runs inside the lab, and steers its kernel clear of two races in QEMU's threaded emulation."""
 
 import fcntl
 import os
@@ -18,6 +13,11 @@ _MSR_APIC_BASE = 0x1B
 
 
 def pin_static_keys() -> None:
+    """While only one CPU runs, give the keys that microVMs flip a user that never leaves.
+
+    Linux patches its own code when a static key gains its first user or loses its last. QEMU can
+    go on running the half-patched code on another CPU, and the kernel dies with "Oops: int3".
+    """
     # A VM that never runs and is never closed, with its APIC off in both software and hardware.
     vm = fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), _KVM_CREATE_VM, 0)
     fcntl.ioctl(vm, _KVM_CREATE_IRQCHIP, 0)
@@ -29,6 +29,12 @@ def pin_static_keys() -> None:
     (cgroup / "cpu.max").write_text("100000")
 
 
-def start_other_cpus() -> None:
+def move_to_other_cpus() -> None:
+    """Start the other CPUs, and keep this process and all its descendants off the first.
+
+    Whenever any CPU restores its FPU, QEMU rewrites the first CPU's flags without a lock. That
+    can undo a VM entry or exit there, and the lab's kernel dies of a double fault.
+    """
     for online in Path("/sys/devices/system/cpu").glob("cpu[1-9]*/online"):
         online.write_text("1")
+    os.sched_setaffinity(0, range(1, os.sysconf("SC_NPROCESSORS_CONF")))
