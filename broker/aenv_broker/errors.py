@@ -154,6 +154,13 @@ class DeadlineExceeded(AenvError, TimeoutError):
     retryable = True
 
 
+class Revoked(AenvError):
+    """The caller withdrew the operation before it began."""
+
+    code = "revoked"
+    blame = "caller"
+
+
 class SetupError(AenvError):
     """The host lacks something that a node needs. The message says how to mend it."""
 

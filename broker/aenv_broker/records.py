@@ -66,6 +66,12 @@ end
 return {{best, suitable}}
 """
 
+_UPDATE_SNAPSHOT = """
+if redis.call('HEXISTS', 'aenv:snapshots', ARGV[1]) == 1 then
+  redis.call('HSET', 'aenv:snapshots', ARGV[1], ARGV[2])
+end
+"""
+
 _DROP_SNAPSHOT = """
 redis.call('HDEL', 'aenv:snapshots', ARGV[1])
 if redis.call('HGET', 'aenv:snapshot-names', ARGV[2]) == ARGV[1] then
@@ -121,6 +127,7 @@ class SnapshotRecords:
 
     def __init__(self, redis: Any) -> None:
         self._redis = redis
+        self._update = redis.register_script(_UPDATE_SNAPSHOT)
         self._drop = redis.register_script(_DROP_SNAPSHOT)
 
     async def add(self, info: SnapshotInfo) -> None:
@@ -132,8 +139,9 @@ class SnapshotRecords:
             await transaction.execute()
 
     async def update(self, info: SnapshotInfo) -> None:
+        """It stays deleted if it has been deleted."""
         with reaching_redis():
-            await self._redis.hset("aenv:snapshots", info.id, info.model_dump_json())
+            await self._update(args=(info.id, info.model_dump_json()))
 
     async def drop(self, info: SnapshotInfo) -> None:
         with reaching_redis():

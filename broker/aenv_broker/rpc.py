@@ -109,7 +109,9 @@ def _with_data(message: M, data: bytes) -> M:
 async def _send(writer: asyncio.StreamWriter, name: str, message: Model) -> None:
     text = message.model_dump_json().encode()
     data = message.data if isinstance(message, WithData) else b""
-    writer.write(b"".join((_HEADER.pack(len(name), len(text), len(data)), name.encode(), text, data)))
+    writer.write(
+        b"".join((_HEADER.pack(len(name), len(text), len(data)), name.encode(), text, data))
+    )
     await writer.drain()
 
 

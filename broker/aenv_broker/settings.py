@@ -77,6 +77,21 @@ class Settings(Request):
     guest: GuestSettings = Field(default_factory=GuestSettings)
     stack: StackSettings = Field(default_factory=StackSettings)
 
+    def idle_keys(self) -> list[str]:
+        """A warning for each key that is set, and accepted, but has nothing to act on."""
+        idle = {
+            "node.snapshot_cache_size_gb": (
+                self.node.snapshot_cache_size_gb != NodeSettings().snapshot_cache_size_gb,
+                "a folder repository needs no cache",
+            ),
+            "storage.ublk": (self.storage.ublk != UblkSettings(), "disks are exported over FUSE"),
+            "storage.overlaybd": (
+                self.storage.overlaybd != OverlaybdSettings(),
+                "snapshots are kept in the folder storage.repository, not in S3",
+            ),
+        }
+        return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
+
 
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
     """Read `file`, else `AENV_CONFIG`, else the `agentenv.yaml` here or in the home, if any."""

@@ -87,7 +87,6 @@ class CommandRequest(SandboxRequest):
     env: dict[VariableName, Text] = Field(default_factory=dict)
     cwd: Text | None = None
     user: User | None = None
-    timeout: Seconds | None
     max_output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
 
     @model_validator(mode="after")
@@ -104,14 +103,17 @@ class CommandRequest(SandboxRequest):
 
 
 class ExecRequest(CommandRequest):
+    timeout: Seconds
     stdin: Annotated[bytes, Field(max_length=MAX_STDIN_BYTES)] = b""
 
 
 class SpawnRequest(CommandRequest):
+    timeout: Seconds | None
     stdin: bool = False
     terminal: TerminalSize | None = None
     overflow: Literal["block", "drop"] = "block"
 
 
 class Spawned(Model):
+    process: str
     pid: int

@@ -98,15 +98,18 @@ class TaskRunner:
             if started >= deadline:
                 raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
             async with asyncio.timeout(deadline - started) as limit:
-                result = await getattr(self._node, task.method)(task.request.from_json(request), call)
+                result = await getattr(self._node, task.method)(
+                    task.request.from_json(request), call
+                )
         except AenvError as error:
             self._report(self._fail, operation, error)
-        except Exception as error:
+        except Exception:
             if limit.expired():
-                error = DeadlineExceeded(f"{task.method} did not end in {deadline - started:.0f} s")
+                late = f"{task.method} did not end within {deadline - started:.0f} s"
+                self._report(self._fail, operation, DeadlineExceeded(late))
             else:
                 log.exception("%s %s failed", task.method, operation)
-            self._report(self._fail, operation, as_aenv_error(error))
+                self._report(self._fail, operation, as_aenv_error(error))
         else:
             self._report(self._succeed, operation, result, time.time() - started)
 

@@ -1,0 +1,86 @@
+"""Connections to the nodes' data ports."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+from aenv_broker import rpc
+from aenv_broker.errors import AenvError, BrokerUnavailable, NodeUnavailable, SandboxPaused
+from aenv_broker.records import NodeRecords
+from aenv_broker.rpc import Method, Q, R, Streams
+from aenv_client._dispatch import OUTAGE_SECONDS
+from aenv_tasks.data_port import CALL_SECONDS, GREET, Greeting
+
+_MAX_CONNECTIONS = 512
+_MAX_IDLE_CONNECTIONS = 16  # to each node
+_CONNECT_SECONDS = 10
+_RETRY_SECONDS = 0.2
+
+
+class DataLink:
+    def __init__(self, nodes: NodeRecords) -> None:
+        self._nodes = nodes
+        self._idle: defaultdict[str, list[Streams]] = defaultdict(list)
+        self._room = asyncio.Semaphore(_MAX_CONNECTIONS)
+
+    async def call(self, node: str, method: Method[Q, R], request: Q) -> R:
+        async with self._room:
+            try:
+                streams = self._take_idle(node) or await self._connect(node)
+                try:
+                    async with asyncio.timeout(CALL_SECONDS + _CONNECT_SECONDS):
+                        reply = await rpc.call(streams, method, request)
+                except BaseException:
+                    streams[1].close()
+                    raise
+            except AenvError:
+                raise
+            except OSError as error:
+                raise NodeUnavailable(f"the data port of node {node} failed: {error!r}") from error
+            if len(self._idle[node]) < _MAX_IDLE_CONNECTIONS:
+                self._idle[node].append(streams)
+            else:
+                streams[1].close()
+            return reply
+
+    async def call_patiently(
+        self, node: str, method: Method[Q, R], request: Q, *, repeatable: bool
+    ) -> R:
+        """Wait out a pause and, for a call that is safe to repeat, a restart of the node."""
+        started, down_since = time.monotonic(), None
+        while True:
+            try:
+                return await self.call(node, method, request)
+            except SandboxPaused:
+                down_since = None
+                if time.monotonic() - started >= CALL_SECONDS:
+                    raise
+            except (NodeUnavailable, BrokerUnavailable):
+                down_since = down_since or time.monotonic()
+                if not repeatable or time.monotonic() - down_since >= OUTAGE_SECONDS:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop()[1].close()
+
+    def _take_idle(self, node: str) -> Streams | None:
+        while self._idle[node]:
+            reader, writer = self._idle[node].pop()
+            if not reader.at_eof() and not writer.is_closing():
+                return reader, writer
+            writer.close()
+        return None
+
+    async def _connect(self, node: str) -> Streams:
+        info, key = await self._nodes.data_access(node)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            streams = await asyncio.open_connection(info.data_host, info.data_port)
+            try:
+                await rpc.call(streams, GREET, Greeting(key=key))
+            except BaseException:
+                streams[1].close()
+                raise
+        return streams

@@ -1,0 +1,213 @@
+"""Sending tasks, and seeing each one through to a result or an error.
+
+All of a client's operation ids share a prefix, so one subscription brings every result. Whatever
+that misses, a check once a second finds: a lost message, a lost result, a dead node, a deadline.
+"""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from celery import Celery, states
+from pydantic import ValidationError
+
+from aenv_broker import errors
+from aenv_broker.app import PROGRESS, RESULT_PREFIX, node_queue
+from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
+from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
+from aenv_broker.errors import AenvError, BrokerUnavailable, DeadlineExceeded, NodeUnavailable
+from aenv_broker.models import NodeInfo
+from aenv_broker.records import NodeRecords
+from aenv_broker.schema import Request
+from aenv_client._operation import Operation
+from aenv_tasks.catalog import Task
+
+log = logging.getLogger(__name__)
+
+OUTAGE_SECONDS = 20
+"""How long an open operation waits for Redis to come back."""
+
+_CHECK_SECONDS = 1
+_FIRST_RESEND_SECONDS = 3
+_ABSENCE_SECONDS = 4  # for which a node may have no lease, as after a restart of Redis
+_DEADLINE_GRACE = 5  # lets the node report the deadline itself, and say more
+
+
+@dataclass
+class Sent:
+    operation: Operation[Any]
+    task: Task[Any, Any]
+    request: Request
+    node: str
+    deadline: float
+    convert: Callable[[Any], Any]
+    sent_at: float = field(default_factory=time.monotonic)
+    resend_after: float = _FIRST_RESEND_SECONDS
+    absent_since: float | None = None
+
+
+class Dispatcher:
+    """`send` may be called from any thread. The rest runs on the client's loop."""
+
+    def __init__(self, app: Celery, redis: Any) -> None:
+        self._app: Any = app
+        self._redis = redis
+        self._nodes = NodeRecords(redis)
+        self._prefix = f"op-{secrets.token_hex(8)}-"
+        self._numbers = count(1)
+        self._open: dict[str, Sent] = {}
+
+    def next_id(self) -> str:
+        return f"{self._prefix}{next(self._numbers)}"
+
+    def send(self, sent: Sent) -> None:
+        self._open[sent.operation.id] = sent
+        try:
+            self._publish(sent)
+        except BrokerUnavailable as error:
+            self._fail(sent, error)
+
+    async def start(self) -> None:
+        subscription = await self._subscribe()
+        self._tasks = [
+            asyncio.create_task(self._listen(subscription)),
+            asyncio.create_task(self._watch()),
+        ]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        for sent in list(self._open.values()):
+            self._fail(sent, errors.IllegalState("the fleet was closed; the operation carries on"))
+
+    async def withdraw(self, operation: str) -> bool:
+        """Make sure that no node begins it, if none has."""
+        if not (sent := self._open.get(operation)):
+            return False
+        seconds = claim_seconds(sent.deadline - time.time())
+        with reaching_redis():
+            return bool(await self._redis.set(claim_key(operation), WITHDRAWN, nx=True, ex=seconds))
+
+    async def revoke(self, operation: str) -> None:
+        if await self.withdraw(operation) and (sent := self._open.get(operation)):
+            self._fail(sent, errors.Revoked(f"{sent.task.method} was revoked before it began"))
+
+    def _publish(self, sent: Sent) -> None:
+        about = getattr(sent.request, "sandbox", None) or getattr(sent.request, "snapshot", "")
+        with reaching_redis():
+            self._app.send_task(
+                sent.task.name,
+                # As text, which kombu leaves alone; it revives objects from some dictionaries.
+                args=(sent.request.model_dump_json(), sent.deadline),
+                argsrepr=about,  # all that Flower shows, as a command may hold secrets
+                task_id=sent.operation.id,
+                queue=node_queue(sent.node, sent.task.lane),
+                add_to_parent=False,
+            )
+        sent.sent_at = time.monotonic()
+
+    async def _subscribe(self) -> Any:
+        subscription = self._redis.pubsub()
+        try:
+            with reaching_redis():
+                await subscription.psubscribe(f"{RESULT_PREFIX}{self._prefix}*")
+                if not await subscription.get_message(timeout=SOCKET_TIMEOUT):
+                    raise BrokerUnavailable("Redis is unavailable: it did not answer in time")
+        except BaseException:
+            await subscription.aclose()
+            raise
+        return subscription
+
+    async def _listen(self, subscription: Any) -> None:
+        try:
+            while True:
+                try:
+                    with reaching_redis():  # it subscribes again whenever it reconnects
+                        message = await subscription.get_message(True, timeout=SOCKET_TIMEOUT)
+                except BrokerUnavailable:
+                    await asyncio.sleep(_CHECK_SECONDS / 4)
+                else:
+                    if message:
+                        self._receive(message["data"])
+        finally:
+            await subscription.aclose()
+
+    def _receive(self, stored: str) -> None:
+        meta = json.loads(stored)
+        if not (sent := self._open.get(meta["task_id"])):
+            return
+        if meta["status"] == PROGRESS:
+            sent.operation.progress = meta["result"]
+        elif meta["status"] == states.SUCCESS:
+            try:
+                result = sent.task.result.model_validate(meta["result"])
+            except ValidationError as error:
+                self._fail(sent, AenvError(f"the node's result is not understood: {error}"))
+            else:
+                self._open.pop(sent.operation.id, None)
+                sent.operation._succeed(sent.convert(result))
+        elif meta["status"] in states.READY_STATES:
+            self._fail(sent, _stored_error(meta["result"]))
+
+    def _fail(self, sent: Sent, error: AenvError) -> None:
+        self._open.pop(sent.operation.id, None)
+        sent.operation._fail(error)
+
+    async def _watch(self) -> None:
+        last_contact = time.monotonic()
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                await self._check_slow_operations()
+                last_contact = time.monotonic()
+            except BrokerUnavailable as error:
+                for sent in list(self._open.values()):
+                    sent.absent_since = None
+                    if time.monotonic() - max(last_contact, sent.sent_at) > OUTAGE_SECONDS:
+                        self._fail(sent, error)
+            except Exception:  # this task is what ends every wait, so it must not end itself
+                log.exception("cannot check the open operations")
+
+    async def _check_slow_operations(self) -> None:
+        slow = list(self._open.values())
+        if not slow:
+            return
+        nodes = {node: await self._nodes.find(node) for node in {sent.node for sent in slow}}
+        transaction = self._redis.pipeline()
+        transaction.mget(claim_key(sent.operation.id) for sent in slow)
+        transaction.mget(RESULT_PREFIX + sent.operation.id for sent in slow)
+        with reaching_redis():
+            claims, results = await transaction.execute()
+        for sent, claim, stored in zip(slow, claims, results, strict=True):
+            if stored:
+                self._receive(stored)
+            if sent.operation.id in self._open:
+                await self._chase(sent, nodes[sent.node], claim)
+
+    async def _chase(self, sent: Sent, node: NodeInfo | None, claim: str | None) -> None:
+        now, method = time.monotonic(), sent.task.method
+        sent.absent_since = None if node else sent.absent_since or now
+        if sent.absent_since and now - sent.absent_since >= _ABSENCE_SECONDS:
+            began = "did not begin" if await self.withdraw(sent.operation.id) else "may have begun"
+            self._fail(sent, NodeUnavailable(f"node {sent.node} is down; {method} {began}"))
+        elif time.time() > sent.deadline + _DEADLINE_GRACE:
+            self._fail(sent, DeadlineExceeded(f"node {sent.node} did not end {method} in time"))
+        elif node and claim != node.boot_id and now - sent.sent_at >= sent.resend_after:
+            sent.resend_after *= 2
+            await asyncio.to_thread(self._publish, sent)
+
+
+def _stored_error(stored: dict[str, Any]) -> AenvError:
+    """From Celery's form of an exception, without importing whatever it names."""
+    kind = getattr(errors, stored["exc_type"], None)
+    message = " ".join(map(str, stored["exc_message"]))
+    if isinstance(kind, type) and issubclass(kind, AenvError):
+        return kind(message)
+    return AenvError(f"{stored['exc_type']}: {message}")

@@ -1,0 +1,140 @@
+"""A command that runs in the background of a sandbox."""
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from aenv_broker.models import ExecResult
+from aenv_broker.rpc import Method, Q, R
+from aenv_client._operation import Operation
+from aenv_client._session import Session
+from aenv_tasks import data_port
+from aenv_tasks.collecting import collect, split
+from aenv_tasks.data_port import CHUNK_BYTES, Output, ProcessRequest
+from aenv_tasks.requests import MAX_OUTPUT_BYTES
+
+_STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    stream: Literal["stdout", "stderr"]
+    """All of a terminal's output is `stdout`."""
+    data: bytes
+    skipped: int = 0
+    """How many bytes were dropped before these, because nobody read them in time."""
+
+
+class OutputStream:
+    """Iterate over it with `for` or `async for`. It ends when the process has."""
+
+    def __init__(self, process: "Process") -> None:
+        self._process = process
+        self._offsets = dict.fromkeys(_STREAMS, 0)
+        self.exit: ExecResult | None = None
+        """How the process ended, without its output, once the stream has."""
+
+    def __iter__(self) -> Iterator[Chunk]:
+        while not self.exit:
+            yield from self._chunks(self._request().get())
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        while not self.exit:
+            for chunk in self._chunks(await self._request()):
+                yield chunk
+
+    def _request(self) -> Operation[Output]:
+        read = self._process._read(self._offsets["stdout"], self._offsets["stderr"], "output")
+        return self._process._session.run(read)
+
+    def _chunks(self, output: Output) -> Iterator[Chunk]:
+        spans = output.stdout, output.stderr
+        for stream, span, data in zip(_STREAMS, spans, split(output), strict=True):
+            skipped = max(0, span.start - self._offsets[stream])
+            self._offsets[stream] = span.start + span.size
+            if data or skipped:
+                yield Chunk(stream, data, skipped)
+        if all(span.complete and span.exhausted for span in spans):
+            self.exit = output.exit
+
+
+class Process:
+    """It outlives snapshots, pauses and this client, and carries on in each fork."""
+
+    def __init__(
+        self, session: Session, node: str, address: ProcessRequest, pid: int | None = None
+    ) -> None:
+        self.id = address.process
+        self.pid = pid
+        """In the guest. Known only to the handle that `spawn` returned."""
+        self._session = session
+        self._node = node
+        self._address = address.model_dump()
+        self._output = OutputStream(self)
+        self._input_order = asyncio.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Process {self.id} in {self._address['sandbox']}>"
+
+    def stream(self) -> OutputStream:
+        """The output as it is written. A second loop carries on where the first stopped."""
+        return self._output
+
+    def wait(self) -> Operation[ExecResult]:
+        """Its exit, with as much of the end of its output as the guest has kept."""
+
+        async def read(stdout_offset: int, stderr_offset: int) -> Output:
+            return await self._read(stdout_offset, stderr_offset, "exit")
+
+        return self._session.run(collect(read, MAX_OUTPUT_BYTES))
+
+    def write(self, data: bytes | str) -> Operation[None]:
+        """Send to its stdin or terminal. Writes arrive in the order of the calls."""
+        return self._session.run(self._write(data.encode() if isinstance(data, str) else data))
+
+    def close_stdin(self) -> Operation[None]:
+        """A terminal has no end to close: write Ctrl-D to it."""
+        return self._session.run(self._close_input())
+
+    def signal(self, number: int) -> Operation[None]:
+        """Signal its process group. SIGKILL reaches every descendant."""
+        request = data_port.Signal.checked(**self._address, number=number)
+        return self._session.run(self._tell(data_port.SIGNAL, request))
+
+    def kill(self) -> Operation[None]:
+        return self.signal(signal.SIGKILL)
+
+    def resize(self, rows: int, columns: int) -> Operation[None]:
+        request = data_port.Resize.checked(**self._address, size={"rows": rows, "columns": columns})
+        return self._session.run(self._tell(data_port.RESIZE, request))
+
+    async def _read(
+        self, stdout_offset: int, stderr_offset: int, until: Literal["output", "exit"]
+    ) -> Output:
+        offsets = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
+        request = data_port.ReadOutput(**self._address, **offsets, until=until)
+        link = self._session.data
+        return await link.call_patiently(
+            self._node, data_port.READ_OUTPUT, request, repeatable=True
+        )
+
+    async def _write(self, data: bytes) -> None:
+        async with self._input_order:
+            offset = 0
+            while offset < len(data):
+                # No more than a pipe holds, as whatever is not taken must be sent again.
+                piece = data[offset : offset + CHUNK_BYTES // 4]
+                offset += await self._send_input(data_port.WriteInput(**self._address, data=piece))
+
+    async def _close_input(self) -> None:
+        async with self._input_order:
+            await self._send_input(data_port.WriteInput(**self._address, close=True))
+
+    async def _send_input(self, request: data_port.WriteInput) -> int:
+        link, method = self._session.data, data_port.WRITE_INPUT
+        return (await link.call_patiently(self._node, method, request, repeatable=False)).size
+
+    async def _tell(self, method: Method[Q, R], request: Q) -> None:
+        await self._session.data.call(self._node, method, request)

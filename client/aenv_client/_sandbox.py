@@ -1,0 +1,246 @@
+"""A handle on a sandbox."""
+
+import io
+import os
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from aenv_broker.models import ExecResult, MemoryUsage, OnTimeout, SandboxInfo
+from aenv_client import _transfer
+from aenv_client._operation import Operation
+from aenv_client._process import Process
+from aenv_client._remote_files import RemoteFiles
+from aenv_client._session import Session, unchanged
+from aenv_client._snapshot import Snapshot
+from aenv_client._transfer import Tally
+from aenv_tasks import catalog, data_port
+from aenv_tasks.catalog import Q, R, Task
+from aenv_tasks.requests import DEFAULT_OUTPUT_BYTES, SandboxRequest
+
+T = TypeVar("T")
+AnyPath = str | os.PathLike[str]
+
+
+class Sandbox:
+    """One Linux machine. As a context manager, it is killed on the way out."""
+
+    def __init__(self, session: Session, info: SandboxInfo) -> None:
+        self.id = info.id
+        self.info = info
+        """As of this handle's last `refresh` or change of state."""
+        self._session = session
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill().get()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.kill()
+
+    def exec(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float = 600,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | None = None,
+        stdin: bytes | str = b"",
+        max_output: int = DEFAULT_OUTPUT_BYTES,
+    ) -> Operation[ExecResult]:
+        """Run a command to its end. A string is for the shell; a list is the argument vector.
+
+        At `timeout` its whole process tree is killed. The first `max_output` bytes of each stream
+        are kept. Use `spawn` for more output, or to see it as it comes.
+        """
+        request = catalog.EXEC.request.checked(
+            **self._command(command, env, cwd, user),
+            timeout=timeout,
+            stdin=stdin.encode() if isinstance(stdin, str) else stdin,
+            max_output=max_output,
+        )
+        node = self.info.node
+        return self._session.submit(
+            catalog.EXEC, request, node, unchanged, extra_seconds=request.timeout
+        )
+
+    def spawn(
+        self,
+        command: str | Sequence[str],
+        *,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+        max_output: int = DEFAULT_OUTPUT_BYTES,
+        overflow: Literal["block", "drop"] = "block",
+    ) -> Operation[Process]:
+        """Start a command in the background. `terminal` gives it one of (rows, columns).
+
+        The guest buffers `max_output` bytes of each stream. When that much is unread, the command
+        waits as it would for a full pipe, or with `overflow="drop"` its oldest output is dropped.
+        """
+        request = catalog.SPAWN.request.checked(
+            **self._command(command, env, cwd, user),
+            timeout=timeout,
+            stdin=stdin,
+            terminal=terminal and dict(zip(("rows", "columns"), terminal, strict=False)),
+            max_output=max_output,
+            overflow=overflow,
+        )
+        return self._session.submit(
+            catalog.SPAWN, request, self.info.node, lambda new: self._process(new.process, new.pid)
+        )
+
+    def process(self, process_id: str) -> Process:
+        """A process by its id, or an `exec` by its operation's id, here or in an ancestor."""
+        return self._process(process_id, None)
+
+    def fork(self, count: int = 1, *, timeout: float | None = None) -> Operation[list["Sandbox"]]:
+        """Copies of this sandbox as of one instant, all of them or none. It runs on too."""
+        return self._submit(
+            catalog.FORK,
+            lambda forked: [Sandbox(self._session, child) for child in forked.children],
+            count=count,
+            timeout=timeout,
+        )
+
+    def snapshot(self, name: str | None = None) -> Operation[Snapshot]:
+        """Save its memory, processes and disk. A name moves here from any older snapshot."""
+        return self._submit(catalog.SNAPSHOT, partial(Snapshot, self._session), name=name)
+
+    def pause(
+        self, *, durability: Literal["memory", "node", "repository"] = "memory"
+    ) -> Operation[SandboxInfo]:
+        """Freeze it. It is saved and uploaded a little later, or at once if `durability` asks."""
+        return self._submit(catalog.PAUSE, self._remember, durability=durability)
+
+    def resume(self, *, timeout: float | None = None) -> Operation[SandboxInfo]:
+        """Its timeout starts again, at `timeout` if that is given."""
+        return self._submit(catalog.RESUME, self._remember, timeout=timeout)
+
+    def set_timeout(
+        self, timeout: float | None, *, on_timeout: OnTimeout | None = None
+    ) -> Operation[SandboxInfo]:
+        """Let it run for `timeout` seconds from now, or with None for ever."""
+        return self._submit(
+            catalog.SET_TIMEOUT, self._remember, timeout=timeout, on_timeout=on_timeout
+        )
+
+    def kill(self) -> Operation[SandboxInfo]:
+        """It works in every state, and again after that."""
+        return self._submit(catalog.KILL, self._remember)
+
+    def refresh(self) -> Operation[SandboxInfo]:
+        async def read() -> SandboxInfo:
+            return self._remember(await self._session.sandboxes.get(self.id))
+
+        return self._session.run(read())
+
+    def memory_usage(self) -> Operation[MemoryUsage]:
+        return self._submit(catalog.MEMORY_USAGE, unchanged)
+
+    def logs(self) -> Operation[str]:
+        """Its changes of state, then the end of its kernel's console."""
+
+        async def read() -> str:
+            history, console = await self._session.sandboxes.history(self.id), b""
+            if not (await self._session.sandboxes.get(self.id)).cause:
+                request = SandboxRequest(sandbox=self.id)
+                reply = await self._session.data.call(
+                    self.info.node, data_port.READ_CONSOLE, request
+                )
+                console = reply.data
+            return "\n".join((*history, *console.decode(errors="replace").splitlines()))
+
+        return self._session.run(read())
+
+    def upload(
+        self, source: AnyPath, target: AnyPath, *, user: str | None = None
+    ) -> Operation[int]:
+        """Copy a file or folder in, and return its bytes. A relative target starts at the home."""
+
+        async def copy(operation: Operation[int]) -> int:
+            tally = Tally(partial(setattr, operation, "progress"))
+            await _transfer.upload(self._files(user), Path(source), os.fsencode(target), tally)
+            return tally.total
+
+        return self._session.run_reporting(copy)
+
+    def download(
+        self,
+        source: AnyPath,
+        target: AnyPath,
+        *,
+        user: str | None = None,
+        max_bytes: int = 16 << 30,
+    ) -> Operation[int]:
+        """Copy a file or folder out, and return its bytes."""
+
+        async def copy(operation: Operation[int]) -> int:
+            tally = Tally(partial(setattr, operation, "progress"), max_bytes)
+            await _transfer.download(self._files(user), os.fsencode(source), Path(target), tally)
+            return tally.total
+
+        return self._session.run_reporting(copy)
+
+    def write_file(
+        self, path: AnyPath, content: bytes | str, *, mode: int = 0o644, user: str | None = None
+    ) -> Operation[None]:
+        """Create or replace a file, and any folders above it."""
+
+        async def write() -> None:
+            files, raw_path = self._files(user), os.fsencode(path)
+            source = io.BytesIO(content.encode() if isinstance(content, str) else content)
+            await files.make_folders(posixpath.dirname(raw_path) or b".")
+            await files.write(raw_path, source, mode, Tally())
+
+        return self._session.run(write())
+
+    def read_file(
+        self, path: AnyPath, *, user: str | None = None, max_bytes: int = 64 << 20
+    ) -> Operation[bytes]:
+        async def read() -> bytes:
+            content = io.BytesIO()
+            await self._files(user).read(os.fsencode(path), content, Tally(limit=max_bytes))
+            return content.getvalue()
+
+        return self._session.run(read())
+
+    def _submit(self, task: Task[Q, R], convert: Callable[[R], T], **fields: Any) -> Operation[T]:
+        request = task.request.checked(sandbox=self.id, **fields)
+        return self._session.submit(task, request, self.info.node, convert)
+
+    def _remember(self, info: SandboxInfo) -> SandboxInfo:
+        self.info = max(self.info, info, key=lambda known: known.revision)
+        return info
+
+    def _command(
+        self,
+        command: str | Sequence[str],
+        env: Mapping[str, str] | None,
+        cwd: AnyPath | None,
+        user: str | None,
+    ) -> dict[str, Any]:
+        cwd = cwd and os.fspath(cwd)
+        return {"sandbox": self.id, "command": command, "env": env or {}, "cwd": cwd, "user": user}
+
+    def _process(self, process_id: str, pid: int | None) -> Process:
+        address = data_port.ProcessRequest.checked(sandbox=self.id, process=process_id)
+        return Process(self._session, self.info.node, address, pid)
+
+    def _files(self, user: str | None) -> RemoteFiles:
+        return RemoteFiles(self._session.data, self.info.node, self.id, user)

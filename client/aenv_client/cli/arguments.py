@@ -1,0 +1,52 @@
+"""Arguments that several commands share, and their completion."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from aenv_broker.errors import AenvError
+from aenv_client._fleet import Fleet
+
+
+def new_app(help_text: str | None = None, *, completion: bool = False) -> typer.Typer:
+    return typer.Typer(
+        help=help_text,
+        add_completion=completion,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,  # they would print variables, passwords among them
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def _sandbox_ids(incomplete: str) -> list[str]:
+    with suppress(AenvError), Fleet.connect() as fleet:
+        return [box.id for box in fleet.sandboxes().get() if box.id.startswith(incomplete)]
+    return []
+
+
+def _snapshot_names(incomplete: str) -> list[str]:
+    with suppress(AenvError), Fleet.connect() as fleet:
+        names = (snapshot.name or snapshot.id for snapshot in fleet.snapshots().get())
+        return [name for name in names if name.startswith(incomplete)]
+    return []
+
+
+SandboxId = Annotated[str, typer.Argument(metavar="ID", autocompletion=_sandbox_ids)]
+SandboxIds = Annotated[list[str], typer.Argument(metavar="ID...", autocompletion=_sandbox_ids)]
+SnapshotName = Annotated[
+    str, typer.Argument(help="Its id or name.", autocompletion=_snapshot_names)
+]
+SnapshotNames = Annotated[
+    list[str], typer.Argument(help="Ids or names.", autocompletion=_snapshot_names)
+]
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="An agentenv.yaml to use.")]
+User = Annotated[
+    str | None, typer.Option("--user", "-u", help="The guest's user; root by default.")
+]
+Lifetime = Annotated[float, typer.Option(metavar="S", help="Seconds to run for; 0 for no limit.")]
+NewLifetime = Annotated[float | None, typer.Option(metavar="S", help="Seconds to run for.")]
+OnTimeout = Annotated[Literal["pause", "kill"], typer.Option(help="What happens at the timeout.")]

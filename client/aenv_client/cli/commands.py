@@ -1,0 +1,127 @@
+"""aenv exec and aenv shell: this process stands in for one inside a sandbox."""
+
+import os
+import shutil
+import signal
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Annotated, Any
+
+import typer
+
+from aenv_broker.errors import AenvError, InvalidRequest
+from aenv_broker.models import ExecResult
+from aenv_client._fleet import Fleet
+from aenv_client._process import Process
+from aenv_client.cli import display
+from aenv_client.cli.arguments import SandboxId, User, new_app
+
+app = new_app()
+_PANEL = "Sandboxes"
+
+# As timeout(1) and `docker exec` have them, so that they differ from a command's own failures.
+_TIMED_OUT, _OUR_FAILURE = 124, 125
+_STDIN, _READ_BYTES = 0, 64 << 10
+
+Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="By default the user's home.")]
+
+
+@app.command("exec", rich_help_panel=_PANEL)
+def execute(
+    sandbox: SandboxId,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE")] = None,
+    cwd: Cwd = None,
+    user: User = None,
+    timeout: Annotated[float | None, typer.Option(metavar="S", help="Kill it after this.")] = None,
+    terminal: Annotated[bool, typer.Option("--tty", "-t", help="Give it a terminal.")] = False,
+) -> None:
+    """Run a command, passing stdin, stdout, stderr and the exit code through."""
+    _stand_in(sandbox, command, env or [], terminal=terminal, cwd=cwd, user=user, timeout=timeout)
+
+
+@app.command(rich_help_panel=_PANEL)
+def shell(sandbox: SandboxId, cwd: Cwd = None, user: User = None) -> None:
+    """Open a shell in a sandbox."""
+    _stand_in(sandbox, 'exec "$0" -l', [], terminal=os.isatty(_STDIN), cwd=cwd, user=user)
+
+
+def _stand_in(
+    sandbox: str, command: str | list[str], env: list[str], *, terminal: bool, **options: Any
+) -> None:
+    try:
+        with Fleet.connect() as fleet:
+            size = _terminal_size() if terminal else None
+            box = fleet.sandbox(sandbox).get()
+            spawn = box.spawn(command, env=_parse(env), stdin=True, terminal=size, **options)
+            result = _relay(spawn.get(), terminal=terminal)
+    except AenvError as error:
+        display.complain(error)
+        raise typer.Exit(_OUR_FAILURE) from None
+    if result.oom_killed:
+        display.note("the guest ran out of memory, and killed a process of this command")
+    if result.timed_out:
+        display.note("the command timed out")
+    raise typer.Exit(_TIMED_OUT if result.timed_out else result.exit_code)
+
+
+def _relay(process: Process, *, terminal: bool) -> ExecResult:
+    with ExitStack() as undo:
+        _forward_signals(process)
+        if terminal and os.isatty(_STDIN):
+            undo.enter_context(_raw_terminal())
+            signal.signal(signal.SIGWINCH, lambda *_: process.resize(*_terminal_size()))
+        threading.Thread(target=_forward_input, args=(process, terminal), daemon=True).start()
+        output = process.stream()
+        try:
+            for chunk in output:
+                sink = sys.stdout.buffer if chunk.stream == "stdout" else sys.stderr.buffer
+                sink.write(chunk.data)
+                sink.flush()
+        except BrokenPipeError:
+            process.kill().get()
+            os._exit(128 + signal.SIGPIPE)  # at once, as Python would try to flush again
+    assert output.exit
+    return output.exit
+
+
+def _forward_input(process: Process, terminal: bool) -> None:
+    with suppress(AenvError):  # it has stopped reading, or ended
+        with suppress(OSError):
+            while data := os.read(_STDIN, _READ_BYTES):
+                process.write(data).get()
+        (process.write(b"\x04") if terminal else process.close_stdin()).get()
+
+
+def _forward_signals(process: Process) -> None:
+    def forward(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends us, whatever the guest does
+        process.signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, forward)
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    before = termios.tcgetattr(_STDIN)
+    tty.setraw(_STDIN, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(_STDIN, termios.TCSADRAIN, before)
+
+
+def _terminal_size() -> tuple[int, int]:
+    columns, rows = shutil.get_terminal_size()
+    return rows, columns
+
+
+def _parse(assignments: list[str]) -> dict[str, str]:
+    if not all("=" in assignment for assignment in assignments):
+        raise InvalidRequest("--env takes NAME=VALUE")
+    return dict(assignment.split("=", 1) for assignment in assignments)

@@ -1,0 +1,104 @@
+"""What the command prints: results on stdout, and everything else on stderr."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from aenv_broker.errors import AenvError, DeadlineExceeded
+from aenv_broker.schema import Model
+from aenv_client._operation import Operation
+
+T = TypeVar("T")
+
+_REFRESH_SECONDS = 0.3
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """Guests write parts of errors and logs, and must not drive the user's terminal."""
+    return _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def note(text: str) -> None:
+    print(f"aenv: {harmless(text)}", file=sys.stderr)
+
+
+def complain(error: AenvError) -> None:
+    note(f"{error} [{error.code}]")
+
+
+def print_json(value: Model | Sequence[Model] | dict[str, object]) -> None:
+    print(json.dumps(value, indent=2, default=lambda model: model.model_dump(mode="json")))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """On a terminal a table; in a pipe tab-separated lines without the headings."""
+    cells = [[harmless("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        for row in cells:
+            print(*(" ".join(cell.split()) for cell in row), sep="\t")
+        return
+    from rich.console import Console  # here, so that scripts do not wait for the import
+    from rich.table import Column, Table
+
+    # An id must stay whole, to be copied.
+    columns = (Column(name, no_wrap=name == "ID", overflow="fold") for name in headings)
+    table = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    for row in cells:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+@contextmanager
+def busy(text: str) -> Iterator[Callable[[str], None]]:
+    """Show a spinner on a terminal. Yields a function that changes its text."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(text)) as status:
+        yield lambda new_text: status.update(Text(new_text))
+
+
+def follow(operation: Operation[T], doing: str) -> T:
+    """Wait for the result, showing progress if that takes a while."""
+    with suppress(DeadlineExceeded):
+        operation.get(_REFRESH_SECONDS)
+    if not operation.ready():
+        with busy(doing) as say:
+            while not operation.ready():
+                say(f"{doing}: {operation.progress}" if operation.progress else doing)
+                with suppress(DeadlineExceeded):
+                    operation.get(_REFRESH_SECONDS)
+    return operation.get()
+
+
+def for_each(names: Iterable[str], act: Callable[[str], object]) -> None:
+    """A failure for one name does not keep the others from being tried."""
+    failed = False
+    for name in names:
+        try:
+            act(name)
+        except AenvError as error:
+            complain(error)
+            failed = True
+    if failed:
+        sys.exit(1)
+
+
+def distance(moment: datetime | None) -> str | None:
+    """How long ago, or how long from now, in its largest unit."""
+    if moment is None:
+        return None
+    seconds = abs((datetime.now(UTC) - moment).total_seconds())
+    unit, size = next((u, s) for u, s in _UNITS if seconds >= 2 * s or u == "s")
+    return f"{seconds / size:.0f}{unit}"
+
+
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))

@@ -1,0 +1,154 @@
+"""The commands that make, change and list sandboxes."""
+
+import re
+from typing import Annotated, Literal
+
+import typer
+
+from aenv_broker.errors import InvalidRequest
+from aenv_broker.models import BASE_TEMPLATE
+from aenv_client._fleet import Fleet
+from aenv_client.cli import display
+from aenv_client.cli.arguments import (
+    Json,
+    Lifetime,
+    NewLifetime,
+    OnTimeout,
+    SandboxId,
+    SandboxIds,
+    User,
+    new_app,
+)
+
+app = new_app()
+_PANEL = "Sandboxes"
+
+
+@app.command(rich_help_panel=_PANEL)
+def run(
+    image: Annotated[
+        str, typer.Option(metavar="REF", help="A template or snapshot.")
+    ] = BASE_TEMPLATE,
+    cpu: Annotated[int | None, typer.Option(help="Virtual CPUs.")] = None,
+    memory: Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB.")] = None,
+    timeout: Lifetime = 600,
+    on_timeout: OnTimeout = "pause",
+    as_json: Json = False,
+) -> None:
+    """Start a sandbox and print its id."""
+    with Fleet.connect() as fleet:
+        creation = fleet.create(
+            image, vcpu=cpu, memory_mb=memory, timeout=timeout or None, on_timeout=on_timeout
+        )
+        box = display.follow(creation, "starting")
+    display.print_json(box.info) if as_json else print(box.id)
+
+
+@app.command(rich_help_panel=_PANEL)
+def fork(
+    sandbox: SandboxId,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many children.")] = 1,
+    timeout: NewLifetime = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a running sandbox, and print each child's id."""
+    with Fleet.connect() as fleet:
+        children = display.follow(
+            fleet.sandbox(sandbox).get().fork(count, timeout=timeout), "forking"
+        )
+    if as_json:
+        display.print_json([child.info for child in children])
+    else:
+        print(*(child.id for child in children), sep="\n")
+
+
+@app.command("list", rich_help_panel=_PANEL)
+def list_sandboxes(
+    ended: Annotated[bool, typer.Option("--all", "-a", help="Killed and failed ones too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the sandboxes."""
+    with Fleet.connect() as fleet:
+        infos = [box.info for box in fleet.sandboxes(ended=ended).get()]
+    if as_json:
+        return display.print_json(infos)
+    return display.print_table(
+        ("ID", "STATE", "NODE", "CPU", "MIB", "AGE", "EXPIRES", "DETAIL"),
+        (
+            (
+                *(info.id, info.state, info.node, info.resources.vcpu, info.resources.memory_mb),
+                *(display.distance(info.created_at), display.distance(info.expires_at)),
+                info.cause.message if info.cause else info.durability and f"in {info.durability}",
+            )
+            for info in infos
+        ),
+    )
+
+
+@app.command(rich_help_panel=_PANEL)
+def pause(
+    sandbox: SandboxId,
+    durability: Annotated[
+        Literal["memory", "node", "repository"], typer.Option(help="Wait until it is saved there.")
+    ] = "memory",
+) -> None:
+    """Freeze a sandbox. It soon gives back its memory."""
+    with Fleet.connect() as fleet:
+        display.follow(fleet.sandbox(sandbox).get().pause(durability=durability), "pausing")
+
+
+@app.command(rich_help_panel=_PANEL)
+def resume(sandbox: SandboxId, timeout: NewLifetime = None) -> None:
+    """Let a paused sandbox run on."""
+    with Fleet.connect() as fleet:
+        display.follow(fleet.sandbox(sandbox).get().resume(timeout=timeout), "resuming")
+
+
+@app.command(rich_help_panel=_PANEL)
+def timeout(
+    sandbox: SandboxId,
+    seconds: Annotated[float, typer.Argument(metavar="S", help="From now; 0 for no limit.")],
+    on_timeout: Annotated[
+        Literal["pause", "kill"] | None, typer.Option(help="Change what happens then.")
+    ] = None,
+) -> None:
+    """Set how much longer a sandbox runs."""
+    with Fleet.connect() as fleet:
+        fleet.sandbox(sandbox).get().set_timeout(seconds or None, on_timeout=on_timeout).get()
+
+
+@app.command(rich_help_panel=_PANEL)
+def rm(sandboxes: SandboxIds) -> None:
+    """Kill sandboxes."""
+    with Fleet.connect() as fleet:
+        display.for_each(sandboxes, lambda sandbox: fleet.sandbox(sandbox).get().kill().get())
+
+
+@app.command(rich_help_panel=_PANEL)
+def logs(sandbox: SandboxId) -> None:
+    """Show a sandbox's changes of state, and its kernel's console."""
+    with Fleet.connect() as fleet:
+        print(display.harmless(fleet.sandbox(sandbox).get().logs().get()))
+
+
+@app.command(rich_help_panel=_PANEL)
+def cp(
+    source: Annotated[str, typer.Argument(help="A local path, or ID:PATH.")],
+    target: Annotated[str, typer.Argument(help="ID:PATH, or a local path.")],
+    user: User = None,
+) -> None:
+    """Copy a file or folder into or out of a sandbox."""
+    inside_source, inside_target = (
+        re.fullmatch(r"([a-z0-9-]+):(.*)", p, re.S) for p in (source, target)
+    )
+    inside = inside_source or inside_target
+    if not inside or (inside_source and inside_target):
+        raise InvalidRequest(
+            "exactly one of the paths must be ID:PATH; write ./a:b for a local a:b"
+        )
+    with Fleet.connect() as fleet:
+        box, path = fleet.sandbox(inside[1]).get(), inside[2] or "."
+        if inside_source:
+            display.follow(box.download(path, target, user=user), "downloading")
+        else:
+            display.follow(box.upload(source, path, user=user), "uploading")

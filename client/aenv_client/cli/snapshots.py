@@ -1,0 +1,74 @@
+"""aenv snapshot ..."""
+
+from typing import Annotated
+
+import typer
+
+from aenv_client._fleet import Fleet
+from aenv_client.cli import display
+from aenv_client.cli.arguments import (
+    Json,
+    Lifetime,
+    OnTimeout,
+    SandboxId,
+    SnapshotName,
+    SnapshotNames,
+    new_app,
+)
+
+app = new_app("Save sandboxes, and start new ones from what was saved.")
+
+
+@app.command()
+def create(
+    sandbox: SandboxId,
+    name: Annotated[str | None, typer.Option(help="Moves here from any older snapshot.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Until it is in the repository.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Snapshot a running sandbox, and print the snapshot's id."""
+    with Fleet.connect() as fleet:
+        snapshot = display.follow(fleet.sandbox(sandbox).get().snapshot(name), "snapshotting")
+        info = display.follow(snapshot.uploaded(), "uploading") if wait else snapshot.info
+    display.print_json(info) if as_json else print(info.id)
+
+
+@app.command()
+def restore(
+    snapshot: SnapshotName,
+    timeout: Lifetime = 600,
+    on_timeout: OnTimeout = "pause",
+    as_json: Json = False,
+) -> None:
+    """Start a new sandbox from a snapshot, and print its id."""
+    with Fleet.connect() as fleet:
+        source = fleet.snapshot(snapshot).get()
+        creation = fleet.create(source, timeout=timeout or None, on_timeout=on_timeout)
+        box = display.follow(creation, "restoring")
+    display.print_json(box.info) if as_json else print(box.id)
+
+
+@app.command("list")
+def list_snapshots(as_json: Json = False) -> None:
+    """List the snapshots."""
+    with Fleet.connect() as fleet:
+        infos = [snapshot.info for snapshot in fleet.snapshots().get()]
+    if as_json:
+        return display.print_json(infos)
+    return display.print_table(
+        ("ID", "NAME", "SANDBOX", "AGE", "ADDED MIB", "IN"),
+        (
+            (
+                *(info.id, info.name, info.sandbox, display.distance(info.created_at)),
+                *(f"{info.added_bytes / (1 << 20):.1f}", info.durability),
+            )
+            for info in infos
+        ),
+    )
+
+
+@app.command()
+def rm(snapshots: SnapshotNames) -> None:
+    """Delete snapshots. Sandboxes that were restored from them carry on."""
+    with Fleet.connect() as fleet:
+        display.for_each(snapshots, lambda name: fleet.snapshot(name).get().delete().get())

@@ -1,0 +1,121 @@
+"""aenv up, down, status, doctor and worker."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aenv_broker.findings import Report
+from aenv_broker.home import Home
+from aenv_broker.settings import Settings, load_settings
+from aenv_client import _stack
+from aenv_client._fleet import Fleet, find_redis_url
+from aenv_client.cli import display
+from aenv_client.cli.arguments import Config, Json, new_app
+
+app = new_app()
+_PANEL = "The stack"
+
+
+@app.command(rich_help_panel=_PANEL)
+def up(
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="How many nodes.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is up.")] = False,
+    config: Config = None,
+) -> None:
+    """Start Redis, nodes and Flower on this machine."""
+    home, settings = Home.from_environment(), _stack.adjusted(_load(config), nodes=nodes)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with display.busy("starting the stack"):
+        stack = _stack.start(home, settings, owner=None if detach else os.getpid())
+    try:
+        _print_status(stack.redis_url, as_json=False)
+        if not detach:
+            display.note("running; Ctrl-C stops it")
+            _stack.await_exit(stack.pid, None)
+    except KeyboardInterrupt:
+        down()
+
+
+@app.command(rich_help_panel=_PANEL)
+def down() -> None:
+    """Stop the stack. Running sandboxes end; paused ones and snapshots are kept."""
+    home = Home.from_environment()
+    with display.busy("stopping the stack"):
+        if not _stack.stop(home):
+            display.note(f"no stack is running in {home.path}")
+        if any(home.path.glob("nodes/*/vms")):  # a node that stops in good order removes it
+            _stack.run_errand("sweep", home, Settings())
+
+
+@app.command(rich_help_panel=_PANEL)
+def status(as_json: Json = False) -> None:
+    """Show the stack's addresses and its nodes."""
+    _print_status(find_redis_url(), as_json=as_json)
+
+
+@app.command(rich_help_panel=_PANEL)
+def doctor(
+    fetch_firecracker: Annotated[
+        bool, typer.Option("--fetch-firecracker", help="First download an official release.")
+    ] = False,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Say which VMM a node here would use, why, and how to mend what is missing."""
+    home, settings = Home.from_environment(), load_settings(config)
+    if fetch_firecracker:
+        with display.busy("fetching Firecracker"):
+            folder = _stack.run_errand("fetch-firecracker", home, settings)
+        display.note(f"Firecracker is in {folder}")
+    with display.busy("examining this host"):
+        report = Report.model_validate_json(_stack.run_errand("doctor", home, settings))
+    if as_json:
+        display.print_json(report)
+    else:
+        rows = ((found.subject, found.level, found.detail) for found in report.findings)
+        display.print_table(("CHECK", "RESULT", "DETAIL"), rows)
+    raise typer.Exit(any(found.level == "problem" for found in report.findings))
+
+
+@app.command(rich_help_panel=_PANEL)
+def worker(config: Config = None) -> None:
+    """Run one node of a fleet whose Redis is elsewhere."""
+    argv, environment = _stack.command("node", Home.from_environment(), _load(config))
+    os.execve(argv[0], argv, environment)
+
+
+def _load(config: Path | None) -> Settings:
+    settings = load_settings(config)
+    for warning in settings.idle_keys():
+        display.note(warning)
+    return settings
+
+
+def _print_status(redis_url: str, *, as_json: bool) -> None:
+    with Fleet.connect(redis_url) as fleet:
+        nodes = fleet.nodes().get()
+    stack = Home.from_environment().running_stack()
+    stack = stack if stack and stack.redis_url == redis_url else None
+    if as_json:
+        own = ("redis_pid", "flower_url", "flower_user", "flower_password")
+        return display.print_json(
+            {
+                "redis_url": redis_url,
+                **{name: stack and getattr(stack, name) for name in own},
+                "api_url": None,  # there is no HTTP gateway
+                "api_key": None,
+                "nodes": [{**n.model_dump(mode="json"), "vmm": n.platform.vmm} for n in nodes],
+            }
+        )
+    rows = [("redis", stack and stack.redis_pid, redis_url.rpartition("@")[2])]
+    if stack and stack.flower_url:
+        rows.append(("flower", None, f"{stack.flower_url} (the login is in `aenv status --json`)"))
+    for node in nodes:
+        platform = node.platform
+        rows.append(
+            (node.id, node.pid, f"{platform.vmm} {platform.version} ({platform.accelerator})")
+        )
+    return display.print_table(("PART", "PID", "DETAIL"), rows)

@@ -1,0 +1,63 @@
+"""The node's processes. The `aenv` command starts them, with their settings in `AENV_SETTINGS`.
+
+Each imports only what it needs, as most of a process's start-up is imports.
+"""
+
+import asyncio
+import logging
+import os
+import sys
+
+from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.settings import Settings
+from aenv_workers.configuration import NodeConfiguration
+
+
+def run(role: str, settings: Settings) -> None:
+    match role:
+        case "stack":
+            from aenv_workers.supervision.stack import run_stack
+
+            asyncio.run(run_stack(Home.from_environment(), settings, *map(int, sys.argv[2:])))
+        case "sweep":
+            from aenv_workers.supervision.keeper import sweep
+
+            asyncio.run(sweep(Home.from_environment()))
+        case "node":
+            from aenv_workers.supervision.keeper import run_keeper
+
+            asyncio.run(run_keeper(NodeConfiguration.of(settings).layout))
+        case "blocks":
+            from aenv_workers.storage.block_server import run_block_server
+            from aenv_workers.storage.repository import Repository
+
+            node = NodeConfiguration.of(settings)
+            asyncio.run(run_block_server(node.layout, Repository(node.repository)))
+        case "celery":
+            from aenv_workers.celery_worker import run_worker
+
+            run_worker(NodeConfiguration.of(settings))
+        case "doctor":
+            from aenv_workers.doctor import examine
+
+            print(examine(settings).model_dump_json())
+        case "fetch-firecracker":
+            from aenv_workers.vmm.firecracker.release import fetch_release
+
+            print(fetch_release(cache_from_environment()))
+
+
+def main() -> None:
+    role = sys.argv[1]
+    logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s")
+    for package in ("aenv_workers", "aenv_tasks", "aenv_broker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        run(role, Settings.from_json(os.environ["AENV_SETTINGS"]))
+    except (AenvError, OSError) as error:
+        sys.exit(str(as_aenv_error(error)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The node's data port: streams, terminals and files, for clients that have the node's key."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aenv_broker.errors import DeadlineExceeded, NodeUnavailable
+from aenv_broker.lifecycle import State
+from aenv_broker.rpc import Method, R, Service, WithData
+from aenv_tasks import data_port as calls
+from aenv_tasks.requests import SandboxRequest
+from aenv_workers.sandboxes.record import refusal
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.sandbox import Sandbox
+
+Q = TypeVar("Q", bound=SandboxRequest)
+
+
+def data_port_service(registry: Registry, key: str) -> Service:
+    service = Service(greeting=calls.GREET)
+
+    async def greet(request: calls.Greeting) -> None:
+        if not hmac.compare_digest(request.key.encode(), key.encode()):
+            raise NodeUnavailable("the node refused the key to its data port")
+
+    def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
+        async def handle(request: Q) -> R | None:
+            sandbox = await registry.get(request.sandbox)
+            try:
+                async with asyncio.timeout(calls.CALL_SECONDS):
+                    return await handler(sandbox, request)
+            except TimeoutError:
+                if sandbox.info.state == State.PAUSED:
+                    raise refusal(sandbox.info, "answer") from None
+                raise DeadlineExceeded(f"{method.name} took {calls.CALL_SECONDS} s") from None
+
+        service.on(method, handle)
+
+    service.on(calls.GREET, greet)
+    on(calls.READ_CONSOLE, _read_console)
+    on(calls.READ_OUTPUT, _read_output)
+    on(calls.WRITE_INPUT, _write_input)
+    on(calls.SIGNAL, lambda box, request: box.commands().signal(request.process, request.number))
+    on(calls.RESIZE, lambda box, request: box.commands().resize(request.process, request.size))
+    on(calls.STAT, lambda box, request: box.files().stat(request))
+    on(calls.LIST_FOLDER, lambda box, request: box.files().list_folder(request))
+    on(calls.READ_FILE, _read_file)
+    on(calls.WRITE_FILE, lambda box, request: box.files().write(request))
+    on(calls.DISCARD_DRAFT, lambda box, request: box.files().discard_draft(request))
+    on(calls.MAKE_FOLDERS, lambda box, request: box.files().make_folders(request))
+    on(calls.MAKE_SYMLINK, lambda box, request: box.files().make_symlink(request))
+    on(calls.CHANGE_MODE, lambda box, request: box.files().change_mode(request))
+    return service
+
+
+async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:
+    return WithData(data=await sandbox.machine.process.console() if sandbox.machine else b"")
+
+
+async def _read_output(sandbox: Sandbox, request: calls.ReadOutput) -> calls.Output:
+    offsets = request.stdout_offset, request.stderr_offset
+    until_exit = request.until == "exit"
+    return await sandbox.commands().read(request.process, *offsets, until_exit=until_exit)
+
+
+async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Written:
+    commands = sandbox.commands()
+    if request.close:
+        await commands.close_input(request.process)
+        return calls.Written(size=0)
+    return calls.Written(size=await commands.write(request.process, request.data))
+
+
+async def _read_file(sandbox: Sandbox, request: calls.ReadFile) -> WithData:
+    return WithData(data=await sandbox.files().read(request))

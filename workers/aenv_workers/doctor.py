@@ -1,0 +1,76 @@
+"""What this host can do as a node, and how to mend what it lacks."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from aenv_broker.errors import SetupError
+from aenv_broker.findings import Finding, Report
+from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.settings import Settings
+from aenv_workers.images.boot_files import ensure_boot_files
+from aenv_workers.images.tools import find_tool
+from aenv_workers.storage.mounting import mount, unmount
+from aenv_workers.vmm.selection import Selector
+
+_BUILD_TOOLS = {
+    "apt-get": "apt",
+    "cc": "gcc libc6-dev",
+    "mke2fs": "e2fsprogs",
+    "mmdebstrap": "mmdebstrap",
+}
+
+
+def examine(settings: Settings) -> Report:
+    home, cache = Home.from_environment().path, cache_from_environment()
+    nearest = next(folder for folder in (home, *home.parents) if folder.is_dir())
+    selector = Selector(cache, nearest, partial(ensure_boot_files, cache, settings.guest))
+    try:
+        choice = selector.choose(settings.node.vmm)
+        platform = choice.vmm.platform
+        best = (platform.vmm, platform.accelerator) == ("firecracker", "kvm")
+        detail = f"{platform.vmm} {platform.version} ({platform.accelerator}). {choice.reason}."
+        driver = Finding(subject="driver", level="ok" if best else "warning", detail=detail)
+    except SetupError as error:
+        platform, driver = None, Finding(subject="driver", level="problem", detail=str(error))
+    findings = [
+        driver,
+        _check("FUSE", _try_fuse),
+        _check("Redis", lambda: find_tool("redis-server", "redis-server")),
+        _check("image tools", _find_build_tools),
+        _check("disk", partial(_check_space, nearest, settings)),
+        *(Finding(subject="config", level="warning", detail=d) for d in settings.idle_keys()),
+    ]
+    return Report(vmm=platform and platform.vmm, findings=findings)
+
+
+def _check(subject: str, probe: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject=subject, level="ok", detail=probe())
+    except (SetupError, OSError) as error:
+        return Finding(subject=subject, level="problem", detail=str(error))
+
+
+def _try_fuse() -> str:
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        raise SetupError("/dev/fuse is not accessible: load the fuse module, or pass the device in")
+    with tempfile.TemporaryDirectory() as point:
+        os.close(mount(Path(point)))
+        unmount(Path(point))
+    return "mounts work"
+
+
+def _find_build_tools() -> str:
+    for tool, package in _BUILD_TOOLS.items():
+        find_tool(tool, package)
+    return ", ".join(_BUILD_TOOLS)
+
+
+def _check_space(folder: Path, settings: Settings) -> str:
+    free_mb = shutil.disk_usage(folder).free >> 20
+    if free_mb < settings.storage.reserve_mb:
+        raise SetupError(f"{folder} has {free_mb} MiB free: make room, or move AENV_HOME")
+    return f"{free_mb >> 10} GiB free in {folder}"

@@ -1,0 +1,139 @@
+"""Running commands in a guest."""
+
+import errno
+import os
+
+from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
+from aenv_broker.models import ExecResult
+from aenv_tasks.collecting import collect
+from aenv_tasks.data_port import Output, Span
+from aenv_tasks.requests import ExecRequest, SpawnRequest, TerminalSize
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.protocol import (
+    MAX_DATA_BYTES,
+    Failure,
+    Field,
+    InputKind,
+    Op,
+    Overflow,
+    Reply,
+)
+from aenv_workers.storage.formats import CommandDefaults
+
+_WAIT_MS = 10_000
+
+
+class GuestCommands:
+    def __init__(self, link: GuestLink, defaults: CommandDefaults) -> None:
+        self._link = link
+        self._defaults = defaults
+
+    async def run(self, command: str, request: ExecRequest) -> ExecResult:
+        async def read(stdout_offset: int, stderr_offset: int) -> Output:
+            return await self.read(command, stdout_offset, stderr_offset, until_exit=True)
+
+        await self._start(command, request, InputKind.GIVEN, Overflow.KEEP_FIRST, request.stdin)
+        return await collect(read, request.max_output)
+
+    async def spawn(self, command: str, request: SpawnRequest) -> int:
+        kind = InputKind.PIPE if request.stdin else InputKind.GIVEN
+        kind = InputKind.TERMINAL if request.terminal else kind
+        overflow = Overflow.BLOCK_WRITER if request.overflow == "block" else Overflow.KEEP_LAST
+        return await self._start(command, request, kind, overflow, terminal=request.terminal)
+
+    async def read(
+        self, command: str, stdout_offset: int, stderr_offset: int, *, until_exit: bool
+    ) -> Output:
+        limits = (MAX_DATA_BYTES, _WAIT_MS, until_exit)
+        reply = await self._call(Op.READ_OUTPUT, command, stdout_offset, stderr_offset, *limits)
+        ending = _take_ending(reply)
+        (stdout, out), (stderr, err) = _take_span(reply), _take_span(reply)
+        return Output(stdout=stdout, stderr=stderr, data=out + err, exit=ending)
+
+    async def write(self, command: str, data: bytes) -> int:
+        """Returns how much was taken, which is nothing if the process did not read in a while."""
+        written = (await self._call(Op.WRITE_INPUT, command, data)).number()
+        if not written:
+            await self._call(Op.AWAIT_INPUT, command, _WAIT_MS)
+        return min(written, len(data))
+
+    async def close_input(self, command: str) -> None:
+        await self._call(Op.CLOSE_INPUT, command)
+
+    async def signal(self, command: str, number: int) -> None:
+        await self._call(Op.SIGNAL, command, number)
+
+    async def resize(self, command: str, size: TerminalSize) -> None:
+        await self._call(Op.RESIZE, command, size.rows, size.columns)
+
+    async def _start(
+        self,
+        command: str,
+        request: ExecRequest | SpawnRequest,
+        kind: InputKind,
+        overflow: Overflow,
+        stdin: bytes = b"",
+        terminal: TerminalSize | None = None,
+    ) -> int:
+        defaults, words = self._defaults, request.command
+        argv = [*defaults.shell, words] if isinstance(words, str) else words
+        env = defaults.env | ({"TERM": "xterm-256color"} if terminal else {}) | request.env
+        user, cwd = request.user or defaults.user, request.cwd or defaults.cwd
+        size = (terminal.rows, terminal.columns) if terminal else (0, 0)
+        timeout_ms = max(1, round(request.timeout * 1000)) if request.timeout else 0
+        reply = await self._link.call(
+            Op.SPAWN,
+            *(command, argv, list(map("=".join, env.items())), user, cwd),
+            *(kind, stdin, *size, timeout_ms, overflow, request.max_output),
+        )
+        if reply.error == Failure.NO_USER:
+            raise InvalidRequest(f"the guest has no user {user!r}")
+        if reply.error == Failure.BAD_CWD:
+            raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
+        if reply.error:
+            raise GuestError(f"the guest cannot start a process: {describe_errno(reply.error)}")
+        return reply.number()
+
+    async def _call(self, operation: Op, command: str, *fields: Field) -> Reply:
+        reply = await self._link.call(operation, command, *fields)
+        if reply.error == Failure.NO_COMMAND:
+            raise NotFound(f"the guest has no process {command!r}")
+        if reply.error == errno.EPIPE:
+            raise IllegalState("the process's stdin is closed, or was not asked for")
+        if reply.error == errno.ENOTTY:
+            raise IllegalState("the process has no terminal")
+        if reply.error:
+            raise GuestError(f"the guest refused {operation.name}: {describe_errno(reply.error)}")
+        return reply
+
+
+def describe_errno(number: int) -> str:
+    return os.strerror(number) if number in errno.errorcode else f"error {number}"
+
+
+def _take_ending(reply: Reply) -> ExecResult | None:
+    finished, status, timed_out, oom_killed, duration_ms = (reply.number() for _ in range(5))
+    if not finished:
+        return None
+    signal = status & 0x7F
+    return ExecResult(
+        exit_code=128 + signal if signal else status >> 8 & 0xFF,
+        stdout=b"",
+        stderr=b"",
+        signal=signal or None,
+        timed_out=bool(timed_out),
+        oom_killed=bool(oom_killed),
+        duration=duration_ms / 1000,
+    )
+
+
+def _take_span(reply: Reply) -> tuple[Span, bytes]:
+    start, end, total, complete = (reply.number() for _ in range(4))
+    data = reply.data()
+    if not start + len(data) <= end <= total < 1 << 63:
+        raise GuestError("the guest's account of a command's output does not add up")
+    exhausted = start + len(data) == end
+    span = Span(
+        start=start, size=len(data), exhausted=exhausted, complete=bool(complete), total=total
+    )
+    return span, data

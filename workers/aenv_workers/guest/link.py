@@ -1,0 +1,162 @@
+"""Requests to one guest's envd, carried across whatever breaks the connection.
+
+A request stays pending until it is answered, and is sent again on each new connection. envd makes
+that safe. So a snapshot, a pause or a new VMM only delays a caller.
+"""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from itertools import count
+
+from aenv_broker.errors import AenvError, GuestError, GuestUnresponsive
+from aenv_broker.rpc import Streams
+from aenv_workers.guest import protocol
+from aenv_workers.guest.protocol import Field, Op, Reply, ReplyDecoder, encode_request
+
+SILENCE_SECONDS = 60
+"""How long a running guest may answer nothing at all while a request waits."""
+
+_MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
+_HANDSHAKE_SECONDS = 20
+_FIRST_RETRY, _LAST_RETRY = 0.005, 0.2
+_SEED_BYTES = 32
+_READ_BYTES = 256 << 10
+
+Connect = Callable[[], Awaitable[Streams]]
+
+
+class GuestLink:
+    def __init__(self, hostname: str = "") -> None:
+        """`hostname` is set at the first connection. Empty keeps the guest's own."""
+        self._hostname = hostname
+        # A random start, so that no id repeats one that the guest saw from an earlier link.
+        self._ids = count(secrets.randbits(62) + 1)
+        self._pending: dict[int, tuple[bytes, asyncio.Future[Reply | AenvError]]] = {}
+        self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._connection: asyncio.Task[None] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._identified: asyncio.Future[Reply | AenvError] | None = None
+        self._last_heard = 0.0
+        self._closed: AenvError | None = None
+
+    def open(self, connect: Connect) -> None:
+        """Keep a connection open from now on. Each new one resets the guest's clock and entropy."""
+        if not self._closed and not self._connection:
+            self._last_heard = time.monotonic()
+            if not self._identified or self._identified.done():
+                self._identified = asyncio.get_running_loop().create_future()
+            self._connection = asyncio.create_task(self._stay_connected(connect))
+
+    async def ready(self) -> None:
+        """Wait until the guest has its identity."""
+        if self._closed or not self._identified:
+            raise self._closed or GuestError("the link was never opened")
+        await self._await(self._identified)
+
+    async def suspend(self) -> None:
+        """Drop the connection. Requests wait, without running out of time, until `open`."""
+        if connection := self._connection:
+            self._connection = None
+            connection.cancel()
+            await asyncio.wait([connection])
+
+    def close(self, cause: AenvError) -> None:
+        self._closed = cause
+        if self._connection:
+            self._connection.cancel()
+        for answer in (self._identified, *(answer for _, answer in self._pending.values())):
+            _settle(answer, cause)
+
+    async def call(self, operation: Op, *fields: Field) -> Reply:
+        async with self._room:
+            if self._closed:
+                raise self._closed
+            request = next(self._ids)
+            frame = encode_request(request, operation, *fields)
+            answer = asyncio.get_running_loop().create_future()
+            self._pending[request] = frame, answer
+            try:
+                if self._writer:
+                    self._writer.write(frame)
+                return await self._await(answer)
+            finally:
+                del self._pending[request]
+
+    async def _await(self, answer: asyncio.Future[Reply | AenvError]) -> Reply:
+        asked = time.monotonic()
+        while not answer.done():
+            silence = time.monotonic() - max(asked, self._last_heard) if self._connection else 0
+            if silence >= SILENCE_SECONDS:
+                if self._writer:  # and with it whatever the guest has refused to read
+                    self._writer.transport.abort()
+                raise GuestUnresponsive(f"the guest has answered nothing for {SILENCE_SECONDS} s")
+            await asyncio.wait([answer], timeout=SILENCE_SECONDS - silence)
+        if isinstance(outcome := answer.result(), AenvError):
+            raise outcome
+        return outcome
+
+    async def _stay_connected(self, connect: Connect) -> None:
+        delay = _FIRST_RETRY
+        while True:
+            try:
+                with suppress(OSError):
+                    await self._converse(connect)
+            except GuestError as error:
+                _settle(self._identified, error)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY)
+
+    async def _converse(self, connect: Connect) -> None:
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            reader, writer = await connect()
+        try:
+            async with aclosing(_replies(reader)) as replies:
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                    _settle(self._identified, await self._handshake(replies, writer))
+                self._writer = writer
+                writer.writelines(frame for frame, _ in self._pending.values())
+                async for reply in replies:
+                    if reply.request in self._pending:
+                        self._last_heard = time.monotonic()
+                        _settle(self._pending[reply.request][1], reply)
+        finally:
+            self._writer = None
+            writer.transport.abort()
+
+    async def _handshake(
+        self, replies: AsyncIterator[Reply], writer: asyncio.StreamWriter
+    ) -> Reply:
+        """Firecracker may accept a connection and then drop it, so nothing else is sent before."""
+
+        async def ask(operation: Op, *fields: Field) -> Reply:
+            request = next(self._ids)
+            writer.write(encode_request(request, operation, *fields))
+            async for reply in replies:
+                if reply.request == request:
+                    return reply
+            raise ConnectionResetError
+
+        if (version := (await ask(Op.HELLO)).number()) != protocol.VERSION:
+            raise GuestError(f"the guest's agent speaks protocol {version}, which is unknown here")
+        identified = await ask(Op.IDENTIFY, time.time_ns(), os.urandom(_SEED_BYTES), self._hostname)
+        if identified.error:
+            raise GuestError(f"the guest refused its clock or entropy: errno {identified.error}")
+        self._hostname = ""
+        return identified
+
+
+async def _replies(reader: asyncio.StreamReader) -> AsyncGenerator[Reply, None]:
+    decoder = ReplyDecoder()
+    while received := await reader.read(_READ_BYTES):
+        for reply in decoder.feed(received):
+            yield reply
+        await asyncio.sleep(0)  # a flood must not starve the other guests
+
+
+def _settle(answer: asyncio.Future[Reply | AenvError] | None, outcome: Reply | AenvError) -> None:
+    if answer and not answer.done():
+        answer.set_result(outcome)

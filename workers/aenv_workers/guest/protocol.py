@@ -1,0 +1,122 @@
+"""envd's wire protocol: the other half of workers/envd/protocol.h."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from aenv_broker.errors import GuestError
+
+VERSION = 1
+VSOCK_PORT = 49983
+MAX_DATA_BYTES = 256 << 10
+MAX_FRAME_BYTES = 2 * (2 * MAX_DATA_BYTES + 8192)  # two streams, every byte escaped
+
+_HEADER = struct.Struct("<QII")
+_NUMBER = struct.Struct("<Q")
+_END, _ESCAPE = b"\xc0", b"\xdb"
+_ESCAPED_END, _ESCAPED_ESCAPE = b"\xdb\xdc", b"\xdb\xdd"
+
+
+class Op(IntEnum):
+    HELLO = 1
+    IDENTIFY = 2
+    SPAWN = 3
+    READ_OUTPUT = 4
+    WRITE_INPUT = 5
+    AWAIT_INPUT = 6
+    CLOSE_INPUT = 7
+    SIGNAL = 8
+    RESIZE = 9
+    STAT = 10
+    LIST = 11
+    READ_FILE = 12
+    WRITE_FILE = 13
+    MAKE_FOLDERS = 14
+    SYMLINK = 15
+    RENAME = 16
+    UNLINK = 17
+    CHMOD = 18
+
+
+class Failure(IntEnum):
+    """Those that errno has no number for."""
+
+    NO_USER = 1000
+    NO_COMMAND = 1001
+    BAD_CWD = 1002
+
+
+class InputKind(IntEnum):
+    GIVEN = 0
+    PIPE = 1
+    TERMINAL = 2
+
+
+class Overflow(IntEnum):
+    KEEP_FIRST = 0
+    KEEP_LAST = 1
+    BLOCK_WRITER = 2
+
+
+Field = int | bytes | str | list[str]
+"""A `str` is sent as text for C, with a NUL after it. Surrogate escapes stand for raw bytes."""
+
+
+def encode_request(request: int, operation: Op, *fields: Field) -> bytes:
+    body = b"".join(map(_encode_field, fields))
+    frame = _HEADER.pack(request, len(body), operation) + body
+    return _END + frame.replace(_ESCAPE, _ESCAPED_ESCAPE).replace(_END, _ESCAPED_END) + _END
+
+
+def _encode_field(field: Field) -> bytes:
+    if isinstance(field, int):
+        return _NUMBER.pack(field)
+    if isinstance(field, list):
+        return _NUMBER.pack(len(field)) + b"".join(map(_encode_field, field))
+    raw = field.encode(errors="surrogateescape") + b"\0" if isinstance(field, str) else field
+    return _NUMBER.pack(len(raw)) + raw
+
+
+@dataclass
+class Reply:
+    request: int
+    error: int
+    _rest: memoryview
+
+    def number(self) -> int:
+        return int.from_bytes(self._take(_NUMBER.size), "little")
+
+    def data(self, limit: int = MAX_DATA_BYTES) -> bytes:
+        if (size := self.number()) > limit:
+            raise GuestError(f"the guest sent {size} bytes where {limit} are allowed")
+        return bytes(self._take(size))
+
+    def has_more(self) -> bool:
+        return bool(self._rest)
+
+    def _take(self, size: int) -> memoryview:
+        if size > len(self._rest):
+            raise GuestError("the guest sent a reply that ends early")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+
+class ReplyDecoder:
+    """Finds whole replies in a byte stream, and passes over anything else."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+
+    def feed(self, received: bytes) -> Iterator[Reply]:
+        *endings, beginning = received.split(_END)
+        for ending in endings:
+            escaped, self._partial = self._partial + ending, bytearray()
+            frame = escaped.replace(_ESCAPED_END, _END).replace(_ESCAPED_ESCAPE, _ESCAPE)
+            if len(frame) >= _HEADER.size:
+                request, size, error = _HEADER.unpack_from(frame)
+                if len(frame) == _HEADER.size + size:
+                    yield Reply(request, error, memoryview(frame)[_HEADER.size :])
+        self._partial += beginning
+        if len(self._partial) > MAX_FRAME_BYTES:
+            self._partial.clear()

@@ -1,0 +1,45 @@
+"""The files of one node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_broker.home import Home
+
+
+@dataclass(frozen=True)
+class NodeLayout:
+    folder: Path
+
+    @classmethod
+    def of(cls, home: Home, node: str) -> "NodeLayout":
+        return cls(home.path / "nodes" / node)
+
+    @property
+    def lock_file(self) -> Path:
+        return self.folder / "node.lock"
+
+    @property
+    def keeper_socket(self) -> Path:
+        return self.folder / "keeper.sock"
+
+    @property
+    def block_socket(self) -> Path:
+        return self.folder / "blocks.sock"
+
+    @property
+    def exports(self) -> Path:
+        """The FUSE mount."""
+        return self.folder / "exports"
+
+    @property
+    def tops(self) -> Path:
+        return self.folder / "tops"
+
+    @property
+    def staging(self) -> Path:
+        return self.folder / "staging"
+
+    @property
+    def vms(self) -> Path:
+        """A folder for each VMM process: its sockets, or its jail."""
+        return self.folder / "vms"

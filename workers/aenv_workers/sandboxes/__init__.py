@@ -1,0 +1,1 @@
+"""The life of the sandboxes on one node."""

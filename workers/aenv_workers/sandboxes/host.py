@@ -1,0 +1,22 @@
+"""What all of a node's sandboxes share."""
+
+from dataclasses import dataclass
+
+from aenv_broker.settings import Settings
+from aenv_workers.background import Background
+from aenv_workers.layout import NodeLayout
+from aenv_workers.sandboxes.ledger import Ledger
+from aenv_workers.storage.exports import Exports
+from aenv_workers.storage.store import SnapshotStore
+from aenv_workers.vmm.protocol import Vmm
+
+
+@dataclass(frozen=True)
+class Host:
+    settings: Settings
+    layout: NodeLayout
+    vmm: Vmm
+    exports: Exports
+    store: SnapshotStore
+    ledger: Ledger
+    background: Background

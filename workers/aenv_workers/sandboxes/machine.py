@@ -1,0 +1,190 @@
+"""One live microVM with its disk and memory, and the layers that they are made of."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from aenv_broker.errors import AenvError, IncompatibleSnapshot, VmmError, as_aenv_error
+from aenv_broker.models import new_id
+from aenv_broker.rpc import Streams
+from aenv_broker.schema import Model
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.storage.files import replace_file
+from aenv_workers.storage.formats import Layers, Manifest
+from aenv_workers.vmm.process import VmmProcess, exit_cause
+from aenv_workers.vmm.protocol import BootFiles, Vm, VmSpec
+
+log = logging.getLogger(__name__)
+
+HANDOVER_FILE = "handover.json"
+
+
+class Handover(Model):
+    """What a restarted worker needs to adopt a machine. There is none during a capture."""
+
+    owner: str
+    spec: VmSpec
+    state: Manifest
+
+
+class Machine:
+    process: VmmProcess
+    _vm: Vm
+    _spec: VmSpec
+
+    def __init__(self, host: Host, owner: str, state: Manifest) -> None:
+        self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
+        self.defaults = state.defaults
+        self._host = host
+        self._owner = owner
+        self._state = state
+        self._unreported_bytes = 0
+        self._restart_advised = False
+        self._pins = host.store.pin(state.layers)
+        self._undo = AsyncExitStack()
+        self._undo.push_async_callback(self._pins.release)
+        self._undo.push_async_callback(host.exports.release, owner)
+
+    @classmethod
+    async def start(
+        cls, host: Host, owner: str, state: Manifest, boot: BootFiles | None = None
+    ) -> Self:
+        """Restore `state`, or with `boot`, boot its disk. The machine is running on return."""
+        require_compatible(host, state)
+        machine = cls(host, owner, state)
+        try:
+            disk = await host.exports.disk(owner, state.disk, state.disk_bytes)
+            await machine._start_vmm(disk, boot)
+            if not boot:
+                await machine.resume()
+        except BaseException:
+            await machine.close()
+            raise
+        return machine
+
+    @classmethod
+    async def adopt(cls, host: Host, process: VmmProcess, handover: Handover) -> Self:
+        vm = await host.vmm.adopt(process, handover.spec)
+        machine = cls(host, handover.owner, handover.state)
+        machine._use(process, vm, handover.spec)
+        return machine
+
+    def when_lost(self, notify: Callable[[AenvError], object]) -> None:
+        """`notify` is told why, if the VMM goes before the machine is closed."""
+        self._lost.add_done_callback(lambda lost: lost.cancelled() or notify(lost.result()))
+
+    async def connect(self) -> Streams:
+        return await self._vm.connect()
+
+    async def pause(self) -> None:
+        await self._vm.pause()
+
+    async def resume(self) -> None:
+        if self._restart_advised:
+            self._restart_advised = False
+            await self._restart()
+        await self._vm.resume()
+
+    async def capture(self, snapshot: str) -> Manifest:
+        """Of a paused machine. Its layers stay staged for as long as the machine lives."""
+        staging, reserve = self._host.store.staging, self._host.settings.storage.reserve_mb << 20
+        needed = self.process.changed_memory_bound() + reserve
+        staging.require_space(needed)
+        (self.process.folder / HANDOVER_FILE).unlink(missing_ok=True)
+        self._restart_advised = False
+        try:
+            # Each step is recorded as it succeeds, because none can be taken twice.
+            captured = await self._vm.capture(staging)
+            memory = (*self._state.memory, captured.memory_layer)
+            self._extend(memory, self._state.disk)
+            self._extend(memory, await self._host.exports.seal(self._owner))
+        except (VmmError, OSError):
+            staging.require_space(needed)  # a VMM's own account of a full disk is obscure
+            raise
+        finally:
+            self._write_handover()
+        added, self._unreported_bytes = self._unreported_bytes, 0
+        self._restart_advised = captured.restart_advised
+        self._state = self._state.model_copy(
+            update={
+                "id": snapshot,
+                "created_at": datetime.now(UTC),
+                "device_state": captured.device_state,
+                "added_bytes": added,
+            }
+        )
+        return self._state
+
+    async def close(self) -> None:
+        self._lost.cancel()
+        async with self._undo:
+            if hasattr(self, "process"):
+                await self._discard(self.process)
+
+    async def _start_vmm(self, disk: Path, boot: BootFiles | None = None) -> None:
+        state, vmm = self._state, self._host.vmm
+        async with self._new_process() as process:
+            size = state.resources.memory_mb << 20
+            memory = await self._host.exports.memory(process.name, state.memory, size)
+            spec = VmSpec(state.resources, state.balloon, disk, memory)
+            if boot:
+                vm = await vmm.boot(process, spec, boot)
+            else:
+                vm = await vmm.restore(process, spec, state.device_state)
+        self._use(process, vm, spec)
+
+    @asynccontextmanager
+    async def _new_process(self) -> AsyncIterator[VmmProcess]:
+        process = VmmProcess(self._host.layout, new_id("vm"))
+        try:
+            yield process
+        except BaseException:
+            await self._discard(process)
+            raise
+
+    async def _restart(self) -> None:
+        """Swap the VMM for one restored from the capture just made. The disk stays as it is."""
+        old = self.process
+        try:
+            await self._start_vmm(self._spec.disk)
+        except (AenvError, OSError) as error:
+            log.warning("%s keeps its VMM: %s", self._owner, as_aenv_error(error))
+        else:
+            (old.folder / HANDOVER_FILE).unlink(missing_ok=True)
+            self._host.background.start(self._discard(old))
+
+    def _use(self, process: VmmProcess, vm: Vm, spec: VmSpec) -> None:
+        def on_exit(_: object) -> None:
+            if process is self.process and not (self._lost.done() or process.exited.cancelled()):
+                self._lost.set_result(exit_cause(process.exited.result()))
+
+        self.process, self._vm, self._spec = process, vm, spec
+        process.exited.add_done_callback(on_exit)
+        self._write_handover()
+
+    def _extend(self, memory: Layers, disk: Layers) -> None:
+        new = set(memory + disk).difference(self._state.layers)
+        self._pins.add(new)
+        self._state = self._state.model_copy(update={"memory": memory, "disk": disk})
+        self._unreported_bytes += sum(map(self._host.store.staging.data_size, new))
+
+    def _write_handover(self) -> None:
+        state = self._state.model_copy(update={"device_state": b""})
+        handover = Handover(owner=self._owner, spec=self._spec, state=state)
+        with suppress(OSError):  # on a full disk it just cannot be adopted
+            replace_file(self.process.folder / HANDOVER_FILE, handover.model_dump_json().encode())
+
+    async def _discard(self, process: VmmProcess) -> None:
+        await process.close()
+        await self._host.exports.release(process.name)
+
+
+def require_compatible(host: Host, state: Manifest) -> None:
+    if state.platform != host.vmm.platform:
+        raise IncompatibleSnapshot(
+            f"{state.id} was made by {state.platform}, and this node runs {host.vmm.platform}"
+        )

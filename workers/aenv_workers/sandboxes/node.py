@@ -1,0 +1,206 @@
+"""The node's operations, as the tasks call them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from blake3 import blake3
+
+from aenv_broker.errors import (
+    IllegalState,
+    IncompatibleSnapshot,
+    InvalidRequest,
+    SandboxKilled,
+    SandboxPaused,
+    as_aenv_error,
+)
+from aenv_broker.lifecycle import State
+from aenv_broker.models import ExecResult, MemoryUsage, Resources, SandboxInfo, SnapshotInfo, new_id
+from aenv_tasks import requests
+from aenv_tasks.node import Call
+from aenv_workers import linux
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.machine import require_compatible
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.sandboxes.snapshots import Snapshots
+from aenv_workers.sandboxes.templates import Templates
+from aenv_workers.storage.formats import Manifest
+
+
+class LocalNode:
+    def __init__(
+        self, node: str, host: Host, registry: Registry, templates: Templates, snapshots: Snapshots
+    ) -> None:
+        self._id = node
+        self._host = host
+        self._registry = registry
+        self._templates = templates
+        self._snapshots = snapshots
+        self._finish = host.background.finish
+
+    async def create(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
+        self._templates.require(request.source)
+        resources = _asked_for(request, self._host.settings.node.default_resources)
+        host_mb = linux.read_sizes("/proc/meminfo")["MemTotal"] >> 20
+        if resources.memory_mb > host_mb:
+            raise InvalidRequest(f"memory_mb is {resources.memory_mb}; the node has {host_mb} MiB")
+        return await self._start(
+            request, resources, lambda: self._templates.snapshot(resources, call.report)
+        )
+
+    async def restore(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
+        origin = self._host.store.load(request.source)
+        require_compatible(self._host, origin)
+        if (resources := _asked_for(request, origin.resources)) != origin.resources:
+            raise IncompatibleSnapshot(
+                f"{origin.id} has {origin.resources}, and cannot be restored with {resources}"
+            )
+        pins = self._host.store.pin(origin.layers)  # against its being deleted meanwhile
+        try:
+            return await self._start(request, resources, lambda: asyncio.sleep(0, origin))
+        finally:
+            await pins.release()
+
+    async def fork(self, request: requests.ForkRequest, call: Call) -> requests.Forked:
+        if request.count > (most := self._host.settings.node.fork_max_count):
+            raise InvalidRequest(f"count is {request.count}, above node.fork_max_count ({most})")
+        parent = await self._registry.get(request.sandbox)
+        # Named after the operation, so that doing it twice would be noticed.
+        seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
+        children = [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
+        self._admit(children)
+        return await self._finish(self._fork(parent, children, request.timeout))
+
+    async def pause(self, request: requests.PauseRequest, call: Call) -> SandboxInfo:
+        sandbox = await self._registry.get(request.sandbox)
+        if request.durability == "memory":
+            return await self._finish(sandbox.pause())
+        with suppress(SandboxPaused):  # then the caller only wants to wait
+            await self._finish(sandbox.pause())
+        await self._finish(sandbox.release())
+        return await sandbox.await_upload() if request.durability == "repository" else sandbox.info
+
+    async def resume(self, request: requests.ResumeRequest, call: Call) -> SandboxInfo:
+        sandbox = await self._registry.get(request.sandbox)
+        return await self._finish(sandbox.resume(request.timeout))
+
+    async def set_timeout(self, request: requests.SetTimeoutRequest, call: Call) -> SandboxInfo:
+        sandbox = await self._registry.get(request.sandbox)
+        return await self._finish(sandbox.set_timeout(request.timeout, request.on_timeout))
+
+    async def kill(self, request: requests.SandboxRequest, call: Call) -> SandboxInfo:
+        if sandbox := self._registry.find(request.sandbox):
+            return await sandbox.end(SandboxKilled("a client asked for it"))
+        return await self._registry.ended(request.sandbox)
+
+    async def memory_usage(self, request: requests.SandboxRequest, call: Call) -> MemoryUsage:
+        if machine := (await self._registry.get(request.sandbox)).machine:
+            with suppress(OSError, KeyError):  # the VMM has just gone
+                return await asyncio.to_thread(machine.process.memory_usage)
+        return MemoryUsage(private_bytes=0, proportional_bytes=0)
+
+    async def exec(self, request: requests.ExecRequest, call: Call) -> ExecResult:
+        sandbox = await self._registry.get(request.sandbox)
+        return await sandbox.commands().run(call.id, request)
+
+    async def spawn(self, request: requests.SpawnRequest, call: Call) -> requests.Spawned:
+        sandbox = await self._registry.get(request.sandbox)
+        pid = await sandbox.commands().spawn(call.id, request)
+        return requests.Spawned(process=call.id, pid=pid)
+
+    async def snapshot(self, request: requests.SnapshotRequest, call: Call) -> SnapshotInfo:
+        sandbox = await self._registry.get(request.sandbox)
+        return await self._finish(self._snapshots.take(sandbox, request.name))
+
+    async def await_upload(
+        self, request: requests.StoredSnapshotRequest, call: Call
+    ) -> SnapshotInfo:
+        return await self._snapshots.await_upload(request.snapshot)
+
+    async def delete_snapshot(
+        self, request: requests.StoredSnapshotRequest, call: Call
+    ) -> SnapshotInfo:
+        return await self._snapshots.delete(request.snapshot)
+
+    def _admit(self, sandboxes: list[str]) -> None:
+        if existing := next(filter(self._registry.find, sandboxes), None):
+            raise IllegalState(f"sandbox {existing} already exists")
+        self._host.ledger.admit(sandboxes)
+
+    def _add(self, sandbox: str, **fields: Any) -> Sandbox:
+        facts = {"node": self._id, "vmm": self._host.vmm.platform.vmm, **fields}
+        return self._registry.add(
+            SandboxInfo(id=sandbox, state=State.CREATING, created_at=datetime.now(UTC), **facts)
+        )
+
+    async def _start(
+        self,
+        request: requests.CreateRequest,
+        resources: Resources,
+        origin: Callable[[], Awaitable[Manifest]],
+    ) -> SandboxInfo:
+        if existing := self._registry.find(request.sandbox):
+            return existing.info  # Redis lost both the claim and the result
+        self._admit([request.sandbox])
+        lifetime = {"timeout": request.timeout, "on_timeout": request.on_timeout}
+        sandbox = self._add(request.sandbox, source=request.source, resources=resources, **lifetime)
+        try:
+            await sandbox.announce()
+            return await self._finish(sandbox.start(await origin()))
+        except asyncio.CancelledError:
+            await sandbox.end(SandboxKilled("it did not start before the deadline"))
+            raise
+        except Exception as error:
+            await sandbox.end(as_aenv_error(error))
+            raise
+
+    async def _fork(
+        self, parent: Sandbox, ids: list[str], timeout: float | None
+    ) -> requests.Forked:
+        """All of the children start, or none is left."""
+        pins, captured = self._host.store.pin(()), []
+
+        def keep(manifest: Manifest) -> None:
+            pins.add(manifest.layers)
+            captured.append(manifest)
+
+        try:
+            await parent.capture(State.FORKING, new_id("fork"), keep)
+            inherited = {name: getattr(parent.info, name) for name in _INHERITED}
+            timeout = timeout or parent.info.timeout
+            children = [
+                self._add(id_, parent=parent.id, timeout=timeout, **inherited) for id_ in ids
+            ]
+            return requests.Forked(children=await _start_together(children, captured[0]))
+        except Exception:
+            for child in ids:
+                self._host.ledger.discharge(child)
+            raise
+        finally:
+            await pins.release()
+
+
+_INHERITED = ("source", "resources", "on_timeout")
+
+
+async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:
+    async def start(child: Sandbox) -> SandboxInfo:
+        await child.announce()
+        return await child.start(origin)
+
+    outcomes = await asyncio.gather(*map(start, children), return_exceptions=True)
+    for failure in outcomes:
+        if isinstance(failure, BaseException):
+            cause = SandboxKilled("another child of the same fork did not start")
+            await asyncio.gather(*(child.end(cause) for child in children))
+            raise failure
+    return [child.info for child in children]
+
+
+def _asked_for(request: requests.CreateRequest, default: Resources) -> Resources:
+    return Resources(
+        vcpu=request.vcpu or default.vcpu, memory_mb=request.memory_mb or default.memory_mb
+    )

@@ -1,0 +1,41 @@
+"""A sandbox's record: every change to it is checked against the lifecycle table and published."""
+
+from typing import Any
+
+from aenv_broker.errors import AenvError, IllegalState, SandboxKilled, SandboxPaused
+from aenv_broker.lifecycle import MOVES, State
+from aenv_broker.models import SandboxInfo
+from aenv_workers.sandboxes.ledger import Ledger
+
+
+class Record:
+    def __init__(self, info: SandboxInfo, ledger: Ledger) -> None:
+        self.info = info
+        self._ledger = ledger
+
+    def require_move(self, state: State, action: str) -> None:
+        if state not in MOVES[self.info.state]:
+            raise refusal(self.info, action)
+
+    def move(self, state: State, **changes: Any) -> None:
+        self.require_move(state, f"become {state}")
+        self.change(state=state, **changes)
+
+    def change(self, **changes: Any) -> None:
+        self.info = self.info.model_copy(update={**changes, "revision": self.info.revision + 1})
+
+    async def publish(self) -> SandboxInfo:
+        info = self.info
+        await self._ledger.write(info)
+        return info
+
+
+def refusal(info: SandboxInfo, action: str) -> AenvError:
+    """Why a sandbox in this state cannot do that. A failed one keeps the blame for its failure."""
+    if info.cause:
+        error = SandboxKilled if info.state != State.FAILED else type(info.cause.as_error())
+        ended = "failed" if info.state == State.FAILED else "was killed"
+        return error(f"sandbox {info.id} {ended}: {info.cause.message}")
+    if info.state in (State.PAUSING, State.PAUSED):
+        return SandboxPaused(f"sandbox {info.id} cannot {action}: it is paused")
+    return IllegalState(f"sandbox {info.id} cannot {action}: it is {info.state}")

@@ -1,0 +1,64 @@
+"""Taking over from an earlier worker: adopt what still runs, and be truthful about the rest."""
+
+import logging
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from aenv_broker.errors import AenvError, SandboxFailed
+from aenv_broker.lifecycle import State
+from aenv_broker.models import SandboxInfo
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.machine import HANDOVER_FILE, Handover, Machine
+from aenv_workers.sandboxes.record import Record
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.supervision import launch_calls
+from aenv_workers.vmm.process import VmmProcess, keeper_of
+
+log = logging.getLogger(__name__)
+
+_WAS_RUNNING = frozenset({State.RUNNING, State.PAUSING, State.SNAPSHOTTING, State.FORKING})
+_WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
+
+
+async def recover(host: Host, registry: Registry, node: str) -> None:
+    infos = await host.ledger.records.owned_by(node)
+    adoptable = {i.id for i in infos if i.state in _WAS_RUNNING | _WAS_PAUSED and not i.saved_as}
+    machines = await _adopt_machines(host, adoptable)
+    await host.exports.release_all_but([*machines, *(m.process.name for m in machines.values())])
+    await host.store.resume_uploads()
+    for info in infos:
+        if info.state == State.KILLING:
+            await _finish_killing(host, info)
+            continue
+        sandbox, machine = registry.add(info), machines.get(info.id)
+        try:
+            if not machine and not info.saved_as:
+                raise SandboxFailed(f"its node restarted while it was {info.state}")
+            await sandbox.adopt(machine, running=info.state in _WAS_RUNNING)
+        except AenvError as error:
+            await sandbox.end(SandboxFailed(str(error)))
+
+
+async def _adopt_machines(host: Host, owners: set[str]) -> dict[str, Machine]:
+    running = await keeper_of(host.layout).call(launch_calls.LIST, launch_calls.Nothing())
+    machines: dict[str, Machine] = {}
+    for name in {*running.pids, *(folder.name for folder in host.layout.vms.iterdir())}:
+        process = VmmProcess(host.layout, name)
+        with suppress(OSError, ValidationError, AenvError):
+            handover = Handover.model_validate_json((process.folder / HANDOVER_FILE).read_bytes())
+            if name in running.pids and handover.owner in owners - machines.keys():
+                process.watch(running.pids[name])
+                machines[handover.owner] = await Machine.adopt(host, process, handover)
+                continue
+        log.warning("removing %s, which cannot be adopted", name)
+        await process.close()
+    return machines
+
+
+async def _finish_killing(host: Host, info: SandboxInfo) -> None:
+    if info.saved_as:
+        host.store.remove(info.saved_as)
+    record = Record(info, host.ledger)
+    record.move(State.KILLED, saved_as=None)
+    await record.publish()

@@ -1,0 +1,72 @@
+"""Sets of blocks, held as sorted runs."""
+
+import errno
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK = 4096
+
+Blocks = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Extents:
+    """Disjoint runs in order. Run `i` covers the blocks from `starts[i]` up to `ends[i]`."""
+
+    starts: Blocks
+    ends: Blocks
+
+    @classmethod
+    def of_blocks(cls, blocks: Blocks) -> "Extents":
+        """`blocks` must be sorted."""
+        if not len(blocks):
+            return cls(blocks, blocks)
+        gaps = np.flatnonzero(np.diff(blocks) > 1)
+        return cls(blocks[np.append(0, gaps + 1)], blocks[np.append(gaps, -1)] + 1)
+
+    @classmethod
+    def of_sparse_file(cls, fd: int) -> "Extents":
+        """The blocks that are not holes. A block of written zeros is data."""
+        runs, end = [], 0
+        while (start := _next_data(fd, end)) is not None:
+            end = os.lseek(fd, start, os.SEEK_HOLE)
+            runs.append((start // BLOCK, -(-end // BLOCK)))
+        return cls.from_bytes(np.array(runs, "<u4").tobytes())
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> "Extents":
+        edges = np.frombuffer(packed, "<u4").astype(np.int64)
+        return cls(edges[0::2].copy(), edges[1::2].copy())
+
+    def to_bytes(self) -> bytes:
+        return np.column_stack((self.starts, self.ends)).astype("<u4").tobytes()
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return int((self.ends - self.starts).sum()) * BLOCK
+
+    def byte_ranges(self) -> Iterator[tuple[int, int]]:
+        """Each run's offset and length."""
+        lengths = (self.ends - self.starts) * BLOCK
+        return zip((self.starts * BLOCK).tolist(), lengths.tolist(), strict=True)
+
+    def contains(self, blocks: Blocks) -> NDArray[np.bool_]:
+        begun = np.searchsorted(self.starts, blocks, side="right")
+        return begun > np.searchsorted(self.ends, blocks, side="right")
+
+
+NO_EXTENTS = Extents.from_bytes(b"")
+
+
+def _next_data(fd: int, offset: int) -> int | None:
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return None

@@ -1,0 +1,44 @@
+"""File operations that either happen whole or raise."""
+
+import os
+import secrets
+from pathlib import Path
+
+from aenv_broker.errors import StorageError
+
+
+def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """Readers see the old content or the new. The file is private to its owner."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+    try:
+        write_fully(fd, memoryview(content), 0)
+        if durable:
+            os.fdatasync(fd)
+        draft.rename(path)
+    except BaseException:
+        draft.unlink()
+        raise
+    finally:
+        os.close(fd)
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_DIRECTORY | os.O_CLOEXEC)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_fully(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def read_fully(fd: int, into: memoryview, offset: int) -> None:
+    while into:
+        if not (count := os.preadv(fd, [into], offset)):
+            raise StorageError(f"a file ends early, at byte {offset}")
+        into, offset = into[count:], offset + count

@@ -1,0 +1,203 @@
+"""Exported files in one flat folder, served straight from /dev/fuse (see linux/fuse.h).
+
+pyfuse3 cannot answer fallocate, which QEMU's balloon needs, and the ctypes bindings copy every
+buffer. The few requests that a flat folder gets are short to answer here.
+"""
+
+import errno
+import logging
+import os
+import stat
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import count
+
+from aenv_broker.errors import AenvError
+from aenv_workers.storage.disk import Disk
+from aenv_workers.storage.extents import BLOCK
+from aenv_workers.storage.stack import MAX_READ, Stack
+
+log = logging.getLogger(__name__)
+
+
+class _Op(IntEnum):
+    LOOKUP = 1
+    FORGET = 2
+    GETATTR = 3
+    SETATTR = 4
+    OPEN = 14
+    READ = 15
+    WRITE = 16
+    STATFS = 17
+    RELEASE = 18
+    INIT = 26
+    OPENDIR = 27
+    READDIR = 28
+    RELEASEDIR = 29
+    INTERRUPT = 36
+    BATCH_FORGET = 42
+    FALLOCATE = 43
+
+
+_UNANSWERED = frozenset({_Op.FORGET, _Op.BATCH_FORGET, _Op.INTERRUPT})
+
+_IN_HEADER = struct.Struct("<IIQQ16x")  # length, operation, request id, inode
+_OUT_HEADER = struct.Struct("<IiQ")  # length, -errno, request id
+_TRANSFER_IN = struct.Struct("<8xQI20x")  # offset, size
+_SETATTR_IN = struct.Struct("<I72xI")  # which fields are set, uid
+_ATTRIBUTES = struct.Struct("<QQQ36xIIIIIII")
+
+_ROOT = 1
+_FOR_EVER = 1 << 30  # seconds for which the kernel may cache a name or attributes
+_ASYNC_READ, _BIG_WRITES, _MAX_PAGES = 1 << 0, 1 << 5, 1 << 22
+_DIRECT_IO, _KEEP_CACHE = 1 << 0, 1 << 1
+_SET_UID = 1 << 1
+_NOTIFY_INVALID_ENTRY = 3
+
+_Reply = bytes | memoryview
+
+
+@dataclass
+class Export:
+    """A `Disk` is writable and uncached. A `Stack` is memory: cached once for all who map it."""
+
+    content: Disk | Stack
+    size: int
+    uid: int = field(default_factory=os.geteuid)
+
+
+class FuseFolder:
+    def __init__(self, device: int, lock: threading.Lock) -> None:
+        """`lock` is held while a request is answered; hold it to touch an export's content."""
+        self._device = device
+        self._lock = lock
+        # A file's name is its inode number, and neither is ever reused, so no cache goes stale.
+        self._inodes = count(_ROOT + 1)
+        self._exports: dict[int, Export] = {}
+        self._read_buffer = memoryview(bytearray(MAX_READ))
+        self._handlers: dict[int, Callable[[int, memoryview], _Reply]] = {
+            _Op.INIT: self._init,
+            _Op.LOOKUP: self._lookup,
+            _Op.GETATTR: self._getattr,
+            _Op.SETATTR: self._setattr,
+            _Op.OPEN: self._open,
+            _Op.READ: self._read,
+            _Op.WRITE: self._write,
+            _Op.FALLOCATE: self._fallocate,
+            _Op.RELEASE: lambda *_: b"",
+            # The folder lists as empty, so that du and backups do not read whole guests.
+            _Op.OPENDIR: lambda *_: bytes(16),
+            _Op.READDIR: lambda *_: b"",
+            _Op.RELEASEDIR: lambda *_: b"",
+            _Op.STATFS: lambda *_: struct.pack("<40xIII28x", BLOCK, 255, BLOCK),
+        }
+
+    def add(self, export: Export) -> str:
+        inode = next(self._inodes)
+        self._exports[inode] = export
+        return str(inode)
+
+    def remove(self, name: str) -> None:
+        """Call it without the lock: the kernel may first wait for a request to be answered."""
+        del self._exports[int(name)]
+        notice = struct.pack("<QI4x", _ROOT, len(name)) + name.encode() + b"\0"
+        self._send(0, _NOTIFY_INVALID_ENTRY, notice)  # frees its cached pages
+
+    def serve(self) -> None:
+        """Answer requests until the folder is unmounted."""
+        buffer = memoryview(bytearray(MAX_READ + BLOCK))
+        while True:
+            try:
+                os.readv(self._device, [buffer])
+            except OSError as error:
+                if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+                    return
+                raise
+            length, operation, request, inode = _IN_HEADER.unpack_from(buffer)
+            if operation not in _UNANSWERED:
+                self._send(
+                    request, *self._answer(operation, inode, buffer[_IN_HEADER.size : length])
+                )
+
+    def _answer(self, operation: int, inode: int, body: memoryview) -> tuple[int, _Reply]:
+        # ENOSYS also tells the kernel to stop asking. That suits fsync: a top dies with its node.
+        if operation not in self._handlers:
+            return -errno.ENOSYS, b""
+        try:
+            with self._lock:
+                return 0, self._handlers[operation](inode, body)
+        except OSError as error:
+            return -(error.errno or errno.EIO), b""
+        except AenvError as error:
+            log.error("cannot serve file %d: %s", inode, error)
+            return -errno.EIO, b""
+
+    def _send(self, request: int, code: int, reply: _Reply) -> None:
+        header = _OUT_HEADER.pack(_OUT_HEADER.size + len(reply), code, request)
+        with suppress(FileNotFoundError):  # the kernel has given up on it
+            os.writev(self._device, [header, reply])
+
+    def _export(self, inode: int) -> Export:
+        if export := self._exports.get(inode):
+            return export
+        raise OSError(errno.ENOENT, "no such export")
+
+    def _attributes(self, inode: int) -> bytes:
+        size, mode, uid = 0, stat.S_IFDIR | 0o755, os.geteuid()
+        if inode != _ROOT:
+            export = self._export(inode)
+            size, uid = export.size, export.uid
+            mode = stat.S_IFREG | (0o600 if isinstance(export.content, Disk) else 0o644)
+        return _ATTRIBUTES.pack(inode, size, 0, mode, 1, uid, os.getegid(), 0, BLOCK, 0)
+
+    def _init(self, _: int, body: memoryview) -> _Reply:
+        readahead, offered = struct.unpack_from("<8xII", body)
+        flags = offered & (_ASYNC_READ | _BIG_WRITES | _MAX_PAGES)
+        version, queued = (7, 31), (256, 192)  # background requests: most, and when congested
+        limits = (MAX_READ, 1, MAX_READ // os.sysconf("SC_PAGE_SIZE"))
+        return struct.pack("<IIIIHHIIH34x", *version, readahead, flags, *queued, *limits)
+
+    def _lookup(self, _: int, body: memoryview) -> _Reply:
+        name = bytes(body[:-1])
+        inode = int(name) if name.isdigit() else 0
+        self._export(inode)
+        return struct.pack("<Q8xQQ8x", inode, _FOR_EVER, _FOR_EVER) + self._attributes(inode)
+
+    def _getattr(self, inode: int, _: memoryview) -> _Reply:
+        return struct.pack("<Q8x", _FOR_EVER) + self._attributes(inode)
+
+    def _setattr(self, inode: int, body: memoryview) -> _Reply:
+        fields, uid = _SETATTR_IN.unpack_from(body)
+        if not fields & _SET_UID:
+            raise OSError(errno.EPERM, "only the owner can be changed")
+        self._export(inode).uid = uid
+        return self._getattr(inode, body)
+
+    def _open(self, inode: int, _: memoryview) -> _Reply:
+        is_disk = isinstance(self._export(inode).content, Disk)
+        return struct.pack("<8xI4x", _DIRECT_IO if is_disk else _KEEP_CACHE)
+
+    def _read(self, inode: int, body: memoryview) -> _Reply:
+        export, (offset, size) = self._export(inode), _TRANSFER_IN.unpack_from(body)
+        into = self._read_buffer[: max(0, min(size, export.size - offset))]
+        export.content.read_into(into, offset)
+        return into
+
+    def _write(self, inode: int, body: memoryview) -> _Reply:
+        export, (offset, size) = self._export(inode), _TRANSFER_IN.unpack_from(body)
+        if not isinstance(export.content, Disk):
+            raise OSError(errno.EROFS, "memory is shared")
+        if offset + size > export.size:
+            raise OSError(errno.ENOSPC, "beyond the end of the disk")
+        export.content.write(body[_TRANSFER_IN.size :], offset)
+        return struct.pack("<I4x", size)
+
+    def _fallocate(self, inode: int, _: memoryview) -> _Reply:
+        """QEMU frees a guest's pages only after punching a hole, which siblings must not see."""
+        if isinstance(self._export(inode).content, Disk):
+            raise OSError(errno.EOPNOTSUPP, "disks do not discard")
+        return b""

@@ -1,0 +1,1 @@
+"""The long-lived processes that start, watch and stop all the others."""

@@ -1,0 +1,1 @@
+"""One small protocol for virtual machine monitors, and its two drivers."""

@@ -1,0 +1,1 @@
+"""Firecracker under its jailer: the production driver."""

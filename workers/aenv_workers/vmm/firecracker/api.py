@@ -1,0 +1,27 @@
+"""Firecracker's API: one small HTTP request at a time over a Unix socket."""
+
+import asyncio
+import json
+import re
+from contextlib import closing
+from pathlib import Path
+
+from aenv_broker.errors import VmmError
+from aenv_workers.local_socket import connect_when_listening
+
+_MAX_REPLY_BYTES = 64 << 10
+
+
+async def request(socket: Path, method: str, path: str, **fields: object) -> None:
+    """The caller sets the deadline."""
+    body = json.dumps(fields)
+    reader, writer = await asyncio.open_unix_connection(sock=await connect_when_listening(socket))
+    with closing(writer):
+        writer.write(
+            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        head = await reader.readuntil(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 2"):
+            length = re.search(rb"content-length: *(\d+)", head, re.IGNORECASE)
+            fault = await reader.readexactly(min(int(length[1]), _MAX_REPLY_BYTES) if length else 0)
+            raise VmmError(f"{method} {path}: {fault.decode(errors='replace')}")

@@ -1,0 +1,141 @@
+"""Starting, capturing and restoring Firecracker through its API."""
+
+import asyncio
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aenv_broker.errors import VmmError
+from aenv_broker.models import Platform
+from aenv_broker.rpc import Streams
+from aenv_workers.guest.protocol import VSOCK_PORT
+from aenv_workers.local_socket import connect_now
+from aenv_workers.storage.extents import Extents
+from aenv_workers.storage.staging import Staging
+from aenv_workers.vmm.firecracker import api
+from aenv_workers.vmm.firecracker.jail import API_SOCKET, Binaries, Jail
+from aenv_workers.vmm.firecracker.version import Version
+from aenv_workers.vmm.process import VmmProcess
+from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, BootFiles, Capture, VmSpec
+
+BOOT_ARGUMENTS = f"{KERNEL_ARGUMENTS} console=ttyS0 reboot=k pci=off i8042.noaux i8042.nokbd"
+
+_VSOCK = "vsock.sock"
+_GUEST_CID = 3
+_MAX_DEVICE_STATE_BYTES = 16 << 20
+
+
+class FirecrackerVm:
+    def __init__(self, process: VmmProcess, jail: Jail) -> None:
+        self._process = process
+        self._root = jail.root
+
+    async def pause(self) -> None:
+        await self.request("PATCH", "/vm", state="Paused")
+
+    async def resume(self) -> None:
+        await self.request("PATCH", "/vm", state="Resumed")
+
+    async def capture(self, staging: Staging) -> Capture:
+        """Each diff starts a new dirty set, so one that is not staged must not be lost.
+
+        It stays in the jail, and Firecracker writes the next diff over it in place.
+        """
+        paths = {"snapshot_path": "saved-devices", "mem_file_path": "changes"}
+        await self.request("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+        return await asyncio.to_thread(self._stage, staging)
+
+    async def connect(self) -> Streams:
+        reader, writer = await asyncio.open_unix_connection(sock=connect_now(self._root / _VSOCK))
+        try:
+            writer.write(f"CONNECT {VSOCK_PORT}\n".encode())
+            if not (await reader.readline()).startswith(b"OK "):
+                raise ConnectionRefusedError("envd is not listening")
+        except BaseException:
+            writer.close()
+            raise
+        return reader, writer
+
+    async def request(self, method: str, path: str, **fields: object) -> None:
+        work = api.request(self._root / API_SOCKET, method, path, **fields)
+        await self._process.attempt("drive Firecracker", work)
+
+    def _stage(self, staging: Staging) -> Capture:
+        with self._out_of_jail("saved-devices") as file, file.open("rb") as opened:
+            device_state = opened.read(_MAX_DEVICE_STATE_BYTES)
+        with self._out_of_jail("changes") as file, file.open("rb") as opened:
+            changed = Extents.of_sparse_file(opened.fileno())
+            return Capture(device_state, staging.add_layer(file, changed))
+
+    @contextmanager
+    def _out_of_jail(self, name: str) -> Iterator[Path]:
+        """Where the VMM cannot swap the file for a link to one of the host's."""
+        file = (self._root / name).rename(self._process.folder / name)
+        try:
+            if not stat.S_ISREG(file.lstat().st_mode):
+                raise VmmError(f"Firecracker's {name} is not a plain file")
+            yield file
+        finally:
+            if os.path.lexists(file):
+                file.rename(self._root / name)
+
+
+class Firecracker:
+    def __init__(self, binaries: Binaries, platform: Platform) -> None:
+        self.platform = platform
+        self._binaries = binaries
+        self._version = Version.parse(platform.version)
+
+    async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> FirecrackerVm:
+        jail = Jail(self._binaries, process)
+        boot_files = {"kernel": files.kernel, "initramfs": files.initramfs}
+        await jail.start(spec.resources, spec.disk, boot_files)
+        vm = FirecrackerVm(process, jail)
+        for path, fields in self._configuration(spec).items():
+            await vm.request("PUT", path, **fields)
+        await vm.request("PUT", "/actions", action_type="InstanceStart")
+        return vm
+
+    async def restore(
+        self, process: VmmProcess, spec: VmSpec, device_state: bytes
+    ) -> FirecrackerVm:
+        jail = Jail(self._binaries, process)
+        (jail.root / "devices").write_bytes(device_state)
+        (jail.root / "devices").chmod(0o644)
+        await jail.start(spec.resources, spec.disk, {"memory": spec.memory})
+        vm = FirecrackerVm(process, jail)
+        await vm.request(
+            "PUT",
+            "/snapshot/load",
+            snapshot_path="devices",
+            mem_backend={"backend_type": "File", "backend_path": "memory"},
+            **self._version.load_fields(),
+        )
+        return vm
+
+    async def adopt(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
+        jail = Jail(self._binaries, process)
+        jail.reclaim_uid()
+        return FirecrackerVm(process, jail)
+
+    def _configuration(self, spec: VmSpec) -> dict[str, dict[str, object]]:
+        configuration: dict[str, dict[str, object]] = {
+            "/machine-config": {
+                "vcpu_count": spec.resources.vcpu,
+                "mem_size_mib": spec.resources.memory_mb,
+                "track_dirty_pages": True,
+            },
+            "/boot-source": {
+                "kernel_image_path": "kernel",
+                "initrd_path": "initramfs",
+                "boot_args": f"{BOOT_ARGUMENTS} AENV_LINK=vsock",
+            },
+            "/drives/disk": {"drive_id": "disk", "path_on_host": "disk", "is_root_device": False},
+            "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},
+        }
+        if spec.balloon:
+            balloon = {"amount_mib": 0, "deflate_on_oom": True, **self._version.balloon_fields()}
+            configuration["/balloon"] = {**balloon}
+        return configuration

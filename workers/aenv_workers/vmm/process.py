@@ -1,0 +1,118 @@
+"""The worker's handle on one VMM process, whose parent is the keeper."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError
+from aenv_broker.models import MemoryUsage
+from aenv_workers import linux
+from aenv_workers.layout import NodeLayout
+from aenv_workers.local_socket import LocalPeer
+from aenv_workers.supervision import launch_calls as calls
+
+T = TypeVar("T")
+
+_REQUEST_SECONDS = 120
+_LAST_WORDS_SECONDS = 0.2
+_LAST_WORDS_CHARACTERS = 600
+
+
+def keeper_of(layout: NodeLayout) -> LocalPeer:
+    return LocalPeer(layout.keeper_socket, "the keeper", VmmError)
+
+
+class VmmProcess:
+    pid: int
+    exited: asyncio.Task[calls.Exit]
+
+    def __init__(self, layout: NodeLayout, name: str) -> None:
+        self.name = name
+        self.folder = layout.vms / name
+        self.undo = AsyncExitStack()
+        """Unwound by `close`, once the process is gone."""
+        self._keeper = keeper_of(layout)
+        self._request = calls.VmName(vm=name)
+
+    async def launch(
+        self,
+        argv: Sequence[object],
+        binds: Mapping[Path, Path] | None = None,
+        cgroups: Sequence[Path] = (),
+    ) -> None:
+        self.folder.mkdir(exist_ok=True)
+        request = calls.Launch(
+            vm=self.name, argv=list(map(str, argv)), binds=dict(binds or {}), cgroups=list(cgroups)
+        )
+        self.watch((await self._keeper.call(calls.LAUNCH, request)).pid)
+
+    def watch(self, pid: int) -> None:
+        self.pid = pid
+        self.exited = asyncio.create_task(self._await_exit())
+        self.undo.callback(self.exited.cancel)
+
+    async def attempt(self, what: str, work: Coroutine[Any, Any, T]) -> T:
+        """Do `work` under a deadline. If the VMM dies meanwhile, say so and say why."""
+        task = asyncio.create_task(work)
+        try:
+            either = (task, self.exited)
+            await asyncio.wait(either, timeout=_REQUEST_SECONDS, return_when="FIRST_COMPLETED")
+        finally:
+            task.cancel()
+        problem = f"no answer in {_REQUEST_SECONDS} s"
+        if task.done():
+            if not (error := task.exception()):
+                return task.result()
+            problem = str(error) or repr(error)
+            await asyncio.wait([self.exited], timeout=_LAST_WORDS_SECONDS)
+        if self.exited.done() and not self.exited.cancelled():
+            problem = _describe(self.exited.result())
+        raise VmmError(f"cannot {what}: {problem}")
+
+    async def console(self) -> bytes:
+        return (await self._keeper.call(calls.READ_CONSOLE, self._request)).data
+
+    def memory_usage(self) -> MemoryUsage:
+        sizes = linux.read_sizes(f"/proc/{self.pid}/smaps_rollup")
+        private = sizes["Private_Clean"] + sizes["Private_Dirty"]
+        return MemoryUsage(private_bytes=private, proportional_bytes=sizes["Pss"])
+
+    def changed_memory_bound(self) -> int:
+        """No capture can be larger: every page that the guest has written is anonymous."""
+        sizes = linux.read_sizes(f"/proc/{self.pid}/status")
+        return sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
+
+    async def kill(self) -> None:
+        await self._keeper.call(calls.KILL, self._request)
+
+    async def close(self) -> None:
+        async with self.undo:
+            await self._keeper.call(calls.REMOVE, self._request)
+
+    async def _await_exit(self) -> calls.Exit:
+        try:
+            return await self._keeper.call(calls.AWAIT_EXIT, self._request, seconds=None)
+        except VmmError as error:
+            return calls.Exit(status=-signal.SIGKILL, console="", log="", reason=str(error))
+
+
+def exit_cause(ending: calls.Exit) -> AenvError:
+    """A VMM exits cleanly when its guest resets. So does QEMU on a signal, but it says so."""
+    if ending.status == 0 and "terminating on signal" not in ending.log:
+        panics = [line for line in ending.console.splitlines() if "Kernel panic" in line]
+        detail = panics[-1][-_LAST_WORDS_CHARACTERS:] if panics else "it rebooted or powered off"
+        return GuestCrashed(f"the guest's kernel stopped: {detail}")
+    return SandboxFailed(_describe(ending))
+
+
+def _describe(ending: calls.Exit) -> str:
+    if ending.reason:
+        return ending.reason
+    how = f"exited with status {ending.status}"
+    with suppress(ValueError):
+        how = f"was killed by {signal.Signals(-ending.status).name}"
+    last_words = (ending.log or ending.console).strip()[-_LAST_WORDS_CHARACTERS:]
+    return f"the VMM {how}" + (f": {last_words}" if last_words else "")

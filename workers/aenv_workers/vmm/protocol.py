@@ -1,0 +1,66 @@
+"""What the node needs from a VMM."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from aenv_broker.models import Platform, Resources
+from aenv_broker.rpc import Streams
+from aenv_workers.storage.staging import Staging
+from aenv_workers.vmm.process import VmmProcess
+
+# Huge pages would make one touched byte 2 MiB of change. Pauses would trip the watchdogs.
+KERNEL_ARGUMENTS = (
+    "quiet panic=-1 transparent_hugepage=never nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
+    "audit=0 cryptomgr.notests"
+)
+
+
+@dataclass(frozen=True)
+class BootFiles:
+    kernel: Path
+    initramfs: Path
+
+
+@dataclass(frozen=True)
+class VmSpec:
+    resources: Resources
+    balloon: bool
+    disk: Path
+    memory: Path
+    """Shared with other VMs, so it must be mapped privately. All zeros for a boot."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    device_state: bytes
+    memory_layer: str
+    """What changed since the VM's previous capture, or since it started."""
+    restart_advised: bool = False
+    """The VM would be cheaper to run and to capture if it were restored from this capture."""
+
+
+class Vm(Protocol):
+    async def pause(self) -> None: ...
+    async def resume(self) -> None: ...
+
+    async def capture(self, staging: Staging) -> Capture:
+        """Of a paused VM with no open connection. If it raises, the next capture is still whole."""
+
+    async def connect(self) -> Streams:
+        """Open a byte stream to envd. It raises `OSError` if that is worth trying again."""
+
+
+class Vmm(Protocol):
+    """A driver. What it acquires for a VM, it registers with `process.undo`."""
+
+    platform: Platform
+
+    async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> Vm:
+        """Returns a running VM."""
+
+    async def restore(self, process: VmmProcess, spec: VmSpec, device_state: bytes) -> Vm:
+        """Returns a paused VM."""
+
+    async def adopt(self, process: VmmProcess, spec: VmSpec) -> Vm:
+        """Take over a VM that an earlier worker started."""

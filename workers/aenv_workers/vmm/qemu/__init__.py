@@ -1,0 +1,1 @@
+"""QEMU: the driver for hosts where Firecracker cannot run, emulating the CPU if need be."""

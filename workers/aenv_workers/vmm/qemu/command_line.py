@@ -1,0 +1,74 @@
+"""The machine that QEMU is asked for. A restore needs exactly the devices that were saved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_broker.models import Platform
+from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, BootFiles, VmSpec
+
+MONITOR_SOCKET = "monitor.sock"
+AGENT_SOCKET = "agent.sock"
+AGENT_CHARDEV = "agent"
+
+
+@dataclass(frozen=True)
+class Board:
+    machine: str
+    emulated_cpu: str
+    kernel_arguments: str
+
+
+BOARDS = {
+    # Nehalem is x86-64-v2, which binary wheels need. Later models emulate more slowly.
+    "x86_64": Board(
+        "microvm,pit=on,pic=on,rtc=on", "Nehalem", "console=ttyS0 reboot=t no_timer_check"
+    ),
+    "aarch64": Board("virt,gic-version=max", "cortex-a72", "console=ttyAMA0"),
+}
+
+
+def machine_arguments(platform: Platform) -> list[str]:
+    board = BOARDS[platform.architecture]
+    emulated = platform.accelerator == "tcg"
+    return [
+        *("-machine", f"{board.machine},suppress-vmdesc=on"),
+        *("-accel", "tcg,tb-size=32" if emulated else "kvm"),
+        *("-cpu", board.emulated_cpu if emulated else "host"),
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        *("-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console"),
+    ]
+
+
+def device_arguments(spec: VmSpec) -> list[str]:
+    size = f"{spec.resources.memory_mb}M"
+    # No locking: when a VM is restarted, its successor opens the disk first.
+    disk = f"file.filename={_quoted(spec.disk)},file.locking=off,format=raw,werror=report"
+    balloon = ("-device", "virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on")
+    return [
+        *("-smp", str(spec.resources.vcpu), "-m", size, "-machine", "memory-backend=ram"),
+        "-object",
+        f"memory-backend-file,id=ram,mem-path={_quoted(spec.memory)},size={size},share=off",
+        *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
+        *("-global", "virtio-mmio.force-legacy=off"),
+        *("-drive", f"id=disk,if=none,{disk}", "-device", "virtio-blk-device,drive=disk"),
+        *("-chardev", f"socket,id={AGENT_CHARDEV},path={AGENT_SOCKET},server=on,wait=off"),
+        *("-device", "virtio-serial-device,max_ports=2"),
+        *("-device", f"virtserialport,chardev={AGENT_CHARDEV}"),
+        *(balloon if spec.balloon else ()),
+        *("-qmp", f"unix:{MONITOR_SOCKET},server=on,wait=off"),
+    ]
+
+
+def boot_arguments(platform: Platform, files: BootFiles, extra: str) -> list[str]:
+    arguments = [KERNEL_ARGUMENTS, BOARDS[platform.architecture].kernel_arguments, extra]
+    if platform.accelerator == "tcg":
+        arguments.append("mitigations=off")  # an emulated CPU does not speculate
+    return [
+        *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
+        *("-append", " ".join(arguments)),
+    ]
+
+
+def _quoted(path: Path) -> str:
+    return str(path).replace(",", ",,")

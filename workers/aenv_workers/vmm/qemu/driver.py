@@ -1,0 +1,130 @@
+"""Starting, capturing and restoring QEMU through its monitor."""
+
+import asyncio
+import subprocess
+from contextlib import closing, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from qemu.qmp import QMPClient
+
+from aenv_broker.errors import VmmError
+from aenv_broker.models import Platform
+from aenv_broker.rpc import Streams
+from aenv_workers.local_socket import connect_now, connect_when_listening
+from aenv_workers.storage.staging import Staging
+from aenv_workers.vmm.process import VmmProcess
+from aenv_workers.vmm.protocol import BootFiles, Capture, VmSpec
+from aenv_workers.vmm.qemu import command_line
+from aenv_workers.vmm.qemu.changed_pages import ChangedPages
+
+# Every capture reads all of a VM's private pages, changed or not. Beyond this many it is cheaper to
+# restart the VM on its own snapshot, which also lets it share those pages with its forks.
+_RESTART_BYTES = 64 << 20
+_INCOMING_SOCKET = "incoming.sock"
+
+
+class QemuVm:
+    def __init__(self, process: VmmProcess, spec: VmSpec) -> None:
+        self._process = process
+        self._monitor = QMPClient(process.name)
+        self._monitor.logger = self._monitor.logger.parent or self._monitor.logger
+        self._pages = ChangedPages(process.pid, spec.memory, spec.resources.memory_mb << 20)
+
+    async def pause(self) -> None:
+        await self._process.attempt("pause", self._execute("stop"))
+
+    async def resume(self) -> None:
+        await self._process.attempt("resume", self._execute("cont"))
+
+    async def capture(self, staging: Staging) -> Capture:
+        device_state = await self._process.attempt("save the devices", self._save_devices())
+        file = self._process.folder / "changes"
+        layer = await asyncio.to_thread(self._pages.capture, file, staging)
+        return Capture(device_state, layer, self._pages.private_bytes > _RESTART_BYTES)
+
+    async def connect(self) -> Streams:
+        connection = connect_now(self._process.folder / command_line.AGENT_SOCKET)
+        return await asyncio.open_unix_connection(sock=connection)
+
+    async def attach(self) -> None:
+        path = self._process.folder / command_line.MONITOR_SOCKET
+        await self._monitor.connect(await connect_when_listening(path))
+        self._process.undo.push_async_callback(self._detach)
+
+    async def load(self, device_state: bytes) -> None:
+        """xen-load-devices-state would be the obvious call, but it aborts QEMU 7.2."""
+        await self.attach()
+        await self._execute("migrate-incoming", uri=f"unix:{_INCOMING_SOCKET}")
+        with closing(connect_now(self._process.folder / _INCOMING_SOCKET)) as incoming:
+            await asyncio.get_running_loop().sock_sendall(incoming, device_state)
+        async for event in self._monitor.events:
+            details: Any = event.get("data")
+            if event["event"] == "MIGRATION" and details["status"] == "completed":
+                return
+            if event["event"] == "MIGRATION" and details["status"] == "failed":
+                raise VmmError("QEMU refused the device state")
+
+    async def _save_devices(self) -> bytes:
+        """Despite its name the call needs no Xen. It saves everything but RAM."""
+        await self._await_agent_silence()
+        file = self._process.folder / "devices"
+        await self._execute("xen-save-devices-state", filename=file.name, live=False)
+        return file.read_bytes()
+
+    async def _await_agent_silence(self) -> None:
+        """Even while paused, QEMU writes what the socket brings into the guest's memory."""
+        while any(
+            device["label"] == command_line.AGENT_CHARDEV
+            and not device["filename"].startswith("disconnected")
+            for device in await self._execute("query-chardev")
+        ):
+            await asyncio.sleep(0.001)
+
+    async def _execute(self, command: str, **arguments: object) -> Any:
+        self._monitor.events.clear()  # or they would pile up
+        return await self._monitor.execute(command, arguments)
+
+    async def _detach(self) -> None:
+        with suppress(Exception):  # it re-raises whatever ended the connection
+            await self._monitor.disconnect()
+
+
+class Qemu:
+    def __init__(self, binary: Path, platform: Platform) -> None:
+        self.platform = platform
+        self._command = [binary, *command_line.machine_arguments(platform)]
+
+    async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> QemuVm:
+        extra = "AENV_LINK=serial"
+        if (self.platform.architecture, self.platform.accelerator) == ("x86_64", "tcg"):
+            khz = await asyncio.to_thread(_tsc_khz, files.initramfs.with_name("envd"))
+            extra += f" tsc=reliable tsc_early_khz={khz}"
+        vm = await self._launch(
+            process, spec, command_line.boot_arguments(self.platform, files, extra)
+        )
+        await process.attempt("boot", vm.attach())
+        return vm
+
+    async def restore(self, process: VmmProcess, spec: VmSpec, device_state: bytes) -> QemuVm:
+        vm = await self._launch(process, spec, ["-S", "-incoming", "defer"])
+        await process.attempt("restore", vm.load(device_state))
+        return vm
+
+    async def adopt(self, process: VmmProcess, spec: VmSpec) -> QemuVm:
+        vm = QemuVm(process, spec)
+        await process.attempt("adopt", vm.attach())
+        return vm
+
+    async def _launch(self, process: VmmProcess, spec: VmSpec, arguments: list[str]) -> QemuVm:
+        name = ("-name", process.name)
+        await process.launch(
+            [*self._command, *name, *command_line.device_arguments(spec), *arguments]
+        )
+        return QemuVm(process, spec)
+
+
+@cache
+def _tsc_khz(envd: Path) -> int:
+    return int(subprocess.check_output([envd, "--tsc-khz"], timeout=30))
