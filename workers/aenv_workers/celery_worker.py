@@ -4,11 +4,13 @@ import asyncio
 import logging
 import secrets
 import threading
+import warnings
 from collections.abc import Coroutine
 from functools import partial
 from typing import Any, TypeVar, get_args
 
 from celery import signals
+from celery.exceptions import SecurityWarning
 
 from aenv_broker.app import Lane, make_app, node_queue
 from aenv_tasks.runner import TaskRunner
@@ -49,6 +51,7 @@ def run_worker(configuration: NodeConfiguration) -> None:
     worker: Any = app.Worker(
         hostname=hostname, pool="solo", quiet=True, without_mingle=True, without_gossip=True
     )
+    warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     worker.start()
     if worker.exitcode:
         return  # not asked to stop: leave the VMs for the next worker to adopt

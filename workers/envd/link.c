@@ -37,10 +37,31 @@ static void flush(void) {
     link_forget_replies();
 }
 
+static bool has_byte(uint64_t word, unsigned char byte) {
+    const uint64_t ones = 0x0101010101010101;
+    word ^= byte * ones;
+    return (word - ones) & ~word & 0x80 * ones;
+}
+
+/* Copies whole words up to the first that needs escaping, and returns how many bytes that was.
+ * Going byte by byte is what limits an emulated guest's transfers. */
+static size_t copy_plain_words(char *out, const unsigned char *in, size_t size) {
+    size_t copied = 0;
+    for (uint64_t word; copied + sizeof word <= size; copied += sizeof word) {
+        memcpy(&word, in + copied, sizeof word);
+        if (has_byte(word, FRAME_END) | has_byte(word, FRAME_ESCAPE)) break;
+        memcpy(out + copied, &word, sizeof word);
+    }
+    return copied;
+}
+
 static void queue_escaped(const void *data, size_t size) {
     const unsigned char *in = data;
     char *out = reserve(&outbox, 2 * size);
     for (size_t i = 0; i < size; i++) {
+        size_t plain = copy_plain_words(out, in + i, size - i - 1);
+        out += plain;
+        i += plain;
         if (in[i] == FRAME_END || in[i] == FRAME_ESCAPE) {
             *out++ = (char)FRAME_ESCAPE;
             *out++ = (char)(in[i] == FRAME_END ? ESCAPED_END : ESCAPED_ESCAPE);
@@ -76,6 +97,10 @@ static void deliver_frame(void) {
 
 static void unescape(const unsigned char *in, size_t size) {
     for (size_t i = 0; i < size; i++) {
+        size_t room = escaped ? 0 : MIN(size - i - 1, sizeof frame - frame_size);
+        size_t plain = copy_plain_words(frame + frame_size, in + i, room);
+        frame_size += plain;
+        i += plain;
         if (in[i] == FRAME_END) {
             deliver_frame();
         } else if (in[i] == FRAME_ESCAPE) {

@@ -23,6 +23,7 @@ _PACKAGES = (
     "curl",
     "git",
     "libnss-myhostname",  # resolves the hostname, which changes with every fork
+    "mount",
     "netbase",
     "passwd",
     "patch",

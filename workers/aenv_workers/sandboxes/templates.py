@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from aenv_broker.errors import AenvError, GuestUnresponsive, NotFound, SandboxFailed
+from aenv_broker.errors import AenvError, GuestError, NotFound, SandboxFailed
 from aenv_broker.models import BASE_TEMPLATE, Resources, new_id
 from aenv_tasks.requests import ExecRequest
 from aenv_workers.guest.commands import GuestCommands
@@ -100,8 +100,8 @@ class Templates:
         try:
             try:
                 return await self._boot(unbooted, files)
-            except GuestUnresponsive:  # an emulated boot hangs now and then
-                log.warning("%s hung while booting, and will boot again", unbooted.id)
+            except GuestError as error:  # an emulated boot fails now and then
+                log.warning("%s will boot again: %s", unbooted.id, error)
                 return await self._boot(unbooted, files)
         except AenvError as error:
             if error.blame == "infrastructure":

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from aenv_broker.connection import connect
@@ -50,23 +51,26 @@ class Stack:
             for node in self._nodes:  # a lease may be left from a stack that crashed
                 await records.withdraw(node)
 
-            children = {node: self._supervise_node(node) for node in self._nodes}
-            if self._settings.stack.flower_enabled:
-                children["flower"] = Supervised("Flower", self._start_flower, grace=0)
-            for child in children.values():
-                await child.__aenter__()
-            undo.push_async_callback(_stop_together, list(children.values()))
+            nodes = {node: self._supervise_node(node) for node in self._nodes}
+            for node_keeper in nodes.values():
+                await node_keeper.__aenter__()
+            undo.push_async_callback(_stop_together, list(nodes.values()))
+            await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
 
-            async def all_serving() -> None:
-                if not {node.id for node in await records.all()}.issuperset(self._nodes):
-                    raise ConnectionRefusedError
-                if "flower" in children:
-                    (await asyncio.open_connection(LOOPBACK, self._flower_port))[1].close()
-
-            await _until(all_serving, children, stopping, self._home)
+            if self._settings.stack.flower_enabled:  # last: it asks for the queues only at its start
+                flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
+                await _until(self._flower_serves, {"flower": flower}, stopping, self._home)
             self._ready = True
             self._describe()
             await stopping.wait()
+
+    async def _nodes_serve(self, records: NodeRecords) -> None:
+        if not {node.id for node in await records.all()}.issuperset(self._nodes):
+            raise ConnectionRefusedError
+
+    async def _flower_serves(self) -> None:
+        _, writer = await asyncio.open_connection(LOOPBACK, self._flower_port)
+        writer.close()
 
     def _describe(self) -> None:
         flower_url = f"http://{LOOPBACK}:{self._flower_port}"

@@ -10,6 +10,10 @@ MONITOR_SOCKET = "monitor.sock"
 AGENT_SOCKET = "agent.sock"
 AGENT_CHARDEV = "agent"
 
+# An emulated CPU does not speculate, reuses translated code only at the same address, and runs
+# `rep movs` a byte at a time.
+_EMULATED_KERNEL_ARGUMENTS = "mitigations=off norandmaps clearcpuid=rep_good"
+
 
 @dataclass(frozen=True)
 class Board:
@@ -63,7 +67,7 @@ def device_arguments(spec: VmSpec) -> list[str]:
 def boot_arguments(platform: Platform, files: BootFiles, extra: str) -> list[str]:
     arguments = [KERNEL_ARGUMENTS, BOARDS[platform.architecture].kernel_arguments, extra]
     if platform.accelerator == "tcg":
-        arguments.append("mitigations=off")  # an emulated CPU does not speculate
+        arguments.append(_EMULATED_KERNEL_ARGUMENTS)
     return [
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
         *("-append", " ".join(arguments)),

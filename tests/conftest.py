@@ -1,0 +1,25 @@
+import os
+import platform
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_MUST_NOT_SKIP = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """On x86-64 CI everything can run, so a skip there would only hide a broken lab."""
+    report = yield
+    if report.skipped and _MUST_NOT_SKIP:
+        report.outcome, report.longrepr = "failed", f"skipped on x86-64 CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def root():
+    if os.geteuid() != 0:
+        pytest.skip("it mounts a filesystem, which needs root")

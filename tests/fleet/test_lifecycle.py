@@ -1,0 +1,184 @@
+import time
+
+import pytest
+
+from aenv_client import Durability, State, errors
+from tests.support.guest import Interpreter, sh
+from tests.support.waiting import eventually
+
+
+def reaches(box, state):
+    return eventually(lambda: (info := box.refresh().get()).state == state and info)
+
+
+def leftovers(target):
+    """VMM folders, disk tops and captured layers."""
+    target.settle()
+    return target.sh('find "$NODE"/{vms,tops} -mindepth 1; find "$NODE/staging" -name "layer-*"')
+
+
+def test_the_size_is_the_callers_choice(fleet):
+    box = fleet.create(vcpu=2, memory_mb=384).get()
+    (child,) = box.fork().get()
+    cpus, total_kb = sh(child, "nproc; grep MemTotal /proc/meminfo").split()[0:3:2]
+    assert cpus == "2"
+    assert 300 < int(total_kb) >> 10 <= 384
+
+
+def test_impossible_requests_are_named_and_make_nothing(fleet):
+    for arguments, error, cause in [
+        ({"vcpu": 0}, errors.InvalidRequest, "vcpu"),
+        ({"vcpu": 999}, errors.InvalidRequest, "vcpu"),
+        ({"memory_mb": 1}, errors.InvalidRequest, "memory_mb"),
+        ({"memory_mb": 1 << 20}, errors.InvalidRequest, "the node has"),
+        ({"timeout": -1}, errors.InvalidRequest, "timeout"),
+        ({"on_timeout": "explode"}, errors.InvalidRequest, "on_timeout"),
+        ({"source": "no/such:thing"}, errors.NotFound, "no/such:thing"),
+    ]:
+        with pytest.raises(error, match=cause):
+            fleet.create(**arguments).get()
+    with pytest.raises(errors.NotFound, match="sb-unknown"):
+        fleet.sandbox("sb-unknown").get()
+    assert fleet.sandboxes().get() == []
+
+
+def test_resume_works_from_every_stage_of_a_pause(target, box):
+    ask = Interpreter.start(box)
+    secret = ask("(secret := os.urandom(8).hex())")
+    for epoch, durability in enumerate(Durability, start=2):
+        paused = box.pause(durability=durability).get()
+        assert paused.state == State.PAUSED
+        assert paused.durability in list(Durability)[list(Durability).index(durability) :]
+        has_vmm = box.memory_usage().get().private_bytes > 0
+        assert has_vmm == (durability == Durability.MEMORY)
+        resumed = box.resume().get()
+        assert (resumed.state, resumed.durability, resumed.epoch) == (State.RUNNING, None, epoch)
+        assert ask("secret") == secret
+    assert sh(box, "echo $HOSTNAME") == box.id
+
+
+@pytest.mark.parametrize("durability", ["memory", "node"])
+def test_the_clock_is_right_after_a_resume_and_a_pause_is_no_timeout(box, durability):
+    command = box.spawn("read; echo $EPOCHREALTIME", stdin=True, timeout=6).get()
+    box.pause(durability=durability).get()
+    time.sleep(7)  # the gap that the guest's clock must jump
+    earliest = time.time()
+    box.resume().get()
+    command.write("\n").get()
+    result = command.wait().get()
+    assert not result.timed_out
+    assert earliest - 1 < float(result.stdout) < time.time() + 1
+
+
+def test_illegal_changes_are_refused_and_harm_nothing(box):
+    with pytest.raises(errors.IllegalState, match="cannot resume: it is running"):
+        box.resume().get()
+    box.pause().get()
+    attempts = box.pause(), box.fork(), box.snapshot(), box.exec("true"), box.read_file("/etc/hosts")
+    for attempt in attempts:
+        with pytest.raises(errors.SandboxPaused, match=box.id):
+            attempt.get()
+    box.resume().get()
+    assert sh(box, "echo fine") == "fine"
+
+    assert [box.kill().get().state for _ in range(2)] == [State.KILLED] * 2
+    for attempt in (box.resume(), box.pause(), box.exec("true"), box.set_timeout(5)):
+        with pytest.raises(errors.SandboxKilled, match=box.id):
+            attempt.get()
+
+
+def test_a_timeout_pauses_and_pauses_again(box):
+    box.set_timeout(1).get()
+    reaches(box, State.PAUSED)
+    assert box.resume().get().expires_at
+    assert reaches(box, State.PAUSED).epoch == 2
+    box.set_timeout(None).get()
+    assert box.resume().get().expires_at is None
+    assert sh(box, "sleep 2; echo fine") == "fine"
+
+
+def test_a_timeout_kills_on_request(fleet):
+    box = fleet.create(timeout=1, on_timeout="kill").get()
+    assert "timeout" in reaches(box, State.KILLED).cause.message
+    assert [line.split()[1] for line in box.logs().get().splitlines()] == [
+        *("creating", "running", "killing:", "killed:")
+    ]
+
+
+@pytest.mark.parametrize(
+    "begin",
+    [
+        lambda box: box.snapshot(),
+        lambda box: box.fork(2),
+        lambda box: box.pause(durability="repository"),
+        lambda box: box.pause(durability="node").get() and box.resume(),
+        lambda box: box.pause(durability="repository").get() and box.refresh(),
+    ],
+    ids=["snapshotting", "forking", "pausing", "resuming", "paused"],
+)
+def test_kill_works_in_the_middle_of_anything_and_leaves_nothing(target, fleet, box, begin):
+    sh(box, "echo data > /file; sync")
+    interrupted = begin(box)
+    assert box.kill().get().state == State.KILLED
+    if isinstance(outcome := interrupted.get(propagate=False), Exception):
+        assert isinstance(outcome, errors.SandboxKilled)
+    for survivor in fleet.sandboxes().get():  # the children of a fork that got there first
+        survivor.kill().get()
+    eventually(lambda: not leftovers(target))
+    assert box.refresh().get().state == State.KILLED
+    assert not target.sh('find "$NODE/../../repository" -name "paused-*"')
+
+
+@pytest.mark.only("qemu")
+def test_kill_works_while_it_is_being_created(target, fleet):
+    creation = fleet.create(memory_mb=200)  # a new size, so its template has to boot
+    (box,) = eventually(lambda: fleet.sandboxes().get(), interval=0.01)
+    assert box.info.state == State.CREATING
+    assert box.kill().get().state == State.KILLED
+    with pytest.raises(errors.SandboxKilled):
+        creation.get()
+    eventually(lambda: not leftovers(target))
+
+
+def test_a_kernel_panic_is_blamed_on_the_guest(box):
+    with pytest.raises(errors.GuestCrashed, match="Kernel panic") as crash:
+        box.exec("echo c > /proc/sysrq-trigger").get()
+    assert crash.value.blame == "guest"
+    info = box.refresh().get()
+    assert (info.state, info.cause.code) == (State.FAILED, "guest_crashed")
+
+
+def test_a_restarted_worker_adopts_running_and_paused_sandboxes(target, fleet, box):
+    ask = Interpreter.start(box)
+    secret = ask("(secret := os.urandom(8).hex())")
+    frozen, released = box.fork(2).get()
+    frozen.pause().get()
+    released.pause(durability="node").get()
+    ask("secret += '!'")
+
+    target.restart_worker()
+    assert [b.info.state for b in fleet.sandboxes().get()] == ["running", "paused", "paused"]
+    assert ask.inherited_by(box.fork().get()[0])("secret") == secret + "!"
+    for paused in (frozen, released):
+        paused.resume().get()
+        assert ask.inherited_by(paused)("secret") == secret
+
+
+@pytest.mark.only("firecracker")
+def test_each_firecracker_is_jailed(target, box):
+    uids = set()
+    for each in (box, *box.fork().get()):
+        pid, name = target.vmm_pid(each), target.vm_folder(each).name
+        status = dict(line.split(":", 1) for line in target.sh(f"cat /proc/{pid}/status").splitlines())
+        uids |= set(status["Uid"].split())
+        assert status["Seccomp"].strip() == "2"
+        assert int(status["CapEff"], 16) == 0
+        assert f"/aenv/{name}" in target.sh(f"cat /proc/{pid}/cgroup")
+        assert target.sh(f"stat -c %u:%a /proc/{pid}/root/disk") == f"{status['Uid'].split()[0]}:600"
+        assert "etc" not in target.sh(f"ls /proc/{pid}/root").split()
+        for namespace in ("mnt", "ipc", "uts"):
+            assert len(set(target.sh(f"readlink /proc/{{{pid},self}}/ns/{namespace}").split())) == 2
+    assert len(uids) == 2
+    assert "0" not in uids
+    each.kill().get()
+    assert not target.sh(f"find /sys/fs/cgroup -name {name}")

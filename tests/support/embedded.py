@@ -1,0 +1,71 @@
+"""An embedded stack, driven through the `aenv` command as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from aenv_broker.home import cache_from_environment
+
+AENV = str(Path(sys.executable).with_name("aenv"))
+
+
+class Embedded:
+    def __init__(self, home, program=AENV):
+        self.home = Path(home)
+        self.program = program
+        ambient = {k: v for k, v in os.environ.items() if not k.startswith("AENV_")}
+        self.env = {**ambient, "AENV_HOME": str(home), "AENV_CACHE": str(cache_from_environment())}
+
+    def aenv(self, *arguments, stdin=b"", env=None, timeout=900):
+        self.home.parent.mkdir(parents=True, exist_ok=True)
+        return subprocess.run(
+            [self.program, *map(str, arguments)],
+            input=stdin,
+            capture_output=True,
+            cwd=self.home.parent,
+            env=self.env | (env or {}),
+            timeout=timeout,
+        )
+
+    def output(self, *arguments, **options):
+        done = self.aenv(*arguments, **options)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout.decode().strip()
+
+    def json(self, *arguments):
+        return json.loads(self.output(*arguments, "--json"))
+
+    def up(self, *arguments, **config):
+        self.home.mkdir(parents=True, exist_ok=True)
+        (self.home / "agentenv.yaml").write_text(yaml.safe_dump(config))
+        self.output("up", "--detach", *arguments)
+        self.redis_url = self.json("status")["redis_url"]
+
+    @contextmanager
+    def running(self, *arguments, **config):
+        try:
+            self.up(*arguments, **config)
+            yield self
+        finally:
+            self.output("down")
+
+    def processes(self):
+        """The pids that have this home in their environment or as their working folder."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                ours = f"AENV_HOME={self.home}".encode() in (process / "environ").read_bytes().split(b"\0")
+                if ours or (process / "cwd").readlink().is_relative_to(self.home):
+                    found.append(int(process.name))
+            except OSError:
+                continue
+        return found
+
+    def mounts(self):
+        home = str(self.home).replace(" ", r"\040") + "/"
+        return [line for line in Path("/proc/mounts").read_text().splitlines() if home in line]
