@@ -7,7 +7,7 @@ commands can be open without holding up a pause or a kill. The loop reports the 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
@@ -23,10 +23,12 @@ from aenv_broker.errors import AenvError, DeadlineExceeded, NodeUnavailable, as_
 from aenv_broker.models import Fault
 from aenv_broker.schema import Model
 from aenv_tasks import catalog
-from aenv_tasks.catalog import Task
+from aenv_tasks.catalog import Q, R, Task
 from aenv_tasks.node import Call, Node
 
 log = logging.getLogger(__name__)
+
+_ONCE_MORE = {"max_retries": 1, "interval_start": 0}
 
 
 class TaskRunner:
@@ -95,23 +97,23 @@ class TaskRunner:
         started = time.time()
         call = Call(operation, partial(self._report, self._progress, operation))
         try:
-            if started >= deadline:
-                raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
-            async with asyncio.timeout(deadline - started) as limit:
-                result = await getattr(self._node, task.method)(
-                    task.request.from_json(request), call
-                )
-        except AenvError as error:
-            self._report(self._fail, operation, error)
-        except Exception:
-            if limit.expired():
-                late = f"{task.method} did not end within {deadline - started:.0f} s"
-                self._report(self._fail, operation, DeadlineExceeded(late))
-            else:
+            result = await self._perform(task, task.request.from_json(request), call, deadline)
+        except Exception as error:
+            if not isinstance(error, AenvError):
                 log.exception("%s %s failed", task.method, operation)
-                self._report(self._fail, operation, as_aenv_error(error))
+            self._report(self._fail, operation, as_aenv_error(error))
         else:
             self._report(self._succeed, operation, result, time.time() - started)
+
+    async def _perform(self, task: Task[Q, R], request: Q, call: Call, deadline: float) -> R:
+        if (seconds := deadline - time.time()) <= 0:
+            raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
+        method: Callable[[Q, Call], Awaitable[R]] = getattr(self._node, task.method)
+        try:
+            async with asyncio.timeout(seconds):
+                return await method(request, call)
+        except TimeoutError:
+            raise DeadlineExceeded(f"{task.method} did not end within {seconds:.0f} s") from None
 
     def _report(self, write: Callable[..., None], *arguments: object) -> None:
         def log_failure(written: Future[None]) -> None:
@@ -135,6 +137,3 @@ class TaskRunner:
     def _announce(self, event: str, operation: str, **fields: object) -> None:
         with suppress(Exception):  # monitoring is not worth holding up results for
             self._events.send(event, uuid=operation, retry=True, retry_policy=_ONCE_MORE, **fields)
-
-
-_ONCE_MORE = {"max_retries": 1, "interval_start": 0}

@@ -42,6 +42,7 @@ def run_worker(configuration: NodeConfiguration) -> None:
     service = NodeService(configuration, choice.vmm, boot_id)
     on_loop(service.start())
 
+    warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     app = make_app(configuration.redis_url)
     app.conf.task_queues = [node_queue(configuration.node, lane) for lane in get_args(Lane)]
     runner = TaskRunner(app, service.node, loop, hostname, boot_id)
@@ -51,7 +52,6 @@ def run_worker(configuration: NodeConfiguration) -> None:
     worker: Any = app.Worker(
         hostname=hostname, pool="solo", quiet=True, without_mingle=True, without_gossip=True
     )
-    warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     worker.start()
     if worker.exitcode:
         return  # not asked to stop: leave the VMs for the next worker to adopt

@@ -85,7 +85,7 @@ class SnapshotStore:
     def remove(self, snapshot: str) -> None:
         if upload := self._uploads.pop(snapshot, None):
             upload.removed = True
-        self.staging.remove_manifest(snapshot)
+            self.staging.remove_manifest(snapshot)
         self._repository.remove_manifest(snapshot)
 
     def uploading(self) -> list[str]:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _REQUEST_SECONDS = 120
 _LAST_WORDS_SECONDS = 0.2
 _LAST_WORDS_CHARACTERS = 600
+_CONSOLE_CHARACTERS = 6000  # room for a whole oops
 
 
 def keeper_of(layout: NodeLayout) -> LocalPeer:
@@ -104,7 +105,8 @@ def exit_cause(ending: calls.Exit) -> AenvError:
     if ending.status == 0 and "terminating on signal" not in ending.log:
         panics = [line for line in ending.console.splitlines() if "Kernel panic" in line]
         detail = panics[-1][-_LAST_WORDS_CHARACTERS:] if panics else "it rebooted or powered off"
-        return GuestCrashed(f"the guest's kernel stopped: {detail}")
+        console = ending.console[-_CONSOLE_CHARACTERS:].replace("\r", "")
+        return GuestCrashed(f"the guest's kernel stopped: {detail}\n{console}".strip())
     return SandboxFailed(_describe(ending))
 
 

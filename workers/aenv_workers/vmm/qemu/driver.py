@@ -1,6 +1,7 @@
 """Starting, capturing and restoring QEMU through its monitor."""
 
 import asyncio
+import logging
 import subprocess
 from contextlib import closing, suppress
 from functools import cache
@@ -24,12 +25,13 @@ from aenv_workers.vmm.qemu.changed_pages import ChangedPages
 _RESTART_BYTES = 64 << 20
 _INCOMING_SOCKET = "incoming.sock"
 
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # it takes each kill for a fault
+
 
 class QemuVm:
     def __init__(self, process: VmmProcess, spec: VmSpec) -> None:
         self._process = process
-        self._monitor = QMPClient(process.name)
-        self._monitor.logger = self._monitor.logger.parent or self._monitor.logger
+        self._monitor = QMPClient()
         self._pages = ChangedPages(process.pid, spec.memory, spec.resources.memory_mb << 20)
 
     async def pause(self) -> None:
