@@ -93,6 +93,9 @@ class Settings(Request):
         return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
 
 
+_SECTIONS = ("node", "storage", "guest", "stack")
+
+
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
     """Read `file`, else `AENV_CONFIG`, else the `agentenv.yaml` here or in the home, if any."""
     file = file or _find_file(environ)
@@ -110,7 +113,7 @@ def _find_file(environ: Mapping[str, str]) -> Path | None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and takes a key with no value as not set."""
+    """Refuses a repeated key, whose first value would otherwise be silently lost."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -118,8 +121,7 @@ class _Loader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
             seen.add(str(key.value))
-        mapping = super().construct_mapping(node, deep)
-        return {key: value for key, value in mapping.items() if value is not None}
+        return super().construct_mapping(node, deep)
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -130,7 +132,11 @@ def _read(file: Path) -> dict[str, Any]:
         raise ConfigError(f"cannot read {file}: {error}") from None
     if not isinstance(values, dict | None):
         raise ConfigError(f"{file} must hold keys and values, as in `node: {{max_microvms: 8}}`")
-    return values or {}
+    # A section whose keys are all commented out has no value.
+    return {
+        key: {} if value is None and key in _SECTIONS else value
+        for key, value in (values or {}).items()
+    }
 
 
 def _validate(values: dict[str, Any], origin: str) -> Settings:
@@ -143,7 +149,7 @@ def _validate(values: dict[str, Any], origin: str) -> Settings:
 def _override(values: dict[str, Any], environ: Mapping[str, str]) -> None:
     keys = {"_".join(("aenv", *key)).upper(): key for key in _scalar_keys(Settings)}
     del keys["AENV_VERSION"]  # the file's format, not a setting
-    sections = tuple(f"AENV_{key[0].upper()}_" for key in keys.values() if len(key) > 1)
+    sections = tuple(f"AENV_{section.upper()}_" for section in _SECTIONS)
     for variable, text in environ.items():
         key = keys.get(variable.replace("__", "_"))
         if key is None and variable.startswith(sections):

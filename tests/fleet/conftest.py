@@ -1,5 +1,7 @@
 """Every test in this folder runs on both drivers, through Redis and Celery."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support import targets
@@ -13,28 +15,27 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     """One driver's tests, then the other's, so that only one node runs at a time."""
-    items.sort(key=lambda item: getattr(item, "callspec", None) and item.callspec.params.get("target") or "")
+    items.sort(key=lambda item: item.callspec.params["target"] if needs_target(item) else "")
+
+
+def needs_target(item):
+    return "target" in item.fixturenames
 
 
 @pytest.fixture(scope="session")
 def running_target(tmp_path_factory):
     current = {}
 
-    def stop():
-        for _, context in current.values():
-            context.__exit__(None, None, None)
-        current.clear()
-
     def get(vmm):
         if vmm not in current:
-            stop()
-            folder = tmp_path_factory.mktemp(vmm)
-            context = targets.firecracker(folder) if vmm == "firecracker" else targets.on_this_host(vmm, folder)
-            current[vmm] = context.__enter__(), context
-        return current[vmm][0]
+            running.close()
+            current.clear()
+            start = targets.firecracker if vmm == "firecracker" else targets.qemu
+            current[vmm] = running.enter_context(start(tmp_path_factory.mktemp(vmm)))
+        return current[vmm]
 
-    yield get
-    stop()
+    with ExitStack() as running:
+        yield get
 
 
 @pytest.fixture(autouse=True)

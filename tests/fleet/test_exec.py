@@ -38,7 +38,10 @@ def test_arguments_and_variables_stay_text(box):
 
 def test_user_and_folder(box):
     assert sh(box, "echo $(id -un) $HOME $PWD") == "root /root /root"
-    assert sh(box, "echo $(id -un) $HOME $PWD > /dev/stdout", user="user") == "user /home/user /home/user"
+    assert (
+        sh(box, "echo $(id -un) $HOME $PWD > /dev/stdout", user="user")
+        == "user /home/user /home/user"
+    )
     assert sh(box, "echo $(id -u):$(id -g) $PWD", user="4321:99", cwd="/tmp") == "4321:99 /tmp"
 
 
@@ -49,7 +52,10 @@ def test_the_base_template_has_its_tools(box):
 
 def test_a_program_that_cannot_run_exits_as_in_a_shell(box):
     missing = box.exec(["no-such-program"]).get()
-    assert (missing.exit_code, missing.stderr) == (127, b"no-such-program: No such file or directory\n")
+    assert (missing.exit_code, missing.stderr) == (
+        127,
+        b"no-such-program: No such file or directory\n",
+    )
     assert box.exec(["/etc/passwd"]).get().exit_code == 126
 
 
@@ -75,7 +81,9 @@ def test_bad_arguments_are_named_and_harm_nothing(box):
 
 def test_a_timeout_kills_every_descendant(box):
     sh(box, "sleep 0; setsid true")  # so that the timed command is not spent on loading them
-    result = box.exec("setsid sleep 998 & (sleep 997 &); sleep 999 & echo up; wait", timeout=3).get()
+    result = box.exec(
+        "setsid sleep 998 & (sleep 997 &); sleep 999 & echo up; wait", timeout=3
+    ).get()
     assert (result.timed_out, result.signal, result.stdout) == (True, signal.SIGKILL, b"up\n")
     assert box.exec(["pgrep", "sleep"]).get().stdout == b""
 
@@ -83,7 +91,11 @@ def test_a_timeout_kills_every_descendant(box):
 def test_a_server_left_in_the_background_lives_on(box):
     server = "while :; do echo chatter; echo >> /tmp/beats; sleep 0.1; done"
     assert not box.exec(f"({server}) &", timeout=20).get().timed_out
-    sh(box, "rm -f /tmp/beats; until [ $(cat /tmp/beats | wc -l) -ge 3 ]; do sleep 0.1; done", timeout=60)
+    sh(
+        box,
+        "rm -f /tmp/beats; until [ $(cat /tmp/beats | wc -l) -ge 3 ]; do sleep 0.1; done",
+        timeout=60,
+    )
 
 
 def test_a_flood_is_cut_and_flagged(box):

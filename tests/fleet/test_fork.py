@@ -40,7 +40,9 @@ def test_forks_of_forks_outlive_their_ancestors(box):
         (child,) = box.fork().get()
         box.kill().get()
         box = child
-    assert sh(box, "echo 3 > /proc/sys/vm/drop_caches; cat /line /dev/shm/line").split() == [*"012012"]
+    assert sh(box, "echo 3 > /proc/sys/vm/drop_caches; cat /line /dev/shm/line").split() == [
+        *"012012"
+    ]
 
 
 def test_memory_that_a_child_gives_back_stays_intact_for_the_others(target, fleet, box):

@@ -74,7 +74,13 @@ def test_illegal_changes_are_refused_and_harm_nothing(box):
     with pytest.raises(errors.IllegalState, match="cannot resume: it is running"):
         box.resume().get()
     box.pause().get()
-    attempts = box.pause(), box.fork(), box.snapshot(), box.exec("true"), box.read_file("/etc/hosts")
+    attempts = (
+        box.pause(),
+        box.fork(),
+        box.snapshot(),
+        box.exec("true"),
+        box.read_file("/etc/hosts"),
+    )
     for attempt in attempts:
         with pytest.raises(errors.SandboxPaused, match=box.id):
             attempt.get()
@@ -169,12 +175,16 @@ def test_each_firecracker_is_jailed(target, box):
     uids = set()
     for each in (box, *box.fork().get()):
         pid, name = target.vmm_pid(each), target.vm_folder(each).name
-        status = dict(line.split(":", 1) for line in target.sh(f"cat /proc/{pid}/status").splitlines())
+        status = dict(
+            line.split(":", 1) for line in target.sh(f"cat /proc/{pid}/status").splitlines()
+        )
         uids |= set(status["Uid"].split())
         assert status["Seccomp"].strip() == "2"
         assert int(status["CapEff"], 16) == 0
         assert f"/aenv/{name}" in target.sh(f"cat /proc/{pid}/cgroup")
-        assert target.sh(f"stat -c %u:%a /proc/{pid}/root/disk") == f"{status['Uid'].split()[0]}:600"
+        assert (
+            target.sh(f"stat -c %u:%a /proc/{pid}/root/disk") == f"{status['Uid'].split()[0]}:600"
+        )
         assert "etc" not in target.sh(f"ls /proc/{pid}/root").split()
         for namespace in ("mnt", "ipc", "uts"):
             assert len(set(target.sh(f"readlink /proc/{{{pid},self}}/ns/{namespace}").split())) == 2

@@ -41,7 +41,9 @@ def test_zeros_written_over_data_are_restored_as_zeros(fleet, box):
     ask("pages[:] = bytes(len(pages))")
     zeros = box.snapshot().get()
     for snapshot, byte in ((zeros, 0), (ones, 255)):
-        assert ask.inherited_by(fleet.create(snapshot).get())(f"pages.count({byte})") == str(4 * MIB)
+        assert ask.inherited_by(fleet.create(snapshot).get())(f"pages.count({byte})") == str(
+            4 * MIB
+        )
 
 
 def test_a_snapshot_that_fails_after_the_stop_loses_nothing(target, fleet, box, request):
@@ -61,7 +63,8 @@ def test_a_snapshot_that_fails_after_the_stop_loses_nothing(target, fleet, box, 
         target.sh('umount "$NODE/staging"')
 
     restored = fleet.create(box.snapshot().get()).get()
-    check = "echo 3 > /proc/sys/vm/drop_caches; md5sum < /dev/shm/data; md5sum < /data; cat /dev/shm/later"
+    sh(restored, "echo 3 > /proc/sys/vm/drop_caches")
+    check = "md5sum < /dev/shm/data; md5sum < /data; cat /dev/shm/later"
     assert sh(restored, check).splitlines() == [checksum, checksum, "after"]
     assert len(fleet.snapshots().get()) == 2
 
@@ -135,6 +138,6 @@ def test_a_snapshot_fixes_the_size(fleet, box):
         with pytest.raises(errors.InvalidRequest, match="name"):
             box.snapshot(name)
     snapshot = box.snapshot().get()
-    with pytest.raises(errors.IncompatibleSnapshot, match="256 MiB.*512 MiB"):
+    with pytest.raises(errors.IncompatibleSnapshot, match=r"256 MiB.*512 MiB"):
         fleet.create(snapshot, memory_mb=512).get()
     assert fleet.create(snapshot, memory_mb=256, vcpu=1).get().info.source == snapshot.id

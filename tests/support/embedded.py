@@ -59,7 +59,9 @@ class Embedded:
         found = []
         for process in Path("/proc").glob("[0-9]*"):
             try:
-                ours = f"AENV_HOME={self.home}".encode() in (process / "environ").read_bytes().split(b"\0")
+                ours = f"AENV_HOME={self.home}".encode() in (
+                    process / "environ"
+                ).read_bytes().split(b"\0")
                 if ours or (process / "cwd").readlink().is_relative_to(self.home):
                     found.append(int(process.name))
             except OSError:

@@ -24,7 +24,11 @@ from tests.support.waiting import eventually
 
 NODE = "node-1"
 # Idle paused sandboxes are not released behind a test's back.
-NODE_SETTINGS = {"default_resources": {"memory_mb": 256}, "release_after_seconds": 3600, "max_microvms": 24}
+NODE_SETTINGS = {
+    "default_resources": {"memory_mb": 256},
+    "release_after_seconds": 3600,
+    "max_microvms": 24,
+}
 
 
 @dataclass
@@ -55,7 +59,9 @@ class Target:
         return Path(self.sh(f'grep -l \'"owner":"{box.id}"\' "$NODE"/vms/*/handover.json')).parent
 
     def vmm_pid(self, box):
-        return json.loads(self.sh(f"cat {shlex.quote(str(self.vm_folder(box)))}/traces.json"))["pid"]
+        return json.loads(self.sh(f"cat {shlex.quote(str(self.vm_folder(box)))}/traces.json"))[
+            "pid"
+        ]
 
     def stored_bytes(self):
         """In staging and in the repository together."""
@@ -69,7 +75,9 @@ class Target:
     def restart_worker(self):
         (before,) = self.fleet.nodes().get()
         self.sh(f"kill -KILL {before.pid}")
-        eventually(lambda: [n for n in self.fleet.nodes().get() if n.boot_id != before.boot_id], 180)
+        eventually(
+            lambda: [n for n in self.fleet.nodes().get() if n.boot_id != before.boot_id], 180
+        )
 
 
 @contextmanager
@@ -107,6 +115,10 @@ def in_the_lab(folder):
         fleet = undo.enter_context(eventually(lambda: _try_to_connect(redis_url)))
         eventually(lambda: fleet.nodes().get(), 300, 1)
         yield Target("firecracker", fleet, redis_url, Path("/lab/home"), lab.run, in_lab=True)
+
+
+def qemu(folder):
+    return on_this_host("qemu", folder)
 
 
 def firecracker(folder):

@@ -78,7 +78,9 @@ def list_sandboxes(
             (
                 *(info.id, info.state, info.node, info.resources.vcpu, info.resources.memory_mb),
                 *(display.distance(info.created_at), display.distance(info.expires_at)),
-                info.cause.message.partition("\n")[0] if info.cause else info.durability and f"in {info.durability}",
+                info.cause.message.partition("\n")[0]
+                if info.cause
+                else info.durability and f"in {info.durability}",
             )
             for info in infos
         ),

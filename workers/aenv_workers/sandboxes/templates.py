@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 
 ID_PREFIX = "template"
 
-_DEFAULTS = CommandDefaults(
+BASE_DEFAULTS = CommandDefaults(
     shell=("/bin/bash", "-c"),
     env={"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"},
     user="root",
 )
 # What this reads stays in the guest's page cache, where every sandbox then shares it.
-_WARM_UP = "/bin/true && python3 -c pass"
+WARM_UP = "/bin/true && python3 -c pass"
 _WARM_UP_SECONDS = 120
 _EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
 
@@ -81,14 +81,14 @@ class Templates:
     ) -> Manifest:
         platform, balloon = self._host.vmm.platform, self._host.settings.node.balloon_enabled
         # The initramfs's folder is named for the kernel and the agent.
-        recipe = (files.initramfs.parent.name, layer, platform, resources, balloon, _DEFAULTS)
+        recipe = (files.initramfs.parent.name, layer, platform, resources, balloon, BASE_DEFAULTS)
         return Manifest(
             id=f"{ID_PREFIX}-{blake3(repr(recipe).encode()).hexdigest(8)}",
             created_at=datetime.now(UTC),
             platform=platform,
             resources=resources,
             balloon=balloon,
-            defaults=_DEFAULTS,
+            defaults=BASE_DEFAULTS,
             disk_bytes=disk_bytes,
             disk=(layer,),
             memory=(),
@@ -115,8 +115,8 @@ class Templates:
         machine.when_lost(link.close)
         try:
             link.open(machine.connect)
-            warm_up = ExecRequest(sandbox=BASE_TEMPLATE, command=_WARM_UP, timeout=_WARM_UP_SECONDS)
-            result = await GuestCommands(link, _DEFAULTS).run("warm-up", warm_up)
+            warm_up = ExecRequest(sandbox=BASE_TEMPLATE, command=WARM_UP, timeout=_WARM_UP_SECONDS)
+            result = await GuestCommands(link, BASE_DEFAULTS).run("warm-up", warm_up)
             if result.exit_code:
                 raise SandboxFailed(f"the template cannot run commands: {result.stderr!r}")
             await link.suspend()

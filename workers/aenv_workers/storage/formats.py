@@ -34,7 +34,7 @@ class Document(Model):
             body = stored[_HEADER.size :]
             if kind == cls.kind and version > cls.version:
                 raise IncompatibleSnapshot(f"{name} has format {version}, from a newer aenv")
-            if kind == cls.kind and checksum == blake3(body).digest():
+            if (kind, version, checksum) == (cls.kind, cls.version, blake3(body).digest()):
                 return cls.model_validate_json(zstandard.decompress(body))
         raise StorageError(f"{name} is damaged: its checksum does not match")
 

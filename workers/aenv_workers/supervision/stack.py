@@ -57,7 +57,9 @@ class Stack:
             undo.push_async_callback(_stop_together, list(nodes.values()))
             await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
 
-            if self._settings.stack.flower_enabled:  # last: it asks for the queues only at its start
+            if (
+                self._settings.stack.flower_enabled
+            ):  # last: it asks for the queues only at its start
                 flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
                 await _until(self._flower_serves, {"flower": flower}, stopping, self._home)
             self._ready = True

@@ -48,15 +48,7 @@ class FirecrackerVm:
         return await asyncio.to_thread(self._stage, staging)
 
     async def connect(self) -> Streams:
-        reader, writer = await asyncio.open_unix_connection(sock=connect_now(self._root / _VSOCK))
-        try:
-            writer.write(f"CONNECT {VSOCK_PORT}\n".encode())
-            if not (await reader.readline()).startswith(b"OK "):
-                raise ConnectionRefusedError("envd is not listening")
-        except BaseException:
-            writer.close()
-            raise
-        return reader, writer
+        return await connect_to_agent(self._root)
 
     async def request(self, method: str, path: str, **fields: object) -> None:
         work = api.request(self._root / API_SOCKET, method, path, **fields)
@@ -93,7 +85,7 @@ class Firecracker:
         boot_files = {"kernel": files.kernel, "initramfs": files.initramfs}
         await jail.start(spec.resources, spec.disk, boot_files)
         vm = FirecrackerVm(process, jail)
-        for path, fields in self._configuration(spec).items():
+        for path, fields in configuration(spec, self._version).items():
             await vm.request("PUT", path, **fields)
         await vm.request("PUT", "/actions", action_type="InstanceStart")
         return vm
@@ -120,22 +112,36 @@ class Firecracker:
         jail.reclaim_uid()
         return FirecrackerVm(process, jail)
 
-    def _configuration(self, spec: VmSpec) -> dict[str, dict[str, object]]:
-        configuration: dict[str, dict[str, object]] = {
-            "/machine-config": {
-                "vcpu_count": spec.resources.vcpu,
-                "mem_size_mib": spec.resources.memory_mb,
-                "track_dirty_pages": True,
-            },
-            "/boot-source": {
-                "kernel_image_path": "kernel",
-                "initrd_path": "initramfs",
-                "boot_args": f"{BOOT_ARGUMENTS} AENV_LINK=vsock",
-            },
-            "/drives/disk": {"drive_id": "disk", "path_on_host": "disk", "is_root_device": False},
-            "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},
-        }
-        if spec.balloon:
-            balloon = {"amount_mib": 0, "deflate_on_oom": True, **self._version.balloon_fields()}
-            configuration["/balloon"] = {**balloon}
-        return configuration
+
+def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]]:
+    """What to PUT where before a boot. Paths are relative to the VMM's folder."""
+    puts: dict[str, dict[str, object]] = {
+        "/machine-config": {
+            "vcpu_count": spec.resources.vcpu,
+            "mem_size_mib": spec.resources.memory_mb,
+            "track_dirty_pages": True,
+        },
+        "/boot-source": {
+            "kernel_image_path": "kernel",
+            "initrd_path": "initramfs",
+            "boot_args": f"{BOOT_ARGUMENTS} AENV_LINK=vsock",
+        },
+        "/drives/disk": {"drive_id": "disk", "path_on_host": "disk", "is_root_device": False},
+        "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},
+    }
+    if spec.balloon:
+        balloon = {"amount_mib": 0, "deflate_on_oom": True, **version.balloon_fields()}
+        puts["/balloon"] = {**balloon}
+    return puts
+
+
+async def connect_to_agent(folder: Path) -> Streams:
+    reader, writer = await asyncio.open_unix_connection(sock=connect_now(folder / _VSOCK))
+    try:
+        writer.write(f"CONNECT {VSOCK_PORT}\n".encode())
+        if not (await reader.readline()).startswith(b"OK "):
+            raise ConnectionRefusedError("envd is not listening")
+    except BaseException:
+        writer.close()
+        raise
+    return reader, writer

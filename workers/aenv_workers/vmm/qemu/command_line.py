@@ -1,6 +1,8 @@
 """The machine that QEMU is asked for. A restore needs exactly the devices that were saved."""
 
+import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from aenv_broker.models import Platform
@@ -68,10 +70,18 @@ def boot_arguments(platform: Platform, files: BootFiles, extra: str) -> list[str
     arguments = [KERNEL_ARGUMENTS, BOARDS[platform.architecture].kernel_arguments, extra]
     if platform.accelerator == "tcg":
         arguments.append(_EMULATED_KERNEL_ARGUMENTS)
+        if platform.architecture == "x86_64":
+            arguments.append(f"tsc=reliable tsc_early_khz={_tsc_khz(files)}")
     return [
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
         *("-append", " ".join(arguments)),
     ]
+
+
+@cache
+def _tsc_khz(files: BootFiles) -> int:
+    envd = files.initramfs.with_name("envd")
+    return int(subprocess.check_output([envd, "--tsc-khz"], timeout=30))
 
 
 def _quoted(path: Path) -> str:

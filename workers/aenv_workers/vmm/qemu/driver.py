@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import subprocess
 from contextlib import closing, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -99,13 +97,10 @@ class Qemu:
         self._command = [binary, *command_line.machine_arguments(platform)]
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> QemuVm:
-        extra = "AENV_LINK=serial"
-        if (self.platform.architecture, self.platform.accelerator) == ("x86_64", "tcg"):
-            khz = await asyncio.to_thread(_tsc_khz, files.initramfs.with_name("envd"))
-            extra += f" tsc=reliable tsc_early_khz={khz}"
-        vm = await self._launch(
-            process, spec, command_line.boot_arguments(self.platform, files, extra)
+        boot = await asyncio.to_thread(
+            command_line.boot_arguments, self.platform, files, "AENV_LINK=serial"
         )
+        vm = await self._launch(process, spec, boot)
         await process.attempt("boot", vm.attach())
         return vm
 
@@ -125,8 +120,3 @@ class Qemu:
             [*self._command, *name, *command_line.device_arguments(spec), *arguments]
         )
         return QemuVm(process, spec)
-
-
-@cache
-def _tsc_khz(envd: Path) -> int:
-    return int(subprocess.check_output([envd, "--tsc-khz"], timeout=30))

@@ -1,0 +1,181 @@
+"""The baseline: the same VMM and guest, driven directly.
+
+There is no queue, jailer or layered store. A snapshot is a full copy of RAM in a plain file, and a
+restore maps that file privately. Every VM opens the same raw disk, so none pays for a copy; that
+is safe only because they write nothing.
+"""
+
+import asyncio
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qemu.qmp import QMPClient
+
+from aenv_broker.models import Platform, Resources, new_id
+from aenv_broker.rpc import Streams
+from aenv_tasks.requests import ExecRequest
+from aenv_workers.guest.commands import GuestCommands
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.local_socket import connect_now, connect_when_listening
+from aenv_workers.sandboxes.templates import BASE_DEFAULTS
+from aenv_workers.vmm.firecracker import api, driver
+from aenv_workers.vmm.firecracker.version import Version
+from aenv_workers.vmm.protocol import BootFiles, VmSpec
+from aenv_workers.vmm.qemu import command_line
+
+
+@dataclass(frozen=True)
+class Guest:
+    platform: Platform
+    program: Path
+    files: BootFiles
+    resources: Resources
+    disk: Path
+    scratch: Path
+
+
+class BareVm(ABC):
+    def __init__(self, guest: Guest) -> None:
+        self.guest = guest
+        self.folder = guest.scratch / new_id("vm")
+        self.folder.mkdir()
+        self.link = GuestLink(hostname="bare")
+        self._undo = AsyncExitStack()
+
+    @abstractmethod
+    async def boot(self) -> None: ...
+    @abstractmethod
+    async def restore(self, snapshot: Path) -> None: ...
+    @abstractmethod
+    async def pause(self) -> None: ...
+    @abstractmethod
+    async def resume(self) -> None: ...
+    @abstractmethod
+    async def save(self, snapshot: Path) -> None: ...
+    @abstractmethod
+    async def connect(self) -> Streams: ...
+
+    async def run(self, command: str | list[str]) -> None:
+        self.link.open(self.connect)
+        request = ExecRequest(sandbox="bare", command=command, timeout=300)
+        result = await GuestCommands(self.link, BASE_DEFAULTS).run(new_id("run"), request)
+        if result.exit_code:
+            raise RuntimeError(f"{command} failed: {result}")
+
+    async def snapshot(self) -> Path:
+        folder = self.guest.scratch / new_id("snapshot")
+        folder.mkdir()
+        await self.link.suspend()
+        await self.pause()
+        await self.save(folder)
+        await self.resume()
+        return folder
+
+    async def close(self) -> None:
+        await self.link.suspend()
+        await self._undo.aclose()
+        shutil.rmtree(self.folder)
+
+    def _spawn(self, *arguments: str) -> None:
+        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        process = subprocess.Popen([self.guest.program, *arguments], cwd=self.folder, **quiet)
+        self._undo.callback(process.wait, 60)
+        self._undo.callback(process.kill)
+
+
+class BareQemu(BareVm):
+    async def boot(self) -> None:
+        boot = command_line.boot_arguments(
+            self.guest.platform, self.guest.files, "AENV_LINK=serial"
+        )
+        await self._start(self.folder / "memory", "on", boot)
+
+    async def restore(self, snapshot: Path) -> None:
+        await self._start(snapshot / "memory", "off", ["-S", "-incoming", "defer"])
+        await self._monitor.execute("migrate-incoming", {"uri": "unix:incoming.sock"})
+        with closing(connect_now(self.folder / "incoming.sock")) as incoming:
+            devices = (snapshot / "devices").read_bytes()
+            await asyncio.get_running_loop().sock_sendall(incoming, devices)
+        while (await self._monitor.events.get()).get("data") != {"status": "completed"}:
+            pass
+        await self.resume()
+
+    async def pause(self) -> None:
+        await self._monitor.execute("stop")
+
+    async def resume(self) -> None:
+        await self._monitor.execute("cont")
+
+    async def save(self, snapshot: Path) -> None:
+        devices = {"filename": str(snapshot / "devices"), "live": False}
+        await self._monitor.execute("xen-save-devices-state", devices)
+        shutil.copyfile(self.folder / "memory", snapshot / "memory")
+
+    async def connect(self) -> Streams:
+        agent = connect_now(self.folder / command_line.AGENT_SOCKET)
+        return await asyncio.open_unix_connection(sock=agent)
+
+    async def _start(self, memory: Path, share: str, arguments: list[str]) -> None:
+        # No balloon: it would punch holes in the snapshot's file.
+        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk, memory=memory)
+        devices = [
+            a.replace("share=off", f"share={share}") for a in command_line.device_arguments(spec)
+        ]
+        self._spawn(*command_line.machine_arguments(self.guest.platform), *devices, *arguments)
+        self._monitor = QMPClient()
+        await self._monitor.connect(
+            await connect_when_listening(self.folder / command_line.MONITOR_SOCKET)
+        )
+        self._undo.push_async_callback(self._disconnect)
+
+    async def _disconnect(self) -> None:
+        with suppress(Exception):
+            await self._monitor.disconnect()
+
+
+class BareFirecracker(BareVm):
+    async def boot(self) -> None:
+        self._start(kernel=self.guest.files.kernel, initramfs=self.guest.files.initramfs)
+        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk, memory=Path())
+        configuration = driver.configuration(spec, Version.parse(self.guest.platform.version))
+        configuration["/machine-config"]["track_dirty_pages"] = False
+        for path, fields in configuration.items():
+            await self._request("PUT", path, **fields)
+        await self._request("PUT", "/actions", action_type="InstanceStart")
+
+    async def restore(self, snapshot: Path) -> None:
+        self._start()
+        memory = {"backend_type": "File", "backend_path": str(snapshot / "memory")}
+        devices = str(snapshot / "devices")
+        await self._request(
+            "PUT", "/snapshot/load", snapshot_path=devices, mem_backend=memory, resume_vm=True
+        )
+
+    async def pause(self) -> None:
+        await self._request("PATCH", "/vm", state="Paused")
+
+    async def resume(self) -> None:
+        await self._request("PATCH", "/vm", state="Resumed")
+
+    async def save(self, snapshot: Path) -> None:
+        paths = {
+            "snapshot_path": str(snapshot / "devices"),
+            "mem_file_path": str(snapshot / "memory"),
+        }
+        await self._request("PUT", "/snapshot/create", snapshot_type="Full", **paths)
+
+    async def connect(self) -> Streams:
+        return await driver.connect_to_agent(self.folder)
+
+    def _start(self, **files: Path) -> None:
+        for name, target in {"disk": self.guest.disk, **files}.items():
+            (self.folder / name).symlink_to(target)
+        self._spawn("--api-sock", "api.sock")
+
+    async def _request(self, method: str, path: str, **fields: object) -> None:
+        await api.request(self.folder / "api.sock", method, path, **fields)

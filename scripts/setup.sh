@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Installs whatever is missing: Debian packages, then .venv with this checkout in it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+packages=(
+    ca-certificates e2fsprogs fuse3 gcc git libc6-dev mmdebstrap python3 python3-venv redis-server
+    busybox-static cpio curl # for the tests
+)
+case "$(uname -m)" in
+    x86_64) packages+=(qemu-system-x86) ;;
+    aarch64) packages+=(qemu-system-arm) ;;
+    *) echo "aenv nodes run on x86-64 and aarch64 only" >&2 && exit 1 ;;
+esac
+as_root=()
+if ((EUID != 0)); then
+    as_root=(sudo)
+    packages+=(fakeroot uidmap)
+fi
+
+if ! command -v apt-get >/dev/null; then
+    echo "This script needs Debian 12 or later. For other hosts, see docs/operating.md." >&2
+    exit 1
+fi
+
+install_packages() {
+    local missing=() package
+    for package; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    echo "Installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq || true # one broken source need not stop the others
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_packages "${packages[@]}"
+# The lab needs it. QEMU stopped including it in version 8.
+[[ -x /usr/lib/qemu/virtiofsd || $(uname -m) != x86_64 ]] || install_packages virtiofsd
+
+stamp=.venv/installed-for
+wanted="$PWD $(sha256sum <pyproject.toml)"
+if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+    echo "Installing aenv into .venv"
+    python3 -m venv --clear .venv
+    .venv/bin/python -m pip install --quiet --editable '.[dev]'
+    echo "$wanted" >"$stamp"
+fi

@@ -1,0 +1,104 @@
+import asyncio
+import subprocess
+from collections import Counter
+from contextlib import ExitStack
+from datetime import UTC, datetime
+
+import pytest
+
+from aenv_broker.connection import connect
+from aenv_broker.errors import NoCapacity, NodeUnavailable
+from aenv_broker.lifecycle import MOVES, State
+from aenv_broker.models import NodeInfo, Platform, Resources, SandboxInfo
+from aenv_broker.records import NodeRecords, SandboxRecords
+from aenv_workers.supervision.ports import claim_port
+from tests.support.waiting import eventually
+
+PLATFORM = Platform(vmm="qemu", version="7.2", accelerator="tcg", architecture="any", cpu="any")
+
+
+@pytest.fixture
+def with_redis(tmp_path):
+    with ExitStack() as undo:
+        port = claim_port(0, undo)
+        options = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "--requirepass",
+            "test",
+            "--save",
+            "",
+        ]
+        server = undo.enter_context(subprocess.Popen(["redis-server", *options], cwd=tmp_path))
+        undo.callback(server.kill)
+        url = f"redis://:test@127.0.0.1:{port}/0"
+        eventually(lambda: subprocess.call(["redis-cli", "-p", str(port), "ping"]) == 0)
+
+        async def run(scenario):
+            async with connect(url) as client:
+                await scenario(client)
+
+        yield lambda scenario: asyncio.run(run(scenario))
+
+
+def sandbox(**fields):
+    usual = {"id": "box", "node": "a", "vmm": "qemu", "source": "base", "resources": Resources()}
+    return SandboxInfo(
+        **usual, created_at=datetime.now(UTC), timeout=1, on_timeout="pause", **fields
+    )
+
+
+def node(name, room, platform=PLATFORM):
+    address = {"data_host": "127.0.0.1", "data_port": 1}
+    return NodeInfo(id=name, boot_id="boot", pid=1, platform=platform, max_microvms=room, **address)
+
+
+def test_kill_is_a_move_from_every_state_that_has_not_ended():
+    assert set(MOVES) == set(State)
+    cannot = {state for state in State if State.KILLING not in MOVES[state]}
+    assert cannot == {State.KILLING, State.KILLED, State.FAILED}
+    assert {state for state in State if state.is_final} == {State.KILLED, State.FAILED}
+
+
+def test_a_late_write_or_an_old_owner_cannot_change_a_record(with_redis):
+    async def scenario(client):
+        records = SandboxRecords(client)
+        assert await records.put(sandbox(state="running", epoch=2, revision=10), "", 0)
+        assert await records.put(sandbox(state="resuming", epoch=2, revision=9), "", 0)
+        assert not await records.put(sandbox(state="killed", epoch=1, revision=99), "", 0)
+        assert [info.state for info in await records.all()] == [State.RUNNING]
+
+        await records.put(sandbox(state="killed", epoch=2, revision=11), "", 0)
+        assert await records.all() == await records.owned_by("a") == []
+        assert [info.state for info in await records.all(ended=True)] == [State.KILLED]
+
+    with_redis(scenario)
+
+
+def test_racing_placements_fill_each_node_exactly(with_redis):
+    async def scenario(client):
+        nodes = NodeRecords(client)
+        await nodes.renew(node("a", room=4), "key", microvms=1, lease=60)
+        await nodes.renew(node("b", room=6), "key", microvms=0, lease=60)
+        attempts = (nodes.place(f"box-{number}") for number in range(12))
+        outcomes = await asyncio.gather(*attempts, return_exceptions=True)
+        tally = Counter(o if isinstance(o, str) else type(o) for o in outcomes)
+        assert tally == {"a": 3, "b": 6, NoCapacity: 3}
+
+    with_redis(scenario)
+
+
+def test_a_snapshot_is_placed_where_it_can_run(with_redis):
+    async def scenario(client):
+        nodes, other = NodeRecords(client), PLATFORM.model_copy(update={"version": "10.0"})
+        for info, load in ((node("a", 9), 5), (node("b", 9), 1), (node("c", 9, other), 0)):
+            await nodes.renew(info, "key", load, lease=60)
+        assert await nodes.place("one", platform=PLATFORM, prefer="a") == "a"
+        await nodes.withdraw("a")
+        assert await nodes.place("two", platform=PLATFORM, prefer="a") == "b"
+        with pytest.raises(NodeUnavailable, match="only node a"):
+            await nodes.place("three", platform=PLATFORM, prefer="a", only_preferred=True)
+
+    with_redis(scenario)

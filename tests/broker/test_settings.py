@@ -1,0 +1,77 @@
+import pytest
+
+from aenv_broker.connection import check_redis_url
+from aenv_broker.errors import ConfigError
+from aenv_broker.settings import load_settings
+
+EXAMPLE = """\
+node: {max_microvms: 64, default_resources: {vcpu: 4, memory_mb: 8192},
+       snapshot_cache_size_gb: 50, fork_max_count: 8, balloon_enabled: false}
+storage:
+  ublk: {queue_depth: 64, io_uring_enabled: true, direct_io: true}
+  overlaybd: {cache_size_gb: 100, s3: {endpoint: "http://127.0.0.1:9", bucket: b, region: r}}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **environ):
+        file = tmp_path / "agentenv.yaml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_settings(file, environ)
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_documented_keys_are_read_however_the_file_was_saved(load, encoding, newline):
+    settings = load(f"# réglages\n\n{EXAMPLE}".replace("\n", newline).encode(encoding))
+    assert (settings.node.default_resources.vcpu, settings.node.fork_max_count) == (4, 8)
+    assert settings.node.balloon_enabled is False
+    assert settings.storage.overlaybd.s3.bucket == "b"
+
+
+def test_keys_without_an_effect_are_pointed_out(load):
+    assert load("").idle_keys() == []
+    keys = [warning.split()[0] for warning in load(EXAMPLE).idle_keys()]
+    assert keys == ["node.snapshot_cache_size_gb", "storage.ublk", "storage.overlaybd"]
+
+
+def test_variables_override_the_file(load):
+    environ = {"AENV_NODE_FORK_MAX_COUNT": "3", "AENV_NODE__DEFAULT_RESOURCES__VCPU": "2"}
+    node = load(EXAMPLE, **environ, AENV_HOME="/elsewhere").node
+    assert (node.fork_max_count, node.default_resources.vcpu) == (3, 2)
+    assert node.default_resources.memory_mb == 8192
+    assert load("node:\n", AENV_NODE_BALLOON_ENABLED="false").node.balloon_enabled is False
+
+
+@pytest.mark.parametrize(
+    ("content", "environ", "cause"),
+    [
+        ("node: {max_microvm: 8}", {}, "node.max_microvm: unknown key"),
+        ("node:\n  max_microvm:\n", {}, "node.max_microvm: unknown key"),
+        ("nodes: {}", {}, "nodes: unknown key"),
+        ("node: {max_microvms: 0}", {}, "node.max_microvms: .*, not 0"),
+        ("node: {vmm: xen}", {}, "node.vmm"),
+        ("node: {}\nnode: {}", {}, "node is repeated"),
+        ("node: [", {}, "line 1"),
+        ("- a list", {}, "keys and values"),
+        ("version: 2", {}, "version"),
+        (b"\xff\xff", {}, "cannot read"),
+        ("", {"AENV_NODE_MAX_MICROVM": "8"}, "AENV_NODE_MAX_MICROVM names no setting"),
+        ("", {"AENV_NODE_MAX_MICROVMS": "many"}, r"AENV_\* variable: node.max_microvms"),
+    ],
+)
+def test_a_mistake_is_named(load, content, environ, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load(content, **environ)
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://127.0.0.1", "http://:secret@h", "redis://:secret@h:x", ""]
+)
+def test_redis_needs_a_proper_url_with_a_password(url):
+    with pytest.raises(ConfigError) as refused:
+        check_redis_url(url)
+    assert "secret" not in str(refused.value)
