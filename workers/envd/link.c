@@ -13,6 +13,10 @@
 #include "protocol.h"
 #include "system.h"
 
+/* With writes of a whole vsock window, Firecracker 1.12 hangs the connection when the host is slow
+ * to read. This much also fits one buffer of the virtqueue. */
+#define MAX_WRITE (size_t)(16 << 10)
+
 static void exchange(struct watch *);
 static void accept_host(struct watch *);
 
@@ -30,7 +34,7 @@ static size_t sent;
 
 static void flush(void) {
     while (sent < outbox.size) {
-        ssize_t count = write(host.fd, outbox.data + sent, outbox.size - sent);
+        ssize_t count = write(host.fd, outbox.data + sent, MIN(outbox.size - sent, MAX_WRITE));
         if (count <= 0) return;
         sent += count;
     }

@@ -21,6 +21,7 @@ SILENCE_SECONDS = 60
 """How long a running guest may answer nothing at all while a request waits."""
 
 _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
+_STALL_SECONDS = 20  # longer than any request asks envd to wait
 _HANDSHAKE_SECONDS = 20
 _FIRST_RETRY, _LAST_RETRY = 0.005, 0.2
 _SEED_BYTES = 32
@@ -40,7 +41,7 @@ class GuestLink:
         self._connection: asyncio.Task[None] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._identified: asyncio.Future[Reply | AenvError] | None = None
-        self._last_heard = 0.0
+        self._last_heard = self._connected_at = 0.0
         self._closed: AenvError | None = None
 
     def open(self, connect: Connect) -> None:
@@ -91,10 +92,11 @@ class GuestLink:
         while not answer.done():
             silence = time.monotonic() - max(asked, self._last_heard) if self._connection else 0
             if silence >= SILENCE_SECONDS:
-                if self._writer:  # and with it whatever the guest has refused to read
-                    self._writer.transport.abort()
                 raise GuestUnresponsive(f"the guest has answered nothing for {SILENCE_SECONDS} s")
-            await asyncio.wait([answer], timeout=SILENCE_SECONDS - silence)
+            stalled = min(silence, time.monotonic() - self._connected_at) >= _STALL_SECONDS
+            if stalled and self._writer:  # the fault may be the VMM's, so try a new connection
+                self._writer.transport.abort()
+            await asyncio.wait([answer], timeout=min(SILENCE_SECONDS - silence, _STALL_SECONDS))
         if isinstance(outcome := answer.result(), AenvError):
             raise outcome
         return outcome
@@ -117,7 +119,7 @@ class GuestLink:
             async with aclosing(_replies(reader)) as replies:
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
                     _settle(self._identified, await self._handshake(replies, writer))
-                self._writer = writer
+                self._writer, self._connected_at = writer, time.monotonic()
                 writer.writelines(frame for frame, _ in self._pending.values())
                 async for reply in replies:
                     if reply.request in self._pending:
