@@ -28,6 +28,8 @@ from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.repository import Repository
 from aenv_workers.storage.staging import Staging
 from aenv_workers.storage.store import SnapshotStore
+from aenv_workers.supervision.launch_calls import READY, Nothing
+from aenv_workers.vmm.process import keeper_of
 from aenv_workers.vmm.protocol import Vmm
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,7 @@ class NodeService:
 
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
+        await keeper_of(self._host.layout).call(READY, Nothing())
         self._host.background.start(self._beat())
 
     async def stop(self) -> None:

@@ -77,7 +77,14 @@ class Child:
 class Supervised:
     """A child that is started again whenever it exits, ever more slowly if it keeps doing so."""
 
-    def __init__(self, name: str, start: Callable[[], Child], grace: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        start: Callable[[], Child],
+        grace: float,
+        exited: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._exited = exited
         self._name = name
         self._start = start
         self._grace = grace
@@ -98,6 +105,7 @@ class Supervised:
             started = time.monotonic()
             status = await self.child.wait()
             self.exits += 1
+            self._exited()
             if time.monotonic() - started > _STEADY_SECONDS:
                 delay = _FIRST_DELAY
             log.warning("%s exited with status %d; restarting in %g s", self._name, status, delay)

@@ -1,7 +1,9 @@
 """A node's first process: the parent of its block server, its worker and its VMMs."""
 
+import asyncio
 import resource
 import shutil
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 
 from aenv_broker.errors import SetupError
@@ -10,6 +12,7 @@ from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import serve_locally
 from aenv_workers.storage.mounting import unmount
 from aenv_workers.supervision.child import Child, Supervised, own_command, stop_event
+from aenv_workers.supervision.launch_calls import READY, Nothing
 from aenv_workers.supervision.launcher import Launcher
 from aenv_workers.supervision.locking import sole_owner
 
@@ -18,28 +21,40 @@ WORKER_GRACE = 300
 
 
 async def run_keeper(layout: NodeLayout) -> None:
-    stopping = stop_event()
+    stopping, served, stillborn = stop_event(), asyncio.Event(), asyncio.Event()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    launcher = Launcher(layout.vms)
 
-    def start_block_server() -> Child:
+    async def ready(_: Nothing) -> None:
+        served.set()
+
+    def part_exited() -> None:
+        if not served.is_set():  # then restarting it would only hide why
+            stillborn.set()
+            stopping.set()
+
+    def block_server_exited() -> None:
         launcher.kill_all("the block server that held its disk died")
-        return Child(own_command("blocks"))
+        part_exited()
 
-    def start_worker() -> Child:
-        return Child(own_command("celery"))
+    launcher = Launcher(layout.vms)
+    service = launcher.service()
+    service.on(READY, ready)
+    blocks = Supervised("the block server", _starter("blocks"), 30, block_server_exited)
+    worker = Supervised("the worker", _starter("celery"), WORKER_GRACE, part_exited)
 
     async with AsyncExitStack() as undo:
         undo.enter_context(sole_owner(layout.lock_file, "this node"))
         await _clear(layout)
         layout.vms.mkdir()
         undo.push_async_callback(_clear, layout)
-        await undo.enter_async_context(Supervised("the block server", start_block_server, grace=30))
+        await undo.enter_async_context(blocks)
         undo.push_async_callback(launcher.remove_all)
-        await undo.enter_async_context(serve_locally(launcher.service(), layout.keeper_socket))
-        await undo.enter_async_context(Supervised("the worker", start_worker, WORKER_GRACE))
+        await undo.enter_async_context(serve_locally(service, layout.keeper_socket))
+        await undo.enter_async_context(worker)
         await stopping.wait()
+    if stillborn.is_set():
+        raise SetupError("the node did not start")
 
 
 async def sweep(home: Home) -> None:
@@ -55,3 +70,7 @@ async def _clear(layout: NodeLayout) -> None:
     unmount(layout.exports)
     for folder in (layout.tops, layout.vms):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _starter(role: str) -> Callable[[], Child]:
+    return lambda: Child(own_command(role))

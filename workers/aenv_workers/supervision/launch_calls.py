@@ -1,4 +1,4 @@
-"""The calls that a worker makes to its keeper about VMM processes."""
+"""The calls that a worker makes to its keeper, mostly about VMM processes."""
 
 from pathlib import Path
 
@@ -47,3 +47,5 @@ READ_CONSOLE = Method("read_console", VmName, WithData)
 KILL = Method("kill", VmName, Done)
 REMOVE = Method("remove", VmName, Done)
 LIST = Method("list", Nothing, Running)
+READY = Method("ready", Nothing, Done)
+"""The worker is serving. Until it first says so, a part that exits stops the node."""

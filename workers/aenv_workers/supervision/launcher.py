@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 64 << 10
 _CGROUP_TRIES = 100
+_BLAME_SECONDS = 0.05  # a VMM may die of the block server's death before we notice that
 
 
 class _Traces(Model):
@@ -112,6 +113,7 @@ class Launcher:
     async def _await_exit(self, request: calls.VmName) -> calls.Exit:
         vmm = self._find(request)
         status = await vmm.child.wait()
+        await asyncio.sleep(_BLAME_SECONDS)
         console, text = (tail.read().decode(errors="replace") for tail in (vmm.console, vmm.log))
         return calls.Exit(status=status, console=console, log=text, reason=vmm.reason)
 

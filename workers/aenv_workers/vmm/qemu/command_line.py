@@ -27,7 +27,7 @@ class Board:
 BOARDS = {
     # Nehalem is x86-64-v2, which binary wheels need. Later models emulate more slowly.
     "x86_64": Board(
-        "microvm,pit=on,pic=on,rtc=on", "Nehalem", "console=ttyS0 reboot=t no_timer_check"
+        "microvm,pit=on,pic=on,rtc=on", "Nehalem-v1", "console=ttyS0 reboot=t no_timer_check"
     ),
     "aarch64": Board("virt,gic-version=max", "cortex-a72", "console=ttyAMA0"),
 }
