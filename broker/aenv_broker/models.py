@@ -75,6 +75,8 @@ class SandboxInfo(Model):
     source: str
     """The template or snapshot that it, or its first ancestor, started from."""
     parent: str | None = None
+    fork: str | None = None
+    """The same for all the children of one fork."""
     resources: Resources
     created_at: datetime
     timeout: float | None

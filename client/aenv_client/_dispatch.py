@@ -10,6 +10,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 OUTAGE_SECONDS = 20
 """How long an open operation waits for Redis to come back."""
 
+_BULKY_BYTES = 16 << 10
 _CHECK_SECONDS = 1
 _FIRST_RESEND_SECONDS = 3
 _ABSENCE_SECONDS = 4  # for which a node may have no lease, as after a restart of Redis
@@ -62,6 +64,7 @@ class Dispatcher:
         self._prefix = f"op-{secrets.token_hex(8)}-"
         self._numbers = count(1)
         self._open: dict[str, Sent] = {}
+        self._bulky: list[str] = []
 
     def next_id(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
@@ -84,6 +87,8 @@ class Dispatcher:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
+        with suppress(BrokerUnavailable):
+            await self._drop_bulky_results()
         for sent in list(self._open.values()):
             self._fail(sent, errors.IllegalState("the fleet was closed; the operation carries on"))
 
@@ -143,6 +148,8 @@ class Dispatcher:
         meta = json.loads(stored)
         if not (sent := self._open.get(meta["task_id"])):
             return
+        if len(stored) > _BULKY_BYTES:
+            self._bulky.append(RESULT_PREFIX + sent.operation.id)
         if meta["status"] == PROGRESS:
             sent.operation.progress = meta["result"]
         elif meta["status"] == states.SUCCESS:
@@ -165,6 +172,7 @@ class Dispatcher:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             try:
+                await self._drop_bulky_results()
                 await self._check_slow_operations()
                 last_contact = time.monotonic()
             except BrokerUnavailable as error:
@@ -174,6 +182,13 @@ class Dispatcher:
                         self._fail(sent, error)
             except Exception:  # this task is what ends every wait, so it must not end itself
                 log.exception("cannot check the open operations")
+
+    async def _drop_bulky_results(self) -> None:
+        """Once they have arrived, so that commands' output does not pile up in Redis."""
+        keys, self._bulky = self._bulky, []
+        if keys:
+            with reaching_redis():
+                await self._redis.unlink(*keys)
 
     async def _check_slow_operations(self) -> None:
         slow = list(self._open.values())

@@ -12,7 +12,7 @@ from aenv_client._operation import Operation
 from aenv_client._session import Session
 from aenv_tasks import data_port
 from aenv_tasks.collecting import collect, split
-from aenv_tasks.data_port import CHUNK_BYTES, Output, ProcessRequest
+from aenv_tasks.data_port import CHUNK_BYTES, Output, ProcessRequest, Until
 from aenv_tasks.requests import MAX_OUTPUT_BYTES
 
 _STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
@@ -72,7 +72,7 @@ class Process:
         self._session = session
         self._node = node
         self._address = address.model_dump()
-        self._output = OutputStream(self)
+        self._output: OutputStream | None = None
         self._input_order = asyncio.Lock()
 
     def __repr__(self) -> str:
@@ -80,13 +80,18 @@ class Process:
 
     def stream(self) -> OutputStream:
         """The output as it is written. A second loop carries on where the first stopped."""
+        self._output = self._output or OutputStream(self)
         return self._output
 
     def wait(self) -> Operation[ExecResult]:
-        """Its exit, with as much of the end of its output as the guest has kept."""
+        """Its exit, with as much of the end of its output as the guest has kept.
+
+        Unless `stream` has been called, unread output no longer holds the process up.
+        """
+        until: Until = "exit" if self._output else "exit, draining"
 
         async def read(stdout_offset: int, stderr_offset: int) -> Output:
-            return await self._read(stdout_offset, stderr_offset, "exit")
+            return await self._read(stdout_offset, stderr_offset, until)
 
         return self._session.run(collect(read, MAX_OUTPUT_BYTES))
 
@@ -110,9 +115,7 @@ class Process:
         request = data_port.Resize.checked(**self._address, size={"rows": rows, "columns": columns})
         return self._session.run(self._tell(data_port.RESIZE, request))
 
-    async def _read(
-        self, stdout_offset: int, stderr_offset: int, until: Literal["output", "exit"]
-    ) -> Output:
+    async def _read(self, stdout_offset: int, stderr_offset: int, until: Until) -> Output:
         offsets = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
         request = data_port.ReadOutput(**self._address, **offsets, until=until)
         link = self._session.data

@@ -25,6 +25,13 @@ def _check_path(path: bytes) -> bytes:
 GuestPath = Annotated[bytes, AfterValidator(_check_path)]
 Offset = Annotated[int, Field(ge=0, lt=1 << 63)]
 
+Until = Literal["output", "exit", "exit, draining"]
+"""What a read waits for, for a few seconds at most.
+
+Waiting for output frees what lies before the offsets. Draining drops unread output from then on,
+rather than let it block the process.
+"""
+
 
 class Greeting(Request):
     version: Literal[1] = 1
@@ -38,8 +45,7 @@ class ProcessRequest(SandboxRequest):
 class ReadOutput(ProcessRequest):
     stdout_offset: Offset = 0
     stderr_offset: Offset = 0
-    until: Literal["output", "exit"] = "output"
-    """What to wait for, for a few seconds at most. Waiting for output frees what lies before."""
+    until: Until = "output"
 
 
 class Span(Model):

@@ -26,6 +26,10 @@ class Call:
     """The operation that a request arrived in."""
 
     id: str
+    deadline: float
+    """In Unix seconds."""
+    taken_over: bool
+    """An earlier worker had begun it."""
     report: Callable[[str], None]
     """Tells the caller what a long operation is doing."""
 

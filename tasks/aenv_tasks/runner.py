@@ -15,9 +15,10 @@ from typing import Any
 
 from celery import Celery
 from celery.exceptions import Ignore
+from kombu.utils.functional import retry_over_time
 from redis import RedisError
 
-from aenv_broker.app import PROGRESS
+from aenv_broker.app import PROGRESS, RESULT_PREFIX
 from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
 from aenv_broker.errors import AenvError, DeadlineExceeded, NodeUnavailable, as_aenv_error
 from aenv_broker.models import Fault
@@ -28,6 +29,7 @@ from aenv_tasks.node import Call, Node
 
 log = logging.getLogger(__name__)
 
+_CLAIM_RETRIES: dict[str, Any] = {"max_retries": 60, "interval_start": 0.5, "interval_step": 0}
 _ONCE_MORE = {"max_retries": 1, "interval_start": 0}
 
 
@@ -65,9 +67,9 @@ class TaskRunner:
         if operation in self._open:
             return
         try:
-            earlier = self._claim(operation, deadline)
+            earlier = self._claim_patiently(operation, deadline)
         except RedisError:
-            return  # unclaimed, so the client sends it again
+            return  # its caller has given up on Redis by now
         if earlier == self._boot_id:
             return
         if earlier == WITHDRAWN:
@@ -76,9 +78,20 @@ class TaskRunner:
             lost = NodeUnavailable(f"the node restarted during {task.method}")
             self._report(self._fail, operation, lost)
         else:
-            work = self._run(task, operation, request, deadline)
+            report = partial(self._report, self._progress, operation)
+            work = self._run(task, request, Call(operation, deadline, bool(earlier), report))
             self._open[operation] = running = asyncio.run_coroutine_threadsafe(work, self._loop)
             running.add_done_callback(lambda _: self._open.pop(operation))
+
+    def _claim_patiently(self, operation: str, deadline: float) -> str | None:
+        try:
+            return self._claim(operation, deadline)
+        except RedisError:
+            # The claim may have been set and only its reply lost. Then nobody would resend.
+            again = partial(self._claim, operation, deadline)
+            earlier = retry_over_time(again, RedisError, **_CLAIM_RETRIES)
+            stored = self._app.backend.client.exists(RESULT_PREFIX + operation)
+            return None if earlier == self._boot_id and not stored else earlier
 
     def _claim(self, operation: str, deadline: float) -> str | None:
         """Returns whoever had claimed it before."""
@@ -91,13 +104,10 @@ class TaskRunner:
             redis.set(key, self._boot_id, ex=seconds)
         return earlier or None
 
-    async def _run(
-        self, task: Task[Any, Any], operation: str, request: str, deadline: float
-    ) -> None:
-        started = time.time()
-        call = Call(operation, partial(self._report, self._progress, operation))
+    async def _run(self, task: Task[Any, Any], request: str, call: Call) -> None:
+        operation, started = call.id, time.time()
         try:
-            result = await self._perform(task, task.request.from_json(request), call, deadline)
+            result = await self._perform(task, task.request.from_json(request), call)
         except Exception as error:
             if not isinstance(error, AenvError):
                 log.exception("%s %s failed", task.method, operation)
@@ -105,13 +115,15 @@ class TaskRunner:
         else:
             self._report(self._succeed, operation, result, time.time() - started)
 
-    async def _perform(self, task: Task[Q, R], request: Q, call: Call, deadline: float) -> R:
-        if (seconds := deadline - time.time()) <= 0:
+    async def _perform(self, task: Task[Q, R], request: Q, call: Call) -> R:
+        if (seconds := call.deadline - time.time()) <= 0:
             raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
         method: Callable[[Q, Call], Awaitable[R]] = getattr(self._node, task.method)
         try:
             async with asyncio.timeout(seconds):
                 return await method(request, call)
+        except DeadlineExceeded:
+            raise
         except TimeoutError:
             raise DeadlineExceeded(f"{task.method} did not end within {seconds:.0f} s") from None
 

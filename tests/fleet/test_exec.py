@@ -22,11 +22,13 @@ def test_a_result_has_the_exit_code_and_both_streams(box):
     assert (killed.exit_code, killed.signal) == (128 + signal.SIGTERM, signal.SIGTERM)
 
 
-def test_output_and_stdin_are_byte_exact(box):
+def test_output_and_stdin_are_byte_exact(target, box):
     data = bytes(range(256)) + random.Random(1).randbytes(700_000) + b"\xc0\xdb\xdc" * 1000
-    result = box.exec("tee /dev/stderr", stdin=data).get()
-    assert result.stdout == data
-    assert result.stderr == data
+    command = box.exec("tee /dev/stderr", stdin=data)
+    assert command.get().stdout == data
+    assert command.get().stderr == data
+    server = redis.Redis.from_url(target.redis_url)
+    eventually(lambda: not server.exists(RESULT_PREFIX + command.id))
 
 
 def test_arguments_and_variables_stay_text(box):

@@ -93,6 +93,17 @@ def test_illegal_changes_are_refused_and_harm_nothing(box):
             attempt.get()
 
 
+def test_changes_run_in_the_order_of_the_calls(box):
+    calls = [box.pause(durability="node"), box.resume(), box.pause(), box.resume()]
+    assert [call.get().state for call in calls] == ["paused", "running"] * 2
+
+
+@pytest.mark.only("qemu")
+def test_an_emulated_kernel_avoids_the_instruction_that_qemu_gets_wrong(fleet, box):
+    emulated = fleet.nodes().get()[0].platform.accelerator == "tcg"
+    assert not emulated or "cx16" not in sh(box, "cat /proc/cpuinfo")
+
+
 def test_a_timeout_pauses_and_pauses_again(box):
     box.set_timeout(1).get()
     reaches(box, State.PAUSED)
@@ -168,6 +179,17 @@ def test_a_restarted_worker_adopts_running_and_paused_sandboxes(target, fleet, b
     for paused in (frozen, released):
         paused.resume().get()
         assert ask.inherited_by(paused)("secret") == secret
+
+
+@pytest.mark.only("qemu")
+def test_a_fork_that_the_worker_dies_in_leaves_no_child(target, fleet, box):
+    forking = box.fork(16)
+    eventually(lambda: len(fleet.sandboxes().get()) == 17, interval=0.01)
+    target.restart_worker()
+    with pytest.raises(errors.NodeUnavailable, match="restarted during fork"):
+        forking.get()
+    assert [each.id for each in fleet.sandboxes().get()] == [box.id]
+    assert sh(box, "echo fine") == "fine"
 
 
 @pytest.mark.only("firecracker")

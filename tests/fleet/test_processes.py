@@ -2,6 +2,7 @@ import asyncio
 import hashlib
 import random
 import signal
+import time
 
 import pytest
 
@@ -47,6 +48,14 @@ def test_unread_output_is_dropped_on_request_and_counted(box):
     assert (result.stdout, result.stdout_truncated) == (written[-1000:], True)
     (chunk,) = process.stream()
     assert (chunk.data, chunk.skipped) == (written[-1000:], len(written) - 1000)
+
+
+def test_waiting_without_reading_never_blocks_the_process(box):
+    process = box.spawn("sleep 3; seq 100000", max_output=7).get()
+    time.sleep(4)  # with nothing asked of the guest meanwhile, its clock must still count
+    result = process.wait().get(60)
+    assert (result.stdout, result.stdout_truncated) == (b"100000\n", True)
+    assert result.duration >= 3
 
 
 def test_signals_reach_the_process_and_kill_reaches_its_tree(box):

@@ -29,7 +29,8 @@ _KERNEL_OPTIONS = (
     "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=capability "
     "cryptomgr.notests transparent_hugepage=never "
     # QEMU reuses translated code only at the same address, and emulates `rep movs` bytewise.
-    "norandmaps clearcpuid=rep_good"
+    # Its cmpxchg16b can corrupt the flags register; KVM hides it from the lab's guests too.
+    "norandmaps clearcpuid=rep_good,cx16"
 )
 
 # In virtiofsd's own mount namespace, so that not even the lab's root can change the host's files.

@@ -1,16 +1,13 @@
 """The node's data port: streams, terminals and files, for clients that have the node's key."""
 
-import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aenv_broker.errors import DeadlineExceeded, NodeUnavailable
-from aenv_broker.lifecycle import State
+from aenv_broker.errors import NodeUnavailable
 from aenv_broker.rpc import Method, R, Service, WithData
 from aenv_tasks import data_port as calls
 from aenv_tasks.requests import SandboxRequest
-from aenv_workers.sandboxes.record import refusal
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 
@@ -27,13 +24,8 @@ def data_port_service(registry: Registry, key: str) -> Service:
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
         async def handle(request: Q) -> R | None:
             sandbox = await registry.get(request.sandbox)
-            try:
-                async with asyncio.timeout(calls.CALL_SECONDS):
-                    return await handler(sandbox, request)
-            except TimeoutError:
-                if sandbox.info.state == State.PAUSED:
-                    raise refusal(sandbox.info, "answer") from None
-                raise DeadlineExceeded(f"{method.name} took {calls.CALL_SECONDS} s") from None
+            async with sandbox.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
+                return await handler(sandbox, request)
 
         service.on(method, handle)
 
@@ -60,8 +52,7 @@ async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:
 
 async def _read_output(sandbox: Sandbox, request: calls.ReadOutput) -> calls.Output:
     offsets = request.stdout_offset, request.stderr_offset
-    until_exit = request.until == "exit"
-    return await sandbox.commands().read(request.process, *offsets, until_exit=until_exit)
+    return await sandbox.commands().read(request.process, *offsets, request.until)
 
 
 async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Written:

@@ -100,11 +100,11 @@ class NodeService:
         cause = "its node was stopped"
         if sandbox.info.state in (State.PAUSING, State.PAUSED):
             try:
-                return await self._host.background.finish(sandbox.release())
-            except AenvError as error:
+                await self._host.background.finish(sandbox.pause_and_release())
+                return
+            except (AenvError, OSError) as error:
                 cause += f", and it could not be saved: {error}"
         await sandbox.end(SandboxFailed(cause))
-        return None
 
     async def _open_data_port(self) -> asyncio.Server:
         node = self._host.settings.node

@@ -158,7 +158,8 @@ uint64_t tend_commands(void) {
             command->timed_out = true;
             kill_command(command);
         }
-        if (!command->finished) next = MIN(next, command->deadline_ms);
+        /* Even with no timeout: its duration is measured on a clock that needs its ticks. */
+        if (!command->finished) next = MIN(next, MIN(command->deadline_ms, NEVER - 1));
 
         if (command->finished && (children_changed || any_finished) && !has_processes(command)) {
             remove_cgroup(command);

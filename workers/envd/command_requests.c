@@ -14,7 +14,7 @@
 struct waiter {
     uint64_t request_id, deadline_ms;
     struct command *command;
-    enum { FOR_OUTPUT, FOR_EXIT, FOR_INPUT_ROOM } kind;
+    enum wait_kind kind;
     uint64_t offsets[2];
     size_t limit;
     struct waiter *next;
@@ -81,13 +81,15 @@ int read_output(struct request *request, struct buffer *reply) {
     for (int i = 0; i < 2; i++) waiter.offsets[i] = take_number(request);
     size_t limit = take_number(request);
     uint64_t wait_ms = take_number(request);
-    waiter.kind = take_number(request) ? FOR_EXIT : FOR_OUTPUT;
+    waiter.kind = take_number(request);
     waiter.limit = MIN(limit, MAX_DATA_BYTES);
     int error = look_up(request, id, &waiter.command);
     if (error) return error;
-    /* Only a reader that follows the stream frees room in it. */
-    for (int i = 0; waiter.kind == FOR_OUTPUT && i < 2; i++)
-        output_acknowledge(&waiter.command->outputs[i], waiter.offsets[i]);
+    for (int i = 0; i < 2; i++) {
+        struct output *output = &waiter.command->outputs[i];
+        if (waiter.kind == FOR_OUTPUT) output_acknowledge(output, waiter.offsets[i]);
+        if (waiter.kind == FOR_EXIT_DRAINING) output_stop_blocking(output);
+    }
     return park(request, waiter, wait_ms);
 }
 

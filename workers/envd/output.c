@@ -87,6 +87,11 @@ void output_acknowledge(struct output *output, uint64_t offset) {
     if (output->last_offset != NEVER) drain(output);
 }
 
+void output_stop_blocking(struct output *output) {
+    if (output->overflow == BLOCK_WRITER) output->overflow = KEEP_LAST;
+    output_acknowledge(output, 0);
+}
+
 uint64_t output_end(const struct output *output) {
     return output->overflow == KEEP_FIRST ? MIN(output->total, output->capacity) : output->total;
 }

@@ -47,5 +47,8 @@ enum { ERROR_NO_USER = 1000, ERROR_NO_COMMAND, ERROR_BAD_CWD };
 
 enum input_kind { INPUT_GIVEN, INPUT_PIPE, INPUT_TERMINAL };
 
+/* What a read of output waits for. FOR_EXIT_DRAINING also stops the command from ever blocking. */
+enum wait_kind { FOR_OUTPUT, FOR_EXIT, FOR_EXIT_DRAINING, FOR_INPUT_ROOM };
+
 /* What a full output buffer does with more output. */
 enum overflow { KEEP_FIRST, KEEP_LAST, BLOCK_WRITER };

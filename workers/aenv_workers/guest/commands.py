@@ -6,7 +6,7 @@ import os
 from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
 from aenv_tasks.collecting import collect
-from aenv_tasks.data_port import Output, Span
+from aenv_tasks.data_port import Output, Span, Until
 from aenv_tasks.requests import ExecRequest, SpawnRequest, TerminalSize
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import (
@@ -21,6 +21,7 @@ from aenv_workers.guest.protocol import (
 from aenv_workers.storage.formats import CommandDefaults
 
 _WAIT_MS = 10_000
+_WAIT_KINDS: dict[Until, int] = {"output": 0, "exit": 1, "exit, draining": 2}
 
 
 class GuestCommands:
@@ -30,7 +31,7 @@ class GuestCommands:
 
     async def run(self, command: str, request: ExecRequest) -> ExecResult:
         async def read(stdout_offset: int, stderr_offset: int) -> Output:
-            return await self.read(command, stdout_offset, stderr_offset, until_exit=True)
+            return await self.read(command, stdout_offset, stderr_offset, until="exit")
 
         await self._start(command, request, InputKind.GIVEN, Overflow.KEEP_FIRST, request.stdin)
         return await collect(read, request.max_output)
@@ -42,9 +43,9 @@ class GuestCommands:
         return await self._start(command, request, kind, overflow, terminal=request.terminal)
 
     async def read(
-        self, command: str, stdout_offset: int, stderr_offset: int, *, until_exit: bool
+        self, command: str, stdout_offset: int, stderr_offset: int, until: Until
     ) -> Output:
-        limits = (MAX_DATA_BYTES, _WAIT_MS, until_exit)
+        limits = (MAX_DATA_BYTES, _WAIT_MS, _WAIT_KINDS[until])
         reply = await self._call(Op.READ_OUTPUT, command, stdout_offset, stderr_offset, *limits)
         ending = _take_ending(reply)
         (stdout, out), (stderr, err) = _take_span(reply), _take_span(reply)

@@ -1,6 +1,7 @@
 """The node's operations, as the tasks call them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,7 +14,6 @@ from aenv_broker.errors import (
     IncompatibleSnapshot,
     InvalidRequest,
     SandboxKilled,
-    SandboxPaused,
     as_aenv_error,
 )
 from aenv_broker.lifecycle import State
@@ -28,6 +28,9 @@ from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.sandboxes.templates import Templates
 from aenv_workers.storage.formats import Manifest
+
+_INHERITED = ("source", "resources", "on_timeout")
+_DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
 
 class LocalNode:
@@ -72,16 +75,19 @@ class LocalNode:
         seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
         children = [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
         self._admit(children)
-        return await self._finish(self._fork(parent, children, request.timeout))
+        forking = self._host.background.start(self._fork(parent, children, request.timeout))
+        try:
+            return await asyncio.shield(forking)
+        except asyncio.CancelledError:  # the caller will never hear of them
+            forking.add_done_callback(lambda _: self._abandon(children))
+            raise
 
     async def pause(self, request: requests.PauseRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get(request.sandbox)
         if request.durability == "memory":
             return await self._finish(sandbox.pause())
-        with suppress(SandboxPaused):  # then the caller only wants to wait
-            await self._finish(sandbox.pause())
-        await self._finish(sandbox.release())
-        return await sandbox.await_upload() if request.durability == "repository" else sandbox.info
+        released = await self._finish(sandbox.pause_and_release())
+        return await sandbox.await_upload() if request.durability == "repository" else released
 
     async def resume(self, request: requests.ResumeRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get(request.sandbox)
@@ -104,7 +110,9 @@ class LocalNode:
 
     async def exec(self, request: requests.ExecRequest, call: Call) -> ExecResult:
         sandbox = await self._registry.get(request.sandbox)
-        return await sandbox.commands().run(call.id, request)
+        commands = sandbox.commands(even_if_paused=call.taken_over)
+        async with sandbox.deadline(call.deadline - time.time() - _DEADLINE_MARGIN, "end exec"):
+            return await commands.run(call.id, request)
 
     async def spawn(self, request: requests.SpawnRequest, call: Call) -> requests.Spawned:
         sandbox = await self._registry.get(request.sandbox)
@@ -124,6 +132,10 @@ class LocalNode:
         self, request: requests.StoredSnapshotRequest, call: Call
     ) -> SnapshotInfo:
         return await self._snapshots.delete(request.snapshot)
+
+    def _abandon(self, sandboxes: list[str]) -> None:
+        for sandbox in filter(None, map(self._registry.find, sandboxes)):
+            self._host.background.start(sandbox.end(SandboxKilled("its fork passed its deadline")))
 
     def _admit(self, sandboxes: list[str]) -> None:
         if existing := next(filter(self._registry.find, sandboxes), None):
@@ -170,6 +182,7 @@ class LocalNode:
         try:
             await parent.capture(State.FORKING, new_id("fork"), keep)
             inherited = {name: getattr(parent.info, name) for name in _INHERITED}
+            inherited["fork"] = captured[0].id
             timeout = timeout or parent.info.timeout
             children = [
                 self._add(id_, parent=parent.id, timeout=timeout, **inherited) for id_ in ids
@@ -183,15 +196,10 @@ class LocalNode:
             await pins.release()
 
 
-_INHERITED = ("source", "resources", "on_timeout")
-
-
 async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:
-    async def start(child: Sandbox) -> SandboxInfo:
-        await child.announce()
-        return await child.start(origin)
-
-    outcomes = await asyncio.gather(*map(start, children), return_exceptions=True)
+    await asyncio.gather(*(child.announce() for child in children))
+    starts = (child.start(origin) for child in children)
+    outcomes = await asyncio.gather(*starts, return_exceptions=True)
     for failure in outcomes:
         if isinstance(failure, BaseException):
             cause = SandboxKilled("another child of the same fork did not start")

@@ -23,7 +23,14 @@ _WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
 
 async def recover(host: Host, registry: Registry, node: str) -> None:
     infos = await host.ledger.records.owned_by(node)
-    adoptable = {i.id for i in infos if i.state in _WAS_RUNNING | _WAS_PAUSED and not i.saved_as}
+    # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
+    broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
+    adoptable = {
+        info.id
+        for info in infos
+        if info.state in _WAS_RUNNING | _WAS_PAUSED
+        and not (info.saved_as or info.fork in broken_forks)
+    }
     machines = await _adopt_machines(host, adoptable)
     await host.exports.release_all_but([*machines, *(m.process.name for m in machines.values())])
     await host.store.resume_uploads()

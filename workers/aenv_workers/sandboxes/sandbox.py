@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 
 from aenv_broker.errors import (
     AenvError,
-    IllegalState,
+    DeadlineExceeded,
     NotFound,
     SandboxFailed,
     SandboxKilled,
@@ -51,13 +51,25 @@ class Sandbox:
     def info(self) -> SandboxInfo:
         return self._record.info
 
-    def commands(self) -> GuestCommands:
-        self._require_awake("run commands")
+    def commands(self, *, even_if_paused: bool = False) -> GuestCommands:
+        if not (even_if_paused and self.info.state == State.PAUSED):
+            self._require_awake("run commands")
         return GuestCommands(self._link, self._defaults)
 
     def files(self) -> GuestFiles:
         self._require_awake("use files")
         return GuestFiles(self._link, self._defaults.user)
+
+    @asynccontextmanager
+    async def deadline(self, seconds: float, action: str) -> AsyncIterator[None]:
+        """For waits on the guest. One that a pause has outlasted is not our failure."""
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            if self.info.state == State.PAUSED:
+                raise refusal(self.info, action) from None
+            raise DeadlineExceeded(f"sandbox {self.id} did not {action} in time") from None
 
     async def announce(self) -> None:
         await self._record.publish()
@@ -70,7 +82,7 @@ class Sandbox:
                 return await self._become_running()
         except Exception as error:
             await self.end(as_aenv_error(error))
-            raise
+            raise refusal(self.info, "start") from error
 
     async def adopt(self, machine: Machine | None, *, running: bool) -> None:
         """Carry on from an earlier worker, undoing any change that it had begun."""
@@ -109,16 +121,14 @@ class Sandbox:
         async with self._turn(State.PAUSING, "pause"):
             return await self._pause()
 
-    async def release(self) -> None:
-        """Save a paused sandbox and end its VMM."""
-        async with self._turn(State.RESUMING, "be saved"):
-            if machine := self.machine:
-                manifest = await machine.capture(new_id("paused"))
-                self._host.store.save(manifest)
-                self._record.change(durability=Durability.NODE, saved_as=manifest.id)
-                await self._drop_machine()
-                await self._record.publish()
-                self._host.background.start(self._note_upload())
+    async def pause_and_release(self) -> SandboxInfo:
+        """It may be paused, or released, already."""
+        async with self._turn(State.KILLING, "be saved"):
+            if self.info.state != State.PAUSED:
+                self._record.require_move(State.PAUSING, "pause")
+                await self._pause()
+            await self._release()
+            return self.info
 
     async def await_upload(self) -> SandboxInfo:
         if snapshot := self.info.saved_as:
@@ -198,6 +208,7 @@ class Sandbox:
             await self._record.publish()
             raise
         self._record.change(saved_as=None)
+        await self._record.publish()  # first, so that a crash finds one or the other
         self._host.store.remove(saved)
 
     async def _become_running(self) -> SandboxInfo:
@@ -231,6 +242,16 @@ class Sandbox:
         self._record.move(State.PAUSED, durability=Durability.MEMORY, expires_at=None)
         self._release_when_idle()
         return await self._record.publish()
+
+    async def _release(self) -> None:
+        """Save a paused sandbox and end its VMM."""
+        if machine := self.machine:
+            manifest = await machine.capture(new_id("paused"))
+            self._host.store.save(manifest)
+            self._record.change(durability=Durability.NODE, saved_as=manifest.id)
+            await self._record.publish()  # first, so that a crash finds one or the other
+            self._host.background.start(self._note_upload())
+            await self._drop_machine()
 
     async def _drop_machine(self) -> None:
         machine, self.machine = self.machine, None
@@ -267,14 +288,17 @@ class Sandbox:
 
     def _release_when_idle(self) -> None:
         async def release() -> None:
-            with suppress(IllegalState):  # it was resumed or ended while we waited for the lock
-                await self.release()
+            async with self._lock:
+                if self.info.state == State.PAUSED:  # still, after the wait for the lock
+                    await self._release()
 
         idle = self._host.settings.node.release_after_seconds
         self._alarm.set(idle, release, early_if=_memory_is_low)
 
     def _begin_ending(self, cause: AenvError) -> asyncio.Task[SandboxInfo]:
         if not self._ending:
+            if cause.blame == "guest" and self.info.state in (State.CREATING, State.RESUMING):
+                cause = SandboxFailed(f"it was not restored: {cause}")  # it had no time to err
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
             self._record.move(state, cause=Fault.of(cause), expires_at=None, durability=None)
             self._alarm.clear()

@@ -23,6 +23,7 @@ from aenv_workers.vmm.protocol import BootFiles
 log = logging.getLogger(__name__)
 
 ID_PREFIX = "template"
+_RECIPE_VERSION = 1  # raise it when a driver boots guests differently
 
 BASE_DEFAULTS = CommandDefaults(
     shell=("/bin/bash", "-c"),
@@ -81,7 +82,15 @@ class Templates:
     ) -> Manifest:
         platform, balloon = self._host.vmm.platform, self._host.settings.node.balloon_enabled
         # The initramfs's folder is named for the kernel and the agent.
-        recipe = (files.initramfs.parent.name, layer, platform, resources, balloon, BASE_DEFAULTS)
+        recipe = (
+            _RECIPE_VERSION,
+            files.initramfs.parent.name,
+            layer,
+            platform,
+            resources,
+            balloon,
+            BASE_DEFAULTS,
+        )
         return Manifest(
             id=f"{ID_PREFIX}-{blake3(repr(recipe).encode()).hexdigest(8)}",
             created_at=datetime.now(UTC),

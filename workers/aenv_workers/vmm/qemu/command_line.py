@@ -13,8 +13,9 @@ AGENT_SOCKET = "agent.sock"
 AGENT_CHARDEV = "agent"
 
 # An emulated CPU does not speculate, reuses translated code only at the same address, and runs
-# `rep movs` a byte at a time.
-_EMULATED_KERNEL_ARGUMENTS = "mitigations=off norandmaps clearcpuid=rep_good"
+# `rep movs` a byte at a time. QEMU 7.2's cmpxchg16b can also leave rubbish in the flags register,
+# which an interrupt at that instant turns into a kernel panic.
+_EMULATED_KERNEL_ARGUMENTS = "mitigations=off norandmaps clearcpuid=rep_good,cx16"
 
 
 @dataclass(frozen=True)
