@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from aenv_broker.models import ExecResult, MemoryUsage, OnTimeout, SandboxInfo
+from aenv_broker.rpc import Q, R
 from aenv_client import _transfer
 from aenv_client._operation import Operation
 from aenv_client._process import Process
@@ -17,7 +18,7 @@ from aenv_client._session import Session, unchanged
 from aenv_client._snapshot import Snapshot
 from aenv_client._transfer import Tally
 from aenv_tasks import catalog, data_port
-from aenv_tasks.catalog import Q, R, Task
+from aenv_tasks.catalog import Task
 from aenv_tasks.requests import DEFAULT_OUTPUT_BYTES, SandboxRequest
 
 T = TypeVar("T")

@@ -10,10 +10,11 @@ from aenv_broker.app import make_app
 from aenv_broker.connection import check_redis_url, connect
 from aenv_broker.errors import IllegalState
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
+from aenv_broker.rpc import Q, R
 from aenv_client._data_link import DataLink
 from aenv_client._dispatch import Dispatcher, Sent
 from aenv_client._operation import Operation
-from aenv_tasks.catalog import Q, R, Task
+from aenv_tasks.catalog import Task
 
 T = TypeVar("T")
 

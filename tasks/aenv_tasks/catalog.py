@@ -1,15 +1,12 @@
 """Every queued operation, declared once for both the client and the node."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from aenv_broker.app import Lane
 from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo
-from aenv_broker.schema import Model, Request
+from aenv_broker.rpc import Q, R
 from aenv_tasks import requests
-
-Q = TypeVar("Q", bound=Request)
-R = TypeVar("R", bound=Model)
 
 
 @dataclass(frozen=True)

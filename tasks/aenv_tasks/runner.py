@@ -22,9 +22,10 @@ from aenv_broker.app import PROGRESS, RESULT_PREFIX
 from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
 from aenv_broker.errors import AenvError, DeadlineExceeded, NodeUnavailable, as_aenv_error
 from aenv_broker.models import Fault
+from aenv_broker.rpc import Q, R
 from aenv_broker.schema import Model
 from aenv_tasks import catalog
-from aenv_tasks.catalog import Q, R, Task
+from aenv_tasks.catalog import Task
 from aenv_tasks.node import Call, Node
 
 log = logging.getLogger(__name__)

@@ -128,12 +128,11 @@ class NodeService:
         )
         while True:
             try:
-                if not await self._nodes.renew(
+                lease_stood = await self._nodes.renew(
                     info, self._data_key, ledger.microvms, node.lease_seconds
-                ):
-                    ledger.write_later(
-                        box.info for box in self._registry
-                    )  # Redis may have lost them
+                )
+                if not lease_stood:  # then Redis may have lost the records too
+                    ledger.write_later(box.info for box in self._registry)
                 await ledger.catch_up()
             except BrokerUnavailable as error:
                 log.warning("%s", error)
