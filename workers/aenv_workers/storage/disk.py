@@ -1,7 +1,10 @@
 """A running disk: a stack of sealed layers under a writable top."""
 
+import errno
 import mmap
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +18,17 @@ from aenv_workers.storage.staging import Staging
 class Disk:
     """The top is a sparse file, made at the first write, with each block at its own offset."""
 
-    def __init__(self, stack: Stack, size: int, top: Path) -> None:
+    def __init__(self, stack: Stack, size: int, top: Path, *, direct: bool = False) -> None:
+        """With `direct` the top bypasses the page cache, for an export that has a cache itself.
+
+        That holds for whole blocks in page-aligned buffers, where the filesystem allows it.
+        """
         self.stack = stack
         self.size = size
         self._top = top
+        self._direct = direct
         self._fd: int | None = None
+        self._direct_fd: int | None = None
         self._written = self._no_blocks()
 
     def read_into(self, into: memoryview, offset: int) -> None:
@@ -29,20 +38,21 @@ class Disk:
             in_top = self._written[block]
             change = self._written.find(b"\0" if in_top else b"\1", block, last + 1)
             size = len(into) if change < 0 else change * BLOCK - offset
-            if in_top and self._fd is not None:
-                read_fully(self._fd, into[:size], offset)
+            if in_top:
+                self._transfer(read_fully, into[:size], offset)
             else:
                 self.stack.read_into(into[:size], offset)
             into, offset = into[size:], offset + size
 
     def write(self, data: memoryview, offset: int) -> None:
-        if self._fd is None:
-            self._fd = os.open(self._top, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+        """If a block cannot be copied up yet, nothing has changed that a reader could see."""
         end = offset + len(data)
         for edge in (offset, end):
             if edge % BLOCK and not self._written[edge // BLOCK]:
                 self._copy_up(edge - edge % BLOCK)
-        write_fully(self._fd, data, offset)
+        if self._fd is None:
+            self._make_top()
+        self._transfer(write_fully, data, offset)
         first, stop = offset // BLOCK, -(-end // BLOCK)
         self._written[first:stop] = b"\1" * (stop - first)
 
@@ -56,10 +66,32 @@ class Disk:
         self._written = self._no_blocks()
 
     def close(self) -> None:
+        if self._direct_fd is not None:
+            os.close(self._direct_fd)
+            self._direct_fd = None
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
             self._top.unlink(missing_ok=True)
+
+    def _make_top(self) -> None:
+        self._fd = os.open(self._top, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+        if self._direct:
+            with suppress(OSError):  # not every filesystem has it
+                self._direct_fd = os.open(self._top, os.O_RDWR | os.O_DIRECT | os.O_CLOEXEC)
+
+    def _transfer(
+        self, move: Callable[[int, memoryview, int], None], data: memoryview, offset: int
+    ) -> None:
+        """The kernel keeps the two ways coherent, as they are never used at the same time."""
+        if self._direct_fd is not None and not (offset | len(data)) % BLOCK:
+            try:
+                return move(self._direct_fd, data, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # the buffer is not aligned
+                    raise
+        assert self._fd is not None
+        return move(self._fd, data, offset)
 
     def _copy_up(self, offset: int) -> None:
         block = memoryview(bytearray(BLOCK))

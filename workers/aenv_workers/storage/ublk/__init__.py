@@ -1,0 +1,1 @@
+"""Disks exported as block devices. `disks` is the way in."""
