@@ -7,19 +7,26 @@
 `tests.support.registry` pushes them. Equal arguments give equal digests.
 """
 
+import asyncio
 import gzip
 import hashlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import tarfile
+from collections import defaultdict
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import zstandard
 
+from aenv_broker.settings import ImageSettings, Settings
 from aenv_workers.images.apt import debian_architecture
 
 MTIME = 1_600_000_000
@@ -263,6 +270,47 @@ def write_docker_archive(path, images, *, compression=""):
     tar = tar_of(*(file(name, content) for name, content in members.items()))
     path.write_bytes(_COMPRESSORS[compression](tar))
     return path
+
+
+class FileWorkshop:
+    """A workshop for pulls that needs no node. Each stack is one whole file, `path_of` it."""
+
+    def __init__(self, folder, **image_settings):
+        self.folder, self.scratch = folder, folder / "scratch"
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        self.settings = Settings(images=ImageSettings(**image_settings))
+        self.said, self.stored = [], {}
+        self._locks, self._numbers = defaultdict(asyncio.Lock), count()
+
+    def path_of(self, layers):
+        return self.folder / layers[-1]
+
+    def say(self, line):
+        self.said.append(line)
+
+    async def find(self, key):
+        return self.stored.get(key)
+
+    async def once(self, key, make):
+        async with self._locks[key]:
+            if key not in self.stored:
+                self.stored[key] = await make()
+        return self.stored[key]
+
+    @asynccontextmanager
+    async def disk(self, layers, size):
+        sealed = (*layers, f"layer-{next(self._numbers)}")
+        (path := self.path_of(sealed)).touch()
+        if layers:
+            copy = ["cp", "--sparse=always", self.path_of(layers), path]
+            await asyncio.to_thread(subprocess.run, copy, check=True, timeout=60)
+        os.truncate(path, size)
+
+        async def seal():
+            assert path.stat().st_size == size, "a real disk cannot change its size"
+            return sealed
+
+        yield SimpleNamespace(path=path, seal=seal)
 
 
 def _describe(media_type, blob, **more):

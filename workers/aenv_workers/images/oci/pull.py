@@ -1,0 +1,94 @@
+"""Any OCI or Docker image, as a filesystem whose lower layers it shares with other images."""
+
+import hashlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+
+from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_workers.images.oci.archive import Archive, open_archive
+from aenv_workers.images.oci.conversion import Converter, scratch_folder
+from aenv_workers.images.oci.reference import Reference
+from aenv_workers.images.oci.registry import open_registry
+from aenv_workers.images.oci.source import Blob, SourceImage, SourceLayer
+from aenv_workers.storage.formats import Filesystem, Image
+from aenv_workers.templates.workshop import Workshop, default_disk_bytes
+
+__all__ = ["Archive", "pull"]
+
+_CONVERTER_VERSION = 1
+"""Raise it when the same layers should give a different filesystem."""
+
+
+async def pull(workshop: Workshop, source: Reference | Archive) -> Image:
+    """Fetches and converts only the layers that no node has converted on the same lower ones."""
+    with _naming(str(source)):
+        async with _opened(workshop, source) as image:
+            filesystem = await _convert(workshop, image.layers or [_empty_layer()])
+    disk_bytes = default_disk_bytes(filesystem)
+    return Image(filesystem=filesystem, defaults=image.config.defaults, disk_bytes=disk_bytes)
+
+
+@asynccontextmanager
+async def _opened(workshop: Workshop, source: Reference | Archive) -> AsyncIterator[SourceImage]:
+    workshop.say(f"Pulling {source}")
+    async with scratch_folder(workshop) as folder:
+        spool = folder / "spool"
+        if isinstance(source, Archive):
+            yield await open_archive(source, spool, _limit(workshop))
+        else:
+            async with open_registry(
+                source, workshop.settings.images, spool, workshop.say
+            ) as image:
+                yield image
+
+
+async def _convert(workshop: Workshop, layers: list[SourceLayer]) -> Filesystem:
+    keys, converter = _chain_keys(layers), Converter(workshop, _limit(workshop))
+
+    async def convert(index: int, lower: Filesystem | None) -> Filesystem:
+        layer, place = layers[index], f"layer {index + 1} of {len(layers)}"
+        workshop.say(f"Converting {place} ({layer.size / (1 << 20):.1f} MiB)")
+        with _naming(place):
+            return await converter.convert(layer, lower)
+
+    done, filesystem = len(layers), None
+    while done and not (filesystem := await workshop.find(keys[done - 1])):
+        done -= 1
+    if done:
+        workshop.say(f"Already converted: {done} of {len(layers)} layers")
+    for index in range(done, len(layers)):
+        filesystem = await workshop.once(keys[index], partial(convert, index, filesystem))
+    assert filesystem
+    return filesystem
+
+
+def _chain_keys(layers: list[SourceLayer]) -> list[str]:
+    """Each stands for a layer's unpacked content and all below it, however it was compressed."""
+    keys, chain = [], hashlib.sha256()
+    for layer in layers:
+        chain.update(f"{layer.diff_id}\n".encode())
+        keys.append(f"oci-layers:{_CONVERTER_VERSION}:{chain.hexdigest()}")
+    return keys
+
+
+def _empty_layer() -> SourceLayer:
+    async def fetch(into: Path) -> Blob:
+        into.touch()
+        return Blob(into, 0, 0)
+
+    return SourceLayer(f"sha256:{hashlib.sha256().hexdigest()}", 0, fetch)
+
+
+def _limit(workshop: Workshop) -> int:
+    return int(workshop.settings.images.max_unpacked_gb * (1 << 30))
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (AenvError, OSError) as cause:
+        error = as_aenv_error(cause)
+        raise type(error)(f"{what}: {error}") from cause
