@@ -22,7 +22,7 @@ from aenv_tasks.requests import ExecRequest
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.local_socket import connect_now, connect_when_listening
-from aenv_workers.sandboxes.templates import BASE_DEFAULTS
+from aenv_workers.templates.base import BASE_DEFAULTS
 from aenv_workers.vmm.firecracker import api, driver
 from aenv_workers.vmm.firecracker.version import Version
 from aenv_workers.vmm.protocol import BootFiles, VmSpec

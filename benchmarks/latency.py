@@ -18,7 +18,7 @@ from aenv_broker.settings import load_settings
 from aenv_client import Fleet, Resources, Sandbox
 from aenv_workers.images.base import ensure_base_image
 from aenv_workers.images.boot_files import ensure_boot_files
-from aenv_workers.sandboxes.templates import WARM_UP
+from aenv_workers.templates.settling import WARM_UP
 from aenv_workers.vmm.firecracker.release import fetched_releases
 from benchmarks.bare import BareFirecracker, BareQemu, BareVm, Guest
 

@@ -17,6 +17,8 @@ from aenv_broker.errors import BrokerUnavailable, ConfigError
 SOCKET_TIMEOUT = 5
 _MAX_CONNECTIONS = 16
 
+LUA_NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6"
+
 
 def check_redis_url(url: str) -> str:
     try:

@@ -42,6 +42,39 @@ class NotFound(AenvError):
     blame = "caller"
 
 
+class ImageNotFound(NotFound):
+    """The registry, layout or archive has no such image."""
+
+    code = "image_not_found"
+
+
+class ImageDenied(AenvError):
+    """The registry refused the node's credentials, or the node may not use that registry."""
+
+    code = "image_denied"
+    blame = "caller"
+
+
+class InvalidImage(AenvError):
+    """The image is damaged, or is not a Linux container image."""
+
+    code = "invalid_image"
+    blame = "caller"
+
+
+class WrongArchitecture(InvalidImage):
+    """The image has no variant for the node's processor."""
+
+    code = "wrong_architecture"
+
+
+class BuildFailed(AenvError):
+    """A Dockerfile's step, or a template's start command or ready check, failed."""
+
+    code = "build_failed"
+    blame = "caller"
+
+
 class IllegalState(AenvError):
     """The sandbox's state does not allow the operation."""
 
@@ -126,6 +159,20 @@ class DiskFull(StorageError):
     retryable = True
 
 
+class RepositoryUnavailable(StorageError):
+    """S3 cannot be reached, or refuses the node."""
+
+    code = "repository_unavailable"
+    retryable = True
+
+
+class RegistryUnavailable(AenvError):
+    """An image registry cannot be reached, or keeps refusing for now."""
+
+    code = "registry_unavailable"
+    retryable = True
+
+
 class NoCapacity(AenvError):
     """No node has room for more microVMs."""
 
@@ -145,6 +192,19 @@ class NodeUnavailable(AenvError):
 
     code = "node_unavailable"
     retryable = True
+
+
+class NoCompatibleNode(NodeUnavailable, IncompatibleSnapshot):
+    """Nodes are up, but none that runs the VMM and CPU that the snapshot was made by."""
+
+    code = "no_compatible_node"
+    blame: ClassVar[Blame] = "infrastructure"  # type: ignore[assignment]
+
+
+class SandboxMoved(NodeUnavailable):
+    """Another node has taken the sandbox over, so this one did nothing."""
+
+    code = "sandbox_moved"
 
 
 class DeadlineExceeded(AenvError, TimeoutError):

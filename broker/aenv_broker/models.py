@@ -15,6 +15,7 @@ BASE_TEMPLATE = "base"
 
 Vcpus = Annotated[int, Field(ge=1, le=32)]
 MemoryMb = Annotated[int, Field(ge=128, le=1 << 20)]
+DiskMb = Annotated[int, Field(ge=16, le=1 << 20)]
 OnTimeout = Literal["pause", "kill"]
 VmmName = Literal["firecracker", "qemu"]
 
@@ -73,11 +74,14 @@ class SandboxInfo(Model):
     node: str
     vmm: VmmName
     source: str
-    """The template or snapshot that it, or its first ancestor, started from."""
+    """The template, image or snapshot that it, or its first ancestor, started from."""
     parent: str | None = None
     fork: str | None = None
     """The same for all the children of one fork."""
     resources: Resources
+    disk_mb: int | None = None
+    platform: Platform | None = None
+    """What a node must run to resume it."""
     created_at: datetime
     timeout: float | None
     """The seconds for which it runs after each start or resume."""
@@ -90,8 +94,13 @@ class SandboxInfo(Model):
     cause: Fault | None = None
     """Why it was killed, or failed."""
     epoch: int = 1
-    """Grows with each resume. A write from an earlier epoch is refused."""
+    """Grows with each resume and each move. A write from an earlier epoch is refused."""
     revision: int = 0
+
+    @property
+    def portable(self) -> bool:
+        """All of it is in the repository, so any compatible node can resume it."""
+        return self.state == State.PAUSED and self.durability == Durability.REPOSITORY
 
 
 class SnapshotInfo(Model):
@@ -106,6 +115,21 @@ class SnapshotInfo(Model):
     durability: Durability
     added_bytes: int
     """Memory and disk data that it does not share with the sandbox's previous capture."""
+
+
+class TemplateInfo(Model):
+    name: str
+    """With its tag. A pulled image also has its full reference as a name."""
+    id: str
+    """The same for all the names of one template."""
+    source: str
+    """The image that it was pulled from, or `Dockerfile`."""
+    architecture: str
+    created_at: datetime
+    disk_mb: int
+    """What its sandboxes get by default."""
+    min_disk_mb: int
+    start: str | None = None
 
 
 class NodeInfo(Model):

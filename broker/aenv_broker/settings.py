@@ -14,6 +14,7 @@ from aenv_broker.models import Resources, VmmName
 from aenv_broker.schema import Id, Request, Seconds, explain
 
 FILE_NAME = "agentenv.yaml"
+_CACHE_GB = 100
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 HostPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -31,31 +32,54 @@ class NodeSettings(Request):
     listen: str = "127.0.0.1"
     advertise: str | None = None
     data_port: Port = 0
-    snapshot_cache_size_gb: PositiveFloat = 100
+    snapshot_cache_size_gb: PositiveFloat = _CACHE_GB
 
 
 class UblkSettings(Request):
-    queue_depth: PositiveInt = 128
+    queue_depth: Annotated[int, Field(ge=1, le=4096)] = 128
     io_uring_enabled: bool = True
     direct_io: bool = True
 
 
 class S3Settings(Request):
+    """Without keys here, boto3 looks in its usual places."""
+
     endpoint: str | None = None
     bucket: str | None = None
     region: str | None = None
+    prefix: Annotated[str, Field(pattern=r"^[\w./-]*$")] = ""
+    access_key_id: str | None = None
+    secret_access_key: str | None = Field(default=None, repr=False)
 
 
 class OverlaybdSettings(Request):
-    cache_size_gb: PositiveFloat = 100
+    cache_size_gb: PositiveFloat = _CACHE_GB
     s3: S3Settings = Field(default_factory=S3Settings)
 
 
 class StorageSettings(Request):
     repository: HostPath | None = None
     reserve_mb: Annotated[int, Field(ge=0)] = 256
+    # Under a minute, after which a stalled guest would be blamed for its silence.
+    outage_seconds: Annotated[float, Field(gt=0, le=50)] = 45
+    export: Literal["auto", "ublk", "fuse"] = "auto"
     ublk: UblkSettings = Field(default_factory=UblkSettings)
     overlaybd: OverlaybdSettings = Field(default_factory=OverlaybdSettings)
+
+
+class ImageSettings(Request):
+    """A registry is named by its host, with its port if it has one."""
+
+    mirrors: dict[str, list[str]] = Field(default_factory=dict)
+    """For each registry, the hosts to try first."""
+    insecure_registries: list[str] = Field(default_factory=list)
+    """Those that may be reached without trusted TLS, as loopback always may."""
+    allowed_registries: list[str] | None = None
+    """By default, any."""
+    auth_file: HostPath | None = None
+    """By default, wherever `docker login` or `skopeo login` wrote."""
+    retry_seconds: Annotated[float, Field(ge=0)] = 120
+    max_unpacked_gb: PositiveFloat = 128
 
 
 class GuestSettings(Request):
@@ -74,26 +98,30 @@ class Settings(Request):
     redis_url: str | None = None
     node: NodeSettings = Field(default_factory=NodeSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
+    images: ImageSettings = Field(default_factory=ImageSettings)
     guest: GuestSettings = Field(default_factory=GuestSettings)
     stack: StackSettings = Field(default_factory=StackSettings)
 
     def idle_keys(self) -> list[str]:
         """A warning for each key that is set, and accepted, but has nothing to act on."""
+        storage, s3 = self.storage, self.storage.overlaybd.s3
+        no_cache = "a folder repository needs no cache; set storage.overlaybd.s3.bucket"
         idle = {
             "node.snapshot_cache_size_gb": (
-                self.node.snapshot_cache_size_gb != NodeSettings().snapshot_cache_size_gb,
-                "a folder repository needs no cache",
+                not s3.bucket and self.node.snapshot_cache_size_gb != _CACHE_GB,
+                no_cache,
             ),
-            "storage.ublk": (self.storage.ublk != UblkSettings(), "disks are exported over FUSE"),
-            "storage.overlaybd": (
-                self.storage.overlaybd != OverlaybdSettings(),
-                "snapshots are kept in the folder storage.repository, not in S3",
+            "storage.overlaybd.cache_size_gb": (
+                not s3.bucket and storage.overlaybd.cache_size_gb != _CACHE_GB,
+                no_cache,
             ),
+            "storage.overlaybd.s3": (not s3.bucket and s3 != S3Settings(), "it has no bucket"),
+            "storage.repository": (bool(s3.bucket and storage.repository), "S3 is used instead"),
         }
         return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
 
 
-_SECTIONS = ("node", "storage", "guest", "stack")
+_SECTIONS = ("node", "storage", "images", "guest", "stack")
 
 
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:

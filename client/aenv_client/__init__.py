@@ -10,16 +10,21 @@ from aenv_broker.models import (
     Resources,
     SandboxInfo,
     SnapshotInfo,
+    TemplateInfo,
 )
+from aenv_broker.store_reports import Collection, StoreUsage, Verification
 from aenv_client._fleet import Fleet
 from aenv_client._operation import Operation
 from aenv_client._process import Chunk, Process
 from aenv_client._sandbox import Sandbox
 from aenv_client._snapshot import Snapshot
+from aenv_client._store import Store
+from aenv_client._template import Template
 
 __all__ = [
     "AenvError",
     "Chunk",
+    "Collection",
     "Durability",
     "ExecResult",
     "Fleet",
@@ -33,4 +38,9 @@ __all__ = [
     "Snapshot",
     "SnapshotInfo",
     "State",
+    "Store",
+    "StoreUsage",
+    "Template",
+    "TemplateInfo",
+    "Verification",
 ]

@@ -5,10 +5,17 @@ import time
 from collections import defaultdict
 
 from aenv_broker import rpc
-from aenv_broker.errors import AenvError, BrokerUnavailable, NodeUnavailable, SandboxPaused
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    NodeUnavailable,
+    SandboxMoved,
+    SandboxPaused,
+)
 from aenv_broker.records import NodeRecords
 from aenv_broker.rpc import Method, Q, R, Streams
 from aenv_client._dispatch import OUTAGE_SECONDS
+from aenv_client._routing import Router
 from aenv_tasks.data_port import CALL_SECONDS, GREET, Greeting
 
 _MAX_CONNECTIONS = 512
@@ -17,13 +24,28 @@ _CONNECT_SECONDS = 10
 _RETRY_SECONDS = 0.2
 
 
+class _Unreached(NodeUnavailable):
+    pass
+
+
 class DataLink:
-    def __init__(self, nodes: NodeRecords) -> None:
+    def __init__(self, nodes: NodeRecords, router: Router) -> None:
+        self._router = router
         self._nodes = nodes
         self._idle: defaultdict[str, list[Streams]] = defaultdict(list)
         self._room = asyncio.Semaphore(_MAX_CONNECTIONS)
 
     async def call(self, node: str, method: Method[Q, R], request: Q) -> R:
+        """It follows a sandbox that has moved."""
+        node = self._router.latest(request, node)
+        try:
+            return await self._call(node, method, request)
+        except (SandboxMoved, _Unreached) as error:  # so nothing has been done
+            if owner := await self._router.follow(request, node):
+                return await self._call(owner, method, request)
+            raise NodeUnavailable(str(error)) from error
+
+    async def _call(self, node: str, method: Method[Q, R], request: Q) -> R:
         async with self._room:
             try:
                 streams = self._take_idle(node) or await self._connect(node)
@@ -75,6 +97,14 @@ class DataLink:
         return None
 
     async def _connect(self, node: str) -> Streams:
+        try:
+            return await self._greet(node)
+        except NodeUnavailable as error:
+            raise _Unreached(str(error)) from error
+        except OSError as error:
+            raise _Unreached(f"the data port of node {node} failed: {error!r}") from error
+
+    async def _greet(self, node: str) -> Streams:
         info, key = await self._nodes.data_access(node)
         async with asyncio.timeout(_CONNECT_SECONDS):
             streams = await asyncio.open_connection(info.data_host, info.data_port)

@@ -11,7 +11,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -22,12 +22,21 @@ from aenv_broker import errors
 from aenv_broker.app import PROGRESS, RESULT_PREFIX, node_queue
 from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
 from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
-from aenv_broker.errors import AenvError, BrokerUnavailable, DeadlineExceeded, NodeUnavailable
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    DeadlineExceeded,
+    NoCapacity,
+    NoCompatibleNode,
+    NodeUnavailable,
+    SandboxMoved,
+)
 from aenv_broker.models import NodeInfo
 from aenv_broker.records import NodeRecords
 from aenv_broker.schema import Request
 from aenv_client._operation import Operation
-from aenv_tasks.catalog import Task
+from aenv_client._routing import Router
+from aenv_tasks.catalog import DETOUR, Task
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +47,7 @@ _BULKY_BYTES = 16 << 10
 _CHECK_SECONDS = 1
 _FIRST_RESEND_SECONDS = 3
 _ABSENCE_SECONDS = 4  # for which a node may have no lease, as after a restart of Redis
+_MAX_DETOURS = 4
 _DEADLINE_GRACE = 5  # lets the node report the deadline itself, and say more
 
 
@@ -49,16 +59,27 @@ class Sent:
     node: str
     deadline: float
     convert: Callable[[Any], Any]
+    report: Callable[[str], None] = lambda _: None
+    detours: int | None = 0
+    """How often it has been sent to another node, or None if it must not be."""
     sent_at: float = field(default_factory=time.monotonic)
     resend_after: float = _FIRST_RESEND_SECONDS
     absent_since: float | None = None
+    bounced: AenvError | None = None
+
+    @property
+    def id(self) -> str:
+        """Of its task. Each detour has its own, as the first node may yet see the earlier one."""
+        return f"{self.operation.id}{DETOUR}{self.detours}" if self.detours else self.operation.id
 
 
 class Dispatcher:
     """`send` may be called from any thread. The rest runs on the client's loop."""
 
-    def __init__(self, app: Celery, redis: Any) -> None:
+    def __init__(self, app: Celery, redis: Any, router: Router) -> None:
         self._app: Any = app
+        self._router = router
+        self._nudge = asyncio.Event()
         self._redis = redis
         self._nodes = NodeRecords(redis)
         self._prefix = f"op-{secrets.token_hex(8)}-"
@@ -70,7 +91,7 @@ class Dispatcher:
         return f"{self._prefix}{next(self._numbers)}"
 
     def send(self, sent: Sent) -> None:
-        self._open[sent.operation.id] = sent
+        self._open[sent.id] = sent
         try:
             self._publish(sent)
         except BrokerUnavailable as error:
@@ -92,17 +113,16 @@ class Dispatcher:
         for sent in list(self._open.values()):
             self._fail(sent, errors.IllegalState("the fleet was closed; the operation carries on"))
 
-    async def withdraw(self, operation: str) -> bool:
+    async def revoke(self, operation: str) -> None:
+        for sent in [sent for sent in list(self._open.values()) if sent.operation.id == operation]:
+            if await self._withdraw(sent):
+                self._fail(sent, errors.Revoked(f"{sent.task.method} was revoked before it began"))
+
+    async def _withdraw(self, sent: Sent) -> bool:
         """Make sure that no node begins it, if none has."""
-        if not (sent := self._open.get(operation)):
-            return False
         seconds = claim_seconds(sent.deadline - time.time())
         with reaching_redis():
-            return bool(await self._redis.set(claim_key(operation), WITHDRAWN, nx=True, ex=seconds))
-
-    async def revoke(self, operation: str) -> None:
-        if await self.withdraw(operation) and (sent := self._open.get(operation)):
-            self._fail(sent, errors.Revoked(f"{sent.task.method} was revoked before it began"))
+            return bool(await self._redis.set(claim_key(sent.id), WITHDRAWN, nx=True, ex=seconds))
 
     def _publish(self, sent: Sent) -> None:
         about = getattr(sent.request, "sandbox", None) or getattr(sent.request, "snapshot", "")
@@ -112,7 +132,7 @@ class Dispatcher:
                 # As text, which kombu leaves alone; it revives objects from some dictionaries.
                 args=(sent.request.model_dump_json(), sent.deadline),
                 argsrepr=about,  # all that Flower shows, as a command may hold secrets
-                task_id=sent.operation.id,
+                task_id=sent.id,
                 queue=node_queue(sent.node, sent.task.lane),
                 add_to_parent=False,
             )
@@ -149,28 +169,37 @@ class Dispatcher:
         if not (sent := self._open.get(meta["task_id"])):
             return
         if len(stored) > _BULKY_BYTES:
-            self._bulky.append(RESULT_PREFIX + sent.operation.id)
+            self._bulky.append(RESULT_PREFIX + sent.id)
         if meta["status"] == PROGRESS:
             sent.operation.progress = meta["result"]
+            sent.report(meta["result"])
         elif meta["status"] == states.SUCCESS:
             try:
                 result = sent.task.result.model_validate(meta["result"])
             except ValidationError as error:
                 self._fail(sent, AenvError(f"the node's result is not understood: {error}"))
             else:
-                self._open.pop(sent.operation.id, None)
+                self._open.pop(sent.id, None)
                 sent.operation._succeed(sent.convert(result))
         elif meta["status"] in states.READY_STATES:
-            self._fail(sent, _stored_error(meta["result"]))
+            failure = _stored_error(meta["result"])
+            if not isinstance(failure, SandboxMoved) or not _may_detour(sent):
+                self._fail(sent, failure)
+            elif not sent.bounced:
+                sent.bounced = failure
+                self._nudge.set()
 
     def _fail(self, sent: Sent, error: AenvError) -> None:
-        self._open.pop(sent.operation.id, None)
+        self._open.pop(sent.id, None)
         sent.operation._fail(error)
 
     async def _watch(self) -> None:
         last_contact = time.monotonic()
         while True:
-            await asyncio.sleep(_CHECK_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await self._nudge.wait()
+            self._nudge.clear()
             try:
                 await self._drop_bulky_results()
                 await self._check_slow_operations()
@@ -196,27 +225,64 @@ class Dispatcher:
             return
         nodes = {node: await self._nodes.find(node) for node in {sent.node for sent in slow}}
         transaction = self._redis.pipeline()
-        transaction.mget(claim_key(sent.operation.id) for sent in slow)
-        transaction.mget(RESULT_PREFIX + sent.operation.id for sent in slow)
+        transaction.mget(claim_key(sent.id) for sent in slow)
+        transaction.mget(RESULT_PREFIX + sent.id for sent in slow)
         with reaching_redis():
             claims, results = await transaction.execute()
         for sent, claim, stored in zip(slow, claims, results, strict=True):
             if stored:
                 self._receive(stored)
-            if sent.operation.id in self._open:
+            if sent.id in self._open:
                 await self._chase(sent, nodes[sent.node], claim)
 
     async def _chase(self, sent: Sent, node: NodeInfo | None, claim: str | None) -> None:
         now, method = time.monotonic(), sent.task.method
         sent.absent_since = None if node else sent.absent_since or now
-        if sent.absent_since and now - sent.absent_since >= _ABSENCE_SECONDS:
-            began = "did not begin" if await self.withdraw(sent.operation.id) else "may have begun"
-            self._fail(sent, NodeUnavailable(f"node {sent.node} is down; {method} {began}"))
+        if sent.bounced:
+            await self._detour(
+                sent, await self._router.follow(sent.request, sent.node) or sent.node
+            )
+        elif sent.absent_since:
+            await self._go_round(sent, give_up=now - sent.absent_since >= _ABSENCE_SECONDS)
         elif time.time() > sent.deadline + _DEADLINE_GRACE:
             self._fail(sent, DeadlineExceeded(f"node {sent.node} did not end {method} in time"))
         elif node and claim != node.boot_id and now - sent.sent_at >= sent.resend_after:
             sent.resend_after *= 2
             await asyncio.to_thread(self._publish, sent)
+
+    async def _go_round(self, sent: Sent, *, give_up: bool) -> None:
+        """Its node is down."""
+        obstacle = other = None
+        try:
+            if _may_detour(sent):
+                other = await self._router.instead_of(sent.node, sent.task, sent.request)
+        except (NoCapacity, NoCompatibleNode) as error:
+            obstacle = error
+        except (NodeUnavailable, errors.NotFound):
+            pass
+        if not (other or give_up):
+            return
+        withdrawn = await self._withdraw(sent)
+        if other and (withdrawn or sent.task.repeatable):
+            await self._detour(sent, other)
+        elif give_up:
+            began = "did not begin" if withdrawn else "may have begun"
+            account = f"node {sent.node} is down; {sent.task.method} {began}"
+            self._fail(
+                sent,
+                type(obstacle)(f"{account}: {obstacle}") if obstacle else NodeUnavailable(account),
+            )
+
+    async def _detour(self, sent: Sent, node: str) -> None:
+        if self._open.pop(sent.id, None):
+            detours = (sent.detours or 0) + 1
+            again = replace(sent, node=node, detours=detours, absent_since=None, bounced=None)
+            self._open[again.id] = again
+            await asyncio.to_thread(self._publish, again)
+
+
+def _may_detour(sent: Sent) -> bool:
+    return sent.detours is not None and sent.detours < _MAX_DETOURS
 
 
 def _stored_error(stored: dict[str, Any]) -> AenvError:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,18 @@ from aenv_broker.home import Home
 from aenv_broker.models import BASE_TEMPLATE, Durability, NodeInfo, OnTimeout, SnapshotInfo, new_id
 from aenv_broker.settings import load_settings
 from aenv_client import _stack
+from aenv_client._build_context import read_dockerfile
+from aenv_client._local_images import LocalImage
+from aenv_client._making import Maker
 from aenv_client._operation import Operation
-from aenv_client._sandbox import Sandbox
+from aenv_client._sandbox import AnyPath, Sandbox
 from aenv_client._session import Session
 from aenv_client._snapshot import Snapshot
+from aenv_client._store import Store
+from aenv_client._template import Template, delete_template
 from aenv_tasks import catalog
-from aenv_tasks.requests import CreateRequest
+from aenv_tasks.requests import CreateRequest, NoArguments, StoredSnapshotRequest
+from aenv_tasks.template_requests import BuildRequest, PullRequest, TemplateRequest
 
 
 class Fleet:
@@ -28,6 +35,8 @@ class Fleet:
         """Use `connect` or `local`."""
         self._session = session
         self._undo = undo
+        self._maker = Maker(session)
+        self.store = Store(session)
         undo.callback(session.close)
 
     @classmethod
@@ -66,27 +75,110 @@ class Fleet:
 
     def create(
         self,
-        source: str | Snapshot = BASE_TEMPLATE,
+        source: str | Snapshot | Template = BASE_TEMPLATE,
         *,
         vcpu: int | None = None,
         memory_mb: int | None = None,
+        disk_mb: int | None = None,
         timeout: float | None = 600,
         on_timeout: OnTimeout = "pause",
+        node: str | None = None,
     ) -> Operation[Sandbox]:
-        """Start a sandbox from a template, or from a snapshot, which fixes its size.
+        """Start a sandbox from a snapshot, which fixes its size, from a template, or from an image.
 
-        After `timeout` seconds it is paused, or killed if `on_timeout` says so.
+        An image is pulled the first time. After `timeout` seconds the sandbox is paused, or killed
+        if `on_timeout` says so. By default it runs on the least loaded node.
         """
-        name = source.id if isinstance(source, Snapshot) else source
+        if isinstance(source, Snapshot | Template):
+            source = source.id if isinstance(source, Snapshot) else source.name
         request = CreateRequest.checked(
             sandbox=new_id("sb"),
-            source=BASE_TEMPLATE,
+            source=source,
             vcpu=vcpu,
             memory_mb=memory_mb,
+            disk_mb=disk_mb,
             timeout=timeout,
             on_timeout=on_timeout,
         )
-        return self._session.begin(partial(self._place_and_send, request, name))
+        return self._session.begin(partial(self._place_and_send, request, node))
+
+    def pull(self, reference: str, *, name: str | None = None) -> Operation[Template]:
+        """Make a template of an image in a registry, or of `oci:DIR` or `docker-archive:FILE` here.
+
+        Unlike `create`, it always asks the registry what the tag means now.
+        """
+        request = PullRequest.checked(reference=reference, name=name)
+
+        async def pull(operation: Operation[Template]) -> Template:
+            return Template(self._session, await self._maker.pull(request, operation._report))
+
+        return self._session.run_reporting(pull)
+
+    def build(
+        self,
+        context: AnyPath = ".",
+        *,
+        name: str,
+        dockerfile: AnyPath | None = None,
+        args: Mapping[str, str] | None = None,
+        target: str | None = None,
+        cache: bool = True,
+        vcpu: int | None = None,
+        memory_mb: int | None = None,
+        disk_mb: int | None = None,
+        timeout: float = 3600,
+        start: str | None = None,
+        ready: str | None = None,
+        ready_timeout: float = 120,
+        on_log: Callable[[str], object] | None = None,
+    ) -> Operation[Template]:
+        """Make a template of a Dockerfile, by default the one in `context`.
+
+        Its sandboxes begin with the command `start` already running, as it was once the command
+        `ready` had succeeded. `on_log` is given the build's output as it comes, in another thread.
+        """
+        folder = Path(context).absolute()
+        file = Path(dockerfile).absolute() if dockerfile else folder / "Dockerfile"
+        request = BuildRequest.checked(
+            name=name,
+            dockerfile=read_dockerfile(file),
+            parcel=new_id("context"),
+            args=args or {},
+            target=target,
+            cache=cache,
+            vcpu=vcpu,
+            memory_mb=memory_mb,
+            disk_mb=disk_mb,
+            timeout=timeout,
+            service={"start": start, "ready": ready, "ready_timeout": ready_timeout},
+        )
+
+        async def build(operation: Operation[Template]) -> Template:
+            info = await self._maker.build(request, folder, file, operation._report, on_log)
+            return Template(self._session, info)
+
+        return self._session.run_reporting(build)
+
+    def template(self, name: str) -> Operation[Template]:
+        request = TemplateRequest.checked(template=name)
+
+        async def find() -> Template:
+            return Template(self._session, await self._session.ask(catalog.FIND_TEMPLATE, request))
+
+        return self._session.run(find())
+
+    def templates(self) -> Operation[list[Template]]:
+        """One for each name, pulled images among them. `base` is built in, and not listed."""
+
+        async def find() -> list[Template]:
+            found = await self._session.ask(catalog.LIST_TEMPLATES, NoArguments())
+            return [Template(self._session, info) for info in found.templates]
+
+        return self._session.run(find())
+
+    def delete_template(self, name: str) -> Operation[None]:
+        """As `Template.delete`, even for one that is damaged or for another architecture."""
+        return delete_template(self._session, name)
 
     def sandbox(self, sandbox_id: str) -> Operation[Sandbox]:
         async def find() -> Sandbox:
@@ -119,20 +211,32 @@ class Fleet:
         return self._session.run(self._session.nodes.all())
 
     async def _place_and_send(
-        self, request: CreateRequest, source: str, operation: Operation[Sandbox]
+        self, request: CreateRequest, chosen: str | None, operation: Operation[Sandbox]
     ) -> None:
-        session, task = self._session, catalog.CREATE
-        if source == BASE_TEMPLATE:
-            node = await session.nodes.place(request.sandbox)
-        else:
-            snapshot = await self._find_source(source)
-            task, request = catalog.RESTORE, request.model_copy(update={"source": snapshot.id})
-            node = await session.nodes.place(
-                request.sandbox,
-                platform=snapshot.platform,
-                prefer=snapshot.node,
-                only_preferred=snapshot.durability != Durability.REPOSITORY,
+        session, task, source = self._session, catalog.CREATE, request.source
+        place = partial(
+            session.nodes.place, request.sandbox, prefer=chosen or "", only_preferred=bool(chosen)
+        )
+        if LocalImage.parse(source):
+            pulled = await self._maker.pull(
+                PullRequest(reference=source), operation._report, chosen
             )
+            source, node = pulled.name, await place()
+        elif snapshot := await self._find_snapshot(source):
+            task, source = catalog.RESTORE, snapshot.id
+            uploaded = snapshot.durability == Durability.REPOSITORY
+            if chosen and chosen != snapshot.node and not uploaded:
+                await session.ask(
+                    catalog.AWAIT_UPLOAD, StoredSnapshotRequest(snapshot=source), snapshot.node
+                )
+            node = await place(
+                platform=None if chosen else snapshot.platform,  # a chosen node refuses for itself
+                prefer=chosen or snapshot.node,
+                only_preferred=bool(chosen) or not uploaded,
+            )
+        else:
+            node = await place()
+        request = request.model_copy(update={"source": source})
 
         def give_back(_: AenvError) -> None:
             with suppress(IllegalState):  # the fleet is closed, and the reservation will lapse
@@ -143,13 +247,15 @@ class Fleet:
             session.send, operation, task, request, node, partial(Sandbox, session)
         )
 
-    async def _find_source(self, source: str) -> SnapshotInfo:
+    async def _find_snapshot(self, source: str) -> SnapshotInfo | None:
+        if source == BASE_TEMPLATE:
+            return None
         try:
             return await self._session.snapshots.get(source)
         except NotFound:
-            raise NotFound(
-                f"there is no template or snapshot {source!r}; try the template {BASE_TEMPLATE!r}"
-            ) from None
+            if source.startswith("snap-") and ":" not in source:
+                raise
+            return None
 
 
 def find_redis_url() -> str:

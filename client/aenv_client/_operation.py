@@ -66,6 +66,9 @@ class Operation(_AsyncResult, Generic[T]):
     def forget(self) -> None:
         """Nothing to do: a stored result expires by itself."""
 
+    def _report(self, progress: str) -> None:
+        self.progress = progress
+
     def _succeed(self, value: T) -> None:
         if not self._outcome.done():
             self._outcome.set_result(value)

@@ -129,9 +129,18 @@ class Sandbox:
         """Freeze it. It is saved and uploaded a little later, or at once if `durability` asks."""
         return self._submit(catalog.PAUSE, self._remember, durability=durability)
 
-    def resume(self, *, timeout: float | None = None) -> Operation[SandboxInfo]:
-        """Its timeout starts again, at `timeout` if that is given."""
-        return self._submit(catalog.RESUME, self._remember, timeout=timeout)
+    def resume(
+        self, *, timeout: float | None = None, node: str | None = None
+    ) -> Operation[SandboxInfo]:
+        """Its timeout starts again, at `timeout` if that is given.
+
+        Once it is in the repository it can resume on another node: on `node` if that is given, and
+        on any compatible one if its own is down.
+        """
+        request = catalog.RESUME.request.checked(sandbox=self.id, timeout=timeout)
+        return self._session.submit(
+            catalog.RESUME, request, node or self.info.node, self._remember, only_there=bool(node)
+        )
 
     def set_timeout(
         self, timeout: float | None, *, on_timeout: OnTimeout | None = None
@@ -175,7 +184,7 @@ class Sandbox:
         """Copy a file or folder in, and return its bytes. A relative target starts at the home."""
 
         async def copy(operation: Operation[int]) -> int:
-            tally = Tally(partial(setattr, operation, "progress"))
+            tally = Tally(operation._report)
             await _transfer.upload(self._files(user), Path(source), os.fsencode(target), tally)
             return tally.total
 
@@ -192,7 +201,7 @@ class Sandbox:
         """Copy a file or folder out, and return its bytes."""
 
         async def copy(operation: Operation[int]) -> int:
-            tally = Tally(partial(setattr, operation, "progress"), max_bytes)
+            tally = Tally(operation._report, max_bytes)
             await _transfer.download(self._files(user), os.fsencode(source), Path(target), tally)
             return tally.total
 
@@ -226,7 +235,8 @@ class Sandbox:
         return self._session.submit(task, request, self.info.node, convert)
 
     def _remember(self, info: SandboxInfo) -> SandboxInfo:
-        self.info = max(self.info, info, key=lambda known: known.revision)
+        self.info = max(self.info, info, key=lambda known: (known.epoch, known.revision))
+        self._session.router.note(self.id, self.info.node)
         return info
 
     def _command(

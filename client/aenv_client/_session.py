@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from aenv_broker.app import make_app
@@ -14,11 +15,18 @@ from aenv_broker.rpc import Q, R
 from aenv_client._data_link import DataLink
 from aenv_client._dispatch import Dispatcher, Sent
 from aenv_client._operation import Operation
+from aenv_client._routing import Router
 from aenv_tasks.catalog import Task
 
 T = TypeVar("T")
 
+Report = Callable[[str], None]
+
 _CLOSED = "the fleet is closed"
+
+
+def _ignore(_: str) -> None:
+    pass
 
 
 class Session:
@@ -29,8 +37,9 @@ class Session:
         self.sandboxes = SandboxRecords(self._redis)
         self.snapshots = SnapshotRecords(self._redis)
         self.nodes = NodeRecords(self._redis)
-        self.data = DataLink(self.nodes)
-        self._dispatcher = Dispatcher(self._app, self._redis)
+        self.router = Router(self._redis)
+        self.data = DataLink(self.nodes, self.router)
+        self._dispatcher = Dispatcher(self._app, self._redis, self.router)
         self._work: set[asyncio.Task[None]] = set()
         self._closed = False
 
@@ -51,11 +60,28 @@ class Session:
         convert: Callable[[R], T],
         *,
         extra_seconds: float = 0,
+        only_there: bool = False,
+        report: Report = _ignore,
     ) -> Operation[T]:
         """Put a task on a node's queue. It is there when this returns."""
         operation: Operation[T] = self._new_operation()
-        self.send(operation, task, request, node, convert, extra_seconds)
+        self.send(operation, task, request, node, convert, extra_seconds, only_there, report)
         return operation
+
+    async def ask(
+        self,
+        task: Task[Q, R],
+        request: Q,
+        node: str | None = None,
+        *,
+        extra_seconds: float = 0,
+        report: Report = _ignore,
+    ) -> R:
+        """One step of a longer operation, by default on any node."""
+        node = node or await self.nodes.any()
+        submit = partial(self.submit, extra_seconds=extra_seconds, report=report)
+        step: Operation[R] = await asyncio.to_thread(submit, task, request, node, unchanged)
+        return await step
 
     def send(
         self,
@@ -65,11 +91,16 @@ class Session:
         node: str,
         convert: Callable[[R], T],
         extra_seconds: float = 0,
+        only_there: bool = False,
+        report: Report = _ignore,
     ) -> None:
         operation_id = operation.id  # not the operation itself, which would then be a cycle
         operation._withdraw = lambda: self.run(self._dispatcher.revoke(operation_id)).get()
         deadline = time.time() + task.seconds + extra_seconds
-        self._dispatcher.send(Sent(operation, task, request, node, deadline, convert))
+        node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
+        self._dispatcher.send(
+            Sent(operation, task, request, node, deadline, convert, report, detours)
+        )
 
     def run(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
         """Do something that needs no queue, behind the same kind of result."""

@@ -4,9 +4,14 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from aenv_broker.app import Lane
-from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo
-from aenv_broker.rpc import Q, R
+from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo, TemplateInfo
+from aenv_broker.rpc import Done, Q, R
+from aenv_broker.store_reports import Collection, NodeUsage, StoreUsage, Verification
 from aenv_tasks import requests
+from aenv_tasks import template_requests as templates
+
+DETOUR = "."
+"""Follows an operation's id in the id of a task that tries it again on another node."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,8 @@ class Task(Generic[Q, R]):
         return f"aenv.{self.method}"
 
 
-# The first create on a host builds the base image.
-CREATE = Task("create", requests.CreateRequest, SandboxInfo, seconds=1800)
+# It may have to pull an image, or build the base one.
+CREATE = Task("create", requests.CreateRequest, SandboxInfo, seconds=3600)
 RESTORE = Task("restore", requests.CreateRequest, SandboxInfo)
 FORK = Task("fork", requests.ForkRequest, requests.Forked)
 PAUSE = Task("pause", requests.PauseRequest, SandboxInfo, seconds=900)
@@ -46,8 +51,25 @@ AWAIT_UPLOAD = Task(
 )
 DELETE_SNAPSHOT = Task("delete_snapshot", requests.StoredSnapshotRequest, SnapshotInfo)
 
+PULL = Task("pull", templates.PullRequest, TemplateInfo, seconds=3600, repeatable=True)
+BUILD = Task("build", templates.BuildRequest, TemplateInfo)
+FIND_TEMPLATE = Task("find_template", templates.TemplateRequest, TemplateInfo, repeatable=True)
+LIST_TEMPLATES = Task(
+    "list_templates", requests.NoArguments, templates.TemplateList, repeatable=True
+)
+TAG_TEMPLATE = Task("tag_template", templates.TagRequest, TemplateInfo, repeatable=True)
+DELETE_TEMPLATE = Task("delete_template", templates.TemplateRequest, Done)
+
+_UPKEEP: dict[str, Any] = {"seconds": 6 * 3600, "repeatable": True}
+NODE_USAGE = Task("node_usage", requests.NoArguments, NodeUsage, repeatable=True)
+STORE_USAGE = Task("store_usage", requests.NoArguments, StoreUsage, **_UPKEEP)
+VERIFY_STORE = Task("verify_store", requests.NoArguments, Verification, **_UPKEEP)
+COLLECT_GARBAGE = Task("collect_garbage", requests.CollectRequest, Collection, **_UPKEEP)
+
 ALL: tuple[Task[Any, Any], ...] = (
     *(CREATE, RESTORE, FORK, PAUSE, RESUME, SET_TIMEOUT, KILL, MEMORY_USAGE),
     *(EXEC, SPAWN),
     *(SNAPSHOT, AWAIT_UPLOAD, DELETE_SNAPSHOT),
+    *(PULL, BUILD, FIND_TEMPLATE, LIST_TEMPLATES, TAG_TEMPLATE, DELETE_TEMPLATE),
+    *(NODE_USAGE, STORE_USAGE, VERIFY_STORE, COLLECT_GARBAGE),
 )

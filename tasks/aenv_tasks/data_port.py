@@ -136,6 +136,23 @@ class ChangeMode(FileRequest):
     mode: Annotated[int, Field(ge=0, le=0o7777)]
 
 
+class WriteParcel(Request, WithData):
+    """A parcel is a file that a pull or a build will need. Its pieces arrive in order."""
+
+    parcel: Id
+    offset: Offset
+
+
+class ReadLog(Request):
+    parcel: Id
+    offset: Offset
+
+
+class LogPiece(WithData):
+    start: NonNegativeInt
+    """Beyond the offset asked for, if older output was dropped."""
+
+
 GREET = Method("greet", Greeting, Done)
 READ_CONSOLE = Method("read_console", SandboxRequest, WithData)
 
@@ -152,3 +169,6 @@ DISCARD_DRAFT = Method("discard_draft", DiscardDraft, Done)
 MAKE_FOLDERS = Method("make_folders", FileRequest, Done)
 MAKE_SYMLINK = Method("make_symlink", MakeSymlink, Done)
 CHANGE_MODE = Method("change_mode", ChangeMode, Done)
+
+WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
+READ_LOG = Method("read_log", ReadLog, LogPiece)

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo
+from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo, TemplateInfo
+from aenv_broker.rpc import Done
+from aenv_broker.store_reports import Collection, NodeUsage, StoreUsage, Verification
 from aenv_tasks.requests import (
+    CollectRequest,
     CreateRequest,
     ExecRequest,
     Forked,
     ForkRequest,
+    NoArguments,
     PauseRequest,
     ResumeRequest,
     SandboxRequest,
@@ -18,6 +22,13 @@ from aenv_tasks.requests import (
     Spawned,
     SpawnRequest,
     StoredSnapshotRequest,
+)
+from aenv_tasks.template_requests import (
+    BuildRequest,
+    PullRequest,
+    TagRequest,
+    TemplateList,
+    TemplateRequest,
 )
 
 
@@ -29,7 +40,7 @@ class Call:
     deadline: float
     """In Unix seconds."""
     taken_over: bool
-    """An earlier worker had begun it."""
+    """An earlier worker, or another node, may have begun it."""
     report: Callable[[str], None]
     """Tells the caller what a long operation is doing."""
 
@@ -52,3 +63,15 @@ class Node(Protocol):
     async def snapshot(self, request: SnapshotRequest, call: Call) -> SnapshotInfo: ...
     async def await_upload(self, request: StoredSnapshotRequest, call: Call) -> SnapshotInfo: ...
     async def delete_snapshot(self, request: StoredSnapshotRequest, call: Call) -> SnapshotInfo: ...
+
+    async def pull(self, request: PullRequest, call: Call) -> TemplateInfo: ...
+    async def build(self, request: BuildRequest, call: Call) -> TemplateInfo: ...
+    async def find_template(self, request: TemplateRequest, call: Call) -> TemplateInfo: ...
+    async def list_templates(self, request: NoArguments, call: Call) -> TemplateList: ...
+    async def tag_template(self, request: TagRequest, call: Call) -> TemplateInfo: ...
+    async def delete_template(self, request: TemplateRequest, call: Call) -> Done: ...
+
+    async def node_usage(self, request: NoArguments, call: Call) -> NodeUsage: ...
+    async def store_usage(self, request: NoArguments, call: Call) -> StoreUsage: ...
+    async def verify_store(self, request: NoArguments, call: Call) -> Verification: ...
+    async def collect_garbage(self, request: CollectRequest, call: Call) -> Collection: ...

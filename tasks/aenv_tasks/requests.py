@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aenv_broker.models import BASE_TEMPLATE, MemoryMb, OnTimeout, SandboxInfo, Vcpus
+from aenv_broker.models import BASE_TEMPLATE, DiskMb, MemoryMb, OnTimeout, SandboxInfo, Vcpus
 from aenv_broker.schema import Id, Model, Request, Seconds, Text
 
 DEFAULT_OUTPUT_BYTES = 4 << 20
@@ -24,6 +24,8 @@ def _not_reserved(name: str) -> str:
 SnapshotName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"), AfterValidator(_not_reserved)
 ]
+Source = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096)]
+"""A template, a snapshot or an image."""
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 User = Annotated[Text, Field(min_length=1, max_length=255)]
 Cells = Annotated[int, Field(ge=1, le=0xFFFF)]
@@ -36,10 +38,11 @@ class SandboxRequest(Request):
 class CreateRequest(SandboxRequest):
     """The client picks the new sandbox's id, so asking twice makes one sandbox."""
 
-    source: Id
-    """A template, or the id of a snapshot."""
+    source: Source
+    """For a restore, the id of a snapshot."""
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
+    disk_mb: DiskMb | None = None
     timeout: Seconds | None
     on_timeout: OnTimeout
 
@@ -117,3 +120,12 @@ class SpawnRequest(CommandRequest):
 class Spawned(Model):
     process: str
     pid: int
+
+
+class NoArguments(Request):
+    pass
+
+
+class CollectRequest(Request):
+    caches: bool = False
+    """Also drop what can be made again: booted templates and cached steps."""

@@ -80,7 +80,9 @@ class TaskRunner:
             self._report(self._fail, operation, lost)
         else:
             report = partial(self._report, self._progress, operation)
-            work = self._run(task, request, Call(operation, deadline, bool(earlier), report))
+            original, _, detours = operation.partition(catalog.DETOUR)
+            call = Call(original, deadline, bool(earlier or detours), report)
+            work = self._run(task, operation, request, call)
             self._open[operation] = running = asyncio.run_coroutine_threadsafe(work, self._loop)
             running.add_done_callback(lambda _: self._open.pop(operation))
 
@@ -105,8 +107,8 @@ class TaskRunner:
             redis.set(key, self._boot_id, ex=seconds)
         return earlier or None
 
-    async def _run(self, task: Task[Any, Any], request: str, call: Call) -> None:
-        operation, started = call.id, time.time()
+    async def _run(self, task: Task[Any, Any], operation: str, request: str, call: Call) -> None:
+        started = time.time()
         try:
             result = await self._perform(task, task.request.from_json(request), call)
         except Exception as error:

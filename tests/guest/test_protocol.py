@@ -14,7 +14,7 @@ from aenv_workers.guest import link
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.protocol import MAX_FRAME_BYTES, Op, ReplyDecoder, encode_request
-from aenv_workers.sandboxes.templates import BASE_DEFAULTS
+from aenv_workers.templates.base import BASE_DEFAULTS
 
 awkward_bytes = st.lists(st.sampled_from([b"\xc0", b"\xdb", b"\xdc", b"\xdd", b"a"])).map(b"".join)
 

@@ -1,5 +1,6 @@
 import pytest
 
+from aenv_workers.storage.buckets.folder import FolderBucket
 from aenv_workers.storage.extents import Extents
 from aenv_workers.storage.repository import Repository
 from aenv_workers.storage.staging import Staging
@@ -14,8 +15,8 @@ def staging(tmp_path):
 
 @pytest.fixture
 def repository(tmp_path):
-    repository = Repository(tmp_path / "repository")
-    repository.prepare()
+    repository = Repository(FolderBucket(tmp_path / "repository"))
+    repository.bucket.prepare()
     return repository
 
 

@@ -30,10 +30,10 @@ def run(role: str, settings: Settings) -> None:
             asyncio.run(run_keeper(NodeConfiguration.of(settings).layout))
         case "blocks":
             from aenv_workers.storage.block_server import run_block_server
-            from aenv_workers.storage.repository import Repository
+            from aenv_workers.storage.opening import open_repository
 
-            node = NodeConfiguration.of(settings)
-            asyncio.run(run_block_server(node.layout, Repository(node.repository)))
+            layout = NodeConfiguration.of(settings).layout
+            asyncio.run(run_block_server(layout, open_repository(settings.storage), settings))
         case "celery":
             from aenv_workers.celery_worker import run_worker
 

@@ -18,7 +18,6 @@ class NodeConfiguration:
     node: str
     redis_url: str
     layout: NodeLayout
-    repository: Path
     cache: Path
 
     @classmethod
@@ -33,6 +32,5 @@ class NodeConfiguration:
             node=node,
             redis_url=check_redis_url(settings.redis_url),
             layout=NodeLayout.of(home, node),
-            repository=settings.storage.repository or home.path / "repository",
             cache=cache_from_environment(),
         )

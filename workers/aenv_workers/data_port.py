@@ -10,11 +10,12 @@ from aenv_tasks import data_port as calls
 from aenv_tasks.requests import SandboxRequest
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.templates.library import Library
 
 Q = TypeVar("Q", bound=SandboxRequest)
 
 
-def data_port_service(registry: Registry, key: str) -> Service:
+def data_port_service(registry: Registry, library: Library, key: str) -> Service:
     service = Service(greeting=calls.GREET)
 
     async def greet(request: calls.Greeting) -> None:
@@ -30,6 +31,8 @@ def data_port_service(registry: Registry, key: str) -> Service:
         service.on(method, handle)
 
     service.on(calls.GREET, greet)
+    service.on(calls.WRITE_PARCEL, library.parcels.write)
+    service.on(calls.READ_LOG, library.logs.read)
     on(calls.READ_CONSOLE, _read_console)
     on(calls.READ_OUTPUT, _read_output)
     on(calls.WRITE_INPUT, _write_input)

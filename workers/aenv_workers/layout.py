@@ -32,6 +32,20 @@ class NodeLayout:
         return self.folder / "exports"
 
     @property
+    def devices(self) -> Path:
+        """The ublk devices."""
+        return self.folder / "devices"
+
+    @property
+    def cache(self) -> Path:
+        return self.folder / "cache"
+
+    @property
+    def work(self) -> Path:
+        """What clients have sent for pulls and builds, and the scratch of those."""
+        return self.folder / "work"
+
+    @property
     def tops(self) -> Path:
         return self.folder / "tops"
 

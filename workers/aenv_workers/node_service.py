@@ -6,29 +6,42 @@ import os
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import AenvError, BrokerUnavailable, SandboxFailed, SetupError
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    RepositoryUnavailable,
+    SandboxFailed,
+    SetupError,
+)
 from aenv_broker.lifecycle import State
+from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
-from aenv_workers.sandboxes import templates
+from aenv_workers.local_node import LocalNode
 from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.indexing import index_repository
 from aenv_workers.sandboxes.ledger import Ledger
-from aenv_workers.sandboxes.node import LocalNode
 from aenv_workers.sandboxes.recovery import recover
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.storage.exports import Exports
-from aenv_workers.storage.repository import Repository
+from aenv_workers.storage.opening import open_repository
+from aenv_workers.storage.repository import BOOTED
 from aenv_workers.storage.staging import Staging
 from aenv_workers.storage.store import SnapshotStore
 from aenv_workers.supervision.launch_calls import READY, Nothing
+from aenv_workers.templates.base import Ingredients
+from aenv_workers.templates.boots import Boots
+from aenv_workers.templates.library import Library
+from aenv_workers.upkeep.upkeep import Upkeep
 from aenv_workers.vmm.process import keeper_of
 from aenv_workers.vmm.protocol import Vmm
 
@@ -36,6 +49,7 @@ log = logging.getLogger(__name__)
 
 _BEATS_A_LEASE = 5
 _REDIS_TRIES = 30
+_BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _SAVING_SECONDS = 240  # within the keeper's grace
 
 
@@ -49,27 +63,47 @@ class NodeService:
         self._nodes = NodeRecords(self._redis)
 
         background, exports = Background(), Exports(layout)
-        self._repository = Repository(configuration.repository)
-        store = SnapshotStore(Staging(layout.staging), self._repository, exports, background)
+        staging, repository = Staging(layout.staging), open_repository(settings.storage)
+        store = SnapshotStore(
+            staging, repository, exports, background, settings.storage.outage_seconds
+        )
         ledger = Ledger(SandboxRecords(self._redis), settings.node.max_microvms)
-        self._host = host = Host(settings, layout, vmm, exports, store, ledger, background)
+        locks = FleetLocks(self._redis, settings.node.lease_seconds)
+        self._host = host = Host(
+            self._id, settings, layout, vmm, exports, store, ledger, locks, background
+        )
         self._registry = Registry(host)
         self._snapshots = Snapshots(host, SnapshotRecords(self._redis))
+        ingredients = Ingredients(host, configuration.cache)
+        self._boots = Boots(host, ingredients)
+        self._library = Library(host, ingredients, self._boots)
+        self._upkeep = Upkeep(host, self._redis)
+        self._redis_may_have_forgotten = asyncio.Event()
         self.node = LocalNode(
-            self._id,
-            host,
-            self._registry,
-            templates.Templates(host, configuration.cache),
-            self._snapshots,
+            host, self._registry, self._snapshots, self._library, self._boots, self._upkeep
         )
 
     async def start(self) -> None:
-        self._host.store.staging.prepare()
-        self._repository.prepare()
+        host = self._host
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
+        host.store.staging.prepare()
+        self._library.parcels.prepare()
         await _once_redis_answers(self._nodes.all)
-        await recover(self._host, self._registry, self._id)
-        await self._snapshots.recover(self._id)
+        await recover(host, self._registry)
+        try:
+            await asyncio.to_thread(host.store.repository.bucket.prepare)
+            await self._index()
+        except RepositoryUnavailable as error:
+            if not any(self._registry):  # then it is likely a mistake, and nothing needs us
+                raise
+            log.warning("%s", error)
+            self._redis_may_have_forgotten.set()
         self._data_port = await self._open_data_port()
+        host.background.start(host.exports.watch_for_faults())
+        host.background.start(self._keep_indexed())
+        host.background.start(
+            self._upkeep.roll_call.attend(self._id, host.store.pinboard, self._boots.forget)
+        )
 
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
@@ -83,10 +117,10 @@ class NodeService:
         with suppress(TimeoutError):
             async with asyncio.timeout(_SAVING_SECONDS):
                 await asyncio.gather(*map(self._put_away, self._registry))
-                for snapshot in store.uploading():
-                    if not snapshot.startswith(templates.ID_PREFIX):  # those can wait
-                        with suppress(AenvError):
-                            await store.uploaded(snapshot)
+                lasting = [m.id for m in store.uploading() if not m.id.startswith(BOOTED)]
+                await asyncio.gather(*map(store.uploaded, lasting), return_exceptions=True)
+                paused = (sandbox.await_upload() for sandbox in self._registry)
+                await asyncio.gather(*paused, return_exceptions=True)  # so that others may resume
         store.abandon_uploads()
 
     async def close(self) -> None:
@@ -108,11 +142,25 @@ class NodeService:
 
     async def _open_data_port(self) -> asyncio.Server:
         node = self._host.settings.node
-        serve = data_port_service(self._registry, self._data_key).serve
+        serve = data_port_service(self._registry, self._library, self._data_key).serve
         try:
             return await asyncio.start_server(serve, node.listen, node.data_port, backlog=1024)
         except OSError as error:
             raise SetupError(f"cannot listen on {node.listen}:{node.data_port}: {error}") from None
+
+    async def _index(self) -> None:
+        await self._snapshots.recover()
+        await index_repository(self._host, SnapshotRecords(self._redis))
+
+    async def _keep_indexed(self) -> None:
+        while await self._redis_may_have_forgotten.wait():
+            self._redis_may_have_forgotten.clear()
+            try:
+                await self._index()
+            except (AenvError, OSError) as error:
+                log.warning("cannot list the repository yet: %s", error)
+                await asyncio.sleep(self._host.settings.node.lease_seconds)
+                self._redis_may_have_forgotten.set()
 
     async def _beat(self) -> None:
         node, ledger = self._host.settings.node, self._host.ledger
@@ -133,7 +181,9 @@ class NodeService:
                 )
                 if not lease_stood:  # then Redis may have lost the records too
                     ledger.write_later(box.info for box in self._registry)
+                    self._redis_may_have_forgotten.set()
                 await ledger.catch_up()
+                await self._registry.drop_taken()
             except BrokerUnavailable as error:
                 log.warning("%s", error)
             await asyncio.sleep(node.lease_seconds / _BEATS_A_LEASE)

@@ -15,8 +15,11 @@
 #include "system.h"
 
 #define ROOT_DISK "/dev/vda"
+#define BLOCK_BYTES 4096
+#define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
 
 static void mount_at(const char *target, const char *type, const char *options) {
+    unlink(target); /* an image may have a file or a link there */
     mkdir(target, 0755);
     if (mount(type, target, type, MS_NOSUID, options)) die(target);
 }
@@ -35,11 +38,25 @@ static void load_modules(void) {
     globfree(&modules);
 }
 
+/* A filesystem is stored no larger than it needs to be, and grows here to the disk's size. */
+static void fill_disk(void) {
+    uint64_t bytes;
+    int disk = open(ROOT_DISK, O_RDONLY | O_CLOEXEC), root = open("/disk", O_RDONLY | O_CLOEXEC);
+    if (ioctl(disk, BLKGETSIZE64, &bytes) ||
+        ioctl(root, EXT4_IOC_RESIZE_FS, &(uint64_t){bytes / BLOCK_BYTES}))
+        die("grow the filesystem");
+    close(disk);
+    close(root);
+    /* Unwritten blocks read as zeros. Had this been set, growing would have written them. */
+    if (mount(NULL, "/disk", NULL, MS_REMOUNT | MS_NOATIME, "noinit_itable")) die(ROOT_DISK);
+}
+
 static void enter_root_disk(void) {
     mount_at("/dev", "devtmpfs", NULL);
     for (int tries = 0; access(ROOT_DISK, F_OK) && tries < 3000; tries++) usleep(10000);
     mkdir("/disk", 0755);
-    if (mount(ROOT_DISK, "/disk", "ext4", MS_NOATIME, "noinit_itable")) die(ROOT_DISK);
+    if (mount(ROOT_DISK, "/disk", "ext4", MS_NOATIME, NULL)) die(ROOT_DISK);
+    fill_disk();
     if (chdir("/disk") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/"))
         die("switch root");
 }
@@ -49,7 +66,6 @@ static void mount_kernel_filesystems(void) {
     mount_at("/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666");
     mount_at("/dev/shm", "tmpfs", "mode=1777");
     mount_at("/proc", "proc", NULL);
-    mount_at("/run", "tmpfs", "mode=755");
     mount_at("/sys", "sysfs", NULL);
     mount_at(CGROUP_ROOT, "cgroup2", NULL);
     /* The memory controller is what counts OOM kills for each command. */

@@ -45,8 +45,12 @@ SnapshotNames = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="An agentenv.yaml to use.")]
 User = Annotated[
-    str | None, typer.Option("--user", "-u", help="The guest's user; root by default.")
+    str | None, typer.Option("--user", "-u", help="The guest's user; by default the image's.")
 ]
 Lifetime = Annotated[float, typer.Option(metavar="S", help="Seconds to run for; 0 for no limit.")]
 NewLifetime = Annotated[float | None, typer.Option(metavar="S", help="Seconds to run for.")]
 OnTimeout = Annotated[Literal["pause", "kill"], typer.Option(help="What happens at the timeout.")]
+Cpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
+Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB.")]
+Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]
+Node = Annotated[str | None, typer.Option(metavar="ID", help="The node to run it on.")]

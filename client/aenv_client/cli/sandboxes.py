@@ -10,9 +10,13 @@ from aenv_broker.models import BASE_TEMPLATE
 from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
+    Cpu,
+    Disk,
     Json,
     Lifetime,
+    Memory,
     NewLifetime,
+    Node,
     OnTimeout,
     SandboxId,
     SandboxIds,
@@ -27,10 +31,12 @@ _PANEL = "Sandboxes"
 @app.command(rich_help_panel=_PANEL)
 def run(
     image: Annotated[
-        str, typer.Option(metavar="REF", help="A template or snapshot.")
+        str, typer.Option(metavar="REF", help="An image, template or snapshot.")
     ] = BASE_TEMPLATE,
-    cpu: Annotated[int | None, typer.Option(help="Virtual CPUs.")] = None,
-    memory: Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB.")] = None,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    node: Node = None,
     timeout: Lifetime = 600,
     on_timeout: OnTimeout = "pause",
     as_json: Json = False,
@@ -38,7 +44,13 @@ def run(
     """Start a sandbox and print its id."""
     with Fleet.connect() as fleet:
         creation = fleet.create(
-            image, vcpu=cpu, memory_mb=memory, timeout=timeout or None, on_timeout=on_timeout
+            image,
+            vcpu=cpu,
+            memory_mb=memory,
+            disk_mb=disk,
+            node=node,
+            timeout=timeout or None,
+            on_timeout=on_timeout,
         )
         box = display.follow(creation, "starting")
     display.print_json(box.info) if as_json else print(box.id)
@@ -100,10 +112,10 @@ def pause(
 
 
 @app.command(rich_help_panel=_PANEL)
-def resume(sandbox: SandboxId, timeout: NewLifetime = None) -> None:
+def resume(sandbox: SandboxId, timeout: NewLifetime = None, node: Node = None) -> None:
     """Let a paused sandbox run on."""
     with Fleet.connect() as fleet:
-        display.follow(fleet.sandbox(sandbox).get().resume(timeout=timeout), "resuming")
+        display.follow(fleet.sandbox(sandbox).get().resume(timeout=timeout, node=node), "resuming")
 
 
 @app.command(rich_help_panel=_PANEL)

@@ -9,6 +9,7 @@ from aenv_client.cli import display
 from aenv_client.cli.arguments import (
     Json,
     Lifetime,
+    Node,
     OnTimeout,
     SandboxId,
     SnapshotName,
@@ -38,12 +39,13 @@ def restore(
     snapshot: SnapshotName,
     timeout: Lifetime = 600,
     on_timeout: OnTimeout = "pause",
+    node: Node = None,
     as_json: Json = False,
 ) -> None:
     """Start a new sandbox from a snapshot, and print its id."""
     with Fleet.connect() as fleet:
         source = fleet.snapshot(snapshot).get()
-        creation = fleet.create(source, timeout=timeout or None, on_timeout=on_timeout)
+        creation = fleet.create(source, timeout=timeout or None, on_timeout=on_timeout, node=node)
         box = display.follow(creation, "restoring")
     display.print_json(box.info) if as_json else print(box.id)
 

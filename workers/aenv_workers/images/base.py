@@ -12,8 +12,8 @@ from aenv_workers.images.tools import find_tool, run_tool
 
 logger = logging.getLogger(__name__)
 
-_FORMAT = 1
-_SIZE = 10 << 30
+_FORMAT = 2
+_SIZE = 1 << 30  # a guest grows it to fill its disk
 _BOOTSTRAP_TIMEOUT = 3600
 _FORMAT_TIMEOUT = 600
 _PROBE_TIMEOUT = 30

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from aenv_broker.locks import FleetLocks
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.layout import NodeLayout
@@ -13,10 +14,12 @@ from aenv_workers.vmm.protocol import Vmm
 
 @dataclass(frozen=True)
 class Host:
+    id: str
     settings: Settings
     layout: NodeLayout
     vmm: Vmm
     exports: Exports
     store: SnapshotStore
     ledger: Ledger
+    locks: FleetLocks
     background: Background

@@ -1,19 +1,17 @@
 """The node's account of its sandboxes: which hold a microVM, and what Redis has been told."""
 
-import logging
-from collections.abc import Collection, Iterable
-from datetime import UTC, datetime
+from collections.abc import Callable, Collection, Iterable
 
 from aenv_broker.errors import BrokerUnavailable, NoCapacity
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records import SandboxRecords
 
-log = logging.getLogger(__name__)
-
 
 class Ledger:
     def __init__(self, records: SandboxRecords, max_microvms: int) -> None:
         self.records = records
+        self.on_taken: Callable[[str], None] = lambda _: None
+        """Told the id of a sandbox that another node turns out to own."""
         self._max_microvms = max_microvms
         self._admitted: set[str] = set()
         self._unwritten: dict[str, SandboxInfo] = {}
@@ -37,7 +35,7 @@ class Ledger:
     async def write(self, info: SandboxInfo) -> None:
         """Sandboxes carry on through an outage of Redis; `catch_up` tells it afterwards."""
         try:
-            await self._put(info)
+            await self.commit(info)
         except BrokerUnavailable:
             self.write_later([info])
 
@@ -48,14 +46,11 @@ class Ledger:
 
     async def catch_up(self) -> None:
         for info in list(self._unwritten.values()):
-            await self._put(info)
+            await self.commit(info)
             if self._unwritten.get(info.id) is info:
                 del self._unwritten[info.id]
 
-    async def _put(self, info: SandboxInfo) -> None:
-        detail = info.cause.message if info.cause else info.durability
-        event = f"{datetime.now(UTC).isoformat(timespec='milliseconds')} {info.state}"
-        if not await self.records.put(
-            info, f"{event}: {detail}" if detail else event, self.microvms
-        ):
-            log.warning("%s has a later epoch than %d; its record stands", info.id, info.epoch)
+    async def commit(self, info: SandboxInfo) -> None:
+        """Write it now, or raise."""
+        if not await self.records.put(info, self.microvms):
+            self.on_taken(info.id)

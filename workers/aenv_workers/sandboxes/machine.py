@@ -2,25 +2,34 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from aenv_broker.errors import AenvError, IncompatibleSnapshot, VmmError, as_aenv_error
+from aenv_broker.errors import (
+    AenvError,
+    IncompatibleSnapshot,
+    StorageError,
+    VmmError,
+    as_aenv_error,
+)
 from aenv_broker.models import new_id
 from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
 from aenv_workers.sandboxes.host import Host
+from aenv_workers.storage.block_calls import ExportRequest, Lineage
 from aenv_workers.storage.files import replace_file
 from aenv_workers.storage.formats import Layers, Manifest
+from aenv_workers.storage.repository import BOOTED, PAUSED, TAKEN
 from aenv_workers.vmm.process import VmmProcess, exit_cause
 from aenv_workers.vmm.protocol import BootFiles, Vm, VmSpec
 
 log = logging.getLogger(__name__)
 
 HANDOVER_FILE = "handover.json"
+_DYING_SECONDS = 0.5
 
 
 class Handover(Model):
@@ -45,9 +54,11 @@ class Machine:
         self._unreported_bytes = 0
         self._restart_advised = False
         self._pins = host.store.pin(state.layers)
+        self._starting: VmmProcess | None = None
         self._undo = AsyncExitStack()
         self._undo.push_async_callback(self._pins.release)
         self._undo.push_async_callback(host.exports.release, owner)
+        host.exports.on_fault(owner, self._starve)
 
     @classmethod
     async def start(
@@ -55,14 +66,22 @@ class Machine:
     ) -> Self:
         """Restore `state`, or with `boot`, boot its disk. The machine is running on return."""
         require_compatible(host, state)
-        machine = cls(host, owner, state)
+        lineage = Lineage() if boot else _lineage_of(state)
+        machine = cls(host, owner, _descendant_of(state))
         try:
-            disk = await host.exports.disk(owner, state.disk, state.disk_bytes)
-            await machine._start_vmm(disk, boot)
+            disk = await host.exports.disk(
+                ExportRequest(
+                    holder=owner, layers=state.disk, size=state.disk_bytes, lineage=lineage
+                )
+            )
+            await machine._start_vmm(disk, lineage, boot)
             if not boot:
                 await machine.resume()
-        except BaseException:
+        except BaseException as error:
+            cause = machine._lost.result() if machine._lost.done() else None
             await machine.close()
+            if isinstance(cause, StorageError) and isinstance(error, Exception):
+                raise cause from error
             raise
         return machine
 
@@ -71,6 +90,7 @@ class Machine:
         vm = await host.vmm.adopt(process, handover.spec)
         machine = cls(host, handover.owner, handover.state)
         machine._use(process, vm, handover.spec)
+        host.exports.on_fault(process.name, machine._starve)
         return machine
 
     def when_lost(self, notify: Callable[[AenvError], object]) -> None:
@@ -101,7 +121,7 @@ class Machine:
             captured = await self._vm.capture(staging)
             memory = (*self._state.memory, captured.memory_layer)
             self._extend(memory, self._state.disk)
-            self._extend(memory, await self._host.exports.seal(self._owner))
+            await self.seal_disk()
         except (VmmError, OSError):
             staging.require_space(needed)  # a VMM's own account of a full disk is obscure
             raise
@@ -119,17 +139,33 @@ class Machine:
         )
         return self._state
 
+    async def seal_disk(self) -> Layers:
+        self._extend(self._state.memory, await self._host.exports.seal(self._owner))
+        return self._state.disk
+
+    async def kill(self) -> None:
+        for process in filter(None, (self._starting, getattr(self, "process", None))):
+            await self._unblocking(process.kill(), process, process.name, self._owner)
+
     async def close(self) -> None:
         self._lost.cancel()
         async with self._undo:
             if hasattr(self, "process"):
-                await self._discard(self.process)
+                await self._discard(self.process, self._owner)
 
-    async def _start_vmm(self, disk: Path, boot: BootFiles | None = None) -> None:
+    def _starve(self, cause: AenvError) -> None:
+        """Its data cannot be had. An I/O error in the guest would pass for the guest's failure."""
+        if not self._lost.done():
+            self._lost.set_result(cause)
+            self._host.background.start(self.kill())
+
+    async def _start_vmm(self, disk: Path, lineage: Lineage, boot: BootFiles | None = None) -> None:
         state, vmm = self._state, self._host.vmm
         async with self._new_process() as process:
             size = state.resources.memory_mb << 20
-            memory = await self._host.exports.memory(process.name, state.memory, size)
+            memory = await self._host.exports.memory(
+                ExportRequest(holder=process.name, layers=state.memory, size=size, lineage=lineage)
+            )
             spec = VmSpec(state.resources, state.balloon, disk, memory)
             if boot:
                 vm = await vmm.boot(process, spec, boot)
@@ -139,18 +175,21 @@ class Machine:
 
     @asynccontextmanager
     async def _new_process(self) -> AsyncIterator[VmmProcess]:
-        process = VmmProcess(self._host.layout, new_id("vm"))
+        self._starting = process = VmmProcess(self._host.layout, new_id("vm"))
+        self._host.exports.on_fault(process.name, self._starve)
         try:
             yield process
         except BaseException:
-            await self._discard(process)
+            await self._discard(process, *(() if hasattr(self, "process") else (self._owner,)))
             raise
+        finally:
+            self._starting = None
 
     async def _restart(self) -> None:
         """Swap the VMM for one restored from the capture just made. The disk stays as it is."""
         old = self.process
         try:
-            await self._start_vmm(self._spec.disk)
+            await self._start_vmm(self._spec.disk, Lineage())
         except (AenvError, OSError) as error:
             log.warning("%s keeps its VMM: %s", self._owner, as_aenv_error(error))
         else:
@@ -178,9 +217,34 @@ class Machine:
         with suppress(OSError):  # on a full disk it just cannot be adopted
             replace_file(self.process.folder / HANDOVER_FILE, handover.model_dump_json().encode())
 
-    async def _discard(self, process: VmmProcess) -> None:
-        await process.close()
+    async def _discard(self, process: VmmProcess, *other_holders: str) -> None:
+        await self._unblocking(process.close(), process, process.name, *other_holders)
         await self._host.exports.release(process.name)
+
+    async def _unblocking(
+        self, ending: Coroutine[Any, Any, None], process: VmmProcess, *holders: str
+    ) -> None:
+        """A VMM that waits for data cannot die, so if it is slow to, its requests are refused."""
+        task = self._host.background.start(ending)
+        while not (await asyncio.wait([task], timeout=_DYING_SECONDS))[0]:
+            for holder in holders:
+                await self._host.exports.abandon(holder, process.pid)
+        task.result()
+
+
+def _lineage_of(state: Manifest) -> Lineage:
+    """Only what is restored again and again is worth a working set of its own."""
+    kind = state.id.partition("-")[0]
+    if kind in (TAKEN, BOOTED):
+        return Lineage(snapshot=state.id, origin=state.origin)
+    return Lineage(origin=state.origin if kind == PAUSED else None)
+
+
+def _descendant_of(state: Manifest) -> Manifest:
+    origin = _lineage_of(state).snapshot or state.origin
+    return state.model_copy(
+        update={"origin": origin, "template": None, "snapshot": None, "sandbox": None}
+    )
 
 
 def require_compatible(host: Host, state: Manifest) -> None:

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from aenv_broker.errors import AenvError, IllegalState, SandboxKilled, SandboxPaused
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    IllegalState,
+    SandboxKilled,
+    SandboxMoved,
+    SandboxPaused,
+)
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import SandboxInfo
 from aenv_workers.sandboxes.ledger import Ledger
@@ -11,7 +18,10 @@ from aenv_workers.sandboxes.ledger import Ledger
 class Record:
     def __init__(self, info: SandboxInfo, ledger: Ledger) -> None:
         self.info = info
+        self.disowned = False
+        """Another node owns the sandbox, so the stored record is no longer ours to write."""
         self._ledger = ledger
+        self._settled_epoch = info.epoch
 
     def require_move(self, state: State, action: str) -> None:
         if state not in MOVES[self.info.state]:
@@ -26,12 +36,28 @@ class Record:
 
     async def publish(self) -> SandboxInfo:
         info = self.info
-        await self._ledger.write(info)
+        if not self.disowned:
+            await self._ledger.write(info)
         return info
+
+    async def begin_resuming(self) -> None:
+        """Start an epoch. Another node could resume a portable sandbox, so Redis must agree."""
+        contested = self.info.portable
+        self.move(State.RESUMING, epoch=self._settled_epoch + 1)
+        try:
+            await (self._ledger.commit if contested else self._ledger.write)(self.info)
+        except BrokerUnavailable:
+            self.move(State.PAUSED)
+            self._ledger.write_later([self.info])
+            raise
+        self.require_move(State.RUNNING, "resume")
+        self._settled_epoch = self.info.epoch
 
 
 def refusal(info: SandboxInfo, action: str) -> AenvError:
     """Why a sandbox in this state cannot do that. A failed one keeps the blame for its failure."""
+    if info.cause and info.cause.code == SandboxMoved.code:
+        return info.cause.as_error()
     if info.cause:
         error = SandboxKilled if info.state != State.FAILED else type(info.cause.as_error())
         ended = "failed" if info.state == State.FAILED else "was killed"

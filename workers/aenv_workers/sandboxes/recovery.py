@@ -21,8 +21,8 @@ _WAS_RUNNING = frozenset({State.RUNNING, State.PAUSING, State.SNAPSHOTTING, Stat
 _WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
 
 
-async def recover(host: Host, registry: Registry, node: str) -> None:
-    infos = await host.ledger.records.owned_by(node)
+async def recover(host: Host, registry: Registry) -> None:
+    infos = await host.ledger.records.owned_by(host.id)
     # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
     broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
     adoptable = {
@@ -65,7 +65,7 @@ async def _adopt_machines(host: Host, owners: set[str]) -> dict[str, Machine]:
 
 async def _finish_killing(host: Host, info: SandboxInfo) -> None:
     if info.saved_as:
-        host.store.remove(info.saved_as)
+        host.background.start(host.store.discard(info.saved_as))
     record = Record(info, host.ledger)
     record.move(State.KILLED, saved_as=None)
     await record.publish()

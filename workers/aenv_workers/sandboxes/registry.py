@@ -1,18 +1,22 @@
-"""The live sandboxes of one node, by id."""
+"""The live sandboxes of one node, by id, and how they pass from one node to another."""
 
 from collections.abc import Iterator
 
-from aenv_broker.errors import NotFound
+from aenv_broker.errors import NotFound, SandboxMoved
 from aenv_broker.models import SandboxInfo
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.record import refusal
 from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.shared_work import SharedWork
 
 
 class Registry:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._records = host.ledger.records
         self._live: dict[str, Sandbox] = {}
+        self._takeovers: SharedWork[Sandbox] = SharedWork(host.background)
+        host.ledger.on_taken = self._disown
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(list(self._live.values()))
@@ -25,13 +29,50 @@ class Registry:
         return self._live.get(sandbox)
 
     async def get(self, sandbox: str) -> Sandbox:
-        """For one that has ended, the error says how."""
-        if live := self.find(sandbox):
+        """For one that has ended or moved, the error says so."""
+        if live := await self.find_if_still_ours(sandbox):
             return live
-        raise refusal(await self.ended(sandbox), "be used")
+        raise self.absence(await self._records.get(sandbox))
 
-    async def ended(self, sandbox: str) -> SandboxInfo:
-        info = await self._host.ledger.records.get(sandbox)
-        if not info.cause:
-            raise NotFound(f"this node has no sandbox {sandbox!r}")
-        return info
+    async def find_if_still_ours(self, sandbox: str) -> Sandbox | None:
+        live = self.find(sandbox)
+        if live and live.info.portable:
+            await self._check(live)
+        if live and live.disowned:
+            await live.disown()  # to its end, so that the id is free
+            return None
+        return live
+
+    async def take_over(self, seen: SandboxInfo) -> Sandbox:
+        """Of a portable sandbox, or of one whose node is down and that is only to be killed."""
+        return await self._takeovers.join(seen.id, lambda: self._take_over(seen))
+
+    async def drop_taken(self) -> None:
+        for live in filter(None, map(self.find, await self._records.taken_from(self._host.id))):
+            await self._check(live)
+
+    def absence(self, info: SandboxInfo) -> Exception:
+        """Why this node cannot act on a sandbox that it does not hold."""
+        if info.cause or info.portable:
+            return refusal(info, "be used")
+        if info.node != self._host.id:
+            return SandboxMoved(
+                f"sandbox {info.id} is on node {info.node}, and only a paused, uploaded one moves"
+            )
+        return NotFound(f"this node has no sandbox {info.id!r}")
+
+    async def _take_over(self, seen: SandboxInfo) -> Sandbox:
+        if live := self.find(seen.id):
+            return live
+        if taken := await self._records.take_over(seen, self._host.id):
+            return self.add(taken)
+        raise SandboxMoved(f"sandbox {seen.id} changed while node {self._host.id} was taking it")
+
+    async def _check(self, live: Sandbox) -> None:
+        stored = await self._records.find(live.id)
+        if stored and stored.node != self._host.id and stored.epoch >= live.info.epoch:
+            live.disown()
+
+    def _disown(self, sandbox: str) -> None:
+        if live := self.find(sandbox):
+            live.disown()

@@ -13,8 +13,10 @@ from aenv_broker.errors import (
     AenvError,
     DeadlineExceeded,
     NotFound,
+    RepositoryUnavailable,
     SandboxFailed,
     SandboxKilled,
+    SandboxMoved,
     as_aenv_error,
 )
 from aenv_broker.lifecycle import State
@@ -28,18 +30,19 @@ from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.sandboxes.record import Record, refusal
 from aenv_workers.storage.formats import CommandDefaults, Manifest
+from aenv_workers.storage.repository import PAUSED
 
+_RETRY_SECONDS = 1
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
 _LOW_MEMORY = 0.1  # of the host's, below which paused sandboxes are released without delay
 
 
 class Sandbox:
-    _defaults: CommandDefaults
-
     def __init__(self, host: Host, info: SandboxInfo, on_end: Callable[[str], object]) -> None:
         self.id = info.id
         self.machine: Machine | None = None
         self._host = host
+        self._defaults: CommandDefaults | None = None
         self._record = Record(info, host.ledger)
         self._on_end = on_end
         self._link = GuestLink(hostname=info.id if info.state == State.CREATING else "")
@@ -51,14 +54,25 @@ class Sandbox:
     def info(self) -> SandboxInfo:
         return self._record.info
 
-    def commands(self, *, even_if_paused: bool = False) -> GuestCommands:
-        if not (even_if_paused and self.info.state == State.PAUSED):
-            self._require_awake("run commands")
-        return GuestCommands(self._link, self._defaults)
+    @property
+    def disowned(self) -> bool:
+        return self._record.disowned
+
+    def commands(self) -> GuestCommands:
+        return GuestCommands(self._link, self._require_awake("run commands"))
+
+    async def commands_even_if_paused(self) -> GuestCommands:
+        """For a command that began before the pause."""
+        if not self._defaults and (saved := self.info.saved_as):
+            async with self._host.store.pin() as pins:
+                manifest = await self._host.store.find(saved, pins)
+            self._defaults = manifest.defaults if manifest else self._defaults
+        if self._defaults and self.info.state == State.PAUSED:
+            return GuestCommands(self._link, self._defaults)
+        return self.commands()
 
     def files(self) -> GuestFiles:
-        self._require_awake("use files")
-        return GuestFiles(self._link, self._defaults.user)
+        return GuestFiles(self._link, self._require_awake("use files").user)
 
     @asynccontextmanager
     async def deadline(self, seconds: float, action: str) -> AsyncIterator[None]:
@@ -98,7 +112,6 @@ class Sandbox:
             self._record.change(state=State.PAUSED, durability=Durability.MEMORY, saved_as=None)
             self._release_when_idle()
         else:
-            self._defaults = self._host.store.load(self.info.saved_as or "").defaults
             self._record.change(state=State.PAUSED)
             self._host.background.start(self._note_upload())
         await self._record.publish()
@@ -138,6 +151,10 @@ class Sandbox:
             raise refusal(self.info, "be uploaded")
         if self.info.durability == Durability.REPOSITORY:
             return self.info
+        if not await self._host.store.has(snapshot) and self.info.saved_as == snapshot:
+            await self.end(SandboxFailed("its host rebooted before it was uploaded"))
+        if self.info.saved_as != snapshot or self.info.cause:
+            raise refusal(self.info, "be uploaded")
         self._record.change(durability=Durability.REPOSITORY)
         return await self._record.publish()
 
@@ -145,12 +162,9 @@ class Sandbox:
         async with self._turn(State.RESUMING, "resume"):
             saved = self.info.saved_as
             if saved:
-                self._host.ledger.admit([self.id])
-            self._record.move(State.RESUMING, epoch=self.info.epoch + 1)
-            await self._record.publish()
-            if saved:
                 await self._restore(saved)
             elif self.machine:
+                await self._record.begin_resuming()
                 await self._thaw_or_fail(self.machine)
             self._record.change(timeout=timeout or self.info.timeout)
             try:
@@ -165,11 +179,19 @@ class Sandbox:
             self._record.change(timeout=timeout, on_timeout=action or self.info.on_timeout)
             if self.info.state == State.RUNNING:
                 self._restart_countdown()
-            return await self._record.publish()
+            await self._record.publish()
+            self._record.require_move(State.KILLING, "be given a timeout")  # it may have moved
+            return self.info
 
     async def end(self, cause: AenvError) -> SandboxInfo:
         """`SandboxKilled` kills it; any other cause fails it. Only the first cause counts."""
         return await asyncio.shield(self._begin_ending(cause))
+
+    def disown(self) -> asyncio.Future[SandboxInfo]:
+        """Let go of what this node holds of it, and leave the rest to its new owner."""
+        self._record.disowned = True
+        moved = SandboxMoved(f"sandbox {self.id} has moved to another node")
+        return asyncio.shield(self._begin_ending(moved))
 
     @asynccontextmanager
     async def _turn(self, next_state: State, action: str) -> AsyncIterator[None]:
@@ -182,10 +204,11 @@ class Sandbox:
                     raise refusal(self.info, action) from error
                 raise
 
-    def _require_awake(self, action: str) -> None:
+    def _require_awake(self, action: str) -> CommandDefaults:
         """In the states that pass quickly, the link holds a request until the guest runs again."""
-        if self.info.state not in _TAKES_COMMANDS:
+        if self.info.state not in _TAKES_COMMANDS or not self._defaults:
             raise refusal(self.info, action)
+        return self._defaults
 
     def _live_machine(self) -> Machine:
         assert self.machine, "a running sandbox has a machine"
@@ -200,16 +223,21 @@ class Sandbox:
         self._link.open(machine.connect)
 
     async def _restore(self, saved: str) -> None:
+        host = self._host
+        host.ledger.admit([self.id])
         try:
-            self._run(await Machine.start(self._host, self.id, self._host.store.load(saved)))
+            await self._record.begin_resuming()
+            async with host.store.pin() as pins:
+                self._run(await Machine.start(host, self.id, await host.store.load(saved, pins)))
         except Exception:
-            self._host.ledger.discharge(self.id)
-            self._record.move(State.PAUSED)
-            await self._record.publish()
+            host.ledger.discharge(self.id)
+            if self.info.state == State.RESUMING:
+                self._record.move(State.PAUSED)
+                await self._record.publish()
             raise
-        self._record.change(saved_as=None)
+        self._record.change(saved_as=None, durability=None)
         await self._record.publish()  # first, so that a crash finds one or the other
-        self._host.store.remove(saved)
+        host.background.start(host.store.discard(saved))
 
     async def _become_running(self) -> SandboxInfo:
         self._record.move(State.RUNNING, durability=None)
@@ -246,8 +274,10 @@ class Sandbox:
     async def _release(self) -> None:
         """Save a paused sandbox and end its VMM."""
         if machine := self.machine:
-            manifest = await machine.capture(new_id("paused"))
-            self._host.store.save(manifest)
+            manifest = await machine.capture(new_id(PAUSED))
+            stored = {"durability": Durability.REPOSITORY, "saved_as": manifest.id}
+            record = self.info.model_copy(update=stored)
+            self._host.store.save(manifest.model_copy(update={"sandbox": record}))
             self._record.change(durability=Durability.NODE, saved_as=manifest.id)
             await self._record.publish()  # first, so that a crash finds one or the other
             self._host.background.start(self._note_upload())
@@ -262,10 +292,13 @@ class Sandbox:
             self._host.ledger.discharge(self.id)
 
     async def _note_upload(self) -> None:
-        if snapshot := self.info.saved_as:
+        snapshot = self.info.saved_as
+        while snapshot and self.info.saved_as == snapshot and not self.info.portable:
             await self._host.store.uploaded(snapshot, patient=True)
-            if self.info.saved_as == snapshot:
+            with suppress(RepositoryUnavailable):
                 await self.await_upload()
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _restart_countdown(self) -> None:
         timeout = self.info.timeout
@@ -300,7 +333,8 @@ class Sandbox:
             if cause.blame == "guest" and self.info.state in (State.CREATING, State.RESUMING):
                 cause = SandboxFailed(f"it was not restored: {cause}")  # it had no time to err
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
-            self._record.move(state, cause=Fault.of(cause), expires_at=None, durability=None)
+            if self.info.state != State.KILLING:  # as the node that was lost had left it
+                self._record.move(state, cause=Fault.of(cause), expires_at=None, durability=None)
             self._alarm.clear()
             self._ending = self._host.background.start(self._end())
         return self._ending
@@ -310,10 +344,10 @@ class Sandbox:
         self._link.close(refusal(self.info, "answer"))
         try:
             if self.machine:
-                await self.machine.process.kill()
+                await self.machine.kill()
             async with self._lock:
-                if self.info.saved_as:
-                    self._host.store.remove(self.info.saved_as)
+                if self.info.saved_as and not self.disowned:
+                    await self._host.store.discard(self.info.saved_as)
                 await self._drop_machine()
         finally:
             self._record.change(saved_as=None)

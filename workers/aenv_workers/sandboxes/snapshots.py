@@ -3,12 +3,14 @@
 import asyncio
 from contextlib import suppress
 
-from aenv_broker.errors import BrokerUnavailable, NotFound
+from aenv_broker.errors import BrokerUnavailable, NotFound, RepositoryUnavailable
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, SnapshotInfo, new_id
 from aenv_broker.records import SnapshotRecords
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.repository import TAKEN, Naming
 
 _RETRY_SECONDS = 1
 
@@ -16,59 +18,76 @@ _RETRY_SECONDS = 1
 class Snapshots:
     def __init__(self, host: Host, records: SnapshotRecords) -> None:
         self._host = host
+        self._store = host.store
         self._records = records
 
     async def take(self, sandbox: Sandbox, name: str | None) -> SnapshotInfo:
-        store, snapshot = self._host.store, new_id("snap")
-        try:
-            await sandbox.capture(State.SNAPSHOTTING, snapshot, store.save)
-            manifest = store.load(snapshot)
-            info = SnapshotInfo(
-                id=snapshot,
-                name=name,
-                sandbox=sandbox.id,
-                node=sandbox.info.node,
-                platform=manifest.platform,
-                resources=manifest.resources,
-                created_at=manifest.created_at,
-                durability=Durability.NODE,
-                added_bytes=manifest.added_bytes,
-            )
-            await self._records.add(info)
-        except Exception:
-            store.remove(snapshot)
-            raise
-        self._host.background.start(self._note_upload(snapshot))
-        return info
+        snapshot, taken = new_id(TAKEN), []
 
-    async def await_upload(self, snapshot: str, *, patient: bool = False) -> SnapshotInfo:
-        await self._host.store.uploaded(snapshot, patient=patient)
-        self._host.store.load(snapshot)  # a reboot loses what was only staged
-        info = await self._records.get(snapshot)
-        info = info.model_copy(update={"durability": Durability.REPOSITORY})
-        await self._records.update(info)
-        return info
+        def keep(manifest: Manifest) -> None:
+            taken.append(describe(manifest, name=name, sandbox=sandbox.id, node=self._host.id))
+            self._store.save(manifest.model_copy(update={"snapshot": taken[0]}))
+
+        try:
+            await sandbox.capture(State.SNAPSHOTTING, snapshot, keep)
+            await self._records.add(taken[0])
+        except Exception:
+            if taken:
+                await self._store.discard(snapshot)
+            raise
+        self._host.background.start(self._note_upload(taken[0]))
+        return taken[0]
+
+    async def await_upload(self, snapshot: str) -> SnapshotInfo:
+        await self._store.uploaded(snapshot)
+        return await self._mark_uploaded(await self._records.get(snapshot))
 
     async def delete(self, snapshot: str) -> SnapshotInfo:
         """Sandboxes that were restored from it are not affected."""
         info = await self._records.get(snapshot)
+        if info.name:  # even if it was never uploaded, the name must not go back to an older one
+            await asyncio.to_thread(self._store.repository.add_naming, Naming.of(info))
+        await self._store.remove(snapshot)
         await self._records.drop(info)
-        self._host.store.remove(snapshot)
         return info
 
-    async def recover(self, node: str) -> None:
-        """Bring up to date the records of uploads that an earlier worker did not see through."""
+    async def recover(self) -> None:
+        """Bring the records of this node's uploads up to date, after a restart."""
+        uploading = [manifest.snapshot for manifest in self._store.uploading() if manifest.snapshot]
+        for info in sorted(uploading, key=lambda info: info.created_at, reverse=True):
+            await self._records.reinstate(info)
         for info in await self._records.all():
-            if info.node == node and info.durability == Durability.NODE:
-                if self._host.store.find(info.id):
-                    self._host.background.start(self._note_upload(info.id))
-                else:
-                    await self._records.drop(info)
+            if info.node == self._host.id and info.durability == Durability.NODE:
+                self._host.background.start(self._note_upload(info))
 
-    async def _note_upload(self, snapshot: str) -> None:
+    async def _note_upload(self, info: SnapshotInfo) -> None:
         with suppress(NotFound):
             while True:
-                with suppress(BrokerUnavailable):
-                    await self.await_upload(snapshot, patient=True)
+                with suppress(BrokerUnavailable, RepositoryUnavailable):
+                    await self._store.uploaded(info.id, patient=True)
+                    await self._mark_uploaded(info)
                     return
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _mark_uploaded(self, info: SnapshotInfo) -> SnapshotInfo:
+        if not await self._store.has(info.id):  # a reboot loses what was only staged
+            if info.durability == Durability.NODE:
+                await self._records.drop(info)
+            raise NotFound(f"the repository has no snapshot {info.id}")
+        info = info.model_copy(update={"durability": Durability.REPOSITORY})
+        await self._records.update(info)
+        return info
+
+
+def describe(manifest: Manifest, *, name: str | None, sandbox: str, node: str) -> SnapshotInfo:
+    return SnapshotInfo(
+        id=manifest.id,
+        name=name,
+        sandbox=sandbox,
+        node=node,
+        platform=manifest.platform,
+        resources=manifest.resources,
+        created_at=manifest.created_at,
+        durability=Durability.NODE,
+        added_bytes=manifest.added_bytes,
+    )

@@ -4,6 +4,9 @@ Each export has a holder, a name of the worker's choosing, so that a restarted w
 which exports are still needed.
 """
 
+from pathlib import Path
+
+from aenv_broker.models import Fault
 from aenv_broker.rpc import Done, Method
 from aenv_broker.schema import Id, Model, Request
 from aenv_workers.storage.formats import Layers
@@ -13,13 +16,29 @@ class Holder(Request):
     holder: Id
 
 
+class Lineage(Request):
+    """Whose working set to fetch first."""
+
+    snapshot: Id | None = None
+    """If it has none yet, this export records it."""
+    origin: Id | None = None
+
+
 class ExportRequest(Holder):
     layers: Layers
     size: int
+    lineage: Lineage = Lineage()
+    as_file: bool = False
+    """Never as a block device."""
 
 
 class Exported(Model):
-    name: str
+    path: Path
+
+
+class Abandon(Holder):
+    process: int = 0
+    """Memory is shared, so only this process's requests for it are refused."""
 
 
 class LayerList(Request):
@@ -30,10 +49,27 @@ class Holders(Request):
     holders: list[Id]
 
 
+class Faults(Model):
+    faults: dict[Id, Fault]
+
+
+class Nothing(Request):
+    pass
+
+
+class Traffic(Model):
+    cached_bytes: int
+    fetched_bytes: int
+
+
 EXPORT_DISK = Method("export_disk", ExportRequest, Exported)
 EXPORT_MEMORY = Method("export_memory", ExportRequest, Exported)
 SEAL = Method("seal", Holder, LayerList)
 """Replies with the disk's whole stack."""
+ABANDON = Method("abandon", Abandon, Done)
 RELEASE = Method("release", Holder, Done)
 RELEASE_ALL_BUT = Method("release_all_but", Holders, Done)
 FORGET_LAYERS = Method("forget_layers", LayerList, Done)
+AWAIT_FAULTS = Method("await_faults", Holders, Faults)
+"""Waits a while for data to be lost to a holder other than those. Replies with all such."""
+TRAFFIC = Method("traffic", Nothing, Traffic)

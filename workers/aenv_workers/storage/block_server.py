@@ -1,125 +1,212 @@
 """The process that exports a node's disks and memory views. It outlives the worker."""
 
 import asyncio
+import logging
 import shutil
 import signal
 import threading
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 
-from aenv_broker.errors import StorageError
+from aenv_broker.errors import AenvError, StorageError
+from aenv_broker.models import Fault
 from aenv_broker.rpc import Service
+from aenv_broker.settings import Settings
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import serve_locally
 from aenv_workers.storage import block_calls as calls
+from aenv_workers.storage.cache import ChunkCache
 from aenv_workers.storage.disk import Disk
+from aenv_workers.storage.disk_exports import DiskExport, DiskExports
+from aenv_workers.storage.fetching import Fetcher
 from aenv_workers.storage.formats import Layers
-from aenv_workers.storage.fuse import Export, FuseFolder
+from aenv_workers.storage.fuse import FuseFolder
 from aenv_workers.storage.layers import LayerReader
 from aenv_workers.storage.mounting import mount, unmount
 from aenv_workers.storage.repository import Repository
-from aenv_workers.storage.stack import Stack
+from aenv_workers.storage.stacks import Stacks
 from aenv_workers.storage.staging import Staging
+from aenv_workers.storage.ublk.disks import sweep
+from aenv_workers.storage.volume import Volume
+from aenv_workers.storage.warming import Warming
 
-_RECENT_STACKS = 64
+log = logging.getLogger(__name__)
+
 _IDLE_VIEWS = 8  # kept for their page cache, which makes the next restore quick
+_FAULT_WAIT_SECONDS = 60
+_BLOCKING_CALLS = 64
 
 _View = tuple[Layers, int]
 
 
 class BlockServer:
-    def __init__(self, device: int, staging: Staging, repository: Repository, tops: Path) -> None:
-        self._lock = threading.Lock()
-        self.folder = FuseFolder(device, self._lock)
-        self._staging = staging
-        self._tops = tops
-        self._reader = LayerReader(staging, repository)
-        self._stacks: OrderedDict[Layers, Stack] = OrderedDict()
-        self._disks: dict[str, tuple[str, Disk]] = {}
-        self._view_names: OrderedDict[_View, str] = OrderedDict()
-        self._held_views: dict[str, _View] = {}
+    """Make it on the event loop that will call it, and run `folder.serve` in a thread."""
+
+    def __init__(
+        self, device: int, layout: NodeLayout, repository: Repository, settings: Settings
+    ) -> None:
+        self.folder = FuseFolder(device)
+        self._layout = layout
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.RLock()
+        self._staging = Staging(layout.staging)
+        self._exports = DiskExports(self.folder, layout, settings.storage)
+        self._direct = self._exports.uses_ublk and settings.storage.ublk.direct_io
+        self._warming = Warming(repository)
+
+        def stacks(kind: str, cache_gb: float) -> Stacks:
+            storage, cache = settings.storage, None
+            if repository.bucket.is_remote:
+                limits = int(cache_gb * (1 << 30)), storage.reserve_mb << 20
+                cache = ChunkCache(layout.cache / kind, *limits)
+            fetcher = Fetcher(repository, cache, storage.outage_seconds)
+            return Stacks(LayerReader(self._staging, fetcher), self._lock)
+
+        self._disk_stacks = stacks("disk", settings.storage.overlaybd.cache_size_gb)
+        self._memory_stacks = stacks("memory", settings.node.snapshot_cache_size_gb)
+        self._readers = self._disk_stacks.reader, self._memory_stacks.reader
+
+        self._volumes: dict[str, Volume] = {}
+        self._disks: dict[str, tuple[Disk, DiskExport]] = {}
+        self._views: OrderedDict[_View, tuple[Volume, str]] = OrderedDict()
+        self._faults: dict[str, Fault] = {}
+        self._new_fault = asyncio.Event()
 
     def service(self) -> Service:
         service = Service()
         service.on(calls.EXPORT_DISK, self.export_disk)
         service.on(calls.EXPORT_MEMORY, self.export_memory)
         service.on(calls.SEAL, self.seal)
+        service.on(calls.ABANDON, self.abandon)
         service.on(calls.RELEASE, self.release)
         service.on(calls.RELEASE_ALL_BUT, self.release_all_but)
         service.on(calls.FORGET_LAYERS, self.forget_layers)
+        service.on(calls.AWAIT_FAULTS, self.await_faults)
+        service.on(calls.TRAFFIC, self.traffic)
         return service
 
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.fetcher.close()
+
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
-        disk = Disk(self._stack(request.layers), request.size, self._tops / request.holder)
-        name = self.folder.add(Export(disk, request.size))
-        self._disks[request.holder] = name, disk
-        return calls.Exported(name=name)
+        stack, top = (
+            await self._disk_stacks.merge(request.layers),
+            self._layout.tops / request.holder,
+        )
+        disk = Disk(stack, request.size, top, direct=self._direct and not request.as_file)
+        volume = Volume(disk, request.size, self._lock, self._report)
+        self._warming.begin(volume, request.lineage)
+        export = await self._exports.add(volume, as_file=request.as_file)
+        self._volumes[request.holder], self._disks[request.holder] = volume, (disk, export)
+        return calls.Exported(path=export.path)
 
     async def export_memory(self, request: calls.ExportRequest) -> calls.Exported:
         """Everyone who asks for the same layers gets the same file, and so one copy in RAM."""
-        view = request.layers, request.size
-        if view not in self._view_names:
-            export = Export(self._stack(request.layers), request.size)
-            self._view_names[view] = self.folder.add(export)
-        self._view_names.move_to_end(view)
-        self._held_views[request.holder] = view
-        return calls.Exported(name=self._view_names[view])
+        view, stack = (
+            (request.layers, request.size),
+            await self._memory_stacks.merge(request.layers),
+        )
+        if view not in self._views:
+            volume = Volume(stack, request.size, self._lock, self._report)
+            self._warming.begin(volume, request.lineage)
+            self._views[view] = volume, self.folder.add(volume)
+        self._views.move_to_end(view)
+        self._volumes[request.holder], name = self._views[view]
+        return calls.Exported(path=self._layout.exports / name)
 
     async def seal(self, request: calls.Holder) -> calls.LayerList:
         if request.holder not in self._disks:
             raise StorageError(f"the block server has no disk for {request.holder}")
-        _, disk = self._disks[request.holder]
+        disk, export = self._disks[request.holder]
+        if export.flush:
+            await asyncio.to_thread(export.flush)
         with self._lock:
             disk.seal(self._staging)
-        self._remember(disk.stack)
+        self._disk_stacks.remember(disk.stack)
         return calls.LayerList(layers=disk.stack.layers)
 
+    async def abandon(self, request: calls.Abandon) -> None:
+        if volume := self._volumes.get(request.holder):
+            threads = Path(f"/proc/{request.process}/task")
+            volume.abandon(
+                lambda waiting: volume.writable or (threads / str(waiting.thread)).exists()
+            )
+
     async def release(self, request: calls.Holder) -> None:
-        if request.holder in self._disks:
-            name, disk = self._disks.pop(request.holder)
-            self.folder.remove(name)
-            with self._lock:
-                disk.close()
-        if self._held_views.pop(request.holder, None):
-            held = set(self._held_views.values())
-            for view in [view for view in self._view_names if view not in held][:-_IDLE_VIEWS]:
-                self.folder.remove(self._view_names.pop(view))
+        self._faults.pop(request.holder, None)
+        if not (volume := self._volumes.pop(request.holder, None)):
+            return
+        if volume.writable:
+            disk, export = self._disks.pop(request.holder)
+            volume.close()
+            try:
+                await asyncio.to_thread(export.remove)
+            finally:
+                with self._lock:
+                    disk.close()
+        else:
+            await self._drop_idle_views(volume)
 
     async def release_all_but(self, request: calls.Holders) -> None:
-        for holder in {*self._disks, *self._held_views}.difference(request.holders):
+        for holder in self._volumes.keys() - request.holders:
             await self.release(calls.Holder(holder=holder))
 
     async def forget_layers(self, request: calls.LayerList) -> None:
         with self._lock:
             for layer in request.layers:
-                self._reader.forget(layer)
+                for reader in self._readers:
+                    reader.forget(layer)
 
-    def _stack(self, layers: Layers) -> Stack:
-        """Merges only the layers above the deepest stack that is already merged."""
-        prefixes = (layers[:depth] for depth in range(len(layers), 0, -1))
-        known = (self._stacks[prefix] for prefix in prefixes if prefix in self._stacks)
-        stack = next(known, None) or Stack.empty(self._reader)
-        for layer in layers[len(stack.layers) :]:
-            with self._lock:
-                stack = stack.under(layer)
-        self._remember(stack)
-        return stack
+    async def await_faults(self, known: calls.Holders) -> calls.Faults:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAULT_WAIT_SECONDS):
+                while not self._faults.keys() - known.holders:
+                    self._new_fault.clear()
+                    await self._new_fault.wait()
+        return calls.Faults(faults=self._faults)
 
-    def _remember(self, stack: Stack) -> None:
-        self._stacks[stack.layers] = stack
-        self._stacks.move_to_end(stack.layers)
-        if len(self._stacks) > _RECENT_STACKS:
-            self._stacks.popitem(last=False)
+    async def traffic(self, _: calls.Nothing) -> calls.Traffic:
+        fetchers = [reader.fetcher for reader in self._readers]
+        return calls.Traffic(
+            cached_bytes=sum(fetcher.cache.used for fetcher in fetchers if fetcher.cache),
+            fetched_bytes=sum(fetcher.fetched_bytes for fetcher in fetchers),
+        )
+
+    async def _drop_idle_views(self, released: Volume) -> None:
+        held = set(self._volumes.values())
+        if released not in held:
+            released.abandon()  # or its next VM would wait on a request that has already failed
+        idle = [view for view, (volume, _) in self._views.items() if volume not in held]
+        for volume, name in [self._views.pop(view) for view in idle[:-_IDLE_VIEWS]]:
+            volume.close()
+            await asyncio.to_thread(self.folder.remove, name)
+
+    def _report(self, volume: Volume, error: AenvError) -> None:
+        """From any thread."""
+
+        def note() -> None:
+            for holder in [holder for holder, held in self._volumes.items() if held is volume]:
+                if holder not in self._faults:
+                    log.error("cannot serve %s: %s", holder, error)
+                    self._faults[holder] = Fault.of(error)
+                    self._new_fault.set()
+            if volume not in self._volumes.values():
+                volume.abandon()
+
+        self._loop.call_soon_threadsafe(note)
 
 
-async def run_block_server(layout: NodeLayout, repository: Repository) -> None:
-    unmount(layout.exports)  # left by a server that crashed, as are any tops
+async def run_block_server(layout: NodeLayout, repository: Repository, settings: Settings) -> None:
+    unmount(layout.exports)  # left by a server that crashed, as are any devices and tops
+    sweep(layout.devices)
     shutil.rmtree(layout.tops, ignore_errors=True)
-    layout.tops.mkdir()
-    layout.exports.mkdir(exist_ok=True)
-    server = BlockServer(mount(layout.exports), Staging(layout.staging), repository, layout.tops)
-
+    for folder in (layout.tops, layout.exports, layout.devices):
+        folder.mkdir(exist_ok=True)
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
 
     def serve_fuse() -> None:
@@ -129,10 +216,12 @@ async def run_block_server(layout: NodeLayout, repository: Repository) -> None:
             if not stopping.is_set():
                 loop.call_soon_threadsafe(stopping.set)
 
-    threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
     try:
-        async with serve_locally(server.service(), layout.block_socket):
-            await stopping.wait()
+        with closing(BlockServer(mount(layout.exports), layout, repository, settings)) as server:
+            threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
+            async with serve_locally(server.service(), layout.block_socket):
+                await stopping.wait()
+            await server.release_all_but(calls.Holders(holders=[]))
     finally:
         stopping.set()
         unmount(layout.exports)

@@ -1,32 +1,54 @@
 """The worker's handle on its block server."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from aenv_broker.errors import StorageError
+from aenv_broker.errors import AenvError, StorageError
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.storage import block_calls as calls
+from aenv_workers.storage.block_calls import ExportRequest
 from aenv_workers.storage.formats import Layers
+
+_RETRY_SECONDS = 0.5
 
 
 class Exports:
     def __init__(self, layout: NodeLayout) -> None:
         self._server = LocalPeer(layout.block_socket, "the block server", StorageError)
-        self._folder = layout.exports
+        self._on_fault: dict[str, Callable[[AenvError], object]] = {}
 
-    async def disk(self, holder: str, layers: Layers, size: int) -> Path:
-        request = calls.ExportRequest(holder=holder, layers=layers, size=size)
-        return self._folder / (await self._server.call(calls.EXPORT_DISK, request)).name
+    async def disk(self, request: ExportRequest) -> Path:
+        return (await self._server.call(calls.EXPORT_DISK, request)).path
 
-    async def memory(self, holder: str, layers: Layers, size: int) -> Path:
-        request = calls.ExportRequest(holder=holder, layers=layers, size=size)
-        return self._folder / (await self._server.call(calls.EXPORT_MEMORY, request)).name
+    async def memory(self, request: ExportRequest) -> Path:
+        return (await self._server.call(calls.EXPORT_MEMORY, request)).path
+
+    def on_fault(self, holder: str, notify: Callable[[AenvError], object]) -> None:
+        """`notify` is told if the export's data cannot be had. Its reader waits until abandoned."""
+        self._on_fault[holder] = notify
+
+    async def watch_for_faults(self) -> None:
+        known = calls.Holders(holders=[])
+        while True:
+            try:
+                faults = (await self._server.call(calls.AWAIT_FAULTS, known)).faults
+            except StorageError:  # it is being restarted
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            known = calls.Holders(holders=list(faults))
+            for holder in faults.keys() & self._on_fault.keys():
+                self._on_fault.pop(holder)(faults[holder].as_error())
 
     async def seal(self, holder: str) -> Layers:
         return (await self._server.call(calls.SEAL, calls.Holder(holder=holder))).layers
 
+    async def abandon(self, holder: str, process: int = 0) -> None:
+        await self._server.call(calls.ABANDON, calls.Abandon(holder=holder, process=process))
+
     async def release(self, holder: str) -> None:
+        self._on_fault.pop(holder, None)
         await self._server.call(calls.RELEASE, calls.Holder(holder=holder))
 
     async def release_all_but(self, holders: Iterable[str]) -> None:
@@ -34,3 +56,6 @@ class Exports:
 
     async def forget_layers(self, layers: Layers) -> None:
         await self._server.call(calls.FORGET_LAYERS, calls.LayerList(layers=layers))
+
+    async def traffic(self) -> calls.Traffic:
+        return await self._server.call(calls.TRAFFIC, calls.Nothing())

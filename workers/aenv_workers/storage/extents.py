@@ -55,6 +55,11 @@ class Extents:
         lengths = (self.ends - self.starts) * BLOCK
         return zip((self.starts * BLOCK).tolist(), lengths.tolist(), strict=True)
 
+    def blocks(self) -> Blocks:
+        lengths = self.ends - self.starts
+        skipped = np.repeat(self.ends - np.cumsum(lengths), lengths)
+        return np.arange(len(skipped)) + skipped
+
     def contains(self, blocks: Blocks) -> NDArray[np.bool_]:
         begun = np.searchsorted(self.starts, blocks, side="right")
         return begun > np.searchsorted(self.ends, blocks, side="right")

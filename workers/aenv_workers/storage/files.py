@@ -7,9 +7,11 @@ from pathlib import Path
 from aenv_broker.errors import StorageError
 
 
-def replace_file(path: Path, content: bytes, *, durable: bool = False) -> None:
+def replace_file(
+    path: Path, content: bytes, *, durable: bool = False, drafts: Path | None = None
+) -> None:
     """Readers see the old content or the new. The file is private to its owner."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    draft = (drafts or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
     try:
         write_fully(fd, memoryview(content), 0)

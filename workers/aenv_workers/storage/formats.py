@@ -1,17 +1,19 @@
-"""The stored descriptions of layers and snapshots. docs/formats.md specifies them."""
+"""The stored descriptions of layers, snapshots and templates. docs/formats.md specifies them."""
 
+import json
 import struct
 from datetime import datetime
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import zstandard
 from blake3 import blake3
 
 from aenv_broker.errors import IncompatibleSnapshot, StorageError
-from aenv_broker.models import Platform, Resources
+from aenv_broker.models import Platform, Resources, SandboxInfo, SnapshotInfo
 from aenv_broker.schema import Id, Model
 
 _HEADER = struct.Struct("<8sI32s")
+_CHUNK = struct.Struct("<32sIII")
 
 Layers = tuple[Id, ...]
 """A stack, lowest layer first."""
@@ -34,9 +36,13 @@ class Document(Model):
             body = stored[_HEADER.size :]
             if kind == cls.kind and version > cls.version:
                 raise IncompatibleSnapshot(f"{name} has format {version}, from a newer aenv")
-            if (kind, version, checksum) == (cls.kind, cls.version, blake3(body).digest()):
-                return cls.model_validate_json(zstandard.decompress(body))
+            if version and (kind, checksum) == (cls.kind, blake3(body).digest()):
+                return cls._parse(zstandard.decompress(body), version)
         raise StorageError(f"{name} is damaged: its checksum does not match")
+
+    @classmethod
+    def _parse(cls, text: bytes, version: int) -> Self:
+        return cls.model_validate_json(text)
 
 
 class LayerMap(Document):
@@ -54,12 +60,50 @@ class StagedLayer(LayerMap):
     """Of that file, to notice when a linked one has been replaced."""
 
 
+class Chunk(NamedTuple):
+    digest: bytes
+    """Of its content, before compression."""
+    pack: int
+    offset: int
+    size: int
+    """As stored, or 0 if it is the whole of its pack."""
+
+    def encode(self) -> bytes:
+        return _CHUNK.pack(*self)
+
+
 class PublishedLayer(LayerMap):
-    """Its data blocks are packed end to end, and cut into chunks."""
+    """Its data blocks are laid end to end and cut into chunks, which are stored in packs."""
 
     kind = b"aenvLAYR"
+    version = 2
     chunk_bytes: int
-    chunks: list[str]
+    packs: list[str]
+    """Their keys in the repository."""
+    chunks: bytes
+
+    @property
+    def chunk_count(self) -> int:
+        return len(self.chunks) // _CHUNK.size
+
+    def chunk(self, index: int) -> Chunk:
+        return Chunk(*_CHUNK.unpack_from(self.chunks, index * _CHUNK.size))
+
+    @classmethod
+    def _parse(cls, text: bytes, version: int) -> Self:
+        if version > 1:
+            return cls.model_validate_json(text)
+        digests = json.loads(text)["chunks"]  # each chunk was an object of its own
+        chunks = (Chunk(bytes.fromhex(digest), n, 0, 0) for n, digest in enumerate(digests))
+        return cls(
+            **_LooseLayer.model_validate_json(text).model_dump(),
+            packs=[f"chunks/{digest[0]}/{digest}" for digest in digests],
+            chunks=b"".join(map(Chunk.encode, chunks)),
+        )
+
+
+class _LooseLayer(LayerMap):
+    chunk_bytes: int
 
 
 class CommandDefaults(Model):
@@ -70,10 +114,60 @@ class CommandDefaults(Model):
     """Empty for the user's home."""
 
 
+class Filesystem(Document):
+    """An ext4 filesystem at rest. A guest grows it to fill its disk."""
+
+    kind = b"aenvFSYS"
+    layers: Layers
+    size: int
+    """In bytes: the smallest disk that can hold it."""
+
+
+class Image(Model):
+    """What a pull or a build makes."""
+
+    filesystem: Filesystem
+    defaults: CommandDefaults
+    """Their `shell` is empty unless the image names one."""
+    disk_bytes: int
+    """What its sandboxes get by default."""
+
+
+class Startup(Model):
+    """What runs in a template before it is frozen."""
+
+    start: str | None = None
+    ready: str | None = None
+    ready_timeout: float = 0
+
+
+class Template(Document):
+    kind = b"aenvTMPL"
+    name: str
+    source: str
+    architecture: str
+    created_at: datetime
+    image: Image
+    startup: Startup = Startup()
+    vcpu: int | None = None
+    memory_mb: int | None = None
+
+    @property
+    def id(self) -> str:
+        """The same for all the templates that boot alike."""
+        recipe = self.model_dump_json(include={"image", "startup"})
+        return f"tpl-{blake3(recipe.encode()).hexdigest(8)}"
+
+    @property
+    def layers(self) -> Layers:
+        return self.image.filesystem.layers
+
+
 class Manifest(Document):
     """A whole machine at one instant."""
 
     kind = b"aenvSNAP"
+    version = 2
     id: Id
     created_at: datetime
     platform: Platform
@@ -85,7 +179,31 @@ class Manifest(Document):
     memory: Layers
     device_state: bytes
     added_bytes: int
+    # Version 1 has none of these.
+    origin: Id | None = None
+    """The snapshot that the machine descends from, whose working set is a fair guess at its own."""
+    template: Id | None = None
+    snapshot: SnapshotInfo | None = None
+    sandbox: SandboxInfo | None = None
+    """With `snapshot`, the record to put back if Redis loses its data."""
 
     @property
     def layers(self) -> Layers:
         return self.disk + self.memory
+
+
+class WorkingSet(Document):
+    """The blocks of a disk or of memory that a restore read first, as packed `Extents`."""
+
+    kind = b"aenvWSET"
+    blocks: bytes
+
+
+class Sweep(Document):
+    """The latest garbage collection's notice of what it may delete."""
+
+    kind = b"aenvSWEP"
+    id: str = ""
+    layers: frozenset[str] = frozenset()
+    until: float = 0
+    """In Unix seconds. It deletes nothing after that."""

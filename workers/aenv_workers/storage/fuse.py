@@ -5,7 +5,7 @@ buffer. The few requests that a flat folder gets are short to answer here.
 """
 
 import errno
-import logging
+import mmap
 import os
 import stat
 import struct
@@ -14,14 +14,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from itertools import count
 
-from aenv_broker.errors import AenvError
-from aenv_workers.storage.disk import Disk
 from aenv_workers.storage.extents import BLOCK
-from aenv_workers.storage.stack import MAX_READ, Stack
-
-log = logging.getLogger(__name__)
+from aenv_workers.storage.fetching import NotYet
+from aenv_workers.storage.stack import MAX_READ
+from aenv_workers.storage.volume import Parked, Volume
 
 
 class _Op(IntEnum):
@@ -45,7 +44,7 @@ class _Op(IntEnum):
 
 _UNANSWERED = frozenset({_Op.FORGET, _Op.BATCH_FORGET, _Op.INTERRUPT})
 
-_IN_HEADER = struct.Struct("<IIQQ16x")  # length, operation, request id, inode
+_IN_HEADER = struct.Struct("<IIQQ8xI4x")  # length, operation, request id, inode, thread
 _OUT_HEADER = struct.Struct("<IiQ")  # length, -errno, request id
 _TRANSFER_IN = struct.Struct("<8xQI20x")  # offset, size
 _SETATTR_IN = struct.Struct("<I72xI")  # which fields are set, uid
@@ -62,23 +61,27 @@ _Reply = bytes | memoryview
 
 
 @dataclass
-class Export:
-    """A `Disk` is writable and uncached. A `Stack` is memory: cached once for all who map it."""
+class _Export:
+    """A disk is uncached. Memory is cached, once for all who map it."""
 
-    content: Disk | Stack
-    size: int
+    volume: Volume
     uid: int = field(default_factory=os.geteuid)
 
 
+class _Scratch(threading.local):
+    """A parked request is answered by the thread that fetched its data."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(mmap.mmap(-1, MAX_READ, mmap.MAP_PRIVATE))
+
+
 class FuseFolder:
-    def __init__(self, device: int, lock: threading.Lock) -> None:
-        """`lock` is held while a request is answered; hold it to touch an export's content."""
+    def __init__(self, device: int) -> None:
         self._device = device
-        self._lock = lock
         # A file's name is its inode number, and neither is ever reused, so no cache goes stale.
         self._inodes = count(_ROOT + 1)
-        self._exports: dict[int, Export] = {}
-        self._read_buffer = memoryview(bytearray(MAX_READ))
+        self._exports: dict[int, _Export] = {}
+        self._scratch = _Scratch()
         self._handlers: dict[int, Callable[[int, memoryview], _Reply]] = {
             _Op.INIT: self._init,
             _Op.LOOKUP: self._lookup,
@@ -96,13 +99,13 @@ class FuseFolder:
             _Op.STATFS: lambda *_: struct.pack("<40xIII28x", BLOCK, 255, BLOCK),
         }
 
-    def add(self, export: Export) -> str:
+    def add(self, volume: Volume) -> str:
         inode = next(self._inodes)
-        self._exports[inode] = export
+        self._exports[inode] = _Export(volume)
         return str(inode)
 
     def remove(self, name: str) -> None:
-        """Call it without the lock: the kernel may first wait for a request to be answered."""
+        """It blocks while the kernel waits for any of the file's requests to be answered."""
         del self._exports[int(name)]
         notice = struct.pack("<QI4x", _ROOT, len(name)) + name.encode() + b"\0"
         self._send(0, _NOTIFY_INVALID_ENTRY, notice)  # frees its cached pages
@@ -117,31 +120,31 @@ class FuseFolder:
                 if error.errno in (errno.ENODEV, errno.ECONNABORTED):
                     return
                 raise
-            length, operation, request, inode = _IN_HEADER.unpack_from(buffer)
-            if operation not in _UNANSWERED:
-                self._send(
-                    request, *self._answer(operation, inode, buffer[_IN_HEADER.size : length])
-                )
+            self._answer(buffer[: _IN_HEADER.unpack_from(buffer)[0]])
 
-    def _answer(self, operation: int, inode: int, body: memoryview) -> tuple[int, _Reply]:
-        # ENOSYS also tells the kernel to stop asking. That suits fsync: a top dies with its node.
-        if operation not in self._handlers:
-            return -errno.ENOSYS, b""
+    def _answer(self, message: memoryview) -> None:
+        _, operation, request, inode, thread = _IN_HEADER.unpack_from(message)
+        if operation in _UNANSWERED:
+            return
         try:
-            with self._lock:
-                return 0, self._handlers[operation](inode, body)
+            # ENOSYS also tells the kernel to stop asking, which suits fsync: tops are not durable.
+            if operation not in self._handlers:
+                raise OSError(errno.ENOSYS, "not supported")
+            try:
+                self._send(request, 0, self._handlers[operation](inode, message[_IN_HEADER.size :]))
+            except NotYet as missing:
+                retry = partial(self._answer, memoryview(bytes(message)))
+                refuse = partial(self._send, request, -errno.EIO, b"")
+                self._export(inode).volume.park(missing, Parked(retry, refuse, thread))
         except OSError as error:
-            return -(error.errno or errno.EIO), b""
-        except AenvError as error:
-            log.error("cannot serve file %d: %s", inode, error)
-            return -errno.EIO, b""
+            self._send(request, -(error.errno or errno.EIO), b"")
 
     def _send(self, request: int, code: int, reply: _Reply) -> None:
         header = _OUT_HEADER.pack(_OUT_HEADER.size + len(reply), code, request)
         with suppress(FileNotFoundError):  # the kernel has given up on it
             os.writev(self._device, [header, reply])
 
-    def _export(self, inode: int) -> Export:
+    def _export(self, inode: int) -> _Export:
         if export := self._exports.get(inode):
             return export
         raise OSError(errno.ENOENT, "no such export")
@@ -150,8 +153,8 @@ class FuseFolder:
         size, mode, uid = 0, stat.S_IFDIR | 0o755, os.geteuid()
         if inode != _ROOT:
             export = self._export(inode)
-            size, uid = export.size, export.uid
-            mode = stat.S_IFREG | (0o600 if isinstance(export.content, Disk) else 0o644)
+            size, uid = export.volume.size, export.uid
+            mode = stat.S_IFREG | (0o600 if export.volume.writable else 0o644)
         return _ATTRIBUTES.pack(inode, size, 0, mode, 1, uid, os.getegid(), 0, BLOCK, 0)
 
     def _init(self, _: int, body: memoryview) -> _Reply:
@@ -178,26 +181,26 @@ class FuseFolder:
         return self._getattr(inode, body)
 
     def _open(self, inode: int, _: memoryview) -> _Reply:
-        is_disk = isinstance(self._export(inode).content, Disk)
+        is_disk = self._export(inode).volume.writable
         return struct.pack("<8xI4x", _DIRECT_IO if is_disk else _KEEP_CACHE)
 
     def _read(self, inode: int, body: memoryview) -> _Reply:
-        export, (offset, size) = self._export(inode), _TRANSFER_IN.unpack_from(body)
-        into = self._read_buffer[: max(0, min(size, export.size - offset))]
-        export.content.read_into(into, offset)
+        volume, (offset, size) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
+        into = self._scratch.buffer[: max(0, min(size, volume.size - offset))]
+        volume.read_into(into, offset)
         return into
 
     def _write(self, inode: int, body: memoryview) -> _Reply:
-        export, (offset, size) = self._export(inode), _TRANSFER_IN.unpack_from(body)
-        if not isinstance(export.content, Disk):
+        volume, (offset, size) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
+        if not volume.writable:
             raise OSError(errno.EROFS, "memory is shared")
-        if offset + size > export.size:
+        if offset + size > volume.size:
             raise OSError(errno.ENOSPC, "beyond the end of the disk")
-        export.content.write(body[_TRANSFER_IN.size :], offset)
+        volume.write(body[_TRANSFER_IN.size :], offset)
         return struct.pack("<I4x", size)
 
     def _fallocate(self, inode: int, _: memoryview) -> _Reply:
         """QEMU frees a guest's pages only after punching a hole, which siblings must not see."""
-        if isinstance(self._export(inode).content, Disk):
+        if self._export(inode).volume.writable:
             raise OSError(errno.EOPNOTSUPP, "disks do not discard")
         return b""

@@ -3,19 +3,18 @@
 import os
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable
-from functools import lru_cache
+from concurrent.futures import Future
 
 import numpy as np
 
-from aenv_workers.storage.extents import BLOCK, Extents
+from aenv_workers.storage.extents import BLOCK, Blocks, Extents
+from aenv_workers.storage.fetching import Fetcher, NotYet
 from aenv_workers.storage.files import read_fully
 from aenv_workers.storage.formats import LayerMap, PublishedLayer
-from aenv_workers.storage.repository import Repository
+from aenv_workers.storage.read_ahead import ReadAhead
 from aenv_workers.storage.staging import Staging
 
-_OPEN_LAYERS = 512
-_DECODED_CHUNKS = 256  # 64 MiB
+_OPEN_LAYERS = 4096
 
 
 class _Staged:
@@ -26,41 +25,54 @@ class _Staged:
     def read_into(self, into: memoryview, offset: int) -> None:
         read_fully(self._fd, into, offset)
 
+    def prefetch(self, blocks: Blocks) -> None:
+        pass
+
     def close(self) -> None:
         os.close(self._fd)
 
 
 class _Published:
-    def __init__(self, blocks: PublishedLayer, load_chunk: Callable[[str], bytes]) -> None:
+    def __init__(self, blocks: PublishedLayer, fetcher: Fetcher) -> None:
         self.blocks = blocks
-        self._load_chunk = load_chunk
+        self._fetcher = fetcher
+        self._read_ahead = ReadAhead(blocks.chunk_count)
         data = Extents.from_bytes(blocks.data)
         self._starts = (data.starts * BLOCK).data
         # How far each run moves down when the holes before it are squeezed out.
         self._shifts = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
 
     def read_into(self, into: memoryview, offset: int) -> None:
+        layer = self.blocks
         packed = offset - self._shifts[bisect_right(self._starts, offset) - 1]
+        last = (packed + len(into) - 1) // layer.chunk_bytes
         while into:
-            index, skip = divmod(packed, self.blocks.chunk_bytes)
-            size = min(len(into), self.blocks.chunk_bytes - skip)
-            into[:size] = memoryview(self._load_chunk(self.blocks.chunks[index]))[
-                skip : skip + size
-            ]
+            index, skip = divmod(packed, layer.chunk_bytes)
+            size = min(len(into), layer.chunk_bytes - skip)
+            content = self._fetcher.content(layer, index, last)
+            into[:size] = memoryview(content)[skip : skip + size]
+            if ahead := self._read_ahead.after(index):
+                self._fetcher.prefetch(layer, ahead)
             into, packed = into[size:], packed + size
+
+    def prefetch(self, blocks: Blocks) -> None:
+        offsets = blocks * BLOCK
+        runs = np.searchsorted(self._starts, offsets, side="right") - 1
+        packed = offsets - np.asarray(self._shifts)[runs]
+        self._fetcher.prefetch(self.blocks, np.unique(packed // self.blocks.chunk_bytes).tolist())
 
     def close(self) -> None:
         pass
 
 
 class LayerReader:
-    """For one thread at a time."""
+    """For one thread at a time. It never waits for the repository: it raises `NotYet`."""
 
-    def __init__(self, staging: Staging, repository: Repository) -> None:
+    def __init__(self, staging: Staging, fetcher: Fetcher) -> None:
+        self.fetcher = fetcher
         self._staging = staging
-        self._repository = repository
-        self._load_chunk = lru_cache(_DECODED_CHUNKS)(repository.chunk)
         self._open: OrderedDict[str, _Staged | _Published] = OrderedDict()
+        self._opening: dict[str, Future[PublishedLayer]] = {}
 
     def blocks(self, layer: str) -> LayerMap:
         return self._layer(layer).blocks
@@ -68,6 +80,9 @@ class LayerReader:
     def read_into(self, layer: str, into: memoryview, offset: int) -> None:
         """The range must be all data in that layer."""
         self._layer(layer).read_into(into, offset)
+
+    def prefetch(self, layer: str, blocks: Blocks) -> None:
+        self._layer(layer).prefetch(blocks)
 
     def forget(self, layer: str) -> None:
         """Let go of a staged file that has been deleted, so that its space is freed."""
@@ -78,10 +93,17 @@ class LayerReader:
         if layer in self._open:
             self._open.move_to_end(layer)
         else:
-            if len(self._open) >= _OPEN_LAYERS:
+            staged = self._staging.open_layer(layer)
+            self._open[layer] = _Staged(*staged) if staged else self._published(layer)
+            if len(self._open) > _OPEN_LAYERS:
                 self.forget(next(iter(self._open)))
-            if staged := self._staging.open_layer(layer):
-                self._open[layer] = _Staged(*staged)
-            else:
-                self._open[layer] = _Published(self._repository.layer(layer), self._load_chunk)
         return self._open[layer]
+
+    def _published(self, layer: str) -> _Published:
+        opening = self._opening.get(layer)
+        if not opening or (opening.done() and opening.exception()):  # its waiters have been told
+            self._opening[layer] = opening = self.fetcher.describe(layer)
+            raise NotYet(opening)
+        if not opening.done():
+            raise NotYet(opening)
+        return _Published(self._opening.pop(layer).result(), self.fetcher)

@@ -1,86 +1,135 @@
-"""The durable tier: compressed, content-addressed chunks in a folder that nodes may share.
+"""The durable tier: what is stored under which key. Every call blocks.
 
-Whatever is stored refers only to what was made durable before it: chunks, then layers, then
-manifests.
+Whatever is stored refers only to what was made durable before it: packs, then layers, then the
+*roots* that name layers (snapshots, templates and filesystems), then the snapshots' names.
 """
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
-import zstandard
 from blake3 import blake3
 
 from aenv_broker.errors import StorageError
-from aenv_workers.storage.files import replace_file, sync_folder
-from aenv_workers.storage.formats import Document, LayerMap, Manifest, PublishedLayer
+from aenv_broker.models import SnapshotInfo
+from aenv_workers.storage import packs
+from aenv_workers.storage.buckets.protocol import Bucket
+from aenv_workers.storage.formats import Chunk, Document, LayerMap, Manifest, PublishedLayer, Sweep
 
-CHUNK_BYTES = 256 << 10
+D = TypeVar("D", bound=Document)
+
+PACKS, LOOSE_CHUNKS, LAYERS = "packs", "chunks", "layers"
+SNAPSHOTS, TEMPLATES, FILESYSTEMS = "snapshots", "templates", "filesystems"
+NAMES, WORKING_SETS = "names", "working-sets"
+UPKEEP = "upkeep"
+SWEEP, IDENTITY = f"{UPKEEP}/sweep", f"{UPKEEP}/identity"
+
+# How the ids of manifests begin.
+TAKEN, PAUSED, BOOTED = "snap", "paused", "template"
+
+_PACKS_AT_ONCE = 4
+
+
+class Naming(NamedTuple):
+    """One use of a name. Uses are only added, so nodes cannot overwrite each other's."""
+
+    name: str
+    order: str
+    snapshot: str
+
+    @classmethod
+    def of(cls, info: SnapshotInfo) -> "Naming":
+        return cls(info.name or "", f"{info.created_at.timestamp() * 1e6:020.0f}", info.id)
+
+    @property
+    def key(self) -> str:
+        return f"{NAMES}/{self.name}/{self.order}.{self.snapshot}"
+
+
+def snapshot_key(snapshot: str) -> str:
+    return f"{SNAPSHOTS}/{snapshot}"
+
+
+def template_folder(name: str) -> str:
+    """It holds one template for each architecture."""
+    return f"{TEMPLATES}/{blake3(name.encode()).hexdigest(16)}"
+
+
+def filesystem_key(recipe: str) -> str:
+    return f"{FILESYSTEMS}/{blake3(recipe.encode(errors='surrogatepass')).hexdigest()}"
 
 
 class Repository:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
 
-    def prepare(self) -> None:
-        for kind in ("chunks", "layers", "snapshots"):
-            (self.folder / kind).mkdir(mode=0o700, parents=True, exist_ok=True)
+    def get(self, kind: type[D], key: str) -> D | None:
+        stored = self.bucket.get(key)
+        return None if stored is None else kind.decode(stored, key)
 
-    def has_layer(self, layer: str) -> bool:
-        return (self.folder / "layers" / layer).exists()
-
-    def put_layer(self, layer: str, blocks: LayerMap, chunks: Iterable[memoryview]) -> None:
-        compressor = zstandard.ZstdCompressor(level=1)
-        digests = []
-        for chunk in chunks:
-            digests.append(blake3(chunk).hexdigest())
-            path = self._chunk_file(digests[-1])
-            if not path.exists():
-                path.parent.mkdir(exist_ok=True)
-                replace_file(path, compressor.compress(chunk), durable=True)
-        for folder in {self._chunk_file(digest).parent for digest in digests}:
-            sync_folder(folder)
-        sync_folder(self.folder / "chunks")
-        published = PublishedLayer(
-            data=blocks.data, zeros=blocks.zeros, chunk_bytes=CHUNK_BYTES, chunks=digests
-        )
-        self._put(self.folder / "layers" / layer, published)
-
-    def layer(self, layer: str) -> PublishedLayer:
-        return PublishedLayer.decode(self._read(self.folder / "layers" / layer), layer)
-
-    def chunk(self, digest: str) -> bytes:
-        stored = self._read(self._chunk_file(digest))
-        try:
-            if 0 <= zstandard.frame_content_size(stored) <= CHUNK_BYTES:
-                content = zstandard.decompress(stored)
-                if blake3(content).hexdigest() == digest:
-                    return content
-        except zstandard.ZstdError:
-            pass
-        raise StorageError(f"chunk {digest} is damaged: its checksum does not match")
-
-    def put_manifest(self, manifest: Manifest) -> None:
-        self._put(self.folder / "snapshots" / manifest.id, manifest)
+    def put(self, key: str, document: Document) -> None:
+        self.bucket.put(key, document.encode())
 
     def manifest(self, snapshot: str) -> Manifest | None:
-        try:
-            return Manifest.decode((self.folder / "snapshots" / snapshot).read_bytes(), snapshot)
-        except FileNotFoundError:
-            return None
+        return self.get(Manifest, snapshot_key(snapshot))
 
-    def remove_manifest(self, snapshot: str) -> None:
-        (self.folder / "snapshots" / snapshot).unlink(missing_ok=True)
+    def sweep(self) -> Sweep:
+        return self.get(Sweep, SWEEP) or Sweep()
 
-    def _chunk_file(self, digest: str) -> Path:
-        return self.folder / "chunks" / digest[:1] / digest
+    def layer(self, layer: str) -> PublishedLayer:
+        if found := self.get(PublishedLayer, f"{LAYERS}/{layer}"):
+            return found
+        raise self._missing(f"{LAYERS}/{layer}")
 
-    def _put(self, path: Path, document: Document) -> None:
-        replace_file(path, document.encode(), durable=True)
-        sync_folder(path.parent)
+    def has_layer(self, layer: str) -> bool:
+        """With all of its packs, which a collection may have taken while it was uploading."""
+        if not (found := self.get(PublishedLayer, f"{LAYERS}/{layer}")):
+            return False
+        stored = {pack.key for pack in self.bucket.list(f"{PACKS}/{layer}")}
+        return stored.issuperset(key for key in found.packs if key.startswith(PACKS))
 
-    def _read(self, path: Path) -> bytes:
-        try:
-            return path.read_bytes()
-        except FileNotFoundError:
-            missing = path.relative_to(self.folder)
-            raise StorageError(f"{missing} is missing from the repository") from None
+    def put_layer(self, layer: str, blocks: LayerMap, contents: Iterable[memoryview]) -> None:
+        keys: list[str] = []
+        under_way: deque[Future[None]] = deque()
+
+        def store(pack: bytes) -> None:
+            if len(under_way) == _PACKS_AT_ONCE:
+                under_way.popleft().result()
+            keys.append(f"{PACKS}/{layer}/{blake3(pack).hexdigest(16)}")
+            under_way.append(threads.submit(self.bucket.put, keys[-1], pack))
+
+        with ThreadPoolExecutor(_PACKS_AT_ONCE, "upload") as threads:
+            chunks = packs.pack(contents, store)
+        for upload in under_way:
+            upload.result()
+        published = PublishedLayer(
+            data=blocks.data,
+            zeros=blocks.zeros,
+            chunk_bytes=packs.CHUNK_BYTES,
+            packs=keys,
+            chunks=b"".join(map(Chunk.encode, chunks)),
+        )
+        self.put(f"{LAYERS}/{layer}", published)
+
+    def fetch(self, layer: PublishedLayer, group: list[Chunk]) -> bytes:
+        """The stored bytes of a group of `packs.neighbours`, in one request."""
+        key = layer.packs[group[0].pack]
+        if (fetched := self.bucket.get(key, packs.span_of(group))) is None:
+            raise self._missing(key)
+        return fetched
+
+    def add_naming(self, naming: Naming) -> None:
+        self.bucket.put(naming.key, b"")
+
+    def namings(self) -> list[Naming]:
+        """Oldest first for each name. A name belongs to its last use, even a deleted one."""
+        return sorted(self._namings())
+
+    def _namings(self) -> Iterator[Naming]:
+        for listed in self.bucket.list(NAMES):
+            _, name, use = listed.key.split("/")
+            yield Naming(name, *use.split("."))
+
+    def _missing(self, key: str) -> StorageError:
+        return StorageError(f"{key} is missing from the repository {self.bucket.location}")

@@ -57,3 +57,9 @@ class Stack:
             else:
                 self._reader.read_into(self.layers[owner], into[:size], offset)
             into, offset = into[size:], offset + size
+
+    def prefetch(self, extents: Extents) -> None:
+        blocks = extents.blocks()
+        owners = np.asarray(self._owners)[np.searchsorted(self._edges, blocks, side="right") - 1]
+        for owner in np.unique(owners[owners != _NOBODY]).tolist():
+            self._reader.prefetch(self.layers[owner], blocks[owners == owner])

@@ -6,6 +6,7 @@ Nothing here is hashed, compressed or synced, so that none of that is on a calle
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from aenv_broker.errors import DiskFull
@@ -55,8 +56,17 @@ class Staging:
         with file.open("rb") as opened:
             self._describe(layer, file, Extents.of_sparse_file(opened.fileno()), NO_EXTENTS)
 
-    def is_linked(self, layer: str) -> bool:
-        return self._data_file(layer).is_symlink()
+    def holds_copy(self, layer: str) -> bool:
+        """Whether any of it is here, other than as a link."""
+        data = self._data_file(layer)
+        return not data.is_symlink() and (data.exists() or self._map_file(layer).exists())
+
+    def used_bytes(self) -> int:
+        used = 0
+        for path in self.folder.iterdir():
+            with suppress(FileNotFoundError):
+                used += path.lstat().st_blocks * 512
+        return used
 
     def open_layer(self, layer: str) -> tuple[StagedLayer, int] | None:
         """Its map and its open data file, or None if it is not here."""

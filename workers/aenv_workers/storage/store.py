@@ -2,154 +2,168 @@
 
 import asyncio
 import logging
-import threading
-from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
-from aenv_broker.errors import AenvError, NotFound, as_aenv_error
+from aenv_broker.errors import AenvError, NotFound, RepositoryUnavailable, as_aenv_error
 from aenv_workers.background import Background
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.formats import Manifest
-from aenv_workers.storage.publishing import publish_layer
-from aenv_workers.storage.repository import Repository
+from aenv_workers.storage.pins import Pinboard, Pins
+from aenv_workers.storage.publishing import Publisher, Root
+from aenv_workers.storage.repository import Naming, Repository, snapshot_key
 from aenv_workers.storage.staging import Staging
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 5
-
-
-class Pins:
-    """Keeps layers staged. A layer's files go when its last pin does."""
-
-    def __init__(self, store: "SnapshotStore") -> None:
-        self._store = store
-        self._layers: set[str] = set()
-
-    def add(self, layers: Iterable[str]) -> None:
-        new = set(layers) - self._layers
-        self._layers |= new
-        self._store.pin_counts.update(new)
-
-    async def release(self) -> None:
-        layers, self._layers = self._layers, set()
-        counts = self._store.pin_counts
-        counts.subtract(layers)
-        unpinned = [layer for layer in layers if not counts[layer]]
-        for layer in unpinned:
-            del counts[layer]
-        await self._store.unstage(unpinned)
+_RETRY_SECONDS = 2
 
 
 @dataclass
 class _Upload:
     manifest: Manifest
     pins: Pins
-    removed: bool = False
+    removed: asyncio.Event = field(default_factory=asyncio.Event)
     failure: AenvError | None = None
     attempted: asyncio.Condition = field(default_factory=asyncio.Condition)
 
 
 class SnapshotStore:
     def __init__(
-        self, staging: Staging, repository: Repository, exports: Exports, background: Background
+        self,
+        staging: Staging,
+        repository: Repository,
+        exports: Exports,
+        background: Background,
+        outage_seconds: float,
     ) -> None:
         self.staging = staging
-        self.pin_counts: Counter[str] = Counter()
-        self._repository = repository
+        self.repository = repository
+        self.pinboard = Pinboard(self._unstage)
+        self.pin = self.pinboard.pin
         self._exports = exports
         self._background = background
+        self._outage_seconds = outage_seconds
+        self._publisher = Publisher(staging, repository, background)
         self._uploads: dict[str, _Upload] = {}
-        self._one_at_a_time = asyncio.Lock()
-        self._abandon = threading.Event()
-
-    def pin(self, layers: Iterable[str]) -> Pins:
-        pins = Pins(self)
-        pins.add(layers)
-        return pins
 
     def save(self, manifest: Manifest) -> None:
         self.staging.add_manifest(manifest)
         self._start_upload(manifest)
 
-    def find(self, snapshot: str) -> Manifest | None:
-        upload = self._uploads.get(snapshot)
-        return upload.manifest if upload else self._repository.manifest(snapshot)
+    async def find(self, snapshot: str, pins: Pins) -> Manifest | None:
+        """Its layers are added to `pins`."""
+        if upload := self._uploads.get(snapshot):
+            pins.add(upload.manifest.layers)
+            return upload.manifest
+        return await pins.load(partial(self.repository.manifest, snapshot))
 
-    def load(self, snapshot: str) -> Manifest:
-        if manifest := self.find(snapshot):
+    async def load(self, snapshot: str, pins: Pins) -> Manifest:
+        if manifest := await self.find(snapshot, pins):
             return manifest
-        raise NotFound(f"this node's repository has no snapshot {snapshot!r}")
+        raise NotFound(f"the repository {self.repository.bucket.location} has no {snapshot}")
 
-    def remove(self, snapshot: str) -> None:
+    async def has(self, snapshot: str) -> bool:
+        read = partial(self.repository.bucket.get, snapshot_key(snapshot), range(1))
+        return snapshot in self._uploads or await asyncio.to_thread(read) is not None
+
+    async def remove(self, snapshot: str) -> None:
         if upload := self._uploads.pop(snapshot, None):
-            upload.removed = True
+            upload.removed.set()
             self.staging.remove_manifest(snapshot)
-        self._repository.remove_manifest(snapshot)
+        await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
 
-    def uploading(self) -> list[str]:
-        return list(self._uploads)
+    async def discard(self, snapshot: str) -> None:
+        """Remove it now, or else once the repository is back."""
+        try:
+            await self.remove(snapshot)
+        except RepositoryUnavailable:
+            self._background.start(self._discard_later(snapshot))
+
+    def uploading(self) -> list[Manifest]:
+        return [upload.manifest for upload in self._uploads.values()]
 
     async def uploaded(self, snapshot: str, *, patient: bool = False) -> None:
-        """Wait until it is in the repository. Unless `patient`, a failed attempt is raised."""
+        """Wait until it is in the repository. Unless `patient`, a lasting failure is raised."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._outage_seconds
         while upload := self._uploads.get(snapshot):
             async with upload.attempted:
                 await upload.attempted.wait()
-            if upload.removed:
+            if upload.removed.is_set():
                 raise NotFound(f"snapshot {snapshot} was deleted before it was uploaded")
-            if upload.failure and not patient:
+            may_pass = isinstance(upload.failure, RepositoryUnavailable) and loop.time() < deadline
+            if upload.failure and not (patient or may_pass):
                 raise upload.failure
+
+    async def publish(self, key: str, root: Root) -> None:
+        """Upload it now, riding out a short outage. Its layers must be pinned."""
+        deadline = None
+        while True:
+            try:
+                await self._publisher.publish(key, root)
+                return await self._unstage(root.layers)
+            except RepositoryUnavailable:
+                now = asyncio.get_running_loop().time()
+                if now > (deadline := deadline or now + self._outage_seconds):
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def resume_uploads(self) -> None:
         """Take up what an earlier worker left, once the adopted sandboxes have pinned theirs."""
         for manifest in self.staging.manifests():
             self._start_upload(manifest)
-        await self.unstage(self.staging.layers() - self.pin_counts.keys())
+        await self._unstage(self.staging.layers() - self.pinboard.pinned)
 
     def abandon_uploads(self) -> None:
-        self._abandon.set()
+        self._publisher.abandon()
 
-    async def unstage(self, layers: Iterable[str]) -> None:
+    async def _unstage(self, layers: Iterable[str]) -> None:
         # A linked layer costs no space, and is quicker to read than its chunks.
-        if gone := tuple(layer for layer in layers if not self.staging.is_linked(layer)):
+        if gone := tuple(filter(self.staging.holds_copy, layers)):
             for layer in gone:
                 await asyncio.to_thread(self.staging.remove_layer, layer)
             await self._exports.forget_layers(gone)
+
+    async def _discard_later(self, snapshot: str) -> None:
+        await asyncio.sleep(_RETRY_SECONDS)
+        await self.discard(snapshot)
 
     def _start_upload(self, manifest: Manifest) -> None:
         self._uploads[manifest.id] = upload = _Upload(manifest, self.pin(manifest.layers))
         self._background.start(self._upload(upload))
 
     async def _upload(self, upload: _Upload) -> None:
+        snapshot = upload.manifest.id
         while True:
             try:
-                async with self._one_at_a_time:
-                    await self._publish(upload)
+                await self._attempt(upload)
                 upload.failure = None
             except (AenvError, OSError) as error:
                 if not upload.failure:
-                    log.warning("cannot upload %s, and will retry: %s", upload.manifest.id, error)
+                    log.warning("cannot upload %s, and will retry: %s", snapshot, error)
                 upload.failure = as_aenv_error(error)
-            if not upload.failure or upload.removed:
+            if not upload.failure or upload.removed.is_set():
                 break
             await _announce(upload)
             await asyncio.sleep(_RETRY_SECONDS)
-        self._uploads.pop(upload.manifest.id, None)
+        self._uploads.pop(snapshot, None)
         await _announce(upload)
-        await upload.pins.release()
+        async with upload.pins:
+            if upload.removed.is_set():  # it may have been written all the same
+                await self.discard(snapshot)
 
-    async def _publish(self, upload: _Upload) -> None:
-        manifest, repository = upload.manifest, self._repository
-        for layer in [layer for layer in manifest.layers if not repository.has_layer(layer)]:
-            if upload.removed:
-                return
-            await asyncio.to_thread(publish_layer, layer, self.staging, repository, self._abandon)
-            await self.unstage([layer])
-        await asyncio.to_thread(repository.put_manifest, manifest)
-        if upload.removed:
-            repository.remove_manifest(manifest.id)
-        self.staging.remove_manifest(manifest.id)
+    async def _attempt(self, upload: _Upload) -> None:
+        manifest = upload.manifest
+        await self._publisher.publish(snapshot_key(manifest.id), manifest, upload.removed)
+        if not upload.removed.is_set():
+            if manifest.snapshot and manifest.snapshot.name:
+                await asyncio.to_thread(self.repository.add_naming, Naming.of(manifest.snapshot))
+            with suppress(AenvError):  # a new block server has nothing to forget
+                await self._unstage(manifest.layers)
+            self.staging.remove_manifest(manifest.id)
 
 
 async def _announce(upload: _Upload) -> None:

@@ -11,6 +11,7 @@ from aenv_broker.home import Home
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import serve_locally
 from aenv_workers.storage.mounting import unmount
+from aenv_workers.storage.ublk.disks import sweep as sweep_devices
 from aenv_workers.supervision.child import Child, Supervised, own_command, stop_event
 from aenv_workers.supervision.launch_calls import READY, Nothing
 from aenv_workers.supervision.launcher import Launcher
@@ -68,7 +69,8 @@ async def sweep(home: Home) -> None:
 async def _clear(layout: NodeLayout) -> None:
     await Launcher(layout.vms).remove_all()
     unmount(layout.exports)
-    for folder in (layout.tops, layout.vms):
+    sweep_devices(layout.devices)
+    for folder in (layout.tops, layout.vms, layout.work):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -27,7 +27,7 @@ def keeper_of(layout: NodeLayout) -> LocalPeer:
 
 
 class VmmProcess:
-    pid: int
+    pid: int = 0
     exited: asyncio.Task[calls.Exit]
 
     def __init__(self, layout: NodeLayout, name: str) -> None:

@@ -27,8 +27,11 @@ class VmSpec:
     resources: Resources
     balloon: bool
     disk: Path
+    """A file or a block device. The guest cannot tell which, so a snapshot restores on either."""
     memory: Path
     """Shared with other VMs, so it must be mapped privately. All zeros for a boot."""
+    direct_io: bool = True
+    """Bypass a block device's page cache, if the VMM can."""
 
 
 @dataclass(frozen=True)

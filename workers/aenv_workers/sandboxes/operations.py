@@ -1,10 +1,11 @@
-"""The node's operations, as the tasks call them."""
+"""The operations on sandboxes and snapshots, as the tasks call them."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from blake3 import blake3
@@ -14,58 +15,55 @@ from aenv_broker.errors import (
     IncompatibleSnapshot,
     InvalidRequest,
     SandboxKilled,
+    SandboxMoved,
     as_aenv_error,
 )
 from aenv_broker.lifecycle import State
-from aenv_broker.models import ExecResult, MemoryUsage, Resources, SandboxInfo, SnapshotInfo, new_id
+from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo, new_id
 from aenv_tasks import requests
 from aenv_tasks.node import Call
-from aenv_workers import linux
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import require_compatible
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
-from aenv_workers.sandboxes.templates import Templates
 from aenv_workers.storage.formats import Manifest
+from aenv_workers.templates.boots import Boots, Shape
+from aenv_workers.templates.library import Library
 
-_INHERITED = ("source", "resources", "on_timeout")
+_INHERITED = ("source", "resources", "disk_mb", "on_timeout")
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
 
-class LocalNode:
+class SandboxOperations:
     def __init__(
-        self, node: str, host: Host, registry: Registry, templates: Templates, snapshots: Snapshots
+        self, host: Host, registry: Registry, snapshots: Snapshots, library: Library, boots: Boots
     ) -> None:
-        self._id = node
         self._host = host
         self._registry = registry
-        self._templates = templates
         self._snapshots = snapshots
+        self._library = library
+        self._boots = boots
         self._finish = host.background.finish
 
     async def create(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
-        self._templates.require(request.source)
-        resources = _asked_for(request, self._host.settings.node.default_resources)
-        host_mb = linux.read_sizes("/proc/meminfo")["MemTotal"] >> 20
-        if resources.memory_mb > host_mb:
-            raise InvalidRequest(f"memory_mb is {resources.memory_mb}; the node has {host_mb} MiB")
-        return await self._start(
-            request, resources, lambda: self._templates.snapshot(resources, call.report)
-        )
+        self._boots.require_room(request.memory_mb)
+        async with self._host.store.pin() as pins:
+            template = await self._library.resolve(request.source, pins, call.report)
+            shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
+            origin = partial(self._boots.snapshot, template, shape, pins, call.report)
+            return await self._start(request, shape, origin)
 
     async def restore(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
-        origin = self._host.store.load(request.source)
-        require_compatible(self._host, origin)
-        if (resources := _asked_for(request, origin.resources)) != origin.resources:
-            raise IncompatibleSnapshot(
-                f"{origin.id} has {origin.resources}, and cannot be restored with {resources}"
-            )
-        pins = self._host.store.pin(origin.layers)  # against its being deleted meanwhile
-        try:
-            return await self._start(request, resources, lambda: asyncio.sleep(0, origin))
-        finally:
-            await pins.release()
+        async with self._host.store.pin() as pins:  # against its being deleted meanwhile
+            origin = await self._host.store.load(request.source, pins)
+            require_compatible(self._host, origin)
+            shape = Shape(origin.resources, origin.disk_bytes >> 20)
+            if (asked := shape.changed(request.vcpu, request.memory_mb, request.disk_mb)) != shape:
+                raise IncompatibleSnapshot(
+                    f"{origin.id} has {shape}, and cannot be restored with {asked}"
+                )
+            return await self._start(request, shape, lambda: asyncio.sleep(0, origin))
 
     async def fork(self, request: requests.ForkRequest, call: Call) -> requests.Forked:
         if request.count > (most := self._host.settings.node.fork_max_count):
@@ -90,17 +88,23 @@ class LocalNode:
         return await sandbox.await_upload() if request.durability == "repository" else released
 
     async def resume(self, request: requests.ResumeRequest, call: Call) -> SandboxInfo:
-        sandbox = await self._registry.get(request.sandbox)
+        sandbox = await self._here_or_taken(request.sandbox)
         return await self._finish(sandbox.resume(request.timeout))
 
     async def set_timeout(self, request: requests.SetTimeoutRequest, call: Call) -> SandboxInfo:
-        sandbox = await self._registry.get(request.sandbox)
+        sandbox = await self._here_or_taken(request.sandbox)
         return await self._finish(sandbox.set_timeout(request.timeout, request.on_timeout))
 
     async def kill(self, request: requests.SandboxRequest, call: Call) -> SandboxInfo:
-        if sandbox := self._registry.find(request.sandbox):
-            return await sandbox.end(SandboxKilled("a client asked for it"))
-        return await self._registry.ended(request.sandbox)
+        if not (sandbox := await self._registry.find_if_still_ours(request.sandbox)):
+            stored = await self._host.ledger.records.get(request.sandbox)
+            if stored.state.is_final:
+                return stored
+            sandbox = await self._registry.take_over(stored)
+        info = await sandbox.end(SandboxKilled("a client asked for it"))
+        if sandbox.disowned:
+            raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
+        return info
 
     async def memory_usage(self, request: requests.SandboxRequest, call: Call) -> MemoryUsage:
         if machine := (await self._registry.get(request.sandbox)).machine:
@@ -110,7 +114,9 @@ class LocalNode:
 
     async def exec(self, request: requests.ExecRequest, call: Call) -> ExecResult:
         sandbox = await self._registry.get(request.sandbox)
-        commands = sandbox.commands(even_if_paused=call.taken_over)
+        commands = (
+            await sandbox.commands_even_if_paused() if call.taken_over else sandbox.commands()
+        )
         async with sandbox.deadline(call.deadline - time.time() - _DEADLINE_MARGIN, "end exec"):
             return await commands.run(call.id, request)
 
@@ -133,6 +139,16 @@ class LocalNode:
     ) -> SnapshotInfo:
         return await self._snapshots.delete(request.snapshot)
 
+    async def _here_or_taken(self, sandbox: str) -> Sandbox:
+        if live := await self._registry.find_if_still_ours(sandbox):
+            return live
+        stored = await self._host.ledger.records.get(sandbox)
+        if not (stored.portable and stored.saved_as):
+            raise self._registry.absence(stored)
+        async with self._host.store.pin() as pins:
+            require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))
+        return await self._registry.take_over(stored)
+
     def _abandon(self, sandboxes: list[str]) -> None:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
             self._host.background.start(sandbox.end(SandboxKilled("its fork passed its deadline")))
@@ -143,7 +159,8 @@ class LocalNode:
         self._host.ledger.admit(sandboxes)
 
     def _add(self, sandbox: str, **fields: Any) -> Sandbox:
-        facts = {"node": self._id, "vmm": self._host.vmm.platform.vmm, **fields}
+        platform = self._host.vmm.platform
+        facts = {"node": self._host.id, "vmm": platform.vmm, "platform": platform, **fields}
         return self._registry.add(
             SandboxInfo(id=sandbox, state=State.CREATING, created_at=datetime.now(UTC), **facts)
         )
@@ -151,14 +168,14 @@ class LocalNode:
     async def _start(
         self,
         request: requests.CreateRequest,
-        resources: Resources,
+        shape: Shape,
         origin: Callable[[], Awaitable[Manifest]],
     ) -> SandboxInfo:
         if existing := self._registry.find(request.sandbox):
             return existing.info  # Redis lost both the claim and the result
         self._admit([request.sandbox])
         lifetime = {"timeout": request.timeout, "on_timeout": request.on_timeout}
-        sandbox = self._add(request.sandbox, source=request.source, resources=resources, **lifetime)
+        sandbox = self._add(request.sandbox, source=request.source, **shape._asdict(), **lifetime)
         try:
             await sandbox.announce()
             return await self._finish(sandbox.start(await origin()))
@@ -173,7 +190,7 @@ class LocalNode:
         self, parent: Sandbox, ids: list[str], timeout: float | None
     ) -> requests.Forked:
         """All of the children start, or none is left."""
-        pins, captured = self._host.store.pin(()), []
+        pins, captured = self._host.store.pin(), []
 
         def keep(manifest: Manifest) -> None:
             pins.add(manifest.layers)
@@ -206,9 +223,3 @@ async def _start_together(children: list[Sandbox], origin: Manifest) -> list[San
             await asyncio.gather(*(child.end(cause) for child in children))
             raise failure
     return [child.info for child in children]
-
-
-def _asked_for(request: requests.CreateRequest, default: Resources) -> Resources:
-    return Resources(
-        vcpu=request.vcpu or default.vcpu, memory_mb=request.memory_mb or default.memory_mb
-    )

@@ -1,0 +1,125 @@
+"""Sandbox records. One node owns each, and another takes it over only by starting an epoch."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from aenv_broker.connection import LUA_NOW, reaching_redis
+from aenv_broker.errors import NotFound
+from aenv_broker.models import SandboxInfo
+
+ENDED_SECONDS = 24 * 3600
+"""How long the record of a killed or failed sandbox is kept."""
+_HISTORY_LINES = 200
+_TAKEN_AT_ONCE = 1000
+
+_PUT = f"""
+{LUA_NOW}
+local id, node, epoch, revision, json, final, event, microvms = unpack(ARGV)
+local key, history = 'aenv:sandbox:' .. id, 'aenv:history:' .. id
+local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json')
+local owner = stored[3] and cjson.decode(stored[3]).node
+if owner == node then
+  if tonumber(epoch) < tonumber(stored[1]) then return 1 end
+  if epoch == stored[1] and tonumber(revision) <= tonumber(stored[2]) then return 1 end
+elseif owner then
+  if tonumber(epoch) <= tonumber(stored[1]) then return 0 end
+  redis.call('SREM', 'aenv:owned:' .. owner, id)
+  redis.call('SADD', 'aenv:taken:' .. owner, id)
+  redis.call('EXPIRE', 'aenv:taken:' .. owner, {ENDED_SECONDS})
+end
+
+redis.call('HSET', key, 'epoch', epoch, 'revision', revision, 'json', json)
+redis.call('RPUSH', history, event)
+redis.call('LTRIM', history, -{_HISTORY_LINES}, -1)
+redis.call('ZREM', 'aenv:reserved:' .. node, id)
+if microvms ~= '' then redis.call('HSET', 'aenv:load', node, microvms) end
+if final == '1' then
+  redis.call('ZREM', 'aenv:sandboxes', id)
+  redis.call('SREM', 'aenv:owned:' .. node, id)
+  redis.call('ZADD', 'aenv:ended', now, id)
+  redis.call('ZREMRANGEBYSCORE', 'aenv:ended', 0, now - {ENDED_SECONDS})
+  redis.call('EXPIRE', key, {ENDED_SECONDS})
+  redis.call('EXPIRE', history, {ENDED_SECONDS})
+else
+  redis.call('ZADD', 'aenv:sandboxes', 'NX', now, id)
+  redis.call('SADD', 'aenv:owned:' .. node, id)
+end
+return 1
+"""
+
+_TAKE_OVER = f"""
+local seen_epoch, seen_revision, must_be_down = unpack(ARGV, 9)
+local current = redis.call('HMGET', 'aenv:sandbox:' .. ARGV[1], 'epoch', 'revision')
+if current[1] ~= seen_epoch or current[2] ~= seen_revision then return 0 end
+if redis.call('EXISTS', 'aenv:node:' .. must_be_down) == 1 then return 0 end
+{_PUT}
+"""
+
+
+class SandboxRecords:
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+        self._put = redis.register_script(_PUT)
+        self._take_over = redis.register_script(_TAKE_OVER)
+
+    async def put(self, info: SandboxInfo, node_microvms: int | None = None) -> bool:
+        """Store it, unless a later revision is stored. False means that another node owns it."""
+        with reaching_redis():
+            return bool(await self._put(args=_arguments(info, node_microvms)))
+
+    async def take_over(self, seen: SandboxInfo, node: str) -> SandboxInfo | None:
+        """Make `node` the owner, if the record is still as seen.
+
+        Unless the sandbox is portable, its owner must be down.
+        """
+        changes = {"node": node, "epoch": seen.epoch + 1, "revision": seen.revision + 1}
+        taken = seen.model_copy(update=changes)
+        conditions = seen.epoch, seen.revision, "" if seen.portable else seen.node
+        with reaching_redis():
+            return taken if await self._take_over(args=_arguments(taken) + conditions) else None
+
+    async def taken_from(self, node: str) -> list[str]:
+        """Those that other nodes have taken over since the last call."""
+        with reaching_redis():
+            return list(await self._redis.spop(f"aenv:taken:{node}", _TAKEN_AT_ONCE))
+
+    async def find(self, sandbox: str) -> SandboxInfo | None:
+        return next(iter(await self._read([sandbox])), None)
+
+    async def get(self, sandbox: str) -> SandboxInfo:
+        if found := await self.find(sandbox):
+            return found
+        raise NotFound(f"there is no sandbox {sandbox!r}")
+
+    async def all(self, *, ended: bool = False) -> list[SandboxInfo]:
+        with reaching_redis():
+            ids = await self._redis.zrange("aenv:sandboxes", 0, -1)
+            if ended:
+                ids += await self._redis.zrange("aenv:ended", 0, -1)
+        found = await self._read(list(dict.fromkeys(ids)))
+        return [info for info in found if ended or not info.state.is_final]
+
+    async def owned_by(self, node: str) -> list[SandboxInfo]:
+        with reaching_redis():
+            return await self._read(list(await self._redis.smembers(f"aenv:owned:{node}")))
+
+    async def history(self, sandbox: str) -> list[str]:
+        with reaching_redis():
+            return list(await self._redis.lrange(f"aenv:history:{sandbox}", 0, -1))
+
+    async def _read(self, ids: Sequence[str]) -> list[SandboxInfo]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for sandbox in ids:
+            pipeline.hget(f"aenv:sandbox:{sandbox}", "json")
+        with reaching_redis():
+            return [SandboxInfo.model_validate_json(t) for t in await pipeline.execute() if t]
+
+
+def _arguments(info: SandboxInfo, microvms: int | None = None) -> tuple[str | int, ...]:
+    event = f"{datetime.now(UTC).isoformat(timespec='milliseconds')} {info.state}"
+    if detail := info.cause.message if info.cause else info.durability:
+        event += f": {detail}"
+    content = info.model_dump_json(), int(info.state.is_final), event
+    identity = info.id, info.node, info.epoch, info.revision
+    return *identity, *content, "" if microvms is None else microvms

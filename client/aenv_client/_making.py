@@ -1,0 +1,105 @@
+"""Having a node make a template: sending it what only this machine has, and relaying its log."""
+
+import asyncio
+import codecs
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from typing import IO
+from weakref import WeakValueDictionary
+
+from aenv_broker.errors import AenvError, FileError, NotFound
+from aenv_broker.models import TemplateInfo, new_id
+from aenv_client._build_context import packed_context
+from aenv_client._local_images import LocalImage
+from aenv_client._session import Report, Session
+from aenv_tasks import catalog, data_port
+from aenv_tasks.template_requests import BuildRequest, LocalSource, PullRequest
+
+_PIECE_BYTES = 1 << 20
+_LOG_INTERVAL = 0.1
+
+
+class Maker:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._sending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def pull(
+        self, request: PullRequest, report: Report, node: str | None = None
+    ) -> TemplateInfo:
+        node = node or await self._session.nodes.any()
+
+        async def ask(local: LocalSource | None) -> TemplateInfo:
+            with_local = request.model_copy(update={"local": local})
+            return await self._session.ask(catalog.PULL, with_local, node, report=report)
+
+        if not (image := LocalImage.parse(request.reference)):
+            return await ask(None)
+        local = await asyncio.to_thread(
+            lambda: LocalSource.checked(fingerprint=image.fingerprint(), transport=image.transport)
+        )
+        async with self._sending.setdefault(local.fingerprint, asyncio.Lock()):
+            with suppress(NotFound):
+                return await ask(local)
+            await self._send(node, parcel := new_id("image"), image.archive(), report)
+            return await ask(local.model_copy(update={"parcel": parcel}))
+
+    async def build(
+        self,
+        request: BuildRequest,
+        context: Path,
+        dockerfile: Path,
+        report: Report,
+        on_log: Callable[[str], object] | None,
+    ) -> TemplateInfo:
+        session, node = self._session, await self._session.nodes.any()
+        await self._send(node, request.parcel, packed_context(context, dockerfile), report)
+        building = asyncio.create_task(
+            session.ask(catalog.BUILD, request, node, extra_seconds=request.timeout, report=report)
+        )
+        try:
+            if on_log:
+                await self._relay_log(node, request.parcel, building, on_log)
+            return await building
+        finally:
+            building.cancel()
+
+    async def _send(
+        self, node: str, parcel: str, source: AbstractContextManager[IO[bytes]], report: Report
+    ) -> None:
+        with ExitStack() as undo:
+            file, offset, more = await asyncio.to_thread(undo.enter_context, source), 0, True
+            while more:
+                try:
+                    data = await asyncio.to_thread(file.read, _PIECE_BYTES)
+                except OSError as error:
+                    raise FileError(f"cannot read what is to be sent: {error}") from error
+                piece = data_port.WriteParcel(parcel=parcel, offset=offset, data=data)
+                await self._session.data.call(node, data_port.WRITE_PARCEL, piece)
+                offset, more = offset + len(data), bool(data)
+                report(f"{offset / (1 << 20):.1f} MiB sent")
+
+    async def _relay_log(
+        self,
+        node: str,
+        parcel: str,
+        building: asyncio.Task[TemplateInfo],
+        on_log: Callable[[str], object],
+    ) -> None:
+        decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        while True:
+            ended, text = building.done(), None
+            with suppress(AenvError):  # the build's own result says what is wrong
+                request = data_port.ReadLog(parcel=parcel, offset=offset)
+                piece = await self._session.data.call(node, data_port.READ_LOG, request)
+                if piece.data:
+                    skipped = piece.start - offset
+                    text = f"\n[{skipped} bytes of the log were dropped]\n" if skipped else ""
+                    text, offset = text + decoder.decode(piece.data), piece.start + len(piece.data)
+            if text is not None:
+                await asyncio.to_thread(on_log, text)
+            elif ended:
+                return
+            else:
+                await asyncio.wait([building], timeout=_LOG_INTERVAL)

@@ -1,0 +1,115 @@
+"""aenv pull, aenv build, and aenv template ..."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aenv_client._fleet import Fleet
+from aenv_client.cli import display
+from aenv_client.cli.arguments import Cpu, Disk, Json, Memory, new_app
+
+making = new_app()
+app = new_app("List, name and delete templates, pulled images among them.")
+_PANEL = "Templates"
+
+
+@making.command(rich_help_panel=_PANEL)
+def pull(
+    reference: Annotated[
+        str, typer.Argument(metavar="REF", help="An image, oci:DIR or docker-archive:FILE.")
+    ],
+    name: Annotated[str | None, typer.Option(metavar="NAME[:TAG]", help="Name it too.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a template of an image, and print its name."""
+    with Fleet.connect() as fleet:
+        template = display.follow(fleet.pull(reference, name=name), "pulling")
+    display.print_json(template.info) if as_json else print(template.name)
+
+
+@making.command(rich_help_panel=_PANEL)
+def build(
+    name: Annotated[str, typer.Option("--name", "-t", metavar="NAME[:TAG]")],
+    context: Annotated[
+        Path | None, typer.Argument(help="What COPY sees; by default the Dockerfile's folder.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="The Dockerfile.")] = None,
+    build_arg: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]")] = None,
+    target: Annotated[str | None, typer.Option(help="The stage to stop at.")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step.")] = False,
+    start: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Already running in each sandbox.")
+    ] = None,
+    ready: Annotated[
+        str | None, typer.Option(metavar="CMD", help="Succeeds once that has started.")
+    ] = None,
+    ready_timeout: Annotated[float, typer.Option(metavar="S")] = 120,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    timeout: Annotated[float, typer.Option(metavar="S", help="For the whole build.")] = 3600,
+    as_json: Json = False,
+) -> None:
+    """Make a template of a Dockerfile, and print its name. The log goes to stderr."""
+    with Fleet.connect() as fleet:
+        template = fleet.build(
+            context or (file.parent if file else Path()),
+            name=name,
+            dockerfile=file,
+            args=_parse_arguments(build_arg or []),
+            target=target,
+            cache=not no_cache,
+            vcpu=cpu,
+            memory_mb=memory,
+            disk_mb=disk,
+            timeout=timeout,
+            start=start,
+            ready=ready,
+            ready_timeout=ready_timeout,
+            on_log=_show_log,
+        ).get()
+    display.print_json(template.info) if as_json else print(template.name)
+
+
+@app.command("list")
+def list_templates(as_json: Json = False) -> None:
+    """List the templates."""
+    with Fleet.connect() as fleet:
+        infos = [template.info for template in fleet.templates().get()]
+    if as_json:
+        return display.print_json(infos)
+    return display.print_table(
+        ("NAME", "ID", "SOURCE", "AGE", "DISK MIB"),
+        ((i.name, i.id, i.source, display.distance(i.created_at), i.disk_mb) for i in infos),
+    )
+
+
+@app.command()
+def tag(template: str, name: Annotated[str, typer.Argument(metavar="NAME[:TAG]")]) -> None:
+    """Give a template another name."""
+    with Fleet.connect() as fleet:
+        print(fleet.template(template).get().tag(name).get().name)
+
+
+@app.command()
+def rm(templates: list[str]) -> None:
+    """Delete names. `aenv store gc` then frees the space."""
+    with Fleet.connect() as fleet:
+        display.for_each(templates, lambda name: fleet.delete_template(name).get())
+
+
+def _parse_arguments(given: list[str]) -> dict[str, str]:
+    """As with Docker, a name alone takes its value from the environment, if it is set there."""
+    pairs = (text.partition("=") for text in given)
+    return {
+        name: value if equals else os.environ[name]
+        for name, equals, value in pairs
+        if equals or name in os.environ
+    }
+
+
+def _show_log(text: str) -> None:
+    print(display.harmless(text.replace("\r", "")), end="", file=sys.stderr, flush=True)

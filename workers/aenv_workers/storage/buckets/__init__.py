@@ -1,0 +1,1 @@
+"""Where a repository keeps its objects: in a folder, or in S3."""

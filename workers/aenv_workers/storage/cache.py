@@ -1,0 +1,101 @@
+"""The node's cache: chunks from S3 on the local disk. The least recently used go first."""
+
+import logging
+import os
+import shutil
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+
+from blake3 import blake3
+
+from aenv_workers.storage.extents import BLOCK
+
+log = logging.getLogger(__name__)
+
+_VERSION = "v1"
+# The folder grows by a name for each chunk, and the cap is on all that the cache takes.
+_ENTRY_BYTES = 256
+_FOLDER_BYTES = 4 * BLOCK
+
+
+class ChunkCache:
+    """Any thread may use it. It is only ever a short cut, so no fault of the disk is an error."""
+
+    def __init__(self, folder: Path, capacity: int, reserve: int) -> None:
+        """It also gives way when its disk has less than `reserve` bytes free."""
+        self.used = 0
+        self._folder = folder / _VERSION
+        self._capacity = capacity - _FOLDER_BYTES
+        self._reserve = reserve
+        self._lock = threading.Lock()
+        self._sizes: OrderedDict[bytes, int] = OrderedDict()
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._take_stock()
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._sizes
+
+    def get(self, digest: bytes) -> bytes | None:
+        """Verified each time: nothing here is synced, and disks rot."""
+        with self._lock:
+            if digest not in self._sizes:
+                return None
+            self._sizes.move_to_end(digest)
+        with suppress(OSError):
+            content = self._file(digest).read_bytes()
+            if blake3(content).digest() == digest:
+                return content
+        with self._lock:
+            self._drop(digest)
+        return None
+
+    def put(self, digest: bytes, content: bytes) -> None:
+        size = _charge(len(content))
+        with self._lock:
+            if digest in self._sizes or not self._make_room(size):
+                return
+            self.used += size
+        try:
+            self._file(digest).write_bytes(content)
+        except OSError as error:
+            log.debug("cannot cache a chunk: %s", error)
+            with self._lock:
+                self._sizes[digest] = size
+                self._drop(digest)
+        else:
+            with self._lock:
+                self.used -= self._sizes.pop(digest, 0)  # another thread wrote it too
+                self._sizes[digest] = size
+
+    def _make_room(self, size: int) -> bool:
+        try:
+            spare = shutil.disk_usage(self._folder).free - self._reserve
+        except OSError:
+            return False
+        limit = min(self._capacity, self.used + spare)
+        while self._sizes and self.used + size > limit:
+            self._drop(next(iter(self._sizes)))
+        return self.used + size <= limit
+
+    def _drop(self, digest: bytes) -> None:
+        self.used -= self._sizes.pop(digest, 0)
+        with suppress(OSError):
+            self._file(digest).unlink()
+
+    def _take_stock(self) -> None:
+        """What an earlier process cached, in the order in which it was last read or written."""
+        with os.scandir(self._folder) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.stat().st_atime_ns):
+                with suppress(ValueError):
+                    self._sizes[bytes.fromhex(entry.name)] = _charge(entry.stat().st_size)
+        self.used = sum(self._sizes.values())
+        self._make_room(0)
+
+    def _file(self, digest: bytes) -> Path:
+        return self._folder / digest.hex()
+
+
+def _charge(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK + _ENTRY_BYTES

@@ -1,0 +1,110 @@
+"""An export's content, as FUSE and ublk serve it.
+
+A request whose data must first be fetched is parked, so that it holds up no other.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_workers.storage.disk import Disk
+from aenv_workers.storage.extents import Extents
+from aenv_workers.storage.fetching import NotYet
+from aenv_workers.storage.stack import Stack
+from aenv_workers.storage.working_set import Recorder
+
+
+@dataclass(eq=False, frozen=True)
+class Parked:
+    """One of the two is called, once, from any thread."""
+
+    retry: Callable[[], None]
+    refuse: Callable[[], None]
+    thread: int = 0
+    """The id of the thread that waits for it, if that is known."""
+
+
+class Volume:
+    """A `Disk` is writable. A `Stack` is memory, which several VMs map. Any thread may use it."""
+
+    def __init__(
+        self,
+        content: Disk | Stack,
+        size: int,
+        lock: threading.RLock,
+        on_fault: Callable[["Volume", AenvError], None],
+    ) -> None:
+        """`lock` guards the content, and all that it shares with other volumes."""
+        self.content = content
+        self.size = size
+        self._lock = lock
+        self._on_fault = on_fault
+        self._parked: set[Parked] = set()
+        self._closed = False
+        self._recorder: Recorder | None = Recorder()
+
+    @property
+    def writable(self) -> bool:
+        return isinstance(self.content, Disk)
+
+    def read_into(self, into: memoryview, offset: int) -> None:
+        """At most `MAX_READ` bytes. On `NotYet`, park the request. On `OSError`, fail it."""
+        with self._lock:
+            if self._recorder:
+                self._recorder.note(offset, len(into))
+            try:
+                self.content.read_into(into, offset)
+            except AenvError as error:
+                raise NotYet.failed(error) from None
+
+    def write(self, data: memoryview, offset: int) -> None:
+        """It raises as `read_into` does, and is then safe to repeat."""
+        assert isinstance(self.content, Disk)
+        with self._lock:
+            try:
+                self.content.write(data, offset)
+            except AenvError as error:
+                raise NotYet.failed(error) from None
+
+    def park(self, missing: NotYet, request: Parked) -> None:
+        """If the data never comes, the guest is not told: its VM is ended, with the true cause."""
+
+        def arrived(fetch: Future[None]) -> None:
+            if error := fetch.exception():
+                self._on_fault(self, as_aenv_error(error))
+            elif self._unpark(lambda parked: parked is request):
+                request.retry()
+
+        with self._lock:
+            self._parked.add(request)
+        self.abandon() if self._closed else missing.fetch.add_done_callback(arrived)
+
+    def abandon(self, chosen: Callable[[Parked], bool] = lambda _: True) -> None:
+        """Refuse parked requests. A process cannot die while it waits for one."""
+        for request in self._unpark(chosen):
+            request.refuse()
+
+    def close(self) -> None:
+        """From now on no request is kept waiting."""
+        self._closed = True
+        self.abandon()
+
+    def prefetch(self, extents: Extents) -> None:
+        content = self.content
+        with self._lock, suppress(NotYet):
+            (content.stack if isinstance(content, Disk) else content).prefetch(extents)
+
+    def end_recording(self) -> Extents | None:
+        """The blocks that have been read so far, the first time that it is asked."""
+        with self._lock:
+            recorder, self._recorder = self._recorder, None
+        return recorder.extents() if recorder else None
+
+    def _unpark(self, chosen: Callable[[Parked], bool]) -> set[Parked]:
+        with self._lock:
+            taken = set(filter(chosen, self._parked))
+            self._parked -= taken
+        return taken
