@@ -38,7 +38,7 @@ class Disk:
             in_top = self._written[block]
             change = self._written.find(b"\0" if in_top else b"\1", block, last + 1)
             size = len(into) if change < 0 else change * BLOCK - offset
-            if in_top:
+            if in_top and self._fd is not None:
                 self._transfer(read_fully, into[:size], offset)
             else:
                 self.stack.read_into(into[:size], offset)

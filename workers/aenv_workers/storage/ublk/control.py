@@ -115,11 +115,11 @@ def _run(
     length, address = (len(buffer), address_of(buffer)) if buffer else (0, 0)
     with CONTROL.open("r+b", buffering=0) as control, closing(Ring(1)) as ring:
         payload = _COMMAND.pack(number, _NO_QUEUE, length, address, argument)
-        ring.command(0, control.fileno(), command, payload)
+        ring.queue(0, control.fileno(), command, payload)
         while time.monotonic() < deadline:
-            ring.submit(wait=True, seconds=_GLANCE_SECONDS)
-            for _, result in ring.completions():
-                if result < 0:
+            ring.submit_and_wait(_GLANCE_SECONDS)
+            if completion := ring.completion():
+                if (result := completion[1]) < 0:
                     raise OSError(-result, os.strerror(-result))
                 return
             if done():

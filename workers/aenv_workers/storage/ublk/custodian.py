@@ -47,7 +47,8 @@ class _Device:
         self._held = os.open(nodes.disk_node(self._folder, number), os.O_RDONLY | os.O_CLOEXEC)
 
     def flush(self) -> None:
-        assert self._held is not None
+        if self._held is None:
+            raise OSError(errno.EBADF, "the device could not be opened")
         os.fsync(self._held)
 
     def delete(self) -> None:

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -64,28 +65,34 @@ class Custody:
         self._lock = threading.Lock()
 
     def call(self, deadline: float, name: str, *arguments: int) -> None:
-        if not self._lock.acquire(timeout=_seconds_until(deadline)):
-            raise TimeoutError(errno.ETIMEDOUT, "timed out")
-        try:
-            self._exchange(deadline, name, arguments)
-        finally:
-            self._lock.release()
+        with self._turn(deadline):
+            self._exchange(deadline, name, *arguments)
 
     def insist(self, deadline: float, name: str, number: int) -> None:
         """Call about the started device `number`, handing it to a new custodian if need be."""
-        for _ in range(_TRIES):
-            with suppress(ConnectionError):
-                return self.call(deadline, name)
-            self._connection.close()
-            self._connection = self._custodian.connect()
-            with suppress(ConnectionError):
-                self.call(deadline, "hold", number)
+        with self._turn(deadline):
+            for _ in range(_TRIES):
+                with suppress(ConnectionError):
+                    return self._exchange(deadline, name)
+                dead, self._connection = self._connection, self._custodian.connect()
+                dead.close()
+                with suppress(ConnectionError):
+                    self._exchange(deadline, "hold", number)
         raise ConnectionResetError(errno.ECONNRESET, "the custodian keeps dying")
 
     def close(self) -> None:
         self._connection.close()
 
-    def _exchange(self, deadline: float, name: str, arguments: tuple[int, ...]) -> None:
+    @contextmanager
+    def _turn(self, deadline: float) -> Iterator[None]:
+        if not self._lock.acquire(timeout=_seconds_until(deadline)):
+            raise TimeoutError(errno.ETIMEDOUT, "timed out")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _exchange(self, deadline: float, name: str, *arguments: int) -> None:
         serial = next(self._serials)
         self._connection.settimeout(_seconds_until(deadline))
         self._connection.send(json.dumps([serial, name, arguments]).encode())

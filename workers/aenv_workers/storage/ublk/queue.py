@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_broker.errors import DiskFull, StorageError, as_aenv_error
 from aenv_workers.storage.fetching import NotYet
 from aenv_workers.storage.ublk.control import SECTOR, opcode
 from aenv_workers.storage.ublk.ring import Ring
@@ -44,7 +44,7 @@ class Queue:
         """It takes over `channel`. From any thread, `resume` must lead to `unpark`."""
         self.arrived: deque[int] = deque()
         """The tags of the requests to serve."""
-        self.loss: AenvError | None = None
+        self.loss: StorageError | None = None
         """Set for good when a write fails. The page cache has already told its writer otherwise."""
         self._ring = ring
         self._key = number << TAG_BITS
@@ -55,7 +55,7 @@ class Queue:
         pages = -(-depth * _REQUEST.size // mmap.PAGESIZE)
         self._requests = mmap.mmap(channel, pages * mmap.PAGESIZE, prot=mmap.PROT_READ)
         for tag in range(depth):
-            ring.command(self._key | tag, channel, _FETCH, _ANSWER.pack(tag, 0))
+            ring.queue(self._key | tag, channel, _FETCH, _ANSWER.pack(tag, 0))
 
     def take_turn(self, buffer: memoryview) -> None:
         arrived, budget = self.arrived, _TURN_BYTES
@@ -123,11 +123,13 @@ class Queue:
         if not isinstance(error, OSError):
             log.error("cannot serve a request", exc_info=error)
         if self._volume and not self.loss and self._requests[tag * _REQUEST.size] == _WRITE:
-            self.loss = as_aenv_error(error)
+            cause = as_aenv_error(error)
+            kind = DiskFull if isinstance(cause, DiskFull) else StorageError
+            self.loss = kind(f"a write to the disk was lost: {cause}")
             # Its VM must be ended, or it would later read the bytes from before the write.
             self._volume.park(NotYet.failed(self.loss), Parked(lambda: None, lambda: None))
         self._answer(tag, -errno.EIO)
 
     def _answer(self, tag: int, result: int) -> None:
         answer = _ANSWER.pack(tag, result)
-        self._ring.command(self._key | tag, self._channel, _ANSWER_AND_FETCH, answer)
+        self._ring.queue(self._key | tag, self._channel, _ANSWER_AND_FETCH, answer)

@@ -117,8 +117,9 @@ class Server:
         buffer = memoryview(mmap.mmap(-1, MAX_REQUEST, mmap.MAP_PRIVATE))  # aligned for O_DIRECT
         ring.when_readable(_DOORBELL, self._doorbell.fileno())
         while self._serving:
-            ring.submit(wait=not busy)
-            for key, result in ring.completions():
+            ring.submit(not busy)
+            while completion := ring.completion():
+                key, result = completion
                 if key == _DOORBELL:
                     self._run_errands()
                 elif result == 0:
