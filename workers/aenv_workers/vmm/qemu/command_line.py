@@ -47,10 +47,14 @@ def machine_arguments(platform: Platform) -> list[str]:
     ]
 
 
-def device_arguments(spec: VmSpec) -> list[str]:
+def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
     size = f"{spec.resources.memory_mb}M"
     # No locking: when a VM is restarted, its successor opens the disk first.
     disk = f"file.filename={_quoted(spec.disk)},file.locking=off,format=raw,werror=report"
+    if spec.disk.is_block_device():
+        disk += ",file.driver=host_device"
+        disk += ",cache.direct=on" if spec.direct_io else ""
+        disk += ",aio=io_uring" if spec.direct_io and io_uring else ""
     balloon = ("-device", "virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on")
     return [
         *("-smp", str(spec.resources.vcpu), "-m", size, "-machine", "memory-backend=ram"),
@@ -77,6 +81,14 @@ def boot_arguments(platform: Platform, files: BootFiles, extra: str) -> list[str
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
         *("-append", " ".join(arguments)),
     ]
+
+
+@cache
+def has_io_uring(binary: Path) -> bool:
+    """A build without it refuses the option before it gets to printing its version."""
+    disk = "driver=host_device,node-name=probe,filename=none,aio=io_uring"
+    command = [str(binary), "-blockdev", disk, "-version"]
+    return subprocess.run(command, capture_output=True, timeout=30).returncode == 0
 
 
 @cache

@@ -94,6 +94,7 @@ class QemuVm:
 class Qemu:
     def __init__(self, binary: Path, platform: Platform) -> None:
         self.platform = platform
+        self._binary = binary
         self._command = [binary, *command_line.machine_arguments(platform)]
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> QemuVm:
@@ -115,8 +116,9 @@ class Qemu:
         return vm
 
     async def _launch(self, process: VmmProcess, spec: VmSpec, arguments: list[str]) -> QemuVm:
-        name = ("-name", process.name)
-        await process.launch(
-            [*self._command, *name, *command_line.device_arguments(spec), *arguments]
+        io_uring = spec.disk.is_block_device() and await asyncio.to_thread(
+            command_line.has_io_uring, self._binary
         )
+        devices = command_line.device_arguments(spec, io_uring=io_uring)
+        await process.launch([*self._command, "-name", process.name, *devices, *arguments])
         return QemuVm(process, spec)
