@@ -184,7 +184,7 @@ class _Layout:
 
 def _names(descriptor: _Descriptor) -> list[str]:
     annotations = descriptor.get("annotations") or {}
-    return [annotations[key] for key in _NAME_ANNOTATIONS if key in annotations]
+    return [annotations[key] for key in _NAME_ANNOTATIONS if annotations.get(key)]
 
 
 def _read_document(path: Path) -> Any:

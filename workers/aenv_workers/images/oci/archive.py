@@ -162,7 +162,7 @@ def _canonical(tag: str) -> str:
 
 def _names(descriptor: Descriptor) -> list[str]:
     annotations = descriptor.annotations
-    return [annotations[key] for key in _NAME_ANNOTATIONS if key in annotations]
+    return [annotations[key] for key in _NAME_ANNOTATIONS if annotations.get(key)]
 
 
 def _blob_name(descriptor: Descriptor) -> str:
