@@ -85,6 +85,13 @@ int read_file(struct request *request, struct buffer *reply) {
     return error;
 }
 
+int write_all(int fd, struct bytes data, uint64_t offset) {
+    ssize_t count = 0;
+    for (size_t done = 0; done < data.size && count >= 0; done += count)
+        count = pwrite(fd, data.data + done, data.size - done, offset + done);
+    return outcome(count);
+}
+
 /* A write at offset 0 starts the file afresh. */
 int write_file(struct request *request, struct buffer *reply) {
     (void)reply;
@@ -94,10 +101,7 @@ int write_file(struct request *request, struct buffer *reply) {
     if (request->malformed) return EPROTO;
     int fd = open_regular(path, O_WRONLY | (offset ? 0 : O_CREAT | O_TRUNC));
     if (fd < 0) return errno;
-    ssize_t count = 0;
-    for (size_t done = 0; done < data.size && count >= 0; done += count)
-        count = pwrite(fd, data.data + done, data.size - done, offset + done);
-    int error = outcome(count);
+    int error = write_all(fd, data, offset);
     close(fd);
     return error;
 }
@@ -138,4 +142,12 @@ int change_mode(struct request *request, struct buffer *reply) {
     const char *path = take_text(request);
     mode_t mode = take_number(request);
     return request->malformed ? EPROTO : outcome(chmod(path, mode));
+}
+
+int change_owner(struct request *request, struct buffer *reply) {
+    (void)reply;
+    const char *path = take_text(request);
+    uid_t uid = take_number(request);
+    gid_t gid = take_number(request);
+    return request->malformed ? EPROTO : outcome(lchown(path, uid, gid));
 }

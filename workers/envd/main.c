@@ -21,9 +21,18 @@ static int hello(struct request *request, struct buffer *reply) {
     return 0;
 }
 
+static int report_account(struct request *request, struct buffer *reply) {
+    struct account account;
+    if (!find_account(take_text(request), &account)) return ERROR_NO_USER;
+    put_number(reply, account.uid);
+    put_number(reply, account.gid);
+    return 0;
+}
+
 enum {
     AS_USER = 1, /* its first field names the user whose rights it has */
     ONCE = 2,    /* repeating it would do harm, so a resent request gets the first reply again */
+    BARE = 4,    /* its paths are on the disk itself, whatever is mounted over it */
 };
 
 static const struct {
@@ -48,14 +57,24 @@ static const struct {
     [OP_RENAME] = {rename_path, AS_USER | ONCE},
     [OP_UNLINK] = {unlink_path, AS_USER | ONCE},
     [OP_CHMOD] = {change_mode, AS_USER},
+    [OP_CHOWN] = {change_owner, AS_USER},
+    [OP_FIND_ACCOUNT] = {report_account, 0},
+    [OP_DISK_INSPECT] = {inspect_path, BARE},
+    [OP_DISK_LIST] = {list_folder, BARE},
+    [OP_DISK_READ] = {read_file, BARE},
+    [OP_DISK_PLACE] = {place_path, BARE | ONCE},
+    [OP_DISK_CLOSE] = {close_disk, 0},
+    [OP_DISK_REOPEN] = {reopen_disk, 0},
 };
 
 static int run(uint32_t operation, struct request *request, struct buffer *reply) {
-    if (!(operations[operation].flags & AS_USER)) return operations[operation].handle(request, reply);
+    handler *handle = operations[operation].handle;
+    if (operations[operation].flags & BARE) return on_bare_disk(handle, request, reply);
+    if (!(operations[operation].flags & AS_USER)) return handle(request, reply);
     struct account account;
     if (!find_account(take_text(request), &account)) return ERROR_NO_USER;
     act_as(&account);
-    int error = operations[operation].handle(request, reply);
+    int error = handle(request, reply);
     act_as_root();
     return error;
 }

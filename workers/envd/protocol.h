@@ -39,6 +39,14 @@ enum operation {
     OP_RENAME,
     OP_UNLINK,
     OP_CHMOD,
+    OP_CHOWN,
+    OP_FIND_ACCOUNT,
+    OP_DISK_INSPECT,
+    OP_DISK_LIST,
+    OP_DISK_READ,
+    OP_DISK_PLACE,
+    OP_DISK_CLOSE,
+    OP_DISK_REOPEN,
     OP_COUNT,
 };
 

@@ -19,4 +19,11 @@ void forget_waiting_requests(void);
 
 /* file_requests.c: each runs as the user that its first field names. */
 handler stat_path, list_folder, read_file, write_file, make_folders, make_symlink, rename_path,
-    unlink_path, change_mode;
+    unlink_path, change_mode, change_owner;
+/* Returns an error number, or 0. */
+int write_all(int fd, struct bytes data, uint64_t offset);
+
+/* disk_requests.c */
+handler inspect_path, place_path, close_disk, reopen_disk;
+/* Runs a handler with nothing mounted over the disk's folders, as /dev and /proc otherwise are. */
+int on_bare_disk(handler *handle, struct request *request, struct buffer *reply);

@@ -1,13 +1,13 @@
 """Running commands in a guest."""
 
 import errno
-import os
 
 from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
 from aenv_tasks.collecting import collect
 from aenv_tasks.data_port import Output, Span, Until
 from aenv_tasks.requests import ExecRequest, SpawnRequest, TerminalSize
+from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import (
     MAX_DATA_BYTES,
@@ -17,6 +17,7 @@ from aenv_workers.guest.protocol import (
     Op,
     Overflow,
     Reply,
+    describe_errno,
 )
 from aenv_workers.storage.formats import CommandDefaults
 
@@ -82,13 +83,13 @@ class GuestCommands:
         user, cwd = request.user or defaults.user, request.cwd or defaults.cwd
         size = (terminal.rows, terminal.columns) if terminal else (0, 0)
         timeout_ms = max(1, round(request.timeout * 1000)) if request.timeout else 0
-        reply = await self._link.call(
+        reply = await call_as(
+            self._link,
+            user,
             Op.SPAWN,
             *(command, argv, list(map("=".join, env.items())), user, cwd),
             *(kind, stdin, *size, timeout_ms, overflow, request.max_output),
         )
-        if reply.error == Failure.NO_USER:
-            raise InvalidRequest(f"the guest has no user {user!r}")
         if reply.error == Failure.BAD_CWD:
             raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
         if reply.error:
@@ -106,10 +107,6 @@ class GuestCommands:
         if reply.error:
             raise GuestError(f"the guest refused {operation.name}: {describe_errno(reply.error)}")
         return reply
-
-
-def describe_errno(number: int) -> str:
-    return os.strerror(number) if number in errno.errorcode else f"error {number}"
 
 
 def _take_ending(reply: Reply) -> ExecResult | None:

@@ -4,12 +4,12 @@ import errno
 import posixpath
 from contextlib import suppress
 
-from aenv_broker.errors import FileError, GuestDiskFull, GuestError, InvalidRequest, NotFound
+from aenv_broker.errors import FileError, GuestDiskFull, GuestError, NotFound
 from aenv_tasks import data_port
 from aenv_tasks.data_port import Entry, FileRequest, Listing
-from aenv_workers.guest.commands import describe_errno
+from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Failure, Field, Op, Reply
+from aenv_workers.guest.protocol import Field, Op, Reply, describe_errno
 
 _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 4096
@@ -24,14 +24,7 @@ class GuestFiles:
         return _take_entry(await self._call(Op.STAT, request))
 
     async def list_folder(self, request: data_port.ListFolder) -> Listing:
-        reply = await self._call(Op.LIST, request, request.cursor)
-        entries, cursor = [], request.cursor
-        while reply.has_more():
-            cursor, name = reply.number(), reply.data(_MAX_NAME_BYTES)
-            if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
-                raise GuestError(f"the guest listed {name!r}, which is not a file's name")
-            entries.append(_take_entry(reply, name))
-        return Listing(entries=entries, cursor=cursor)
+        return take_listing(await self._call(Op.LIST, request, request.cursor), request.cursor)
 
     async def read(self, request: data_port.ReadFile) -> bytes:
         return (await self._call(Op.READ_FILE, request, request.offset)).data()
@@ -50,9 +43,12 @@ class GuestFiles:
     async def make_folders(self, request: FileRequest) -> None:
         await self._call(Op.MAKE_FOLDERS, request)
 
-    async def make_symlink(self, request: data_port.MakeSymlink) -> None:
+    async def remove(self, request: FileRequest) -> None:
         with suppress(NotFound):
             await self._call(Op.UNLINK, request)
+
+    async def make_symlink(self, request: data_port.MakeSymlink) -> None:
+        await self.remove(request)
         await self._call(Op.SYMLINK, request, _text(request.target))
 
     async def change_mode(self, request: data_port.ChangeMode) -> None:
@@ -62,18 +58,32 @@ class GuestFiles:
         self, operation: Op, request: FileRequest, *fields: Field, path: bytes | None = None
     ) -> Reply:
         user = request.user or self._default_user
-        reply = await self._link.call(operation, user, _text(path or request.path), *fields)
-        if not reply.error:
-            return reply
-        if reply.error == Failure.NO_USER:
-            raise InvalidRequest(f"the guest has no user {user!r}")
-        where = f"{request.path.decode(errors='backslashreplace')} in the guest"
-        if reply.error == errno.ENOSPC:
-            raise GuestDiskFull(f"cannot write {where}: the sandbox's disk is full")
-        if reply.error == errno.EINVAL:
-            raise FileError(f"{where}: not a regular file")
-        error = NotFound if reply.error == errno.ENOENT else FileError
-        raise error(f"{where}: {describe_errno(reply.error)}")
+        reply = await call_as(
+            self._link, user, operation, user, _text(path or request.path), *fields
+        )
+        return require_success(reply, request.path)
+
+
+def require_success(reply: Reply, path: bytes) -> Reply:
+    if not reply.error:
+        return reply
+    where = f"{path.decode(errors='backslashreplace')} in the guest"
+    if reply.error == errno.ENOSPC:
+        raise GuestDiskFull(f"cannot write {where}: the sandbox's disk is full")
+    if reply.error == errno.EINVAL:
+        raise FileError(f"{where}: not a regular file")
+    error = NotFound if reply.error == errno.ENOENT else FileError
+    raise error(f"{where}: {describe_errno(reply.error)}")
+
+
+def take_listing(reply: Reply, cursor: int) -> Listing:
+    entries = []
+    while reply.has_more():
+        cursor, name = reply.number(), reply.data(_MAX_NAME_BYTES)
+        if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
+            raise GuestError(f"the guest listed {name!r}, which is not a file's name")
+        entries.append(_take_entry(reply, name))
+    return Listing(entries=entries, cursor=cursor)
 
 
 def _text(path: bytes) -> str:

@@ -34,6 +34,8 @@ class GuestLink:
     def __init__(self, hostname: str = "") -> None:
         """`hostname` is set at the first connection. Empty keeps the guest's own."""
         self._hostname = hostname
+        self.account_lock = asyncio.Lock()
+        """Held while the guest's accounts are being changed."""
         # A random start, so that no id repeats one that the guest saw from an earlier link.
         self._ids = count(secrets.randbits(62) + 1)
         self._pending: dict[int, tuple[bytes, asyncio.Future[Reply | AenvError]]] = {}

@@ -1,5 +1,7 @@
 """envd's wire protocol: the other half of workers/envd/protocol.h."""
 
+import errno
+import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,6 +39,14 @@ class Op(IntEnum):
     RENAME = 16
     UNLINK = 17
     CHMOD = 18
+    CHOWN = 19
+    FIND_ACCOUNT = 20
+    DISK_INSPECT = 21
+    DISK_LIST = 22
+    DISK_READ = 23
+    DISK_PLACE = 24
+    DISK_CLOSE = 25
+    DISK_REOPEN = 26
 
 
 class Failure(IntEnum):
@@ -61,6 +71,10 @@ class Overflow(IntEnum):
 
 Field = int | bytes | str | list[str]
 """A `str` is sent as text for C, with a NUL after it. Surrogate escapes stand for raw bytes."""
+
+
+def describe_errno(number: int) -> str:
+    return os.strerror(number) if number in errno.errorcode else f"error {number}"
 
 
 def encode_request(request: int, operation: Op, *fields: Field) -> bytes:

@@ -1,0 +1,106 @@
+"""A guest's accounts. The E2B SDK assumes one called `user`, so it is made when first named."""
+
+import errno
+from itertools import count
+
+from aenv_broker.errors import GuestDiskFull, InvalidRequest
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.protocol import MAX_DATA_BYTES, Failure, Field, Op, Reply, describe_errno
+
+ASSUMED_USER = "user"
+
+_HOME = f"/home/{ASSUMED_USER}"
+_SUDO_RULES = f"/etc/sudoers.d/{ASSUMED_USER}"
+_FIRST_ID = 1000
+_MAX_DATABASE_BYTES = 1 << 20
+
+
+async def call_as(link: GuestLink, user: str, operation: Op, *fields: Field) -> Reply:
+    """Make a call that names `user` among its fields."""
+    reply = await link.call(operation, *fields)
+    if reply.error == Failure.NO_USER and user in (ASSUMED_USER, f"{ASSUMED_USER}:{ASSUMED_USER}"):
+        async with link.account_lock:
+            await _add_assumed_user(link)
+        reply = await link.call(operation, *fields)
+    if reply.error == Failure.NO_USER:
+        raise InvalidRequest(f"the guest has no user {user!r}")
+    return reply
+
+
+async def find_ids(link: GuestLink, user: str) -> tuple[int, int]:
+    """The uid and gid of USER or USER:GROUP, each a name or a number."""
+    reply = await call_as(link, user, Op.FIND_ACCOUNT, user)
+    return reply.number(), reply.number()
+
+
+class _Database:
+    """A file like /etc/passwd: a line for each name, with its id in the third field."""
+
+    def __init__(self, link: GuestLink, path: str) -> None:
+        self._link = link
+        self._path = path
+        self._text = b""
+
+    async def load(self) -> dict[str, int | None]:
+        while len(self._text) < _MAX_DATABASE_BYTES:
+            reply = await self._link.call(Op.READ_FILE, "root", self._path, len(self._text))
+            chunk = b"" if reply.error == errno.ENOENT else _checked(reply, self._path).data()
+            self._text += chunk
+            if len(chunk) < MAX_DATA_BYTES:
+                lines = self._text.decode("ascii", "replace").split("\n")
+                rows = (line.split(":", 3) for line in lines if line.count(":") >= 2)
+                return {row[0]: int(row[2][:10]) if row[2].isdigit() else None for row in rows}
+        raise _refusal(self._path, errno.EFBIG)
+
+    async def add(self, fields: str) -> None:
+        start = "\n" if self._text and not self._text.endswith(b"\n") else ""
+        line = f"{start}{ASSUMED_USER}:{fields}\n".encode()
+        await _as_root(self._link, Op.WRITE_FILE, self._path, len(self._text), line)
+
+
+async def _add_assumed_user(link: GuestLink) -> None:
+    """The account's own line comes last, so an attempt that was cut short is just made again."""
+    passwd, group = _Database(link, "/etc/passwd"), _Database(link, "/etc/group")
+    if ASSUMED_USER in (users := await passwd.load()):
+        return
+    groups = await group.load()
+    gid = groups.pop(ASSUMED_USER, None)
+    taken = {*users.values(), *groups.values()}
+    uid = next(number for number in count(_FIRST_ID) if number not in taken)
+
+    await _as_root(link, Op.MAKE_FOLDERS, "/etc")
+    if gid is None:
+        gid = uid
+        await group.add(f"x:{gid}:")
+    for path, no_password in (("/etc/shadow", "*:::::::"), ("/etc/gshadow", "!::")):
+        shadow = _Database(link, path)
+        if await _exists(link, path) and ASSUMED_USER not in await shadow.load():
+            await shadow.add(no_password)
+    await _as_root(link, Op.MAKE_FOLDERS, _HOME)
+    await _as_root(link, Op.CHOWN, _HOME, uid, gid)
+    if await _exists(link, "/etc/sudoers.d"):
+        rule = f"{ASSUMED_USER} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
+        await _as_root(link, Op.WRITE_FILE, _SUDO_RULES, 0, rule)
+        await _as_root(link, Op.CHMOD, _SUDO_RULES, 0o440)
+    shell = "/bin/bash" if await _exists(link, "/bin/bash") else "/bin/sh"
+    await passwd.add(f"x:{uid}:{gid}::{_HOME}:{shell}")
+
+
+async def _exists(link: GuestLink, path: str) -> bool:
+    return not (await link.call(Op.STAT, "root", path)).error
+
+
+async def _as_root(link: GuestLink, operation: Op, path: str, *fields: Field) -> None:
+    _checked(await link.call(operation, "root", path, *fields), path)
+
+
+def _checked(reply: Reply, path: str) -> Reply:
+    if reply.error:
+        raise _refusal(path, reply.error)
+    return reply
+
+
+def _refusal(path: str, number: int) -> Exception:
+    error = GuestDiskFull if number == errno.ENOSPC else InvalidRequest
+    cause = f"{path}: {describe_errno(number)}"
+    return error(f"the guest has no user {ASSUMED_USER!r}, and it cannot be added: {cause}")
