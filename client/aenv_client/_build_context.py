@@ -41,9 +41,11 @@ def packed_context(folder: Path, dockerfile: Path) -> Iterator[IO[bytes]]:
                 raise FileError(f"{folder}: a build's context must be a folder")
             rules = _read_rules(folder, dockerfile)
             packed = undo.enter_context(tempfile.TemporaryFile())
-            with tarfile.TarFile(fileobj=packed, mode="w", copybufsize=_COPY_BYTES) as archive:
+            with tarfile.TarFile(
+                fileobj=packed, mode="w", encoding="utf-8", copybufsize=_COPY_BYTES
+            ) as archive:
                 for name in _included(folder, "", rules, frozenset()):
-                    _add(archive, folder / name, name)
+                    _add(archive, folder / _local(name), name)
             packed.seek(0)
         yield packed
 
@@ -101,10 +103,10 @@ def _translate(part: str) -> str:
 
 def _included(root: Path, folder: str, rules: list[_Rule], above: frozenset[int]) -> Iterator[str]:
     """Each folder comes before what it holds. `above` numbers the rules that matched a parent."""
-    with os.scandir(root / folder) as listing:
+    with os.scandir(root / _local(folder)) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     for entry in entries:
-        name = posixpath.join(folder, entry.name)
+        name = posixpath.join(folder, _portable(entry.name))
         matched = above.union(n for n, rule in enumerate(rules) if rule.expression.fullmatch(name))
         is_folder = entry.is_dir(follow_symlinks=False)
         if not matched or rules[max(matched)].is_exception:
@@ -125,7 +127,8 @@ def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
         member.type = tarfile.DIRTYPE
         archive.addfile(member)
     elif stat.S_ISLNK(status.st_mode):
-        member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)  # noqa: PTH115
+        member.type = tarfile.SYMTYPE
+        member.linkname = _portable(os.readlink(path))  # noqa: PTH115
         archive.addfile(member)
     elif stat.S_ISREG(status.st_mode):
         member.size = status.st_size
@@ -134,6 +137,15 @@ def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
                 archive.addfile(member, file)
             except OSError as error:
                 raise FileError(f"cannot pack {path}: {error}") from error
+
+
+def _portable(name: str) -> str:
+    """A file's name read as UTF-8, as the rules are, whatever the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+def _local(name: str) -> str:
+    return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
 def _read_lines(path: Path) -> list[str]:
