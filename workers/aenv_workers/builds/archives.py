@@ -1,0 +1,194 @@
+"""Reading tar archives: the build's context, and those that ADD unpacks."""
+
+import bz2
+import gzip
+import io
+import lzma
+import stat
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any, cast
+
+import zstandard
+
+from aenv_broker.errors import InvalidRequest
+from aenv_workers.builds.finding import rooted
+from aenv_workers.builds.pipelines import finish_in_thread
+from aenv_workers.builds.sources import Allowance, Member, Source, Spool, Store
+from aenv_workers.guest.disk import HARD_LINK, Inode
+from aenv_workers.guest.protocol import MAX_DATA_BYTES
+
+_ATTRIBUTE = "SCHILY.xattr."
+_LATEST_SECOND = 1 << 33
+_MAX_HEADER_BYTES = 128 << 10
+_BYTES_PER_KEYWORD = 64
+_TYPES = {
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.LNKTYPE: HARD_LINK,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(zstandard.open(file, "rb")),
+}
+_DAMAGE = (
+    *(tarfile.TarError, EOFError, OSError, ValueError, OverflowError, RecursionError),
+    *(zlib.error, lzma.LZMAError, zstandard.ZstdError),
+)
+
+
+class TarReader:
+    """One pass over an uncompressed archive. It blocks."""
+
+    def __init__(self, stream: IO[bytes], name: str, allowance: Allowance) -> None:
+        self._stream = _Forwards(stream, allowance)
+        self._name = name
+        self._allowance = allowance
+        with self._damage():
+            self._archive = tarfile.TarFile(fileobj=cast(Any, self._stream), encoding="utf-8")
+
+    def __iter__(self) -> Iterator[tuple[str, Inode, tarfile.TarInfo]]:
+        """Paths are absolute, as is a hard link's target."""
+        with self._damage():
+            for header in self._archive:
+                path, inode = rooted(header.name), _describe(header)
+                self._allowance.admit(path, inode)
+                self._allowance.spend(_BYTES_PER_KEYWORD * len(header.pax_headers))
+                yield path, inode, header
+            if self._stream.last_read.strip(b"\0"):  # tarfile takes a bad header for the end
+                raise tarfile.ReadError("a header is wrong or cut short")
+
+    def content(self, header: tarfile.TarInfo) -> Iterator[bytes]:
+        with self._damage():
+            file = self._archive.extractfile(header)
+            self._stream.in_content = True
+            while file and (chunk := file.read(MAX_DATA_BYTES)):
+                yield chunk
+            self._stream.in_content = False
+
+    def check_ending(self) -> None:
+        """A compressed archive's checksum comes after its padding."""
+        with self._damage():
+            self._stream.read(_MAX_HEADER_BYTES)
+
+    @contextmanager
+    def _damage(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequest:
+            raise
+        except _DAMAGE as error:
+            if isinstance(error, OSError) and error.errno:  # the node's own trouble
+                raise
+            raise InvalidRequest(f"{self._name} is a damaged tar archive: {error}") from None
+
+
+async def unpacked(source: Source, spool: Spool) -> Source:
+    """What is in it, if it is an archive. As in Docker, its name does not matter."""
+    members: list[Member] = []
+    is_archive = False
+
+    def unpack(file: Member) -> Iterator[None]:
+        nonlocal is_archive
+        try:
+            reader = TarReader(_decompressed(source.store, file), repr(file.path), Allowance())
+        except InvalidRequest:
+            return
+        for path, inode, header in reader:
+            is_archive, origin = True, f"unpacked {len(spool.offsets)}"
+            spool.reserve(inode.size)
+            for chunk in reader.content(header) if inode.size else ():
+                spool.append(origin, chunk)
+                yield
+            # tar stores a file that it was given twice as a link to itself.
+            if path != "/" and not (header.islnk() and inode.target == path):
+                members.append(Member(path[1:], inode, origin))
+            yield
+        if is_archive:
+            reader.check_ending()
+
+    if not source.is_folder:
+        await finish_in_thread(unpack(source.members[0]))
+    return Source(members, True, spool) if is_archive else source
+
+
+def _describe(header: tarfile.TarInfo) -> Inode:
+    kind = _TYPES.get(header.type, stat.S_IFREG)
+    if min(header.size, header.uid, header.gid, header.devmajor, header.devminor) < 0:
+        raise ValueError(f"{header.name!r} has a negative number")
+    attributes = [
+        (name.removeprefix(_ATTRIBUTE), value.encode(errors="surrogateescape"))
+        for name, value in header.pax_headers.items()
+        if name.startswith(_ATTRIBUTE)
+    ]
+    return Inode(
+        mode=kind | header.mode & 0o7777,
+        uid=header.uid & 0xFFFFFFFF,
+        gid=header.gid & 0xFFFFFFFF,
+        modified_ns=int(min(max(header.mtime, 0), _LATEST_SECOND) * 1_000_000) * 1000,
+        size=header.size if kind == stat.S_IFREG else 0,
+        target=rooted(header.linkname) if kind == HARD_LINK else header.linkname,
+        device=(header.devmajor & 0xFFF, header.devminor & 0xFFFFF),
+        attributes=tuple(attributes),
+    )
+
+
+def _decompressed(store: Store, file: Member) -> Any:
+    stream, start = io.BufferedReader(_StoredFile(store, file)), store.read(file, 0, 8)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return decompress(stream)
+    return stream
+
+
+class _StoredFile(io.RawIOBase):
+    def __init__(self, store: Store, file: Member) -> None:
+        self._store, self._file, self._at = store, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._store.read(self._file, self._at, len(buffer))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+
+class _Forwards:
+    """The little of a file that tarfile needs. It would hold a header of any size in memory."""
+
+    def __init__(self, stream: IO[bytes], allowance: Allowance) -> None:
+        self.last_read = b""
+        self.in_content = False
+        self._stream = stream
+        self._allowance = allowance
+        self._at = 0
+
+    def read(self, size: int) -> bytes:
+        if not self.in_content:
+            if not 0 <= size <= _MAX_HEADER_BYTES:
+                raise tarfile.ReadError(f"it has a header of {size} bytes")
+            # tarfile keeps all of a long header, and little of the usual single block.
+            self._allowance.spend(size if size > tarfile.BLOCKSIZE else size // 32)
+        self.last_read = self._stream.read(size)
+        self._at += len(self.last_read)
+        return self.last_read
+
+    def seek(self, offset: int) -> None:
+        if offset < self._at:
+            raise tarfile.ReadError("its entries overlap")
+        if isinstance(self._stream, io.BufferedReader) and self._stream.seekable():
+            self._at = self._stream.seek(offset)
+        else:  # only padding is left, as content is always read
+            self.read(offset - self._at)
+
+    def tell(self) -> int:
+        return self._at

@@ -1,0 +1,105 @@
+"""A build's microVMs, kept between steps for as long as their disks are still of use."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from aenv_broker.errors import FileError, InvalidRequest, NotFound
+from aenv_broker.models import Resources
+from aenv_tasks.data_port import ListFolder, ReadFile
+from aenv_workers.guest.disk import GuestDisk
+from aenv_workers.guest.files import GuestFiles
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.storage.formats import Filesystem, Image, Layers
+from aenv_workers.templates.booting import BootedGuest
+from aenv_workers.templates.workshop import Workshop
+
+_MAX_GUESTS = 2  # the one being built on, and the one being copied from
+_MAX_MOUNTS = 64
+
+
+@dataclass(eq=False)
+class Guest:
+    booted: BootedGuest
+    layers: Layers
+    disk_bytes: int
+    undo: AsyncExitStack
+    traces_at_boot: object = None
+    disk_is_closed: bool = False
+    is_spoiled: bool = False
+
+    @property
+    def link(self) -> GuestLink:
+        return self.booted.link
+
+    async def begin_step(self) -> None:
+        if self.disk_is_closed:
+            await GuestDisk(self.link).reopen()
+            self.disk_is_closed = False
+
+    async def end_step(self) -> None:
+        await GuestDisk(self.link).close()
+        self.disk_is_closed = True
+        self.is_spoiled = await _traces(self.link) != self.traces_at_boot
+
+    async def seal(self) -> Filesystem:
+        self.layers = await self.booted.seal()
+        return Filesystem(layers=self.layers, size=self.disk_bytes)
+
+
+class Guests:
+    def __init__(self, workshop: Workshop, resources: Resources) -> None:
+        self._workshop = workshop
+        self._resources = resources
+        self._idle: list[Guest] = []  # the longest unused first
+
+    @asynccontextmanager
+    async def use(self, image: Image) -> AsyncIterator[Guest]:
+        """One whose disk holds just that image. After an error it is never used again."""
+        for spoiled in [guest for guest in self._idle if guest.is_spoiled]:
+            self._idle.remove(spoiled)
+            await spoiled.undo.aclose()
+        guest = self._take(image) or await self._boot(image)
+        try:
+            yield guest
+        except BaseException:
+            await guest.undo.aclose()
+            raise
+        self._idle.append(guest)  # even if spoiled: it holds its new layer until that is stored
+
+    async def dismiss(self, image: Image) -> None:
+        if guest := self._take(image):
+            await guest.undo.aclose()
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as undo:
+            while self._idle:
+                undo.push_async_callback(self._idle.pop().undo.aclose)
+
+    def _take(self, image: Image) -> Guest | None:
+        for guest in self._idle:
+            if (guest.layers, guest.disk_bytes) == (image.filesystem.layers, image.disk_bytes):
+                self._idle.remove(guest)
+                return guest
+        return None
+
+    async def _boot(self, image: Image) -> Guest:
+        if len(self._idle) == _MAX_GUESTS:
+            await self._idle.pop(0).undo.aclose()
+        async with AsyncExitStack() as undo:
+            booted = await undo.enter_async_context(self._workshop.guest(image, self._resources))
+            traces = await _traces(booted.link)
+            return Guest(booted, image.filesystem.layers, image.disk_bytes, undo.pop_all(), traces)
+
+
+async def _traces(link: GuestLink) -> object:
+    """What a step can leave behind that its layer would not hold: mounts, and files in memory."""
+    files = GuestFiles(link, "root")
+    try:
+        table = await files.read(ReadFile(sandbox="build", path=b"/proc/mounts", offset=0))
+        mounts = [line.split()[1:3] for line in table.splitlines()[:_MAX_MOUNTS]]
+        in_memory = [mount[0] for mount in mounts if mount[1:] == [b"tmpfs"]]
+        folders = [ListFolder.checked(sandbox="build", path=path) for path in in_memory]
+        return mounts, [(await files.list_folder(folder)).entries for folder in folders]
+    except (NotFound, FileError, InvalidRequest):
+        return object()  # which equals nothing
