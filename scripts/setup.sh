@@ -1,12 +1,18 @@
 #!/usr/bin/env bash
 # Installs whatever is missing: Debian packages, then .venv with this checkout in it.
+# With --tests, also what the tests and benchmarks need.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(
     ca-certificates e2fsprogs fuse3 gcc git libc6-dev mmdebstrap python3 python3-venv redis-server
-    busybox-static cpio curl # for the tests
+    skopeo
 )
+for_tests=false
+if [[ ${1:-} == --tests ]]; then
+    for_tests=true
+    packages+=(apache2-utils busybox-static cpio curl docker-registry fio umoci)
+fi
 case "$(uname -m)" in
     x86_64) packages+=(qemu-system-x86) ;;
     aarch64) packages+=(qemu-system-arm) ;;
@@ -38,7 +44,9 @@ install_packages() {
 
 install_packages "${packages[@]}"
 # The lab needs it. QEMU stopped including it in version 8.
-[[ -x /usr/lib/qemu/virtiofsd || $(uname -m) != x86_64 ]] || install_packages virtiofsd
+if $for_tests && [[ ! -x /usr/lib/qemu/virtiofsd && $(uname -m) == x86_64 ]]; then
+    install_packages virtiofsd
+fi
 
 stamp=.venv/installed-for
 wanted="$PWD $(sha256sum <pyproject.toml)"
@@ -47,4 +55,15 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     python3 -m venv --clear .venv
     .venv/bin/python -m pip install --quiet --editable '.[dev]'
     echo "$wanted" >"$stamp"
+fi
+
+# Debian has no S3 server.
+if $for_tests && [[ ! -x .venv/minio/bin/minio ]] && ! command -v minio >/dev/null; then
+    if conda=$(type -P micromamba || type -P mamba || type -P conda); then
+        echo "Installing MinIO into .venv"
+        "$conda" create --quiet --yes --prefix "$PWD/.venv/minio" \
+            --override-channels --channel conda-forge minio-server
+    else
+        echo "The S3 tests will be skipped: put minio or micromamba on the PATH." >&2
+    fi
 fi

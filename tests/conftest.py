@@ -4,6 +4,8 @@ import platform
 import pytest
 from hypothesis import settings
 
+from tests.support.s3 import running_s3
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -23,3 +25,9 @@ def pytest_runtest_makereport():
 def root():
     if os.geteuid() != 0:
         pytest.skip("it mounts a filesystem, which needs root")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server

@@ -75,7 +75,7 @@ class ImageSettings(Request):
     insecure_registries: list[str] = Field(default_factory=list)
     """Those that may be reached without trusted TLS, as loopback always may."""
     allowed_registries: list[str] | None = None
-    """By default, any."""
+    """By default, any. A host without a port stands for all of its ports."""
     auth_file: HostPath | None = None
     """By default, wherever `docker login` or `skopeo login` wrote."""
     retry_seconds: Annotated[float, Field(ge=0)] = 120

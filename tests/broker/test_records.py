@@ -1,40 +1,22 @@
 import asyncio
-import subprocess
 from collections import Counter
-from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import pytest
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import NoCapacity, NodeUnavailable
+from aenv_broker.errors import NoCapacity, NoCompatibleNode, NodeUnavailable
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import NodeInfo, Platform, Resources, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords
-from aenv_workers.supervision.ports import claim_port
-from tests.support.waiting import eventually
+from tests.support.redis_server import running_redis
 
 PLATFORM = Platform(vmm="qemu", version="7.2", accelerator="tcg", architecture="any", cpu="any")
 
 
 @pytest.fixture
 def with_redis(tmp_path):
-    with ExitStack() as undo:
-        port = claim_port(0, undo)
-        options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--requirepass",
-            "test",
-            "--save",
-            "",
-        ]
-        server = undo.enter_context(subprocess.Popen(["redis-server", *options], cwd=tmp_path))
-        undo.callback(server.kill)
-        url = f"redis://:test@127.0.0.1:{port}/0"
-        eventually(lambda: subprocess.call(["redis-cli", "-p", str(port), "ping"]) == 0)
+    with running_redis(tmp_path) as url:
 
         async def run(scenario):
             async with connect(url) as client:
@@ -46,7 +28,7 @@ def with_redis(tmp_path):
 def sandbox(**fields):
     usual = {"id": "box", "node": "a", "vmm": "qemu", "source": "base", "resources": Resources()}
     return SandboxInfo(
-        **usual, created_at=datetime.now(UTC), timeout=1, on_timeout="pause", **fields
+        **usual | fields, created_at=datetime.now(UTC), timeout=1, on_timeout="pause"
     )
 
 
@@ -65,14 +47,41 @@ def test_kill_is_a_move_from_every_state_that_has_not_ended():
 def test_a_late_write_or_an_old_owner_cannot_change_a_record(with_redis):
     async def scenario(client):
         records = SandboxRecords(client)
-        assert await records.put(sandbox(state="running", epoch=2, revision=10), "", 0)
-        assert await records.put(sandbox(state="resuming", epoch=2, revision=9), "", 0)
-        assert not await records.put(sandbox(state="killed", epoch=1, revision=99), "", 0)
+        assert await records.put(sandbox(state="running", epoch=2, revision=10))
+        assert await records.put(sandbox(state="resuming", epoch=2, revision=9))
+        assert await records.put(sandbox(state="killed", epoch=1, revision=99))
+        assert not await records.put(sandbox(state="killed", node="b", epoch=2, revision=99))
         assert [info.state for info in await records.all()] == [State.RUNNING]
 
-        await records.put(sandbox(state="killed", epoch=2, revision=11), "", 0)
+        await records.put(sandbox(state="killed", epoch=2, revision=11))
         assert await records.all() == await records.owned_by("a") == []
         assert [info.state for info in await records.all(ended=True)] == [State.KILLED]
+
+    with_redis(scenario)
+
+
+def test_one_node_wins_a_portable_sandbox_and_its_old_owner_is_refused(with_redis):
+    async def scenario(client):
+        records = SandboxRecords(client)
+        await NodeRecords(client).renew(node("a", room=1), "key", microvms=0, lease=60)
+        await records.put(paused := sandbox(state="paused", durability="repository"))
+        outcomes = await asyncio.gather(*(records.take_over(paused, name) for name in "bcd"))
+        (winner,) = filter(None, outcomes)
+        assert not await records.put(sandbox(state="resuming", epoch=2, revision=5))
+        assert await records.owned_by(winner.node) == [winner]
+        assert (await records.owned_by("a"), await records.taken_from("a")) == ([], ["box"])
+
+    with_redis(scenario)
+
+
+def test_any_other_sandbox_is_taken_only_from_a_node_that_is_down(with_redis):
+    async def scenario(client):
+        records, nodes = SandboxRecords(client), NodeRecords(client)
+        await nodes.renew(node("a", room=1), "key", microvms=0, lease=60)
+        await records.put(running := sandbox(state="running"))
+        assert not await records.take_over(running, "b")
+        await nodes.withdraw("a")
+        assert (await records.take_over(running, "b")).node == "b"
 
     with_redis(scenario)
 
@@ -100,5 +109,10 @@ def test_a_snapshot_is_placed_where_it_can_run(with_redis):
         assert await nodes.place("two", platform=PLATFORM, prefer="a") == "b"
         with pytest.raises(NodeUnavailable, match="only node a"):
             await nodes.place("three", platform=PLATFORM, prefer="a", only_preferred=True)
+        await nodes.withdraw("b")
+        with pytest.raises(
+            NoCompatibleNode, match=r"needs a node that runs qemu 7\.2.* c runs qemu 10"
+        ):
+            await nodes.place("four", platform=PLATFORM)
 
     with_redis(scenario)

@@ -33,7 +33,9 @@ def test_impossible_requests_are_named_and_make_nothing(fleet):
         ({"memory_mb": 1 << 20}, errors.InvalidRequest, "the node has"),
         ({"timeout": -1}, errors.InvalidRequest, "timeout"),
         ({"on_timeout": "explode"}, errors.InvalidRequest, "on_timeout"),
-        ({"source": "no/such:thing"}, errors.NotFound, "no/such:thing"),
+        ({"source": "misspelt"}, errors.NotFound, "misspelt"),
+        ({"source": "no/such:thing"}, errors.ImageDenied, "allowed_registries"),
+        ({"disk_mb": 16}, errors.InvalidRequest, "base needs 1024"),
     ]:
         with pytest.raises(error, match=cause):
             fleet.create(**arguments).get()

@@ -5,14 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
 import redis
 
 from aenv_client import Fleet, State, errors
-from tests.support.embedded import Embedded
+from tests.support.embedded import Embedded, frozen
 from tests.support.guest import Interpreter, sh
 from tests.support.waiting import eventually
 
@@ -39,25 +37,6 @@ def stack(home):
 def fleet(stack):
     with Fleet.connect(stack.redis_url) as fleet:
         yield fleet
-
-
-def pid_of(stack, role):
-    def matches(pid):
-        return (
-            Path(f"/proc/{pid}/cmdline").read_bytes().endswith(f"aenv_workers\0{role}\0".encode())
-        )
-
-    (pid,) = filter(matches, stack.processes())
-    return pid
-
-
-@contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_paused_sandboxes_and_snapshots_outlast_the_stack(stack, fleet):
@@ -87,7 +66,7 @@ def test_redis_down_is_a_quick_error_and_its_restart_loses_nothing(stack, fleet)
     box = fleet.create().get()
     command = box.exec("echo once >> /tmp/runs; sleep 2; cat /tmp/runs")
     sh(box, "true")
-    with frozen(pid_of(stack, "stack")):  # so that nothing restarts it yet
+    with frozen(stack.pid_of("stack")):  # so that nothing restarts it yet
         os.kill(stack.json("status")["redis_pid"], signal.SIGKILL)
         for attempt in (fleet.create(), box.exec("true"), box.pause(), fleet.sandboxes()):
             with pytest.raises(errors.BrokerUnavailable, match="Redis") as failure:
@@ -130,7 +109,7 @@ def test_sandboxes_fail_truthfully_when_a_part_of_their_node_dies(stack, fleet, 
     box = fleet.create().get()
     command = box.exec("sleep 999")
     sh(box, "true")
-    os.kill(pid_of(stack, role), signal.SIGKILL)
+    os.kill(stack.pid_of(role), signal.SIGKILL)
     with pytest.raises(errors.SandboxFailed, match=cause):
         command.get(60)
     assert box.refresh().get().state == State.FAILED
@@ -139,12 +118,7 @@ def test_sandboxes_fail_truthfully_when_a_part_of_their_node_dies(stack, fleet, 
 
 def test_down_clears_up_after_a_stack_that_was_killed_outright(stack, fleet):
     fleet.create().get()
-    victims = stack.processes()
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in victims:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-    eventually(lambda: not stack.processes())
+    stack.kill_outright()
     assert stack.mounts()
     stack.output("down")
     assert not stack.mounts()

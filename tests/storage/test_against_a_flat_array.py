@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
 
 from aenv_broker.models import new_id
+from aenv_workers.storage.buckets.folder import FolderBucket
 from aenv_workers.storage.disk import Disk
 from aenv_workers.storage.extents import BLOCK, Extents
-from aenv_workers.storage.layers import LayerReader
 from aenv_workers.storage.publishing import publish_layer
 from aenv_workers.storage.repository import Repository
-from aenv_workers.storage.stack import Stack
 from aenv_workers.storage.staging import Staging
+from tests.support.reading import patiently, read, reader_of, stack_of
 
 BLOCKS = 200  # a little over three chunks
 SIZE = BLOCKS * BLOCK
@@ -31,29 +31,23 @@ ranges = st.tuples(positions, positions).map(sorted).filter(lambda r: r[0] < r[1
 seeds = st.integers(0, 1000)
 
 
-def read(source, start=0, end=SIZE):
-    into = bytearray(b"\xaa" * (end - start))  # so that a range left unfilled shows
-    source.read_into(memoryview(into), start)
-    return into
-
-
 class Store(RuleBasedStateMachine):
     disks = Bundle("disks")
 
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
-        self.staging, self.repository = Staging(self.folder / "s"), Repository(self.folder / "r")
+        self.staging, self.repository = (
+            Staging(self.folder / "s"),
+            Repository(FolderBucket(self.folder / "r")),
+        )
         self.staging.prepare()
-        self.repository.prepare()
-        self.reader = LayerReader(self.staging, self.repository)
+        self.repository.bucket.prepare()
+        self.reader = reader_of(self.staging, self.repository)
         self.flat = {}
 
     def open_disk(self, layers, content):
-        stack = Stack.empty(self.reader)
-        for layer in layers:
-            stack = stack.under(layer)
-        disk = Disk(stack, SIZE, self.folder / new_id("top"))
+        disk = Disk(stack_of(self.reader, layers), SIZE, self.folder / new_id("top"))
         self.flat[disk] = bytearray(content)
         return disk
 
@@ -65,7 +59,7 @@ class Store(RuleBasedStateMachine):
     def write(self, disk, span, seed):
         start, end = span
         data = random.Random(seed).randbytes(end - start) if seed else bytes(end - start)
-        disk.write(memoryview(data), start)
+        patiently(disk.write, memoryview(data), start)
         self.flat[disk][start:end] = data
 
     @rule(disk=disks, span=ranges)
@@ -113,13 +107,14 @@ class Store(RuleBasedStateMachine):
     @invariant()
     def every_disk_reads_as_its_array(self):
         for disk, content in self.flat.items():
-            assert read(disk) == content
+            assert read(disk, 0, SIZE) == content
 
     def teardown(self):
         for disk in self.flat:
             disk.close()
         for layer in self.staging.layers():
             self.reader.forget(layer)
+        self.reader.fetcher.close()
         shutil.rmtree(self.folder)
 
 

@@ -1,6 +1,7 @@
 import os
 import random
 import threading
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -9,10 +10,9 @@ from aenv_broker.errors import IncompatibleSnapshot, StorageError
 from aenv_workers.storage.disk import Disk
 from aenv_workers.storage.extents import BLOCK
 from aenv_workers.storage.formats import PublishedLayer
-from aenv_workers.storage.layers import LayerReader
+from aenv_workers.storage.packs import CHUNK_BYTES
 from aenv_workers.storage.publishing import publish_layer
-from aenv_workers.storage.repository import CHUNK_BYTES
-from aenv_workers.storage.stack import Stack
+from tests.support.reading import read, reader_of, stack_of
 
 
 def publish(layer, staging, repository):
@@ -20,12 +20,8 @@ def publish(layer, staging, repository):
     staging.remove_layer(layer)
 
 
-def chunk_files(repository):
-    return list(repository.folder.glob("chunks/*/*"))
-
-
 def test_sealing_moves_the_top_and_copies_nothing(staging, repository, tmp_path):
-    disk = Disk(Stack.empty(LayerReader(staging, repository)), 10 << 30, tmp_path / "top")
+    disk = Disk(stack_of(reader_of(staging, repository), []), 10 << 30, tmp_path / "top")
     disk.write(memoryview(b"x"), 9 << 30)
     inode = (tmp_path / "top").stat().st_ino
     disk.seal(staging)
@@ -35,11 +31,12 @@ def test_sealing_moves_the_top_and_copies_nothing(staging, repository, tmp_path)
     assert staging.data_size(layer) == BLOCK
 
 
-def test_equal_chunks_are_stored_once(staging, repository, add_layer):
-    chunk = random.Random(5).randbytes(CHUNK_BYTES)
-    for content in (chunk * 2, chunk + bytes(CHUNK_BYTES)):
-        publish(add_layer(content), staging, repository)
-    assert len(chunk_files(repository)) == 2
+def test_equal_chunks_of_a_layer_are_stored_once(staging, repository, add_layer):
+    one, other = (random.Random(seed).randbytes(CHUNK_BYTES) for seed in (5, 6))
+    publish(layer := add_layer(content := one + other + one * 3), staging, repository)
+    (pack,) = repository.bucket.list("packs")
+    assert pack.size < 2.01 * CHUNK_BYTES
+    assert read(stack_of(reader_of(staging, repository), [layer]), 0, len(content)) == content
 
 
 @pytest.mark.parametrize(
@@ -47,7 +44,7 @@ def test_equal_chunks_are_stored_once(staging, repository, add_layer):
     [
         lambda path: path.write_bytes(path.read_bytes()[:-1]),
         lambda path: path.write_bytes(b""),
-        lambda path: path.write_bytes(zstandard.compress(b"?" * BLOCK)),
+        lambda path: path.write_bytes(zstandard.compress(b"?" * BLOCK, 1)),
         lambda path: path.write_bytes(zstandard.compress(bytes(64 << 20))),
         lambda path: path.unlink(),
     ],
@@ -55,14 +52,14 @@ def test_equal_chunks_are_stored_once(staging, repository, add_layer):
 )
 def test_a_damaged_chunk_is_an_error_and_never_wrong_bytes(staging, repository, add_layer, damage):
     publish(layer := add_layer(b"!" * BLOCK), staging, repository)
-    (chunk,) = chunk_files(repository)
-    damage(chunk)
-    with pytest.raises(StorageError, match=chunk.name):
-        LayerReader(staging, repository).read_into(layer, memoryview(bytearray(1)), 0)
+    (pack,) = repository.bucket.list("packs")
+    damage(Path(repository.bucket.location, pack.key))
+    with pytest.raises(StorageError, match=pack.key):
+        read(stack_of(reader_of(staging, repository), [layer]), 0, 1)
 
 
 def test_no_damage_to_a_document_goes_unnoticed():
-    stored = PublishedLayer(data=b"", zeros=b"", chunk_bytes=1, chunks=["a"]).encode()
+    stored = PublishedLayer(data=b"", zeros=b"", chunk_bytes=1, packs=["a"], chunks=b"").encode()
     for position in range(len(stored)):
         flipped = bytearray(stored)
         flipped[position] ^= 1

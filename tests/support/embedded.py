@@ -2,16 +2,20 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
 
 from aenv_broker.home import cache_from_environment
+from tests.support.waiting import eventually
 
 AENV = str(Path(sys.executable).with_name("aenv"))
+LOOPBACK_IMAGES = {"allowed_registries": ["127.0.0.1"]}
+"""So that not even a misspelt name makes a test call a real registry."""
 
 
 class Embedded:
@@ -42,7 +46,9 @@ class Embedded:
 
     def up(self, *arguments, **config):
         self.home.mkdir(parents=True, exist_ok=True)
-        (self.home / "agentenv.yaml").write_text(yaml.safe_dump(config))
+        (self.home / "agentenv.yaml").write_text(
+            yaml.safe_dump({"images": LOOPBACK_IMAGES} | config)
+        )
         self.output("up", "--detach", *arguments)
         self.redis_url = self.json("status")["redis_url"]
 
@@ -68,6 +74,33 @@ class Embedded:
                 continue
         return found
 
+    def pid_of(self, role):
+        def matches(pid):
+            with suppress(OSError):
+                command = Path(f"/proc/{pid}/cmdline").read_bytes()
+                return command.endswith(f"aenv_workers\0{role}\0".encode())
+
+        return min(filter(matches, self.processes()))  # not a child that has yet to exec
+
+    def kill_outright(self):
+        victims = self.processes()
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in victims:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        eventually(lambda: not self.processes())
+
     def mounts(self):
         home = str(self.home).replace(" ", r"\040") + "/"
         return [line for line in Path("/proc/mounts").read_text().splitlines() if home in line]
+
+
+@contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)

@@ -19,7 +19,7 @@ from aenv_workers.images.base import ensure_base_image
 from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.supervision.ports import claim_port
 from tests.lab import Lab
-from tests.support.embedded import Embedded
+from tests.support.embedded import LOOPBACK_IMAGES, Embedded
 from tests.support.waiting import eventually
 
 NODE = "node-1"
@@ -108,7 +108,11 @@ def in_the_lab(folder):
             redis-server --port {redis_port} --requirepass lab-password --save '' --daemonize yes
             AENV_HOME=/lab/home setsid aenv worker > node.log 2>&1 &
             """,
-            env={"CONFIG": json.dumps({"redis_url": redis_url, "node": node})},
+            env={
+                "CONFIG": json.dumps(
+                    {"redis_url": redis_url, "node": node, "images": LOOPBACK_IMAGES}
+                )
+            },
         )
         assert started.returncode == 0, started.stderr
         undo.callback(lambda: (folder / "node.log").write_text(lab.run("cat /lab/node.log").stdout))

@@ -12,6 +12,7 @@ from aenv_workers.guest.link import GuestLink
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.storage.formats import Image, Layers, Manifest
+from aenv_workers.storage.pins import Pins
 from aenv_workers.vmm.protocol import BootFiles
 
 log = logging.getLogger(__name__)
@@ -23,15 +24,18 @@ _HOSTNAME = "localhost"  # which resolves, whatever a build or a service makes o
 class BootedGuest:
     machine: Machine
     link: GuestLink
+    pins: Pins
+    """They keep what is sealed, which may outlive the machine."""
 
     async def seal(self) -> Layers:
         """The disk's whole stack. The guest must have written its filesystem out. It runs on."""
-        return await self.machine.seal_disk()
+        self.pins.add(layers := await self.machine.seal_disk())
+        return layers
 
 
 @asynccontextmanager
 async def booted(
-    host: Host, files: BootFiles, image: Image, resources: Resources
+    host: Host, files: BootFiles, image: Image, resources: Resources, pins: Pins
 ) -> AsyncIterator[BootedGuest]:
     unbooted = Manifest(
         id=new_id("boot"),
@@ -48,20 +52,20 @@ async def booted(
     )
     async with AsyncExitStack() as undo:
         try:
-            guest = await _boot(host, files, unbooted, undo)
+            parts = await _boot(host, files, unbooted, undo)
         except GuestError as error:  # an emulated boot fails now and then
             log.warning("booting again: %s", error)
             await undo.aclose()
             try:
-                guest = await _boot(host, files, unbooted, undo)
+                parts = await _boot(host, files, unbooted, undo)
             except GuestError as again:  # no code of the caller's has run yet
                 raise SandboxFailed(f"the template did not boot: {again}") from again
-        yield guest
+        yield BootedGuest(*parts, pins)
 
 
 async def _boot(
     host: Host, files: BootFiles, unbooted: Manifest, undo: AsyncExitStack
-) -> BootedGuest:
+) -> tuple[Machine, GuestLink]:
     machine = await Machine.start(host, new_id("boot"), unbooted, files)
     undo.push_async_callback(lambda: host.background.finish(machine.close()))
     link = GuestLink(hostname=_HOSTNAME)
@@ -69,4 +73,4 @@ async def _boot(
     machine.when_lost(link.close)
     link.open(machine.connect)
     await link.ready()
-    return BootedGuest(machine, link)
+    return machine, link

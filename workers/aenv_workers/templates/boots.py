@@ -98,7 +98,7 @@ class Boots:
         self, snapshot: str, template: Template, shape: Shape, files: BootFiles, pins: Pins
     ) -> Manifest:
         image = template.image.model_copy(update={"disk_bytes": shape.disk_mb << 20})
-        async with booted(self._host, files, image, shape.resources) as guest:
+        async with booted(self._host, files, image, shape.resources, pins) as guest:
             defaults = await settle(guest.link, template)
             await guest.link.suspend()
             await guest.machine.pause()

@@ -19,7 +19,7 @@ from aenv_broker.errors import (
 from aenv_broker.models import BASE_TEMPLATE, TemplateInfo
 from aenv_tasks.template_requests import BuildRequest, LocalSource, PullRequest
 from aenv_workers.builds.builder import build
-from aenv_workers.images.oci.pull import Archive, pull
+from aenv_workers.images.oci.pull import Archive, empty_image, pull
 from aenv_workers.images.oci.reference import Reference
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.shared_work import SharedWork
@@ -28,7 +28,6 @@ from aenv_workers.storage.pins import Pins
 from aenv_workers.templates.base import Ingredients
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.parcels import BuildLogs, Parcels
-from aenv_workers.templates.scratch import empty_image
 from aenv_workers.templates.shelf import Shelf, describe
 from aenv_workers.templates.workshop import Workshop
 

@@ -108,7 +108,7 @@ class Workshop:
     @asynccontextmanager
     async def guest(self, image: Image, resources: Resources) -> AsyncIterator[BootedGuest]:
         files = await self._ingredients.boot_files()
-        async with booted(self._host, files, image, resources) as guest:
+        async with booted(self._host, files, image, resources, self.pins) as guest:
             yield guest
 
 

@@ -1,6 +1,7 @@
 """Where an image may be fetched from, by the node's settings."""
 
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from aenv_broker.errors import ImageDenied
@@ -22,7 +23,8 @@ class Endpoint:
 def endpoints_for(reference: Reference, settings: ImageSettings) -> list[Endpoint]:
     """The mirrors in order, and last the registry itself."""
     allowed = settings.allowed_registries
-    if allowed is not None and reference.registry not in {_split(each)[0] for each in allowed}:
+    spellings = {reference.registry, re.sub(r":\d+$", "", reference.registry)}  # any of its ports
+    if allowed is not None and spellings.isdisjoint(_split(each)[0] for each in allowed):
         raise ImageDenied(f"{reference.registry} is not in the node's `images.allowed_registries`")
     mirrors = [
         _split(mirror)

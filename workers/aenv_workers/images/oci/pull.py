@@ -9,13 +9,14 @@ from pathlib import Path
 from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_workers.images.oci.archive import Archive, open_archive
 from aenv_workers.images.oci.conversion import Converter, scratch_folder
+from aenv_workers.images.oci.manifests import Config
 from aenv_workers.images.oci.reference import Reference
 from aenv_workers.images.oci.registry import open_registry
 from aenv_workers.images.oci.source import Blob, SourceImage, SourceLayer
 from aenv_workers.storage.formats import Filesystem, Image
 from aenv_workers.templates.workshop import Workshop, default_disk_bytes
 
-__all__ = ["Archive", "pull"]
+__all__ = ["Archive", "empty_image", "pull"]
 
 _CONVERTER_VERSION = 1
 """Raise it when the same layers should give a different filesystem."""
@@ -26,8 +27,17 @@ async def pull(workshop: Workshop, source: Reference | Archive) -> Image:
     with _naming(str(source)):
         async with _opened(workshop, source) as image:
             filesystem = await _convert(workshop, image.layers or [_empty_layer()])
+    return _image(filesystem, image.config)
+
+
+async def empty_image(workshop: Workshop) -> Image:
+    """What `FROM scratch` starts with."""
+    return _image(await _convert(workshop, [_empty_layer()]), Config.model_construct())
+
+
+def _image(filesystem: Filesystem, config: Config) -> Image:
     disk_bytes = default_disk_bytes(filesystem)
-    return Image(filesystem=filesystem, defaults=image.config.defaults, disk_bytes=disk_bytes)
+    return Image(filesystem=filesystem, defaults=config.defaults, disk_bytes=disk_bytes)
 
 
 @asynccontextmanager

@@ -1,0 +1,110 @@
+"""Nodes that share nothing but Redis and a bucket, each run by `aenv worker` in its own home."""
+
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+
+import redis
+import yaml
+
+from aenv_client import Fleet
+from tests.support.embedded import LOOPBACK_IMAGES, Embedded
+from tests.support.redis_server import running_redis
+from tests.support.s3 import open_bucket
+from tests.support.waiting import eventually
+
+_NODE = {
+    "vmm": "qemu",
+    "default_resources": {"memory_mb": 256},
+    "lease_seconds": 4,
+    "max_microvms": 128,
+    "release_after_seconds": 3600,
+}
+
+
+class Node(Embedded):
+    def __init__(self, cluster, home, settings):
+        super().__init__(home)
+        self.id = settings["node"]["id"]
+        self.folder = home / "nodes" / self.id
+        self._cluster = cluster
+        home.mkdir()
+        (home / "agentenv.yaml").write_text(yaml.safe_dump(settings))
+
+    def start(self):
+        with (self.home.parent / f"{self.id}.log").open("ab") as log:
+            self._keeper = subprocess.Popen(
+                [self.program, "worker"], cwd=self.home, env=self.env, stdout=log, stderr=log
+            )
+        eventually(self.info)
+
+    def info(self):
+        assert self._keeper.poll() is None, (self.home.parent / f"{self.id}.log").read_text()
+        return next((n for n in self._cluster.fleet.nodes().get() if n.id == self.id), None)
+
+    def kill(self, role):
+        """The keeper starts the part again. This returns at once."""
+        os.kill(self.pid_of(role), signal.SIGKILL)
+
+    def destroy(self):
+        """With no warning, and with its disk."""
+        self.kill_outright()
+        self._keeper.wait(60)
+        if self.home.exists():
+            self.output("down")  # for the mount
+            shutil.rmtree(self.home)
+
+    def await_lapse(self):
+        eventually(lambda: self.id not in [node.id for node in self._cluster.fleet.nodes().get()])
+
+    def cached_bytes(self, kind=""):
+        """As the filesystem counts them."""
+        used = 0
+        for path in (self.folder / "cache" / kind).rglob("*"):
+            with suppress(FileNotFoundError):
+                used += path.stat().st_blocks * 512
+        return used
+
+
+class Cluster:
+    def __init__(self, folder, bucket_settings, undo):
+        self.bucket_settings = bucket_settings
+        self.bucket = open_bucket(bucket_settings)
+        self.redis_url = undo.enter_context(running_redis(folder))
+        self.redis = undo.enter_context(redis.Redis.from_url(self.redis_url))
+        self.fleet = undo.enter_context(Fleet.connect(self.redis_url))
+        self._folder = folder
+        self._undo = undo
+        self._numbers = count(1)
+
+    def add_node(self, *, endpoint=None, cache_size_gb=100, outage_seconds=45, images=None):
+        name, s3 = f"node-{next(self._numbers)}", self.bucket_settings
+        s3 = s3 | {"endpoint": endpoint or s3["endpoint"]}
+        overlaybd = {"s3": s3, "cache_size_gb": cache_size_gb}
+        settings = {
+            "redis_url": self.redis_url,
+            "node": {**_NODE, "id": name},
+            "storage": {"overlaybd": overlaybd, "outage_seconds": outage_seconds},
+            "images": LOOPBACK_IMAGES | (images or {}),
+        }
+        node = Node(self, self._folder / name, settings)
+        self._undo.callback(node.destroy)
+        node.start()
+        return node
+
+    def stored_bytes(self):
+        folders = ("packs", "layers", "snapshots", "templates", "filesystems", "working-sets")
+        return sum(listed.size for folder in folders for listed in self.bucket.list(folder))
+
+    def settle(self, node):
+        """Wait for its uploads."""
+        eventually(lambda: not any((node.folder / "staging").glob("*.manifest")))
+
+
+@contextmanager
+def running_cluster(folder, s3):
+    with ExitStack() as undo:
+        yield Cluster(folder, s3.new_bucket(), undo)

@@ -1,0 +1,32 @@
+"""Reading layers as the block server does, but waiting for what has to be fetched."""
+
+from aenv_workers.storage.fetching import Fetcher, NotYet
+from aenv_workers.storage.layers import LayerReader
+from aenv_workers.storage.stack import MAX_READ, Stack
+
+
+def patiently(action, *arguments):
+    for _ in range(1000):
+        try:
+            return action(*arguments)
+        except NotYet as missing:
+            missing.fetch.result(60)
+    raise AssertionError("the data never stays")
+
+
+def reader_of(staging, repository, cache=None, outage_seconds=1):
+    return LayerReader(staging, Fetcher(repository, cache, outage_seconds))
+
+
+def stack_of(reader, layers):
+    stack = Stack.empty(reader)
+    for layer in layers:
+        stack = patiently(stack.under, layer)
+    return stack
+
+
+def read(source, start, end):
+    into = bytearray(b"\xaa" * (end - start))  # so that a range left unfilled shows
+    for at in range(0, len(into), MAX_READ):
+        patiently(source.read_into, memoryview(into)[at : at + MAX_READ], start + at)
+    return into
