@@ -1,0 +1,50 @@
+"""A disk whose top bypasses the page cache."""
+
+import mmap
+import os
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from aenv_workers.storage.disk import Disk
+from aenv_workers.storage.extents import BLOCK
+from aenv_workers.storage.stack import Stack
+
+SIZE = 64 * BLOCK
+
+
+def aligned(content):
+    (view := memoryview(mmap.mmap(-1, len(content))))[:] = content
+    return view
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_direct_top_is_not_cached(tmp_path, direct):
+    if subprocess.check_output(["stat", "-f", "-c%T", tmp_path]).strip() == b"tmpfs":
+        pytest.skip("tmpfs is nothing but a cache")
+    content, into = os.urandom(SIZE), aligned(bytes(SIZE))
+    with closing(Disk(Stack.empty(None), SIZE, tmp_path / "top", direct=direct)) as disk:
+        disk.write(aligned(content), 0)
+        disk.read_into(into, 0)
+        cached = subprocess.check_output(["fincore", "-nb", "-oRES", tmp_path / "top"])
+    assert into == content
+    assert int(cached) == (0 if direct else SIZE)
+
+
+def test_a_direct_top_takes_what_is_not_aligned_too(tmp_path):
+    flat, into = bytearray(SIZE), aligned(bytes(SIZE + 1))
+    with closing(Disk(Stack.empty(None), SIZE, tmp_path / "top", direct=True)) as disk:
+        for skew, offset, length in [
+            (0, 0, 3 * BLOCK),
+            (0, 100, BLOCK),
+            (1, BLOCK, BLOCK),
+            (0, 0, BLOCK),
+            (0, 9 * BLOCK - 1, 2),
+        ]:
+            data = aligned(os.urandom(skew + length))[skew:]
+            flat[offset : offset + length] = data
+            disk.write(data, offset)
+            for view in (into[:-1], into[1:]):
+                disk.read_into(view, 0)
+                assert view == flat
