@@ -1,5 +1,6 @@
 """A disk whose top bypasses the page cache."""
 
+import ctypes
 import mmap
 import os
 import subprocess
@@ -19,6 +20,14 @@ def aligned(content):
     return view
 
 
+def cached_bytes(path):
+    pages = ctypes.create_string_buffer(SIZE // mmap.PAGESIZE)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), SIZE) as mapped:
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapped)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(SIZE), pages) == 0
+    return pages.raw.count(1) * mmap.PAGESIZE
+
+
 @pytest.mark.parametrize("direct", [True, False])
 def test_a_direct_top_is_not_cached(tmp_path, direct):
     if subprocess.check_output(["stat", "-f", "-c%T", tmp_path]).strip() == b"tmpfs":
@@ -27,9 +36,9 @@ def test_a_direct_top_is_not_cached(tmp_path, direct):
     with closing(Disk(Stack.empty(None), SIZE, tmp_path / "top", direct=direct)) as disk:
         disk.write(aligned(content), 0)
         disk.read_into(into, 0)
-        cached = subprocess.check_output(["fincore", "-nb", "-oRES", tmp_path / "top"])
+        cached = cached_bytes(tmp_path / "top")
     assert into == content
-    assert int(cached) == (0 if direct else SIZE)
+    assert cached == (0 if direct else SIZE)
 
 
 def test_a_direct_top_takes_what_is_not_aligned_too(tmp_path):
