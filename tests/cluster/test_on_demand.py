@@ -27,24 +27,21 @@ def md5(content):
 
 
 def test_a_cold_node_fetches_a_twentieth_of_a_large_image_at_most(cluster, fleet, registry, s3):
-    files = [
-        [file(f"data/{n}-{m}", noise(8 * n + m, 32 * MIB)) for m in range(8)] for n in range(8)
-    ]
-    layers = (layer(*files.pop(), compression="") for _ in range(8))
+    files = [[file(f"data/{n}-{m}", noise(8 * n + m, 8 * MIB)) for m in range(8)] for n in range(8)]
+    layers = (layer(*each, compression="") for each in files)
     reference = registry.push("large:1", busybox_image(*layers))
     first = cluster.add_node()
     fleet.pull(reference).get()
     first.destroy()
     first.await_lapse()
-    assert cluster.stored_bytes() > 2048 * MIB
+    assert cluster.stored_bytes() > 512 * MIB
 
-    for booted_before in (False, True):
+    for _ in ("boots it", "restores that boot"):
         with metering(s3) as meter:
             node = cluster.add_node(endpoint=meter.endpoint)
             box = fleet.create(reference, node=node.id).get()
             assert sh(box, "head -c 1000000 /data/5-3 | md5sum") == f"{md5(noise(43, 1000000))}  -"
-            print(f"{booted_before=}: fetched {meter.downloaded / MIB:.1f} MiB")
-            assert meter.downloaded < 0.05 * 2048 * MIB
+            assert meter.downloaded < 0.05 * 512 * MIB
             cluster.settle(node)
             eventually(lambda: len(list(cluster.bucket.list("working-sets"))) == 2)
             node.destroy()
@@ -64,7 +61,6 @@ def test_images_share_their_base_and_a_small_cache_serves_them_all(cluster, flee
     for pulling in list(map(fleet.pull, references)):
         pulling.get()
     added = cluster.stored_bytes() - stored_for_base
-    print(f"ten images added {added / MIB:.1f} MiB")
     assert 100 * MIB < added < 110 * MIB
 
     boxes = [creating.get() for creating in list(map(fleet.create, references[:3]))]
@@ -99,9 +95,14 @@ def test_trouble_in_s3_is_waited_out_or_named_and_never_reaches_the_guest(
 ):
     contents = {name: noise(n, 2 * MIB) for n, name in enumerate(("early", "late", "spoilt"))}
     image = busybox_image(*(layer(file(name, content)) for name, content in contents.items()))
-    cluster.add_node(outage_seconds=6)
-    reference = registry.push("fragile:1", image)
+    converter, reference = cluster.add_node(), registry.push("fragile:1", image)
+    fleet.pull(reference).get()
+    converter.destroy()
+    converter.await_lapse()
+    node = cluster.add_node(outage_seconds=6)
     patient, starved, killed, poisoned = (fleet.create(reference).get() for _ in range(4))
+    cluster.settle(node)
+    sh(patient, "md5sum /bin/busybox")
 
     with s3.down():
         reading = patient.exec("md5sum /early")

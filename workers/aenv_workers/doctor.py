@@ -7,13 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from aenv_broker.errors import SetupError
+from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.findings import Finding, Report
 from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.settings import Settings
 from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.images.tools import find_tool
+from aenv_workers.storage.disk_exports import why_not_ublk
 from aenv_workers.storage.mounting import mount, unmount
+from aenv_workers.storage.opening import open_repository
 from aenv_workers.vmm.selection import Selector
 
 _BUILD_TOOLS = {
@@ -21,6 +23,7 @@ _BUILD_TOOLS = {
     "cc": "gcc libc6-dev",
     "mke2fs": "e2fsprogs",
     "mmdebstrap": "mmdebstrap",
+    "skopeo": "skopeo",
 }
 
 
@@ -39,6 +42,12 @@ def examine(settings: Settings) -> Report:
     findings = [
         driver,
         _check("FUSE", _try_fuse),
+        _check("disk export", partial(_choose_export, settings)),
+        *(
+            [_check("S3", partial(_try_s3, settings))]
+            if settings.storage.overlaybd.s3.bucket
+            else []
+        ),
         _check("Redis", lambda: find_tool("redis-server", "redis-server")),
         _check("image tools", _find_build_tools),
         _check("disk", partial(_check_space, nearest, settings)),
@@ -50,7 +59,7 @@ def examine(settings: Settings) -> Report:
 def _check(subject: str, probe: Callable[[], str]) -> Finding:
     try:
         return Finding(subject=subject, level="ok", detail=probe())
-    except (SetupError, OSError) as error:
+    except (AenvError, OSError) as error:
         return Finding(subject=subject, level="problem", detail=str(error))
 
 
@@ -61,6 +70,17 @@ def _try_fuse() -> str:
         os.close(mount(Path(point)))
         unmount(Path(point))
     return "mounts work"
+
+
+def _choose_export(settings: Settings) -> str:
+    reason = why_not_ublk(settings.storage)
+    return f"FUSE, not ublk: {reason}" if reason else "ublk"
+
+
+def _try_s3(settings: Settings) -> str:
+    bucket = open_repository(settings.storage).bucket
+    bucket.prepare()
+    return bucket.location
 
 
 def _find_build_tools() -> str:

@@ -45,6 +45,11 @@ class LayerList(Request):
     layers: Layers
 
 
+class Uploaded(Request):
+    disk: Layers
+    memory: Layers
+
+
 class Holders(Request):
     holders: list[Id]
 
@@ -70,6 +75,8 @@ ABANDON = Method("abandon", Abandon, Done)
 RELEASE = Method("release", Holder, Done)
 RELEASE_ALL_BUT = Method("release_all_but", Holders, Done)
 FORGET_LAYERS = Method("forget_layers", LayerList, Done)
+CACHE_LAYERS = Method("cache_layers", Uploaded, Done)
+"""Before their staged copies go, so that the node need not fetch what it has just uploaded."""
 AWAIT_FAULTS = Method("await_faults", Holders, Faults)
 """Waits a while for data to be lost to a holder other than those. Replies with all such."""
 TRAFFIC = Method("traffic", Nothing, Traffic)

@@ -83,6 +83,7 @@ class BlockServer:
         service.on(calls.RELEASE, self.release)
         service.on(calls.RELEASE_ALL_BUT, self.release_all_but)
         service.on(calls.FORGET_LAYERS, self.forget_layers)
+        service.on(calls.CACHE_LAYERS, self.cache_layers)
         service.on(calls.AWAIT_FAULTS, self.await_faults)
         service.on(calls.TRAFFIC, self.traffic)
         return service
@@ -159,6 +160,15 @@ class BlockServer:
             for layer in request.layers:
                 for reader in self._readers:
                     reader.forget(layer)
+
+    async def cache_layers(self, request: calls.Uploaded) -> None:
+        for reader, layers in zip(self._readers, (request.disk, request.memory), strict=True):
+            if cache := reader.fetcher.cache:
+                for layer in layers:
+                    await asyncio.to_thread(cache.absorb, self._staging, layer)
+                    published = await asyncio.wrap_future(reader.fetcher.describe(layer))
+                    with self._lock:
+                        reader.republish(layer, published)
 
     async def await_faults(self, known: calls.Holders) -> calls.Faults:
         with suppress(TimeoutError):

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from aenv_workers.storage.extents import BLOCK
+from aenv_workers.storage.extents import BLOCK, Extents
+from aenv_workers.storage.packs import cut
+from aenv_workers.storage.staging import Staging
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class ChunkCache:
             self._drop(digest)
         return None
 
-    def put(self, digest: bytes, content: bytes) -> None:
+    def put(self, digest: bytes, content: bytes | memoryview) -> None:
         size = _charge(len(content))
         with self._lock:
             if digest in self._sizes or not self._make_room(size):
@@ -68,6 +70,17 @@ class ChunkCache:
             with self._lock:
                 self.used -= self._sizes.pop(digest, 0)  # another thread wrote it too
                 self._sizes[digest] = size
+
+    def absorb(self, staging: Staging, layer: str) -> None:
+        """Take in a staged layer, unless it would push out too much else."""
+        if staged := staging.open_layer(layer):
+            blocks, fd = staged
+            try:
+                if (data := Extents.from_bytes(blocks.data)).size <= self._capacity / 4:
+                    for content in cut(fd, data):
+                        self.put(blake3(content).digest(), content)
+            finally:
+                os.close(fd)
 
     def _make_room(self, size: int) -> bool:
         try:

@@ -12,6 +12,7 @@ from aenv_workers.storage.block_calls import ExportRequest
 from aenv_workers.storage.formats import Layers
 
 _RETRY_SECONDS = 0.5
+_CACHING_SECONDS = 1800
 
 
 class Exports:
@@ -56,6 +57,10 @@ class Exports:
 
     async def forget_layers(self, layers: Layers) -> None:
         await self._server.call(calls.FORGET_LAYERS, calls.LayerList(layers=layers))
+
+    async def cache_layers(self, disk: Layers, memory: Layers) -> None:
+        request = calls.Uploaded(disk=disk, memory=memory)
+        await self._server.call(calls.CACHE_LAYERS, request, _CACHING_SECONDS)
 
     async def traffic(self) -> calls.Traffic:
         return await self._server.call(calls.TRAFFIC, calls.Nothing())

@@ -86,18 +86,26 @@ class LayerReader:
 
     def forget(self, layer: str) -> None:
         """Let go of a staged file that has been deleted, so that its space is freed."""
-        if opened := self._open.pop(layer, None):
-            opened.close()
+        if isinstance(self._open.get(layer), _Staged):
+            self._open.pop(layer).close()
+
+    def republish(self, layer: str, published: PublishedLayer) -> None:
+        """Read it from the repository from now on."""
+        self.forget(layer)
+        self._add(layer, _Published(published, self.fetcher))
 
     def _layer(self, layer: str) -> _Staged | _Published:
         if layer in self._open:
             self._open.move_to_end(layer)
         else:
             staged = self._staging.open_layer(layer)
-            self._open[layer] = _Staged(*staged) if staged else self._published(layer)
-            if len(self._open) > _OPEN_LAYERS:
-                self.forget(next(iter(self._open)))
+            self._add(layer, _Staged(*staged) if staged else self._published(layer))
         return self._open[layer]
+
+    def _add(self, layer: str, opened: _Staged | _Published) -> None:
+        self._open[layer] = opened
+        if len(self._open) > _OPEN_LAYERS:
+            self._open.popitem(last=False)[1].close()
 
     def _published(self, layer: str) -> _Published:
         opening = self._opening.get(layer)

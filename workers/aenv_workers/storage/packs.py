@@ -6,6 +6,8 @@ import zstandard
 from blake3 import blake3
 
 from aenv_broker.errors import StorageError
+from aenv_workers.storage.extents import Extents
+from aenv_workers.storage.files import read_fully
 from aenv_workers.storage.formats import Chunk
 
 CHUNK_BYTES = 256 << 10
@@ -13,6 +15,21 @@ PACK_BYTES = 8 << 20
 
 _MAX_SPAN_BYTES = 4 << 20
 _MAX_GAP_BYTES = 64 << 10  # cheaper to fetch and drop than to ask twice
+
+
+def cut(fd: int, data: Extents) -> Iterator[memoryview]:
+    """The data of a sparse file, in chunks. Each is valid until the next is asked for."""
+    chunk, filled = memoryview(bytearray(CHUNK_BYTES)), 0
+    for offset, length in data.byte_ranges():
+        while length:
+            size = min(length, CHUNK_BYTES - filled)
+            read_fully(fd, chunk[filled : filled + size], offset)
+            offset, length, filled = offset + size, length - size, filled + size
+            if filled == CHUNK_BYTES:
+                yield chunk
+                filled = 0
+    if filled:
+        yield chunk[:filled]
 
 
 def pack(contents: Iterable[memoryview], store: Callable[[bytes], None]) -> list[Chunk]:

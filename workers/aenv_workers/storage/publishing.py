@@ -14,9 +14,8 @@ from aenv_broker.errors import NodeUnavailable, StorageError
 from aenv_workers.background import Background
 from aenv_workers.shared_work import SharedWork
 from aenv_workers.storage.extents import Extents
-from aenv_workers.storage.files import read_fully
 from aenv_workers.storage.formats import Filesystem, Manifest, Template
-from aenv_workers.storage.packs import CHUNK_BYTES
+from aenv_workers.storage.packs import cut
 from aenv_workers.storage.repository import Repository
 from aenv_workers.storage.staging import Staging
 
@@ -77,27 +76,18 @@ class Publisher:
 def publish_layer(
     layer: str, staging: Staging, repository: Repository, abandon: threading.Event
 ) -> None:
+    def until_abandoned(chunks: Iterator[memoryview]) -> Iterator[memoryview]:
+        for chunk in chunks:
+            if abandon.is_set():
+                raise NodeUnavailable("the node stopped during an upload")
+            yield chunk
+
     if not (staged := staging.open_layer(layer)):
         raise StorageError(f"{layer} is neither staged nor in the repository")
     blocks, fd = staged
     try:
-        repository.put_layer(layer, blocks, _pack(fd, Extents.from_bytes(blocks.data), abandon))
+        repository.put_layer(
+            layer, blocks, until_abandoned(cut(fd, Extents.from_bytes(blocks.data)))
+        )
     finally:
         os.close(fd)
-
-
-def _pack(fd: int, data: Extents, abandon: threading.Event) -> Iterator[memoryview]:
-    """Each chunk is valid until the next is asked for."""
-    chunk, filled = memoryview(bytearray(CHUNK_BYTES)), 0
-    for offset, length in data.byte_ranges():
-        while length:
-            size = min(length, CHUNK_BYTES - filled)
-            read_fully(fd, chunk[filled : filled + size], offset)
-            offset, length, filled = offset + size, length - size, filled + size
-            if filled == CHUNK_BYTES:
-                if abandon.is_set():
-                    raise NodeUnavailable("the node stopped during an upload")
-                yield chunk
-                filled = 0
-    if filled:
-        yield chunk[:filled]

@@ -72,7 +72,7 @@ class SnapshotStore:
     async def remove(self, snapshot: str) -> None:
         if upload := self._uploads.pop(snapshot, None):
             upload.removed.set()
-            self.staging.remove_manifest(snapshot)
+        self.staging.remove_manifest(snapshot)
         await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
 
     async def discard(self, snapshot: str) -> None:
@@ -104,7 +104,7 @@ class SnapshotStore:
         while True:
             try:
                 await self._publisher.publish(key, root)
-                return await self._unstage(root.layers)
+                return await self._retire(root)
             except RepositoryUnavailable:
                 now = asyncio.get_running_loop().time()
                 if now > (deadline := deadline or now + self._outage_seconds):
@@ -119,6 +119,15 @@ class SnapshotStore:
 
     def abandon_uploads(self) -> None:
         self._publisher.abandon()
+
+    async def _retire(self, root: Root) -> None:
+        """Move an uploaded root's layers from staging, which has no limit, to the cache."""
+        staged = set(filter(self.staging.holds_copy, root.layers))
+        memory = staged.intersection(root.memory if isinstance(root, Manifest) else ())
+        with suppress(AenvError):  # else they stay staged for as long as they are pinned
+            if staged and self.repository.bucket.is_remote:
+                await self._exports.cache_layers(tuple(staged - memory), tuple(memory))
+            await self._unstage(staged)
 
     async def _unstage(self, layers: Iterable[str]) -> None:
         # A linked layer costs no space, and is quicker to read than its chunks.
@@ -154,16 +163,15 @@ class SnapshotStore:
         async with upload.pins:
             if upload.removed.is_set():  # it may have been written all the same
                 await self.discard(snapshot)
+            else:
+                await self._retire(upload.manifest)
+                self.staging.remove_manifest(snapshot)
 
     async def _attempt(self, upload: _Upload) -> None:
         manifest = upload.manifest
         await self._publisher.publish(snapshot_key(manifest.id), manifest, upload.removed)
-        if not upload.removed.is_set():
-            if manifest.snapshot and manifest.snapshot.name:
-                await asyncio.to_thread(self.repository.add_naming, Naming.of(manifest.snapshot))
-            with suppress(AenvError):  # a new block server has nothing to forget
-                await self._unstage(manifest.layers)
-            self.staging.remove_manifest(manifest.id)
+        if manifest.snapshot and manifest.snapshot.name:
+            await asyncio.to_thread(self.repository.add_naming, Naming.of(manifest.snapshot))
 
 
 async def _announce(upload: _Upload) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_workers.images.oci.archive import Archive, open_archive
 from aenv_workers.images.oci.conversion import Converter, scratch_folder
-from aenv_workers.images.oci.manifests import Config
+from aenv_workers.images.oci.manifests import Config, parse
 from aenv_workers.images.oci.reference import Reference
 from aenv_workers.images.oci.registry import open_registry
 from aenv_workers.images.oci.source import Blob, SourceImage, SourceLayer
@@ -32,7 +32,7 @@ async def pull(workshop: Workshop, source: Reference | Archive) -> Image:
 
 async def empty_image(workshop: Workshop) -> Image:
     """What `FROM scratch` starts with."""
-    return _image(await _convert(workshop, [_empty_layer()]), Config.model_construct())
+    return _image(await _convert(workshop, [_empty_layer()]), parse(Config, b'{"rootfs": {}}', ""))
 
 
 def _image(filesystem: Filesystem, config: Config) -> Image:
