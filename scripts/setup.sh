@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 packages=(
     ca-certificates e2fsprogs fuse3 gcc git libc6-dev mmdebstrap python3 python3-venv redis-server
-    skopeo
+    iproute2 nftables skopeo
 )
 for_tests=false
 if [[ ${1:-} == --tests ]]; then

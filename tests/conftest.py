@@ -9,6 +9,10 @@ from tests.support.s3 import running_s3
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# No test may change this host's links or rules, or give a guest a way out of it. Those that need a
+# network turn it back on inside namespaces of their own.
+os.environ["AENV_NETWORK_ENABLED"] = "false"
+
 _MUST_NOT_SKIP = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, error_from_code
 from aenv_broker.lifecycle import State
 from aenv_broker.schema import Model, Request
@@ -82,6 +83,7 @@ class SandboxInfo(Model):
     disk_mb: int | None = None
     platform: Platform | None = None
     """What a node must run to resume it."""
+    egress: Egress | None = None
     created_at: datetime
     timeout: float | None
     """The seconds for which it runs after each start or resume."""
@@ -111,6 +113,8 @@ class SnapshotInfo(Model):
     node: str
     platform: Platform
     resources: Resources
+    egress: Egress | None = None
+    """Its sandbox's, which a restore keeps unless it is given another."""
     created_at: datetime
     durability: Durability
     added_bytes: int

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -27,6 +28,10 @@ class NodeSettings(Request):
     default_resources: Resources = Field(default_factory=Resources)
     fork_max_count: PositiveInt = 16
     balloon_enabled: bool = True
+    memory_overcommit: Annotated[float, Field(ge=1)] = 32
+    memory_limit_mb: PositiveInt | None = None
+    """What its VMMs may use together. By default, what the host has."""
+    memory_reserve_percent: Annotated[float, Field(ge=0, le=90)] = 10
     release_after_seconds: Annotated[float, Field(ge=0)] = 10
     lease_seconds: Annotated[Seconds, Field(ge=1)] = 10
     listen: str = "127.0.0.1"
@@ -82,6 +87,31 @@ class ImageSettings(Request):
     max_unpacked_gb: PositiveFloat = 128
 
 
+class NetworkSettings(Request):
+    enabled: bool = True
+    """Without it guests have no way out, and the host's links and rules are left alone."""
+    default_egress: Literal["open", "closed"] = "open"
+    address_range: IPv4Network = IPv4Network("10.213.0.0/16")
+    """For the links between the host and the sandboxes' namespaces. Guests never see it."""
+    open_ranges: list[IPv4Network] = Field(default_factory=list)
+    """Private, link-local or the host's own addresses that a sandbox's policy may let it reach."""
+    nameservers: list[str] = Field(default_factory=list)
+    """ADDRESS or ADDRESS:PORT. By default the host's."""
+    pool_size: Annotated[int, Field(ge=0, le=1024)] = 16
+
+
+class LimitSettings(Request):
+    """For each sandbox."""
+
+    cpu_percent: Annotated[int, Field(ge=1, le=100)] = 100
+    """Of a host CPU, for each of its vCPUs."""
+    io_weight: Annotated[int, Field(ge=1, le=10_000)] = 100
+    disk_mb_per_second: PositiveFloat | None = None
+    disk_iops: PositiveInt | None = None
+    network_mb_per_second: PositiveFloat | None = None
+    """In each direction."""
+
+
 class GuestSettings(Request):
     apt_sources: HostPath | None = None
 
@@ -99,6 +129,8 @@ class Settings(Request):
     node: NodeSettings = Field(default_factory=NodeSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     images: ImageSettings = Field(default_factory=ImageSettings)
+    network: NetworkSettings = Field(default_factory=NetworkSettings)
+    limits: LimitSettings = Field(default_factory=LimitSettings)
     guest: GuestSettings = Field(default_factory=GuestSettings)
     stack: StackSettings = Field(default_factory=StackSettings)
 
@@ -121,7 +153,7 @@ class Settings(Request):
         return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
 
 
-_SECTIONS = ("node", "storage", "images", "guest", "stack")
+_SECTIONS = ("node", "storage", "images", "network", "limits", "guest", "stack")
 
 
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:

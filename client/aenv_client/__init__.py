@@ -1,5 +1,6 @@
 """The aenv client. What this module exports, and `aenv_client.errors`, is the public interface."""
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError
 from aenv_broker.lifecycle import State
 from aenv_broker.models import (
@@ -13,6 +14,7 @@ from aenv_broker.models import (
     TemplateInfo,
 )
 from aenv_broker.store_reports import Collection, StoreUsage, Verification
+from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_client._fleet import Fleet
 from aenv_client._operation import Operation
 from aenv_client._process import Chunk, Process
@@ -26,15 +28,18 @@ __all__ = [
     "Chunk",
     "Collection",
     "Durability",
+    "Egress",
     "ExecResult",
     "Fleet",
     "MemoryUsage",
     "NodeInfo",
+    "NodeLoad",
     "Operation",
     "Process",
     "Resources",
     "Sandbox",
     "SandboxInfo",
+    "SandboxUsage",
     "Snapshot",
     "SnapshotInfo",
     "State",

@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from aenv_broker.errors import AenvError, BrokerUnavailable, IllegalState, NotFound
+from aenv_broker.egress import EgressLike, as_egress
+from aenv_broker.errors import AenvError, BrokerUnavailable, IllegalState, NodeUnavailable, NotFound
 from aenv_broker.home import Home
 from aenv_broker.models import BASE_TEMPLATE, Durability, NodeInfo, OnTimeout, SnapshotInfo, new_id
 from aenv_broker.settings import load_settings
+from aenv_broker.usage import NodeLoad
 from aenv_client import _stack
 from aenv_client._build_context import read_dockerfile
 from aenv_client._local_images import LocalImage
@@ -23,9 +25,11 @@ from aenv_client._session import Session
 from aenv_client._snapshot import Snapshot
 from aenv_client._store import Store
 from aenv_client._template import Template, delete_template
-from aenv_tasks import catalog
+from aenv_tasks import catalog, data_port
 from aenv_tasks.requests import CreateRequest, NoArguments, StoredSnapshotRequest
 from aenv_tasks.template_requests import BuildRequest, PullRequest, TemplateRequest
+
+_USAGE_SECONDS = 10
 
 
 class Fleet:
@@ -82,6 +86,7 @@ class Fleet:
         disk_mb: int | None = None,
         timeout: float | None = 600,
         on_timeout: OnTimeout = "pause",
+        egress: EgressLike | None = None,
         node: str | None = None,
     ) -> Operation[Sandbox]:
         """Start a sandbox from a snapshot, which fixes its size, from a template, or from an image.
@@ -99,6 +104,7 @@ class Fleet:
             disk_mb=disk_mb,
             timeout=timeout,
             on_timeout=on_timeout,
+            egress=None if egress is None else as_egress(egress),
         )
         return self._session.begin(partial(self._place_and_send, request, node))
 
@@ -209,6 +215,23 @@ class Fleet:
 
     def nodes(self) -> Operation[list[NodeInfo]]:
         return self._session.run(self._session.nodes.all())
+
+    def usage(self) -> Operation[list[NodeLoad]]:
+        """What each node that answers, and each of its sandboxes, has been given and uses."""
+
+        async def ask(node: NodeInfo) -> NodeLoad | None:
+            with suppress(NodeUnavailable, TimeoutError):
+                async with asyncio.timeout(_USAGE_SECONDS):
+                    return await self._session.data.call(
+                        node.id, data_port.READ_LOAD, NoArguments()
+                    )
+            return None
+
+        async def ask_all() -> list[NodeLoad]:
+            loads = await asyncio.gather(*map(ask, await self._session.nodes.all()))
+            return [load for load in loads if load]
+
+        return self._session.run(ask_all())
 
     async def _place_and_send(
         self, request: CreateRequest, chosen: str | None, operation: Operation[Sandbox]

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.models import ExecResult, MemoryUsage, OnTimeout, SandboxInfo
 from aenv_broker.rpc import Q, R
+from aenv_broker.usage import SandboxUsage
 from aenv_client import _transfer
 from aenv_client._operation import Operation
 from aenv_client._process import Process
@@ -110,12 +112,15 @@ class Sandbox:
         """A process by its id, or an `exec` by its operation's id, here or in an ancestor."""
         return self._process(process_id, None)
 
-    def fork(self, count: int = 1, *, timeout: float | None = None) -> Operation[list["Sandbox"]]:
+    def fork(
+        self, count: int = 1, *, timeout: float | None = None, egress: EgressLike | None = None
+    ) -> Operation[list["Sandbox"]]:
         """Copies of this sandbox as of one instant, all of them or none. It runs on too."""
         return self._submit(
             catalog.FORK,
             lambda forked: [Sandbox(self._session, child) for child in forked.children],
             count=count,
+            egress=None if egress is None else as_egress(egress),
             timeout=timeout,
         )
 
@@ -150,6 +155,10 @@ class Sandbox:
             catalog.SET_TIMEOUT, self._remember, timeout=timeout, on_timeout=on_timeout
         )
 
+    def set_egress(self, egress: EgressLike) -> Operation[SandboxInfo]:
+        """Replace the policy of a running sandbox. It also cuts the connections that it forbids."""
+        return self._submit(catalog.SET_EGRESS, self._remember, egress=as_egress(egress))
+
     def kill(self) -> Operation[SandboxInfo]:
         """It works in every state, and again after that."""
         return self._submit(catalog.KILL, self._remember)
@@ -162,6 +171,12 @@ class Sandbox:
 
     def memory_usage(self) -> Operation[MemoryUsage]:
         return self._submit(catalog.MEMORY_USAGE, unchanged)
+
+    def usage(self) -> Operation[SandboxUsage]:
+        request = SandboxRequest(sandbox=self.id)
+        return self._session.run(
+            self._session.data.call(self.info.node, data_port.READ_USAGE, request)
+        )
 
     def logs(self) -> Operation[str]:
         """Its changes of state, then the end of its kernel's console."""

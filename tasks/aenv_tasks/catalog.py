@@ -38,6 +38,7 @@ FORK = Task("fork", requests.ForkRequest, requests.Forked)
 PAUSE = Task("pause", requests.PauseRequest, SandboxInfo, seconds=900)
 RESUME = Task("resume", requests.ResumeRequest, SandboxInfo)
 SET_TIMEOUT = Task("set_timeout", requests.SetTimeoutRequest, SandboxInfo, repeatable=True)
+SET_EGRESS = Task("set_egress", requests.SetEgressRequest, SandboxInfo, repeatable=True)
 KILL = Task("kill", requests.SandboxRequest, SandboxInfo, repeatable=True)
 MEMORY_USAGE = Task("memory_usage", requests.SandboxRequest, MemoryUsage, repeatable=True)
 
@@ -67,7 +68,7 @@ VERIFY_STORE = Task("verify_store", requests.NoArguments, Verification, **_UPKEE
 COLLECT_GARBAGE = Task("collect_garbage", requests.CollectRequest, Collection, **_UPKEEP)
 
 ALL: tuple[Task[Any, Any], ...] = (
-    *(CREATE, RESTORE, FORK, PAUSE, RESUME, SET_TIMEOUT, KILL, MEMORY_USAGE),
+    *(CREATE, RESTORE, FORK, PAUSE, RESUME, SET_TIMEOUT, SET_EGRESS, KILL, MEMORY_USAGE),
     *(EXEC, SPAWN),
     *(SNAPSHOT, AWAIT_UPLOAD, DELETE_SNAPSHOT),
     *(PULL, BUILD, FIND_TEMPLATE, LIST_TEMPLATES, TAG_TEMPLATE, DELETE_TEMPLATE),

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, Field, NonNegativeInt
 from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Done, Method, WithData
 from aenv_broker.schema import Id, Model, Request
-from aenv_tasks.requests import SandboxRequest, TerminalSize, User
+from aenv_broker.usage import NodeLoad, SandboxUsage
+from aenv_tasks.requests import NoArguments, SandboxRequest, TerminalSize, User
 
 CHUNK_BYTES = 256 << 10
 """The most data that a call carries for one file or stream."""
@@ -172,3 +173,6 @@ CHANGE_MODE = Method("change_mode", ChangeMode, Done)
 
 WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)
+
+READ_USAGE = Method("read_usage", SandboxRequest, SandboxUsage)
+READ_LOAD = Method("read_load", NoArguments, NodeLoad)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from aenv_broker.egress import Egress
 from aenv_broker.models import BASE_TEMPLATE, DiskMb, MemoryMb, OnTimeout, SandboxInfo, Vcpus
 from aenv_broker.schema import Id, Model, Request, Seconds, Text
 
@@ -43,6 +44,7 @@ class CreateRequest(SandboxRequest):
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
     disk_mb: DiskMb | None = None
+    egress: Egress | None = None
     timeout: Seconds | None
     on_timeout: OnTimeout
 
@@ -51,6 +53,12 @@ class ForkRequest(SandboxRequest):
     count: Annotated[int, Field(ge=1, strict=True)]
     timeout: Seconds | None = None
     """The children's; by default the parent's."""
+    egress: Egress | None = None
+    """Likewise."""
+
+
+class SetEgressRequest(SandboxRequest):
+    egress: Egress
 
 
 class Forked(Model):

@@ -62,8 +62,6 @@ class Blocks:
         _run_in_thread(self._server.folder.serve, undo)
         undo.callback(unmount, layout.exports)  # which ends that thread
         undo.callback(self._server.close)
-        if ublk := self._server._exports._ublk:
-            undo.callback(ublk.close)
         undo.callback(self.clear)
 
         self.disk = partial(self._export, "export_disk")

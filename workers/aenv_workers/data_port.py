@@ -6,8 +6,11 @@ from typing import TypeVar
 
 from aenv_broker.errors import NodeUnavailable
 from aenv_broker.rpc import Method, R, Service, WithData
+from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_tasks import data_port as calls
-from aenv_tasks.requests import SandboxRequest
+from aenv_tasks.requests import NoArguments, SandboxRequest
+from aenv_workers.density.metering import measure_node, measure_sandbox
+from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.templates.library import Library
@@ -15,7 +18,7 @@ from aenv_workers.templates.library import Library
 Q = TypeVar("Q", bound=SandboxRequest)
 
 
-def data_port_service(registry: Registry, library: Library, key: str) -> Service:
+def data_port_service(host: Host, registry: Registry, library: Library, key: str) -> Service:
     service = Service(greeting=calls.GREET)
 
     async def greet(request: calls.Greeting) -> None:
@@ -30,7 +33,12 @@ def data_port_service(registry: Registry, library: Library, key: str) -> Service
 
         service.on(method, handle)
 
+    async def read_load(_: NoArguments) -> NodeLoad:
+        return measure_node(host, list(registry))
+
     service.on(calls.GREET, greet)
+    service.on(calls.READ_LOAD, read_load)
+    on(calls.READ_USAGE, _read_usage)
     service.on(calls.WRITE_PARCEL, library.parcels.write)
     service.on(calls.READ_LOG, library.logs.read)
     on(calls.READ_CONSOLE, _read_console)
@@ -47,6 +55,10 @@ def data_port_service(registry: Registry, library: Library, key: str) -> Service
     on(calls.MAKE_SYMLINK, lambda box, request: box.files().make_symlink(request))
     on(calls.CHANGE_MODE, lambda box, request: box.files().change_mode(request))
     return service
+
+
+async def _read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:
+    return measure_sandbox(sandbox)
 
 
 async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:

@@ -24,7 +24,10 @@ from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
+from aenv_workers.density.admission import Admission
+from aenv_workers.density.relief import Relief
 from aenv_workers.local_node import LocalNode
+from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.indexing import index_repository
 from aenv_workers.sandboxes.ledger import Ledger
@@ -67,10 +70,22 @@ class NodeService:
         store = SnapshotStore(
             staging, repository, exports, background, settings.storage.outage_seconds
         )
-        ledger = Ledger(SandboxRecords(self._redis), settings.node.max_microvms)
+        networks = Networks(settings, layout, vmm.platform.vmm, background)
+        admission = Admission(settings.node)
+        ledger = Ledger(SandboxRecords(self._redis), admission)
         locks = FleetLocks(self._redis, settings.node.lease_seconds)
         self._host = host = Host(
-            self._id, settings, layout, vmm, exports, store, ledger, locks, background
+            self._id,
+            settings,
+            layout,
+            vmm,
+            exports,
+            store,
+            networks,
+            admission,
+            ledger,
+            locks,
+            background,
         )
         self._registry = Registry(host)
         self._snapshots = Snapshots(host, SnapshotRecords(self._redis))
@@ -89,6 +104,7 @@ class NodeService:
         host.store.staging.prepare()
         self._library.parcels.prepare()
         await _once_redis_answers(self._nodes.all)
+        await host.networks.start()
         await recover(host, self._registry)
         try:
             await asyncio.to_thread(host.store.repository.bucket.prepare)
@@ -101,6 +117,7 @@ class NodeService:
         self._data_port = await self._open_data_port()
         host.background.start(host.exports.watch_for_faults())
         host.background.start(self._keep_indexed())
+        host.background.start(Relief(host, self._registry).watch())
         host.background.start(
             self._upkeep.roll_call.attend(self._id, host.store.pinboard, self._boots.forget)
         )
@@ -125,6 +142,7 @@ class NodeService:
 
     async def close(self) -> None:
         await self._host.background.cancel_all()
+        await self._host.networks.close()
         with suppress(BrokerUnavailable):
             await self._host.ledger.catch_up()
             await self._nodes.withdraw(self._id)
@@ -142,7 +160,7 @@ class NodeService:
 
     async def _open_data_port(self) -> asyncio.Server:
         node = self._host.settings.node
-        serve = data_port_service(self._registry, self._library, self._data_key).serve
+        serve = data_port_service(self._host, self._registry, self._library, self._data_key).serve
         try:
             return await asyncio.start_server(serve, node.listen, node.data_port, backlog=1024)
         except OSError as error:
@@ -177,7 +195,7 @@ class NodeService:
         while True:
             try:
                 lease_stood = await self._nodes.renew(
-                    info, self._data_key, ledger.microvms, node.lease_seconds
+                    info, self._data_key, self._host.admission.microvms, node.lease_seconds
                 )
                 if not lease_stood:  # then Redis may have lost the records too
                     ledger.write_later(box.info for box in self._registry)

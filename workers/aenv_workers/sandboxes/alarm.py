@@ -1,13 +1,11 @@
 """The one thing that a sandbox will do next by itself: expire, or be released."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from aenv_workers.background import Background
 
-_CHECK_SECONDS = 1
 _RETRY_SECONDS = 10
 
 Action = Callable[[], Coroutine[Any, Any, None]]
@@ -18,24 +16,18 @@ class Alarm:
         self._background = background
         self._waiting: asyncio.Task[None] | None = None
 
-    def set(
-        self, seconds: float, action: Action, early_if: Callable[[], bool] | None = None
-    ) -> None:
+    def set(self, seconds: float, action: Action) -> None:
         """Replaces the previous alarm. An action that fails is tried again until then."""
         self.clear()
-        self._waiting = self._background.start(self._ring(seconds, action, early_if))
+        self._waiting = self._background.start(self._ring(seconds, action))
 
     def clear(self) -> None:
         """An action that has begun still runs to its end."""
         if self._waiting:
             self._waiting.cancel()
 
-    async def _ring(
-        self, seconds: float, action: Action, early_if: Callable[[], bool] | None
-    ) -> None:
-        due = time.monotonic() + seconds
-        while (left := due - time.monotonic()) > 0 and not (early_if and early_if()):
-            await asyncio.sleep(min(left, _CHECK_SECONDS) if early_if else left)
+    async def _ring(self, seconds: float, action: Action) -> None:
+        await asyncio.sleep(seconds)
         while True:
             try:
                 return await self._background.finish(action())

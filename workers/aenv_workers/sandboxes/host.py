@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from aenv_broker.egress import Egress
 from aenv_broker.locks import FleetLocks
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
+from aenv_workers.density.admission import Admission
 from aenv_workers.layout import NodeLayout
+from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.store import SnapshotStore
@@ -20,6 +23,12 @@ class Host:
     vmm: Vmm
     exports: Exports
     store: SnapshotStore
+    networks: Networks
+    admission: Admission
     ledger: Ledger
     locks: FleetLocks
     background: Background
+
+    @property
+    def default_egress(self) -> Egress:
+        return Egress(default=self.settings.network.default_egress)

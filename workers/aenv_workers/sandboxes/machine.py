@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     AenvError,
     IncompatibleSnapshot,
@@ -18,6 +19,8 @@ from aenv_broker.errors import (
 from aenv_broker.models import new_id
 from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
+from aenv_workers.density import readings
+from aenv_workers.network.networks import Slot
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.block_calls import ExportRequest, Lineage
 from aenv_workers.storage.files import replace_file
@@ -48,6 +51,13 @@ class Machine:
     def __init__(self, host: Host, owner: str, state: Manifest) -> None:
         self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
         self.defaults = state.defaults
+        self.has_balloon = state.balloon
+        self.disk_bytes = state.disk_bytes
+        self.sealed_bytes = 0
+        self._earlier_cpu_seconds = 0.0
+        self._slot: Slot | None = None
+        self._balloon_lock = asyncio.Lock()
+        self._inflated = self._paused = False
         self._host = host
         self._owner = owner
         self._state = state
@@ -62,13 +72,20 @@ class Machine:
 
     @classmethod
     async def start(
-        cls, host: Host, owner: str, state: Manifest, boot: BootFiles | None = None
+        cls,
+        host: Host,
+        owner: str,
+        state: Manifest,
+        egress: Egress | None,
+        boot: BootFiles | None = None,
     ) -> Self:
         """Restore `state`, or with `boot`, boot its disk. The machine is running on return."""
         require_compatible(host, state)
         lineage = Lineage() if boot else _lineage_of(state)
         machine = cls(host, owner, _descendant_of(state))
         try:
+            if state.nic and host.networks.provides_nic:
+                machine._plug(await host.networks.acquire(egress or host.default_egress))
             disk = await host.exports.disk(
                 ExportRequest(
                     holder=owner, layers=state.disk, size=state.disk_bytes, lineage=lineage
@@ -86,9 +103,17 @@ class Machine:
         return machine
 
     @classmethod
-    async def adopt(cls, host: Host, process: VmmProcess, handover: Handover) -> Self:
-        vm = await host.vmm.adopt(process, handover.spec)
+    async def adopt(
+        cls, host: Host, process: VmmProcess, handover: Handover, egress: Egress | None
+    ) -> Self:
+        vm, slot = await host.vmm.adopt(process, handover.spec), None
+        if handover.spec.balloon:
+            await vm.set_balloon(0)  # the earlier worker may have been squeezing it
+        if handover.spec.network:
+            slot = await host.networks.adopt(process.pid, egress or host.default_egress)
         machine = cls(host, handover.owner, handover.state)
+        if slot:
+            machine._plug(slot)
         machine._use(process, vm, handover.spec)
         host.exports.on_fault(process.name, machine._starve)
         return machine
@@ -100,7 +125,34 @@ class Machine:
     async def connect(self) -> Streams:
         return await self._vm.connect()
 
+    async def set_egress(self, egress: Egress) -> None:
+        if self._slot:
+            await self._slot.set_egress(egress)
+
+    def private_bytes(self) -> int:
+        return readings.private_bytes(self.process.pid)
+
+    def cpu_seconds(self) -> float:
+        return self._earlier_cpu_seconds + readings.cpu_seconds(self.process.pid)
+
+    def unsealed_bytes(self) -> int:
+        return readings.allocated_bytes(self._host.layout.tops / self._owner)
+
+    @asynccontextmanager
+    async def inflated(self, size: int) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+        """Yields a way to read the balloon. A pause lets it go early, so no snapshot holds it."""
+        try:
+            async with self._balloon_lock:
+                if not self._paused:
+                    self._inflated = True
+                    await self._vm.set_balloon(size)
+            yield self._vm.balloon_size
+        finally:
+            await self._host.background.finish(self._deflate())
+
     async def pause(self) -> None:
+        self._paused = True
+        await self._deflate()
         await self._vm.pause()
 
     async def resume(self) -> None:
@@ -108,11 +160,12 @@ class Machine:
             self._restart_advised = False
             await self._restart()
         await self._vm.resume()
+        self._paused = False
 
     async def capture(self, snapshot: str) -> Manifest:
         """Of a paused machine. Its layers stay staged for as long as the machine lives."""
         staging, reserve = self._host.store.staging, self._host.settings.storage.reserve_mb << 20
-        needed = self.process.changed_memory_bound() + reserve
+        needed = self.private_bytes() + reserve  # no capture can be larger
         staging.require_space(needed)
         (self.process.folder / HANDOVER_FILE).unlink(missing_ok=True)
         self._restart_advised = False
@@ -140,7 +193,9 @@ class Machine:
         return self._state
 
     async def seal_disk(self) -> Layers:
+        before = self._unreported_bytes
         self._extend(self._state.memory, await self._host.exports.seal(self._owner))
+        self.sealed_bytes += self._unreported_bytes - before
         return self._state.disk
 
     async def kill(self) -> None:
@@ -153,6 +208,16 @@ class Machine:
             if hasattr(self, "process"):
                 await self._discard(self.process, self._owner)
 
+    def _plug(self, slot: Slot) -> None:
+        self._slot = slot
+        self._undo.push_async_callback(slot.release)
+
+    async def _deflate(self) -> None:
+        async with self._balloon_lock:
+            if self._inflated:
+                await self._vm.set_balloon(0)
+                self._inflated = False
+
     def _starve(self, cause: AenvError) -> None:
         """Its data cannot be had. An I/O error in the guest would pass for the guest's failure."""
         if not self._lost.done():
@@ -160,13 +225,19 @@ class Machine:
             self._host.background.start(self.kill())
 
     async def _start_vmm(self, disk: Path, lineage: Lineage, boot: BootFiles | None = None) -> None:
-        state, vmm = self._state, self._host.vmm
+        state, vmm, settings = self._state, self._host.vmm, self._host.settings
         async with self._new_process() as process:
             size = state.resources.memory_mb << 20
             memory = await self._host.exports.memory(
                 ExportRequest(holder=process.name, layers=state.memory, size=size, lineage=lineage)
             )
-            spec = VmSpec(state.resources, state.balloon, disk, memory)
+            spec = VmSpec(
+                *(state.resources, state.balloon, disk, memory),
+                direct_io=settings.storage.ublk.direct_io,
+                nic=state.nic,
+                network=self._slot.namespace if self._slot else None,
+                limits=settings.limits,
+            )
             if boot:
                 vm = await vmm.boot(process, spec, boot)
             else:
@@ -193,6 +264,7 @@ class Machine:
         except (AenvError, OSError) as error:
             log.warning("%s keeps its VMM: %s", self._owner, as_aenv_error(error))
         else:
+            self._earlier_cpu_seconds += readings.cpu_seconds(old.pid)
             (old.folder / HANDOVER_FILE).unlink(missing_ok=True)
             self._host.background.start(self._discard(old))
 

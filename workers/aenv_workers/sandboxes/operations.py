@@ -10,6 +10,7 @@ from typing import Any
 
 from blake3 import blake3
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     IllegalState,
     IncompatibleSnapshot,
@@ -19,7 +20,7 @@ from aenv_broker.errors import (
     as_aenv_error,
 )
 from aenv_broker.lifecycle import State
-from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo, new_id
+from aenv_broker.models import ExecResult, MemoryUsage, Resources, SandboxInfo, SnapshotInfo, new_id
 from aenv_tasks import requests
 from aenv_tasks.node import Call
 from aenv_workers.sandboxes.host import Host
@@ -31,7 +32,7 @@ from aenv_workers.storage.formats import Manifest
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.library import Library
 
-_INHERITED = ("source", "resources", "disk_mb", "on_timeout")
+_INHERITED = ("source", "resources", "disk_mb", "egress", "on_timeout")
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
 
@@ -52,7 +53,7 @@ class SandboxOperations:
             template = await self._library.resolve(request.source, pins, call.report)
             shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
             origin = partial(self._boots.snapshot, template, shape, pins, call.report)
-            return await self._start(request, shape, origin)
+            return await self._start(request, shape, request.egress, origin)
 
     async def restore(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
         async with self._host.store.pin() as pins:  # against its being deleted meanwhile
@@ -63,7 +64,8 @@ class SandboxOperations:
                 raise IncompatibleSnapshot(
                     f"{origin.id} has {shape}, and cannot be restored with {asked}"
                 )
-            return await self._start(request, shape, lambda: asyncio.sleep(0, origin))
+            egress = request.egress or (origin.snapshot.egress if origin.snapshot else None)
+            return await self._start(request, shape, egress, lambda: asyncio.sleep(0, origin))
 
     async def fork(self, request: requests.ForkRequest, call: Call) -> requests.Forked:
         if request.count > (most := self._host.settings.node.fork_max_count):
@@ -72,8 +74,8 @@ class SandboxOperations:
         # Named after the operation, so that doing it twice would be noticed.
         seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
         children = [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
-        self._admit(children)
-        forking = self._host.background.start(self._fork(parent, children, request.timeout))
+        await self._admit(children, parent.info.resources)
+        forking = self._host.background.start(self._fork(parent, children, request))
         try:
             return await asyncio.shield(forking)
         except asyncio.CancelledError:  # the caller will never hear of them
@@ -94,6 +96,10 @@ class SandboxOperations:
     async def set_timeout(self, request: requests.SetTimeoutRequest, call: Call) -> SandboxInfo:
         sandbox = await self._here_or_taken(request.sandbox)
         return await self._finish(sandbox.set_timeout(request.timeout, request.on_timeout))
+
+    async def set_egress(self, request: requests.SetEgressRequest, call: Call) -> SandboxInfo:
+        sandbox = await self._registry.get(request.sandbox)
+        return await self._finish(sandbox.set_egress(request.egress))
 
     async def kill(self, request: requests.SandboxRequest, call: Call) -> SandboxInfo:
         if not (sandbox := await self._registry.find_if_still_ours(request.sandbox)):
@@ -153,10 +159,10 @@ class SandboxOperations:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
             self._host.background.start(sandbox.end(SandboxKilled("its fork passed its deadline")))
 
-    def _admit(self, sandboxes: list[str]) -> None:
+    async def _admit(self, sandboxes: list[str], resources: Resources) -> None:
         if existing := next(filter(self._registry.find, sandboxes), None):
             raise IllegalState(f"sandbox {existing} already exists")
-        self._host.ledger.admit(sandboxes)
+        await self._host.admission.admit(sandboxes, resources.memory_mb)
 
     def _add(self, sandbox: str, **fields: Any) -> Sandbox:
         platform = self._host.vmm.platform
@@ -169,13 +175,15 @@ class SandboxOperations:
         self,
         request: requests.CreateRequest,
         shape: Shape,
+        egress: Egress | None,
         origin: Callable[[], Awaitable[Manifest]],
     ) -> SandboxInfo:
         if existing := self._registry.find(request.sandbox):
             return existing.info  # Redis lost both the claim and the result
-        self._admit([request.sandbox])
-        lifetime = {"timeout": request.timeout, "on_timeout": request.on_timeout}
-        sandbox = self._add(request.sandbox, source=request.source, **shape._asdict(), **lifetime)
+        await self._admit([request.sandbox], shape.resources)
+        terms = request.model_dump(include={"source", "timeout", "on_timeout"})
+        terms["egress"] = egress or self._host.default_egress
+        sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()
             return await self._finish(sandbox.start(await origin()))
@@ -187,7 +195,7 @@ class SandboxOperations:
             raise
 
     async def _fork(
-        self, parent: Sandbox, ids: list[str], timeout: float | None
+        self, parent: Sandbox, ids: list[str], request: requests.ForkRequest
     ) -> requests.Forked:
         """All of the children start, or none is left."""
         pins, captured = self._host.store.pin(), []
@@ -200,14 +208,15 @@ class SandboxOperations:
             await parent.capture(State.FORKING, new_id("fork"), keep)
             inherited = {name: getattr(parent.info, name) for name in _INHERITED}
             inherited["fork"] = captured[0].id
-            timeout = timeout or parent.info.timeout
+            inherited["egress"] = request.egress or inherited["egress"]
+            timeout = request.timeout or parent.info.timeout
             children = [
                 self._add(id_, parent=parent.id, timeout=timeout, **inherited) for id_ in ids
             ]
             return requests.Forked(children=await _start_together(children, captured[0]))
         except Exception:
             for child in ids:
-                self._host.ledger.discharge(child)
+                self._host.admission.discharge(child)
             raise
         finally:
             await pins.release()

@@ -26,13 +26,14 @@ async def recover(host: Host, registry: Registry) -> None:
     # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
     broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
     adoptable = {
-        info.id
+        info.id: info
         for info in infos
         if info.state in _WAS_RUNNING | _WAS_PAUSED
         and not (info.saved_as or info.fork in broken_forks)
     }
     machines = await _adopt_machines(host, adoptable)
     await host.exports.release_all_but([*machines, *(m.process.name for m in machines.values())])
+    await host.networks.finish_adopting()
     await host.store.resume_uploads()
     for info in infos:
         if info.state == State.KILLING:
@@ -47,16 +48,18 @@ async def recover(host: Host, registry: Registry) -> None:
             await sandbox.end(SandboxFailed(str(error)))
 
 
-async def _adopt_machines(host: Host, owners: set[str]) -> dict[str, Machine]:
+async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[str, Machine]:
     running = await keeper_of(host.layout).call(launch_calls.LIST, launch_calls.Nothing())
     machines: dict[str, Machine] = {}
     for name in {*running.pids, *(folder.name for folder in host.layout.vms.iterdir())}:
         process = VmmProcess(host.layout, name)
         with suppress(OSError, ValidationError, AenvError):
             handover = Handover.model_validate_json((process.folder / HANDOVER_FILE).read_bytes())
-            if name in running.pids and handover.owner in owners - machines.keys():
+            if name in running.pids and handover.owner in owners.keys() - machines.keys():
                 process.watch(running.pids[name])
-                machines[handover.owner] = await Machine.adopt(host, process, handover)
+                machines[handover.owner] = await Machine.adopt(
+                    host, process, handover, owners[handover.owner].egress
+                )
                 continue
         log.warning("removing %s, which cannot be adopted", name)
         await process.close()

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     AenvError,
     DeadlineExceeded,
@@ -21,7 +22,6 @@ from aenv_broker.errors import (
 )
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, Fault, OnTimeout, SandboxInfo, new_id
-from aenv_workers import linux
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
@@ -34,7 +34,6 @@ from aenv_workers.storage.repository import PAUSED
 
 _RETRY_SECONDS = 1
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
-_LOW_MEMORY = 0.1  # of the host's, below which paused sandboxes are released without delay
 
 
 class Sandbox:
@@ -91,7 +90,7 @@ class Sandbox:
     async def start(self, origin: Manifest) -> SandboxInfo:
         try:
             async with self._turn(State.RUNNING, "start"):
-                self._run(await Machine.start(self._host, self.id, origin))
+                self._run(await Machine.start(self._host, self.id, origin, self.info.egress))
                 await self._link.ready()
                 return await self._become_running()
         except Exception as error:
@@ -101,7 +100,7 @@ class Sandbox:
     async def adopt(self, machine: Machine | None, *, running: bool) -> None:
         """Carry on from an earlier worker, undoing any change that it had begun."""
         if machine:
-            self._host.ledger.admit([self.id], regardless=True)
+            self._host.admission.readmit([self.id], self.info.resources.memory_mb)
             self._hold(machine)
             await (machine.resume() if running else machine.pause())
         if machine and running:
@@ -143,6 +142,11 @@ class Sandbox:
             await self._release()
             return self.info
 
+    async def release_if_paused(self) -> None:
+        async with self._lock:
+            if self.info.state == State.PAUSED:  # still, after the wait for the lock
+                await self._release()
+
     async def await_upload(self) -> SandboxInfo:
         if snapshot := self.info.saved_as:
             with suppress(NotFound):
@@ -182,6 +186,12 @@ class Sandbox:
             await self._record.publish()
             self._record.require_move(State.KILLING, "be given a timeout")  # it may have moved
             return self.info
+
+    async def set_egress(self, egress: Egress) -> SandboxInfo:
+        async with self._turn(State.PAUSING, "change its egress"):
+            await self._live_machine().set_egress(egress)
+            self._record.change(egress=egress)
+            return await self._record.publish()
 
     async def end(self, cause: AenvError) -> SandboxInfo:
         """`SandboxKilled` kills it; any other cause fails it. Only the first cause counts."""
@@ -224,13 +234,14 @@ class Sandbox:
 
     async def _restore(self, saved: str) -> None:
         host = self._host
-        host.ledger.admit([self.id])
+        await host.admission.admit([self.id], self.info.resources.memory_mb)
         try:
             await self._record.begin_resuming()
             async with host.store.pin() as pins:
-                self._run(await Machine.start(host, self.id, await host.store.load(saved, pins)))
+                state = await host.store.load(saved, pins)
+                self._run(await Machine.start(host, self.id, state, self.info.egress))
         except Exception:
-            host.ledger.discharge(self.id)
+            host.admission.discharge(self.id)
             if self.info.state == State.RESUMING:
                 self._record.move(State.PAUSED)
                 await self._record.publish()
@@ -289,7 +300,7 @@ class Sandbox:
             if machine:
                 await machine.close()
         finally:
-            self._host.ledger.discharge(self.id)
+            self._host.admission.discharge(self.id)
 
     async def _note_upload(self) -> None:
         snapshot = self.info.saved_as
@@ -320,13 +331,7 @@ class Sandbox:
             self._alarm.set((expires_at - datetime.now(UTC)).total_seconds(), expire)
 
     def _release_when_idle(self) -> None:
-        async def release() -> None:
-            async with self._lock:
-                if self.info.state == State.PAUSED:  # still, after the wait for the lock
-                    await self._release()
-
-        idle = self._host.settings.node.release_after_seconds
-        self._alarm.set(idle, release, early_if=_memory_is_low)
+        self._alarm.set(self._host.settings.node.release_after_seconds, self.release_if_paused)
 
     def _begin_ending(self, cause: AenvError) -> asyncio.Task[SandboxInfo]:
         if not self._ending:
@@ -356,8 +361,3 @@ class Sandbox:
             await self._record.publish()
             self._on_end(self.id)
         return self.info
-
-
-def _memory_is_low() -> bool:
-    sizes = linux.read_sizes("/proc/meminfo")
-    return sizes["MemAvailable"] < _LOW_MEMORY * sizes["MemTotal"]

@@ -25,7 +25,8 @@ class Snapshots:
         snapshot, taken = new_id(TAKEN), []
 
         def keep(manifest: Manifest) -> None:
-            taken.append(describe(manifest, name=name, sandbox=sandbox.id, node=self._host.id))
+            info = describe(manifest, name=name, sandbox=sandbox.id, node=self._host.id)
+            taken.append(info.model_copy(update={"egress": sandbox.info.egress}))
             self._store.save(manifest.model_copy(update={"snapshot": taken[0]}))
 
         try:

@@ -89,6 +89,7 @@ class BlockServer:
         return service
 
     def close(self) -> None:
+        self._exports.close()
         for reader in self._readers:
             reader.fetcher.close()
 

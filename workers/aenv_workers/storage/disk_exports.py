@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +17,8 @@ from aenv_workers.storage.ublk.disks import UblkDisks, why_unavailable
 from aenv_workers.storage.volume import Volume
 
 log = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,19 @@ class DiskExports:
         self._mount = layout.exports
         self._may_fall_back = settings.export == "auto"
         reason = why_not_ublk(settings)
+        self._ublk: UblkDisks | None = None
+        self._warned_at = -math.inf
+        try:
+            self._ublk = None if reason else UblkDisks(settings.ublk, layout.devices)
+        except StorageError as error:
+            if not self._may_fall_back:
+                raise
+            reason = str(error)
         log.info("exporting disks over %s", f"FUSE: {reason}" if reason else "ublk")
-        self._ublk = None if reason else UblkDisks(settings.ublk, layout.devices)
+
+    def close(self) -> None:
+        if self._ublk:
+            self._ublk.close()
 
     @property
     def uses_ublk(self) -> bool:
@@ -59,6 +74,8 @@ class DiskExports:
             except StorageError as error:
                 if not self._may_fall_back:
                     raise
-                log.warning("exporting a disk over FUSE instead: %s", error)
+                if time.monotonic() > self._warned_at + _WARNING_SECONDS:
+                    self._warned_at = time.monotonic()
+                    log.warning("exporting disks over FUSE instead: %s", error)
         name = self._folder.add(volume)
         return DiskExport(self._mount / name, partial(self._folder.remove, name))

@@ -180,6 +180,7 @@ class Manifest(Document):
     device_state: bytes
     added_bytes: int
     # Version 1 has none of these.
+    nic: bool = False
     origin: Id | None = None
     """The snapshot that the machine descends from, whose working set is a fair guess at its own."""
     template: Id | None = None

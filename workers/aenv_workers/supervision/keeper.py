@@ -10,6 +10,7 @@ from aenv_broker.errors import SetupError
 from aenv_broker.home import Home
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import serve_locally
+from aenv_workers.network.host import sweep as sweep_network
 from aenv_workers.storage.mounting import unmount
 from aenv_workers.storage.ublk.disks import sweep as sweep_devices
 from aenv_workers.supervision.child import Child, Supervised, own_command, stop_event
@@ -70,6 +71,7 @@ async def _clear(layout: NodeLayout) -> None:
     await Launcher(layout.vms).remove_all()
     unmount(layout.exports)
     sweep_devices(layout.devices)
+    sweep_network(layout)
     for folder in (layout.tops, layout.vms, layout.work):
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -43,6 +43,7 @@ async def booted(
         platform=host.vmm.platform,
         resources=resources,
         balloon=host.settings.node.balloon_enabled,
+        nic=host.networks.provides_nic,
         defaults=image.defaults,
         disk_bytes=image.disk_bytes,
         disk=image.filesystem.layers,
@@ -66,7 +67,7 @@ async def booted(
 async def _boot(
     host: Host, files: BootFiles, unbooted: Manifest, undo: AsyncExitStack
 ) -> tuple[Machine, GuestLink]:
-    machine = await Machine.start(host, new_id("boot"), unbooted, files)
+    machine = await Machine.start(host, new_id("boot"), unbooted, None, files)
     undo.push_async_callback(lambda: host.background.finish(machine.close()))
     link = GuestLink(hostname=_HOSTNAME)
     undo.push_async_callback(link.suspend)

@@ -68,7 +68,13 @@ class Boots:
         files, node = await self._ingredients.boot_files(), self._host.settings.node
         # The initramfs's folder is named for the kernel and the agent.
         software = _RECIPE_VERSION, files.initramfs.parent.name, self._host.vmm.platform
-        recipe = *software, template.id, shape, node.balloon_enabled
+        recipe = (
+            *software,
+            template.id,
+            shape,
+            node.balloon_enabled,
+            self._host.networks.provides_nic,
+        )
         snapshot = f"{BOOTED}-{blake3(repr(recipe).encode()).hexdigest(8)}"
         while snapshot not in self._recent:
             report(f"booting {template.name} with {shape}")

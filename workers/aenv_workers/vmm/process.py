@@ -81,11 +81,6 @@ class VmmProcess:
         private = sizes["Private_Clean"] + sizes["Private_Dirty"]
         return MemoryUsage(private_bytes=private, proportional_bytes=sizes["Pss"])
 
-    def changed_memory_bound(self) -> int:
-        """No capture can be larger: every page that the guest has written is anonymous."""
-        sizes = linux.read_sizes(f"/proc/{self.pid}/status")
-        return sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
-
     async def kill(self) -> None:
         await self._keeper.call(calls.KILL, self._request)
 

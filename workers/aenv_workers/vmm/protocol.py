@@ -1,11 +1,12 @@
 """What the node needs from a VMM."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from aenv_broker.models import Platform, Resources
 from aenv_broker.rpc import Streams
+from aenv_broker.settings import LimitSettings
 from aenv_workers.storage.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
 
@@ -32,6 +33,10 @@ class VmSpec:
     """Shared with other VMs, so it must be mapped privately. All zeros for a boot."""
     direct_io: bool = True
     """Bypass a block device's page cache, if the VMM can."""
+    nic: bool = False
+    network: Path | None = None
+    """The network namespace that holds the NIC's TAP device. Without one it is unplugged."""
+    limits: LimitSettings = field(default_factory=LimitSettings)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,12 @@ class Vm(Protocol):
 
     async def capture(self, staging: Staging) -> Capture:
         """Of a paused VM with no open connection. If it raises, the next capture is still whole."""
+
+    async def set_balloon(self, size: int) -> None:
+        """Ask the guest to hand over that many bytes in all. It does so in its own time."""
+
+    async def balloon_size(self) -> int:
+        """What the guest says that it has handed over."""
 
     async def connect(self) -> Streams:
         """Open a byte stream to envd. It raises `OSError` if that is worth trying again."""

@@ -47,6 +47,12 @@ class FirecrackerVm:
         await self.request("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
         return await asyncio.to_thread(self._stage, staging)
 
+    async def set_balloon(self, size: int) -> None:
+        raise NotImplementedError
+
+    async def balloon_size(self) -> int:
+        raise NotImplementedError
+
     async def connect(self) -> Streams:
         return await connect_to_agent(self._root)
 

@@ -44,6 +44,12 @@ class QemuVm:
         layer = await asyncio.to_thread(self._pages.capture, file, staging)
         return Capture(device_state, layer, self._pages.private_bytes > _RESTART_BYTES)
 
+    async def set_balloon(self, size: int) -> None:
+        raise NotImplementedError
+
+    async def balloon_size(self) -> int:
+        raise NotImplementedError
+
     async def connect(self) -> Streams:
         connection = connect_now(self._process.folder / command_line.AGENT_SOCKET)
         return await asyncio.open_unix_connection(sock=connection)
