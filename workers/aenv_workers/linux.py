@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+import struct
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
 _NEW_MOUNT_IPC_UTS = 0x00020000 | 0x08000000 | 0x04000000
+_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
+_PUNCH_HOLE_KEEPING_SIZE = 3
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 
 
@@ -28,6 +31,26 @@ def enter_private_namespaces() -> None:
 def bind_mount(source: Path, target: Path) -> None:
     flags = ctypes.c_ulong(_MS_BIND)
     _check(_libc.mount(bytes(source), bytes(target), None, flags, None), str(target))
+
+
+def join_namespace(path: Path) -> None:
+    with path.open("rb", 0) as namespace:
+        _check(_libc.setns(namespace.fileno(), 0), f"setns {path}")
+
+
+def forbid_new_privileges() -> None:
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))), "no_new_privs")
+
+
+def filter_system_calls(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), header), "seccomp")
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    span = map(ctypes.c_int64, (offset, length))
+    _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
 
 
 def read_sizes(path: str) -> dict[str, int]:

@@ -18,6 +18,10 @@ class Launch(VmName):
     """Sources by target, mounted in namespaces of the process's own."""
     cgroups: list[Path]
     """That the process will create, to be removed after it."""
+    network: Path | None = None
+    """The network namespace to live in."""
+    tap_on_stdin: bool = False
+    ignore_hole_punching: bool = False
 
 
 class Launched(Model):

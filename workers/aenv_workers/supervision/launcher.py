@@ -16,6 +16,7 @@ from aenv_broker.errors import VmmError
 from aenv_broker.rpc import Service, WithData
 from aenv_broker.schema import Model
 from aenv_workers import linux
+from aenv_workers.confinement import hole_punching, tap
 from aenv_workers.supervision import launch_calls as calls
 from aenv_workers.supervision.child import Child
 
@@ -62,6 +63,13 @@ class _Vmm:
 
         def prepare() -> None:
             linux.allow_inspection_by(keeper)  # the worker reads a guest's changed pages
+            if request.network:
+                linux.join_namespace(request.network)
+            if request.tap_on_stdin:
+                os.dup2(tap.open_queue(), 0)
+            if request.ignore_hole_punching:
+                linux.forbid_new_privileges()
+                linux.filter_system_calls(hole_punching.program())
             if request.binds:
                 linux.enter_private_namespaces()
             for target, source in request.binds.items():

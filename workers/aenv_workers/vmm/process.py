@@ -43,11 +43,13 @@ class VmmProcess:
         argv: Sequence[object],
         binds: Mapping[Path, Path] | None = None,
         cgroups: Sequence[Path] = (),
+        **options: Any,
     ) -> None:
         self.folder.mkdir(exist_ok=True)
         request = calls.Launch(
             vm=self.name, argv=list(map(str, argv)), binds=dict(binds or {}), cgroups=list(cgroups)
         )
+        request = request.model_copy(update=options)
         self.watch((await self._keeper.call(calls.LAUNCH, request)).pid)
 
     def watch(self, pid: int) -> None:

@@ -15,6 +15,7 @@ KERNEL_ARGUMENTS = (
     "quiet panic=-1 transparent_hugepage=never nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
     "audit=0 cryptomgr.notests"
 )
+GUEST_MAC = "06:00:00:00:00:02"
 
 
 @dataclass(frozen=True)

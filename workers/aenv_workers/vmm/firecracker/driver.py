@@ -1,34 +1,40 @@
 """Starting, capturing and restoring Firecracker through its API."""
 
 import asyncio
+import json
+import math
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aenv_broker.errors import VmmError
+from aenv_broker.errors import IncompatibleSnapshot, VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
+from aenv_broker.settings import LimitSettings
+from aenv_workers.confinement import tap
 from aenv_workers.guest.protocol import VSOCK_PORT
 from aenv_workers.local_socket import connect_now
-from aenv_workers.storage.extents import Extents
 from aenv_workers.storage.staging import Staging
-from aenv_workers.vmm.firecracker import api
+from aenv_workers.vmm.firecracker import api, diffs
 from aenv_workers.vmm.firecracker.jail import API_SOCKET, Binaries, Jail
 from aenv_workers.vmm.firecracker.version import Version
 from aenv_workers.vmm.process import VmmProcess
-from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, BootFiles, Capture, VmSpec
+from aenv_workers.vmm.protocol import GUEST_MAC, KERNEL_ARGUMENTS, BootFiles, Capture, VmSpec
 
 BOOT_ARGUMENTS = f"{KERNEL_ARGUMENTS} console=ttyS0 reboot=k pci=off i8042.noaux i8042.nokbd"
 
 _VSOCK = "vsock.sock"
 _GUEST_CID = 3
 _MAX_DEVICE_STATE_BYTES = 16 << 20
+# Only its statistics tell a balloon's size. That figure is always fresh, so the rest need not be.
+_BALLOON_STATISTICS_SECONDS = 3600
 
 
 class FirecrackerVm:
-    def __init__(self, process: VmmProcess, jail: Jail) -> None:
+    def __init__(self, process: VmmProcess, jail: Jail, spec: VmSpec) -> None:
+        self._memory_mb = spec.resources.memory_mb
         self._process = process
         self._root = jail.root
 
@@ -48,24 +54,24 @@ class FirecrackerVm:
         return await asyncio.to_thread(self._stage, staging)
 
     async def set_balloon(self, size: int) -> None:
-        raise NotImplementedError
+        await self.request("PATCH", "/balloon", amount_mib=min(size >> 20, self._memory_mb))
 
     async def balloon_size(self) -> int:
-        raise NotImplementedError
+        statistics = json.loads(await self.request("GET", "/balloon/statistics"))
+        return min(int(statistics["actual_mib"]), self._memory_mb) << 20
 
     async def connect(self) -> Streams:
         return await connect_to_agent(self._root)
 
-    async def request(self, method: str, path: str, **fields: object) -> None:
+    async def request(self, method: str, path: str, **fields: object) -> bytes:
         work = api.request(self._root / API_SOCKET, method, path, **fields)
-        await self._process.attempt("drive Firecracker", work)
+        return await self._process.attempt("drive Firecracker", work)
 
     def _stage(self, staging: Staging) -> Capture:
         with self._out_of_jail("saved-devices") as file, file.open("rb") as opened:
             device_state = opened.read(_MAX_DEVICE_STATE_BYTES)
-        with self._out_of_jail("changes") as file, file.open("rb") as opened:
-            changed = Extents.of_sparse_file(opened.fileno())
-            return Capture(device_state, staging.add_layer(file, changed))
+        with self._out_of_jail("changes") as file:
+            return Capture(device_state, diffs.stage(file, staging))
 
     @contextmanager
     def _out_of_jail(self, name: str) -> Iterator[Path]:
@@ -87,10 +93,11 @@ class Firecracker:
         self._version = Version.parse(platform.version)
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> FirecrackerVm:
+        _require_network(spec)
         jail = Jail(self._binaries, process)
         boot_files = {"kernel": files.kernel, "initramfs": files.initramfs}
-        await jail.start(spec.resources, spec.disk, boot_files)
-        vm = FirecrackerVm(process, jail)
+        await jail.start(spec, boot_files)
+        vm = FirecrackerVm(process, jail, spec)
         for path, fields in configuration(spec, self._version).items():
             await vm.request("PUT", path, **fields)
         await vm.request("PUT", "/actions", action_type="InstanceStart")
@@ -99,11 +106,12 @@ class Firecracker:
     async def restore(
         self, process: VmmProcess, spec: VmSpec, device_state: bytes
     ) -> FirecrackerVm:
+        _require_network(spec)
         jail = Jail(self._binaries, process)
         (jail.root / "devices").write_bytes(device_state)
         (jail.root / "devices").chmod(0o644)
-        await jail.start(spec.resources, spec.disk, {"memory": spec.memory})
-        vm = FirecrackerVm(process, jail)
+        await jail.start(spec, {"memory": spec.memory})
+        vm = FirecrackerVm(process, jail, spec)
         await vm.request(
             "PUT",
             "/snapshot/load",
@@ -111,12 +119,14 @@ class Firecracker:
             mem_backend={"backend_type": "File", "backend_path": "memory"},
             **self._version.load_fields(),
         )
+        limiter = _rate_limiter(spec.limits)  # the snapshot has those of the node that made it
+        await vm.request("PATCH", "/drives/disk", drive_id="disk", rate_limiter=limiter)
         return vm
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
         jail = Jail(self._binaries, process)
         jail.reclaim_uid()
-        return FirecrackerVm(process, jail)
+        return FirecrackerVm(process, jail, spec)
 
 
 def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]]:
@@ -132,13 +142,38 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
             "initrd_path": "initramfs",
             "boot_args": f"{BOOT_ARGUMENTS} AENV_LINK=vsock",
         },
-        "/drives/disk": {"drive_id": "disk", "path_on_host": "disk", "is_root_device": False},
+        "/drives/disk": {
+            "drive_id": "disk",
+            "path_on_host": "disk",
+            "is_root_device": False,
+            "rate_limiter": _rate_limiter(spec.limits),
+        },
         "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},
     }
     if spec.balloon:
         balloon = {"amount_mib": 0, "deflate_on_oom": True, **version.balloon_fields()}
-        puts["/balloon"] = {**balloon}
+        puts["/balloon"] = {**balloon, "stats_polling_interval_s": _BALLOON_STATISTICS_SECONDS}
+    if spec.nic:
+        nic = {"iface_id": "nic", "host_dev_name": tap.NAME, "guest_mac": GUEST_MAC}
+        puts["/network-interfaces/nic"] = {**nic}
     return puts
+
+
+def _rate_limiter(limits: LimitSettings) -> dict[str, dict[str, int]]:
+    """A bucket of no size is no limit."""
+    rates = {
+        "bandwidth": math.ceil((limits.disk_mb_per_second or 0) * (1 << 20)),
+        "ops": limits.disk_iops or 0,
+    }
+    return {name: {"size": rate, "refill_time": 1000} for name, rate in rates.items()}
+
+
+def _require_network(spec: VmSpec) -> None:
+    if spec.nic and not spec.network:
+        raise IncompatibleSnapshot(
+            "the guest has a NIC, which Firecracker cannot leave unplugged, and this node has no "
+            "network namespace for it: `aenv doctor` says why"
+        )
 
 
 async def connect_to_agent(folder: Path) -> Streams:

@@ -11,6 +11,7 @@ from pathlib import Path
 from aenv_broker.errors import VmmError
 from aenv_broker.models import Resources
 from aenv_workers.vmm.process import VmmProcess
+from aenv_workers.vmm.protocol import VmSpec
 
 API_SOCKET = "api.sock"
 
@@ -38,8 +39,9 @@ class Jail:
         self.root = process.folder / binaries.firecracker.name / process.name / "root"
         self.root.mkdir(parents=True, exist_ok=True)
 
-    async def start(self, resources: Resources, disk: Path, files: Mapping[str, Path]) -> None:
-        """Run Firecracker where it sees only `disk`, and `files` under these names."""
+    async def start(self, spec: VmSpec, files: Mapping[str, Path]) -> None:
+        """Run Firecracker where it sees only its disk, and `files` under these names."""
+        resources, disk = spec.resources, spec.disk
         uid = self._claim_any_uid()
         os.chown(disk, uid, -1)
         binds = {self.root / name: source for name, source in {"disk": disk, **files}.items()}
@@ -54,7 +56,7 @@ class Jail:
             *(word for file, limit in limits.items() for word in ("--cgroup", f"{file}={limit}")),
             *("--", "--api-sock", API_SOCKET, "--level", "Warn"),  # seccomp is on by default
         ]
-        await self._process.launch(argv, binds, cgroups)
+        await self._process.launch(argv, binds, cgroups, network=spec.network)
 
     def reclaim_uid(self) -> None:
         self._claim_uid(self.root.stat().st_uid)

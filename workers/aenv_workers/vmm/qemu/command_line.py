@@ -1,12 +1,13 @@
 """The machine that QEMU is asked for. A restore needs exactly the devices that were saved."""
 
+import math
 import subprocess
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from aenv_broker.models import Platform
-from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, BootFiles, VmSpec
+from aenv_workers.vmm.protocol import GUEST_MAC, KERNEL_ARGUMENTS, BootFiles, VmSpec
 
 MONITOR_SOCKET = "monitor.sock"
 AGENT_SOCKET = "agent.sock"
@@ -38,7 +39,7 @@ def machine_arguments(platform: Platform) -> list[str]:
     board = BOARDS[platform.architecture]
     emulated = platform.accelerator == "tcg"
     return [
-        *("-machine", f"{board.machine},suppress-vmdesc=on"),
+        *("-machine", f"{board.machine},suppress-vmdesc=on,mem-merge=off"),
         *("-accel", "tcg,tb-size=32" if emulated else "kvm"),
         *("-cpu", board.emulated_cpu if emulated else "host"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
@@ -51,6 +52,11 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
     size = f"{spec.resources.memory_mb}M"
     # No locking: when a VM is restarted, its successor opens the disk first.
     disk = f"file.filename={_quoted(spec.disk)},file.locking=off,format=raw,werror=report"
+    disk += ",discard=ignore"  # the launcher only pretends to punch holes
+    if rate := spec.limits.disk_mb_per_second:
+        disk += f",throttling.bps-total={math.ceil(rate * (1 << 20))}"
+    if spec.limits.disk_iops:
+        disk += f",throttling.iops-total={spec.limits.disk_iops}"
     if spec.disk.is_block_device():
         disk += ",file.driver=host_device"
         disk += ",cache.direct=on" if spec.direct_io else ""
@@ -67,6 +73,7 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
         *("-device", "virtio-serial-device,max_ports=2"),
         *("-device", f"virtserialport,chardev={AGENT_CHARDEV}"),
         *(balloon if spec.balloon else ()),
+        *_nic_arguments(spec),
         *("-qmp", f"unix:{MONITOR_SOCKET},server=on,wait=off"),
     ]
 
@@ -89,6 +96,15 @@ def has_io_uring(binary: Path) -> bool:
     disk = "driver=host_device,node-name=probe,filename=none,aio=io_uring"
     command = [str(binary), "-blockdev", disk, "-version"]
     return subprocess.run(command, capture_output=True, timeout=30).returncode == 0
+
+
+def _nic_arguments(spec: VmSpec) -> list[str]:
+    if not spec.nic:
+        return []
+    device = f"virtio-net-device,mac={GUEST_MAC},guest_announce=off"
+    if not spec.network:
+        return ["-device", device]
+    return ["-netdev", "tap,id=tap,fd=0", "-device", f"{device},netdev=tap"]
 
 
 @cache

@@ -30,7 +30,8 @@ class QemuVm:
     def __init__(self, process: VmmProcess, spec: VmSpec) -> None:
         self._process = process
         self._monitor = QMPClient()
-        self._pages = ChangedPages(process.pid, spec.memory, spec.resources.memory_mb << 20)
+        self._memory_bytes = spec.resources.memory_mb << 20
+        self._pages = ChangedPages(process.pid, spec.memory, self._memory_bytes)
 
     async def pause(self) -> None:
         await self._process.attempt("pause", self._execute("stop"))
@@ -45,10 +46,12 @@ class QemuVm:
         return Capture(device_state, layer, self._pages.private_bytes > _RESTART_BYTES)
 
     async def set_balloon(self, size: int) -> None:
-        raise NotImplementedError
+        left = max(1, self._memory_bytes - size)  # QEMU speaks of what the guest keeps
+        await self._process.attempt("set the balloon", self._execute("balloon", value=left))
 
     async def balloon_size(self) -> int:
-        raise NotImplementedError
+        balloon = await self._process.attempt("read the balloon", self._execute("query-balloon"))
+        return max(0, min(self._memory_bytes - int(balloon["actual"]), self._memory_bytes))
 
     async def connect(self) -> Streams:
         connection = connect_now(self._process.folder / command_line.AGENT_SOCKET)
@@ -126,5 +129,10 @@ class Qemu:
             command_line.has_io_uring, self._binary
         )
         devices = command_line.device_arguments(spec, io_uring=io_uring)
-        await process.launch([*self._command, "-name", process.name, *devices, *arguments])
+        await process.launch(
+            [*self._command, "-name", process.name, *devices, *arguments],
+            network=spec.network,
+            tap_on_stdin=bool(spec.nic and spec.network),
+            ignore_hole_punching=True,
+        )
         return QemuVm(process, spec)
