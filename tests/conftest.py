@@ -16,6 +16,14 @@ os.environ["AENV_NETWORK_ENABLED"] = "false"
 _MUST_NOT_SKIP = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a node stay in one process when pytest-xdist spreads them."""
+    for item in items:
+        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
+        item.add_marker(pytest.mark.xdist_group(target or item.path.stem))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """On x86-64 CI everything can run, so a skip there would only hide a broken lab."""

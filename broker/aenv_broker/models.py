@@ -93,6 +93,8 @@ class SandboxInfo(Model):
     """Set while it is paused."""
     saved_as: str | None = None
     """The snapshot that holds it while it is paused and has no VMM."""
+    resumed_from: str | None = None
+    """The last such snapshot. It must not outlast the sandbox, or it could bring it back."""
     cause: Fault | None = None
     """Why it was killed, or failed."""
     epoch: int = 1
@@ -102,7 +104,12 @@ class SandboxInfo(Model):
     @property
     def portable(self) -> bool:
         """All of it is in the repository, so any compatible node can resume it."""
-        return self.state == State.PAUSED and self.durability == Durability.REPOSITORY
+        return self.state == State.PAUSED and self.recoverable
+
+    @property
+    def recoverable(self) -> bool:
+        """It is portable, or would be if its node were lost, as it has taken no command since."""
+        return self.durability == Durability.REPOSITORY
 
 
 class SnapshotInfo(Model):

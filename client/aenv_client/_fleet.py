@@ -30,6 +30,7 @@ from aenv_tasks.requests import CreateRequest, NoArguments, StoredSnapshotReques
 from aenv_tasks.template_requests import BuildRequest, PullRequest, TemplateRequest
 
 _USAGE_SECONDS = 10
+_INDEX_TRIES, _INDEX_INTERVAL = 50, 0.2
 
 
 class Fleet:
@@ -52,8 +53,12 @@ class Fleet:
     def local(
         cls, *, nodes: int | None = None, config: str | os.PathLike[str] | None = None
     ) -> Self:
-        """Start a private stack. Closing the fleet stops it, and deletes all that it stored."""
+        """Start a private stack. Closing the fleet stops it, and deletes all that it stored.
+
+        Only a `config` that is given here can make it use a repository other than its own.
+        """
         settings = load_settings(Path(config) if config else None)
+        settings = settings if config else _stack.with_own_repository(settings)
         settings = _stack.adjusted(settings, nodes=nodes, redis_port=0, flower_enabled=False)
         with ExitStack() as undo:
             home = Home(Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="aenv-"))))
@@ -94,11 +99,13 @@ class Fleet:
         An image is pulled the first time. After `timeout` seconds the sandbox is paused, or killed
         if `on_timeout` says so. By default it runs on the least loaded node.
         """
+        may_pull = not isinstance(source, Template)
         if isinstance(source, Snapshot | Template):
             source = source.id if isinstance(source, Snapshot) else source.name
         request = CreateRequest.checked(
             sandbox=new_id("sb"),
             source=source,
+            may_pull=may_pull,
             vcpu=vcpu,
             memory_mb=memory_mb,
             disk_mb=disk_mb,
@@ -276,9 +283,21 @@ class Fleet:
         try:
             return await self._session.snapshots.get(source)
         except NotFound:
+            if await self._await_index():  # or the name would be taken for an image's
+                return await self._find_snapshot(source)
             if source.startswith("snap-") and ":" not in source:
                 raise
             return None
+
+    async def _await_index(self) -> bool:
+        """Returns whether Redis had yet to be filled from the repository."""
+        session = self._session
+        for tries in range(_INDEX_TRIES):
+            if await session.snapshots.is_indexed():
+                return tries > 0
+            await asyncio.sleep(_INDEX_INTERVAL)
+        await session.nodes.any()
+        raise NodeUnavailable("Redis has lost its data, and no node has listed the repository yet")
 
 
 def find_redis_url() -> str:

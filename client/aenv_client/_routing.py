@@ -46,11 +46,14 @@ class Router:
             return owner
         if isinstance(request, StoredSnapshotRequest):
             snapshot = await self._snapshots.get(request.snapshot)
-            return await self._nodes.any() if snapshot.durability == Durability.REPOSITORY else None
+            anywhere = (
+                task is catalog.DELETE_SNAPSHOT or snapshot.durability == Durability.REPOSITORY
+            )
+            return await self._nodes.any() if anywhere else None
         if task is catalog.KILL:
             return await self._nodes.any()
         if task in (catalog.RESUME, catalog.SET_TIMEOUT) and isinstance(request, SandboxRequest):
             info = await self._sandboxes.get(request.sandbox)
-            if info.portable:
+            if info.recoverable:
                 return await self._nodes.place(info.id, platform=info.platform)
         return None

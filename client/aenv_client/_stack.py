@@ -12,7 +12,7 @@ from typing import Any
 
 from aenv_broker.errors import IllegalState, SetupError
 from aenv_broker.home import Home, StackInfo, cache_from_environment
-from aenv_broker.settings import Settings, StackSettings
+from aenv_broker.settings import OverlaybdSettings, Settings, StackSettings
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines
 _STOP_SECONDS = 450
@@ -28,6 +28,12 @@ def adjusted(settings: Settings, **changes: Any) -> Settings:
     given = {key: value for key, value in changes.items() if value is not None}
     stack = StackSettings.checked(**settings.stack.model_dump() | given)
     return settings.model_copy(update={"stack": stack})
+
+
+def with_own_repository(settings: Settings) -> Settings:
+    """A second fleet on one repository would take the first one's sandboxes for its own."""
+    private = {"repository": None, "overlaybd": OverlaybdSettings()}
+    return settings.model_copy(update={"storage": settings.storage.model_copy(update=private)})
 
 
 def command(role: str, home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:

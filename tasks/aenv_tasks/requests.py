@@ -41,6 +41,7 @@ class CreateRequest(SandboxRequest):
 
     source: Source
     """For a restore, the id of a snapshot."""
+    may_pull: bool = True
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
     disk_mb: DiskMb | None = None

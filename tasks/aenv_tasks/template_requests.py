@@ -12,6 +12,10 @@ from aenv_tasks.requests import MAX_ARGUMENT_BYTES, Source, VariableName
 MAX_DOCKERFILE_CHARACTERS = 1 << 20
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,99}(:\w[\w.-]{0,63})?", re.ASCII)
+LOCAL_FORMS = ("oci", "oci-archive", "docker-archive")
+FROM_CLIENT = "local"
+"""The name of every template that was pulled from a client's files. Its tag tells them apart."""
+_RESERVED = (BASE_TEMPLATE, "scratch", FROM_CLIENT, *LOCAL_FORMS)
 
 
 def with_tag(name: str) -> str:
@@ -21,7 +25,7 @@ def with_tag(name: str) -> str:
 def _check_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise ValueError("write NAME or NAME:TAG in letters, digits and . _ - (NAME may have /)")
-    if name.partition(":")[0] in (BASE_TEMPLATE, "scratch", "oci", "docker-archive"):
+    if name.partition(":")[0] in _RESERVED:
         raise ValueError(f"{name!r} is reserved")
     return with_tag(name)
 

@@ -1,5 +1,9 @@
 """Sandboxes and snapshots outlive their node, and Redis's data."""
 
+import os
+import signal
+import socket
+
 import pytest
 
 from aenv_client import Fleet, State, errors
@@ -10,6 +14,11 @@ from tests.support.waiting import eventually
 
 # Its count exists only in its memory.
 COUNTER = 'n=0; while read line; do n=$((n + 1)); echo "$line $n"; done'
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def ask(process, word):
@@ -137,3 +146,43 @@ def test_an_incompatible_node_refuses_by_name_and_loses_nothing(cluster, fleet, 
         with pytest.raises(errors.IncompatibleSnapshot, match=r"Another/1/1, and .* runs qemu"):
             attempt.get()
     assert box.refresh().get().portable
+
+
+def test_a_node_that_is_lost_or_stopped_during_a_resume_loses_nothing(cluster, fleet, busybox, s3):
+    first = cluster.add_node()
+    box = fleet.create(busybox).get()
+    sh(box, "echo kept > /dev/shm/note")
+    box.pause(durability="repository").get()
+
+    def begin_resuming():
+        resuming = box.resume()
+        eventually(lambda: box.refresh().get().state == State.RESUMING, interval=0.01)
+        return resuming
+
+    with frozen(first.pid_of("blocks")):
+        begin_resuming()
+        port = first.info().data_port
+        first.terminate()
+        eventually(lambda: not listens(port))  # so it has begun to stop
+    first.await_exit()
+    assert box.refresh().get().portable
+
+    first.start()
+    second = cluster.add_node()
+    os.kill(first.pid_of("blocks"), signal.SIGSTOP)
+    interrupted = begin_resuming()
+    first.destroy()
+    with pytest.raises(errors.NodeUnavailable, match="may have begun"):
+        interrupted.get()
+    assert box.resume().get().node == second.id
+    assert sh(box, "cat /dev/shm/note") == "kept"
+
+    # Killed while its saved state cannot be deleted, it must still stay dead.
+    box.pause(durability="repository").get()
+    with s3.down():
+        box.kill().get()
+        second.terminate()
+        second.await_exit()
+    cluster.redis.flushall()
+    second.start()
+    assert fleet.sandboxes().get() == []

@@ -16,6 +16,7 @@ import redis
 
 from aenv_client import Fleet
 from tests.support.embedded import Embedded
+from tests.support.oci import busybox_image, write_layout
 from tests.support.waiting import eventually
 
 
@@ -172,6 +173,24 @@ def test_snapshots_and_copies(stack, box, tmp_path):
     assert stack.json("snapshot", "list") == []
 
 
+def test_images_are_pulled_built_tagged_and_run(stack, tmp_path):
+    pulled = stack.output("pull", f"oci:{write_layout(tmp_path / 'layout', busybox_image())}")
+    (tmp_path / "note").write_text("copied")
+    (dockerfile := tmp_path / "Other.dockerfile").write_text(
+        f"FROM {pulled}\nARG WORD\nCOPY note /\nRUN echo saying $WORD | tee /word\n"
+    )
+    built = stack.aenv("build", "-f", dockerfile, "--name", "mine", "--build-arg", "WORD=hi")
+    assert (built.stdout, b"saying hi\n" in built.stderr) == (b"mine:latest\n", True), built
+    assert stack.output("template", "tag", "mine", "mine:2") == "mine:2"
+    stack.output("template", "rm", "mine", pulled)
+    assert [each["name"] for each in stack.json("template", "list")] == ["mine:2"]
+    box = stack.output("run", "--image", "mine:2", "--memory", "128", "--egress", "closed")
+    assert stack.output("exec", box, "--", "cat", "/word", "/note") == "saying hi\ncopied"
+    (row,) = (line for line in stack.output("top").splitlines() if box in line)
+    assert "/128" in row
+    stack.output("rm", box)
+
+
 def test_sandboxes_spread_over_the_nodes(stack, box):
     stack.output("run", "--memory", "256")
     assert {each["node"] for each in stack.json("list")} == {"node-1", "node-2"}
@@ -185,7 +204,7 @@ def test_bad_input_gets_one_line_that_names_the_cause(stack, box):
         (("fork", box, "--count", "17"), 1, "fork_max_count"),
         (("resume", box), 1, "it is running"),
         (("run", "--memory", "1"), 1, "memory_mb"),
-        (("run", "--image", "nothing:1"), 1, "nothing:1"),
+        (("run", "--image", "nothing:1"), 1, "allowed_registries"),
         (("cp", "a", "b"), 1, "ID:PATH"),
         (("snapshot", "restore", "nope"), 1, "no snapshot 'nope'"),
         (("up", "--detach"), 1, "already running"),

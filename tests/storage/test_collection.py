@@ -10,7 +10,7 @@ import pytest
 
 from aenv_broker.connection import connect
 from aenv_broker.errors import NodeUnavailable, StorageError
-from aenv_broker.records import NodeRecords, SandboxRecords
+from aenv_broker.records import NodeRecords
 from aenv_workers.background import Background
 from aenv_workers.storage.buckets.folder import FolderBucket
 from aenv_workers.storage.extents import BLOCK
@@ -72,9 +72,7 @@ class Scene:
         await publisher.publish(key, template_of(*layers))
 
     async def collect(self, repository=None):
-        collector = Collector(
-            repository or self.repository, SandboxRecords(self.redis), RollCall(self.redis)
-        )
+        collector = Collector(repository or self.repository, self.redis)
         return await collector.run(lambda _: None, caches=False)
 
     def damage(self):

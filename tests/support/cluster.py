@@ -49,6 +49,12 @@ class Node(Embedded):
         """The keeper starts the part again. This returns at once."""
         os.kill(self.pid_of(role), signal.SIGKILL)
 
+    def terminate(self):
+        self._keeper.terminate()
+
+    def await_exit(self):
+        self._keeper.wait(120)
+
     def destroy(self):
         """With no warning, and with its disk."""
         self.kill_outright()

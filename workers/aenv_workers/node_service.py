@@ -36,7 +36,7 @@ from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.storage.exports import Exports
-from aenv_workers.storage.opening import open_repository
+from aenv_workers.storage.opening import open_repository, repository_folder
 from aenv_workers.storage.repository import BOOTED
 from aenv_workers.storage.staging import Staging
 from aenv_workers.storage.store import SnapshotStore
@@ -44,6 +44,7 @@ from aenv_workers.supervision.launch_calls import READY, Nothing
 from aenv_workers.templates.base import Ingredients
 from aenv_workers.templates.boots import Boots
 from aenv_workers.templates.library import Library
+from aenv_workers.upkeep.carrying import carry_over
 from aenv_workers.upkeep.upkeep import Upkeep
 from aenv_workers.vmm.process import keeper_of
 from aenv_workers.vmm.protocol import Vmm
@@ -108,6 +109,7 @@ class NodeService:
         await recover(host, self._registry)
         try:
             await asyncio.to_thread(host.store.repository.bucket.prepare)
+            await self._carry_over_folder()
             await self._index()
         except RepositoryUnavailable as error:
             if not any(self._registry):  # then it is likely a mistake, and nothing needs us
@@ -150,7 +152,7 @@ class NodeService:
 
     async def _put_away(self, sandbox: Sandbox) -> None:
         cause = "its node was stopped"
-        if sandbox.info.state in (State.PAUSING, State.PAUSED):
+        if sandbox.info.state in (State.PAUSING, State.PAUSED, State.RESUMING):
             try:
                 await self._host.background.finish(sandbox.pause_and_release())
                 return
@@ -166,7 +168,15 @@ class NodeService:
         except OSError as error:
             raise SetupError(f"cannot listen on {node.listen}:{node.data_port}: {error}") from None
 
+    async def _carry_over_folder(self) -> None:
+        host = self._host
+        folder, bucket = repository_folder(host.settings.storage), host.store.repository.bucket
+        if bucket.is_remote and folder.is_dir():
+            async with host.locks.hold(f"carry over {folder}"):
+                await asyncio.to_thread(carry_over, folder, bucket)
+
     async def _index(self) -> None:
+        await self._host.store.finish_discards()
         await self._snapshots.recover()
         await index_repository(self._host, SnapshotRecords(self._redis))
 

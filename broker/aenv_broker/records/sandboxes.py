@@ -6,6 +6,7 @@ from typing import Any
 
 from aenv_broker.connection import LUA_NOW, reaching_redis
 from aenv_broker.errors import NotFound
+from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
 
 ENDED_SECONDS = 24 * 3600
@@ -74,7 +75,8 @@ class SandboxRecords:
         Unless the sandbox is portable, its owner must be down.
         """
         changes = {"node": node, "epoch": seen.epoch + 1, "revision": seen.revision + 1}
-        taken = seen.model_copy(update=changes)
+        state = State.PAUSED if seen.recoverable else seen.state
+        taken = seen.model_copy(update=changes | {"state": state})
         conditions = seen.epoch, seen.revision, "" if seen.portable else seen.node
         with reaching_redis():
             return taken if await self._take_over(args=_arguments(taken) + conditions) else None

@@ -62,9 +62,11 @@ class SnapshotRecords:
             raise NotFound(f"there is no snapshot {id_or_name!r}")
         return SnapshotInfo.model_validate_json(text)
 
-    async def is_indexed(self, repository: str) -> bool:
-        """Whether the repository with that id has been read since Redis last lost its data."""
+    async def is_indexed(self, repository: str | None = None) -> bool:
+        """Whether that repository, or any, has been read since Redis last lost its data."""
         with reaching_redis():
+            if repository is None:
+                return bool(await self._redis.exists("aenv:indexed"))
             return bool(await self._redis.sismember("aenv:indexed", repository))
 
     async def mark_indexed(self, repository: str) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError
 from aenv_client._fleet import Fleet
 
@@ -54,3 +55,14 @@ Cpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
 Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]
 Node = Annotated[str | None, typer.Option(metavar="ID", help="The node to run it on.")]
+EgressDefault = Annotated[
+    Literal["open", "closed"] | None, typer.Option("--egress", help="For what no list names.")
+]
+Allow = Annotated[list[str] | None, typer.Option(metavar="CIDR|NAME", help="It may reach this.")]
+Deny = Annotated[list[str] | None, typer.Option(metavar="CIDR|NAME", help="It may not reach this.")]
+
+
+def egress_from(default: EgressDefault, allow: Allow, deny: Deny) -> Egress | None:
+    if not (default or allow or deny):
+        return None
+    return Egress.checked(default=default, allow=allow or (), deny=deny or ())

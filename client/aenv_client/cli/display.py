@@ -6,11 +6,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from aenv_broker.errors import AenvError, DeadlineExceeded
 from aenv_broker.schema import Model
 from aenv_client._operation import Operation
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
 
 T = TypeVar("T")
 
@@ -37,20 +41,41 @@ def print_json(value: Model | Sequence[Model] | dict[str, object]) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """On a terminal a table; in a pipe tab-separated lines without the headings."""
-    cells = [[harmless("-" if cell is None else str(cell)) for cell in row] for row in rows]
-    if not sys.stdout.isatty():
-        for row in cells:
-            print(*(" ".join(cell.split()) for cell in row), sep="\t")
-        return
+    if sys.stdout.isatty():
+        _console().print(_table(headings, rows))
+    else:
+        for row in rows:
+            print(*(" ".join(_text(cell).split()) for cell in row), sep="\t")
+
+
+def show_live(headings: Sequence[str], tables: Iterable[Iterable[Sequence[object]]]) -> None:
+    """Each table takes the place of the one before."""
+    from rich.live import Live
+
+    with Live(console=_console(), auto_refresh=False, screen=True) as live:
+        for rows in tables:
+            live.update(_table(headings, rows), refresh=True)
+
+
+def _text(cell: object) -> str:
+    return harmless("-" if cell is None else str(cell))
+
+
+def _console() -> "Console":
     from rich.console import Console  # here, so that scripts do not wait for the import
+
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     from rich.table import Column, Table
 
     # An id must stay whole, to be copied.
     columns = (Column(name, no_wrap=name == "ID", overflow="fold") for name in headings)
     table = Table(*columns, box=None, pad_edge=False, header_style="bold")
-    for row in cells:
-        table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
 
 
 @contextmanager

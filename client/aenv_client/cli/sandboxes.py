@@ -10,8 +10,11 @@ from aenv_broker.models import BASE_TEMPLATE
 from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
+    Allow,
     Cpu,
+    Deny,
     Disk,
+    EgressDefault,
     Json,
     Lifetime,
     Memory,
@@ -21,6 +24,7 @@ from aenv_client.cli.arguments import (
     SandboxId,
     SandboxIds,
     User,
+    egress_from,
     new_app,
 )
 
@@ -39,6 +43,9 @@ def run(
     node: Node = None,
     timeout: Lifetime = 600,
     on_timeout: OnTimeout = "pause",
+    egress: EgressDefault = None,
+    allow: Allow = None,
+    deny: Deny = None,
     as_json: Json = False,
 ) -> None:
     """Start a sandbox and print its id."""
@@ -49,6 +56,7 @@ def run(
             memory_mb=memory,
             disk_mb=disk,
             node=node,
+            egress=egress_from(egress, allow, deny),
             timeout=timeout or None,
             on_timeout=on_timeout,
         )
@@ -61,13 +69,15 @@ def fork(
     sandbox: SandboxId,
     count: Annotated[int, typer.Option("--count", "-n", help="How many children.")] = 1,
     timeout: NewLifetime = None,
+    egress: EgressDefault = None,
+    allow: Allow = None,
+    deny: Deny = None,
     as_json: Json = False,
 ) -> None:
     """Copy a running sandbox, and print each child's id."""
     with Fleet.connect() as fleet:
-        children = display.follow(
-            fleet.sandbox(sandbox).get().fork(count, timeout=timeout), "forking"
-        )
+        parent, policy = fleet.sandbox(sandbox).get(), egress_from(egress, allow, deny)
+        children = display.follow(parent.fork(count, timeout=timeout, egress=policy), "forking")
     if as_json:
         display.print_json([child.info for child in children])
     else:
@@ -129,6 +139,24 @@ def timeout(
     """Set how much longer a sandbox runs."""
     with Fleet.connect() as fleet:
         fleet.sandbox(sandbox).get().set_timeout(seconds or None, on_timeout=on_timeout).get()
+
+
+@app.command("egress", rich_help_panel=_PANEL)
+def set_egress(
+    sandbox: SandboxId,
+    default: Annotated[
+        Literal["open", "closed"] | None, typer.Argument(help="For what no list names.")
+    ] = None,
+    allow: Allow = None,
+    deny: Deny = None,
+) -> None:
+    """Replace what a running sandbox may connect to; or with no policy, show it."""
+    with Fleet.connect() as fleet:
+        box = fleet.sandbox(sandbox).get()
+        if policy := egress_from(default, allow, deny):
+            box.set_egress(policy).get()
+        elif box.info.egress:
+            display.print_json(box.info.egress)
 
 
 @app.command(rich_help_panel=_PANEL)

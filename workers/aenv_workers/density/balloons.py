@@ -1,39 +1,71 @@
-"""Taking back the memory that a running guest holds but does not need."""
+"""Taking back the memory that a running guest holds but does not need.
+
+A guest can lie or refuse, and then merely keeps what it was allocated.
+"""
 
 import asyncio
 import re
+from typing import Literal
+from weakref import WeakKeyDictionary
 
 from aenv_broker.lifecycle import State
 from aenv_tasks.data_port import ReadFile
+from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.sandboxes.sandbox import Sandbox
 
+Unneeded = Literal["MemFree", "MemAvailable"]
+"""The second includes the guest's page cache."""
+
 _WORTHWHILE_BYTES = 96 << 20  # more than a VMM needs for itself
-_LEFT_TO_THE_GUEST = 32 << 20
+_WORTHWHILE_SHARE = 1 / 16  # as the balloon has to pass through all that is free
+_LEFT_TO_THE_GUEST = 16 << 20
 _ASKING_SECONDS = 10
-_STALL_SECONDS, _MOST_SECONDS = 3, 120
+_STALL_SECONDS, _MOST_SECONDS = 5, 120
 _POLL_SECONDS = 0.2
 
 
-async def squeeze(sandbox: Sandbox) -> None:
-    """Inflate its balloon, then let it go: the pages stay free until the guest uses them again.
+class Balloons:
+    def __init__(self) -> None:
+        self._stubborn: WeakKeyDictionary[Machine, int] = WeakKeyDictionary()
+        """What the last squeeze hoped for and did not get."""
+        self._busy: set[Machine] = set()
 
-    A guest can lie or refuse, and then merely keeps what it was allocated.
-    """
-    machine = sandbox.machine
-    if not machine or not machine.has_balloon or machine.private_bytes() < _WORTHWHILE_BYTES:
-        return
-    size = sandbox.info.resources.memory_mb << 20
+    async def squeeze(self, sandbox: Sandbox, kind: Unneeded) -> None:
+        """Inflate its balloon and let it go. The pages stay free until they are used again."""
+        machine, size = sandbox.machine, sandbox.info.resources.memory_mb << 20
+        worthwhile = max(_WORTHWHILE_BYTES, size * _WORTHWHILE_SHARE)
+        if not (machine and machine.has_balloon) or machine in self._busy:
+            return
+        if machine.private_bytes() < worthwhile:
+            return
+        self._busy.add(machine)
+        try:
+            unneeded = min(await _ask(sandbox, kind), size) - _LEFT_TO_THE_GUEST
+            needed = size - unneeded
+            if machine.private_bytes() - needed - self._stubborn.get(machine, 0) >= worthwhile:
+                try:
+                    await _inflate(sandbox, machine, unneeded)
+                finally:
+                    self._stubborn[machine] = max(0, machine.private_bytes() - needed)
+            elif machine.private_bytes() <= needed:
+                self._stubborn.pop(machine, None)
+        finally:
+            self._busy.remove(machine)
+
+
+async def _ask(sandbox: Sandbox, kind: Unneeded) -> int:
+    request = ReadFile(sandbox=sandbox.id, path=b"/proc/meminfo", user="root", offset=0)
     async with asyncio.timeout(_ASKING_SECONDS):
-        request = ReadFile(sandbox=sandbox.id, path=b"/proc/meminfo", user="root", offset=0)
-        found = re.search(rb"MemAvailable: +(\d{1,12}) kB", await sandbox.files().read(request))
-    unneeded = min(int(found[1]) << 10, size) - _LEFT_TO_THE_GUEST if found else 0
-    if machine.private_bytes() - (size - unneeded) < _WORTHWHILE_BYTES:
-        return
-    async with asyncio.timeout(_MOST_SECONDS), machine.inflated(unneeded) as balloon_size:
+        found = re.search(kind.encode() + rb": +(\d{1,12}) kB", await sandbox.files().read(request))
+    return int(found[1]) << 10 if found else 0
+
+
+async def _inflate(sandbox: Sandbox, machine: Machine, size: int) -> None:
+    async with asyncio.timeout(_MOST_SECONDS), machine.inflated(size) as balloon_size:
         loop, reached = asyncio.get_running_loop(), 0
         stalls_at = loop.time() + _STALL_SECONDS
         while sandbox.info.state == State.RUNNING and loop.time() < stalls_at:
-            if (now := await balloon_size()) >= unneeded - (1 << 20):
+            if (now := await balloon_size()) >= size - (1 << 20):
                 return
             if now > reached:
                 reached, stalls_at = now, loop.time() + _STALL_SECONDS

@@ -50,7 +50,9 @@ class SandboxOperations:
     async def create(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
         self._boots.require_room(request.memory_mb)
         async with self._host.store.pin() as pins:
-            template = await self._library.resolve(request.source, pins, call.report)
+            template = await self._library.resolve(
+                request.source, pins, call.report, may_pull=request.may_pull
+            )
             shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
             origin = partial(self._boots.snapshot, template, shape, pins, call.report)
             return await self._start(request, shape, request.egress, origin)
@@ -149,7 +151,7 @@ class SandboxOperations:
         if live := await self._registry.find_if_still_ours(sandbox):
             return live
         stored = await self._host.ledger.records.get(sandbox)
-        if not (stored.portable and stored.saved_as):
+        if not (stored.recoverable and stored.saved_as):
             raise self._registry.absence(stored)
         async with self._host.store.pin() as pins:
             require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))

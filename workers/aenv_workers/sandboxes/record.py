@@ -41,17 +41,24 @@ class Record:
         return info
 
     async def begin_resuming(self) -> None:
-        """Start an epoch. Another node could resume a portable sandbox, so Redis must agree."""
-        contested = self.info.portable
         self.move(State.RESUMING, epoch=self._settled_epoch + 1)
-        try:
-            await (self._ledger.commit if contested else self._ledger.write)(self.info)
-        except BrokerUnavailable:
-            self.move(State.PAUSED)
-            self._ledger.write_later([self.info])
-            raise
-        self.require_move(State.RUNNING, "resume")
+        await self._agree(contested=self.info.recoverable)
         self._settled_epoch = self.info.epoch
+
+    async def leave_saved_state(self) -> None:
+        """From here on the sandbox fails with its node, rather than go back to where it paused."""
+        before = self.info
+        self.change(saved_as=None, durability=None, resumed_from=before.saved_as)
+        try:
+            await self._agree(contested=before.recoverable)
+        except BrokerUnavailable:
+            self.change(saved_as=before.saved_as, durability=before.durability)
+            raise
+
+    async def _agree(self, *, contested: bool) -> None:
+        """Where another node could resume the sandbox instead, Redis must hear of it first."""
+        await (self._ledger.commit if contested else self._ledger.write)(self.info)
+        self.require_move(State.RUNNING, "resume")
 
 
 def refusal(info: SandboxInfo, action: str) -> AenvError:

@@ -68,7 +68,7 @@ async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[st
 
 async def _finish_killing(host: Host, info: SandboxInfo) -> None:
     if info.saved_as:
-        host.background.start(host.store.discard(info.saved_as))
+        host.store.discard_soon(info.saved_as)
     record = Record(info, host.ledger)
     record.move(State.KILLED, saved_as=None)
     await record.publish()

@@ -239,16 +239,16 @@ class Sandbox:
             await self._record.begin_resuming()
             async with host.store.pin() as pins:
                 state = await host.store.load(saved, pins)
-                self._run(await Machine.start(host, self.id, state, self.info.egress))
+                self.machine = await Machine.start(host, self.id, state, self.info.egress)
+            await self._record.leave_saved_state()
         except Exception:
-            host.admission.discharge(self.id)
+            await self._drop_machine()
             if self.info.state == State.RESUMING:
                 self._record.move(State.PAUSED)
                 await self._record.publish()
             raise
-        self._record.change(saved_as=None, durability=None)
-        await self._record.publish()  # first, so that a crash finds one or the other
-        host.background.start(host.store.discard(saved))
+        host.store.discard_soon(saved)
+        self._run(self.machine)
 
     async def _become_running(self) -> SandboxInfo:
         self._record.move(State.RUNNING, durability=None)
@@ -351,8 +351,10 @@ class Sandbox:
             if self.machine:
                 await self.machine.kill()
             async with self._lock:
-                if self.info.saved_as and not self.disowned:
-                    await self._host.store.discard(self.info.saved_as)
+                # One that has a machine here has seen to the snapshot that it resumed from.
+                stale = None if self.machine else self.info.resumed_from
+                for snapshot in filter(None, () if self.disowned else (self.info.saved_as, stale)):
+                    await self._host.store.discard(snapshot)
                 await self._drop_machine()
         finally:
             self._record.change(saved_as=None)

@@ -101,6 +101,17 @@ class Staging:
         for path in self.folder.glob("*.manifest"):
             yield Manifest.decode(path.read_bytes(), path.stem)
 
+    def note_discard(self, snapshot: str) -> None:
+        """That the repository's copy is yet to be deleted."""
+        with suppress(OSError):  # on a full disk only this worker remembers
+            (self.folder / f"{snapshot}.discard").touch()
+
+    def forget_discard(self, snapshot: str) -> None:
+        (self.folder / f"{snapshot}.discard").unlink(missing_ok=True)
+
+    def discards(self) -> list[str]:
+        return [path.stem for path in self.folder.glob("*.discard")]
+
     def _describe(self, layer: str, file: Path, data: Extents, zeros: Extents) -> None:
         described = StagedLayer(
             data=data.to_bytes(), zeros=zeros.to_bytes(), modified_ns=file.stat().st_mtime_ns

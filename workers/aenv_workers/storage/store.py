@@ -70,17 +70,28 @@ class SnapshotStore:
         return snapshot in self._uploads or await asyncio.to_thread(read) is not None
 
     async def remove(self, snapshot: str) -> None:
-        if upload := self._uploads.pop(snapshot, None):
-            upload.removed.set()
-        self.staging.remove_manifest(snapshot)
-        await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
+        """If it raises, the snapshot is as it was."""
+        if snapshot in self._uploads:
+            await self.discard(snapshot)
+        else:
+            await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
 
     async def discard(self, snapshot: str) -> None:
         """Remove it now, or else once the repository is back."""
-        try:
-            await self.remove(snapshot)
-        except RepositoryUnavailable:
-            self._background.start(self._discard_later(snapshot))
+        await self.discard_soon(snapshot).wait()
+
+    def discard_soon(self, snapshot: str) -> asyncio.Event:
+        """The event is set after the first attempt."""
+        self.staging.note_discard(snapshot)
+        self.staging.remove_manifest(snapshot)
+        if upload := self._uploads.pop(snapshot, None):
+            upload.removed.set()
+        self._background.start(self._discard(snapshot, attempted := asyncio.Event()))
+        return attempted
+
+    async def finish_discards(self) -> None:
+        for snapshot in self.staging.discards():
+            await self._delete(snapshot)
 
     def uploading(self) -> list[Manifest]:
         return [upload.manifest for upload in self._uploads.values()]
@@ -136,9 +147,20 @@ class SnapshotStore:
                 await asyncio.to_thread(self.staging.remove_layer, layer)
             await self._exports.forget_layers(gone)
 
-    async def _discard_later(self, snapshot: str) -> None:
-        await asyncio.sleep(_RETRY_SECONDS)
-        await self.discard(snapshot)
+    async def _discard(self, snapshot: str, attempted: asyncio.Event) -> None:
+        while True:
+            try:
+                return await self._delete(snapshot)
+            except (RepositoryUnavailable, OSError) as error:
+                if not attempted.is_set():
+                    log.warning("cannot delete %s, and will retry: %s", snapshot, error)
+            finally:
+                attempted.set()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _delete(self, snapshot: str) -> None:
+        await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
+        self.staging.forget_discard(snapshot)
 
     def _start_upload(self, manifest: Manifest) -> None:
         self._uploads[manifest.id] = upload = _Upload(manifest, self.pin(manifest.layers))
@@ -163,15 +185,15 @@ class SnapshotStore:
         async with upload.pins:
             if upload.removed.is_set():  # it may have been written all the same
                 await self.discard(snapshot)
-            else:
-                await self._retire(upload.manifest)
-                self.staging.remove_manifest(snapshot)
 
     async def _attempt(self, upload: _Upload) -> None:
         manifest = upload.manifest
         await self._publisher.publish(snapshot_key(manifest.id), manifest, upload.removed)
         if manifest.snapshot and manifest.snapshot.name:
             await asyncio.to_thread(self.repository.add_naming, Naming.of(manifest.snapshot))
+        if not upload.removed.is_set():
+            await self._retire(manifest)
+            self.staging.remove_manifest(manifest.id)
 
 
 async def _announce(upload: _Upload) -> None:

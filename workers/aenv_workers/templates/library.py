@@ -17,7 +17,13 @@ from aenv_broker.errors import (
     WrongArchitecture,
 )
 from aenv_broker.models import BASE_TEMPLATE, TemplateInfo
-from aenv_tasks.template_requests import BuildRequest, LocalSource, PullRequest
+from aenv_tasks.template_requests import (
+    FROM_CLIENT,
+    LOCAL_FORMS,
+    BuildRequest,
+    LocalSource,
+    PullRequest,
+)
 from aenv_workers.builds.builder import build
 from aenv_workers.images.oci.pull import Archive, empty_image, pull
 from aenv_workers.images.oci.reference import Reference
@@ -35,7 +41,6 @@ Report = Callable[[str], None]
 
 _PULLS_AT_ONCE = _BUILDS_AT_ONCE = 4
 _PULL_SECONDS = 3600
-_LOCAL_PREFIXES = ("oci:", "docker-archive:")
 _BARE_WORD = re.compile(r"[^:/@]*")
 
 
@@ -52,13 +57,17 @@ class Library:
         self._room_to_pull = asyncio.Semaphore(_PULLS_AT_ONCE)
         self._room_to_build = asyncio.Semaphore(_BUILDS_AT_ONCE)
 
-    async def resolve(self, source: str, pins: Pins, report: Report) -> Template:
+    async def resolve(
+        self, source: str, pins: Pins, report: Report, *, may_pull: bool = True
+    ) -> Template:
         """As with Docker, a registry is asked only for what has not been pulled before."""
         if source == BASE_TEMPLATE:
             return await self._ingredients.base(report)
         if found := await self.shelf.find(source, pins):
             return found
-        if source.startswith(_LOCAL_PREFIXES):
+        if not may_pull or source.startswith(f"{FROM_CLIENT}:"):
+            raise NotFound(f"there is no template {source!r} for {self._architecture}")
+        if source.partition(":")[0] in LOCAL_FORMS:
             raise NotFound(f"{source} is on the client's machine: pull it and give it a name")
         try:
             return await self._from_registry(Reference.parse(source), pins, report, afresh=False)
@@ -133,7 +142,7 @@ class Library:
     async def _from_client(
         self, written: str, local: LocalSource, pins: Pins, report: Report
     ) -> Template:
-        name = f"{written.partition(':')[0]}:{local.fingerprint[:24]}"
+        name = f"{FROM_CLIENT}:{local.fingerprint[:24]}"
         if local.parcel:
             async with self.parcels.take(local.parcel) as file:
                 archive = Archive(local.transport, file, written)

@@ -1,11 +1,18 @@
 """Templates by name. They live in the repository alone."""
 
 import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from aenv_broker.errors import InvalidRequest, NotFound
+from aenv_broker.errors import (
+    IncompatibleSnapshot,
+    InvalidRequest,
+    NotFound,
+    RepositoryUnavailable,
+    StorageError,
+)
 from aenv_broker.models import TemplateInfo
 from aenv_tasks.template_requests import with_tag
 from aenv_workers.images.oci.reference import Reference
@@ -16,6 +23,7 @@ from aenv_workers.storage.store import SnapshotStore
 from aenv_workers.templates.boots import min_disk_mb
 
 _READS_AT_ONCE = 16
+_KEY = re.compile(rf"{TEMPLATES}/[0-9a-f]+/\w+")
 
 
 class Shelf:
@@ -62,7 +70,7 @@ class Shelf:
         def read() -> list[TemplateInfo]:
             keys = [listed.key for listed in self._repository.bucket.list(TEMPLATES)]
             with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
-                found = threads.map(partial(self._repository.get, Template), keys)
+                found = threads.map(self._read_if_sound, keys)
                 return sorted(map(describe, filter(None, found)), key=lambda info: info.name)
 
         return await asyncio.to_thread(read)
@@ -72,11 +80,21 @@ class Shelf:
             return found
         raise NotFound(f"there is no template {written!r}")
 
+    def _read_if_sound(self, key: str) -> Template | None:
+        try:
+            return self._repository.get(Template, key)
+        except RepositoryUnavailable:
+            raise
+        except (StorageError, IncompatibleSnapshot):
+            return None  # `verify` names it
+
     def _key(self, name: str) -> str:
         return f"{template_folder(name)}/{self._architecture}"
 
     def _keys(self, written: str) -> list[str]:
-        """One for each architecture."""
+        """One for each architecture. A damaged template has only its key to go by."""
+        if _KEY.fullmatch(written) and self._repository.bucket.get(written) is not None:
+            return [written]
         for name in _spellings(written):
             if keys := [
                 listed.key for listed in self._repository.bucket.list(template_folder(name))

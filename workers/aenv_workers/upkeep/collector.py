@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from aenv_broker.errors import NodeUnavailable, StorageError
-from aenv_broker.models import new_id
-from aenv_broker.records import SandboxRecords
+from aenv_broker.models import Durability, SandboxInfo, SnapshotInfo, new_id
+from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.store_reports import Collection
 from aenv_workers.storage.buckets.protocol import Listed
 from aenv_workers.storage.formats import Filesystem, Manifest, Sweep, Template
@@ -37,13 +38,12 @@ _DELETIONS_A_BATCH = 64
 class Collector:
     """For one collection."""
 
-    def __init__(
-        self, repository: Repository, sandboxes: SandboxRecords, roll_call: RollCall
-    ) -> None:
+    def __init__(self, repository: Repository, redis: Any) -> None:
         self._id = new_id("gc")
         self._repository = repository
-        self._sandboxes = sandboxes
-        self._roll_call = roll_call
+        self._sandboxes = SandboxRecords(redis)
+        self._snapshots = SnapshotRecords(redis)
+        self._roll_call = RollCall(redis)
         self._notice = Sweep()
         self._freed = 0
 
@@ -75,11 +75,12 @@ class Collector:
         return Collection(layers=len(doomed), freed_bytes=self._freed)
 
     async def _held(self, answers: dict[str, list[str]]) -> set[str]:
-        for info in await self._sandboxes.all():
-            if info.node not in answers and not info.portable:
+        infos: list[SandboxInfo | SnapshotInfo] = [*await self._sandboxes.all()]
+        for info in infos + await self._snapshots.all():
+            if info.node not in answers and info.durability != Durability.REPOSITORY:
                 raise NodeUnavailable(
-                    f"node {info.node} is down, and what its sandbox {info.id} reads is unknown: "
-                    "bring the node back, or kill its sandboxes"
+                    f"node {info.node} is down, and only it knows what {info.id} needs: "
+                    "bring the node back, or remove its sandboxes and unfinished snapshots"
                 )
         return set(chain.from_iterable(answers.values()))
 

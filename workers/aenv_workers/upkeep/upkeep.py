@@ -19,6 +19,7 @@ class Upkeep:
     def __init__(self, host: Host, redis: Any) -> None:
         self.roll_call = RollCall(redis)
         self._host = host
+        self._redis = redis
         self._repository = host.store.repository
         self._snapshots = SnapshotRecords(redis)
 
@@ -44,7 +45,7 @@ class Upkeep:
 
     async def collect(self, report: Callable[[str], None], *, caches: bool) -> Collection:
         async with self._host.locks.hold("gc", lambda: report("waiting for another collection")):
-            collector = Collector(self._repository, self._host.ledger.records, self.roll_call)
+            collector = Collector(self._repository, self._redis)
             return await collector.run(report, caches=caches)
 
     async def _promised(self) -> set[str]:
