@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from aenv_broker.errors import AenvError, InvalidRequest, as_aenv_error
 from aenv_broker.models import Fault
@@ -54,9 +54,13 @@ async def call(streams: Streams, method: Method[Q, R], request: Q) -> R:
     reader, writer = streams
     await _send(writer, method.name, request)
     outcome, text, data = await _receive(reader, _MAX_FRAME_BYTES)
-    if outcome == "error":
-        raise Fault.model_validate_json(text).as_error()
-    return _with_data(method.reply.model_validate_json(text), data)
+    try:
+        if outcome == "ok":
+            return _with_data(method.reply.model_validate_json(text), data)
+        fault = Fault.model_validate_json(text)
+    except ValidationError:
+        raise ConnectionError(f"the reply to {method.name} is malformed") from None
+    raise fault.as_error()
 
 
 class Service:

@@ -31,10 +31,14 @@ class Extents:
     @classmethod
     def of_sparse_file(cls, fd: int) -> "Extents":
         """The blocks that are not holes. A block of written zeros is data."""
-        runs, end = [], 0
+        runs: list[tuple[int, int]] = []
+        end = 0
         while (start := _next_data(fd, end)) is not None:
             end = os.lseek(fd, start, os.SEEK_HOLE)
-            runs.append((start // BLOCK, -(-end // BLOCK)))
+            first = start // BLOCK
+            if runs and first < runs[-1][1]:  # the filesystem's blocks are smaller than ours
+                first = runs.pop()[0]
+            runs.append((first, -(-end // BLOCK)))
         return cls.from_bytes(np.array(runs, "<u4").tobytes())
 
     @classmethod
@@ -66,6 +70,15 @@ class Extents:
 
 
 NO_EXTENTS = Extents.from_bytes(b"")
+
+
+def checked_size(packed: bytes) -> int:
+    """The bytes that packed extents cover. `ValueError` unless they are disjoint and in order."""
+    edges = np.frombuffer(packed, "<u4")
+    starts, ends = edges[0::2], edges[1::2]
+    if len(starts) != len(ends) or (starts >= ends).any() or (starts[1:] < ends[:-1]).any():
+        raise ValueError("its extents are not disjoint runs in order")
+    return int((ends - starts).sum(dtype=np.int64)) * BLOCK
 
 
 def _next_data(fd: int, offset: int) -> int | None:

@@ -1,19 +1,29 @@
 """The stored descriptions of layers, snapshots and templates. docs/formats.md specifies them."""
 
-import json
+import re
 import struct
 from datetime import datetime
-from typing import ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
+import numpy as np
 import zstandard
 from blake3 import blake3
+from pydantic import Field, ValidationError
 
 from aenv_broker.errors import IncompatibleSnapshot, StorageError
 from aenv_broker.models import Platform, Resources, SandboxInfo, SnapshotInfo
-from aenv_broker.schema import Id, Model
+from aenv_broker.schema import Id, Model, explain
+from aenv_workers.storage.extents import BLOCK, checked_size
+
+MAX_CHUNK_BYTES = 256 << 10
 
 _HEADER = struct.Struct("<8sI32s")
 _CHUNK = struct.Struct("<32sIII")
+_CHUNK_TABLE = np.dtype([("digest", "V32"), ("pack", "<u4"), ("offset", "<u4"), ("size", "<u4")])
+_MAX_STORED_CHUNK_BYTES = MAX_CHUNK_BYTES + 4096  # what does not compress grows a little
+_PACK_KEY = re.compile(r"(packs|chunks)/[a-z0-9][a-z0-9-]{0,127}/[0-9a-f]{1,64}")
+_MAX_WORKING_SET_BYTES = 1 << 30
+_MAX_EXPLANATION = 300
 
 Layers = tuple[Id, ...]
 """A stack, lowest layer first."""
@@ -24,9 +34,13 @@ class Document(Model):
 
     kind: ClassVar[bytes]
     version: ClassVar[int] = 1
+    max_bytes: ClassVar[int] = 64 << 20
+    """Of the JSON. A few stored bytes can claim to hold any amount."""
 
     def encode(self) -> bytes:
-        body = zstandard.compress(self.model_dump_json().encode(), 1)
+        if len(text := self.model_dump_json().encode()) > self.max_bytes:
+            raise StorageError(f"a {type(self).__name__} of {len(text)} bytes is too big to store")
+        body = zstandard.compress(text, 1)
         return _HEADER.pack(self.kind, self.version, blake3(body).digest()) + body
 
     @classmethod
@@ -37,19 +51,40 @@ class Document(Model):
             if kind == cls.kind and version > cls.version:
                 raise IncompatibleSnapshot(f"{name} has format {version}, from a newer aenv")
             if version and (kind, checksum) == (cls.kind, blake3(body).digest()):
-                return cls._parse(zstandard.decompress(body), version)
+                return cls._open(body, version, name)
         raise StorageError(f"{name} is damaged: its checksum does not match")
+
+    @classmethod
+    def _open(cls, body: bytes, version: int, name: str) -> Self:
+        """A checksum shows that the bytes are as written, not that their writer was sound."""
+        try:
+            if not 0 <= zstandard.frame_content_size(body) <= cls.max_bytes:
+                raise ValueError(f"it does not declare a size of at most {cls.max_bytes} bytes")
+            document = cls._parse(zstandard.decompress(body), version)
+            document._check()
+        except (ValueError, zstandard.ZstdError) as error:
+            why = explain(error) if isinstance(error, ValidationError) else str(error)
+            raise StorageError(f"{name} is damaged: {why[:_MAX_EXPLANATION]}") from None
+        return document
 
     @classmethod
     def _parse(cls, text: bytes, version: int) -> Self:
         return cls.model_validate_json(text)
 
+    def _check(self) -> None:
+        """Raise `ValueError` for what its readers could not rely on."""
+
 
 class LayerMap(Document):
     """Which blocks a layer defines. Each field is packed `Extents`."""
 
+    max_bytes = 512 << 20  # the chunks of a full 1 TiB disk take half of this
     data: bytes
     zeros: bytes
+
+    def _check(self) -> None:
+        checked_size(self.data)
+        checked_size(self.zeros)
 
 
 class StagedLayer(LayerMap):
@@ -93,17 +128,30 @@ class PublishedLayer(LayerMap):
     def _parse(cls, text: bytes, version: int) -> Self:
         if version > 1:
             return cls.model_validate_json(text)
-        digests = json.loads(text)["chunks"]  # each chunk was an object of its own
-        chunks = (Chunk(bytes.fromhex(digest), n, 0, 0) for n, digest in enumerate(digests))
+        loose = _LooseLayer.model_validate_json(text)  # each chunk was an object of its own
+        chunks = (Chunk(bytes.fromhex(digest), n, 0, 0) for n, digest in enumerate(loose.chunks))
         return cls(
-            **_LooseLayer.model_validate_json(text).model_dump(),
-            packs=[f"chunks/{digest[0]}/{digest}" for digest in digests],
+            **loose.model_dump(exclude={"chunks"}),
+            packs=[f"chunks/{digest[0]}/{digest}" for digest in loose.chunks],
             chunks=b"".join(map(Chunk.encode, chunks)),
         )
+
+    def _check(self) -> None:
+        checked_size(self.zeros)
+        if self.chunk_bytes not in range(BLOCK, MAX_CHUNK_BYTES + 1, BLOCK):
+            raise ValueError(f"a chunk cannot have {self.chunk_bytes} bytes")
+        if len(self.chunks) != -(-checked_size(self.data) // self.chunk_bytes) * _CHUNK.size:
+            raise ValueError("it does not have a chunk for all of its data, and no more")
+        if not all(map(_PACK_KEY.fullmatch, self.packs)):
+            raise ValueError("it names a pack by a key that no pack has")
+        table = np.frombuffer(self.chunks, _CHUNK_TABLE)
+        if ((table["pack"] >= len(self.packs)) | (table["size"] > _MAX_STORED_CHUNK_BYTES)).any():
+            raise ValueError("a chunk lies outside its packs")
 
 
 class _LooseLayer(LayerMap):
     chunk_bytes: int
+    chunks: list[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
 
 
 class CommandDefaults(Model):
@@ -198,6 +246,10 @@ class WorkingSet(Document):
 
     kind = b"aenvWSET"
     blocks: bytes
+
+    def _check(self) -> None:
+        if checked_size(self.blocks) > _MAX_WORKING_SET_BYTES:  # its reader lists every block
+            raise ValueError("it covers more than a restore ever records")
 
 
 class Sweep(Document):

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from aenv_broker.errors import StorageError
 from aenv_workers.storage.extents import BLOCK, Blocks, Extents
 from aenv_workers.storage.fetching import Fetcher, NotYet
 from aenv_workers.storage.files import read_fully
@@ -38,6 +39,7 @@ class _Published:
         self._fetcher = fetcher
         self._read_ahead = ReadAhead(blocks.chunk_count)
         data = Extents.from_bytes(blocks.data)
+        self._size = data.size
         self._starts = (data.starts * BLOCK).data
         # How far each run moves down when the holes before it are squeezed out.
         self._shifts = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
@@ -50,6 +52,9 @@ class _Published:
             index, skip = divmod(packed, layer.chunk_bytes)
             size = min(len(into), layer.chunk_bytes - skip)
             content = self._fetcher.content(layer, index, last)
+            if len(content) != min(layer.chunk_bytes, self._size - index * layer.chunk_bytes):
+                key = layer.packs[layer.chunk(index).pack]
+                raise StorageError(f"a chunk in {key} is not the size that its layer needs")
             into[:size] = memoryview(content)[skip : skip + size]
             if ahead := self._read_ahead.after(index):
                 self._fetcher.prefetch(layer, ahead)

@@ -8,9 +8,9 @@ from blake3 import blake3
 from aenv_broker.errors import StorageError
 from aenv_workers.storage.extents import Extents
 from aenv_workers.storage.files import read_fully
-from aenv_workers.storage.formats import Chunk
+from aenv_workers.storage.formats import MAX_CHUNK_BYTES, Chunk
 
-CHUNK_BYTES = 256 << 10
+CHUNK_BYTES = MAX_CHUNK_BYTES
 PACK_BYTES = 8 << 20
 
 _MAX_SPAN_BYTES = 4 << 20
@@ -77,7 +77,7 @@ def unpack(chunk: Chunk, fetched: bytes, fetched_from: int, key: str) -> bytes:
     start = chunk.offset - fetched_from
     frame = memoryview(fetched)[start : start + chunk.size] if chunk.size else fetched
     try:
-        if 0 <= zstandard.frame_content_size(frame) <= CHUNK_BYTES:
+        if 0 <= zstandard.frame_content_size(frame) <= MAX_CHUNK_BYTES:
             content = zstandard.decompress(frame)
             if blake3(content).digest() == chunk.digest:
                 return content
