@@ -121,6 +121,12 @@ class GuestDiskFull(GuestError):
     code = "guest_disk_full"
 
 
+class PortClosed(GuestError):
+    """Nothing in the guest accepts connections on that port, or the server dropped this one."""
+
+    code = "port_closed"
+
+
 class GuestUnresponsive(GuestError):
     """The guest is running but has stopped answering."""
 

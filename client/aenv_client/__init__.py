@@ -15,7 +15,9 @@ from aenv_broker.models import (
 )
 from aenv_broker.store_reports import Collection, StoreUsage, Verification
 from aenv_broker.usage import NodeLoad, SandboxUsage
+from aenv_client._connection import Connection
 from aenv_client._fleet import Fleet
+from aenv_client._forward import Forward
 from aenv_client._operation import Operation
 from aenv_client._process import Chunk, Process
 from aenv_client._sandbox import Sandbox
@@ -27,10 +29,12 @@ __all__ = [
     "AenvError",
     "Chunk",
     "Collection",
+    "Connection",
     "Durability",
     "Egress",
     "ExecResult",
     "Fleet",
+    "Forward",
     "MemoryUsage",
     "NodeInfo",
     "NodeLoad",

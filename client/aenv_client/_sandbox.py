@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from aenv_broker.egress import EgressLike, as_egress
-from aenv_broker.models import ExecResult, MemoryUsage, OnTimeout, SandboxInfo
+from aenv_broker.errors import InvalidRequest
+from aenv_broker.models import ExecResult, MemoryUsage, OnTimeout, SandboxInfo, new_id
 from aenv_broker.rpc import Q, R
 from aenv_broker.usage import SandboxUsage
-from aenv_client import _transfer
+from aenv_client import _port_stream, _transfer
+from aenv_client._connection import Connection
+from aenv_client._forward import Forward
 from aenv_client._operation import Operation
+from aenv_client._port_stream import PortStream
 from aenv_client._process import Process
 from aenv_client._remote_files import RemoteFiles
 from aenv_client._session import Session, unchanged
@@ -111,6 +115,27 @@ class Sandbox:
     def process(self, process_id: str) -> Process:
         """A process by its id, or an `exec` by its operation's id, here or in an ancestor."""
         return self._process(process_id, None)
+
+    def connect(self, port: int) -> Operation[Connection]:
+        """Connect to a TCP port on its loopback, whatever its egress policy."""
+        new_stream = self._streams_to(port)
+
+        async def dial() -> Connection:
+            await (stream := new_stream()).open()
+            return Connection(self._session, stream)
+
+        return self._session.run(dial())
+
+    def forward(self, port: int, local_port: int = 0) -> Operation[Forward]:
+        """Listen on this machine's loopback, by default on a free port, and relay to `port`."""
+        new_stream = self._streams_to(port)
+        if not 0 <= local_port <= 65535:
+            raise InvalidRequest(f"local_port must be from 0 to 65535, not {local_port}")
+
+        async def listen() -> Forward:
+            return Forward(self._session, local_port, new_stream)
+
+        return self._session.run(listen())
 
     def fork(
         self, count: int = 1, *, timeout: float | None = None, egress: EgressLike | None = None
@@ -267,6 +292,16 @@ class Sandbox:
     def _process(self, process_id: str, pid: int | None) -> Process:
         address = data_port.ProcessRequest.checked(sandbox=self.id, process=process_id)
         return Process(self._session, self.info.node, address, pid)
+
+    def _streams_to(self, port: int) -> Callable[[], PortStream]:
+        def new_request() -> data_port.Connect:
+            lease = _port_stream.LEASE_SECONDS
+            return data_port.Connect.checked(
+                sandbox=self.id, connection=new_id("conn"), port=port, lease_seconds=lease
+            )
+
+        new_request()  # so that a malformed port raises from the call itself
+        return lambda: PortStream(self._session, self.info.node, new_request())
 
     def _files(self, user: str | None) -> RemoteFiles:
         return RemoteFiles(self._session.data, self.info.node, self.id, user)

@@ -29,6 +29,7 @@ async def collect(read: Read, limit: int, first: Output | None = None) -> ExecRe
         for kept, more in zip((stdout, stderr), split(output), strict=True):
             kept += more
 
+    del stdout[limit:], stderr[limit:]
     return ending.model_copy(
         update={
             "stdout": bytes(stdout),

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt
 
 from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Done, Method, WithData
-from aenv_broker.schema import Id, Model, Request
+from aenv_broker.schema import Id, Model, Request, Seconds
 from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_tasks.requests import NoArguments, SandboxRequest, TerminalSize, User
 
@@ -78,7 +78,7 @@ class WriteInput(ProcessRequest, WithData):
 
 class Written(Model):
     size: int
-    """May be less than was sent, if the process is not reading."""
+    """May be less than was sent, if the process or server is not reading."""
 
 
 class Signal(ProcessRequest):
@@ -87,6 +87,39 @@ class Signal(ProcessRequest):
 
 class Resize(ProcessRequest):
     size: TerminalSize
+
+
+class ConnectionRequest(SandboxRequest):
+    connection: Id
+    """Chosen by the client, so that every call about it can be repeated."""
+
+
+class Connect(ConnectionRequest):
+    port: Annotated[int, Field(ge=1, le=65535)]
+    lease_seconds: Seconds
+    """The guest resets a connection after running this long without a call about it."""
+
+
+class Receive(ConnectionRequest):
+    """Frees what lies before the offset, and waits a few seconds at most for more."""
+
+    offset: Offset
+
+
+class Received(WithData):
+    ended: bool
+    """Nothing will follow."""
+
+
+class Send(ConnectionRequest, WithData):
+    """What the guest already has of it is passed over, and counts as written."""
+
+    offset: Offset
+    last: bool = False
+
+
+class Disconnect(ConnectionRequest):
+    reset: bool = False
 
 
 class FileRequest(SandboxRequest):
@@ -161,6 +194,11 @@ READ_OUTPUT = Method("read_output", ReadOutput, Output)
 WRITE_INPUT = Method("write_input", WriteInput, Written)
 SIGNAL = Method("signal", Signal, Done)
 RESIZE = Method("resize", Resize, Done)
+
+CONNECT = Method("connect", Connect, Done)
+RECEIVE = Method("receive", Receive, Received)
+SEND = Method("send", Send, Written)
+DISCONNECT = Method("disconnect", Disconnect, Done)
 
 STAT = Method("stat", FileRequest, Entry)
 LIST_FOLDER = Method("list_folder", ListFolder, Listing)

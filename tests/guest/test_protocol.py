@@ -1,8 +1,5 @@
 """The host's side of the link, against a guest that may send anything."""
 
-import asyncio
-import socket
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,15 +10,11 @@ from aenv_tasks.requests import ExecRequest
 from aenv_workers.guest import link
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
-from aenv_workers.guest.protocol import MAX_FRAME_BYTES, Op, ReplyDecoder, encode_request
+from aenv_workers.guest.protocol import MAX_FRAME_BYTES, Op, ReplyDecoder
 from aenv_workers.templates.base import BASE_DEFAULTS
+from tests.guest.fake_guest import against, encode_reply
 
 awkward_bytes = st.lists(st.sampled_from([b"\xc0", b"\xdb", b"\xdc", b"\xdd", b"a"])).map(b"".join)
-
-
-# A reply is framed as a request is, with the error number in place of the operation.
-def encode_reply(request, *fields):
-    return encode_request(request, 0, *fields)
 
 
 @given(awkward_bytes, awkward_bytes, st.integers(0, 200), st.integers(1, 50))
@@ -37,35 +30,6 @@ def test_an_endless_frame_is_not_kept():
     decoder, frame = ReplyDecoder(), encode_reply(1, bytes(2 * MAX_FRAME_BYTES))
     pieces = (frame[at : at + 65536] for at in range(0, len(frame), 65536))
     assert [reply for piece in pieces for reply in decoder.feed(piece)] == []
-
-
-def against(answers, use):
-    """Run `use(link)` against a guest that answers only these operations, with these fields."""
-    answers = {Op.HELLO: (1,), Op.IDENTIFY: (), **answers}
-
-    async def guest(connection):
-        reader, writer = await asyncio.open_unix_connection(sock=connection)
-        decoder = ReplyDecoder()
-        while received := await reader.read(65536):
-            for request in decoder.feed(received):
-                if request.error in answers:
-                    writer.write(encode_reply(request.request, *answers[request.error]))
-
-    async def main():
-        guests = []
-
-        async def connect():
-            ours, theirs = socket.socketpair()
-            guests.append(asyncio.create_task(guest(theirs)))
-            return await asyncio.open_unix_connection(sock=ours)
-
-        connection = link.GuestLink()
-        connection.open(connect)
-        async with asyncio.timeout(20):
-            await connection.ready()
-            return await use(connection)
-
-    return asyncio.run(main())
 
 
 def run_command(connection):

@@ -1,4 +1,4 @@
-"""The node's data port: streams, terminals and files, for clients that have the node's key."""
+"""The node's data port: streams, terminals, files and ports, for clients with the node's key."""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -10,6 +10,7 @@ from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_tasks import data_port as calls
 from aenv_tasks.requests import NoArguments, SandboxRequest
 from aenv_workers.density.metering import measure_node, measure_sandbox
+from aenv_workers.guest.ports import GuestPorts
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
@@ -46,6 +47,10 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
     on(calls.WRITE_INPUT, _write_input)
     on(calls.SIGNAL, lambda box, request: box.commands().signal(request.process, request.number))
     on(calls.RESIZE, lambda box, request: box.commands().resize(request.process, request.size))
+    on(calls.CONNECT, lambda box, request: _ports(box).connect(request))
+    on(calls.RECEIVE, lambda box, request: _ports(box).receive(request))
+    on(calls.SEND, lambda box, request: _ports(box).send(request))
+    on(calls.DISCONNECT, lambda box, request: _ports(box).disconnect(request))
     on(calls.STAT, lambda box, request: box.files().stat(request))
     on(calls.LIST_FOLDER, lambda box, request: box.files().list_folder(request))
     on(calls.READ_FILE, _read_file)
@@ -55,6 +60,10 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
     on(calls.MAKE_SYMLINK, lambda box, request: box.files().make_symlink(request))
     on(calls.CHANGE_MODE, lambda box, request: box.files().change_mode(request))
     return service
+
+
+def _ports(sandbox: Sandbox) -> GuestPorts:
+    return GuestPorts(sandbox.commands().link)
 
 
 async def _read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:

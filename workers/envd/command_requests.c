@@ -1,4 +1,4 @@
-/* Requests about commands. Those that wait for one are parked here until they are due. */
+/* Requests about commands. */
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -7,20 +7,9 @@
 #include <unistd.h>
 
 #include "command.h"
-#include "link.h"
 #include "requests.h"
 #include "system.h"
-
-struct waiter {
-    uint64_t request_id, deadline_ms;
-    struct command *command;
-    enum wait_kind kind;
-    uint64_t offsets[2];
-    size_t limit;
-    struct waiter *next;
-};
-
-static struct waiter *waiters;
+#include "waiting.h"
 
 static struct winsize take_terminal_size(struct request *request) {
     unsigned short rows = take_number(request), columns = take_number(request);
@@ -58,62 +47,22 @@ int spawn_command(struct request *request, struct buffer *reply) {
     return error;
 }
 
-static int park(const struct request *request, struct waiter waiter, uint64_t wait_ms) {
-    waiter.request_id = request->id;
-    waiter.deadline_ms = awake_ms() + wait_ms;
-    waiter.next = waiters;
-    waiter.command->waiters++;
-    waiters = memcpy(allocate(sizeof waiter), &waiter, sizeof waiter);
-    return ANSWER_LATER;
-}
-
-static void unpark(struct waiter **link) {
-    struct waiter *waiter = *link;
-    *link = waiter->next;
-    waiter->command->waiters--;
-    free(waiter);
-}
-
-int read_output(struct request *request, struct buffer *reply) {
-    (void)reply;
-    struct waiter waiter = {0};
-    const char *id = take_text(request);
-    for (int i = 0; i < 2; i++) waiter.offsets[i] = take_number(request);
-    size_t limit = take_number(request);
-    uint64_t wait_ms = take_number(request);
-    waiter.kind = take_number(request);
-    waiter.limit = MIN(limit, MAX_DATA_BYTES);
-    int error = look_up(request, id, &waiter.command);
-    if (error) return error;
-    for (int i = 0; i < 2; i++) {
-        struct output *output = &waiter.command->outputs[i];
-        if (waiter.kind == FOR_OUTPUT) output_acknowledge(output, waiter.offsets[i]);
-        if (waiter.kind == FOR_EXIT_DRAINING) output_stop_blocking(output);
-    }
+static int park_on(struct command *command, const struct request *request, struct waiter waiter,
+                   uint64_t wait_ms) {
+    waiter.subject = command;
+    waiter.holds = &command->waiters;
     return park(request, waiter, wait_ms);
 }
 
-int await_input(struct request *request, struct buffer *reply) {
-    (void)reply;
-    struct waiter waiter = {.kind = FOR_INPUT_ROOM};
-    const char *id = take_text(request);
-    uint64_t wait_ms = take_number(request);
-    int error = look_up(request, id, &waiter.command);
-    if (error) return error;
-    watch_for(&waiter.command->input, EPOLLOUT);
-    return park(request, waiter, wait_ms);
-}
-
-static bool is_satisfied(const struct waiter *waiter) {
-    const struct command *command = waiter->command;
-    if (waiter->kind == FOR_INPUT_ROOM) return !command->input.events;
+static bool has_news(const struct waiter *waiter) {
+    const struct command *command = waiter->subject;
     for (int i = 0; waiter->kind == FOR_OUTPUT && i < 2; i++)
         if (output_end(&command->outputs[i]) > waiter->offsets[i]) return true;
     return command->finished;
 }
 
-static void report_output(const struct waiter *waiter, struct buffer *reply) {
-    struct command *command = waiter->command;
+static int report_output(const struct waiter *waiter, struct buffer *reply) {
+    struct command *command = waiter->subject;
     put_number(reply, command->finished);
     put_number(reply, command->reaped ? command->wait_status : SIGKILL);
     put_number(reply, command->timed_out);
@@ -126,27 +75,43 @@ static void report_output(const struct waiter *waiter, struct buffer *reply) {
         all_read &= output->complete && waiter->offsets[i] + waiter->limit >= output_end(output);
     }
     command->collected |= all_read;
+    return 0;
 }
 
-uint64_t answer_waiting_requests(void) {
-    static struct buffer reply;
-    uint64_t now = awake_ms(), next = NEVER;
-    for (struct waiter **link = &waiters, *waiter; (waiter = *link);) {
-        if (now < waiter->deadline_ms && !is_satisfied(waiter)) {
-            next = MIN(next, waiter->deadline_ms);
-            link = &waiter->next;
-            continue;
-        }
-        reply.size = 0;
-        if (waiter->kind != FOR_INPUT_ROOM) report_output(waiter, &reply);
-        link_reply(waiter->request_id, 0, &reply);
-        unpark(link);
+int read_output(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct command *command;
+    struct waiter waiter = {.is_satisfied = has_news, .report = report_output};
+    const char *id = take_text(request);
+    for (int i = 0; i < 2; i++) waiter.offsets[i] = take_number(request);
+    size_t limit = take_number(request);
+    uint64_t wait_ms = take_number(request);
+    waiter.kind = take_number(request);
+    waiter.limit = MIN(limit, MAX_DATA_BYTES);
+    int error = look_up(request, id, &command);
+    if (error) return error;
+    for (int i = 0; i < 2; i++) {
+        struct output *output = &command->outputs[i];
+        if (waiter.kind == FOR_OUTPUT) output_acknowledge(output, waiter.offsets[i]);
+        if (waiter.kind == FOR_EXIT_DRAINING) output_stop_blocking(output);
     }
-    return next;
+    return park_on(command, request, waiter, wait_ms);
 }
 
-void forget_waiting_requests(void) {
-    while (waiters) unpark(&waiters);
+static bool has_input_room(const struct waiter *waiter) {
+    const struct command *command = waiter->subject;
+    return !command->input.events;
+}
+
+int await_input(struct request *request, struct buffer *reply) {
+    (void)reply;
+    struct command *command;
+    const char *id = take_text(request);
+    uint64_t wait_ms = take_number(request);
+    int error = look_up(request, id, &command);
+    if (error) return error;
+    watch_for(&command->input, EPOLLOUT);
+    return park_on(command, request, (struct waiter){.is_satisfied = has_input_room}, wait_ms);
 }
 
 int write_input(struct request *request, struct buffer *reply) {

@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "connection.h"
 #include "requests.h"
 
 #define SEED_BYTES 32
@@ -30,6 +31,7 @@ int identify(struct request *request, struct buffer *reply) {
     struct bytes seed = take_bytes(request);
     const char *hostname = take_text(request); /* empty keeps the one it has */
     if (request->malformed || seed.size != SEED_BYTES) return EPROTO;
+    if (*hostname) reset_all_connections(); /* a new sandbox: their clients are its parent's */
 
     struct timespec now = {.tv_sec = time_ns / 1000000000, .tv_nsec = time_ns % 1000000000};
     if (clock_settime(CLOCK_REALTIME, &now)) return errno;

@@ -8,9 +8,11 @@
 #include "account.h"
 #include "boot.h"
 #include "command.h"
+#include "connection.h"
 #include "link.h"
 #include "requests.h"
 #include "system.h"
+#include "waiting.h"
 
 /* Starts a connection. The host resends whatever it is still waiting for. */
 static int hello(struct request *request, struct buffer *reply) {
@@ -65,6 +67,10 @@ static const struct {
     [OP_DISK_PLACE] = {place_path, BARE | ONCE},
     [OP_DISK_CLOSE] = {close_disk, 0},
     [OP_DISK_REOPEN] = {reopen_disk, 0},
+    [OP_CONNECT] = {connect_port, 0},
+    [OP_RECEIVE] = {receive_data, 0},
+    [OP_SEND] = {send_data, 0},
+    [OP_DISCONNECT] = {disconnect, 0},
 };
 
 static int run(uint32_t operation, struct request *request, struct buffer *reply) {
@@ -94,7 +100,7 @@ static int run_once(uint32_t operation, struct request *request, struct buffer *
         outcome->id = request->id;
         outcome->error = run(operation, request, reply);
         outcome->size = MIN(reply->size, sizeof outcome->fields);
-        memcpy(outcome->fields, reply->data, outcome->size);
+        if (outcome->size) memcpy(outcome->fields, reply->data, outcome->size);
     }
     return outcome->error;
 }
@@ -140,6 +146,7 @@ int main(int argc, char **argv) {
     for (;;) {
         uint64_t next_timeout = tend_commands();
         uint64_t next_answer = answer_waiting_requests();
-        loop_once(MIN(next_timeout, next_answer));
+        uint64_t next_expiry = tend_connections();
+        loop_once(MIN(MIN(next_timeout, next_answer), next_expiry));
     }
 }

@@ -41,6 +41,7 @@ static bool read_source(struct output *output) {
     } else {
         watch_close(&output->source);
         output->complete = true;
+        output->failed = count < 0;
     }
     return count > 0;
 }

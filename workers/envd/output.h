@@ -1,4 +1,4 @@
-/* One output stream of a command, kept in the guest and read by offset. */
+/* One output stream of a command or a connection, kept in the guest and read by offset. */
 #pragma once
 
 #include "fields.h"
@@ -14,6 +14,7 @@ struct output {
     uint64_t acknowledged; /* bytes that BLOCK_WRITER may overwrite */
     uint64_t last_offset;  /* where the stream ends at the latest, once the command has exited */
     bool complete;
+    bool failed; /* it ended with an error */
 };
 
 /* Takes over `fd`; -1 makes a stream that is complete and empty. */

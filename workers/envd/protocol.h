@@ -47,16 +47,26 @@ enum operation {
     OP_DISK_PLACE,
     OP_DISK_CLOSE,
     OP_DISK_REOPEN,
+    OP_CONNECT,
+    OP_RECEIVE,
+    OP_SEND,
+    OP_DISCONNECT,
     OP_COUNT,
 };
 
 /* Failures that errno has no number for. */
-enum { ERROR_NO_USER = 1000, ERROR_NO_COMMAND, ERROR_BAD_CWD };
+enum {
+    ERROR_NO_USER = 1000,
+    ERROR_NO_COMMAND,
+    ERROR_BAD_CWD,
+    ERROR_NO_CONNECTION,
+    ERROR_TOO_MANY_CONNECTIONS,
+};
 
 enum input_kind { INPUT_GIVEN, INPUT_PIPE, INPUT_TERMINAL };
 
 /* What a read of output waits for. FOR_EXIT_DRAINING also stops the command from ever blocking. */
-enum wait_kind { FOR_OUTPUT, FOR_EXIT, FOR_EXIT_DRAINING, FOR_INPUT_ROOM };
+enum wait_kind { FOR_OUTPUT, FOR_EXIT, FOR_EXIT_DRAINING };
 
 /* What a full output buffer does with more output. */
 enum overflow { KEEP_FIRST, KEEP_LAST, BLOCK_WRITER };

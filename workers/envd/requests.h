@@ -13,9 +13,9 @@ handler identify;
 /* command_requests.c */
 handler spawn_command, read_output, write_input, await_input, close_input, signal_command,
     resize_terminal;
-/* Answers the waiting requests that are due. Returns when it must next be called. */
-uint64_t answer_waiting_requests(void);
-void forget_waiting_requests(void);
+
+/* connection_requests.c */
+handler connect_port, receive_data, send_data, disconnect;
 
 /* file_requests.c: each runs as the user that its first field names. */
 handler stat_path, list_folder, read_file, write_file, make_folders, make_symlink, rename_path,

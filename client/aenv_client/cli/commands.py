@@ -1,4 +1,4 @@
-"""aenv exec and aenv shell: this process stands in for one inside a sandbox."""
+"""aenv exec, shell and forward: this process stands in for one inside a sandbox."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import signal
 import sys
 import termios
 import threading
+import time
 import tty
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from aenv_broker.errors import AenvError, InvalidRequest
+from aenv_broker.errors import AenvError, BrokerUnavailable, InvalidRequest
 from aenv_broker.models import ExecResult
 from aenv_client._fleet import Fleet
 from aenv_client._process import Process
@@ -26,6 +27,7 @@ _PANEL = "Sandboxes"
 # As timeout(1) and `docker exec` have them, so that they differ from a command's own failures.
 _TIMED_OUT, _OUR_FAILURE = 124, 125
 _STDIN, _READ_BYTES = 0, 64 << 10
+_REFRESH_SECONDS = 1
 
 Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="By default the user's home.")]
 
@@ -48,6 +50,25 @@ def execute(
 def shell(sandbox: SandboxId, cwd: Cwd = None, user: User = None) -> None:
     """Open a shell in a sandbox."""
     _stand_in(sandbox, 'exec "$0" -l', [], terminal=os.isatty(_STDIN), cwd=cwd, user=user)
+
+
+@app.command("forward", rich_help_panel=_PANEL)
+def forward_port(
+    sandbox: SandboxId,
+    port: Annotated[int, typer.Argument(metavar="PORT", help="On the guest's loopback.")],
+    local_port: Annotated[int, typer.Option(metavar="N", help="By default a free one.")] = 0,
+) -> None:
+    """Relay a local port to one in a sandbox, and print its address. Ctrl-C ends it."""
+    with Fleet.connect() as fleet:
+        box = fleet.sandbox(sandbox).get()
+        forward = box.forward(port, local_port).get()
+        if not box.info.cause:
+            print(f"{forward.host}:{forward.port}", flush=True)
+        while not box.info.cause:
+            time.sleep(_REFRESH_SECONDS)
+            with suppress(BrokerUnavailable):
+                box.refresh().get()
+        raise box.info.cause.as_error()
 
 
 def _stand_in(

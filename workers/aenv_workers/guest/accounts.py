@@ -1,5 +1,6 @@
 """A guest's accounts. The E2B SDK assumes one called `user`, so it is made when first named."""
 
+import asyncio
 import errno
 from itertools import count
 
@@ -47,15 +48,19 @@ class _Database:
             chunk = b"" if reply.error == errno.ENOENT else _checked(reply, self._path).data()
             self._text += chunk
             if len(chunk) < MAX_DATA_BYTES:
-                lines = self._text.decode("ascii", "replace").split("\n")
-                rows = (line.split(":", 3) for line in lines if line.count(":") >= 2)
-                return {row[0]: int(row[2][:10]) if row[2].isdigit() else None for row in rows}
+                return await asyncio.to_thread(_ids_by_name, self._text)  # it may be all lines
         raise _refusal(self._path, errno.EFBIG)
 
     async def add(self, fields: str) -> None:
         start = "\n" if self._text and not self._text.endswith(b"\n") else ""
         line = f"{start}{ASSUMED_USER}:{fields}\n".encode()
         await _as_root(self._link, Op.WRITE_FILE, self._path, len(self._text), line)
+
+
+def _ids_by_name(text: bytes) -> dict[str, int | None]:
+    lines = text.decode("ascii", "replace").split("\n")
+    rows = (line.split(":", 3) for line in lines if line.count(":") >= 2)
+    return {row[0]: int(row[2][:10]) if row[2].isdigit() else None for row in rows}
 
 
 async def _add_assumed_user(link: GuestLink) -> None:

@@ -5,7 +5,7 @@ import errno
 from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
 from aenv_tasks.collecting import collect
-from aenv_tasks.data_port import Output, Span, Until
+from aenv_tasks.data_port import Output, Until
 from aenv_tasks.requests import ExecRequest, SpawnRequest, TerminalSize
 from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
@@ -19,15 +19,15 @@ from aenv_workers.guest.protocol import (
     Reply,
     describe_errno,
 )
+from aenv_workers.guest.streams import WAIT_MS, Poll, take_span
 from aenv_workers.storage.formats import CommandDefaults
 
-_WAIT_MS = 10_000
 _WAIT_KINDS: dict[Until, int] = {"output": 0, "exit": 1, "exit, draining": 2}
 
 
 class GuestCommands:
     def __init__(self, link: GuestLink, defaults: CommandDefaults) -> None:
-        self._link = link
+        self.link = link
         self._defaults = defaults
 
     async def run(self, command: str, request: ExecRequest) -> ExecResult:
@@ -46,18 +46,26 @@ class GuestCommands:
     async def read(
         self, command: str, stdout_offset: int, stderr_offset: int, until: Until
     ) -> Output:
-        limits = (MAX_DATA_BYTES, _WAIT_MS, _WAIT_KINDS[until])
+        poll, limits = Poll(), (MAX_DATA_BYTES, WAIT_MS, _WAIT_KINDS[until])
         reply = await self._call(Op.READ_OUTPUT, command, stdout_offset, stderr_offset, *limits)
         ending = _take_ending(reply)
-        (stdout, out), (stderr, err) = _take_span(reply), _take_span(reply)
+        (stdout, out), (stderr, err) = take_span(reply), take_span(reply)
+        if until == "output":
+            over = all(span.complete and span.exhausted for span in (stdout, stderr))
+            await poll.pace(fruitful=bool(out or err or (ending and over)))
+        else:
+            await poll.pace(fruitful=bool(ending))
         return Output(stdout=stdout, stderr=stderr, data=out + err, exit=ending)
 
     async def write(self, command: str, data: bytes) -> int:
         """Returns how much was taken, which is nothing if the process did not read in a while."""
-        written = (await self._call(Op.WRITE_INPUT, command, data)).number()
-        if not written:
-            await self._call(Op.AWAIT_INPUT, command, _WAIT_MS)
-        return min(written, len(data))
+        poll = Poll()
+        for _ in range(2):
+            if written := (await self._call(Op.WRITE_INPUT, command, data)).number():
+                return min(written, len(data))
+            await self._call(Op.AWAIT_INPUT, command, WAIT_MS)
+        await poll.pace(fruitful=False)
+        return 0
 
     async def close_input(self, command: str) -> None:
         await self._call(Op.CLOSE_INPUT, command)
@@ -84,7 +92,7 @@ class GuestCommands:
         size = (terminal.rows, terminal.columns) if terminal else (0, 0)
         timeout_ms = max(1, round(request.timeout * 1000)) if request.timeout else 0
         reply = await call_as(
-            self._link,
+            self.link,
             user,
             Op.SPAWN,
             *(command, argv, list(map("=".join, env.items())), user, cwd),
@@ -97,7 +105,7 @@ class GuestCommands:
         return reply.number()
 
     async def _call(self, operation: Op, command: str, *fields: Field) -> Reply:
-        reply = await self._link.call(operation, command, *fields)
+        reply = await self.link.call(operation, command, *fields)
         if reply.error == Failure.NO_COMMAND:
             raise NotFound(f"the guest has no process {command!r}")
         if reply.error == errno.EPIPE:
@@ -123,15 +131,3 @@ def _take_ending(reply: Reply) -> ExecResult | None:
         oom_killed=bool(oom_killed),
         duration=duration_ms / 1000,
     )
-
-
-def _take_span(reply: Reply) -> tuple[Span, bytes]:
-    start, end, total, complete = (reply.number() for _ in range(4))
-    data = reply.data()
-    if not start + len(data) <= end <= total < 1 << 63:
-        raise GuestError("the guest's account of a command's output does not add up")
-    exhausted = start + len(data) == end
-    span = Span(
-        start=start, size=len(data), exhausted=exhausted, complete=bool(complete), total=total
-    )
-    return span, data

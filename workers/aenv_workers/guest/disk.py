@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from aenv_broker.errors import GuestError, GuestUnresponsive
 from aenv_workers.guest.files import require_success, take_listing
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Field, Op, Reply, describe_errno
+from aenv_workers.guest.protocol import MAX_DATA_BYTES, Field, Op, Reply, describe_errno
 
 MAX_PATH_BYTES = 4095
 HARD_LINK = 0
@@ -53,7 +53,7 @@ class GuestDisk:
         reply = await self._link.call(Op.DISK_INSPECT, path)
         if reply.error in (errno.ENOENT, errno.ENOTDIR):
             return None
-        require_success(reply, _raw(path))
+        require_success(reply, _raw(path)).require_at_most(MAX_DATA_BYTES)
         mode, uid, gid, modified_ns, size, major, minor, number = (reply.number() for _ in range(8))
         target, attributes = _text(reply.data(MAX_PATH_BYTES)), []
         while reply.has_more():

@@ -9,10 +9,11 @@ from aenv_tasks import data_port
 from aenv_tasks.data_port import Entry, FileRequest, Listing
 from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Field, Op, Reply, describe_errno
+from aenv_workers.guest.protocol import MAX_DATA_BYTES, Field, Op, Reply, describe_errno
 
 _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 4096
+_MAX_PAGE_BYTES = MAX_DATA_BYTES + 2 * _MAX_PATH_BYTES  # its last entry overshoots
 
 
 class GuestFiles:
@@ -77,6 +78,7 @@ def require_success(reply: Reply, path: bytes) -> Reply:
 
 
 def take_listing(reply: Reply, cursor: int) -> Listing:
+    reply.require_at_most(_MAX_PAGE_BYTES)
     entries = []
     while reply.has_more():
         cursor, name = reply.number(), reply.data(_MAX_NAME_BYTES)

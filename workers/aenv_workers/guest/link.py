@@ -15,6 +15,7 @@ from itertools import count
 from aenv_broker.errors import AenvError, GuestError, GuestUnresponsive
 from aenv_broker.rpc import Streams
 from aenv_workers.guest import protocol
+from aenv_workers.guest.junk import JunkAllowance
 from aenv_workers.guest.protocol import Field, Op, Reply, ReplyDecoder, encode_request
 
 SILENCE_SECONDS = 60
@@ -25,7 +26,9 @@ _STALL_SECONDS = 20  # longer than any request asks envd to wait
 _HANDSHAKE_SECONDS = 20
 _FIRST_RETRY, _LAST_RETRY = 0.005, 0.2
 _SEED_BYTES = 32
-_READ_BYTES = 256 << 10
+_READ_BYTES = 64 << 10  # decoded in one turn of the event loop
+_MAX_UNREAD_BYTES = 8 << 20  # of requests that nobody waits for any more
+_RESENT_BYTES_PER_SECOND = 32 << 20
 
 Connect = Callable[[], Awaitable[Streams]]
 
@@ -39,6 +42,8 @@ class GuestLink:
         # A random start, so that no id repeats one that the guest saw from an earlier link.
         self._ids = count(secrets.randbits(62) + 1)
         self._pending: dict[int, tuple[bytes, asyncio.Future[Reply | AenvError]]] = {}
+        self._pending_bytes = self._resent_bytes = 0
+        self._junk = JunkAllowance()
         self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._connection: asyncio.Task[None] | None = None
         self._writer: asyncio.StreamWriter | None = None
@@ -49,7 +54,7 @@ class GuestLink:
     def open(self, connect: Connect) -> None:
         """Keep a connection open from now on. Each new one resets the guest's clock and entropy."""
         if not self._closed and not self._connection:
-            self._last_heard = time.monotonic()
+            self._last_heard, self._resent_bytes = time.monotonic(), 0
             if not self._identified or self._identified.done():
                 self._identified = asyncio.get_running_loop().create_future()
             self._connection = asyncio.create_task(self._stay_connected(connect))
@@ -82,12 +87,21 @@ class GuestLink:
             frame = encode_request(request, operation, *fields)
             answer = asyncio.get_running_loop().create_future()
             self._pending[request] = frame, answer
+            self._pending_bytes += len(frame)
             try:
-                if self._writer:
-                    self._writer.write(frame)
+                self._send(frame)
                 return await self._await(answer)
             finally:
                 del self._pending[request]
+                self._pending_bytes -= len(frame)
+
+    def _send(self, frame: bytes) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(frame)
+            # A guest can answer requests without reading them, since it can guess their ids.
+            unread = self._writer.transport.get_write_buffer_size() - self._pending_bytes
+            if unread > _MAX_UNREAD_BYTES:
+                self._writer.transport.abort()
 
     async def _await(self, answer: asyncio.Future[Reply | AenvError]) -> Reply:
         asked = time.monotonic()
@@ -111,22 +125,26 @@ class GuestLink:
                     await self._converse(connect)
             except GuestError as error:
                 _settle(self._identified, error)
-            await asyncio.sleep(delay)
+            # Hanging up must not be a cheap way to make us send everything again.
+            resent, self._resent_bytes = self._resent_bytes, 0
+            await asyncio.sleep(delay + resent / _RESENT_BYTES_PER_SECOND)
             delay = min(2 * delay, _LAST_RETRY)
 
     async def _converse(self, connect: Connect) -> None:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
             reader, writer = await connect()
         try:
-            async with aclosing(_replies(reader)) as replies:
+            async with aclosing(_replies(reader, self._junk)) as replies:
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
                     _settle(self._identified, await self._handshake(replies, writer))
                 self._writer, self._connected_at = writer, time.monotonic()
                 writer.writelines(frame for frame, _ in self._pending.values())
+                self._resent_bytes = self._pending_bytes
                 async for reply in replies:
-                    if reply.request in self._pending:
+                    if (pending := self._pending.get(reply.request)) and not pending[1].done():
                         self._last_heard = time.monotonic()
-                        _settle(self._pending[reply.request][1], reply)
+                        self._junk.refund(reply)
+                        pending[1].set_result(reply)
         finally:
             self._writer = None
             writer.transport.abort()
@@ -153,12 +171,17 @@ class GuestLink:
         return identified
 
 
-async def _replies(reader: asyncio.StreamReader) -> AsyncGenerator[Reply, None]:
+async def _replies(
+    reader: asyncio.StreamReader, junk: JunkAllowance
+) -> AsyncGenerator[Reply, None]:
     decoder = ReplyDecoder()
-    while received := await reader.read(_READ_BYTES):
+    while True:
+        await junk.wait()
+        if not (received := await reader.read(_READ_BYTES)):
+            return
+        junk.charge(received)
         for reply in decoder.feed(received):
             yield reply
-        await asyncio.sleep(0)  # a flood must not starve the other guests
 
 
 def _settle(answer: asyncio.Future[Reply | AenvError] | None, outcome: Reply | AenvError) -> None:

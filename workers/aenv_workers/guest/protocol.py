@@ -13,10 +13,11 @@ VERSION = 1
 VSOCK_PORT = 49983
 MAX_DATA_BYTES = 256 << 10
 MAX_FRAME_BYTES = 2 * (2 * MAX_DATA_BYTES + 8192)  # two streams, every byte escaped
+FRAME_END = b"\xc0"
 
 _HEADER = struct.Struct("<QII")
 _NUMBER = struct.Struct("<Q")
-_END, _ESCAPE = b"\xc0", b"\xdb"
+_ESCAPE = b"\xdb"
 _ESCAPED_END, _ESCAPED_ESCAPE = b"\xdb\xdc", b"\xdb\xdd"
 
 
@@ -47,6 +48,10 @@ class Op(IntEnum):
     DISK_PLACE = 24
     DISK_CLOSE = 25
     DISK_REOPEN = 26
+    CONNECT = 27
+    RECEIVE = 28
+    SEND = 29
+    DISCONNECT = 30
 
 
 class Failure(IntEnum):
@@ -55,6 +60,8 @@ class Failure(IntEnum):
     NO_USER = 1000
     NO_COMMAND = 1001
     BAD_CWD = 1002
+    NO_CONNECTION = 1003
+    TOO_MANY_CONNECTIONS = 1004
 
 
 class InputKind(IntEnum):
@@ -80,7 +87,11 @@ def describe_errno(number: int) -> str:
 def encode_request(request: int, operation: Op, *fields: Field) -> bytes:
     body = b"".join(map(_encode_field, fields))
     frame = _HEADER.pack(request, len(body), operation) + body
-    return _END + frame.replace(_ESCAPE, _ESCAPED_ESCAPE).replace(_END, _ESCAPED_END) + _END
+    return (
+        FRAME_END
+        + frame.replace(_ESCAPE, _ESCAPED_ESCAPE).replace(FRAME_END, _ESCAPED_END)
+        + FRAME_END
+    )
 
 
 def _encode_field(field: Field) -> bytes:
@@ -106,6 +117,15 @@ class Reply:
             raise GuestError(f"the guest sent {size} bytes where {limit} are allowed")
         return bytes(self._take(size))
 
+    @property
+    def remaining(self) -> int:
+        return len(self._rest)
+
+    def require_at_most(self, limit: int) -> None:
+        """For a reply that repeats its fields, as each costs far more to parse than to send."""
+        if self.remaining > limit:
+            raise GuestError(f"the guest sent {self.remaining} bytes where {limit} are allowed")
+
     def has_more(self) -> bool:
         return bool(self._rest)
 
@@ -123,10 +143,11 @@ class ReplyDecoder:
         self._partial = bytearray()
 
     def feed(self, received: bytes) -> Iterator[Reply]:
-        *endings, beginning = received.split(_END)
-        for ending in endings:
-            escaped, self._partial = self._partial + ending, bytearray()
-            frame = escaped.replace(_ESCAPED_END, _END).replace(_ESCAPED_ESCAPE, _ESCAPE)
+        *endings, beginning = received.split(FRAME_END)
+        if endings:
+            endings[0], self._partial = b"".join((self._partial, endings[0])), bytearray()
+        for escaped in [ending for ending in endings if len(ending) >= _HEADER.size]:
+            frame = escaped.replace(_ESCAPED_END, FRAME_END).replace(_ESCAPED_ESCAPE, _ESCAPE)
             if len(frame) >= _HEADER.size:
                 request, size, error = _HEADER.unpack_from(frame)
                 if len(frame) == _HEADER.size + size:
