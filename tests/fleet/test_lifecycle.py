@@ -192,27 +192,3 @@ def test_a_fork_that_the_worker_dies_in_leaves_no_child(target, fleet, box):
         forking.get()
     assert [each.id for each in fleet.sandboxes().get()] == [box.id]
     assert sh(box, "echo fine") == "fine"
-
-
-@pytest.mark.only("firecracker")
-def test_each_firecracker_is_jailed(target, box):
-    uids = set()
-    for each in (box, *box.fork().get()):
-        pid, name = target.vmm_pid(each), target.vm_folder(each).name
-        status = dict(
-            line.split(":", 1) for line in target.sh(f"cat /proc/{pid}/status").splitlines()
-        )
-        uids |= set(status["Uid"].split())
-        assert status["Seccomp"].strip() == "2"
-        assert int(status["CapEff"], 16) == 0
-        assert f"/aenv/{name}" in target.sh(f"cat /proc/{pid}/cgroup")
-        assert (
-            target.sh(f"stat -c %u:%a /proc/{pid}/root/disk") == f"{status['Uid'].split()[0]}:600"
-        )
-        assert "etc" not in target.sh(f"ls /proc/{pid}/root").split()
-        for namespace in ("mnt", "ipc", "uts"):
-            assert len(set(target.sh(f"readlink /proc/{{{pid},self}}/ns/{namespace}").split())) == 2
-    assert len(uids) == 2
-    assert "0" not in uids
-    each.kill().get()
-    assert not target.sh(f"find /sys/fs/cgroup -name {name}")

@@ -3,15 +3,37 @@
 import ctypes
 import os
 import struct
+from enum import IntFlag
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 _PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
-_NEW_MOUNT_IPC_UTS = 0x00020000 | 0x08000000 | 0x04000000
-_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
-_PUNCH_HOLE_KEEPING_SIZE = 3
-_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
+_SECCOMP_MODE_FILTER = 2
+_MNT_DETACH = 2
+
+PUNCH_HOLE_KEEPING_SIZE = 3
+
+
+class Namespace(IntFlag):
+    MOUNT = 0x00020000
+    UTS = 0x04000000
+    IPC = 0x08000000
+    USER = 0x10000000
+    PID = 0x20000000
+    NETWORK = 0x40000000
+
+
+class Mount(IntFlag):
+    READ_ONLY = 0x1
+    NO_SETUID = 0x2
+    NO_DEVICES = 0x4
+    NO_PROGRAMS = 0x8
+    REMOUNT = 0x20
+    BIND = 0x1000
+    RECURSIVE = 0x4000
+    SLAVE = 0x80000
 
 
 def signal_on_parent_death(number: int) -> None:
@@ -23,14 +45,32 @@ def allow_inspection_by(ancestor: int) -> None:
     _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(ancestor))
 
 
-def enter_private_namespaces() -> None:
-    _check(_libc.unshare(_NEW_MOUNT_IPC_UTS), "unshare")
-    _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None), "/")
+def unshare(kinds: Namespace) -> None:
+    _check(_libc.unshare(int(kinds)), "unshare")
 
 
-def bind_mount(source: Path, target: Path) -> None:
-    flags = ctypes.c_ulong(_MS_BIND)
-    _check(_libc.mount(bytes(source), bytes(target), None, flags, None), str(target))
+def mount(source: Path | str | None, target: Path, flags: Mount, options: str = "") -> None:
+    """A source that is a string names a kind of filesystem."""
+    name = os.fsencode(source) if source else None
+    kind = name if isinstance(source, str) else None
+    returned = _libc.mount(name, bytes(target), kind, ctypes.c_ulong(flags), options.encode())
+    _check(returned, str(target))
+
+
+def change_root(mount_point: Path) -> None:
+    """Let go of every other mount. Where that is refused, as on an initramfs, just hide them."""
+    os.chdir(mount_point)
+    if _libc.pivot_root(b".", b".") == 0:
+        _check(_libc.umount2(b".", _MNT_DETACH), "the old root")
+    else:
+        os.chroot(".")
+
+
+def renounce_capabilities() -> None:
+    """The next program gets none, even as root. The kernel refuses the number after its last."""
+    for number in range(64):
+        if _libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(number)) < 0:
+            return
 
 
 def join_namespace(path: Path) -> None:
@@ -50,7 +90,7 @@ def filter_system_calls(program: bytes) -> None:
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
     span = map(ctypes.c_int64, (offset, length))
-    _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+    _check(_libc.fallocate(fd, PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
 
 
 def read_sizes(path: str) -> dict[str, int]:

@@ -8,6 +8,9 @@ from contextlib import AsyncExitStack, suppress
 
 from aenv_broker.errors import SetupError
 from aenv_broker.home import Home
+from aenv_workers.confinement.cgroups import usable_hierarchies
+from aenv_workers.confinement.hierarchies import vacated_own_cgroup
+from aenv_workers.confinement.watchdog import watchdog
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import serve_locally
 from aenv_workers.network.host import sweep as sweep_network
@@ -39,9 +42,6 @@ async def run_keeper(layout: NodeLayout) -> None:
         launcher.kill_all("the block server that held its disk died")
         part_exited()
 
-    launcher = Launcher(layout.vms)
-    service = launcher.service()
-    service.on(READY, ready)
     blocks = Supervised("the block server", _starter("blocks"), 30, block_server_exited)
     worker = Supervised("the worker", _starter("celery"), WORKER_GRACE, part_exited)
 
@@ -50,6 +50,11 @@ async def run_keeper(layout: NodeLayout) -> None:
         await _clear(layout)
         layout.vms.mkdir()
         undo.push_async_callback(_clear, layout)
+        undo.enter_context(vacated_own_cgroup())  # before it has any child
+        undo.enter_context(watchdog(layout.vms))
+        launcher = Launcher(layout.vms, list(usable_hierarchies()))
+        service = launcher.service()
+        service.on(READY, ready)
         await undo.enter_async_context(blocks)
         undo.push_async_callback(launcher.remove_all)
         await undo.enter_async_context(serve_locally(service, layout.keeper_socket))

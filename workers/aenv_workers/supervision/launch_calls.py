@@ -1,9 +1,8 @@
 """The calls that a worker makes to its keeper, mostly about VMM processes."""
 
-from pathlib import Path
-
 from aenv_broker.rpc import Done, Method, WithData
 from aenv_broker.schema import Id, Model, Request
+from aenv_workers.confinement.plan import Plan
 
 
 class VmName(Request):
@@ -11,17 +10,10 @@ class VmName(Request):
 
 
 class Launch(VmName):
-    """The VM's folder must exist. It is the working folder, and is deleted by `REMOVE`."""
+    """The VM's folder must exist. It is deleted by `REMOVE`."""
 
     argv: list[str]
-    binds: dict[Path, Path]
-    """Sources by target, mounted in namespaces of the process's own."""
-    cgroups: list[Path]
-    """That the process will create, to be removed after it."""
-    network: Path | None = None
-    """The network namespace to live in."""
-    tap_on_stdin: bool = False
-    ignore_hole_punching: bool = False
+    plan: Plan
 
 
 class Launched(Model):
@@ -34,7 +26,7 @@ class Exit(Model):
     console: str
     log: str
     reason: str | None
-    """Set if the keeper ended it."""
+    """Set if the keeper or its cgroup ended it."""
 
 
 class Nothing(Request):

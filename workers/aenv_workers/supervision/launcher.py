@@ -1,12 +1,11 @@
 """The keeper's VMM processes: started here so that they outlive the worker."""
 
 import asyncio
-import logging
 import os
 import shutil
 import signal
-import subprocess
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -16,23 +15,29 @@ from aenv_broker.errors import VmmError
 from aenv_broker.rpc import Service, WithData
 from aenv_broker.schema import Model
 from aenv_workers import linux
-from aenv_workers.confinement import hole_punching, tap
+from aenv_workers.confinement.cgroups import Cgroups, remove_cgroup
+from aenv_workers.confinement.hierarchies import Hierarchy
+from aenv_workers.confinement.spawning import spawn
+from aenv_workers.confinement.watchdog import PID_FILE
+from aenv_workers.storage.files import replace_file
 from aenv_workers.supervision import launch_calls as calls
-from aenv_workers.supervision.child import Child
+from aenv_workers.supervision.child import on_exit
 
-log = logging.getLogger(__name__)
-
+_TRACES_FILE = "traces.json"
 _TAIL_BYTES = 64 << 10
-_CGROUP_TRIES = 100
+_TAIL_REST_SECONDS = 0.02  # a console comes a byte at a time, and a flood must not keep us busy
 _BLAME_SECONDS = 0.05  # a VMM may die of the block server's death before we notice that
 
 
 class _Traces(Model):
     """Written down so that a VMM can be cleared away even after the keeper is killed."""
 
-    pid: int
-    start_time: int | None
     cgroups: list[Path]
+    pid: int | None = None
+    start_time: int | None = None
+
+    def write(self, folder: Path) -> None:
+        replace_file(folder / _TRACES_FILE, self.model_dump_json().encode())
 
 
 class _Tail:
@@ -42,8 +47,9 @@ class _Tail:
         assert pipe is not None
         self._pipe = pipe
         self._kept = bytearray()
+        self._loop = asyncio.get_running_loop()
         os.set_blocking(pipe.fileno(), False)
-        asyncio.get_running_loop().add_reader(pipe, self.read)
+        self._listen()
 
     def read(self) -> bytes:
         with suppress(BlockingIOError):
@@ -52,44 +58,55 @@ class _Tail:
                 self._kept += more
                 del self._kept[:-_TAIL_BYTES]
                 if not more:
-                    asyncio.get_running_loop().remove_reader(self._pipe)
+                    self._loop.remove_reader(self._pipe)
                     self._pipe.close()
         return bytes(self._kept)
 
+    def _listen(self) -> None:
+        if not self._pipe.closed:
+            self._loop.add_reader(self._pipe, self._read_and_rest)
+
+    def _read_and_rest(self) -> None:
+        self._loop.remove_reader(self._pipe)
+        self.read()
+        self._loop.call_later(_TAIL_REST_SECONDS, self._listen)
+
 
 class _Vmm:
-    def __init__(self, request: calls.Launch, folder: Path) -> None:
-        keeper = os.getpid()
-
-        def prepare() -> None:
-            linux.allow_inspection_by(keeper)  # the worker reads a guest's changed pages
-            if request.network:
-                linux.join_namespace(request.network)
-            if request.tap_on_stdin:
-                os.dup2(tap.open_queue(), 0)
-            if request.ignore_hole_punching:
-                linux.forbid_new_privileges()
-                linux.filter_system_calls(hole_punching.program())
-            if request.binds:
-                linux.enter_private_namespaces()
-            for target, source in request.binds.items():
-                linux.bind_mount(source, target)
-
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        # No environment: ours may hold the Redis password.
-        self.child = Child(request.argv, prepare=prepare, cwd=folder, env={}, **pipes)
+    def __init__(self, request: calls.Launch, folder: Path, cgroups: Cgroups) -> None:
+        self.cgroups = cgroups
+        self.reason: str | None = None
+        self._folder = folder
+        self._budget = request.plan.budget
+        _Traces(cgroups=cgroups.folders).write(folder)  # before there is anything to leave behind
+        cgroups.create(self._budget)
+        with ExitStack() as held:
+            self.child = spawn(request.argv, request.plan, folder, cgroups, held)
+            self._held = held.pop_all()
         self.console = _Tail(self.child.process.stdout)
         self.log = _Tail(self.child.process.stderr)
-        self.reason: str | None = None
-        pid = self.child.pid
-        self.traces = _Traces(
-            pid=pid, start_time=linux.process_start_time(pid), cgroups=request.cgroups
-        )
+        on_exit(self.child.pid, self._exited)
+
+    def write_down(self) -> None:
+        pid, cgroups = self.child.pid, self.cgroups.folders
+        (self._folder / PID_FILE).write_text(f"{pid}\n")
+        traces = _Traces(cgroups=cgroups, pid=pid, start_time=linux.process_start_time(pid))
+        traces.write(self._folder)
+
+    def _exited(self) -> None:
+        self._held.close()
+        (self._folder / PID_FILE).unlink(missing_ok=True)
+        if self.cgroups.killed_for_memory():
+            self.reason = (
+                "the VMM ran out of memory and the host's kernel killed it: either it passed its "
+                f"cgroup's limit of {self._budget.memory_bytes >> 20} MiB, or the host had no more"
+            )
 
 
 class Launcher:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, hierarchies: Sequence[Hierarchy] = ()) -> None:
         self._folder = folder
+        self._hierarchies = hierarchies
         self._vmms: dict[str, _Vmm] = {}
 
     def service(self) -> Service:
@@ -113,9 +130,9 @@ class Launcher:
         await asyncio.gather(*(self._remove(calls.VmName(vm=name)) for name in names))
 
     async def _launch(self, request: calls.Launch) -> calls.Launched:
-        folder = self._folder / request.vm
-        self._vmms[request.vm] = vmm = _Vmm(request, folder)
-        (folder / "traces.json").write_text(vmm.traces.model_dump_json())
+        cgroups = Cgroups(self._hierarchies, request.vm)
+        self._vmms[request.vm] = vmm = _Vmm(request, self._folder / request.vm, cgroups)
+        vmm.write_down()
         return calls.Launched(pid=vmm.child.pid)
 
     async def _await_exit(self, request: calls.VmName) -> calls.Exit:
@@ -136,9 +153,8 @@ class Launcher:
         folder = self._folder / request.vm
         await self._kill(request)
         vmm = self._vmms.pop(request.vm, None)
-        if traces := vmm.traces if vmm else _kill_orphan(folder):
-            for cgroup in traces.cgroups:
-                await _remove_cgroup(cgroup)
+        for cgroup in vmm.cgroups.folders if vmm else _kill_orphan(folder):
+            await remove_cgroup(cgroup)
         shutil.rmtree(folder, ignore_errors=True)
 
     async def _list(self, _: calls.Nothing) -> calls.Running:
@@ -150,25 +166,17 @@ class Launcher:
         return self._vmms[request.vm]
 
 
-def _kill_orphan(folder: Path) -> _Traces | None:
-    """A jailed VMM changes its uid, which cancels the signal at its parent's death."""
+def _kill_orphan(folder: Path) -> list[Path]:
+    """In case the watchdog was killed along with its keeper. Returns the VMM's cgroups."""
     try:
-        traces = _Traces.model_validate_json((folder / "traces.json").read_bytes())
+        traces = _Traces.model_validate_json((folder / _TRACES_FILE).read_bytes())
     except (OSError, ValidationError):
-        return None
+        return []
     with suppress(OSError):
-        same_start = linux.process_start_time(traces.pid) == traces.start_time
-        if same_start and folder.name in Path(f"/proc/{traces.pid}/cmdline").read_text():
-            os.kill(traces.pid, signal.SIGKILL)
-    return traces
-
-
-async def _remove_cgroup(cgroup: Path) -> None:
-    for _ in range(_CGROUP_TRIES):
-        try:
-            return cgroup.rmdir()
-        except FileNotFoundError:
-            return None
-        except OSError:  # KVM's helper threads leave a moment after the VMM
-            await asyncio.sleep(0.05)
-    return log.warning("cannot remove the cgroup %s", cgroup)
+        if (
+            (pid := traces.pid)
+            and linux.process_start_time(pid) == traces.start_time
+            and folder.name in Path(f"/proc/{pid}/cmdline").read_text()
+        ):
+            os.kill(pid, signal.SIGKILL)
+    return traces.cgroups

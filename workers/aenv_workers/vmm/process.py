@@ -2,14 +2,14 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError
 from aenv_broker.models import MemoryUsage
 from aenv_workers import linux
+from aenv_workers.confinement.plan import Plan
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.supervision import launch_calls as calls
@@ -38,18 +38,9 @@ class VmmProcess:
         self._keeper = keeper_of(layout)
         self._request = calls.VmName(vm=name)
 
-    async def launch(
-        self,
-        argv: Sequence[object],
-        binds: Mapping[Path, Path] | None = None,
-        cgroups: Sequence[Path] = (),
-        **options: Any,
-    ) -> None:
+    async def launch(self, argv: Sequence[object], plan: Plan) -> None:
         self.folder.mkdir(exist_ok=True)
-        request = calls.Launch(
-            vm=self.name, argv=list(map(str, argv)), binds=dict(binds or {}), cgroups=list(cgroups)
-        )
-        request = request.model_copy(update=options)
+        request = calls.Launch(vm=self.name, argv=list(map(str, argv)), plan=plan)
         self.watch((await self._keeper.call(calls.LAUNCH, request)).pid)
 
     def watch(self, pid: int) -> None:

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from aenv_broker.errors import VmmError
-from aenv_workers.local_socket import connect_when_listening
+from aenv_workers.vmm.untrusted import connect_when_listening
 
 _MAX_REPLY_BYTES = 64 << 10
 

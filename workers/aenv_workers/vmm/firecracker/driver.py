@@ -15,19 +15,18 @@ from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings
 from aenv_workers.confinement import tap
 from aenv_workers.guest.protocol import VSOCK_PORT
-from aenv_workers.local_socket import connect_now
 from aenv_workers.storage.staging import Staging
 from aenv_workers.vmm.firecracker import api, diffs
 from aenv_workers.vmm.firecracker.jail import API_SOCKET, Binaries, Jail
 from aenv_workers.vmm.firecracker.version import Version
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import GUEST_MAC, KERNEL_ARGUMENTS, BootFiles, Capture, VmSpec
+from aenv_workers.vmm.untrusted import connect_now, read_device_state
 
 BOOT_ARGUMENTS = f"{KERNEL_ARGUMENTS} console=ttyS0 reboot=k pci=off i8042.noaux i8042.nokbd"
 
 _VSOCK = "vsock.sock"
 _GUEST_CID = 3
-_MAX_DEVICE_STATE_BYTES = 16 << 20
 # Only its statistics tell a balloon's size. That figure is always fresh, so the rest need not be.
 _BALLOON_STATISTICS_SECONDS = 3600
 
@@ -68,8 +67,7 @@ class FirecrackerVm:
         return await self._process.attempt("drive Firecracker", work)
 
     def _stage(self, staging: Staging) -> Capture:
-        with self._out_of_jail("saved-devices") as file, file.open("rb") as opened:
-            device_state = opened.read(_MAX_DEVICE_STATE_BYTES)
+        device_state = read_device_state(self._root / "saved-devices")
         with self._out_of_jail("changes") as file:
             return Capture(device_state, diffs.stage(file, staging))
 
@@ -119,14 +117,12 @@ class Firecracker:
             mem_backend={"backend_type": "File", "backend_path": "memory"},
             **self._version.load_fields(),
         )
-        limiter = _rate_limiter(spec.limits)  # the snapshot has those of the node that made it
+        limiter = rate_limiter(spec.limits)  # the snapshot has those of the node that made it
         await vm.request("PATCH", "/drives/disk", drive_id="disk", rate_limiter=limiter)
         return vm
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
-        jail = Jail(self._binaries, process)
-        jail.reclaim_uid()
-        return FirecrackerVm(process, jail, spec)
+        return FirecrackerVm(process, Jail(self._binaries, process), spec)
 
 
 def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]]:
@@ -146,7 +142,7 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
             "drive_id": "disk",
             "path_on_host": "disk",
             "is_root_device": False,
-            "rate_limiter": _rate_limiter(spec.limits),
+            "rate_limiter": rate_limiter(spec.limits),
         },
         "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},
     }
@@ -159,7 +155,7 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
     return puts
 
 
-def _rate_limiter(limits: LimitSettings) -> dict[str, dict[str, int]]:
+def rate_limiter(limits: LimitSettings) -> dict[str, dict[str, int]]:
     """A bucket of no size is no limit."""
     rates = {
         "bandwidth": math.ceil((limits.disk_mb_per_second or 0) * (1 << 20)),

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from aenv_broker.models import Platform
+from aenv_workers.confinement.plan import TAP_FD
 from aenv_workers.vmm.protocol import GUEST_MAC, KERNEL_ARGUMENTS, BootFiles, VmSpec
 
 MONITOR_SOCKET = "monitor.sock"
@@ -35,7 +36,7 @@ BOARDS = {
 }
 
 
-def machine_arguments(platform: Platform) -> list[str]:
+def machine_arguments(platform: Platform, console: str = "/dev/stdout") -> list[str]:
     board = BOARDS[platform.architecture]
     emulated = platform.accelerator == "tcg"
     return [
@@ -44,7 +45,7 @@ def machine_arguments(platform: Platform) -> list[str]:
         *("-cpu", board.emulated_cpu if emulated else "host"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
-        *("-chardev", "file,id=console,path=/dev/stdout,append=on", "-serial", "chardev:console"),
+        *("-chardev", f"file,id=console,path={console},append=on", "-serial", "chardev:console"),
     ]
 
 
@@ -52,7 +53,7 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
     size = f"{spec.resources.memory_mb}M"
     # No locking: when a VM is restarted, its successor opens the disk first.
     disk = f"file.filename={_quoted(spec.disk)},file.locking=off,format=raw,werror=report"
-    disk += ",discard=ignore"  # the launcher only pretends to punch holes
+    disk += ",discard=ignore"  # a confined QEMU only seems to punch holes
     if rate := spec.limits.disk_mb_per_second:
         disk += f",throttling.bps-total={math.ceil(rate * (1 << 20))}"
     if spec.limits.disk_iops:
@@ -104,7 +105,7 @@ def _nic_arguments(spec: VmSpec) -> list[str]:
     device = f"virtio-net-device,mac={GUEST_MAC},guest_announce=off"
     if not spec.network:
         return ["-device", device]
-    return ["-netdev", "tap,id=tap,fd=0", "-device", f"{device},netdev=tap"]
+    return ["-netdev", f"tap,id=tap,fd={TAP_FD}", "-device", f"{device},netdev=tap"]
 
 
 @cache

@@ -11,17 +11,20 @@ from qemu.qmp import QMPClient
 from aenv_broker.errors import VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
-from aenv_workers.local_socket import connect_now, connect_when_listening
+from aenv_workers.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Budget, Cell, Plan
 from aenv_workers.storage.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import BootFiles, Capture, VmSpec
-from aenv_workers.vmm.qemu import command_line
+from aenv_workers.vmm.qemu import command_line, needs
 from aenv_workers.vmm.qemu.changed_pages import ChangedPages
+from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
 
 # Every capture reads all of a VM's private pages, changed or not. Beyond this many it is cheaper to
 # restart the VM on its own snapshot, which also lets it share those pages with its forks.
 _RESTART_BYTES = 64 << 20
 _INCOMING_SOCKET = "incoming.sock"
+# QEMU aborts if it cannot start a thread, and may want 64 for a file and 128 for io_uring.
+_SPARE_THREADS = 224
 
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # it takes each kill for a fault
 
@@ -29,6 +32,7 @@ logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # it takes each kill f
 class QemuVm:
     def __init__(self, process: VmmProcess, spec: VmSpec) -> None:
         self._process = process
+        self._working = process.folder / WORKING_FOLDER
         self._monitor = QMPClient()
         self._memory_bytes = spec.resources.memory_mb << 20
         self._pages = ChangedPages(process.pid, spec.memory, self._memory_bytes)
@@ -54,11 +58,11 @@ class QemuVm:
         return max(0, min(self._memory_bytes - int(balloon["actual"]), self._memory_bytes))
 
     async def connect(self) -> Streams:
-        connection = connect_now(self._process.folder / command_line.AGENT_SOCKET)
+        connection = connect_now(self._working / command_line.AGENT_SOCKET)
         return await asyncio.open_unix_connection(sock=connection)
 
     async def attach(self) -> None:
-        path = self._process.folder / command_line.MONITOR_SOCKET
+        path = self._working / command_line.MONITOR_SOCKET
         await self._monitor.connect(await connect_when_listening(path))
         self._process.undo.push_async_callback(self._detach)
 
@@ -66,7 +70,7 @@ class QemuVm:
         """xen-load-devices-state would be the obvious call, but it aborts QEMU 7.2."""
         await self.attach()
         await self._execute("migrate-incoming", uri=f"unix:{_INCOMING_SOCKET}")
-        with closing(connect_now(self._process.folder / _INCOMING_SOCKET)) as incoming:
+        with closing(connect_now(self._working / _INCOMING_SOCKET)) as incoming:
             await asyncio.get_running_loop().sock_sendall(incoming, device_state)
         async for event in self._monitor.events:
             details: Any = event.get("data")
@@ -78,9 +82,9 @@ class QemuVm:
     async def _save_devices(self) -> bytes:
         """Despite its name the call needs no Xen. It saves everything but RAM."""
         await self._await_agent_silence()
-        file = self._process.folder / "devices"
+        file = self._working / "devices"
         await self._execute("xen-save-devices-state", filename=file.name, live=False)
-        return file.read_bytes()
+        return read_device_state(file)
 
     async def _await_agent_silence(self) -> None:
         """Even while paused, QEMU writes what the socket brings into the guest's memory."""
@@ -103,14 +107,18 @@ class QemuVm:
 class Qemu:
     def __init__(self, binary: Path, platform: Platform) -> None:
         self.platform = platform
-        self._binary = binary
-        self._command = [binary, *command_line.machine_arguments(platform)]
+        self._binary = binary.resolve()
+        self._program_files = needs.program_files(self._binary)
+        self._command = [
+            *(self._binary, "-add-fd", f"fd={CONSOLE_FD},set=1"),  # a cell has no /dev/stdout
+            *command_line.machine_arguments(platform, console="/dev/fdset/1"),
+        ]
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> QemuVm:
         boot = await asyncio.to_thread(
             command_line.boot_arguments, self.platform, files, "AENV_LINK=serial"
         )
-        vm = await self._launch(process, spec, boot)
+        vm = await self._launch(process, spec, boot, files.kernel, files.initramfs)
         await process.attempt("boot", vm.attach())
         return vm
 
@@ -124,15 +132,21 @@ class Qemu:
         await process.attempt("adopt", vm.attach())
         return vm
 
-    async def _launch(self, process: VmmProcess, spec: VmSpec, arguments: list[str]) -> QemuVm:
+    async def _launch(
+        self, process: VmmProcess, spec: VmSpec, arguments: list[str], *files: Path
+    ) -> QemuVm:
         io_uring = spec.disk.is_block_device() and await asyncio.to_thread(
             command_line.has_io_uring, self._binary
         )
         devices = command_line.device_arguments(spec, io_uring=io_uring)
+        cell = Cell(
+            read_only=[*self._program_files, *files],
+            devices=needs.devices(self.platform),
+            memory=spec.memory,
+        )
+        budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)
         await process.launch(
             [*self._command, "-name", process.name, *devices, *arguments],
-            network=spec.network,
-            tap_on_stdin=bool(spec.nic and spec.network),
-            ignore_hole_punching=True,
+            Plan(budget=budget, network=spec.network, disk=spec.disk, walls=cell),
         )
         return QemuVm(process, spec)

@@ -1,0 +1,51 @@
+"""Using what is in a folder that a VMM can write to. Any name there may be a link to elsewhere."""
+
+import asyncio
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aenv_broker.errors import VmmError
+from aenv_workers import local_socket
+
+_MAX_DEVICE_STATE_BYTES = 16 << 20
+_FIRST_RETRY, _LAST_RETRY = 0.001, 0.02
+
+
+def connect_now(path: Path) -> socket.socket:
+    with _pinned(path, stat.S_IFSOCK) as pinned:
+        return local_socket.connect_now(pinned)
+
+
+async def connect_when_listening(path: Path) -> socket.socket:
+    """The caller sets the deadline."""
+    delay = _FIRST_RETRY
+    while True:
+        try:
+            return connect_now(path)
+        except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY)
+
+
+def read_device_state(path: Path) -> bytes:
+    with _pinned(path, stat.S_IFREG) as pinned, pinned.open("rb") as file:
+        state = file.read(_MAX_DEVICE_STATE_BYTES + 1)
+    if len(state) > _MAX_DEVICE_STATE_BYTES:
+        raise VmmError(f"the VMM's {path.name} is larger than {_MAX_DEVICE_STATE_BYTES >> 20} MiB")
+    return state
+
+
+@contextmanager
+def _pinned(path: Path, kind: int) -> Iterator[Path]:
+    """Another name for the same file, which the VMM cannot point at anything else."""
+    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        if stat.S_IFMT(os.fstat(fd).st_mode) != kind:
+            raise VmmError(f"the VMM's {path.name} is the wrong kind of file")
+        yield Path(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
