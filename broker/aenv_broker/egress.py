@@ -1,17 +1,72 @@
 """Where a guest may connect to."""
 
-from typing import Literal
+import re
+from collections.abc import Iterable
+from ipaddress import IPv4Network, collapse_addresses
+from typing import Annotated, Any, Literal
 
-from aenv_broker.schema import Request
+from pydantic import AfterValidator, Field, ValidationError
+
+from aenv_broker.errors import InvalidRequest
+from aenv_broker.schema import Request, explain
+
+MAX_ENTRIES = 1024
+
+_EVERYWHERE = IPv4Network("0.0.0.0/0")
+_RANGE = re.compile(r"[0-9./]+")
+_NAME = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*(?![0-9]+\Z)[a-z0-9_-]{1,63}")
+_LONGEST_NAME = 253
+
+
+def _normalised(entry: str) -> str:
+    if _RANGE.fullmatch(entry):
+        return str(IPv4Network(entry)).removesuffix("/32")
+    if ":" in entry:
+        raise ValueError("must have no scheme or port, and guests have no IPv6")
+    if not entry.isascii():  # the two standards for converting one disagree
+        raise ValueError("must be in ASCII: give an international name in its xn-- form")
+    name = entry.lower().removesuffix(".")
+    if len(name) > _LONGEST_NAME or not _NAME.fullmatch(name):
+        raise ValueError("must be an IPv4 address, a CIDR range, a name or *.name")
+    return name
+
+
+_Entries = Annotated[
+    tuple[Annotated[str, Field(max_length=_LONGEST_NAME + 1), AfterValidator(_normalised)], ...],
+    Field(max_length=MAX_ENTRIES),
+    AfterValidator(lambda entries: tuple(dict.fromkeys(entries))),
+]
 
 
 class Egress(Request):
     """Entries are addresses, CIDR ranges, names, or `*.name`. `allow` wins over `deny`."""
 
-    allow: tuple[str, ...] = ()
-    deny: tuple[str, ...] = ()
+    allow: _Entries = ()
+    deny: _Entries = ()
     default: Literal["open", "closed"] | None = None
     """For all else. Unless it is given, an allow list alone closes it."""
+
+    def __init__(
+        self,
+        *,
+        allow: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        default: Literal["open", "closed"] | None = None,
+        **unknown: Any,
+    ) -> None:
+        """Raises `InvalidRequest`."""
+        fields = {"allow": allow, "deny": deny, "default": default, **unknown}
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise InvalidRequest(explain(error)) from None
+
+    @property
+    def otherwise_open(self) -> bool:
+        """Whether what neither list mentions may be looked up and reached."""
+        if _EVERYWHERE in ranges_among(self.deny):
+            return False
+        return self.default == "open" if self.default else bool(self.deny or not self.allow)
 
 
 EgressLike = Egress | Literal["open", "closed"]
@@ -19,4 +74,12 @@ EgressLike = Egress | Literal["open", "closed"]
 
 def as_egress(given: EgressLike) -> Egress:
     """Raises `InvalidRequest`."""
-    return given if isinstance(given, Egress) else Egress.checked(default=given)
+    return given if isinstance(given, Egress) else Egress(default=given)
+
+
+def ranges_among(entries: Iterable[str]) -> list[IPv4Network]:
+    return list(collapse_addresses(IPv4Network(e) for e in entries if _RANGE.fullmatch(e)))
+
+
+def names_among(entries: Iterable[str]) -> frozenset[str]:
+    return frozenset(entry for entry in entries if not _RANGE.fullmatch(entry))

@@ -2,12 +2,19 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from ipaddress import IPv4Network
+from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from aenv_broker.errors import ConfigError
 from aenv_broker.home import Home
@@ -98,6 +105,32 @@ class NetworkSettings(Request):
     nameservers: list[str] = Field(default_factory=list)
     """ADDRESS or ADDRESS:PORT. By default the host's."""
     pool_size: Annotated[int, Field(ge=0, le=1024)] = 16
+    max_connections: Annotated[int, Field(ge=1, le=65_536)] = 2048
+    """That one sandbox may have open to the outside."""
+
+    @field_validator("address_range")
+    @classmethod
+    def _is_private(cls, given: IPv4Network) -> IPv4Network:
+        private = "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "198.18.0.0/15"
+        if given.prefixlen > 30 or not any(given.subnet_of(IPv4Network(p)) for p in private):
+            raise ValueError(f"must be a /30 or more, within one of {', '.join(private)}")
+        return given
+
+    @field_validator("nameservers")
+    @classmethod
+    def _are_addresses(cls, given: list[str]) -> list[str]:
+        for nameserver in given:
+            cls.split_nameserver(nameserver)
+        return given
+
+    @staticmethod
+    def split_nameserver(text: str) -> tuple[str, int]:
+        address, port = text, "53"
+        if text.count(":") == 1 or "]:" in text:
+            address, _, port = text.rpartition(":")
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise ValueError("each must be ADDRESS or ADDRESS:PORT")
+        return str(ip_address(address.strip("[]"))), int(port)
 
 
 class LimitSettings(Request):
@@ -148,7 +181,6 @@ class Settings(Request):
                 no_cache,
             ),
             "storage.overlaybd.s3": (not s3.bucket and s3 != S3Settings(), "it has no bucket"),
-            "storage.repository": (bool(s3.bucket and storage.repository), "S3 is used instead"),
         }
         return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
 

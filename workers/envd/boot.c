@@ -3,15 +3,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
-#include <net/if.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "network.h"
 #include "system.h"
 
 #define ROOT_DISK "/dev/vda"
@@ -75,19 +74,12 @@ static void mount_kernel_filesystems(void) {
         die("/dev/fd");
 }
 
-static void raise_loopback(void) {
-    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
-    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (ioctl(fd, SIOCSIFFLAGS, &loopback)) die("lo");
-    close(fd);
-}
-
 void boot(void) {
     umask(022);
     load_modules();
     enter_root_disk();
     mount_kernel_filesystems();
-    raise_loopback();
+    configure_network();
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 16, 1 << 20});
     /* Timeouts must fire however busy the guest is. */
     setpriority(PRIO_PROCESS, 0, -20);

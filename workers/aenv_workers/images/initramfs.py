@@ -18,6 +18,7 @@ GUEST_MODULES = (
     "virtio_blk",
     "virtio_console",
     "virtio_balloon",
+    "virtio_net",
     "vmw_vsock_virtio_transport",
     "ext4",
 )

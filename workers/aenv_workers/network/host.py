@@ -1,11 +1,102 @@
-"""What a host can do for its guests' networks."""
+"""What a host can do for its guests' networks, and clearing it of them.
+
+The keeper imports this, so pyroute2 is imported only where it is needed.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Collection
+from contextlib import closing
+from ipaddress import IPv4Address
+from pathlib import Path
 
 from aenv_broker.settings import Settings
 from aenv_workers.layout import NodeLayout
+from aenv_workers.network import firewalls, host_rules
+from aenv_workers.network.addresses import LINK_PREFIX, Pair
+from aenv_workers.network.footprint import Footprint
+from aenv_workers.network.namespace import Namespace
+from aenv_workers.network.programs import find_program
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_ROUTE_PREFIX = 7  # VPNs split the default route into a few wide ones
 
 
 def why_no_way_out(settings: Settings) -> str | None:
+    """The reason and its remedy. It changes nothing."""
+    try:
+        return why_no_uplinks(settings) or why_no_nic() or firewalls.why_blocked()
+    except OSError as error:
+        return f"nftables does not work ({error}): use a kernel with nf_tables and NAT"
+
+
+def why_no_nic() -> str | None:
+    if os.geteuid() != 0:
+        return "the node is not root: start it as root"
+    from aenv_workers.network import links
+
+    try:
+        with closing(Namespace.new()) as namespace, namespace.entered():
+            links.make_tap(multi_queue=False)
+    except OSError as error:
+        return (
+            f"cannot make a network namespace with a TAP device ({error}): "
+            "give the node CAP_SYS_ADMIN, CAP_NET_ADMIN, /dev/net/tun and a writable /proc/sys"
+        )
     return None
 
 
-def sweep(layout: NodeLayout) -> None: ...
+def why_no_uplinks(settings: Settings) -> str | None:
+    if not settings.network.enabled:
+        return "network.enabled is false: set it to true"
+    if os.geteuid() != 0:
+        return why_no_nic()
+    if not find_program("nft"):
+        return "nft is missing: run `apt-get install nftables`"
+    from aenv_workers.network import links
+
+    ours = settings.network.address_range
+    for route, link in links.foreign_routes():
+        if route.prefixlen > _DEFAULT_ROUTE_PREFIX and route.overlaps(ours):
+            return (
+                f"network.address_range {ours} overlaps the host's route to {route} on {link}: "
+                "choose another range"
+            )
+    return None
+
+
+def sweep(layout: NodeLayout) -> None:
+    footprint = Footprint.of(layout)
+    if not footprint.folder.exists():
+        return
+    try:
+        remove_links(footprint)
+        firewalls.leave_docker(footprint)
+        host_rules.remove(footprint)
+    except OSError as error:
+        log.warning("cannot clear the host of %s: %s", footprint.name, error)
+    else:
+        shutil.rmtree(footprint.folder, ignore_errors=True)
+
+
+def remove_links(footprint: Footprint, keep: Collection[str] = ()) -> None:
+    """A link dies with its namespace, and then only its file tells of its connections."""
+    from aenv_workers.network import conntrack, links
+
+    ours = set(links.in_group(footprint.group))
+    for link in ours.union(file.name for file in footprint.folder.iterdir()).difference(keep):
+        if link in ours or not links.exists(link):  # else another node has the address by now
+            conntrack.forget_connections(Pair(IPv4Address(int(link[len(LINK_PREFIX) :], 16))).slot)
+        if link in ours:
+            links.delete(link)
+        (footprint.folder / link).unlink(missing_ok=True)
+
+
+def start_forwarding() -> None:
+    """It is left on afterwards, since other nodes or programs may have come to rely on it."""
+    switch = Path("/proc/sys/net/ipv4/ip_forward")
+    if switch.read_text().strip() == "0":
+        log.info("turning net.ipv4.ip_forward on")
+        switch.write_text("1")

@@ -1,19 +1,46 @@
 """The node's side of its guests' networks."""
 
-from pathlib import Path
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from aenv_broker.egress import Egress
+from aenv_broker.errors import AenvError, NoCapacity, NodeUnavailable
 from aenv_broker.models import VmmName
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.layout import NodeLayout
+from aenv_workers.network import firewalls, host, host_rules
+from aenv_workers.network.answers import Answers
+from aenv_workers.network.footprint import Footprint
+from aenv_workers.network.protected import Survey
+from aenv_workers.network.upstream import Upstream
+from aenv_workers.network.wiring import Wires, Wiring
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 10.0
+_REFILL_AFTER_SECONDS = 0.5  # the sandboxes that emptied the pool are still starting
+_MAKING_SECONDS = 60
+_MAKERS = 4  # the kernel changes one link at a time anyway
 
 
 class Slot:
-    namespace: Path
+    """One machine's network. It is never given to another."""
 
-    async def set_egress(self, egress: Egress) -> None: ...
-    async def release(self) -> None: ...
+    def __init__(self, wires: Wires, release: Callable[[], Awaitable[None]]) -> None:
+        self.namespace = wires.namespace.path
+        self.release = release
+        self._gate = wires.gate
+
+    async def set_egress(self, egress: Egress) -> None:
+        if self._gate and egress != self._gate.policy.egress:
+            with _typed("change a sandbox's rules"):
+                await asyncio.to_thread(self._gate.set_egress, egress)
 
 
 class Networks:
@@ -21,13 +48,154 @@ class Networks:
 
     def __init__(
         self, settings: Settings, layout: NodeLayout, vmm: VmmName, background: Background
-    ) -> None: ...
-    async def start(self) -> None: ...
+    ) -> None:
+        self._settings = settings
+        self._layout = layout
+        self._background = background
+        self._footprint = Footprint.of(layout)
+        self._wiring = Wiring(settings, self._footprint, multi_queue=vmm == "qemu")
+        self._survey = Survey(settings)
+        self._upstream = Upstream(settings.network)
+        self._makers = ThreadPoolExecutor(_MAKERS, "network")
+        self._all: set[Wires] = set()
+        self._pool: deque[Wires] = deque()
+        self._pool_changed = asyncio.Event()
+        self._knows_its_slots = False
+
+    async def start(self) -> None:
+        await asyncio.to_thread(self._prepare_host)
+
     async def adopt(self, pid: int, egress: Egress) -> Slot:
-        raise NotImplementedError
+        return self._hand_over(await self._wire(partial(self._wiring.find, pid, egress)))
 
-    async def finish_adopting(self) -> None: ...
+    async def finish_adopting(self) -> None:
+        self._knows_its_slots = True
+        if self._wiring.protected:
+            adopted = {wires.pair.link for wires in self._all if wires.pair}
+            await asyncio.to_thread(host.remove_links, self._footprint, adopted)
+            self._background.start(self._watch_host())
+        if self.provides_nic:
+            self._background.start(self._keep_pool_full())
+
     async def acquire(self, egress: Egress) -> Slot:
-        raise NotImplementedError
+        if self._pool:
+            wires = self._pool.popleft()
+        else:
+            wires = await self._wire(partial(self._wiring.make, egress))
+        self._pool_changed.set()
+        slot = self._hand_over(wires)
+        try:
+            await slot.set_egress(egress)
+            await self._protect(wires)
+        except BaseException:
+            await slot.release()
+            raise
+        return slot
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Slots whose VMMs may still run are left for the next worker, or the keeper's sweep."""
+        await asyncio.to_thread(self._makers.shutdown, cancel_futures=True)
+        await asyncio.gather(*map(self._unwire, self._pool))
+        self._pool.clear()
+        await asyncio.gather(*(wires.resolver.stop() for wires in self._all))
+        for wires in self._all:
+            wires.resolver.close()
+            wires.namespace.close()
+        if self._knows_its_slots and not self._all:
+            await asyncio.to_thread(host.sweep, self._layout)
+
+    def _prepare_host(self) -> None:
+        obstacle = host.why_no_nic()
+        self.provides_nic = not obstacle
+        if not (obstacle := obstacle or host.why_no_uplinks(self._settings)):
+            try:
+                self._footprint.folder.mkdir(exist_ok=True)
+                host_rules.install(self._footprint, self._settings.network)
+                self._tend_host()
+                if blocked := firewalls.why_blocked():
+                    log.warning("guests may have no way out: %s", blocked)
+                return
+            except OSError as error:
+                obstacle, self._wiring.protected = str(error), None
+        host.sweep(self._layout)
+        if self._settings.network.enabled:
+            log.warning("guests have no way out: %s", obstacle)
+
+    def _tend_host(self) -> None:
+        self._wiring.protected = self._survey.take()
+        if not host_rules.are_installed(self._footprint):
+            log.warning("the table %s was removed, and is being put back", self._footprint.name)
+            host_rules.install(self._footprint, self._settings.network)
+        host.start_forwarding()
+        firewalls.pass_docker(self._footprint)
+
+    async def _watch_host(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            with _logged("look after the host's rules"):
+                await loop.run_in_executor(self._makers, self._tend_host)
+            for wires in list(self._all):
+                with _logged("update a slot"):
+                    await self._protect(wires)
+
+    async def _protect(self, wires: Wires) -> None:
+        protected = self._wiring.protected
+        if wires.gate and protected and wires.gate.protected != protected:
+            with _typed("change a sandbox's rules"):
+                await asyncio.to_thread(wires.gate.protect, protected)
+
+    async def _keep_pool_full(self) -> None:
+        network = self._settings.network
+        make = partial(self._wiring.make, Egress(default=network.default_egress))
+        while True:
+            self._pool_changed.clear()
+            with _logged("fill the pool"), suppress(NoCapacity):
+                while len(self._pool) < network.pool_size:
+                    self._pool.append(await self._wire(make))
+            await self._pool_changed.wait()
+            await asyncio.sleep(_REFILL_AFTER_SECONDS)
+
+    async def _wire(self, make: Callable[[], Wires]) -> Wires:
+        making = self._makers.submit(make)
+        try:
+            with _typed("give a sandbox its network"):
+                async with asyncio.timeout(_MAKING_SECONDS):
+                    wires = await asyncio.wrap_future(making)
+        except BaseException:
+            making.add_done_callback(_undo_unwanted)  # since a thread cannot be stopped
+            raise
+        self._all.add(wires)
+        return wires
+
+    def _hand_over(self, wires: Wires) -> Slot:
+        wires.resolver.serve(Answers(wires.gate, self._upstream))
+        return Slot(wires, lambda: self._background.finish(self._unwire(wires)))
+
+    async def _unwire(self, wires: Wires) -> None:
+        self._all.discard(wires)
+        await wires.resolver.stop()
+        with _logged("remove a slot"):
+            await asyncio.to_thread(wires.undo.close)
+        self._pool_changed.set()
+
+
+def _undo_unwanted(making: Future[Wires]) -> None:
+    if not (making.cancelled() or making.exception()):
+        making.result().undo.close()
+
+
+@contextmanager
+def _typed(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NodeUnavailable(f"cannot {purpose}: {str(error) or 'it took too long'}") from error
+
+
+@contextmanager
+def _logged(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except (AenvError, OSError) as error:
+        log.warning("cannot %s: %s", purpose, error)

@@ -1,0 +1,174 @@
+"""Links, addresses, routes and queues. Each call blocks, and acts in its thread's namespace."""
+
+import errno
+import fcntl
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Any
+
+from pyroute2 import IPRoute, NetlinkError  # type: ignore[import-untyped]
+
+from aenv_workers.network.addresses import (
+    GATEWAY,
+    GATEWAY_MAC,
+    GUEST,
+    GUEST_MAC,
+    HOST_END_MAC,
+    INNER_PREFIX,
+    LINK_PREFIX,
+    SLOT_END_MAC,
+    TAP,
+    UPLINK,
+    Pair,
+)
+from aenv_workers.network.namespace import Namespace, set_sysctl
+
+_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
+_IFF_TAP_NO_PI_VNET_HDR, _IFF_MULTI_QUEUE = 0x5002, 0x0100
+_LOOPBACK, _SCOPE_HOST, _NUD_PERMANENT = 1, 254, 0x80
+_SMALLEST_BURST, _QUEUE_SECONDS = 16 << 10, 0.1
+
+# A new namespace copies some of these from the host, whatever they are there.
+_SYSCTLS = {
+    "ipv6/conf/all/disable_ipv6": 1,
+    "ipv4/ip_forward": 0,
+    "ipv4/conf/all/accept_source_route": 0,
+    "ipv4/conf/default/rp_filter": 0,
+    "ipv4/conf/all/rp_filter": 1,  # or made-up ARP senders could fill the kernel's one table
+    "ipv4/icmp_ratemask": 0,  # every refusal is told
+}
+
+
+@contextmanager
+def as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except NetlinkError as error:
+        raise OSError(error.code, f"netlink: {error}") from None
+
+
+def make_tap(multi_queue: bool) -> None:
+    for name, value in _SYSCTLS.items():
+        set_sysctl(name, value)
+    flags = _IFF_TAP_NO_PI_VNET_HDR | (_IFF_MULTI_QUEUE if multi_queue else 0)
+    with Path("/dev/net/tun").open("r+b", buffering=0) as device:
+        fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), flags))
+        fcntl.ioctl(device, _TUNSETPERSIST, 1)
+    tap = socket.if_nametoindex(TAP)
+    with _netlink() as ip:
+        ip.link("set", index=_LOOPBACK, state="up")
+        ip.link("set", index=tap, address=GATEWAY_MAC, state="up")
+        _address(ip, tap, GATEWAY, INNER_PREFIX, GUEST, GUEST_MAC)
+
+
+def make_dead_end() -> None:
+    """Every address becomes our own, so that the kernel refuses connections without any rule."""
+    set_sysctl("ipv4/icmp_echo_ignore_all", 1)
+    with _netlink() as ip:
+        ip.route("replace", dst="0.0.0.0/0", type="local", oif=_LOOPBACK, scope=_SCOPE_HOST)
+
+
+def claim(pair: Pair, group: int, namespace: Namespace) -> bool:
+    """On the host. False if the pair is somebody else's."""
+    if exists(pair.link):
+        return False
+    peer = {"ifname": UPLINK, "address": SLOT_END_MAC, "net_ns_fd": namespace.descriptor}
+    with suppress(FileExistsError), _netlink() as ip:
+        ip.link("add", ifname=pair.link, kind="veth", group=group, address=HOST_END_MAC, peer=peer)
+        return True
+    return False
+
+
+def raise_host_end(pair: Pair) -> None:
+    set_sysctl(f"ipv6/conf/{pair.link}/disable_ipv6", 1)
+    link = socket.if_nametoindex(pair.link)
+    with _netlink() as ip:
+        ip.link("set", index=link, state="up")
+        _address(ip, link, str(pair.host), 31, str(pair.slot), SLOT_END_MAC)
+
+
+def raise_uplink(pair: Pair, bytes_per_second: float | None) -> None:
+    uplink = socket.if_nametoindex(UPLINK)
+    with _netlink() as ip:
+        ip.link("set", index=uplink, state="up")
+        _address(ip, uplink, str(pair.slot), 31, str(pair.host), HOST_END_MAC)
+        if bytes_per_second:
+            for link in (uplink, socket.if_nametoindex(TAP)):
+                _shape(ip, link, bytes_per_second)
+        ip.route("replace", dst="0.0.0.0/0", gateway=str(pair.host))
+    set_sysctl("ipv4/icmp_echo_ignore_all", 0)
+    set_sysctl("ipv4/ip_forward", 1)
+
+
+def uplink_pair() -> Pair | None:
+    if not exists(UPLINK):
+        return None
+    with _netlink() as ip:
+        for found in list(ip.get_addr(index=socket.if_nametoindex(UPLINK), family=socket.AF_INET)):
+            return Pair.holding(found.get("address"))
+    return None
+
+
+def exists(link: str) -> bool:
+    try:
+        return bool(socket.if_nametoindex(link))
+    except OSError:
+        return False
+
+
+def delete(link: str) -> None:
+    """With a link go its peer, addresses, routes and neighbours."""
+    with _netlink() as ip, _unless_gone():
+        ip.link("del", ifname=link)
+
+
+def in_group(group: int) -> list[str]:
+    with _netlink() as ip:
+        return [
+            link.get("ifname")
+            for link in ip.get_links()
+            if link.get("group") == group and link.get("ifname").startswith(LINK_PREFIX)
+        ]
+
+
+def foreign_routes() -> list[tuple[IPv4Network, str]]:
+    """The main table's, each with its link, apart from those to any node's slots."""
+    routes = []
+    for row in Path("/proc/thread-self/net/route").read_text().splitlines()[1:]:
+        link, destination, *_, mask = row.split()[:8]
+        if not link.startswith(LINK_PREFIX):
+            network = socket.ntohl(int(destination, 16)), int(mask, 16).bit_count()
+            routes.append((IPv4Network(network), link))
+    return routes
+
+
+@contextmanager
+def _netlink() -> Iterator[Any]:
+    with as_os_errors(), closing(IPRoute(groups=0)) as ip:
+        yield ip
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except NetlinkError as error:
+        if error.code != errno.ENODEV:
+            raise
+
+
+def _address(ip: Any, link: int, own: str, prefix: int, peer: str, peer_mac: str) -> None:
+    ip.addr("add", index=link, address=own, prefixlen=prefix)
+    # All namespaces share a limit of 1024 learnt neighbours. Permanent ones do not count.
+    ip.neigh("replace", ifindex=link, dst=peer, lladdr=peer_mac, state=_NUD_PERMANENT)
+
+
+def _shape(ip: Any, link: int, bytes_per_second: float) -> None:
+    rate = min(max(int(bytes_per_second), 1000), 2**32 - 1)  # what the kernel's fields can hold
+    burst = max(_SMALLEST_BURST, rate // 50)
+    limit = 4 * burst + int(rate * _QUEUE_SECONDS)
+    ip.tc("add", "tbf", link, 0x10000, rate=f"{8 * rate}bit", burst=burst, limit=limit)

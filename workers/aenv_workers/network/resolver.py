@@ -1,0 +1,113 @@
+"""A slot's DNS port. Its sockets are inside the namespace, so they tell whose question it is."""
+
+import asyncio
+import socket
+from collections.abc import Coroutine
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from aenv_workers.network.addresses import GATEWAY
+from aenv_workers.network.answers import Answers
+
+MAX_PENDING, MAX_STREAMS = 64, 8
+_PORT = 53
+_DATAGRAM_BYTES, _QUERY_BYTES, _STREAM_REPLY_BYTES = 512, 1024, 16 << 10
+_BUFFER_BYTES = 64 << 10
+_STREAM_SECONDS = 20
+_BURST, _QUERIES_A_SECOND = 200, 100
+
+
+class Resolver:
+    def __init__(self) -> None:
+        """Call it inside the namespace."""
+        with ExitStack() as undo:
+            self._udp = undo.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            self._tcp = undo.enter_context(socket.socket())
+            self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            for port in (self._udp, self._tcp):
+                port.setblocking(False)
+                port.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+                port.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+                port.bind((GATEWAY, _PORT))
+            self._tcp.listen(MAX_STREAMS)
+            undo.pop_all()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._next_turn = 0.0
+
+    def serve(self, answers: Answers) -> None:
+        self._answers = answers
+        self._start(self._serve_datagrams())
+        self._start(self._serve_streams())
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def close(self) -> None:
+        self._udp.close()
+        self._tcp.close()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _take_turn(self) -> None:
+        """A flood waits in the socket's buffer, and overflows there at no cost to the worker."""
+        now = asyncio.get_running_loop().time()
+        earliest = now - _BURST / _QUERIES_A_SECOND
+        self._next_turn = max(self._next_turn, earliest) + 1 / _QUERIES_A_SECOND
+        await asyncio.sleep(self._next_turn - now)
+
+    async def _serve_datagrams(self) -> None:
+        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_PENDING)
+        while True:
+            await self._take_turn()
+            with suppress(OSError):
+                packet, sender = await loop.sock_recvfrom(self._udp, _QUERY_BYTES)
+                await room.acquire()
+                task = self._start(self._answer_datagram(packet, sender))
+                task.add_done_callback(lambda _: room.release())
+
+    async def _answer_datagram(self, packet: bytes, sender: tuple[str, int]) -> None:
+        if reply := await self._answers.reply_to(packet, _DATAGRAM_BYTES):
+            with suppress(OSError):
+                self._udp.sendto(reply, sender)
+
+    async def _serve_streams(self) -> None:
+        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_STREAMS)
+
+        def serve(stream: socket.socket) -> None:
+            task = self._start(self._answer_stream(stream))
+            task.add_done_callback(lambda _: stream.close())
+            task.add_done_callback(lambda _: room.release())
+
+        while True:
+            await self._take_turn()
+            await room.acquire()
+            try:
+                serve((await loop.sock_accept(self._tcp))[0])
+            except OSError:
+                room.release()
+
+    async def _answer_stream(self, stream: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(OSError, EOFError):
+            async with asyncio.timeout(_STREAM_SECONDS):
+                while (size := int.from_bytes(await _receive(stream, 2))) <= _QUERY_BYTES:
+                    await self._take_turn()
+                    query = await _receive(stream, size)
+                    if not (reply := await self._answers.reply_to(query, _STREAM_REPLY_BYTES)):
+                        return
+                    await loop.sock_sendall(stream, len(reply).to_bytes(2) + reply)
+
+
+async def _receive(stream: socket.socket, size: int) -> bytes:
+    received = b""
+    while len(received) < size:
+        if not (more := await asyncio.get_running_loop().sock_recv(stream, size - len(received))):
+            raise EOFError
+        received += more
+    return received

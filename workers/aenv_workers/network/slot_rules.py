@@ -1,0 +1,108 @@
+"""The nftables rules inside a slot's namespace, where nothing done to the host's can loosen them.
+
+Only parsed addresses and numbers are written into a script. Names never are.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Network, collapse_addresses
+
+from aenv_workers.network.addresses import GATEWAY, GUEST, TAP, UPLINK, Pair
+from aenv_workers.network.protected import Protected
+
+_TABLE = "inet aenv"
+_NEW_CONNECTIONS = "200/second burst 2000 packets"  # closed ones linger in the host's table
+_TO_THE_RESOLVER = "500/second burst 500 packets"
+
+
+def frame(pair: Pair, max_connections: int) -> str:
+    """What never changes. Until `Verdicts` are added, it lets nothing through."""
+    return f"""
+        add table {_TABLE}
+        delete table {_TABLE}
+        table {_TABLE} {{
+            chain refuse {{
+                meta l4proto tcp reject with tcp reset
+                reject with icmpx type admin-prohibited
+            }}
+            chain outbound {{ goto refuse; }}
+            chain inbound {{ goto refuse; }}
+            chain arriving {{
+                type filter hook prerouting priority raw
+                meta nfproto != ipv4 drop
+                ip hdrlength != 5 drop
+                iifname "{TAP}" ip saddr != {GUEST} drop
+            }}
+            chain input {{
+                type filter hook input priority filter; policy drop
+                iifname != "{TAP}" drop
+                ip daddr {GATEWAY} meta l4proto {{ tcp, udp }} th dport 53 goto resolver
+                goto refuse
+            }}
+            chain resolver {{
+                limit rate {_TO_THE_RESOLVER} accept
+                drop
+            }}
+            chain output {{
+                type filter hook output priority filter; policy drop
+                oifname "{TAP}" accept
+                ct state related accept
+            }}
+            chain forward {{
+                type filter hook forward priority filter; policy drop
+                iifname "{TAP}" oifname "{UPLINK}" goto leaving
+                iifname != "{UPLINK}" drop
+                meta l4proto icmp ct state related accept
+                ct state established ct direction reply jump inbound
+                ct state established ct direction reply accept
+            }}
+            chain leaving {{
+                jump outbound
+                ct state established,related accept
+                ct state != new goto refuse
+                meta l4proto != {{ tcp, udp, icmp }} goto refuse
+                icmp type != echo-request goto refuse
+                tcp flags & (syn | ack | fin | rst) != syn goto refuse
+                limit rate over {_NEW_CONNECTIONS} goto refuse
+                ct count over {max_connections} goto refuse
+                accept
+            }}
+            chain leaving_as {{
+                type nat hook postrouting priority srcnat
+                oifname "{UPLINK}" snat ip to {pair.slot}
+            }}
+        }}
+    """
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """Every packet is judged, not only a connection's first, so a change cuts what it forbids."""
+
+    protected: Protected
+    allowed: frozenset[IPv4Network]
+    denied: frozenset[IPv4Network]
+    otherwise_open: bool
+
+    def script(self) -> str:
+        return self._chain("outbound", "daddr") + self._chain("inbound", "saddr")
+
+    def _chain(self, chain: str, peer: str) -> str:
+        protected = self.protected
+        unless_opened = f"ip {peer} != {as_set(protected.opened)}" if protected.opened else ""
+        rules = [
+            f"ip {peer} {protected.guests} goto refuse",
+            f"ip {peer} {as_set(protected.closed)} {unless_opened} goto refuse",
+        ]
+        if self.allowed:
+            rules.append(f"ip {peer} {as_set(self.allowed)} return")
+        if self.denied:
+            rules.append(f"ip {peer} {as_set(self.denied)} goto refuse")
+        if not self.otherwise_open:
+            rules.append("goto refuse")
+        added = "".join(f"add rule {_TABLE} {chain} {rule}\n" for rule in rules)
+        return f"flush chain {_TABLE} {chain}\n{added}"
+
+
+def as_set(ranges: Iterable[IPv4Network]) -> str:
+    return "{ " + ", ".join(map(str, collapse_addresses(ranges))) + " }"

@@ -1,0 +1,53 @@
+"""The nameservers that the node asks on its guests' behalf."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+import dns.asyncbackend
+import dns.asyncquery
+import dns.exception
+import dns.message
+import dns.name
+import dns.rcode
+from dns.rdatatype import RdataType
+
+from aenv_broker.settings import NetworkSettings
+
+_SECONDS_EACH = 2
+_AT_ONCE = 1024  # each has a socket
+
+
+class Upstream:
+    def __init__(self, settings: NetworkSettings) -> None:
+        self._configured = list(map(settings.split_nameserver, settings.nameservers))
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._last_to_answer: tuple[str, int] | None = None
+
+    async def ask(self, name: dns.name.Name, kind: RdataType) -> dns.message.Message | None:
+        """The question is made afresh, so nothing else of a guest's packet leaves the node."""
+        question = dns.message.make_query(name, kind, use_edns=0, payload=1232)
+        backend = dns.asyncbackend.get_backend("asyncio")
+        servers = self._configured or _hosts_nameservers()
+        async with self._turns:
+            for server in sorted(servers, key=lambda server: server != self._last_to_answer):
+                with suppress(dns.exception.DNSException, OSError, EOFError):
+                    answer, _ = await dns.asyncquery.udp_with_fallback(
+                        question, server[0], _SECONDS_EACH, server[1], backend=backend
+                    )
+                    if answer.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN):
+                        self._last_to_answer = server
+                        return answer
+        return None
+
+
+def _hosts_nameservers() -> list[tuple[str, int]]:
+    """Read each time, since DHCP and VPNs rewrite the file."""
+    servers = []
+    with suppress(OSError):
+        for line in Path("/etc/resolv.conf").read_text(errors="replace").splitlines():
+            match line.split():
+                case ["nameserver", address, *_]:
+                    with suppress(ValueError):
+                        servers.append(NetworkSettings.split_nameserver(address))
+    return servers or [("127.0.0.1", 53)]

@@ -1,0 +1,94 @@
+"""Making, finding and undoing what the kernel holds for a slot. It all blocks."""
+
+import errno
+import itertools
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from aenv_broker.egress import Egress
+from aenv_broker.errors import NoCapacity
+from aenv_broker.settings import Settings
+from aenv_workers.network import conntrack, links
+from aenv_workers.network.addresses import TAP, UPLINK, Pair
+from aenv_workers.network.footprint import Footprint
+from aenv_workers.network.gate import Gate
+from aenv_workers.network.lookups import Lookups
+from aenv_workers.network.namespace import Namespace
+from aenv_workers.network.protected import Protected
+from aenv_workers.network.resolver import Resolver
+
+
+@dataclass(frozen=True, eq=False)
+class Wires:
+    namespace: Namespace
+    resolver: Resolver
+    pair: Pair | None
+    gate: Gate | None
+    undo: ExitStack
+
+
+class Wiring:
+    def __init__(self, settings: Settings, footprint: Footprint, multi_queue: bool) -> None:
+        self.protected: Protected | None = None
+        """While there is none, slots get no uplink."""
+        self._settings = settings
+        self._footprint = footprint
+        self._multi_queue = multi_queue
+        self._numbers = itertools.count(footprint.group)  # so nodes seldom try each other's
+
+    def make(self, egress: Egress) -> Wires:
+        with ExitStack() as undo:
+            namespace = Namespace.new()
+            undo.callback(namespace.close)
+            with namespace.entered():
+                links.make_tap(self._multi_queue)
+            return self._complete(namespace, None, egress, undo)
+
+    def find(self, pid: int, egress: Egress) -> Wires:
+        with ExitStack() as undo:
+            namespace = Namespace(f"/proc/{pid}/ns/net")
+            undo.callback(namespace.close)
+            with namespace.entered():
+                if not links.exists(TAP):
+                    raise OSError(errno.ENODEV, f"process {pid} is not in a slot's namespace")
+                pair = links.uplink_pair()
+            return self._complete(namespace, pair, egress, undo)
+
+    def _complete(
+        self, namespace: Namespace, found: Pair | None, egress: Egress, undo: ExitStack
+    ) -> Wires:
+        with namespace.entered():
+            resolver = Resolver()
+            undo.callback(resolver.close)
+            if not (protected := self.protected):
+                if found:
+                    links.delete(UPLINK)
+                links.make_dead_end()
+                return Wires(namespace, resolver, None, None, undo.pop_all())
+
+        pair = found or self._claim(namespace)
+        undo.callback(links.delete, pair.link)
+        file = self._footprint.folder / pair.link
+        lookups = Lookups(file)
+        gate = Gate(namespace, lookups, egress, protected)
+        undo.callback(gate.close)
+        undo.callback(conntrack.forget_connections, pair.slot)  # while the address is still ours
+        if found:
+            lookups.load()
+        else:
+            file.write_bytes(b"")
+        gate.install(pair, self._settings.network.max_connections)
+        if not found:
+            megabytes = self._settings.limits.network_mb_per_second
+            links.raise_host_end(pair)
+            with namespace.entered():
+                links.raise_uplink(pair, megabytes and megabytes * 2**20)
+        return Wires(namespace, resolver, pair, gate, undo.pop_all())
+
+    def _claim(self, namespace: Namespace) -> Pair:
+        addresses, first = self._settings.network.address_range, next(self._numbers)
+        for number in range(first, first + addresses.num_addresses // 2):
+            pair = Pair.within(addresses, number)
+            if links.claim(pair, self._footprint.group, namespace):
+                return pair
+        raise NoCapacity(f"every address of network.address_range {addresses} is in use")

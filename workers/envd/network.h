@@ -1,0 +1,4 @@
+/* The guest's links. */
+#pragma once
+
+void configure_network(void);
