@@ -1,5 +1,7 @@
 """Which sandboxes hold a microVM, and whether there is room for more."""
 
+import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
@@ -31,6 +33,10 @@ class Admission:
         self.used_by_vmms: Callable[[], int] = lambda: 0
         self.relieve: Callable[[int], Awaitable[None]] = _no_relief
         """Tries to make that many bytes spare."""
+        cpus = len(os.sched_getaffinity(0))
+        # More at once would finish no sooner, and would starve the node's heartbeat.
+        self.turn_to_start = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus))
+        self.turn_to_boot = asyncio.Semaphore(max(2, cpus))
         self._settings = settings
         self._admitted: dict[str, tuple[int, float]] = {}
         """Each one's memory, and when it came."""

@@ -89,7 +89,7 @@ class Sandbox:
 
     async def start(self, origin: Manifest) -> SandboxInfo:
         try:
-            async with self._turn(State.RUNNING, "start"):
+            async with self._host.admission.turn_to_start, self._turn(State.RUNNING, "start"):
                 self._run(await Machine.start(self._host, self.id, origin, self.info.egress))
                 await self._link.ready()
                 return await self._become_running()

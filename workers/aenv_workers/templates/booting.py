@@ -67,11 +67,12 @@ async def booted(
 async def _boot(
     host: Host, files: BootFiles, unbooted: Manifest, undo: AsyncExitStack
 ) -> tuple[Machine, GuestLink]:
-    machine = await Machine.start(host, new_id("boot"), unbooted, None, files)
-    undo.push_async_callback(lambda: host.background.finish(machine.close()))
-    link = GuestLink(hostname=_HOSTNAME)
-    undo.push_async_callback(link.suspend)
-    machine.when_lost(link.close)
-    link.open(machine.connect)
-    await link.ready()
+    async with host.admission.turn_to_boot:
+        machine = await Machine.start(host, new_id("boot"), unbooted, None, files)
+        undo.push_async_callback(lambda: host.background.finish(machine.close()))
+        link = GuestLink(hostname=_HOSTNAME)
+        undo.push_async_callback(link.suspend)
+        machine.when_lost(link.close)
+        link.open(machine.connect)
+        await link.ready()
     return machine, link

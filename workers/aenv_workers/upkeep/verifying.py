@@ -5,7 +5,6 @@ from collections.abc import Callable
 from aenv_broker.errors import IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_broker.store_reports import Damage, Verification
 from aenv_workers.storage import packs
-from aenv_workers.storage.extents import Extents
 from aenv_workers.storage.repository import Repository
 from aenv_workers.upkeep import census
 
@@ -41,8 +40,6 @@ def verify(repository: Repository, report: Callable[[str], None]) -> Verificatio
 
 def _check_layer(repository: Repository, name: str) -> int:
     layer = repository.layer(name)
-    if layer.chunk_count != -(-Extents.from_bytes(layer.data).size // layer.chunk_bytes):
-        raise StorageError(f"layer {name} does not have a chunk for all of its data")
     for group in packs.neighbours(map(layer.chunk, range(layer.chunk_count))):
         fetched = repository.fetch(layer, group)
         for chunk in group:
