@@ -17,7 +17,11 @@ from tests.lab.tsc import tsc_khz
 
 _HERE = Path(__file__).parent
 _EXIT_TIMEOUT = 30
-_MODULES = ("virtio_pci", "virtiofs", "overlay", "virtio_net", "kvm_amd", "tun", "veth", "ublk_drv")
+_MODULES = (
+    *("virtio_pci", "virtiofs", "overlay", "virtio_net", "kvm_amd", "tun", "veth", "ublk_drv"),
+    *("nft_ct", "nft_nat", "nft_masq", "nft_chain_nat", "nft_reject_inet", "nft_fib_inet"),
+    *("nft_limit", "nft_connlimit", "nf_conntrack_netlink"),
+)
 
 # SMAP and SMEP are dear to emulate. AVX must stay: without it, programs crash in nested guests.
 _CPU = "EPYC,+svm,+npt,-smap,-smep,check=off"

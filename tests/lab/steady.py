@@ -3,6 +3,7 @@
 import fcntl
 import os
 import struct
+import subprocess
 from pathlib import Path
 
 _KVM_CREATE_VM = 0xAE01
@@ -10,6 +11,15 @@ _KVM_CREATE_VCPU = 0xAE41
 _KVM_CREATE_IRQCHIP = 0xAE60
 _KVM_SET_MSRS = 0x4008AE89
 _MSR_APIC_BASE = 0x1B
+_IDLE_HOOKS = """
+table inet steady {
+    chain prerouting { type filter hook prerouting priority 0; ct state new; }
+    chain input { type filter hook input priority 0; }
+    chain forward { type filter hook forward priority 0; }
+    chain output { type filter hook output priority 0; }
+    chain postrouting { type nat hook postrouting priority 0; }
+}
+"""
 
 
 def pin_static_keys() -> None:
@@ -27,6 +37,8 @@ def pin_static_keys() -> None:
     cgroup = Path("/sys/fs/cgroup/steady")
     cgroup.mkdir()
     (cgroup / "cpu.max").write_text("100000")
+
+    subprocess.run(["/usr/sbin/nft", "-f", "-"], input=_IDLE_HOOKS, text=True, check=True)
 
 
 def move_to_other_cpus() -> None:

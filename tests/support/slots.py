@@ -20,9 +20,11 @@ from aenv_broker.egress import as_egress
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.layout import NodeLayout
-from aenv_workers.network.addresses import GATEWAY, GUEST, GUEST_MAC, TAP
+from aenv_workers.network import links
+from aenv_workers.network.addresses import GATEWAY, GUEST, TAP
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.networks import Networks
+from aenv_workers.vmm.protocol import GUEST_MAC
 from tests.support.internet import ECHO_PORT, GREETING, HTTP_PORT, NAMESERVER, sh
 
 SECONDS = 20
@@ -73,6 +75,7 @@ class Guest:
         self.namespace = self._undo.enter_context(closing(Namespace.new()))
         with self.in_slot():
             near = self._open_tap(TAP)
+            self.pair = links.uplink_pair()
         with self.namespace.entered():
             far = self._open_tap("eth0")
             sh(f"""

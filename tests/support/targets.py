@@ -20,6 +20,7 @@ from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.supervision.ports import claim_port
 from tests.lab import Lab
 from tests.support.embedded import LOOPBACK_IMAGES, Embedded
+from tests.support.internet import NAMESERVER
 from tests.support.waiting import eventually
 
 NODE = "node-1"
@@ -81,20 +82,25 @@ class Target:
 
 
 @contextmanager
-def on_this_host(vmm, folder):
+def on_this_host(vmm, folder, env=None, *, node=None, **config):
     def run(script):
         return subprocess.run(["bash", "-c", script], capture_output=True, text=True, timeout=120)
 
     # An awkward name, too long for a socket's address.
     stack = Embedded(folder / ("a home, with spaces " + "and length " * 8).strip())
-    config = {"node": {**NODE_SETTINGS, "vmm": vmm}, "stack": {"flower_enabled": False}}
+    stack.env |= env or {}
+    node = {**NODE_SETTINGS, "vmm": vmm, **(node or {})}
+    config = {"node": node, "stack": {"flower_enabled": False}, **config}
     with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
         yield Target(vmm, fleet, stack.redis_url, stack.home, run)
 
 
 @contextmanager
 def in_the_lab(folder):
-    """Redis and `aenv worker` run in the lab. The client runs here, as it would on another host."""
+    """Redis and `aenv worker` run in the lab. The client runs here, as it would on another host.
+
+    The lab has no route out. Its guests reach only a stand-in for the internet, inside it.
+    """
     cache = prepare_cache()
     with ExitStack() as undo:
         redis_port, data_port = claim_port(0, undo), claim_port(0, undo)
@@ -104,13 +110,20 @@ def in_the_lab(folder):
         node = {**NODE_SETTINGS, **reachable, "id": NODE, "vmm": "firecracker", "lease_seconds": 90}
         started = lab.run(
             f"""
-            set -e; cd /lab; echo "$CONFIG" > agentenv.yaml
+            set -e
+            setsid python -m tests.support.internet > /lab/internet.log 2>&1 &
+            cd /lab; echo "$CONFIG" > agentenv.yaml
             redis-server --port {redis_port} --requirepass lab-password --save '' --daemonize yes
             AENV_HOME=/lab/home setsid aenv worker > node.log 2>&1 &
             """,
             env={
                 "CONFIG": json.dumps(
-                    {"redis_url": redis_url, "node": node, "images": LOOPBACK_IMAGES}
+                    {
+                        "redis_url": redis_url,
+                        "node": node,
+                        "images": LOOPBACK_IMAGES,
+                        "network": {"nameservers": [NAMESERVER], "pool_size": 4},
+                    }
                 )
             },
         )

@@ -27,7 +27,7 @@ def install(footprint: Footprint, settings: NetworkSettings) -> None:
             }}
             chain forward {{
                 type filter hook forward priority filter - 1
-                iifgroup {group} oifname "{LINK_PREFIX}*" goto refuse
+                iifname "{LINK_PREFIX}*" oifname "{LINK_PREFIX}*" goto refuse
                 oifgroup {group} ct state != {{ established, related }} drop
                 iifgroup {group} ct state invalid drop
             }}

@@ -16,7 +16,6 @@ from aenv_workers.network.addresses import (
     GATEWAY,
     GATEWAY_MAC,
     GUEST,
-    GUEST_MAC,
     HOST_END_MAC,
     INNER_PREFIX,
     LINK_PREFIX,
@@ -26,6 +25,7 @@ from aenv_workers.network.addresses import (
     Pair,
 )
 from aenv_workers.network.namespace import Namespace, set_sysctl
+from aenv_workers.vmm.protocol import GUEST_MAC
 
 _TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
 _IFF_TAP_NO_PI_VNET_HDR, _IFF_MULTI_QUEUE = 0x5002, 0x0100

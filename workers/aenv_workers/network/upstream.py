@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import dns.asyncbackend
@@ -14,7 +15,7 @@ from dns.rdatatype import RdataType
 
 from aenv_broker.settings import NetworkSettings
 
-_SECONDS_EACH = 2
+_SECONDS_EACH_ROUND = (2, 5)  # first to pass a dead server soon, then to wait for a slow one
 _AT_ONCE = 1024  # each has a socket
 
 
@@ -29,11 +30,12 @@ class Upstream:
         question = dns.message.make_query(name, kind, use_edns=0, payload=1232)
         backend = dns.asyncbackend.get_backend("asyncio")
         servers = self._configured or _hosts_nameservers()
+        servers = sorted(servers, key=lambda server: server != self._last_to_answer)
         async with self._turns:
-            for server in sorted(servers, key=lambda server: server != self._last_to_answer):
+            for seconds, server in product(_SECONDS_EACH_ROUND, servers):
                 with suppress(dns.exception.DNSException, OSError, EOFError):
                     answer, _ = await dns.asyncquery.udp_with_fallback(
-                        question, server[0], _SECONDS_EACH, server[1], backend=backend
+                        question, server[0], seconds, server[1], backend=backend
                     )
                     if answer.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN):
                         self._last_to_answer = server

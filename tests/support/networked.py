@@ -1,0 +1,55 @@
+"""A node whose guests have a way out, which leads only to a stand-in for the internet."""
+
+import os
+import re
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.internet import NAMESERVER, Internet, sealed_namespace, sh
+from tests.support.targets import on_this_host
+
+
+@contextmanager
+def sealed_host():
+    """Yields the `Internet`. Meanwhile this thread is in the host's namespace, and in no other."""
+    if os.geteuid() != 0:
+        pytest.skip("it makes network namespaces, which needs root")
+    with sealed_namespace(), ExitStack() as undo:
+        yield Internet(undo)
+
+
+@contextmanager
+def networked_node(vmm, folder, *, network=None, **config):
+    """Yields a `Target`. `config` adds to its agentenv.yaml."""
+    network = {"nameservers": [NAMESERVER]} | (network or {})
+    with sealed_host():
+        before = host_state()
+        switch = {"AENV_NETWORK_ENABLED": "true"}
+        with on_this_host(vmm, folder, switch, network=network, **config) as target:
+            yield target
+        assert host_state() == before
+
+
+def host_state():
+    """The links, routes, neighbours and rules of this thread's namespace."""
+    return sh("""
+        ip -brief link | cut -d ' ' -f 1
+        ip -4 route
+        ip neighbour show nud permanent
+        nft --stateless list ruleset
+    """)
+
+
+def slot_links():
+    return set(re.findall(r"aenv[0-9a-f]{8}", sh("ip -brief link")))
+
+
+def namespaces_held_by(pid):
+    """By descriptor. With no mount and no process in it, a namespace lives by nothing else."""
+    held = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            held.add(str(descriptor.readlink()))
+    return {name for name in held if name.startswith("net:")}
