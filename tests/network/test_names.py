@@ -1,5 +1,6 @@
 """Lookups, and rules by name."""
 
+import asyncio
 import random
 import socket
 from ipaddress import IPv4Address
@@ -12,6 +13,7 @@ import pytest
 from aenv_broker.egress import Egress
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.lookups import MAX_LOOKUPS, Lookups
+from aenv_workers.network.pace import Pace
 from aenv_workers.network.resolver import MAX_STREAMS
 from tests.support.internet import HOST, NAMESERVER, OTHER, PRIVATE, WEB
 from tests.support.slots import echoes
@@ -135,3 +137,20 @@ def test_lookups_are_bounded_in_memory_and_on_disk(tmp_path):
     assert len(lookups.addresses(bool)) == MAX_LOOKUPS
     assert again.addresses(bool) == lookups.addresses(bool)
     assert len((tmp_path / "file").read_text().splitlines()) <= 2 * MAX_LOOKUPS
+
+
+def test_callers_beyond_the_burst_are_spaced_out(monkeypatch):
+    waits = []
+
+    async def note(seconds):
+        waits.append(round(seconds))
+
+    async def call_at_once():
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: 100.0)
+        pace = Pace(per_second=1, burst=2)
+        for _ in range(5):
+            await pace.take_turn()
+
+    monkeypatch.setattr(asyncio, "sleep", note)
+    asyncio.run(call_at_once())
+    assert waits == [-1, 0, 1, 2, 3]

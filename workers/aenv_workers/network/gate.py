@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 
 from aenv_broker.egress import Egress
 from aenv_workers.network.addresses import Pair
@@ -46,7 +46,8 @@ class Gate:
         with self._changing:
             if not self._closed:
                 self._lookups.add(name, addresses)
-                if self.policy.allows(name):
+                allowed = self._in_force.allowed if self._in_force else frozenset()
+                if self.policy.allows(name) and not allowed.issuperset(map(IPv4Network, addresses)):
                     self._enforce(self.policy, self.protected)
 
     def close(self) -> None:

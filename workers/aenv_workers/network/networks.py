@@ -17,6 +17,7 @@ from aenv_workers.layout import NodeLayout
 from aenv_workers.network import firewalls, host, host_rules
 from aenv_workers.network.answers import Answers
 from aenv_workers.network.footprint import Footprint
+from aenv_workers.network.pace import Pace
 from aenv_workers.network.protected import Survey
 from aenv_workers.network.upstream import Upstream
 from aenv_workers.network.wiring import Wires, Wiring
@@ -56,6 +57,7 @@ class Networks:
         self._wiring = Wiring(settings, self._footprint, multi_queue=vmm == "qemu")
         self._survey = Survey(settings)
         self._upstream = Upstream(settings.network)
+        self._lookups_pace = Pace(per_second=500, burst=2000)  # they share the event loop
         self._makers = ThreadPoolExecutor(_MAKERS, "network")
         self._all: set[Wires] = set()
         self._pool: deque[Wires] = deque()
@@ -169,7 +171,7 @@ class Networks:
         return wires
 
     def _hand_over(self, wires: Wires) -> Slot:
-        wires.resolver.serve(Answers(wires.gate, self._upstream))
+        wires.resolver.serve(Answers(wires.gate, self._upstream), self._lookups_pace)
         return Slot(wires, lambda: self._background.finish(self._unwire(wires)))
 
     async def _unwire(self, wires: Wires) -> None:

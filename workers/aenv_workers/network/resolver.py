@@ -8,13 +8,13 @@ from typing import Any
 
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.answers import Answers
+from aenv_workers.network.pace import Pace
 
 MAX_PENDING, MAX_STREAMS = 64, 8
 _PORT = 53
 _DATAGRAM_BYTES, _QUERY_BYTES, _STREAM_REPLY_BYTES = 512, 1024, 16 << 10
 _BUFFER_BYTES = 64 << 10
 _STREAM_SECONDS = 20
-_BURST, _QUERIES_A_SECOND = 200, 100
 
 
 class Resolver:
@@ -32,10 +32,10 @@ class Resolver:
             self._tcp.listen(MAX_STREAMS)
             undo.pop_all()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._next_turn = 0.0
+        self._own_pace = Pace(per_second=100, burst=200)
 
-    def serve(self, answers: Answers) -> None:
-        self._answers = answers
+    def serve(self, answers: Answers, nodes_pace: Pace) -> None:
+        self._answers, self._nodes_pace = answers, nodes_pace
         self._start(self._serve_datagrams())
         self._start(self._serve_streams())
 
@@ -56,20 +56,18 @@ class Resolver:
 
     async def _take_turn(self) -> None:
         """A flood waits in the socket's buffer, and overflows there at no cost to the worker."""
-        now = asyncio.get_running_loop().time()
-        earliest = now - _BURST / _QUERIES_A_SECOND
-        self._next_turn = max(self._next_turn, earliest) + 1 / _QUERIES_A_SECOND
-        await asyncio.sleep(self._next_turn - now)
+        await self._own_pace.take_turn()
+        await self._nodes_pace.take_turn()
 
     async def _serve_datagrams(self) -> None:
         loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_PENDING)
         while True:
-            await self._take_turn()
             with suppress(OSError):
                 packet, sender = await loop.sock_recvfrom(self._udp, _QUERY_BYTES)
                 await room.acquire()
                 task = self._start(self._answer_datagram(packet, sender))
                 task.add_done_callback(lambda _: room.release())
+            await self._take_turn()
 
     async def _answer_datagram(self, packet: bytes, sender: tuple[str, int]) -> None:
         if reply := await self._answers.reply_to(packet, _DATAGRAM_BYTES):
@@ -85,12 +83,12 @@ class Resolver:
             task.add_done_callback(lambda _: room.release())
 
         while True:
-            await self._take_turn()
             await room.acquire()
             try:
                 serve((await loop.sock_accept(self._tcp))[0])
             except OSError:
                 room.release()
+            await self._take_turn()
 
     async def _answer_stream(self, stream: socket.socket) -> None:
         loop = asyncio.get_running_loop()
