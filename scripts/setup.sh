@@ -11,7 +11,7 @@ packages=(
 for_tests=false
 if [[ ${1:-} == --tests ]]; then
     for_tests=true
-    packages+=(apache2-utils busybox-static cpio curl docker-registry fio umoci)
+    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iptables umoci)
 fi
 case "$(uname -m)" in
     x86_64) packages+=(qemu-system-x86) ;;

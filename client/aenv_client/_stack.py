@@ -18,7 +18,17 @@ _START_SECONDS = 700  # longer than the supervisor's own deadlines
 _STOP_SECONDS = 450
 _ERRAND_SECONDS = 900
 _POLL_SECONDS = 0.02
-_NODE_PACKAGES = ("blake3", "boto3", "flower", "numpy", "pyroute2", "qemu", "xxhash", "zstandard")
+_NODE_PACKAGES = (
+    "blake3",
+    "boto3",
+    "dns",
+    "flower",
+    "numpy",
+    "pyroute2",
+    "qemu",
+    "xxhash",
+    "zstandard",
+)
 
 _supervisors: dict[int, subprocess.Popen[bytes]] = {}
 """Those that are our children, and so ours to reap."""

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.findings import Finding, Report
 from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.settings import Settings
+from aenv_workers.confinement.gaps import confinement_gaps
 from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.images.tools import find_tool
+from aenv_workers.network.host import why_no_way_out
 from aenv_workers.storage.disk_exports import why_not_ublk
 from aenv_workers.storage.mounting import mount, unmount
 from aenv_workers.storage.opening import open_repository
@@ -51,6 +53,10 @@ def examine(settings: Settings) -> Report:
         _check("Redis", lambda: find_tool("redis-server", "redis-server")),
         _check("image tools", _find_build_tools),
         _check("disk", partial(_check_space, nearest, settings)),
+        *_warn_of("network", [why_no_way_out(settings)], "guests have a way out"),
+        *_warn_of(
+            "confinement", confinement_gaps(settings), "every boundary and limit is in force"
+        ),
         *(Finding(subject="config", level="warning", detail=d) for d in settings.idle_keys()),
     ]
     return Report(vmm=platform and platform.vmm, findings=findings)
@@ -61,6 +67,12 @@ def _check(subject: str, probe: Callable[[], str]) -> Finding:
         return Finding(subject=subject, level="ok", detail=probe())
     except (AenvError, OSError) as error:
         return Finding(subject=subject, level="problem", detail=str(error))
+
+
+def _warn_of(subject: str, gaps: Iterable[str | None], all_well: str) -> list[Finding]:
+    """A node works without these."""
+    found = [Finding(subject=subject, level="warning", detail=gap) for gap in gaps if gap]
+    return found or [Finding(subject=subject, level="ok", detail=all_well)]
 
 
 def _try_fuse() -> str:

@@ -40,6 +40,7 @@ if final == '1' then
   redis.call('SREM', 'aenv:owned:' .. node, id)
   redis.call('ZADD', 'aenv:ended', now, id)
   redis.call('ZREMRANGEBYSCORE', 'aenv:ended', 0, now - {ENDED_SECONDS})
+  redis.call('EXPIRE', 'aenv:ended', {ENDED_SECONDS})
   redis.call('EXPIRE', key, {ENDED_SECONDS})
   redis.call('EXPIRE', history, {ENDED_SECONDS})
 else

@@ -61,11 +61,11 @@ async def _ask(sandbox: Sandbox, kind: Unneeded) -> int:
 
 
 async def _inflate(sandbox: Sandbox, machine: Machine, size: int) -> None:
-    async with asyncio.timeout(_MOST_SECONDS), machine.inflated(size) as balloon_size:
+    async with asyncio.timeout(_MOST_SECONDS), machine.balloon.inflated(size):
         loop, reached = asyncio.get_running_loop(), 0
         stalls_at = loop.time() + _STALL_SECONDS
         while sandbox.info.state == State.RUNNING and loop.time() < stalls_at:
-            if (now := await balloon_size()) >= size - (1 << 20):
+            if (now := await machine.balloon.size()) >= size - (1 << 20):
                 return
             if now > reached:
                 reached, stalls_at = now, loop.time() + _STALL_SECONDS

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any, Self
 from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     AenvError,
-    IncompatibleSnapshot,
     StorageError,
     VmmError,
     as_aenv_error,
@@ -21,11 +20,12 @@ from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
 from aenv_workers.density import readings
 from aenv_workers.network.networks import Slot
+from aenv_workers.sandboxes.ancestry import descendant_of, lineage_of, require_compatible
+from aenv_workers.sandboxes.balloon import Balloon
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.block_calls import ExportRequest, Lineage
 from aenv_workers.storage.files import replace_file
 from aenv_workers.storage.formats import Layers, Manifest
-from aenv_workers.storage.repository import BOOTED, PAUSED, TAKEN
 from aenv_workers.vmm.process import VmmProcess, exit_cause
 from aenv_workers.vmm.protocol import BootFiles, Vm, VmSpec
 
@@ -52,12 +52,11 @@ class Machine:
         self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
         self.defaults = state.defaults
         self.has_balloon = state.balloon
+        self.balloon = Balloon(lambda: self._vm, host.background)
         self.disk_bytes = state.disk_bytes
         self.sealed_bytes = 0
         self._earlier_cpu_seconds = 0.0
         self._slot: Slot | None = None
-        self._balloon_lock = asyncio.Lock()
-        self._inflated = self._paused = False
         self._host = host
         self._owner = owner
         self._state = state
@@ -81,8 +80,8 @@ class Machine:
     ) -> Self:
         """Restore `state`, or with `boot`, boot its disk. The machine is running on return."""
         require_compatible(host, state)
-        lineage = Lineage() if boot else _lineage_of(state)
-        machine = cls(host, owner, _descendant_of(state))
+        lineage = Lineage() if boot else lineage_of(state)
+        machine = cls(host, owner, descendant_of(state))
         try:
             if state.nic and host.networks.provides_nic:
                 machine._plug(await host.networks.acquire(egress or host.default_egress))
@@ -138,21 +137,8 @@ class Machine:
     def unsealed_bytes(self) -> int:
         return readings.allocated_bytes(self._host.layout.tops / self._owner)
 
-    @asynccontextmanager
-    async def inflated(self, size: int) -> AsyncIterator[Callable[[], Awaitable[int]]]:
-        """Yields a way to read the balloon. A pause lets it go early, so no snapshot holds it."""
-        try:
-            async with self._balloon_lock:
-                if not self._paused:
-                    self._inflated = True
-                    await self._vm.set_balloon(size)
-            yield self._vm.balloon_size
-        finally:
-            await self._host.background.finish(self._deflate())
-
     async def pause(self) -> None:
-        self._paused = True
-        await self._deflate()
+        await self.balloon.forbid()
         await self._vm.pause()
 
     async def resume(self) -> None:
@@ -160,7 +146,7 @@ class Machine:
             self._restart_advised = False
             await self._restart()
         await self._vm.resume()
-        self._paused = False
+        self.balloon.allow()
 
     async def capture(self, snapshot: str) -> Manifest:
         """Of a paused machine. Its layers stay staged for as long as the machine lives."""
@@ -211,12 +197,6 @@ class Machine:
     def _plug(self, slot: Slot) -> None:
         self._slot = slot
         self._undo.push_async_callback(slot.release)
-
-    async def _deflate(self) -> None:
-        async with self._balloon_lock:
-            if self._inflated:
-                await self._vm.set_balloon(0)
-                self._inflated = False
 
     def _starve(self, cause: AenvError) -> None:
         """Its data cannot be had. An I/O error in the guest would pass for the guest's failure."""
@@ -302,25 +282,3 @@ class Machine:
             for holder in holders:
                 await self._host.exports.abandon(holder, process.pid)
         task.result()
-
-
-def _lineage_of(state: Manifest) -> Lineage:
-    """Only what is restored again and again is worth a working set of its own."""
-    kind = state.id.partition("-")[0]
-    if kind in (TAKEN, BOOTED):
-        return Lineage(snapshot=state.id, origin=state.origin)
-    return Lineage(origin=state.origin if kind == PAUSED else None)
-
-
-def _descendant_of(state: Manifest) -> Manifest:
-    origin = _lineage_of(state).snapshot or state.origin
-    return state.model_copy(
-        update={"origin": origin, "template": None, "snapshot": None, "sandbox": None}
-    )
-
-
-def require_compatible(host: Host, state: Manifest) -> None:
-    if state.platform != host.vmm.platform:
-        raise IncompatibleSnapshot(
-            f"{state.id} was made by {state.platform}, and this node runs {host.vmm.platform}"
-        )

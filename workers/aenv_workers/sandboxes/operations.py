@@ -23,8 +23,8 @@ from aenv_broker.lifecycle import State
 from aenv_broker.models import ExecResult, MemoryUsage, Resources, SandboxInfo, SnapshotInfo, new_id
 from aenv_tasks import requests
 from aenv_tasks.node import Call
+from aenv_workers.sandboxes.ancestry import require_compatible
 from aenv_workers.sandboxes.host import Host
-from aenv_workers.sandboxes.machine import require_compatible
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots

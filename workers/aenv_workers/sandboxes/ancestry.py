@@ -1,0 +1,29 @@
+"""What a machine needs from, and inherits from, the snapshot that it starts as."""
+
+from aenv_broker.errors import IncompatibleSnapshot
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.storage.block_calls import Lineage
+from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.repository import BOOTED, PAUSED, TAKEN
+
+
+def require_compatible(host: Host, state: Manifest) -> None:
+    if state.platform != host.vmm.platform:
+        raise IncompatibleSnapshot(
+            f"{state.id} was made by {state.platform}, and this node runs {host.vmm.platform}"
+        )
+
+
+def lineage_of(state: Manifest) -> Lineage:
+    """Only what is restored again and again is worth a working set of its own."""
+    kind = state.id.partition("-")[0]
+    if kind in (TAKEN, BOOTED):
+        return Lineage(snapshot=state.id, origin=state.origin)
+    return Lineage(origin=state.origin if kind == PAUSED else None)
+
+
+def descendant_of(state: Manifest) -> Manifest:
+    origin = lineage_of(state).snapshot or state.origin
+    return state.model_copy(
+        update={"origin": origin, "template": None, "snapshot": None, "sandbox": None}
+    )
