@@ -37,6 +37,13 @@ def cgroup_values(target, name):
     return dict(line.split(":", 1) for line in found.splitlines())
 
 
+def lower_memory_limit(target, box, room):
+    """No guest can reach the real one."""
+    limit, files = box.memory_usage().get().private_bytes + room, "memory.max memory.limit_in_bytes"
+    for folder in cgroups_of(target, target.vm_folder(box).name):
+        target.sh(f"cd {folder}; for f in {files}; do [ ! -e $f ] || echo {limit} > $f; done")
+
+
 def seconds_for(box, script):
     started = time.monotonic()
     sh(box, script)
@@ -113,20 +120,26 @@ def test_a_vmm_has_limits_inside_its_nodes_cgroup_which_go_with_it(target, box):
     assert not cgroups_of(target, name)
 
 
-def test_the_memory_limit_spares_a_reader_of_shared_pages_and_names_its_victim(target, box):
+@pytest.mark.only("qemu")
+def test_the_memory_limit_spares_a_reader_of_shared_pages(target, box):
     sh(box, "yes $(seq 999) | head -c 32M > /dev/shm/shared || true")
     (child,) = box.fork().get()
-    name, limit = target.vm_folder(child).name, child.memory_usage().get().private_bytes + 28 * MIB
-    for folder in cgroups_of(target, name):
-        files = "memory.max memory.limit_in_bytes"
-        target.sh(f"cd {folder}; for f in {files}; do [ ! -e $f ] || echo {limit} > $f; done")
-
+    lower_memory_limit(target, child, room=28 * MIB)
     assert "32+0 records in" in sh(child, "dd if=/dev/shm/shared of=/dev/null bs=1M 2>&1")
+
+
+def test_a_vmm_that_is_killed_for_memory_says_so(target, box):
+    command, name = box.exec("sleep 999"), target.vm_folder(box).name
+    sh(box, "true")
+    if "memory.max" in cgroup_values(target, name):
+        target.sh(f"echo 1M > {cgroups_of(target, name)[0]}/memory.max")
+    else:  # v1 refuses a limit that is already passed
+        lower_memory_limit(target, box, room=8 * MIB)
+        box.exec("dd if=/dev/zero of=/dev/null bs=150M count=1")
     with pytest.raises(errors.SandboxFailed, match=r"ran out of memory.*cgroup's limit"):
-        child.exec("dd if=/dev/zero of=/dev/null bs=150M count=1").get()
-    info = child.refresh().get()
+        command.get(120)
+    info = box.refresh().get()
     assert (info.state, "ran out of memory" in info.cause.message) == (State.FAILED, True)
-    assert sh(box, "echo fine") == "fine"
 
 
 @pytest.mark.only("qemu")

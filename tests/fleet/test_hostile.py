@@ -54,7 +54,8 @@ def test_a_disk_filler_fills_only_its_own_disk(target, fleet, neighbour, tmp_pat
         filler = box.exec("dd if=/dev/zero of=/filler bs=1M; status=$?; sync; exit $status")
         assert answers(neighbour)
         assert (filler.get().exit_code, b"No space left" in filler.get().stderr) == (1, True)
-        assert most / 8 < box.usage().get().disk_used_bytes <= most
+        assert int(sh(box, "stat -c %s /filler")) > most / 8
+        assert box.usage().get().disk_used_bytes <= most
         assert answers(box)
         sh(neighbour, "echo room > /file; sync")
     finally:
