@@ -40,7 +40,11 @@ def run_worker(configuration: NodeConfiguration) -> None:
 
     boot_id, hostname = secrets.token_hex(8), f"aenv@{configuration.node}"
     service = NodeService(configuration, choice.vmm, boot_id)
-    on_loop(service.start())
+    try:
+        on_loop(service.start())
+    except BaseException:
+        on_loop(service.abandon())
+        raise
 
     warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     app = make_app(configuration.redis_url)

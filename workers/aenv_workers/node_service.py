@@ -142,8 +142,12 @@ class NodeService:
                 await asyncio.gather(*paused, return_exceptions=True)  # so that others may resume
         store.abandon_uploads()
 
-    async def close(self) -> None:
+    async def abandon(self) -> None:
+        """Leave the VMs as they are."""
         await self._host.background.cancel_all()
+
+    async def close(self) -> None:
+        await self.abandon()
         await self._host.networks.close()
         with suppress(BrokerUnavailable):
             await self._host.ledger.catch_up()

@@ -6,7 +6,7 @@ import select
 import signal
 import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from aenv_workers import linux
@@ -52,6 +52,7 @@ def spawn(
 
         def prepare() -> None:
             cgroups.join()
+            _volunteer_for_oom_kills()
             _confine(plan, folder, uid, reserved)
             linux.allow_inspection_by(keeper)  # the worker reads a guest's changed pages
             _die_with(keeper_exit)
@@ -67,6 +68,12 @@ def spawn(
             stderr=subprocess.PIPE,
             pass_fds=tuple(reserved.values()),
         )
+
+
+def _volunteer_for_oom_kills() -> None:
+    """A host that runs out should lose one VM, and not the block server that all depend on."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("500")
 
 
 def _confine(plan: Plan, folder: Path, uid: int | None, reserved: dict[str, int]) -> None:

@@ -1,15 +1,18 @@
 """Which sandboxes hold a microVM, and whether there is room for more."""
 
 import asyncio
+import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Collection
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import ExitStack, asynccontextmanager
+from typing import NamedTuple, Protocol
 
-from aenv_broker.errors import NoCapacity
+from aenv_broker.errors import AenvError, NoCapacity
 from aenv_broker.settings import NodeSettings
 from aenv_workers import linux
 
+_TURN_SECONDS = 10
 _SETTLING_SECONDS = 2  # before which a new VM's use does not show in what we measure
 
 
@@ -24,22 +27,29 @@ class Memory(NamedTuple):
         return self.available - self.reserve
 
 
+class Tenant(Protocol):
+    def private_bytes(self) -> int: ...
+    def unsealed_bytes(self) -> int: ...
+    def fail(self, cause: AenvError) -> None: ...
+
+
 async def _no_relief(_: int) -> None:
     pass
 
 
 class Admission:
     def __init__(self, settings: NodeSettings) -> None:
-        self.used_by_vmms: Callable[[], int] = lambda: 0
+        self.tenants: set[Tenant] = set()
+        """Every live machine, those of builds and of booting templates too."""
         self.relieve: Callable[[int], Awaitable[None]] = _no_relief
         """Tries to make that many bytes spare."""
         cpus = len(os.sched_getaffinity(0))
         # More at once would finish no sooner, and would starve the node's heartbeat.
-        self.turn_to_start = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus))
+        self._starts = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus))
         self.turn_to_boot = asyncio.Semaphore(max(2, cpus))
         self._settings = settings
         self._admitted: dict[str, tuple[int, float]] = {}
-        """Each one's memory, and when it came."""
+        """Each one's memory, and when its VM started."""
 
     @property
     def microvms(self) -> int:
@@ -50,7 +60,7 @@ class Admission:
         total, available = sizes["MemTotal"], sizes["MemAvailable"]
         if limit_mb := self._settings.memory_limit_mb:
             total = min(total, limit_mb << 20)
-            available = min(available, total - self.used_by_vmms())
+            available = min(available, total - sum(each.private_bytes() for each in self.tenants))
         return Memory(total, available, int(total * self._settings.memory_reserve_percent / 100))
 
     async def admit(self, sandboxes: Collection[str], memory_mb: int) -> None:
@@ -63,7 +73,19 @@ class Admission:
                     f"the node is {-(-short >> 20)} MiB short of memory, even with its paused "
                     "sandboxes released and its balloons inflated"
                 )
-        self.readmit(sandboxes, memory_mb)
+        self._admitted |= dict.fromkeys(sandboxes, (memory_mb << 20, math.inf))
+
+    @asynccontextmanager
+    async def turn_to_start(self, sandbox: str) -> AsyncIterator[None]:
+        """The turn passes on after a while, as a guest can make its own start slow."""
+        await self._starts.acquire()
+        turn = ExitStack()
+        turn.callback(self._starts.release)
+        turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
+        with turn:
+            yield
+        if admitted := self._admitted.get(sandbox):
+            self._admitted[sandbox] = admitted[0], time.monotonic()
 
     def readmit(self, sandboxes: Collection[str], memory_mb: int) -> None:
         """Those that are running already."""

@@ -5,9 +5,11 @@ A guest can lie or refuse, and then merely keeps what it was allocated.
 
 import asyncio
 import re
+from contextlib import suppress
 from typing import Literal
 from weakref import WeakKeyDictionary
 
+from aenv_broker.errors import VmmError
 from aenv_broker.lifecycle import State
 from aenv_tasks.data_port import ReadFile
 from aenv_workers.sandboxes.machine import Machine
@@ -43,9 +45,9 @@ class Balloons:
             unneeded = min(await _ask(sandbox, kind), size) - _LEFT_TO_THE_GUEST
             needed = size - unneeded
             if machine.private_bytes() - needed - self._stubborn.get(machine, 0) >= worthwhile:
-                try:
+                with suppress(TimeoutError):
                     await _inflate(sandbox, machine, unneeded)
-                finally:
+                if sandbox.info.state == State.RUNNING:  # so it was not merely cut short
                     self._stubborn[machine] = max(0, machine.private_bytes() - needed)
             elif machine.private_bytes() <= needed:
                 self._stubborn.pop(machine, None)
@@ -62,10 +64,14 @@ async def _ask(sandbox: Sandbox, kind: Unneeded) -> int:
 
 async def _inflate(sandbox: Sandbox, machine: Machine, size: int) -> None:
     async with asyncio.timeout(_MOST_SECONDS), machine.balloon.inflated(size):
-        loop, reached = asyncio.get_running_loop(), 0
+        loop, reached, held = asyncio.get_running_loop(), 0, machine.private_bytes()
         stalls_at = loop.time() + _STALL_SECONDS
         while sandbox.info.state == State.RUNNING and loop.time() < stalls_at:
-            if (now := await machine.balloon.size()) >= size - (1 << 20):
+            try:
+                now = await machine.balloon.size()
+            except VmmError:  # a balloon from an early snapshot has no statistics
+                now = held - machine.private_bytes()
+            if now >= size - (1 << 20):
                 return
             if now > reached:
                 reached, stalls_at = now, loop.time() + _STALL_SECONDS

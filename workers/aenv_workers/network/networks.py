@@ -114,8 +114,9 @@ class Networks:
                 self._footprint.folder.mkdir(exist_ok=True)
                 host_rules.install(self._footprint, self._settings.network)
                 self._tend_host()
-                if blocked := firewalls.why_blocked():
-                    log.warning("guests may have no way out: %s", blocked)
+                with _logged("examine the host's other firewalls"):
+                    if blocked := firewalls.why_blocked():
+                        log.warning("guests may have no way out: %s", blocked)
                 return
             except OSError as error:
                 obstacle, self._wiring.protected = str(error), None
@@ -129,7 +130,8 @@ class Networks:
             log.warning("the table %s was removed, and is being put back", self._footprint.name)
             host_rules.install(self._footprint, self._settings.network)
         host.start_forwarding()
-        firewalls.pass_docker(self._footprint)
+        with _logged("pass Docker's firewall"):
+            firewalls.pass_docker(self._footprint)
 
     async def _watch_host(self) -> None:
         loop = asyncio.get_running_loop()

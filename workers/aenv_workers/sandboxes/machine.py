@@ -67,7 +67,7 @@ class Machine:
         self._undo = AsyncExitStack()
         self._undo.push_async_callback(self._pins.release)
         self._undo.push_async_callback(host.exports.release, owner)
-        host.exports.on_fault(owner, self._starve)
+        host.exports.on_fault(owner, self.fail)
 
     @classmethod
     async def start(
@@ -114,7 +114,7 @@ class Machine:
         if slot:
             machine._plug(slot)
         machine._use(process, vm, handover.spec)
-        host.exports.on_fault(process.name, machine._starve)
+        host.exports.on_fault(process.name, machine.fail)
         return machine
 
     def when_lost(self, notify: Callable[[AenvError], object]) -> None:
@@ -184,12 +184,20 @@ class Machine:
         self.sealed_bytes += self._unreported_bytes - before
         return self._state.disk
 
+    def fail(self, cause: AenvError) -> None:
+        """End it for want of data, memory or disk, which its guest must not be blamed for."""
+        self._host.admission.tenants.discard(self)
+        if not self._lost.done():
+            self._lost.set_result(cause)
+            self._host.background.start(self.kill())
+
     async def kill(self) -> None:
         for process in filter(None, (self._starting, getattr(self, "process", None))):
             await self._unblocking(process.kill(), process, process.name, self._owner)
 
     async def close(self) -> None:
         self._lost.cancel()
+        self._host.admission.tenants.discard(self)
         async with self._undo:
             if hasattr(self, "process"):
                 await self._discard(self.process, self._owner)
@@ -197,12 +205,6 @@ class Machine:
     def _plug(self, slot: Slot) -> None:
         self._slot = slot
         self._undo.push_async_callback(slot.release)
-
-    def _starve(self, cause: AenvError) -> None:
-        """Its data cannot be had. An I/O error in the guest would pass for the guest's failure."""
-        if not self._lost.done():
-            self._lost.set_result(cause)
-            self._host.background.start(self.kill())
 
     async def _start_vmm(self, disk: Path, lineage: Lineage, boot: BootFiles | None = None) -> None:
         state, vmm, settings = self._state, self._host.vmm, self._host.settings
@@ -227,7 +229,7 @@ class Machine:
     @asynccontextmanager
     async def _new_process(self) -> AsyncIterator[VmmProcess]:
         self._starting = process = VmmProcess(self._host.layout, new_id("vm"))
-        self._host.exports.on_fault(process.name, self._starve)
+        self._host.exports.on_fault(process.name, self.fail)
         try:
             yield process
         except BaseException:
@@ -254,6 +256,7 @@ class Machine:
                 self._lost.set_result(exit_cause(process.exited.result()))
 
         self.process, self._vm, self._spec = process, vm, spec
+        self._host.admission.tenants.add(self)
         process.exited.add_done_callback(on_exit)
         self._write_handover()
 

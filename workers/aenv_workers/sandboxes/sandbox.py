@@ -89,7 +89,10 @@ class Sandbox:
 
     async def start(self, origin: Manifest) -> SandboxInfo:
         try:
-            async with self._host.admission.turn_to_start, self._turn(State.RUNNING, "start"):
+            async with (
+                self._host.admission.turn_to_start(self.id),
+                self._turn(State.RUNNING, "start"),
+            ):
                 self._run(await Machine.start(self._host, self.id, origin, self.info.egress))
                 await self._link.ready()
                 return await self._become_running()
@@ -237,7 +240,7 @@ class Sandbox:
         await host.admission.admit([self.id], self.info.resources.memory_mb)
         try:
             await self._record.begin_resuming()
-            async with host.store.pin() as pins:
+            async with host.admission.turn_to_start(self.id), host.store.pin() as pins:
                 state = await host.store.load(saved, pins)
                 self.machine = await Machine.start(host, self.id, state, self.info.egress)
             await self._record.leave_saved_state()
