@@ -242,7 +242,7 @@ OVERLAY_WHITEOUT = entry("f", tarfile.CHRTYPE, devmajor=0, devminor=0)
         ([whiteout("link/me")], "keep/me", ""),
         ([whiteout("link")], "link", ""),
         ([whiteout("f"), hardlink("moved", "f")], "f", "moved"),
-        ([file("only"), opaque(".")], " ".join(UNTOUCHED), "only"),
+        ([file("only"), opaque(".")], " ".join(sorted(UNTOUCHED)), "only"),
         ([file("d/.wh.."), file("d/.wh..."), file("d/.wh.")], "", ""),
         ([file("f/inside")], "", "f/inside"),
         ([hardlink("f", "f")], "", ""),
