@@ -18,10 +18,14 @@ _MUST_NOT_SKIP = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a node stay in one process when pytest-xdist spreads them."""
+    """Tests that share a node run together, and in one process. The slowest group goes first."""
+    items.sort(key=lambda item: _driver_of(item) or "~")
     for item in items:
-        target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-        item.add_marker(pytest.mark.xdist_group(target or item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(_driver_of(item) or item.path.stem))
+
+
+def _driver_of(item):
+    return item.callspec.params.get("target") if hasattr(item, "callspec") else None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,15 +13,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target", vmms, indirect=True)
 
 
-def pytest_collection_modifyitems(items):
-    """One driver's tests, then the other's, so that only one node runs at a time."""
-    items.sort(key=lambda item: item.callspec.params["target"] if needs_target(item) else "")
-
-
-def needs_target(item):
-    return "target" in item.fixturenames
-
-
 @pytest.fixture(scope="session")
 def running_target(tmp_path_factory):
     current = {}
