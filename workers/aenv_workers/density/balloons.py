@@ -42,8 +42,11 @@ class Balloons:
             return
         self._busy.add(machine)
         try:
-            unneeded = min(await _ask(sandbox, kind), size) - _LEFT_TO_THE_GUEST
-            needed = size - unneeded
+            # Its total leaves out the kernel itself, which it shares with its template anyway.
+            total, spare = (min(n, size) for n in await _ask(sandbox, "MemTotal", kind))
+            if (unneeded := spare - _LEFT_TO_THE_GUEST) <= 0:
+                return
+            needed = total - unneeded
             if machine.private_bytes() - needed - self._stubborn.get(machine, 0) >= worthwhile:
                 with suppress(TimeoutError):
                     await _inflate(sandbox, machine, unneeded)
@@ -55,11 +58,12 @@ class Balloons:
             self._busy.remove(machine)
 
 
-async def _ask(sandbox: Sandbox, kind: Unneeded) -> int:
+async def _ask(sandbox: Sandbox, *names: str) -> list[int]:
     request = ReadFile(sandbox=sandbox.id, path=b"/proc/meminfo", user="root", offset=0)
     async with asyncio.timeout(_ASKING_SECONDS):
-        found = re.search(kind.encode() + rb": +(\d{1,12}) kB", await sandbox.files().read(request))
-    return int(found[1]) << 10 if found else 0
+        text = await sandbox.files().read(request)
+    matches = (re.search(name.encode() + rb": +(\d{1,12}) kB", text) for name in names)
+    return [int(found[1]) << 10 if found else 0 for found in matches]
 
 
 async def _inflate(sandbox: Sandbox, machine: Machine, size: int) -> None:
