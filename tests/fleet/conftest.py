@@ -10,7 +10,10 @@ from tests.support import targets
 def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only")
     vmms = only.args if only else ("qemu", "firecracker")
-    metafunc.parametrize("target", vmms, indirect=True)
+    long_on = metafunc.definition.get_closest_marker("long_on")
+    marks = dict.fromkeys(long_on.args if long_on else (), pytest.mark.long)
+    cases = [pytest.param(vmm, marks=marks.get(vmm, ())) for vmm in vmms]
+    metafunc.parametrize("target", cases, indirect=True)
 
 
 @pytest.fixture(scope="session")

@@ -126,6 +126,7 @@ def test_killing_the_vmm_fails_the_command_and_blames_us(target, box):
     assert box.refresh().get().state == State.FAILED
 
 
+@pytest.mark.long_on("firecracker")
 def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(target, box):
     """The client must then resend it, and only envd knows that it has already run."""
     server = redis.Redis.from_url(target.redis_url)
@@ -141,6 +142,7 @@ def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(tar
     assert box.process(command.id).wait().get().exit_code == 7
 
 
+@pytest.mark.long_on("firecracker")
 def test_hundreds_of_open_commands_hold_up_neither_pause_nor_kill(target, fleet):
     count = 100 if target.in_lab else 400
     box = fleet.create().get()

@@ -34,6 +34,7 @@ def test_each_child_reads_back_its_own_disk(fleet, box):
     assert fleet.create().get().exec(["test", "-e", "/file"]).get().exit_code == 1
 
 
+@pytest.mark.long_on("firecracker")
 def test_forks_of_forks_outlive_their_ancestors(box):
     for generation in range(3):
         sh(box, f"echo {generation} | tee -a /dev/shm/line >> /line; sync")

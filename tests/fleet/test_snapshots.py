@@ -10,6 +10,7 @@ from tests.support.guest import Interpreter, sh, sh_each
 MIB = 1 << 20
 
 
+@pytest.mark.long_on("firecracker")
 def test_twenty_generations_keep_memory_and_disk_intact(fleet, box):
     """The expected bytes are kept here, apart from anything that a snapshot could damage."""
     rng, size = random.Random(4), MIB
