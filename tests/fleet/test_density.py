@@ -1,5 +1,7 @@
 """Memory that a guest does not use costs the host nothing, and what it uses is reported."""
 
+import pytest
+
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 
@@ -23,6 +25,11 @@ def test_freed_memory_goes_back_to_the_host_and_stays_out_of_snapshots(target, f
     box.pause(durability="node").get()
     assert target.sh(f'ls "$NODE/vms"; ls -d /proc/{pid} || true') == ""
     assert box.usage().get().memory_used_bytes == 0
+
+
+@pytest.mark.only("qemu")
+def test_an_idle_guest_stops_its_tick(box):
+    assert sh(box, "grep -m1 '.nohz ' /proc/timer_list").split()[-1] != "0"
 
 
 def test_what_is_allocated_and_used_is_reported(fleet, box):

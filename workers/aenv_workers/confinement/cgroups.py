@@ -16,6 +16,7 @@ from aenv_workers.confinement.plan import Budget
 log = logging.getLogger(__name__)
 
 _PERIOD_MICROSECONDS = 100_000
+_CPU_WEIGHT = 20  # of the usual 100, so that busy guests do not starve the node itself
 _REMOVAL_TRIES, _REMOVAL_SECONDS = 200, 0.05
 _TRIAL_BUDGET = Budget(cpus=1, memory_bytes=1 << 30, threads=1, io_weight=100)
 
@@ -79,6 +80,7 @@ def _settings(version: int, budget: Budget) -> list[tuple[str, str, object]]:
     if version == 2:
         return [
             ("cpu", "cpu.max", f"{quota} {_PERIOD_MICROSECONDS}"),
+            ("cpu", "cpu.weight", _CPU_WEIGHT),
             ("memory", "memory.max", budget.memory_bytes),
             ("swap", "memory.swap.max", 0),
             ("pids", "pids.max", budget.threads),
@@ -87,6 +89,7 @@ def _settings(version: int, budget: Budget) -> list[tuple[str, str, object]]:
         ]
     return [
         ("cpu", "cpu.cfs_quota_us", quota),
+        ("cpu", "cpu.shares", _CPU_WEIGHT * 1024 // 100),
         ("memory", "memory.limit_in_bytes", budget.memory_bytes),
         ("swap", "memory.memsw.limit_in_bytes", budget.memory_bytes),
         ("swap", "memory.swappiness", 0),

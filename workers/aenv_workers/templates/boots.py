@@ -19,7 +19,7 @@ from aenv_workers.templates.booting import booted
 from aenv_workers.templates.settling import settle
 from aenv_workers.vmm.protocol import BootFiles
 
-_RECIPE_VERSION = 2  # raise it when guests are booted or settled differently
+_RECIPE_VERSION = 3  # raise it when guests are booted or settled differently
 _REMEMBERED = 256
 
 

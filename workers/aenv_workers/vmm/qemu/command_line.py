@@ -29,8 +29,9 @@ class Board:
 
 BOARDS = {
     # Nehalem is x86-64-v2, which binary wheels need. Later models emulate more slowly.
+    # Without ARAT an idle guest keeps its 250 Hz tick, which costs 4% of a host CPU.
     "x86_64": Board(
-        "microvm,pit=on,pic=on,rtc=on", "Nehalem-v1", "console=ttyS0 reboot=t no_timer_check"
+        "microvm,pit=on,pic=on,rtc=on", "Nehalem-v1,+arat", "console=ttyS0 reboot=t no_timer_check"
     ),
     "aarch64": Board("virt,gic-version=max", "cortex-a72", "console=ttyAMA0"),
 }
