@@ -9,15 +9,19 @@ import argparse
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from aenv_client import Fleet, Sandbox
+from aenv_client import Fleet, Operation, Sandbox
 from aenv_workers import linux
 from tests.support.targets import prepare_cache
 
-_CONFIG = "{node: {max_microvms: 256}, network: {enabled: false}}"
+T = TypeVar("T")
+
+_CONFIG = "{node: {max_microvms: 256, release_after_seconds: 3600}, network: {enabled: false}}"
 _AT_A_TIME = 16
-_IDLE_SECONDS = 10
+_IDLE_SECONDS = 3
 _TEST_FILE = """
 import json, sqlite3, unittest
 
@@ -41,10 +45,22 @@ def free_bytes() -> int:
 
 
 def run_in_each(boxes: list[Sandbox], command: list[str]) -> None:
+    """Each waits for its turn frozen, as hundreds of idle emulated guests fill a small host's CPUs.
+
+    A frozen guest keeps all of its memory. They are all running again on return.
+    """
+    for_all(boxes, Sandbox.pause)
     for first in range(0, len(boxes), _AT_A_TIME):
-        for run in [box.exec(command) for box in boxes[first : first + _AT_A_TIME]]:
-            if (result := run.get()).exit_code:
+        for_all(batch := boxes[first : first + _AT_A_TIME], Sandbox.resume)
+        for result in for_all(batch, lambda box: box.exec(command)):
+            if result.exit_code:
                 raise RuntimeError(f"{command} failed: {result}")
+        for_all(batch, Sandbox.pause)
+    for_all(boxes, Sandbox.resume)
+
+
+def for_all(boxes: list[Sandbox], begin: Callable[[Sandbox], Operation[T]]) -> list[T]:
+    return [operation.get() for operation in list(map(begin, boxes))]
 
 
 def main() -> None:
@@ -59,7 +75,7 @@ def main() -> None:
 
     def report(when: str) -> None:
         time.sleep(_IDLE_SECONDS)
-        (node,), used = fleet.usage().get(), baseline - free_bytes()
+        used, (node,) = baseline - free_bytes(), fleet.usage().get()
         cells = node.memory_bytes, used, node.memory_used_bytes
         sizes = " | ".join(f"{size / (1 << 30):.1f}" for size in cells)
         print(f"| {when} | {sizes} | {node.memory_bytes / used:.1f} |", flush=True)
@@ -76,8 +92,8 @@ def main() -> None:
         parent.kill().get()
         print(f"{len(forks)} forks of {arguments.memory_mb} MiB, on {forks[0].info.platform}\n")
         print("| | Allocated, GiB | Used, GiB | Of which private | Ratio |\n|---|--:|--:|--:|--:|")
-        run_in_each(forks, ["true"])
-        report("Idle, each having answered a command")
+        for_all(forks, lambda box: box.read_file("/etc/hostname"))
+        report("Idle, each having answered a request")
         run_in_each(forks, ["python3", "/test_it.py"])
         report("Each having run a Python test file")
 
