@@ -101,11 +101,12 @@ def test_a_server_left_in_the_background_lives_on(box):
 
 
 def test_a_flood_is_cut_and_flagged(box):
-    before = box.memory_usage().get().private_bytes
+    before = box.usage().get().memory_used_bytes
     result = box.exec(["yes"], timeout=8, max_output=1000).get()
     assert (result.stdout, result.timed_out) == (b"y\n" * 500, True)
     assert (result.stdout_truncated, result.stderr_truncated) == (True, False)
-    assert box.memory_usage().get().private_bytes - before < 40 << 20
+    # Of which an emulator may take 32 MiB for the code that it translates.
+    assert box.usage().get().memory_used_bytes - before < 64 << 20
     assert not box.exec(["printf", "1234"], max_output=4).get().truncated
 
 
