@@ -94,6 +94,12 @@ class SandboxKilled(IllegalState):
     code = "sandbox_killed"
 
 
+class SandboxReset(IllegalState):
+    """A rollback or a reboot did away with the process that the call was waiting for."""
+
+    code = "sandbox_reset"
+
+
 class IncompatibleSnapshot(AenvError):
     """The snapshot needs another size, VMM or CPU, or a newer aenv."""
 
@@ -218,6 +224,12 @@ class DeadlineExceeded(AenvError, TimeoutError):
 
     code = "deadline_exceeded"
     retryable = True
+
+
+class JobEnded(AenvError):
+    """The job was closed or cancelled, or its lease ran out."""
+
+    code = "job_ended"
 
 
 class Revoked(AenvError):

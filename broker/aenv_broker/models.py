@@ -5,19 +5,28 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, error_from_code
 from aenv_broker.lifecycle import State
-from aenv_broker.schema import Model, Request
+from aenv_broker.schema import Model, Request, Text
 
 BASE_TEMPLATE = "base"
+MAX_METADATA_BYTES = 64 << 10
+
+
+def _within_limit(metadata: dict[str, str]) -> dict[str, str]:
+    if sum(len((key + value).encode()) for key, value in metadata.items()) > MAX_METADATA_BYTES:
+        raise ValueError(f"keys and values may have {MAX_METADATA_BYTES} bytes together")
+    return metadata
+
 
 Vcpus = Annotated[int, Field(ge=1, le=32)]
 MemoryMb = Annotated[int, Field(ge=128, le=1 << 20)]
 DiskMb = Annotated[int, Field(ge=16, le=1 << 20)]
-OnTimeout = Literal["pause", "kill"]
+Metadata = Annotated[dict[Text, Text], Field(max_length=1024), AfterValidator(_within_limit)]
+OnTimeout = Literal["pause", "pause_disk", "kill"]
 VmmName = Literal["firecracker", "qemu"]
 
 
@@ -84,13 +93,27 @@ class SandboxInfo(Model):
     platform: Platform | None = None
     """What a node must run to resume it."""
     egress: Egress | None = None
+    metadata: dict[str, str] = Field(default_factory=dict)
+    job: str | None = None
+    """It is killed when this job ends."""
     created_at: datetime
+    started_at: datetime | None = None
+    """Its last start or resume."""
+    reset_at: datetime | None = None
+    """When a rollback or a reboot last did away with its processes."""
     timeout: float | None
     """The seconds for which it runs after each start or resume."""
     on_timeout: OnTimeout
+    auto_resume: bool = False
+    """A call that needs it running resumes it."""
+    paused_retention: float | None = None
+    """The seconds for which it may stay paused, after which it is killed."""
     expires_at: datetime | None = None
+    """The end of its timeout, or while it is paused, of its retention."""
     durability: Durability | None = None
     """Set while it is paused."""
+    disk_only: bool = False
+    """It is paused without its memory, so resuming boots it."""
     saved_as: str | None = None
     """The snapshot that holds it while it is paused and has no VMM."""
     resumed_from: str | None = None
@@ -100,6 +123,11 @@ class SandboxInfo(Model):
     epoch: int = 1
     """Grows with each resume and each move. A write from an earlier epoch is refused."""
     revision: int = 0
+
+    @property
+    def cursor(self) -> str:
+        """Its place in listings, for `Fleet.sandbox_page`."""
+        return f"{self.created_at.timestamp()!r}_{self.id}"
 
     @property
     def portable(self) -> bool:
@@ -116,7 +144,12 @@ class SnapshotInfo(Model):
     format: Literal[1] = 1
     id: str
     name: str | None = None
+    description: str = ""
     sandbox: str
+    job: str | None = None
+    """It is deleted when this job ends."""
+    disk_only: bool = False
+    """It has no memory, so restoring it boots it, at any size."""
     node: str
     platform: Platform
     resources: Resources
@@ -153,6 +186,9 @@ class NodeInfo(Model):
     data_host: str
     data_port: int
     max_microvms: int
+    labels: dict[str, str] = Field(default_factory=dict)
+    draining: bool = False
+    """It is given no new sandboxes."""
 
 
 class ExecResult(Model):

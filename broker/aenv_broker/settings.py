@@ -31,6 +31,8 @@ HostPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 class NodeSettings(Request):
     id: Id | None = None
     vmm: VmmName | Literal["auto"] = "auto"
+    labels: dict[str, str] = Field(default_factory=dict)
+    """A sandbox can ask for a node that has certain ones."""
     max_microvms: PositiveInt = 64
     default_resources: Resources = Field(default_factory=Resources)
     fork_max_count: PositiveInt = 16
@@ -149,9 +151,23 @@ class GuestSettings(Request):
     apt_sources: HostPath | None = None
 
 
+class GatewaySettings(Request):
+    listen: str = "127.0.0.1"
+    port: Port = 8000
+    api_key: Annotated[str, Field(pattern=r"^[!-~]{16,256}$")] | None = Field(None, repr=False)
+    """Accepted beside the keys that `aenv key` manages."""
+    public_url: Annotated[str, Field(pattern=r"^https?://[^/\s]+/?$")] | None = None
+    """What clients reach it at, if a proxy hides that from it."""
+    domain: str | None = None
+    """Guests' ports are PORT-SANDBOX.DOMAIN. By default, the host that the client asked for."""
+    image_metadata_key: str = "image"
+    """An E2B sandbox with this key in its metadata starts from the image that it names."""
+
+
 class StackSettings(Request):
     nodes: Annotated[int, Field(ge=1, le=64)] = 1
     redis_port: Port = 6379
+    gateway_enabled: bool = True
     flower_enabled: bool = True
     flower_port: Port = 5555
 
@@ -165,6 +181,7 @@ class Settings(Request):
     network: NetworkSettings = Field(default_factory=NetworkSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)
     guest: GuestSettings = Field(default_factory=GuestSettings)
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
     stack: StackSettings = Field(default_factory=StackSettings)
 
     def idle_keys(self) -> list[str]:
@@ -185,7 +202,7 @@ class Settings(Request):
         return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
 
 
-_SECTIONS = ("node", "storage", "images", "network", "limits", "guest", "stack")
+_SECTIONS = ("node", "storage", "images", "network", "limits", "guest", "gateway", "stack")
 
 
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:

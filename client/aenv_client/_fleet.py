@@ -10,27 +10,32 @@ from pathlib import Path
 from typing import Self
 
 from aenv_broker.egress import EgressLike, as_egress
-from aenv_broker.errors import AenvError, BrokerUnavailable, IllegalState, NodeUnavailable, NotFound
+from aenv_broker.errors import (
+    BrokerUnavailable,
+    InvalidRequest,
+    NodeUnavailable,
+)
 from aenv_broker.home import Home
-from aenv_broker.models import BASE_TEMPLATE, Durability, NodeInfo, OnTimeout, SnapshotInfo, new_id
+from aenv_broker.models import BASE_TEMPLATE, NodeInfo, OnTimeout, new_id
 from aenv_broker.settings import load_settings
 from aenv_broker.usage import NodeLoad
 from aenv_client import _stack
 from aenv_client._build_context import read_dockerfile
-from aenv_client._local_images import LocalImage
+from aenv_client._creating import Creator
+from aenv_client._guest import AnyPath
 from aenv_client._making import Maker
 from aenv_client._operation import Operation
-from aenv_client._sandbox import AnyPath, Sandbox
+from aenv_client._sandbox import Sandbox
 from aenv_client._session import Session
 from aenv_client._snapshot import Snapshot
 from aenv_client._store import Store
 from aenv_client._template import Template, delete_template
 from aenv_tasks import catalog, data_port
-from aenv_tasks.requests import CreateRequest, NoArguments, StoredSnapshotRequest
+from aenv_tasks.requests import CreateRequest, NoArguments
 from aenv_tasks.template_requests import BuildRequest, PullRequest, TemplateRequest
 
 _USAGE_SECONDS = 10
-_INDEX_TRIES, _INDEX_INTERVAL = 50, 0.2
+_MAX_PAGE = 1000
 
 
 class Fleet:
@@ -41,6 +46,7 @@ class Fleet:
         self._session = session
         self._undo = undo
         self._maker = Maker(session)
+        self._creator = Creator(session, self._maker)
         self.store = Store(session)
         undo.callback(session.close)
 
@@ -59,7 +65,9 @@ class Fleet:
         """
         settings = load_settings(Path(config) if config else None)
         settings = settings if config else _stack.with_own_repository(settings)
-        settings = _stack.adjusted(settings, nodes=nodes, redis_port=0, flower_enabled=False)
+        settings = _stack.adjusted(
+            settings, nodes=nodes, redis_port=0, flower_enabled=False, gateway_enabled=False
+        )
         with ExitStack() as undo:
             home = Home(Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="aenv-"))))
             stack = _stack.start(home, settings, owner=os.getpid())
@@ -91,13 +99,20 @@ class Fleet:
         disk_mb: int | None = None,
         timeout: float | None = 600,
         on_timeout: OnTimeout = "pause",
+        auto_resume: bool = False,
+        paused_retention: float | None = None,
         egress: EgressLike | None = None,
+        env: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        job: str | None = None,
         node: str | None = None,
     ) -> Operation[Sandbox]:
         """Start a sandbox from a snapshot, which fixes its size, from a template, or from an image.
 
         An image is pulled the first time. After `timeout` seconds the sandbox is paused, or killed
-        if `on_timeout` says so. By default it runs on the least loaded node.
+        if `on_timeout` says so. With `auto_resume`, a call to a paused sandbox resumes it; one that
+        stays paused for `paused_retention` seconds is killed. `env` is for all of its commands.
+        By default it runs on the least loaded node.
         """
         may_pull = not isinstance(source, Template)
         if isinstance(source, Snapshot | Template):
@@ -111,9 +126,14 @@ class Fleet:
             disk_mb=disk_mb,
             timeout=timeout,
             on_timeout=on_timeout,
+            auto_resume=auto_resume,
+            paused_retention=paused_retention,
+            env=env or {},
+            metadata=metadata or {},
+            job=job,
             egress=None if egress is None else as_egress(egress),
         )
-        return self._session.begin(partial(self._place_and_send, request, node))
+        return self._session.begin(partial(self._creator.place_and_send, request, node))
 
     def pull(self, reference: str, *, name: str | None = None) -> Operation[Template]:
         """Make a template of an image in a registry, or of `oci:DIR` or `docker-archive:FILE` here.
@@ -208,6 +228,19 @@ class Fleet:
 
         return self._session.run(find())
 
+    def sandbox_page(
+        self, limit: int = 100, *, after: str | None = None, newest_first: bool = False
+    ) -> Operation[list[Sandbox]]:
+        """`after` is the `info.cursor` of the last one seen. A short page is the last."""
+        if not 1 <= limit <= _MAX_PAGE:
+            raise InvalidRequest(f"limit must be from 1 to {_MAX_PAGE}, not {limit}")
+
+        async def find() -> list[Sandbox]:
+            infos = await self._session.sandboxes.page(limit, after, newest_first=newest_first)
+            return [Sandbox(self._session, info) for info in infos]
+
+        return self._session.run(find())
+
     def snapshot(self, id_or_name: str) -> Operation[Snapshot]:
         async def find() -> Snapshot:
             return Snapshot(self._session, await self._session.snapshots.get(id_or_name))
@@ -239,65 +272,6 @@ class Fleet:
             return [load for load in loads if load]
 
         return self._session.run(ask_all())
-
-    async def _place_and_send(
-        self, request: CreateRequest, chosen: str | None, operation: Operation[Sandbox]
-    ) -> None:
-        session, task, source = self._session, catalog.CREATE, request.source
-        place = partial(
-            session.nodes.place, request.sandbox, prefer=chosen or "", only_preferred=bool(chosen)
-        )
-        if LocalImage.parse(source):
-            pulled = await self._maker.pull(
-                PullRequest(reference=source), operation._report, chosen
-            )
-            source, node = pulled.name, await place()
-        elif snapshot := await self._find_snapshot(source):
-            task, source = catalog.RESTORE, snapshot.id
-            uploaded = snapshot.durability == Durability.REPOSITORY
-            if chosen and chosen != snapshot.node and not uploaded:
-                await session.ask(
-                    catalog.AWAIT_UPLOAD, StoredSnapshotRequest(snapshot=source), snapshot.node
-                )
-            node = await place(
-                platform=None if chosen else snapshot.platform,  # a chosen node refuses for itself
-                prefer=chosen or snapshot.node,
-                only_preferred=bool(chosen) or not uploaded,
-            )
-        else:
-            node = await place()
-        request = request.model_copy(update={"source": source})
-
-        def give_back(_: AenvError) -> None:
-            with suppress(IllegalState):  # the fleet is closed, and the reservation will lapse
-                session.run(session.nodes.unreserve(node, request.sandbox))
-
-        operation.then(lambda _: None, on_error=give_back)
-        await asyncio.to_thread(
-            session.send, operation, task, request, node, partial(Sandbox, session)
-        )
-
-    async def _find_snapshot(self, source: str) -> SnapshotInfo | None:
-        if source == BASE_TEMPLATE:
-            return None
-        try:
-            return await self._session.snapshots.get(source)
-        except NotFound:
-            if await self._await_index():  # or the name would be taken for an image's
-                return await self._find_snapshot(source)
-            if source.startswith("snap-") and ":" not in source:
-                raise
-            return None
-
-    async def _await_index(self) -> bool:
-        """Returns whether Redis had yet to be filled from the repository."""
-        session = self._session
-        for tries in range(_INDEX_TRIES):
-            if await session.snapshots.is_indexed():
-                return tries > 0
-            await asyncio.sleep(_INDEX_INTERVAL)
-        await session.nodes.any()
-        raise NodeUnavailable("Redis has lost its data, and no node has listed the repository yet")
 
 
 def find_redis_url() -> str:

@@ -10,6 +10,8 @@ from aenv_tasks.catalog import Task
 from aenv_tasks.requests import CreateRequest, SandboxRequest, StoredSnapshotRequest
 
 _REMEMBERED_MOVES = 10_000
+_TAKE_OVER = (catalog.RESUME, catalog.ROLLBACK, catalog.UPDATE, catalog.SET_TIMEOUT)
+_WAKE = (catalog.EXEC, catalog.SPAWN, catalog.FORK, catalog.SNAPSHOT)
 
 
 class Router:
@@ -52,8 +54,8 @@ class Router:
             return await self._nodes.any() if anywhere else None
         if task is catalog.KILL:
             return await self._nodes.any()
-        if task in (catalog.RESUME, catalog.SET_TIMEOUT) and isinstance(request, SandboxRequest):
+        if task in _TAKE_OVER + _WAKE and isinstance(request, SandboxRequest):
             info = await self._sandboxes.get(request.sandbox)
-            if info.recoverable:
+            if info.recoverable and (task in _TAKE_OVER or info.auto_resume):
                 return await self._nodes.place(info.id, platform=info.platform)
         return None

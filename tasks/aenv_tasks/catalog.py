@@ -37,6 +37,8 @@ RESTORE = Task("restore", requests.CreateRequest, SandboxInfo)
 FORK = Task("fork", requests.ForkRequest, requests.Forked)
 PAUSE = Task("pause", requests.PauseRequest, SandboxInfo, seconds=900)
 RESUME = Task("resume", requests.ResumeRequest, SandboxInfo)
+ROLLBACK = Task("rollback", requests.RollbackRequest, SandboxInfo)
+UPDATE = Task("update", requests.UpdateRequest, SandboxInfo, repeatable=True)
 SET_TIMEOUT = Task("set_timeout", requests.SetTimeoutRequest, SandboxInfo, repeatable=True)
 SET_EGRESS = Task("set_egress", requests.SetEgressRequest, SandboxInfo, repeatable=True)
 KILL = Task("kill", requests.SandboxRequest, SandboxInfo, repeatable=True)
@@ -68,8 +70,8 @@ VERIFY_STORE = Task("verify_store", requests.NoArguments, Verification, **_UPKEE
 COLLECT_GARBAGE = Task("collect_garbage", requests.CollectRequest, Collection, **_UPKEEP)
 
 ALL: tuple[Task[Any, Any], ...] = (
-    *(CREATE, RESTORE, FORK, PAUSE, RESUME, SET_TIMEOUT, SET_EGRESS, KILL, MEMORY_USAGE),
-    *(EXEC, SPAWN),
+    *(CREATE, RESTORE, FORK, PAUSE, RESUME, ROLLBACK, KILL),
+    *(UPDATE, SET_TIMEOUT, SET_EGRESS, MEMORY_USAGE, EXEC, SPAWN),
     *(SNAPSHOT, AWAIT_UPLOAD, DELETE_SNAPSHOT),
     *(PULL, BUILD, FIND_TEMPLATE, LIST_TEMPLATES, TAG_TEMPLATE, DELETE_TEMPLATE),
     *(NODE_USAGE, STORE_USAGE, VERIFY_STORE, COLLECT_GARBAGE),

@@ -1,11 +1,20 @@
 """What a client may ask of a node through its queues."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from aenv_broker.egress import Egress
-from aenv_broker.models import BASE_TEMPLATE, DiskMb, MemoryMb, OnTimeout, SandboxInfo, Vcpus
+from aenv_broker.models import (
+    BASE_TEMPLATE,
+    DiskMb,
+    MemoryMb,
+    Metadata,
+    OnTimeout,
+    SandboxInfo,
+    Vcpus,
+)
 from aenv_broker.schema import Id, Model, Request, Seconds, Text
 
 DEFAULT_OUTPUT_BYTES = 4 << 20
@@ -22,6 +31,16 @@ def _not_reserved(name: str) -> str:
     return name
 
 
+def _require_execve_fit(words: Sequence[str], env: Mapping[str, str]) -> None:
+    sizes = [len(text.encode()) for text in (*words, *map("=".join, env.items()))]
+    total = sum(sizes) + 9 * len(sizes)
+    if max(sizes, default=0) > MAX_ARGUMENT_BYTES or total > MAX_COMMAND_BYTES:
+        raise ValueError(
+            f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
+            f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
+        )
+
+
 SnapshotName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"), AfterValidator(_not_reserved)
 ]
@@ -29,6 +48,7 @@ Source = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096)]
 """A template, a snapshot or an image."""
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 User = Annotated[Text, Field(min_length=1, max_length=255)]
+Retention = Annotated[float, Field(ge=0, le=100 * 365 * 24 * 3600)]
 Cells = Annotated[int, Field(ge=1, le=0xFFFF)]
 
 
@@ -46,8 +66,32 @@ class CreateRequest(SandboxRequest):
     memory_mb: MemoryMb | None = None
     disk_mb: DiskMb | None = None
     egress: Egress | None = None
+    env: dict[VariableName, Text] = Field(default_factory=dict)
+    metadata: Metadata = Field(default_factory=dict)
+    job: Id | None = None
     timeout: Seconds | None
     on_timeout: OnTimeout
+    auto_resume: bool = False
+    paused_retention: Retention | None = None
+    parent: Id | None = None
+    fork: Id | None = None
+    """With `parent`, for a child of a fork that is spread over nodes."""
+
+    @model_validator(mode="after")
+    def _fits_execve(self) -> Self:
+        _require_execve_fit((), self.env)
+        return self
+
+
+class UpdateRequest(SandboxRequest):
+    """None leaves a thing as it is."""
+
+    metadata: Annotated[dict[Text, Text | None], Field(max_length=1024)] = Field(
+        default_factory=dict
+    )
+    """Merged into what it has. None removes a key."""
+    auto_resume: bool | None = None
+    paused_retention: Retention | Literal["forever"] | None = None
 
 
 class ForkRequest(SandboxRequest):
@@ -68,6 +112,13 @@ class Forked(Model):
 
 class SnapshotRequest(SandboxRequest):
     name: SnapshotName | None = None
+    description: Annotated[Text, Field(max_length=4096)] = ""
+    job: Id | None = None
+    disk_only: bool = False
+
+
+class RollbackRequest(SandboxRequest):
+    snapshot: Id
 
 
 class StoredSnapshotRequest(Request):
@@ -76,11 +127,15 @@ class StoredSnapshotRequest(Request):
 
 class PauseRequest(SandboxRequest):
     durability: Literal["memory", "node", "repository"] = "memory"
+    disk_only: bool = False
 
 
 class ResumeRequest(SandboxRequest):
     timeout: Seconds | None = None
     """By default the one it had."""
+    reboot: bool = False
+    vcpu: Vcpus | None = None
+    memory_mb: MemoryMb | None = None
 
 
 class SetTimeoutRequest(SandboxRequest):
@@ -104,13 +159,7 @@ class CommandRequest(SandboxRequest):
     @model_validator(mode="after")
     def _fits_execve(self) -> Self:
         words = [self.command] if isinstance(self.command, str) else self.command
-        texts = (*words, *map("=".join, self.env.items()), self.cwd or "")
-        sizes = [len(text.encode()) for text in texts]
-        if max(sizes) > MAX_ARGUMENT_BYTES or sum(sizes) + 9 * len(sizes) > MAX_COMMAND_BYTES:
-            raise ValueError(
-                f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
-                f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
-            )
+        _require_execve_fit((*words, self.cwd or ""), self.env)
         return self
 
 

@@ -13,7 +13,10 @@ from tests.support.embedded import Embedded
 def test_a_version_1_folder_is_carried_into_the_bucket_that_replaces_it(s3, tmp_path):
     stack, bucket = Embedded(tmp_path / "home"), s3.new_bucket()
     shutil.copytree(Path(__file__).parents[1] / "storage/version_1", stack.home / "repository")
-    config = {"storage": {"overlaybd": {"s3": bucket}}, "stack": {"flower_enabled": False}}
+    config = {
+        "storage": {"overlaybd": {"s3": bucket}},
+        "stack": {"flower_enabled": False, "gateway_enabled": False},
+    }
     with stack.running(**config):
         assert [each["id"] for each in stack.json("snapshot", "list")] == ["snap-1"]
         assert stack.output("store", "verify") == "clean: 1 items, 2 layers, 2 chunks"

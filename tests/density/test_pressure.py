@@ -24,7 +24,7 @@ def node_with(home, storage=None, **node):
     config = {
         "node": {"vmm": "qemu", **node},
         "storage": storage or {},
-        "stack": {"flower_enabled": False},
+        "stack": {"flower_enabled": False, "gateway_enabled": False},
     }
     with Embedded(home).running(**config) as stack, Fleet.connect(stack.redis_url) as fleet:
         yield fleet

@@ -147,7 +147,7 @@ def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, bo
     (snapshot := box.snapshot().get()).uploaded().get()
     config = {
         "node": {**NODE_SETTINGS, "vmm": "qemu"},
-        "stack": {"flower_enabled": False},
+        "stack": {"flower_enabled": False, "gateway_enabled": False},
         "storage": {"repository": str(target.home / "repository")},
         "limits": {"cpu_percent": 40, "io_weight": 250, "disk_mb_per_second": 1, "disk_iops": 40},
     }

@@ -16,7 +16,7 @@ from tests.support.waiting import eventually
 
 SMALL = {
     "node": {"default_resources": {"memory_mb": 256}, "lease_seconds": 4},
-    "stack": {"flower_enabled": False},
+    "stack": {"flower_enabled": False, "gateway_enabled": False},
 }
 
 

@@ -90,7 +90,7 @@ def on_this_host(vmm, folder, env=None, *, node=None, **config):
     stack = Embedded(folder / ("a home, with spaces " + "and length " * 8).strip())
     stack.env |= env or {}
     node = {**NODE_SETTINGS, "vmm": vmm, **(node or {})}
-    config = {"node": node, "stack": {"flower_enabled": False}, **config}
+    config = {"node": node, "stack": {"flower_enabled": False, "gateway_enabled": False}, **config}
     with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
         yield Target(vmm, fleet, stack.redis_url, stack.home, run)
 

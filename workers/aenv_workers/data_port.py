@@ -18,6 +18,12 @@ from aenv_workers.templates.library import Library
 
 Q = TypeVar("Q", bound=SandboxRequest)
 
+# Watching a sandbox, or tidying up after a call, is no reason to resume it.
+_LET_SLEEP = (
+    *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT),
+    *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT),
+)
+
 
 def data_port_service(host: Host, registry: Registry, library: Library, key: str) -> Service:
     service = Service(greeting=calls.GREET)
@@ -28,8 +34,9 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
 
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
         async def handle(request: Q) -> R | None:
-            sandbox = await registry.get(request.sandbox)
-            async with sandbox.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
+            find = registry.get if method in _LET_SLEEP else registry.awake
+            sandbox = await find(request.sandbox)
+            async with sandbox.guest.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
                 return await handler(sandbox, request)
 
         service.on(method, handle)
@@ -45,25 +52,31 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
     on(calls.READ_CONSOLE, _read_console)
     on(calls.READ_OUTPUT, _read_output)
     on(calls.WRITE_INPUT, _write_input)
-    on(calls.SIGNAL, lambda box, request: box.commands().signal(request.process, request.number))
-    on(calls.RESIZE, lambda box, request: box.commands().resize(request.process, request.size))
+    on(
+        calls.SIGNAL,
+        lambda box, request: box.guest.commands().signal(request.process, request.number),
+    )
+    on(
+        calls.RESIZE,
+        lambda box, request: box.guest.commands().resize(request.process, request.size),
+    )
     on(calls.CONNECT, lambda box, request: _ports(box).connect(request))
     on(calls.RECEIVE, lambda box, request: _ports(box).receive(request))
     on(calls.SEND, lambda box, request: _ports(box).send(request))
     on(calls.DISCONNECT, lambda box, request: _ports(box).disconnect(request))
-    on(calls.STAT, lambda box, request: box.files().stat(request))
-    on(calls.LIST_FOLDER, lambda box, request: box.files().list_folder(request))
+    on(calls.STAT, lambda box, request: box.guest.files().stat(request))
+    on(calls.LIST_FOLDER, lambda box, request: box.guest.files().list_folder(request))
     on(calls.READ_FILE, _read_file)
-    on(calls.WRITE_FILE, lambda box, request: box.files().write(request))
-    on(calls.DISCARD_DRAFT, lambda box, request: box.files().discard_draft(request))
-    on(calls.MAKE_FOLDERS, lambda box, request: box.files().make_folders(request))
-    on(calls.MAKE_SYMLINK, lambda box, request: box.files().make_symlink(request))
-    on(calls.CHANGE_MODE, lambda box, request: box.files().change_mode(request))
+    on(calls.WRITE_FILE, lambda box, request: box.guest.files().write(request))
+    on(calls.DISCARD_DRAFT, lambda box, request: box.guest.files().discard_draft(request))
+    on(calls.MAKE_FOLDERS, lambda box, request: box.guest.files().make_folders(request))
+    on(calls.MAKE_SYMLINK, lambda box, request: box.guest.files().make_symlink(request))
+    on(calls.CHANGE_MODE, lambda box, request: box.guest.files().change_mode(request))
     return service
 
 
 def _ports(sandbox: Sandbox) -> GuestPorts:
-    return GuestPorts(sandbox.commands().link)
+    return GuestPorts(sandbox.guest.commands().link)
 
 
 async def _read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:
@@ -76,11 +89,11 @@ async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:
 
 async def _read_output(sandbox: Sandbox, request: calls.ReadOutput) -> calls.Output:
     offsets = request.stdout_offset, request.stderr_offset
-    return await sandbox.commands().read(request.process, *offsets, request.until)
+    return await sandbox.guest.commands().read(request.process, *offsets, request.until)
 
 
 async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Written:
-    commands = sandbox.commands()
+    commands = sandbox.guest.commands()
     if request.close:
         await commands.close_input(request.process)
         return calls.Written(size=0)
@@ -88,4 +101,4 @@ async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Wri
 
 
 async def _read_file(sandbox: Sandbox, request: calls.ReadFile) -> WithData:
-    return WithData(data=await sandbox.files().read(request))
+    return WithData(data=await sandbox.guest.files().read(request))

@@ -30,6 +30,7 @@ from aenv_workers.local_node import LocalNode
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.indexing import index_repository
+from aenv_workers.sandboxes.kernel import Kernel
 from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.sandboxes.recovery import recover
 from aenv_workers.sandboxes.registry import Registry
@@ -80,6 +81,7 @@ class NodeService:
             settings,
             layout,
             vmm,
+            Kernel(configuration.cache, settings.guest, background),
             exports,
             store,
             networks,
@@ -91,7 +93,7 @@ class NodeService:
         self._registry = Registry(host)
         self._snapshots = Snapshots(host, SnapshotRecords(self._redis))
         ingredients = Ingredients(host, configuration.cache)
-        self._boots = Boots(host, ingredients)
+        self._boots = Boots(host)
         self._library = Library(host, ingredients, self._boots)
         self._upkeep = Upkeep(host, self._redis)
         self._redis_may_have_forgotten = asyncio.Event()
@@ -205,6 +207,7 @@ class NodeService:
             data_host=node.advertise or (socket.gethostname() if everywhere else node.listen),
             data_port=self._data_port.sockets[0].getsockname()[1],
             max_microvms=node.max_microvms,
+            labels=node.labels,
         )
         while True:
             try:

@@ -1,11 +1,12 @@
 """Sandbox records. One node owns each, and another takes it over only by starting an epoch."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from aenv_broker.connection import LUA_NOW, reaching_redis
-from aenv_broker.errors import NotFound
+from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
 
@@ -13,10 +14,11 @@ ENDED_SECONDS = 24 * 3600
 """How long the record of a killed or failed sandbox is kept."""
 _HISTORY_LINES = 200
 _TAKEN_AT_ONCE = 1000
+_CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_([a-z0-9-]+)")
 
 _PUT = f"""
 {LUA_NOW}
-local id, node, epoch, revision, json, final, event, microvms = unpack(ARGV)
+local id, node, epoch, revision, json, final, event, microvms, created = unpack(ARGV)
 local key, history = 'aenv:sandbox:' .. id, 'aenv:history:' .. id
 local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json')
 local owner = stored[3] and cjson.decode(stored[3]).node
@@ -44,14 +46,14 @@ if final == '1' then
   redis.call('EXPIRE', key, {ENDED_SECONDS})
   redis.call('EXPIRE', history, {ENDED_SECONDS})
 else
-  redis.call('ZADD', 'aenv:sandboxes', 'NX', now, id)
+  redis.call('ZADD', 'aenv:sandboxes', created, id)
   redis.call('SADD', 'aenv:owned:' .. node, id)
 end
 return 1
 """
 
 _TAKE_OVER = f"""
-local seen_epoch, seen_revision, must_be_down = unpack(ARGV, 9)
+local seen_epoch, seen_revision, must_be_down = unpack(ARGV, 10)
 local current = redis.call('HMGET', 'aenv:sandbox:' .. ARGV[1], 'epoch', 'revision')
 if current[1] ~= seen_epoch or current[2] ~= seen_revision then return 0 end
 if redis.call('EXISTS', 'aenv:node:' .. must_be_down) == 1 then return 0 end
@@ -103,6 +105,18 @@ class SandboxRecords:
         found = await self._read(list(dict.fromkeys(ids)))
         return [info for info in found if ended or not info.state.is_final]
 
+    async def page(self, limit: int, after: str | None, *, newest_first: bool) -> list[SandboxInfo]:
+        """Of those that have not ended. Its cost does not depend on how many there are."""
+        found: list[SandboxInfo] = []
+        place = _parse_cursor(after) if after else None
+        while (missing := limit - len(found)) and (
+            places := await self._places(missing, place, newest_first)
+        ):
+            infos = await self._read([sandbox for _, sandbox in places])
+            found += (info for info in infos if not info.state.is_final)
+            place = places[-1]
+        return found
+
     async def owned_by(self, node: str) -> list[SandboxInfo]:
         with reaching_redis():
             return await self._read(list(await self._redis.smembers(f"aenv:owned:{node}")))
@@ -110,6 +124,25 @@ class SandboxRecords:
     async def history(self, sandbox: str) -> list[str]:
         with reaching_redis():
             return list(await self._redis.lrange(f"aenv:history:{sandbox}", 0, -1))
+
+    async def _places(
+        self, limit: int, after: tuple[float, str] | None, newest_first: bool
+    ) -> list[tuple[float, str]]:
+        first, last = ("+inf", "-inf") if newest_first else ("-inf", "+inf")
+        start = after[0] if after else first
+        with reaching_redis():
+            ties = await self._redis.zcount("aenv:sandboxes", start, start)
+            scored = await self._redis.zrange(
+                *("aenv:sandboxes", start, last),
+                byscore=True,
+                desc=newest_first,
+                withscores=True,
+                offset=0,
+                num=limit + ties,
+            )
+        places = [(score, sandbox) for sandbox, score in scored]
+        later = [p for p in places if not after or (p < after if newest_first else p > after)]
+        return later[:limit]
 
     async def _read(self, ids: Sequence[str]) -> list[SandboxInfo]:
         pipeline = self._redis.pipeline(transaction=False)
@@ -119,10 +152,16 @@ class SandboxRecords:
             return [SandboxInfo.model_validate_json(t) for t in await pipeline.execute() if t]
 
 
-def _arguments(info: SandboxInfo, microvms: int | None = None) -> tuple[str | int, ...]:
+def _parse_cursor(cursor: str) -> tuple[float, str]:
+    if parts := _CURSOR.fullmatch(cursor):
+        return float(parts[1]), parts[2]
+    raise InvalidRequest("that is not a cursor from a listing of sandboxes")
+
+
+def _arguments(info: SandboxInfo, microvms: int | None = None) -> tuple[str | float, ...]:
     event = f"{datetime.now(UTC).isoformat(timespec='milliseconds')} {info.state}"
     if detail := info.cause.message if info.cause else info.durability:
         event += f": {detail}"
     content = info.model_dump_json(), int(info.state.is_final), event
     identity = info.id, info.node, info.epoch, info.revision
-    return *identity, *content, "" if microvms is None else microvms
+    return *identity, *content, "" if microvms is None else microvms, info.created_at.timestamp()

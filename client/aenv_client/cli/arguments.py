@@ -50,7 +50,9 @@ User = Annotated[
 ]
 Lifetime = Annotated[float, typer.Option(metavar="S", help="Seconds to run for; 0 for no limit.")]
 NewLifetime = Annotated[float | None, typer.Option(metavar="S", help="Seconds to run for.")]
-OnTimeout = Annotated[Literal["pause", "kill"], typer.Option(help="What happens at the timeout.")]
+OnTimeout = Annotated[
+    Literal["pause", "pause_disk", "kill"], typer.Option(help="What happens at the timeout.")
+]
 Cpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
 Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]

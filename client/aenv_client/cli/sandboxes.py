@@ -133,7 +133,8 @@ def timeout(
     sandbox: SandboxId,
     seconds: Annotated[float, typer.Argument(metavar="S", help="From now; 0 for no limit.")],
     on_timeout: Annotated[
-        Literal["pause", "kill"] | None, typer.Option(help="Change what happens then.")
+        Literal["pause", "pause_disk", "kill"] | None,
+        typer.Option(help="Change what happens then."),
     ] = None,
 ) -> None:
     """Set how much longer a sandbox runs."""

@@ -61,7 +61,7 @@ class Balloons:
 async def _ask(sandbox: Sandbox, *names: str) -> list[int]:
     request = ReadFile(sandbox=sandbox.id, path=b"/proc/meminfo", user="root", offset=0)
     async with asyncio.timeout(_ASKING_SECONDS):
-        text = await sandbox.files().read(request)
+        text = await sandbox.guest.files().read(request)
     matches = (re.search(name.encode() + rb": +(\d{1,12}) kB", text) for name in names)
     return [int(found[1]) << 10 if found else 0 for found in matches]
 

@@ -1,4 +1,4 @@
-"""The one thing that a sandbox will do next by itself: expire, or be released."""
+"""Something that a sandbox will do by itself: expire, or be released."""
 
 import asyncio
 from collections.abc import Callable, Coroutine

@@ -9,6 +9,7 @@ from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
 from aenv_workers.layout import NodeLayout
 from aenv_workers.network.networks import Networks
+from aenv_workers.sandboxes.kernel import Kernel
 from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.store import SnapshotStore
@@ -21,6 +22,7 @@ class Host:
     settings: Settings
     layout: NodeLayout
     vmm: Vmm
+    kernel: Kernel
     exports: Exports
     store: SnapshotStore
     networks: Networks

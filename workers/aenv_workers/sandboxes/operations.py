@@ -21,8 +21,9 @@ from aenv_broker.errors import (
 )
 from aenv_broker.lifecycle import State
 from aenv_broker.models import ExecResult, MemoryUsage, Resources, SandboxInfo, SnapshotInfo, new_id
-from aenv_tasks import requests
+from aenv_tasks import catalog, requests
 from aenv_tasks.node import Call
+from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.sandboxes.ancestry import require_compatible
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
@@ -32,7 +33,8 @@ from aenv_workers.storage.formats import Manifest
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.library import Library
 
-_INHERITED = ("source", "resources", "disk_mb", "egress", "on_timeout")
+_TERMS = {"source", "metadata", "job", "timeout", "on_timeout", "auto_resume", "paused_retention"}
+_INHERITED = (*_TERMS, "resources", "disk_mb", "egress")
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
 
@@ -62,6 +64,10 @@ class SandboxOperations:
             origin = await self._host.store.load(request.source, pins)
             require_compatible(self._host, origin)
             shape = Shape(origin.resources, origin.disk_bytes >> 20)
+            if origin.disk_only:
+                self._boots.require_room(request.memory_mb)
+                shape = shape.changed(request.vcpu, request.memory_mb, None)
+                origin = origin.model_copy(update={"resources": shape.resources})
             if (asked := shape.changed(request.vcpu, request.memory_mb, request.disk_mb)) != shape:
                 raise IncompatibleSnapshot(
                     f"{origin.id} has {shape}, and cannot be restored with {asked}"
@@ -72,7 +78,7 @@ class SandboxOperations:
     async def fork(self, request: requests.ForkRequest, call: Call) -> requests.Forked:
         if request.count > (most := self._host.settings.node.fork_max_count):
             raise InvalidRequest(f"count is {request.count}, above node.fork_max_count ({most})")
-        parent = await self._registry.get(request.sandbox)
+        parent = await self._registry.awake(request.sandbox)
         # Named after the operation, so that doing it twice would be noticed.
         seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
         children = [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
@@ -86,17 +92,34 @@ class SandboxOperations:
 
     async def pause(self, request: requests.PauseRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get(request.sandbox)
-        if request.durability == "memory":
-            return await self._finish(sandbox.pause())
-        released = await self._finish(sandbox.pause_and_release())
-        return await sandbox.await_upload() if request.durability == "repository" else released
+        if request.durability == "memory" or request.disk_only:
+            paused = await self._finish(sandbox.pause(disk_only=request.disk_only))
+        else:
+            paused = await self._finish(sandbox.pause_and_release())
+        return await sandbox.await_upload() if request.durability == "repository" else paused
 
     async def resume(self, request: requests.ResumeRequest, call: Call) -> SandboxInfo:
-        sandbox = await self._here_or_taken(request.sandbox)
-        return await self._finish(sandbox.resume(request.timeout))
+        self._boots.require_room(request.memory_mb)
+        sandbox = await self._registry.get_or_take(request.sandbox)
+        info, boots = sandbox.info, request.reboot or sandbox.info.disk_only
+        size = Shape(info.resources, 0).changed(request.vcpu, request.memory_mb, None).resources
+        if size != info.resources and not boots:
+            raise IncompatibleSnapshot(f"{info.id} has {info.resources}; only a reboot resizes it")
+        return await self._finish(sandbox.resume(request.timeout, size if boots else None))
+
+    async def rollback(self, request: requests.RollbackRequest, call: Call) -> SandboxInfo:
+        sandbox = await self._registry.get_or_take(request.sandbox)
+        return await self._finish(sandbox.rollback(request.snapshot))
+
+    async def update(self, request: requests.UpdateRequest, call: Call) -> SandboxInfo:
+        changes = request.model_dump(include={"auto_resume", "paused_retention"}, exclude_none=True)
+        if request.paused_retention == "forever":
+            changes["paused_retention"] = None
+        sandbox = await self._registry.get_or_take(request.sandbox)
+        return await self._finish(sandbox.update(changes, request.metadata))
 
     async def set_timeout(self, request: requests.SetTimeoutRequest, call: Call) -> SandboxInfo:
-        sandbox = await self._here_or_taken(request.sandbox)
+        sandbox = await self._registry.get_or_take(request.sandbox)
         return await self._finish(sandbox.set_timeout(request.timeout, request.on_timeout))
 
     async def set_egress(self, request: requests.SetEgressRequest, call: Call) -> SandboxInfo:
@@ -121,21 +144,20 @@ class SandboxOperations:
         return MemoryUsage(private_bytes=0, proportional_bytes=0)
 
     async def exec(self, request: requests.ExecRequest, call: Call) -> ExecResult:
-        sandbox = await self._registry.get(request.sandbox)
-        commands = (
-            await sandbox.commands_even_if_paused() if call.taken_over else sandbox.commands()
-        )
-        async with sandbox.deadline(call.deadline - time.time() - _DEADLINE_MARGIN, "end exec"):
+        sandbox = await self._registry.awake(request.sandbox)
+        commands = await self._commands(sandbox, call, catalog.EXEC.seconds + request.timeout)
+        seconds = call.deadline - time.time() - _DEADLINE_MARGIN
+        async with sandbox.guest.deadline(seconds, "end exec"):
             return await commands.run(call.id, request)
 
     async def spawn(self, request: requests.SpawnRequest, call: Call) -> requests.Spawned:
-        sandbox = await self._registry.get(request.sandbox)
-        pid = await sandbox.commands().spawn(call.id, request)
-        return requests.Spawned(process=call.id, pid=pid)
+        sandbox = await self._registry.awake(request.sandbox)
+        commands = await self._commands(sandbox, call, catalog.SPAWN.seconds)
+        return requests.Spawned(process=call.id, pid=await commands.spawn(call.id, request))
 
     async def snapshot(self, request: requests.SnapshotRequest, call: Call) -> SnapshotInfo:
-        sandbox = await self._registry.get(request.sandbox)
-        return await self._finish(self._snapshots.take(sandbox, request.name))
+        sandbox = await self._registry.awake(request.sandbox)
+        return await self._finish(self._snapshots.take(sandbox, request))
 
     async def await_upload(
         self, request: requests.StoredSnapshotRequest, call: Call
@@ -147,15 +169,11 @@ class SandboxOperations:
     ) -> SnapshotInfo:
         return await self._snapshots.delete(request.snapshot)
 
-    async def _here_or_taken(self, sandbox: str) -> Sandbox:
-        if live := await self._registry.find_if_still_ours(sandbox):
-            return live
-        stored = await self._host.ledger.records.get(sandbox)
-        if not (stored.recoverable and stored.saved_as):
-            raise self._registry.absence(stored)
-        async with self._host.store.pin() as pins:
-            require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))
-        return await self._registry.take_over(stored)
+    async def _commands(self, sandbox: Sandbox, call: Call, seconds: float) -> GuestCommands:
+        """`seconds` is what the caller allowed for the call."""
+        if call.taken_over:
+            return await sandbox.guest.commands_again(sent_at=call.deadline - seconds)
+        return sandbox.guest.commands()
 
     def _abandon(self, sandboxes: list[str]) -> None:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
@@ -183,12 +201,12 @@ class SandboxOperations:
         if existing := self._registry.find(request.sandbox):
             return existing.info  # Redis lost both the claim and the result
         await self._admit([request.sandbox], shape.resources)
-        terms = request.model_dump(include={"source", "timeout", "on_timeout"})
+        terms = request.model_dump(include={*_TERMS, "parent", "fork"})
         terms["egress"] = egress or self._host.default_egress
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()
-            return await self._finish(sandbox.start(await origin()))
+            return await self._finish(sandbox.start(_with_env(await origin(), request.env)))
         except asyncio.CancelledError:
             await sandbox.end(SandboxKilled("it did not start before the deadline"))
             raise
@@ -200,28 +218,26 @@ class SandboxOperations:
         self, parent: Sandbox, ids: list[str], request: requests.ForkRequest
     ) -> requests.Forked:
         """All of the children start, or none is left."""
-        pins, captured = self._host.store.pin(), []
-
-        def keep(manifest: Manifest) -> None:
-            pins.add(manifest.layers)
-            captured.append(manifest)
-
+        pins = self._host.store.pin()
         try:
-            await parent.capture(State.FORKING, new_id("fork"), keep)
+            origin = await parent.capture(State.FORKING, new_id("fork"), pins)
             inherited = {name: getattr(parent.info, name) for name in _INHERITED}
-            inherited["fork"] = captured[0].id
+            inherited["fork"] = origin.id
             inherited["egress"] = request.egress or inherited["egress"]
-            timeout = request.timeout or parent.info.timeout
-            children = [
-                self._add(id_, parent=parent.id, timeout=timeout, **inherited) for id_ in ids
-            ]
-            return requests.Forked(children=await _start_together(children, captured[0]))
+            inherited["timeout"] = request.timeout or inherited["timeout"]
+            children = [self._add(id_, parent=parent.id, **inherited) for id_ in ids]
+            return requests.Forked(children=await _start_together(children, origin))
         except Exception:
             for child in ids:
                 self._host.admission.discharge(child)
             raise
         finally:
             await pins.release()
+
+
+def _with_env(origin: Manifest, env: dict[str, str]) -> Manifest:
+    defaults = origin.defaults.model_copy(update={"env": origin.defaults.env | env})
+    return origin.model_copy(update={"defaults": defaults})
 
 
 async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:

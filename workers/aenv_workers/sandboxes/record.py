@@ -40,19 +40,20 @@ class Record:
             await self._ledger.write(info)
         return info
 
-    async def begin_resuming(self) -> None:
-        self.move(State.RESUMING, epoch=self._settled_epoch + 1)
+    async def begin_resuming(self, **changes: Any) -> None:
+        self.move(State.RESUMING, epoch=self._settled_epoch + 1, **changes)
         await self._agree(contested=self.info.recoverable)
         self._settled_epoch = self.info.epoch
 
-    async def leave_saved_state(self) -> None:
+    async def leave_saved_state(self, **changes: Any) -> None:
         """From here on the sandbox fails with its node, rather than go back to where it paused."""
         before = self.info
-        self.change(saved_as=None, durability=None, resumed_from=before.saved_as)
+        changes |= {"saved_as": None, "durability": None, "disk_only": False}
+        self.change(**changes, resumed_from=before.saved_as)
         try:
             await self._agree(contested=before.recoverable)
         except BrokerUnavailable:
-            self.change(saved_as=before.saved_as, durability=before.durability)
+            self.change(**{name: getattr(before, name) for name in changes})
             raise
 
     async def _agree(self, *, contested: bool) -> None:

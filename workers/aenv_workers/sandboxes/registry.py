@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 
 from aenv_broker.errors import NotFound, SandboxMoved
+from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
+from aenv_workers.sandboxes.ancestry import require_compatible
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.record import refusal
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.shared_work import SharedWork
+
+_ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.RESUMING})
 
 
 class Registry:
@@ -33,6 +37,27 @@ class Registry:
         if live := await self.find_if_still_ours(sandbox):
             return live
         raise self.absence(await self._records.get(sandbox))
+
+    async def get_or_take(self, sandbox: str) -> Sandbox:
+        """One that is wholly in the repository is taken over from its node."""
+        if live := await self.find_if_still_ours(sandbox):
+            return live
+        stored = await self._records.get(sandbox)
+        if not (stored.recoverable and stored.saved_as):
+            raise self.absence(stored)
+        async with self._host.store.pin() as pins:
+            require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))
+        return await self.take_over(stored)
+
+    async def awake(self, sandbox: str) -> Sandbox:
+        """As `get`, but one with `auto_resume` is resumed first."""
+        if not (live := await self.find_if_still_ours(sandbox)):
+            if not (stored := await self._records.get(sandbox)).auto_resume:
+                raise self.absence(stored)
+            live = await self.get_or_take(sandbox)
+        while live.info.auto_resume and live.info.state in _ASLEEP:
+            await self._host.background.finish(live.wake())
+        return live
 
     async def find_if_still_ours(self, sandbox: str) -> Sandbox | None:
         live = self.find(sandbox)

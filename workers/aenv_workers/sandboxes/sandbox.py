@@ -7,12 +7,13 @@ Ending does not wait its turn. It kills the VMM, so that the change in progress 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
+from typing import Any
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     AenvError,
-    DeadlineExceeded,
+    IncompatibleSnapshot,
     NotFound,
     RepositoryUnavailable,
     SandboxFailed,
@@ -21,19 +22,33 @@ from aenv_broker.errors import (
     as_aenv_error,
 )
 from aenv_broker.lifecycle import State
-from aenv_broker.models import Durability, Fault, OnTimeout, SandboxInfo, new_id
-from aenv_workers.guest.commands import GuestCommands
-from aenv_workers.guest.files import GuestFiles
-from aenv_workers.guest.link import GuestLink
+from aenv_broker.models import (
+    Durability,
+    Fault,
+    Metadata,
+    OnTimeout,
+    Resources,
+    SandboxInfo,
+    new_id,
+)
+from aenv_broker.schema import Request
 from aenv_workers.sandboxes.alarm import Alarm
+from aenv_workers.sandboxes.ancestry import require_compatible
+from aenv_workers.sandboxes.countdown import Countdown
+from aenv_workers.sandboxes.guest_access import GuestAccess
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.sandboxes.record import Record, refusal
-from aenv_workers.storage.formats import CommandDefaults, Manifest
+from aenv_workers.sandboxes.starting import start_machine, without_memory
+from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.pins import Pins
 from aenv_workers.storage.repository import PAUSED
 
 _RETRY_SECONDS = 1
-_TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
+
+
+class _Labelled(Request):
+    metadata: Metadata
 
 
 class Sandbox:
@@ -41,12 +56,12 @@ class Sandbox:
         self.id = info.id
         self.machine: Machine | None = None
         self._host = host
-        self._defaults: CommandDefaults | None = None
         self._record = Record(info, host.ledger)
         self._on_end = on_end
-        self._link = GuestLink(hostname=info.id if info.state == State.CREATING else "")
+        self.guest = GuestAccess(self._record, host.store)
         self._lock = asyncio.Lock()
-        self._alarm = Alarm(host.background)
+        self._countdown = Countdown(self._record, host.background, self._lock, self._expire)
+        self._release_alarm = Alarm(host.background)
         self._ending: asyncio.Task[SandboxInfo] | None = None
 
     @property
@@ -57,33 +72,6 @@ class Sandbox:
     def disowned(self) -> bool:
         return self._record.disowned
 
-    def commands(self) -> GuestCommands:
-        return GuestCommands(self._link, self._require_awake("run commands"))
-
-    async def commands_even_if_paused(self) -> GuestCommands:
-        """For a command that began before the pause."""
-        if not self._defaults and (saved := self.info.saved_as):
-            async with self._host.store.pin() as pins:
-                manifest = await self._host.store.find(saved, pins)
-            self._defaults = manifest.defaults if manifest else self._defaults
-        if self._defaults and self.info.state == State.PAUSED:
-            return GuestCommands(self._link, self._defaults)
-        return self.commands()
-
-    def files(self) -> GuestFiles:
-        return GuestFiles(self._link, self._require_awake("use files").user)
-
-    @asynccontextmanager
-    async def deadline(self, seconds: float, action: str) -> AsyncIterator[None]:
-        """For waits on the guest. One that a pause has outlasted is not our failure."""
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            if self.info.state == State.PAUSED:
-                raise refusal(self.info, action) from None
-            raise DeadlineExceeded(f"sandbox {self.id} did not {action} in time") from None
-
     async def announce(self) -> None:
         await self._record.publish()
 
@@ -93,8 +81,8 @@ class Sandbox:
                 self._host.admission.turn_to_start(self.id),
                 self._turn(State.RUNNING, "start"),
             ):
-                self._run(await Machine.start(self._host, self.id, origin, self.info.egress))
-                await self._link.ready()
+                self._run(await start_machine(self._host, self.id, origin, self.info.egress))
+                await self.guest.link.ready()
                 return await self._become_running()
         except Exception as error:
             await self.end(as_aenv_error(error))
@@ -107,34 +95,39 @@ class Sandbox:
             self._hold(machine)
             await (machine.resume() if running else machine.pause())
         if machine and running:
-            self._link.open(machine.connect)
+            self.guest.link.open(machine.connect)
             self._record.change(state=State.RUNNING)
-            self._watch_expiry()
         elif machine:
             self._record.change(state=State.PAUSED, durability=Durability.MEMORY, saved_as=None)
             self._release_when_idle()
         else:
             self._record.change(state=State.PAUSED)
             self._host.background.start(self._note_upload())
+        self._countdown.carry_on()
         await self._record.publish()
 
-    async def capture(self, state: State, snapshot: str, keep: Callable[[Manifest], None]) -> None:
-        """Stop, capture, and run on. `keep` must pin whatever it wants to outlive this sandbox."""
+    async def capture(self, state: State, snapshot: str, pins: Pins) -> Manifest:
+        """Stop, capture, and run on. What is captured is added to `pins`."""
         async with self._turn(state, "fork" if state == State.FORKING else "be snapshotted"):
             machine = self._live_machine()
             self._record.move(state)
             await self._record.publish()
             try:
                 await self._freeze(machine)
-                keep(await machine.capture(snapshot))
+                pins.add((manifest := await machine.capture(snapshot)).layers)
+                return manifest
             finally:
                 await self._thaw_or_fail(machine)
                 self._record.move(State.RUNNING)
                 await self._record.publish()
 
-    async def pause(self) -> SandboxInfo:
+    async def pause(self, *, disk_only: bool = False) -> SandboxInfo:
+        """If the guest cannot write its disk out, it is left paused with its memory."""
         async with self._turn(State.PAUSING, "pause"):
-            return await self._pause()
+            await self._pause()
+            if disk_only:
+                await self._release(disk_only=True)
+            return self.info
 
     async def pause_and_release(self) -> SandboxInfo:
         """It may be paused, or released, already."""
@@ -165,27 +158,51 @@ class Sandbox:
         self._record.change(durability=Durability.REPOSITORY)
         return await self._record.publish()
 
-    async def resume(self, timeout: float | None) -> SandboxInfo:
+    async def resume(self, timeout: float | None, reboot: Resources | None = None) -> SandboxInfo:
+        """With `reboot` it leaves its memory behind, and boots at that size."""
         async with self._turn(State.RESUMING, "resume"):
-            saved = self.info.saved_as
-            if saved:
-                await self._restore(saved)
-            elif self.machine:
-                await self._record.begin_resuming()
-                await self._thaw_or_fail(self.machine)
-            self._record.change(timeout=timeout or self.info.timeout)
-            try:
-                await self._link.ready()
-            finally:  # it runs, even if it does not answer
-                info = await self._become_running()
-            return info
+            return await self._resume(timeout, reboot)
+
+    async def wake(self) -> None:
+        """Resume it if that is to happen by itself, and nobody else has done it."""
+        async with self._turn(State.KILLING, "resume"):
+            if self.info.auto_resume and self.info.state == State.PAUSED:
+                await self._resume(None, None)
+
+    async def rollback(self, snapshot: str) -> SandboxInfo:
+        """It runs on return. Once its own machine is gone, a failure is the sandbox's end."""
+        async with self._turn(State.KILLING, "be rolled back"), self._host.store.pin() as pins:
+            state = await self._host.store.load(snapshot, pins)
+            require_compatible(self._host, state)
+            if state.disk_only:
+                state = state.model_copy(update={"resources": self.info.resources})
+            if (state.resources, state.disk_bytes >> 20) != (
+                self.info.resources,
+                self.info.disk_mb,
+            ):
+                raise IncompatibleSnapshot(f"{snapshot} is not of the size of sandbox {self.id}")
+            if self.info.state != State.PAUSED:
+                self._record.require_move(State.PAUSING, "be rolled back")
+                await self._pause()
+            await (self._replace_machine(state) if self.machine else self._restore(state, True))
+            return await self._greet_and_run()
+
+    async def update(self, changes: dict[str, Any], metadata: dict[str, str | None]) -> SandboxInfo:
+        async with self._turn(State.KILLING, "be updated"):
+            merged = {k: v for k, v in (self.info.metadata | metadata).items() if v is not None}
+            self._record.change(**changes, metadata=_Labelled.checked(metadata=merged).metadata)
+            if "paused_retention" in changes and self.info.state == State.PAUSED:
+                self._countdown.restart()
+            await self._record.publish()
+            self._record.require_move(State.KILLING, "be updated")  # it may have moved
+            return self.info
 
     async def set_timeout(self, timeout: float | None, action: OnTimeout | None) -> SandboxInfo:
         """Counted from now, or for a paused sandbox from its resume."""
         async with self._turn(State.KILLING, "be given a timeout"):
             self._record.change(timeout=timeout, on_timeout=action or self.info.on_timeout)
             if self.info.state == State.RUNNING:
-                self._restart_countdown()
+                self._countdown.restart()
             await self._record.publish()
             self._record.require_move(State.KILLING, "be given a timeout")  # it may have moved
             return self.info
@@ -217,49 +234,84 @@ class Sandbox:
                     raise refusal(self.info, action) from error
                 raise
 
-    def _require_awake(self, action: str) -> CommandDefaults:
-        """In the states that pass quickly, the link holds a request until the guest runs again."""
-        if self.info.state not in _TAKES_COMMANDS or not self._defaults:
-            raise refusal(self.info, action)
-        return self._defaults
-
     def _live_machine(self) -> Machine:
         assert self.machine, "a running sandbox has a machine"
         return self.machine
 
     def _hold(self, machine: Machine) -> None:
-        self.machine, self._defaults = machine, machine.defaults
+        self.machine, self.guest.defaults = machine, machine.defaults
         machine.when_lost(self._begin_ending)
 
     def _run(self, machine: Machine) -> None:
         self._hold(machine)
-        self._link.open(machine.connect)
+        self.guest.link.open(machine.connect)
 
-    async def _restore(self, saved: str) -> None:
-        host = self._host
-        await host.admission.admit([self.id], self.info.resources.memory_mb)
+    async def _resume(self, timeout: float | None, reboot: Resources | None) -> SandboxInfo:
+        if reboot:
+            await self._release()
+        if saved := self.info.saved_as:
+            async with self._host.store.pin() as pins:
+                state = await self._host.store.load(saved, pins)
+                if reboot:
+                    state = await without_memory(self._host, state, pins)
+                    state = state.model_copy(update={"resources": reboot})
+                await self._restore(state, state.disk_only)
+        elif self.machine:
+            await self._record.begin_resuming()
+            await self._thaw_or_fail(self.machine)
+        self._record.change(timeout=timeout or self.info.timeout)
+        return await self._greet_and_run()
+
+    async def _restore(self, state: Manifest, is_reset: bool) -> None:
+        """Of a released sandbox, which stays as it was if this fails."""
+        host, saved = self._host, self.info.saved_as
+        await host.admission.admit([self.id], state.resources.memory_mb)
         try:
             await self._record.begin_resuming()
-            async with host.admission.turn_to_start(self.id), host.store.pin() as pins:
-                state = await host.store.load(saved, pins)
-                self.machine = await Machine.start(host, self.id, state, self.info.egress)
-            await self._record.leave_saved_state()
+            async with host.admission.turn_to_start(self.id):
+                self.machine = await start_machine(host, self.id, state, self.info.egress)
+            reset_at = datetime.now(UTC) if is_reset else self.info.reset_at
+            await self._record.leave_saved_state(resources=state.resources, reset_at=reset_at)
         except Exception:
             await self._drop_machine()
             if self.info.state == State.RESUMING:
                 self._record.move(State.PAUSED)
                 await self._record.publish()
             raise
-        host.store.discard_soon(saved)
+        if saved:
+            host.store.discard_soon(saved)
+        if is_reset:
+            self.guest.reset()
         self._run(self.machine)
 
+    async def _replace_machine(self, state: Manifest) -> None:
+        """It keeps its room on the node."""
+        self.guest.reset()
+        await self._record.begin_resuming(reset_at=datetime.now(UTC))
+        old, self.machine = self._live_machine(), None
+        try:
+            await old.close()
+            async with self._host.admission.turn_to_start(self.id):
+                self._run(await start_machine(self._host, self.id, state, self.info.egress))
+        except Exception as error:
+            self._begin_ending(SandboxFailed(f"it was not rolled back: {as_aenv_error(error)}"))
+            raise
+
+    async def _greet_and_run(self) -> SandboxInfo:
+        try:
+            await self.guest.link.ready()
+        finally:  # it runs, even if it does not answer
+            info = await self._become_running()
+        return info
+
     async def _become_running(self) -> SandboxInfo:
-        self._record.move(State.RUNNING, durability=None)
-        self._restart_countdown()
+        self._record.move(State.RUNNING, durability=None, started_at=datetime.now(UTC))
+        self._release_alarm.clear()
+        self._countdown.restart()
         return await self._record.publish()
 
     async def _freeze(self, machine: Machine) -> None:
-        await self._link.suspend()
+        await self.guest.link.suspend()
         await machine.pause()
 
     async def _thaw_or_fail(self, machine: Machine) -> None:
@@ -268,9 +320,9 @@ class Sandbox:
         except AenvError as error:
             self._begin_ending(SandboxFailed(str(error)))  # unless its loss has said why already
             raise
-        self._link.open(machine.connect)
+        self.guest.link.open(machine.connect)
 
-    async def _pause(self) -> SandboxInfo:
+    async def _pause(self) -> None:
         machine = self._live_machine()
         self._record.move(State.PAUSING)
         await self._record.publish()
@@ -281,18 +333,25 @@ class Sandbox:
             self._record.move(State.RUNNING)
             await self._record.publish()
             raise
-        self._record.move(State.PAUSED, durability=Durability.MEMORY, expires_at=None)
+        self._record.move(State.PAUSED, durability=Durability.MEMORY)
+        self._countdown.restart()
         self._release_when_idle()
-        return await self._record.publish()
+        await self._record.publish()
 
-    async def _release(self) -> None:
+    async def _release(self, *, disk_only: bool = False) -> None:
         """Save a paused sandbox and end its VMM."""
         if machine := self.machine:
-            manifest = await machine.capture(new_id(PAUSED))
-            stored = {"durability": Durability.REPOSITORY, "saved_as": manifest.id}
-            record = self.info.model_copy(update=stored)
-            self._host.store.save(manifest.model_copy(update={"sandbox": record}))
-            self._record.change(durability=Durability.NODE, saved_as=manifest.id)
+            async with self._host.store.pin() as pins:
+                manifest = await machine.capture(new_id(PAUSED))
+                saved: dict[str, Any] = {"saved_as": manifest.id}
+                if disk_only:
+                    manifest = await without_memory(self._host, manifest, pins)
+                    saved |= {"disk_only": True, "reset_at": datetime.now(UTC)}
+                record = self.info.model_copy(update=saved | {"durability": Durability.REPOSITORY})
+                self._host.store.save(manifest.model_copy(update={"sandbox": record}))
+            self._record.change(**saved, durability=Durability.NODE)
+            if disk_only:
+                self.guest.reset()
             await self._record.publish()  # first, so that a crash finds one or the other
             self._host.background.start(self._note_upload())
             await self._drop_machine()
@@ -314,27 +373,19 @@ class Sandbox:
                 return
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def _restart_countdown(self) -> None:
-        timeout = self.info.timeout
-        self._record.change(expires_at=timeout and datetime.now(UTC) + timedelta(seconds=timeout))
-        self._watch_expiry()
-
-    def _watch_expiry(self) -> None:
-        async def expire() -> None:
-            async with self._lock:
-                if self.info.expires_at != expires_at:
-                    return  # it was extended, paused or ended while we waited for the lock
-                if self.info.on_timeout == "pause":
-                    await self._pause()
-                else:
-                    self._begin_ending(SandboxKilled("its timeout ran out"))
-
-        self._alarm.clear()
-        if expires_at := self.info.expires_at:
-            self._alarm.set((expires_at - datetime.now(UTC)).total_seconds(), expire)
+    async def _expire(self) -> None:
+        if self.info.state == State.PAUSED:
+            self._begin_ending(SandboxKilled("it stayed paused for longer than its retention"))
+        elif self.info.on_timeout == "kill":
+            self._begin_ending(SandboxKilled("its timeout ran out"))
+        else:
+            await self._pause()
+            if self.info.on_timeout == "pause_disk":
+                await self._release(disk_only=True)
 
     def _release_when_idle(self) -> None:
-        self._alarm.set(self._host.settings.node.release_after_seconds, self.release_if_paused)
+        seconds = self._host.settings.node.release_after_seconds
+        self._release_alarm.set(seconds, self.release_if_paused)
 
     def _begin_ending(self, cause: AenvError) -> asyncio.Task[SandboxInfo]:
         if not self._ending:
@@ -343,13 +394,14 @@ class Sandbox:
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
             if self.info.state != State.KILLING:  # as the node that was lost had left it
                 self._record.move(state, cause=Fault.of(cause), expires_at=None, durability=None)
-            self._alarm.clear()
+            self._countdown.stop()
+            self._release_alarm.clear()
             self._ending = self._host.background.start(self._end())
         return self._ending
 
     async def _end(self) -> SandboxInfo:
         await self._record.publish()
-        self._link.close(refusal(self.info, "answer"))
+        self.guest.link.close(refusal(self.info, "answer"))
         try:
             if self.machine:
                 await self.machine.kill()

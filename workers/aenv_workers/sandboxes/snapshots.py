@@ -7,8 +7,10 @@ from aenv_broker.errors import BrokerUnavailable, NotFound, RepositoryUnavailabl
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, SnapshotInfo, new_id
 from aenv_broker.records import SnapshotRecords
+from aenv_tasks.requests import SnapshotRequest
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.sandboxes.starting import without_memory
 from aenv_workers.storage.formats import Manifest
 from aenv_workers.storage.repository import TAKEN, Naming
 
@@ -21,23 +23,22 @@ class Snapshots:
         self._store = host.store
         self._records = records
 
-    async def take(self, sandbox: Sandbox, name: str | None) -> SnapshotInfo:
-        snapshot, taken = new_id(TAKEN), []
-
-        def keep(manifest: Manifest) -> None:
-            info = describe(manifest, name=name, sandbox=sandbox.id, node=self._host.id)
-            taken.append(info.model_copy(update={"egress": sandbox.info.egress}))
-            self._store.save(manifest.model_copy(update={"snapshot": taken[0]}))
-
+    async def take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
+        async with self._store.pin() as pins:
+            manifest = await sandbox.capture(State.SNAPSHOTTING, new_id(TAKEN), pins)
+            if request.disk_only:
+                manifest = await without_memory(self._host, manifest, pins)
+            info = describe(manifest, name=request.name, sandbox=sandbox.id, node=self._host.id)
+            terms = request.model_dump(include={"description", "job"})
+            info = info.model_copy(update=terms | {"egress": sandbox.info.egress})
+            self._store.save(manifest.model_copy(update={"snapshot": info}))
         try:
-            await sandbox.capture(State.SNAPSHOTTING, snapshot, keep)
-            await self._records.add(taken[0])
+            await self._records.add(info)
         except Exception:
-            if taken:
-                await self._store.discard(snapshot)
+            await self._store.discard(info.id)
             raise
-        self._host.background.start(self._note_upload(taken[0]))
-        return taken[0]
+        self._host.background.start(self._note_upload(info))
+        return info
 
     async def await_upload(self, snapshot: str) -> SnapshotInfo:
         await self._store.uploaded(snapshot)
@@ -85,6 +86,7 @@ def describe(manifest: Manifest, *, name: str | None, sandbox: str, node: str) -
         id=manifest.id,
         name=name,
         sandbox=sandbox,
+        disk_only=manifest.disk_only,
         node=node,
         platform=manifest.platform,
         resources=manifest.resources,

@@ -237,6 +237,10 @@ class Manifest(Document):
     """With `snapshot`, the record to put back if Redis loses its data."""
 
     @property
+    def disk_only(self) -> bool:
+        return not self.memory
+
+    @property
     def layers(self) -> Layers:
         return self.disk + self.memory
 

@@ -1,4 +1,4 @@
-"""What each host makes for itself: the `base` template, and the kernel and agent to boot."""
+"""What each host makes for itself: the `base` template."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,11 +7,9 @@ from pathlib import Path
 
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_workers.images.base import ensure_base_image
-from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.shared_work import SharedWork
 from aenv_workers.storage.formats import CommandDefaults, Filesystem, Image, Template
-from aenv_workers.vmm.protocol import BootFiles
 
 DEFAULT_DISK_BYTES = 10 << 30
 BASE_DEFAULTS = CommandDefaults(
@@ -27,17 +25,8 @@ class Ingredients:
     def __init__(self, host: Host, cache: Path) -> None:
         self._host = host
         self._cache = cache
-        self._files: BootFiles | None = None
         self._base: Template | None = None
-        self._making_files: SharedWork[BootFiles] = SharedWork(host.background)
         self._making_base: SharedWork[Template] = SharedWork(host.background)
-
-    async def boot_files(self) -> BootFiles:
-        guest = self._host.settings.guest
-        self._files = self._files or await self._making_files.join(
-            "", lambda: asyncio.to_thread(ensure_boot_files, self._cache, guest)
-        )
-        return self._files
 
     async def base(self, report: Callable[[str], None]) -> Template:
         if not self._base:

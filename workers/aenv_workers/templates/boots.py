@@ -14,10 +14,8 @@ from aenv_workers.shared_work import SharedWork
 from aenv_workers.storage.formats import Manifest, Template
 from aenv_workers.storage.pins import Pins
 from aenv_workers.storage.repository import BOOTED
-from aenv_workers.templates.base import Ingredients
 from aenv_workers.templates.booting import booted
 from aenv_workers.templates.settling import settle
-from aenv_workers.vmm.protocol import BootFiles
 
 _RECIPE_VERSION = 3  # raise it when guests are booted or settled differently
 _REMEMBERED = 256
@@ -37,9 +35,8 @@ class Shape(NamedTuple):
 
 
 class Boots:
-    def __init__(self, host: Host, ingredients: Ingredients) -> None:
+    def __init__(self, host: Host) -> None:
         self._host = host
-        self._ingredients = ingredients
         self._finding: SharedWork[None] = SharedWork(host.background)
         # So that a create need not wait for the repository.
         self._recent: OrderedDict[str, tuple[Manifest, Pins]] = OrderedDict()
@@ -65,7 +62,7 @@ class Boots:
         self, template: Template, shape: Shape, pins: Pins, report: Callable[[str], None]
     ) -> Manifest:
         """Callers that ask for the same at once share one boot."""
-        files, node = await self._ingredients.boot_files(), self._host.settings.node
+        files, node = await self._host.kernel.files(), self._host.settings.node
         # The initramfs's folder is named for the kernel and the agent.
         software = _RECIPE_VERSION, files.initramfs.parent.name, self._host.vmm.platform
         recipe = (
@@ -78,7 +75,7 @@ class Boots:
         snapshot = f"{BOOTED}-{blake3(repr(recipe).encode()).hexdigest(8)}"
         while snapshot not in self._recent:
             report(f"booting {template.name} with {shape}")
-            await self._finding.join(snapshot, lambda: self._find(snapshot, template, shape, files))
+            await self._finding.join(snapshot, lambda: self._find(snapshot, template, shape))
         self._recent.move_to_end(snapshot)
         manifest, _ = self._recent[snapshot]
         pins.add(manifest.layers)
@@ -89,22 +86,18 @@ class Boots:
             _, (_, pins) = self._recent.popitem(last=False)
             await pins.release()
 
-    async def _find(
-        self, snapshot: str, template: Template, shape: Shape, files: BootFiles
-    ) -> None:
+    async def _find(self, snapshot: str, template: Template, shape: Shape) -> None:
         store = self._host.store
         async with store.pin() as pins:
             manifest = await store.find(snapshot, pins)
             if not manifest:
-                store.save(manifest := await self._boot(snapshot, template, shape, files, pins))
+                store.save(manifest := await self._boot(snapshot, template, shape, pins))
             self._recent[snapshot] = manifest, store.pin(manifest.layers)
         await self.forget(keeping=_REMEMBERED)
 
-    async def _boot(
-        self, snapshot: str, template: Template, shape: Shape, files: BootFiles, pins: Pins
-    ) -> Manifest:
+    async def _boot(self, snapshot: str, template: Template, shape: Shape, pins: Pins) -> Manifest:
         image = template.image.model_copy(update={"disk_bytes": shape.disk_mb << 20})
-        async with booted(self._host, files, image, shape.resources, pins) as guest:
+        async with booted(self._host, image, shape.resources, pins) as guest:
             defaults = await settle(guest.link, template)
             await guest.link.suspend()
             await guest.machine.pause()

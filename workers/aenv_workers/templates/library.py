@@ -99,7 +99,7 @@ class Library:
             context = await undo.enter_async_context(self.parcels.take(request.parcel))
             log = undo.enter_context(self.logs.open(request.parcel))
             await undo.enter_async_context(self._room_to_build)
-            workshop = Workshop(self._host, self._ingredients, report, log)
+            workshop = Workshop(self._host, report, log)
             await undo.enter_async_context(workshop)
             usual = Shape(self._host.settings.node.default_resources, 0)
             resources = usual.changed(request.vcpu, request.memory_mb, None).resources
@@ -156,7 +156,7 @@ class Library:
             asyncio.timeout(_PULL_SECONDS),
             self._room_to_pull,
             self._host.locks.hold(f"pull {name} {self._architecture}"),
-            Workshop(self._host, self._ingredients, report) as workshop,
+            Workshop(self._host, report) as workshop,
         ):
             if afresh or not await self.shelf.find_exactly(name, workshop.pins):
                 image = await pull(workshop, source)

@@ -15,7 +15,7 @@ from aenv_workers.storage.block_calls import ExportRequest
 from aenv_workers.storage.formats import Filesystem, Image, Layers
 from aenv_workers.storage.pins import Pins
 from aenv_workers.storage.repository import filesystem_key
-from aenv_workers.templates.base import DEFAULT_DISK_BYTES, Ingredients
+from aenv_workers.templates.base import DEFAULT_DISK_BYTES
 from aenv_workers.templates.booting import BootedGuest, booted
 
 _GIB = 1 << 30
@@ -32,7 +32,6 @@ class Workshop:
     def __init__(
         self,
         host: Host,
-        ingredients: Ingredients,
         report: Callable[[str], None],
         log: Callable[[bytes], None] = lambda _: None,
     ) -> None:
@@ -42,7 +41,6 @@ class Workshop:
         self.log = log
         """Adds a command's output to the log that the caller streams."""
         self._host = host
-        self._ingredients = ingredients
         self._report = report
 
     async def __aenter__(self) -> "Workshop":
@@ -107,8 +105,7 @@ class Workshop:
 
     @asynccontextmanager
     async def guest(self, image: Image, resources: Resources) -> AsyncIterator[BootedGuest]:
-        files = await self._ingredients.boot_files()
-        async with booted(self._host, files, image, resources, self.pins) as guest:
+        async with booted(self._host, image, resources, self.pins) as guest:
             yield guest
 
 

@@ -1,0 +1,69 @@
+"""The way into a sandbox's guest, for as long as the sandbox's state allows it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aenv_broker.errors import DeadlineExceeded, SandboxReset
+from aenv_broker.lifecycle import State
+from aenv_workers.guest.commands import GuestCommands
+from aenv_workers.guest.files import GuestFiles
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.sandboxes.record import Record, refusal
+from aenv_workers.storage.formats import CommandDefaults
+from aenv_workers.storage.store import SnapshotStore
+
+_TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
+
+
+class GuestAccess:
+    def __init__(self, record: Record, store: SnapshotStore) -> None:
+        info = record.info
+        self.link = GuestLink(hostname=info.id if info.state == State.CREATING else "")
+        self.defaults: CommandDefaults | None = None
+        self._record = record
+        self._store = store
+
+    def commands(self) -> GuestCommands:
+        return GuestCommands(self.link, self._require_awake("run commands"))
+
+    async def commands_again(self, sent_at: float) -> GuestCommands:
+        """For a command that may have begun already, perhaps before a pause."""
+        if not self.defaults and (saved := self._record.info.saved_as):
+            async with self._store.pin() as pins:
+                manifest = await self._store.find(saved, pins)
+            self.defaults = manifest.defaults if manifest else self.defaults
+        info = self._record.info
+        if info.reset_at and info.reset_at.timestamp() > sent_at:
+            raise self._loss()  # the agent has forgotten it, and would run it twice
+        if self.defaults and info.state == State.PAUSED and not info.disk_only:
+            return GuestCommands(self.link, self.defaults)
+        return self.commands()
+
+    def files(self) -> GuestFiles:
+        return GuestFiles(self.link, self._require_awake("use files").user)
+
+    @asynccontextmanager
+    async def deadline(self, seconds: float, action: str) -> AsyncIterator[None]:
+        """For waits on the guest. One that a pause has outlasted is not our failure."""
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            if (info := self._record.info).state == State.PAUSED:
+                raise refusal(info, action) from None
+            raise DeadlineExceeded(f"sandbox {info.id} did not {action} in time") from None
+
+    def reset(self) -> None:
+        """Its processes are gone, so no request of theirs may reach their successors."""
+        self.link.close(self._loss())
+        self.link = GuestLink(hostname=self._record.info.id)
+
+    def _loss(self) -> SandboxReset:
+        return SandboxReset(f"sandbox {self._record.info.id} was rolled back or rebooted")
+
+    def _require_awake(self, action: str) -> CommandDefaults:
+        """In the states that pass quickly, the link holds a request until the guest runs again."""
+        if self._record.info.state not in _TAKES_COMMANDS or not self.defaults:
+            raise refusal(self._record.info, action)
+        return self.defaults
