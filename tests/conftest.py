@@ -21,7 +21,11 @@ def pytest_collection_modifyitems(items):
     """Tests that share a node run together, and in one process. The slowest group goes first."""
     items.sort(key=lambda item: _driver_of(item) or "~")
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(_driver_of(item) or item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(_driver_of(item) or _group_of(item.path)))
+
+
+def _group_of(file):
+    return "gateway" if file.parent.name == "gateway" else file.stem
 
 
 def _driver_of(item):
