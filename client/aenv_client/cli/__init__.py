@@ -3,11 +3,21 @@
 import sys
 
 from aenv_broker.errors import AenvError
-from aenv_client.cli import commands, display, sandboxes, snapshots, stack, store, templates, top
+from aenv_client.cli import (
+    commands,
+    display,
+    sandboxes,
+    snapshots,
+    stack,
+    store,
+    templates,
+    top,
+    tree,
+)
 from aenv_client.cli.arguments import new_app
 
 app = new_app("Forkable microVM sandboxes for agentic reinforcement learning.", completion=True)
-for group in (stack, top, sandboxes, commands):
+for group in (stack, top, sandboxes, tree, commands):
     app.add_typer(group.app)
 app.add_typer(templates.making)
 app.add_typer(snapshots.app, name="snapshot")

@@ -55,6 +55,7 @@ OnTimeout = Annotated[
 ]
 Cpu = Annotated[int | None, typer.Option(help="Virtual CPUs.")]
 Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB.")]
+DiskOnly = Annotated[bool, typer.Option("--disk-only", help="Leave its memory out.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]
 Node = Annotated[str | None, typer.Option(metavar="ID", help="The node to run it on.")]
 EgressDefault = Annotated[

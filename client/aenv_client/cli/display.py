@@ -35,7 +35,7 @@ def complain(error: AenvError) -> None:
     note(f"{error} [{error.code}]")
 
 
-def print_json(value: Model | Sequence[Model] | dict[str, object]) -> None:
+def print_json(value: Model | Sequence[object] | dict[str, object]) -> None:
     print(json.dumps(value, indent=2, default=lambda model: model.model_dump(mode="json")))
 
 

@@ -14,6 +14,7 @@ from aenv_client.cli.arguments import (
     Cpu,
     Deny,
     Disk,
+    DiskOnly,
     EgressDefault,
     Json,
     Lifetime,
@@ -23,6 +24,7 @@ from aenv_client.cli.arguments import (
     OnTimeout,
     SandboxId,
     SandboxIds,
+    SnapshotName,
     User,
     egress_from,
     new_app,
@@ -43,6 +45,9 @@ def run(
     node: Node = None,
     timeout: Lifetime = 600,
     on_timeout: OnTimeout = "pause",
+    auto_resume: Annotated[
+        bool, typer.Option("--auto-resume", help="When paused, resume at the next command.")
+    ] = False,
     egress: EgressDefault = None,
     allow: Allow = None,
     deny: Deny = None,
@@ -59,6 +64,7 @@ def run(
             egress=egress_from(egress, allow, deny),
             timeout=timeout or None,
             on_timeout=on_timeout,
+            auto_resume=auto_resume,
         )
         box = display.follow(creation, "starting")
     display.print_json(box.info) if as_json else print(box.id)
@@ -115,17 +121,35 @@ def pause(
     durability: Annotated[
         Literal["memory", "node", "repository"], typer.Option(help="Wait until it is saved there.")
     ] = "memory",
+    disk_only: DiskOnly = False,
 ) -> None:
     """Freeze a sandbox. It soon gives back its memory."""
     with Fleet.connect() as fleet:
-        display.follow(fleet.sandbox(sandbox).get().pause(durability=durability), "pausing")
+        box = fleet.sandbox(sandbox).get()
+        display.follow(box.pause(durability=durability, disk_only=disk_only), "pausing")
 
 
 @app.command(rich_help_panel=_PANEL)
-def resume(sandbox: SandboxId, timeout: NewLifetime = None, node: Node = None) -> None:
+def resume(
+    sandbox: SandboxId,
+    timeout: NewLifetime = None,
+    node: Node = None,
+    reboot: Annotated[bool, typer.Option("--reboot", help="Keep only its disk.")] = False,
+    cpu: Cpu = None,
+    memory: Memory = None,
+) -> None:
     """Let a paused sandbox run on."""
     with Fleet.connect() as fleet:
-        display.follow(fleet.sandbox(sandbox).get().resume(timeout=timeout, node=node), "resuming")
+        box = fleet.sandbox(sandbox).get()
+        resuming = box.resume(timeout=timeout, node=node, reboot=reboot, vcpu=cpu, memory_mb=memory)
+        display.follow(resuming, "resuming")
+
+
+@app.command(rich_help_panel=_PANEL)
+def rollback(sandbox: SandboxId, snapshot: SnapshotName) -> None:
+    """Put a sandbox back to a snapshot. It keeps its id."""
+    with Fleet.connect() as fleet:
+        display.follow(fleet.sandbox(sandbox).get().rollback(snapshot), "rolling back")
 
 
 @app.command(rich_help_panel=_PANEL)

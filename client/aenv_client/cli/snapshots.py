@@ -7,6 +7,7 @@ import typer
 from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
+    DiskOnly,
     Json,
     Lifetime,
     Node,
@@ -25,11 +26,13 @@ def create(
     sandbox: SandboxId,
     name: Annotated[str | None, typer.Option(help="Moves here from any older snapshot.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Until it is in the repository.")] = False,
+    disk_only: DiskOnly = False,
     as_json: Json = False,
 ) -> None:
     """Snapshot a running sandbox, and print the snapshot's id."""
     with Fleet.connect() as fleet:
-        snapshot = display.follow(fleet.sandbox(sandbox).get().snapshot(name), "snapshotting")
+        box = fleet.sandbox(sandbox).get()
+        snapshot = display.follow(box.snapshot(name, disk_only=disk_only), "snapshotting")
         info = display.follow(snapshot.uploaded(), "uploading") if wait else snapshot.info
     display.print_json(info) if as_json else print(info.id)
 

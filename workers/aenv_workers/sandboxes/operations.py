@@ -109,7 +109,7 @@ class SandboxOperations:
 
     async def rollback(self, request: requests.RollbackRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get_or_take(request.sandbox)
-        return await self._finish(sandbox.rollback(request.snapshot))
+        return await self._finish(self._roll_back(sandbox, request.snapshot))
 
     async def update(self, request: requests.UpdateRequest, call: Call) -> SandboxInfo:
         changes = request.model_dump(include={"auto_resume", "paused_retention"}, exclude_none=True)
@@ -168,6 +168,12 @@ class SandboxOperations:
         self, request: requests.StoredSnapshotRequest, call: Call
     ) -> SnapshotInfo:
         return await self._snapshots.delete(request.snapshot)
+
+    async def _roll_back(self, sandbox: Sandbox, snapshot: str) -> SandboxInfo:
+        async with self._host.store.pin() as pins:
+            state = await self._host.store.load(snapshot, pins)
+            require_compatible(self._host, state)
+            return await sandbox.rollback(state)
 
     async def _commands(self, sandbox: Sandbox, call: Call, seconds: float) -> GuestCommands:
         """`seconds` is what the caller allowed for the call."""

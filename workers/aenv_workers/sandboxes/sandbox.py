@@ -29,20 +29,16 @@ from aenv_broker.models import (
     OnTimeout,
     Resources,
     SandboxInfo,
-    new_id,
 )
 from aenv_broker.schema import Request
 from aenv_workers.sandboxes.alarm import Alarm
-from aenv_workers.sandboxes.ancestry import require_compatible
+from aenv_workers.sandboxes.body import Body
 from aenv_workers.sandboxes.countdown import Countdown
-from aenv_workers.sandboxes.guest_access import GuestAccess
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.sandboxes.record import Record, refusal
-from aenv_workers.sandboxes.starting import start_machine, without_memory
 from aenv_workers.storage.formats import Manifest
 from aenv_workers.storage.pins import Pins
-from aenv_workers.storage.repository import PAUSED
 
 _RETRY_SECONDS = 1
 
@@ -54,11 +50,11 @@ class _Labelled(Request):
 class Sandbox:
     def __init__(self, host: Host, info: SandboxInfo, on_end: Callable[[str], object]) -> None:
         self.id = info.id
-        self.machine: Machine | None = None
         self._host = host
         self._record = Record(info, host.ledger)
         self._on_end = on_end
-        self.guest = GuestAccess(self._record, host.store)
+        self._body = Body(host, self._record, on_loss=self._begin_ending)
+        self.guest = self._body.guest
         self._lock = asyncio.Lock()
         self._countdown = Countdown(self._record, host.background, self._lock, self._expire)
         self._release_alarm = Alarm(host.background)
@@ -67,6 +63,10 @@ class Sandbox:
     @property
     def info(self) -> SandboxInfo:
         return self._record.info
+
+    @property
+    def machine(self) -> Machine | None:
+        return self._body.machine
 
     @property
     def disowned(self) -> bool:
@@ -81,7 +81,7 @@ class Sandbox:
                 self._host.admission.turn_to_start(self.id),
                 self._turn(State.RUNNING, "start"),
             ):
-                self._run(await start_machine(self._host, self.id, origin, self.info.egress))
+                await self._body.start(origin)
                 await self.guest.link.ready()
                 return await self._become_running()
         except Exception as error:
@@ -91,11 +91,8 @@ class Sandbox:
     async def adopt(self, machine: Machine | None, *, running: bool) -> None:
         """Carry on from an earlier worker, undoing any change that it had begun."""
         if machine:
-            self._host.admission.readmit([self.id], self.info.resources.memory_mb)
-            self._hold(machine)
-            await (machine.resume() if running else machine.pause())
+            await self._body.adopt(machine, running=running)
         if machine and running:
-            self.guest.link.open(machine.connect)
             self._record.change(state=State.RUNNING)
         elif machine:
             self._record.change(state=State.PAUSED, durability=Durability.MEMORY, saved_as=None)
@@ -109,15 +106,14 @@ class Sandbox:
     async def capture(self, state: State, snapshot: str, pins: Pins) -> Manifest:
         """Stop, capture, and run on. What is captured is added to `pins`."""
         async with self._turn(state, "fork" if state == State.FORKING else "be snapshotted"):
-            machine = self._live_machine()
             self._record.move(state)
             await self._record.publish()
             try:
-                await self._freeze(machine)
-                pins.add((manifest := await machine.capture(snapshot)).layers)
+                await self._body.freeze()
+                pins.add((manifest := await self._body.live.capture(snapshot)).layers)
                 return manifest
             finally:
-                await self._thaw_or_fail(machine)
+                await self._body.thaw()
                 self._record.move(State.RUNNING)
                 await self._record.publish()
 
@@ -169,22 +165,18 @@ class Sandbox:
             if self.info.auto_resume and self.info.state == State.PAUSED:
                 await self._resume(None, None)
 
-    async def rollback(self, snapshot: str) -> SandboxInfo:
-        """It runs on return. Once its own machine is gone, a failure is the sandbox's end."""
-        async with self._turn(State.KILLING, "be rolled back"), self._host.store.pin() as pins:
-            state = await self._host.store.load(snapshot, pins)
-            require_compatible(self._host, state)
+    async def rollback(self, state: Manifest) -> SandboxInfo:
+        """It runs on return."""
+        async with self._turn(State.KILLING, "be rolled back"):
+            info = self.info
             if state.disk_only:
-                state = state.model_copy(update={"resources": self.info.resources})
-            if (state.resources, state.disk_bytes >> 20) != (
-                self.info.resources,
-                self.info.disk_mb,
-            ):
-                raise IncompatibleSnapshot(f"{snapshot} is not of the size of sandbox {self.id}")
+                state = state.model_copy(update={"resources": info.resources})
+            if (state.resources, state.disk_bytes >> 20) != (info.resources, info.disk_mb):
+                raise IncompatibleSnapshot(f"{state.id} is not of the size of sandbox {self.id}")
             if self.info.state != State.PAUSED:
                 self._record.require_move(State.PAUSING, "be rolled back")
                 await self._pause()
-            await (self._replace_machine(state) if self.machine else self._restore(state, True))
+            await self._body.become(state)
             return await self._greet_and_run()
 
     async def update(self, changes: dict[str, Any], metadata: dict[str, str | None]) -> SandboxInfo:
@@ -209,7 +201,7 @@ class Sandbox:
 
     async def set_egress(self, egress: Egress) -> SandboxInfo:
         async with self._turn(State.PAUSING, "change its egress"):
-            await self._live_machine().set_egress(egress)
+            await self._body.live.set_egress(egress)
             self._record.change(egress=egress)
             return await self._record.publish()
 
@@ -234,68 +226,16 @@ class Sandbox:
                     raise refusal(self.info, action) from error
                 raise
 
-    def _live_machine(self) -> Machine:
-        assert self.machine, "a running sandbox has a machine"
-        return self.machine
-
-    def _hold(self, machine: Machine) -> None:
-        self.machine, self.guest.defaults = machine, machine.defaults
-        machine.when_lost(self._begin_ending)
-
-    def _run(self, machine: Machine) -> None:
-        self._hold(machine)
-        self.guest.link.open(machine.connect)
-
     async def _resume(self, timeout: float | None, reboot: Resources | None) -> SandboxInfo:
         if reboot:
             await self._release()
         if saved := self.info.saved_as:
-            async with self._host.store.pin() as pins:
-                state = await self._host.store.load(saved, pins)
-                if reboot:
-                    state = await without_memory(self._host, state, pins)
-                    state = state.model_copy(update={"resources": reboot})
-                await self._restore(state, state.disk_only)
-        elif self.machine:
+            await self._body.restore(saved, reboot)
+        else:
             await self._record.begin_resuming()
-            await self._thaw_or_fail(self.machine)
+            await self._body.thaw()
         self._record.change(timeout=timeout or self.info.timeout)
         return await self._greet_and_run()
-
-    async def _restore(self, state: Manifest, is_reset: bool) -> None:
-        """Of a released sandbox, which stays as it was if this fails."""
-        host, saved = self._host, self.info.saved_as
-        await host.admission.admit([self.id], state.resources.memory_mb)
-        try:
-            await self._record.begin_resuming()
-            async with host.admission.turn_to_start(self.id):
-                self.machine = await start_machine(host, self.id, state, self.info.egress)
-            reset_at = datetime.now(UTC) if is_reset else self.info.reset_at
-            await self._record.leave_saved_state(resources=state.resources, reset_at=reset_at)
-        except Exception:
-            await self._drop_machine()
-            if self.info.state == State.RESUMING:
-                self._record.move(State.PAUSED)
-                await self._record.publish()
-            raise
-        if saved:
-            host.store.discard_soon(saved)
-        if is_reset:
-            self.guest.reset()
-        self._run(self.machine)
-
-    async def _replace_machine(self, state: Manifest) -> None:
-        """It keeps its room on the node."""
-        self.guest.reset()
-        await self._record.begin_resuming(reset_at=datetime.now(UTC))
-        old, self.machine = self._live_machine(), None
-        try:
-            await old.close()
-            async with self._host.admission.turn_to_start(self.id):
-                self._run(await start_machine(self._host, self.id, state, self.info.egress))
-        except Exception as error:
-            self._begin_ending(SandboxFailed(f"it was not rolled back: {as_aenv_error(error)}"))
-            raise
 
     async def _greet_and_run(self) -> SandboxInfo:
         try:
@@ -310,26 +250,13 @@ class Sandbox:
         self._countdown.restart()
         return await self._record.publish()
 
-    async def _freeze(self, machine: Machine) -> None:
-        await self.guest.link.suspend()
-        await machine.pause()
-
-    async def _thaw_or_fail(self, machine: Machine) -> None:
-        try:
-            await machine.resume()
-        except AenvError as error:
-            self._begin_ending(SandboxFailed(str(error)))  # unless its loss has said why already
-            raise
-        self.guest.link.open(machine.connect)
-
     async def _pause(self) -> None:
-        machine = self._live_machine()
         self._record.move(State.PAUSING)
         await self._record.publish()
         try:
-            await self._freeze(machine)
+            await self._body.freeze()
         except AenvError:
-            await self._thaw_or_fail(machine)
+            await self._body.thaw()
             self._record.move(State.RUNNING)
             await self._record.publish()
             raise
@@ -340,29 +267,11 @@ class Sandbox:
 
     async def _release(self, *, disk_only: bool = False) -> None:
         """Save a paused sandbox and end its VMM."""
-        if machine := self.machine:
-            async with self._host.store.pin() as pins:
-                manifest = await machine.capture(new_id(PAUSED))
-                saved: dict[str, Any] = {"saved_as": manifest.id}
-                if disk_only:
-                    manifest = await without_memory(self._host, manifest, pins)
-                    saved |= {"disk_only": True, "reset_at": datetime.now(UTC)}
-                record = self.info.model_copy(update=saved | {"durability": Durability.REPOSITORY})
-                self._host.store.save(manifest.model_copy(update={"sandbox": record}))
-            self._record.change(**saved, durability=Durability.NODE)
-            if disk_only:
-                self.guest.reset()
+        if self.machine:
+            await self._body.save(disk_only=disk_only)
             await self._record.publish()  # first, so that a crash finds one or the other
             self._host.background.start(self._note_upload())
-            await self._drop_machine()
-
-    async def _drop_machine(self) -> None:
-        machine, self.machine = self.machine, None
-        try:
-            if machine:
-                await machine.close()
-        finally:
-            self._host.admission.discharge(self.id)
+            await self._body.drop()
 
     async def _note_upload(self) -> None:
         snapshot = self.info.saved_as
@@ -410,7 +319,7 @@ class Sandbox:
                 stale = None if self.machine else self.info.resumed_from
                 for snapshot in filter(None, () if self.disowned else (self.info.saved_as, stale)):
                     await self._host.store.discard(snapshot)
-                await self._drop_machine()
+                await self._body.drop()
         finally:
             self._record.change(saved_as=None)
             if self.info.state == State.KILLING:

@@ -1,0 +1,147 @@
+"""The machine that a sandbox lives in, and its passage to a saved state and back.
+
+The sandbox decides when; nothing here takes its lock.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from aenv_broker.errors import (
+    AenvError,
+    SandboxFailed,
+    as_aenv_error,
+)
+from aenv_broker.lifecycle import State
+from aenv_broker.models import (
+    Durability,
+    Resources,
+    new_id,
+)
+from aenv_workers.sandboxes.guest_access import GuestAccess
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.machine import Machine
+from aenv_workers.sandboxes.record import Record
+from aenv_workers.sandboxes.starting import start_machine, without_memory
+from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.repository import PAUSED
+
+
+class Body:
+    def __init__(self, host: Host, record: Record, on_loss: Callable[[AenvError], object]) -> None:
+        self.machine: Machine | None = None
+        self.guest = GuestAccess(record, host.store)
+        self._host = host
+        self._id = record.info.id
+        self._record = record
+        self._on_loss = on_loss
+
+    @property
+    def live(self) -> Machine:
+        assert self.machine, "only a released sandbox has no machine"
+        return self.machine
+
+    async def start(self, state: Manifest) -> None:
+        self._run(await self._new_machine(state))
+
+    async def adopt(self, machine: Machine, *, running: bool) -> None:
+        self._host.admission.readmit([self._id], self._record.info.resources.memory_mb)
+        self._hold(machine)
+        if running:
+            await machine.resume()
+            self.guest.link.open(machine.connect)
+        else:
+            await machine.pause()
+
+    async def freeze(self) -> None:
+        await self.guest.link.suspend()
+        await self.live.pause()
+
+    async def thaw(self) -> None:
+        """If it cannot, the sandbox fails."""
+        try:
+            await self.live.resume()
+        except AenvError as error:
+            self._on_loss(SandboxFailed(str(error)))  # unless its loss has said why already
+            raise
+        self.guest.link.open(self.live.connect)
+
+    async def save(self, *, disk_only: bool) -> None:
+        """Of a frozen machine, which can be dropped afterwards."""
+        async with self._host.store.pin() as pins:
+            manifest = await self.live.capture(new_id(PAUSED))
+            saved: dict[str, Any] = {"saved_as": manifest.id}
+            if disk_only:
+                manifest = await without_memory(self._host, manifest, pins)
+                saved |= {"disk_only": True, "reset_at": datetime.now(UTC)}
+            uploaded = saved | {"durability": Durability.REPOSITORY}
+            record = self._record.info.model_copy(update=uploaded)
+            self._host.store.save(manifest.model_copy(update={"sandbox": record}))
+        self._record.change(**saved, durability=Durability.NODE)
+        if disk_only:
+            self.guest.reset()
+
+    async def restore(self, saved: str, reboot: Resources | None) -> None:
+        """With `reboot` it leaves its memory behind, and boots at that size."""
+        async with self._host.store.pin() as pins:
+            state = await self._host.store.load(saved, pins)
+            if reboot:
+                state = await without_memory(self._host, state, pins)
+                state = state.model_copy(update={"resources": reboot})
+            await self._leave_saved_state(state, is_reset=state.disk_only)
+
+    async def become(self, state: Manifest) -> None:
+        """Of a paused sandbox. Once its own machine is gone, a failure is its end."""
+        if not (old := self.machine):
+            return await self._leave_saved_state(state, is_reset=True)
+        self.guest.reset()
+        await self._record.begin_resuming(reset_at=datetime.now(UTC))
+        try:
+            self.machine = None  # but it keeps its room on the node
+            await old.close()
+            async with self._host.admission.turn_to_start(self._id):
+                await self.start(state)
+        except Exception as error:
+            self._on_loss(SandboxFailed(f"it was not rolled back: {as_aenv_error(error)}"))
+            raise
+
+    async def drop(self) -> None:
+        machine, self.machine = self.machine, None
+        try:
+            if machine:
+                await machine.close()
+        finally:
+            self._host.admission.discharge(self._id)
+
+    async def _leave_saved_state(self, state: Manifest, *, is_reset: bool) -> None:
+        """If this fails, the sandbox stays as it was."""
+        host, record, before = self._host, self._record, self._record.info
+        await host.admission.admit([self._id], state.resources.memory_mb)
+        try:
+            await record.begin_resuming()
+            async with host.admission.turn_to_start(self._id):
+                self.machine = await self._new_machine(state)
+            reset_at = datetime.now(UTC) if is_reset else before.reset_at
+            await record.leave_saved_state(resources=state.resources, reset_at=reset_at)
+        except Exception:
+            await self.drop()
+            if record.info.state == State.RESUMING:
+                record.move(State.PAUSED)
+                await record.publish()
+            raise
+        if before.saved_as:
+            host.store.discard_soon(before.saved_as)
+        if is_reset:
+            self.guest.reset()
+        self._run(self.machine)
+
+    async def _new_machine(self, state: Manifest) -> Machine:
+        return await start_machine(self._host, self._id, state, self._record.info.egress)
+
+    def _hold(self, machine: Machine) -> None:
+        self.machine, self.guest.defaults = machine, machine.defaults
+        machine.when_lost(self._on_loss)
+
+    def _run(self, machine: Machine) -> None:
+        self._hold(machine)
+        self.guest.link.open(machine.connect)
