@@ -48,6 +48,13 @@ class ImageNotFound(NotFound):
     code = "image_not_found"
 
 
+class SnapshotLost(NotFound):
+    """The snapshot's node was lost before it had uploaded it."""
+
+    code = "snapshot_lost"
+    blame: ClassVar[Blame] = "infrastructure"  # type: ignore[assignment]
+
+
 class ImageDenied(AenvError):
     """The registry refused the node's credentials, or the node may not use that registry."""
 

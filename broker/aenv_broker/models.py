@@ -161,6 +161,22 @@ class SnapshotInfo(Model):
     """Memory and disk data that it does not share with the sandbox's previous capture."""
 
 
+class JobInfo(Model):
+    format: Literal[1] = 1
+    id: str
+    name: str = ""
+    host: str
+    pid: int
+    """With `host`, the process that keeps it alive."""
+    created_at: datetime
+    lease: float
+    """The seconds for which it outlives that process."""
+    sandboxes: int = 0
+    snapshots: int = 0
+    ended: str | None = None
+    """Why, if it has. It is listed until all that it had is gone."""
+
+
 class TemplateInfo(Model):
     name: str
     """With its tag. A pulled image also has its full reference as a name."""

@@ -43,6 +43,8 @@ class NodeSettings(Request):
     memory_reserve_percent: Annotated[float, Field(ge=0, le=90)] = 10
     release_after_seconds: Annotated[float, Field(ge=0)] = 10
     lease_seconds: Annotated[Seconds, Field(ge=1)] = 10
+    lost_after_seconds: Annotated[Seconds, Field(ge=2)] = 20
+    """The silence, and at least its lease, after which the other nodes fail its sandboxes."""
     listen: str = "127.0.0.1"
     advertise: str | None = None
     data_port: Port = 0

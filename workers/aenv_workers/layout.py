@@ -46,6 +46,11 @@ class NodeLayout:
         return self.folder / "work"
 
     @property
+    def records(self) -> Path:
+        """Its sandboxes' records, for the next worker."""
+        return self.folder / "records"
+
+    @property
     def tops(self) -> Path:
         return self.folder / "tops"
 
