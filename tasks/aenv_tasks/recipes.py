@@ -1,0 +1,97 @@
+"""A build as a list of steps, the way E2B's SDKs describe one. No text in it is ever parsed as
+a Dockerfile. `$NAME` is expanded in variables' values and in the guest's paths."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from aenv_broker.builds import BuildInfo
+from aenv_broker.models import DiskMb, MemoryMb, Vcpus
+from aenv_broker.schema import Id, Request, Seconds, Text
+from aenv_tasks.requests import Source, VariableName
+from aenv_tasks.template_requests import Script, Service, TemplateName
+
+MAX_STEPS = 2000
+MAX_TAGS = 100
+
+UploadKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+Account = Annotated[str, Field(pattern=r"^\w[\w.$-]{0,31}(:\w[\w.$-]{0,31})?$")]
+"""USER or USER:GROUP, each a name or a number."""
+_Path = Annotated[Text, Field(min_length=1, max_length=4096)]
+
+
+class _Step(Request):
+    afresh: bool = False
+    """The cache is used neither for it nor for any later step."""
+
+
+class RunStep(_Step):
+    kind: Literal["RUN"] = "RUN"
+    script: Script
+    user: Account | None = None
+
+
+class CopyStep(_Step):
+    kind: Literal["COPY"] = "COPY"
+    upload: UploadKey
+    """A tar archive, plain or compressed, of just the files that `source` matched."""
+    source: _Path
+    destination: _Path
+    owner: Account | None = None
+    mode: Annotated[str, Field(pattern=r"^0*[0-7]{1,4}$")] | None = None
+
+
+class EnvStep(_Step):
+    kind: Literal["ENV"] = "ENV"
+    variables: dict[VariableName, Text]
+
+
+class WorkdirStep(_Step):
+    kind: Literal["WORKDIR"] = "WORKDIR"
+    path: _Path
+
+
+class UserStep(_Step):
+    """The account is made if there is none."""
+
+    kind: Literal["USER"] = "USER"
+    user: Account
+
+
+RecipeStep = RunStep | CopyStep | EnvStep | WorkdirStep | UserStep
+
+
+class Login(Request):
+    """For the image's own registry, and for one build."""
+
+    user: Annotated[Text, Field(min_length=1, max_length=1024, pattern="^[^:]*$")]
+    password: Annotated[Text, Field(max_length=64 << 10, repr=False)]
+
+
+class Recipe(Request):
+    base: Source
+    inherits: bool = False
+    """`base` is a template, whose working folder and service carry over. Else it is an image."""
+    login: Login | None = None
+    afresh: bool = False
+    """The image is pulled again, and no step is taken from the cache."""
+    steps: Annotated[
+        list[Annotated[RecipeStep, Field(discriminator="kind")]], Field(max_length=MAX_STEPS)
+    ] = []
+    service: Service = Field(default_factory=Service)
+    timeout: Seconds = 3600
+
+
+class BuildOrder(Request):
+    """What is checked of a build before its recipe is known."""
+
+    names: Annotated[list[TemplateName], Field(min_length=1, max_length=MAX_TAGS)]
+    vcpu: Vcpus | None = None
+    memory_mb: MemoryMb | None = None
+    free_disk_mb: DiskMb | None = None
+
+
+class RecipeRequest(Request):
+    build: BuildInfo
+    recipe: Recipe
+    parcels: dict[UploadKey, Id]
