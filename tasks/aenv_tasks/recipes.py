@@ -77,7 +77,7 @@ class Recipe(Request):
     """The image is pulled again, and no step is taken from the cache."""
     steps: Annotated[
         list[Annotated[RecipeStep, Field(discriminator="kind")]], Field(max_length=MAX_STEPS)
-    ] = []
+    ] = Field(default_factory=list)
     service: Service = Field(default_factory=Service)
     timeout: Seconds = 3600
 
