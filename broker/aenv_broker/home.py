@@ -2,10 +2,14 @@
 
 import fcntl
 import os
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from aenv_broker.errors import SetupError
+from aenv_broker.keys import new_key
 from aenv_broker.schema import Model
 
 
@@ -21,6 +25,9 @@ class StackInfo(Model):
     flower_user: str
     flower_password: str
     nodes: list[str]
+    api_url: str | None = None
+    api_key: str | None = None
+    """Only if it is configured. Else it is the home's first key."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,30 @@ class Home:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def key_file(self) -> Path:
+        return self.path / "api.key"
+
+    def first_key(self) -> str | None:
+        """The API key that the first gateway to start here made."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.key_file.read_text().strip()
+        return None
+
+    def ensure_first_key(self) -> str:
+        """Gateways that start together all get the same one."""
+        try:
+            if not self.key_file.exists():
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile("w", dir=self.path) as draft:
+                    print(new_key(), file=draft, flush=True)
+                    os.fsync(draft.fileno())
+                    with suppress(FileExistsError):
+                        self.key_file.hardlink_to(draft.name)
+            return self.key_file.read_text().strip()
+        except OSError as error:
+            raise SetupError(f"cannot keep a key in {self.path}: {error}") from None
 
     def running_stack(self) -> StackInfo | None:
         try:

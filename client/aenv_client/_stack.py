@@ -29,6 +29,7 @@ _NODE_PACKAGES = (
     "xxhash",
     "zstandard",
 )
+_GATEWAY_PACKAGES = ("fastapi", "uvicorn")
 
 _supervisors: dict[int, subprocess.Popen[bytes]] = {}
 """Those that are our children, and so ours to reap."""
@@ -50,13 +51,25 @@ def command(role: str, home: Home, settings: Settings) -> tuple[list[str], dict[
     """The arguments and environment of one of the node's processes."""
     if sys.platform != "linux":
         raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
-    if not all(map(find_spec, _NODE_PACKAGES)):
+    _require(_NODE_PACKAGES)
+    return [sys.executable, "-P", "-m", "aenv_workers", role], _environment(home, settings)
+
+
+def gateway_command(home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    _require(_GATEWAY_PACKAGES)
+    return [sys.executable, "-P", "-m", "aenv_gateway"], _environment(home, settings)
+
+
+def _require(packages: tuple[str, ...]) -> None:
+    if not all(map(find_spec, packages)):
         raise SetupError("only the client is installed: install aenv-fleet with its `node` extra")
+
+
+def _environment(home: Home, settings: Settings) -> dict[str, str]:
     ours = {"AENV_HOME": str(home.path), "AENV_SETTINGS": settings.model_dump_json()}
     ours["AENV_CACHE"] = str(cache_from_environment())
     # The node's numpy does no linear algebra, so it needs no threads for it.
-    environment = {**os.environ, **ours, "OPENBLAS_NUM_THREADS": "1"}
-    return [sys.executable, "-P", "-m", "aenv_workers", role], environment
+    return {**os.environ, **ours, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def run_errand(role: str, home: Home, settings: Settings) -> str:

@@ -46,12 +46,15 @@ class Embedded:
         return json.loads(self.output(*arguments, "--json"))
 
     def up(self, *arguments, **config):
+        """It has a gateway only if `config` has a section for one."""
         self.home.mkdir(parents=True, exist_ok=True)
-        (self.home / "agentenv.yaml").write_text(
-            yaml.safe_dump({"images": LOOPBACK_IMAGES} | config)
-        )
+        config = {"images": LOOPBACK_IMAGES} | config
+        config["stack"] = {"gateway_enabled": "gateway" in config} | config.get("stack", {})
+        (self.home / "agentenv.yaml").write_text(yaml.safe_dump(config))
         self.output("up", "--detach", *arguments)
-        self.redis_url = self.json("status")["redis_url"]
+        status = self.json("status")
+        self.redis_url = status["redis_url"]
+        self.api_url, self.api_key = status["api_url"], status["api_key"]
 
     @contextmanager
     def running(self, *arguments, **config):
@@ -79,7 +82,8 @@ class Embedded:
         def matches(pid):
             with suppress(OSError):
                 command = Path(f"/proc/{pid}/cmdline").read_bytes()
-                return command.endswith(f"aenv_workers\0{role}\0".encode())
+                ending = "aenv_gateway\0" if role == "gateway" else f"aenv_workers\0{role}\0"
+                return command.endswith(ending.encode())
 
         return min(filter(matches, self.processes()))  # not a child that has yet to exec
 

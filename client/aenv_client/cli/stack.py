@@ -25,7 +25,7 @@ def up(
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is up.")] = False,
     config: Config = None,
 ) -> None:
-    """Start Redis, nodes and Flower on this machine."""
+    """Start Redis, nodes, a gateway and Flower on this machine."""
     home, settings = Home.from_environment(), _stack.adjusted(_load(config), nodes=nodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with display.busy("starting the stack"):
@@ -97,20 +97,22 @@ def _load(config: Path | None) -> Settings:
 def _print_status(redis_url: str, *, as_json: bool) -> None:
     with Fleet.connect(redis_url) as fleet:
         nodes = fleet.nodes().get()
-    stack = Home.from_environment().running_stack()
+    home = Home.from_environment()
+    stack = home.running_stack()
     stack = stack if stack and stack.redis_url == redis_url else None
     if as_json:
-        own = ("redis_pid", "flower_url", "flower_user", "flower_password")
+        own = ("redis_pid", "flower_url", "flower_user", "flower_password", "api_url")
         return display.print_json(
             {
                 "redis_url": redis_url,
                 **{name: stack and getattr(stack, name) for name in own},
-                "api_url": None,  # there is no HTTP gateway
-                "api_key": None,
+                "api_key": stack and stack.api_url and (stack.api_key or home.first_key()),
                 "nodes": [{**n.model_dump(mode="json"), "vmm": n.platform.vmm} for n in nodes],
             }
         )
     rows = [("redis", stack and stack.redis_pid, redis_url.rpartition("@")[2])]
+    if stack and stack.api_url:
+        rows.append(("gateway", None, f"{stack.api_url} (`aenv env` prints its key)"))
     if stack and stack.flower_url:
         rows.append(("flower", None, f"{stack.flower_url} (the login is in `aenv status --json`)"))
     for node in nodes:

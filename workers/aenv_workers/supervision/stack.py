@@ -1,4 +1,4 @@
-"""The embedded stack: Redis, nodes and Flower on loopback, under one supervisor."""
+"""The embedded stack: Redis, nodes, a gateway and Flower, under one supervisor."""
 
 import asyncio
 import os
@@ -25,6 +25,7 @@ from aenv_workers.supervision.ports import LOOPBACK, claim_port
 _START_SECONDS = 600
 _POLL_SECONDS = 0.05
 _FLOWER_USER = "aenv"
+_GATEWAY_GRACE = 15
 
 
 class Stack:
@@ -35,6 +36,8 @@ class Stack:
         self._flower_password = _secret(home.path / "flower.password")
         self._redis_port = claim_port(settings.stack.redis_port, held)
         self._flower_port = claim_port(settings.stack.flower_port, held)
+        gateway_port = settings.gateway.port if settings.stack.gateway_enabled else 0
+        self._gateway = settings.gateway.model_copy(update={"port": claim_port(gateway_port, held)})
         self._redis_url = f"redis://:{self._redis_password}@{LOOPBACK}:{self._redis_port}/0"
         prefix = settings.node.id or "node"
         self._nodes = [f"{prefix}-{number + 1}" for number in range(settings.stack.nodes)]
@@ -55,13 +58,18 @@ class Stack:
             for node_keeper in nodes.values():
                 await node_keeper.__aenter__()
             undo.push_async_callback(_stop_together, list(nodes.values()))
+            if self._settings.stack.gateway_enabled:
+                gateway = Supervised("the gateway", self._start_gateway, _GATEWAY_GRACE)
+                await undo.enter_async_context(gateway)
+                serves = partial(_accepts, self._gateway_host, self._gateway.port)
+                await _until(serves, {"gateway": gateway, **nodes}, stopping, self._home)
             await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
 
-            if (
-                self._settings.stack.flower_enabled
-            ):  # last: it asks for the queues only at its start
+            # Last, because it asks for the queues only at its start.
+            if self._settings.stack.flower_enabled:
                 flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
-                await _until(self._flower_serves, {"flower": flower}, stopping, self._home)
+                serves = partial(_accepts, LOOPBACK, self._flower_port)
+                await _until(serves, {"flower": flower}, stopping, self._home)
             self._ready = True
             self._describe()
             await stopping.wait()
@@ -70,12 +78,14 @@ class Stack:
         if not {node.id for node in await records.all()}.issuperset(self._nodes):
             raise ConnectionRefusedError
 
-    async def _flower_serves(self) -> None:
-        _, writer = await asyncio.open_connection(LOOPBACK, self._flower_port)
-        writer.close()
+    @property
+    def _gateway_host(self) -> str:
+        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._gateway.listen, self._gateway.listen)
 
     def _describe(self) -> None:
         flower_url = f"http://{LOOPBACK}:{self._flower_port}"
+        host = f"[{self._gateway_host}]" if ":" in self._gateway_host else self._gateway_host
+        api_url = f"http://{host}:{self._gateway.port}"
         info = StackInfo(
             pid=os.getpid(),
             ready=self._ready,
@@ -85,6 +95,8 @@ class Stack:
             flower_user=_FLOWER_USER,
             flower_password=self._flower_password,
             nodes=self._nodes,
+            api_url=api_url if self._settings.stack.gateway_enabled else None,
+            api_key=self._gateway.api_key,
         )
         replace_file(self._home.stack_file, info.model_dump_json().encode())
 
@@ -144,6 +156,12 @@ class Stack:
         first = self._settings.node.data_port
         return first and first + self._nodes.index(node)
 
+    def _start_gateway(self) -> Child:
+        changes = {"redis_url": self._redis_url, "gateway": self._gateway}
+        settings = self._settings.model_copy(update=changes).model_dump_json()
+        argv = [sys.executable, "-P", "-m", "aenv_gateway"]
+        return self._start("gateway", argv, self._home.path, AENV_SETTINGS=settings)
+
     def _start_flower(self) -> Child:
         argv = [sys.executable, "-P", "-m", "celery", "flower", "--read-only"]
         return self._start(
@@ -189,6 +207,11 @@ async def _until(
                 raise SetupError("\n".join((f"{name} did not start:", *tail)))
         await asyncio.sleep(_POLL_SECONDS)
     raise SetupError(f"the stack was not up after {_START_SECONDS} s; see {home.logs}")
+
+
+async def _accepts(host: str, port: int) -> None:
+    _, writer = await asyncio.open_connection(host, port)
+    writer.close()
 
 
 async def _stop_together(children: list[Supervised]) -> None:

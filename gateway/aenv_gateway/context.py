@@ -1,0 +1,67 @@
+"""What every route is given."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends
+from starlette.requests import HTTPConnection
+
+from aenv_broker.connection import check_redis_url, connect
+from aenv_broker.errors import ConfigError, NotFound
+from aenv_broker.home import Home
+from aenv_broker.settings import Settings
+from aenv_client import Fleet, Sandbox, State
+from aenv_gateway.keys import Keys
+from aenv_gateway.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Gateway:
+    settings: Settings
+    fleet: Fleet
+    redis: Any
+    """An asyncio client that decodes its replies. Use it inside `reaching_redis`."""
+    keys: Keys
+    tokens: Tokens
+
+    async def sandbox(self, sandbox_id: str) -> Sandbox:
+        """As it is now. One that has ended is `NotFound`, in the words that the SDKs look for."""
+        try:
+            box = await self.fleet.sandbox(sandbox_id)
+        except NotFound:
+            raise NotFound(f"sandbox {sandbox_id[:64]!r} was not found") from None
+        if box.info.state.is_final or box.info.state == State.KILLING:
+            why = f": {box.info.cause.message}" if box.info.cause else ""
+            raise NotFound(f"sandbox {sandbox_id!r} was not found, as it has ended{why}")
+        return box
+
+    def url(self, connection: HTTPConnection) -> str:
+        """What this client reaches the gateway at, without a final slash."""
+        return (self.settings.gateway.public_url or str(connection.base_url)).removesuffix("/")
+
+    def domain(self, connection: HTTPConnection) -> str:
+        """Guests' ports are at PORT-SANDBOX.DOMAIN."""
+        return self.settings.gateway.domain or self.url(connection).partition("://")[2]
+
+
+@asynccontextmanager
+async def open_gateway(settings: Settings, home: Home) -> AsyncIterator[Gateway]:
+    if not settings.redis_url:
+        raise ConfigError("a gateway needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
+    url = check_redis_url(settings.redis_url)
+    async with connect(url) as redis, await asyncio.to_thread(Fleet.connect, url) as fleet:
+        keys = Keys(redis, home, settings.gateway.api_key)
+        await keys.enrol_first()
+        yield Gateway(settings, fleet, redis, keys, await Tokens.of_fleet(redis, url))
+
+
+async def _of_app(connection: HTTPConnection) -> Gateway:
+    gateway: Gateway = connection.app.state.gateway
+    return gateway
+
+
+Context = Annotated[Gateway, Depends(_of_app)]
+"""The type of a route's parameter that receives the `Gateway`."""

@@ -1,0 +1,56 @@
+"""One port serves three things: guests' commands and files, guests' ports, and the APIs."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aenv_broker.errors import InvalidRequest
+from aenv_gateway.errors import e2b_response
+
+ENVD_PORT = 49983
+_GUEST_HOST = re.compile(r"([0-9]{1,5})-(sb-[a-z0-9]+)(?:[.:]|$)")
+_PORT = re.compile(r"[0-9]{1,5}")
+
+
+@dataclass(frozen=True)
+class Target:
+    sandbox: str
+    """As the caller gave it, unchecked. Empty for a signed file URL, which names none."""
+    port: int
+
+
+GuestApp = Callable[[Target, Scope, Receive, Send], Awaitable[None]]
+"""It checks its own tokens, and answers its own errors."""
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    api: ASGIApp
+    envd: GuestApp
+    ports: GuestApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            target = _target_of(scope)
+        except InvalidRequest as error:
+            return await e2b_response(error)(scope, receive, send)
+        if not target:
+            return await self.api(scope, receive, send)
+        guest_app = self.envd if target.port == ENVD_PORT else self.ports
+        return await guest_app(target, scope, receive, send)
+
+
+def _target_of(scope: Scope) -> Target | None:
+    headers = Headers(scope=scope)
+    if sandbox := headers.get("e2b-sandbox-id"):
+        port = headers.get("e2b-sandbox-port", str(ENVD_PORT))
+    elif named := _GUEST_HOST.match(headers.get("host", "").lower()):
+        port, sandbox = named.groups()
+    else:
+        return Target("", ENVD_PORT) if scope["path"] == "/files" else None
+    if not (_PORT.fullmatch(port) and 0 < int(port) < 65536):
+        raise InvalidRequest("the sandbox's port must be from 1 to 65535")
+    return Target(sandbox, int(port))

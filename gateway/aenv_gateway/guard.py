@@ -1,0 +1,90 @@
+"""What stands before every API route: the key is checked first, and the body is bounded."""
+
+import asyncio
+import base64
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers, QueryParams
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from aenv_broker.errors import AenvError
+from aenv_gateway.context import Gateway
+from aenv_gateway.errors import TooLarge, TooSlow, Unauthorized, response_for
+from aenv_gateway.keys import key_in
+from aenv_gateway.tokens import SIGNED_PREFIX
+
+MAX_BODY_BYTES = 4 << 20
+_BODY_SECONDS = 60
+_FOR_BROWSERS = ("/docs", "/openapi.json")
+"""These also take the key as a password. No others do, as a browser would send it unasked."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    gateway: Gateway
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        # Routes match the path as it was sent, since a name in it may hold an encoded slash.
+        path = scope["path"] = scope["raw_path"].decode("latin-1")
+        try:
+            if path.startswith(SIGNED_PREFIX):
+                self._require_signature(path, QueryParams(scope["query_string"]))
+            elif path != "/health":
+                await self._require_key(path, Headers(scope=scope))
+                receive = await _with_whole_body(receive)
+        except ClientDisconnect:
+            return None
+        except AenvError as error:
+            response = response_for(path, error)
+            if isinstance(error, Unauthorized):
+                scheme = "Basic" if path in _FOR_BROWSERS else "Bearer"
+                response.headers["WWW-Authenticate"] = f'{scheme} realm="aenv"'
+            return await response(scope, receive, send)
+        return await self.app(scope, receive, send)
+
+    def _require_signature(self, path: str, query: QueryParams) -> None:
+        expires, signature = query.get("expires", ""), query.get("signature", "")
+        if not self.gateway.tokens.is_signed(path, expires, signature):
+            raise Unauthorized("the URL's signature is wrong, or has expired")
+
+    async def _require_key(self, path: str, headers: Headers) -> None:
+        key = key_in(headers) or (_password_in(headers) if path in _FOR_BROWSERS else None)
+        if not await self.gateway.keys.admit(key):
+            raise Unauthorized(
+                "the API key is wrong, or was revoked"
+                if key
+                else "send an API key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"
+            )
+
+
+def _password_in(headers: Headers) -> str | None:
+    with suppress(ValueError):
+        login = base64.b64decode(headers.get("authorization", "").removeprefix("Basic "))
+        return login.decode().partition(":")[2]
+    return None
+
+
+async def _with_whole_body(receive: Receive) -> Receive:
+    body, more = bytearray(), True
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            while more:
+                if (message := await receive())["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+                if len(body) > MAX_BODY_BYTES:
+                    raise TooLarge(f"a request's body may have {MAX_BODY_BYTES} bytes")
+    except TimeoutError:
+        raise TooSlow(f"the request's body did not arrive in {_BODY_SECONDS} s") from None
+    unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
