@@ -183,12 +183,16 @@ class TemplateInfo(Model):
     id: str
     """The same for all the names of one template."""
     source: str
-    """The image that it was pulled from, or `Dockerfile`."""
+    """The image that it was pulled from, or `Dockerfile`, or `recipe`."""
     architecture: str
     created_at: datetime
     disk_mb: int
     """What its sandboxes get by default."""
     min_disk_mb: int
+    vcpu: int | None = None
+    memory_mb: int | None = None
+    user: str = "root"
+    """Whom its commands run as."""
     start: str | None = None
 
 

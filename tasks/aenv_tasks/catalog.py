@@ -7,7 +7,7 @@ from aenv_broker.app import Lane
 from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo, TemplateInfo
 from aenv_broker.rpc import Done, Q, R
 from aenv_broker.store_reports import Collection, NodeUsage, StoreUsage, Verification
-from aenv_tasks import requests
+from aenv_tasks import recipes, requests
 from aenv_tasks import template_requests as templates
 
 DETOUR = "."
@@ -56,6 +56,7 @@ DELETE_SNAPSHOT = Task("delete_snapshot", requests.StoredSnapshotRequest, Snapsh
 
 PULL = Task("pull", templates.PullRequest, TemplateInfo, seconds=3600, repeatable=True)
 BUILD = Task("build", templates.BuildRequest, TemplateInfo)
+FOLLOW_RECIPE = Task("follow_recipe", recipes.RecipeRequest, TemplateInfo)
 FIND_TEMPLATE = Task("find_template", templates.TemplateRequest, TemplateInfo, repeatable=True)
 LIST_TEMPLATES = Task(
     "list_templates", requests.NoArguments, templates.TemplateList, repeatable=True
@@ -73,6 +74,6 @@ ALL: tuple[Task[Any, Any], ...] = (
     *(CREATE, RESTORE, FORK, PAUSE, RESUME, ROLLBACK, KILL),
     *(UPDATE, SET_TIMEOUT, SET_EGRESS, MEMORY_USAGE, EXEC, SPAWN),
     *(SNAPSHOT, AWAIT_UPLOAD, DELETE_SNAPSHOT),
-    *(PULL, BUILD, FIND_TEMPLATE, LIST_TEMPLATES, TAG_TEMPLATE, DELETE_TEMPLATE),
+    *(PULL, BUILD, FOLLOW_RECIPE, FIND_TEMPLATE, LIST_TEMPLATES, TAG_TEMPLATE, DELETE_TEMPLATE),
     *(NODE_USAGE, STORE_USAGE, VERIFY_STORE, COLLECT_GARBAGE),
 )
