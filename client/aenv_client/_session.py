@@ -11,6 +11,7 @@ from aenv_broker.app import make_app
 from aenv_broker.connection import check_redis_url, connect
 from aenv_broker.errors import IllegalState
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
+from aenv_broker.records.builds import BuildRecords
 from aenv_broker.rpc import Q, R
 from aenv_client._data_link import DataLink
 from aenv_client._dispatch import Dispatcher, Sent
@@ -37,6 +38,7 @@ class Session:
         self.sandboxes = SandboxRecords(self._redis)
         self.snapshots = SnapshotRecords(self._redis)
         self.nodes = NodeRecords(self._redis)
+        self.builds = BuildRecords(self._redis)
         self.router = Router(self._redis)
         self.data = DataLink(self.nodes, self.router)
         self._dispatcher = Dispatcher(self._app, self._redis, self.router)
