@@ -35,6 +35,12 @@ class ConfigError(InvalidRequest):
     code = "config"
 
 
+class UnknownUser(InvalidRequest):
+    """The guest has no such account."""
+
+    code = "unknown_user"
+
+
 class NotFound(AenvError):
     """No sandbox, snapshot, template, process or file has that name."""
 
@@ -119,6 +125,12 @@ class FileError(AenvError):
 
     code = "file_error"
     blame = "caller"
+
+
+class NotAFolder(FileError):
+    """A part of the path that must be a folder is something else."""
+
+    code = "not_a_folder"
 
 
 class GuestError(AenvError):

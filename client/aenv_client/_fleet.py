@@ -103,6 +103,7 @@ class Fleet:
         paused_retention: float | None = None,
         egress: EgressLike | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | None = None,
         metadata: Mapping[str, str] | None = None,
         job: str | None = None,
         node: str | None = None,
@@ -111,8 +112,8 @@ class Fleet:
 
         An image is pulled the first time. After `timeout` seconds the sandbox is paused, or killed
         if `on_timeout` says so. With `auto_resume`, a call to a paused sandbox resumes it; one that
-        stays paused for `paused_retention` seconds is killed. `env` is for all of its commands.
-        By default it runs on the least loaded node.
+        stays paused for `paused_retention` seconds is killed. `env` and `user` are its commands'
+        defaults. By default it runs on the least loaded node.
         """
         may_pull = not isinstance(source, Template)
         if isinstance(source, Snapshot | Template):
@@ -129,6 +130,7 @@ class Fleet:
             auto_resume=auto_resume,
             paused_retention=paused_retention,
             env=env or {},
+            user=user,
             metadata=metadata or {},
             job=job,
             egress=None if egress is None else as_egress(egress),

@@ -22,6 +22,7 @@ from aenv_broker.errors import (
     NoCapacity,
     NoCompatibleNode,
     NodeUnavailable,
+    NotAFolder,
     NotFound,
     PortClosed,
     RegistryUnavailable,
@@ -35,6 +36,7 @@ from aenv_broker.errors import (
     SetupError,
     SnapshotLost,
     StorageError,
+    UnknownUser,
     VmmError,
     WrongArchitecture,
 )
@@ -61,6 +63,7 @@ __all__ = [
     "NoCapacity",
     "NoCompatibleNode",
     "NodeUnavailable",
+    "NotAFolder",
     "NotFound",
     "PortClosed",
     "RegistryUnavailable",
@@ -74,6 +77,7 @@ __all__ = [
     "SetupError",
     "SnapshotLost",
     "StorageError",
+    "UnknownUser",
     "VmmError",
     "WrongArchitecture",
 ]

@@ -67,6 +67,7 @@ class CreateRequest(SandboxRequest):
     disk_mb: DiskMb | None = None
     egress: Egress | None = None
     env: dict[VariableName, Text] = Field(default_factory=dict)
+    user: User | None = None
     metadata: Metadata = Field(default_factory=dict)
     job: Id | None = None
     timeout: Seconds | None
@@ -173,6 +174,9 @@ class SpawnRequest(CommandRequest):
     stdin: bool = False
     terminal: TerminalSize | None = None
     overflow: Literal["block", "drop"] = "block"
+    patience: Seconds | None = None
+    """How long after the last read of its output it still blocks."""
+    tag: Annotated[Text, Field(min_length=1, max_length=1024)] | None = None
 
 
 class Spawned(Model):

@@ -212,7 +212,7 @@ class SandboxOperations:
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()
-            return await self._finish(sandbox.start(_with_env(await origin(), request.env)))
+            return await self._finish(sandbox.start(_with_defaults(await origin(), request)))
         except asyncio.CancelledError:
             await sandbox.end(SandboxKilled("it did not start before the deadline"))
             raise
@@ -241,9 +241,10 @@ class SandboxOperations:
             await pins.release()
 
 
-def _with_env(origin: Manifest, env: dict[str, str]) -> Manifest:
-    defaults = origin.defaults.model_copy(update={"env": origin.defaults.env | env})
-    return origin.model_copy(update={"defaults": defaults})
+def _with_defaults(origin: Manifest, request: requests.CreateRequest) -> Manifest:
+    usual = origin.defaults
+    changes = {"env": usual.env | request.env, "user": request.user or usual.user}
+    return origin.model_copy(update={"defaults": usual.model_copy(update=changes)})
 
 
 async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:
