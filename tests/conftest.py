@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(file):
-    return "gateway" if file.parent.name == "gateway" else file.stem
+    return file.parent.name if file.parent.name in ("gateway", "integrations") else file.stem
 
 
 def _driver_of(item):
