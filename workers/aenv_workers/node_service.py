@@ -29,10 +29,15 @@ from aenv_workers.density.relief import Relief
 from aenv_workers.local_node import LocalNode
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.host import Host
-from aenv_workers.sandboxes.indexing import index_repository
+from aenv_workers.recovery.indexing import index_repository
+from aenv_workers.recovery.heartbeat import Heartbeat
+from aenv_workers.recovery.sweeper import Sweeper
+from aenv_workers.sandboxes.journal import Journal
+from aenv_workers.sandboxes.lease import Lease
+from aenv_broker.records.jobs import JobRecords
 from aenv_workers.sandboxes.kernel import Kernel
 from aenv_workers.sandboxes.ledger import Ledger
-from aenv_workers.sandboxes.recovery import recover
+from aenv_workers.recovery.adopting import recover
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
@@ -52,7 +57,6 @@ from aenv_workers.vmm.protocol import Vmm
 
 log = logging.getLogger(__name__)
 
-_BEATS_A_LEASE = 5
 _REDIS_TRIES = 30
 _BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _SAVING_SECONDS = 240  # within the keeper's grace
@@ -74,7 +78,7 @@ class NodeService:
         )
         networks = Networks(settings, layout, vmm.platform.vmm, background)
         admission = Admission(settings.node)
-        ledger = Ledger(SandboxRecords(self._redis), admission)
+        ledger = Ledger(SandboxRecords(self._redis), admission, Journal(layout.records))
         locks = FleetLocks(self._redis, settings.node.lease_seconds)
         self._host = host = Host(
             self._id,
@@ -87,6 +91,8 @@ class NodeService:
             networks,
             admission,
             ledger,
+            Lease(self._id),
+            JobRecords(self._redis),
             locks,
             background,
         )
@@ -97,6 +103,10 @@ class NodeService:
         self._library = Library(host, ingredients, self._boots)
         self._upkeep = Upkeep(host, self._redis)
         self._redis_may_have_forgotten = asyncio.Event()
+        self._heartbeat = Heartbeat(
+            host, self._registry, self._redis, on_doubt=self._redis_may_have_forgotten.set
+        )
+        self._sweeper = Sweeper(host, self._registry, self._snapshots, self._redis)
         self.node = LocalNode(
             host, self._registry, self._snapshots, self._library, self._boots, self._upkeep
         )
@@ -107,8 +117,10 @@ class NodeService:
         host.store.staging.prepare()
         self._library.parcels.prepare()
         await _once_redis_answers(self._nodes.all)
+        host.background.start(self._sweeper.run())
         await host.networks.start()
         await recover(host, self._registry)
+        self._sweeper.recovered = True
         try:
             await asyncio.to_thread(host.store.repository.bucket.prepare)
             await self._carry_over_folder()
@@ -129,7 +141,7 @@ class NodeService:
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
         await keeper_of(self._host.layout).call(READY, Nothing())
-        self._host.background.start(self._beat())
+        self._host.background.start(self._heartbeat.run(self._describe(), self._data_key))
 
     async def stop(self) -> None:
         """Running sandboxes are killed. Paused ones and snapshots are uploaded, and so kept."""
@@ -196,10 +208,10 @@ class NodeService:
                 await asyncio.sleep(self._host.settings.node.lease_seconds)
                 self._redis_may_have_forgotten.set()
 
-    async def _beat(self) -> None:
-        node, ledger = self._host.settings.node, self._host.ledger
+    def _describe(self) -> NodeInfo:
+        node = self._host.settings.node
         everywhere = node.listen in ("0.0.0.0", "::")
-        info = NodeInfo(
+        return NodeInfo(
             id=self._id,
             boot_id=self._boot_id,
             pid=os.getpid(),
@@ -209,19 +221,6 @@ class NodeService:
             max_microvms=node.max_microvms,
             labels=node.labels,
         )
-        while True:
-            try:
-                lease_stood = await self._nodes.renew(
-                    info, self._data_key, self._host.admission.microvms, node.lease_seconds
-                )
-                if not lease_stood:  # then Redis may have lost the records too
-                    ledger.write_later(box.info for box in self._registry)
-                    self._redis_may_have_forgotten.set()
-                await ledger.catch_up()
-                await self._registry.drop_taken()
-            except BrokerUnavailable as error:
-                log.warning("%s", error)
-            await asyncio.sleep(node.lease_seconds / _BEATS_A_LEASE)
 
 
 async def _once_redis_answers(ask: Callable[[], Awaitable[object]]) -> None:

@@ -6,27 +6,30 @@ from datetime import UTC, datetime
 from typing import Any
 
 from aenv_broker.connection import LUA_NOW, reaching_redis
-from aenv_broker.errors import InvalidRequest, NotFound
+from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_broker.lifecycle import State
-from aenv_broker.models import SandboxInfo
+from aenv_broker.models import Fault, SandboxInfo
+from aenv_broker.records.clock import ENDED_SECONDS
+from aenv_broker.records.jobs import LUA_MEMBERSHIP
 
-ENDED_SECONDS = 24 * 3600
-"""How long the record of a killed or failed sandbox is kept."""
 _HISTORY_LINES = 200
 _TAKEN_AT_ONCE = 1000
 _CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_([a-z0-9-]+)")
 
 _PUT = f"""
 {LUA_NOW}
-local id, node, epoch, revision, json, final, event, microvms, created = unpack(ARGV)
+{LUA_MEMBERSHIP}
+local id, node, epoch, revision, json, final, event, microvms, created, job, retained = unpack(ARGV)
 local key, history = 'aenv:sandbox:' .. id, 'aenv:history:' .. id
-local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json')
+local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json', 'fence')
 local owner = stored[3] and cjson.decode(stored[3]).node
+local has_ended = owner and redis.call('TTL', key) >= 0
+if stored[4] and (has_ended or tonumber(epoch) < tonumber(stored[4])) then return 0 end
 if owner == node then
   if tonumber(epoch) < tonumber(stored[1]) then return 1 end
   if epoch == stored[1] and tonumber(revision) <= tonumber(stored[2]) then return 1 end
 elseif owner then
-  if tonumber(epoch) <= tonumber(stored[1]) then return 0 end
+  if has_ended or tonumber(epoch) <= tonumber(stored[1]) then return 0 end
   redis.call('SREM', 'aenv:owned:' .. owner, id)
   redis.call('SADD', 'aenv:taken:' .. owner, id)
   redis.call('EXPIRE', 'aenv:taken:' .. owner, {ENDED_SECONDS})
@@ -37,7 +40,13 @@ redis.call('RPUSH', history, event)
 redis.call('LTRIM', history, -{_HISTORY_LINES}, -1)
 redis.call('ZREM', 'aenv:reserved:' .. node, id)
 if microvms ~= '' then redis.call('HSET', 'aenv:load', node, microvms) end
+if retained == '' then
+  redis.call('ZREM', 'aenv:retained', id)
+else
+  redis.call('ZADD', 'aenv:retained', retained, id)
+end
 if final == '1' then
+  leave_job(job, 'sandboxes', id)
   redis.call('ZREM', 'aenv:sandboxes', id)
   redis.call('SREM', 'aenv:owned:' .. node, id)
   redis.call('ZADD', 'aenv:ended', now, id)
@@ -46,18 +55,23 @@ if final == '1' then
   redis.call('EXPIRE', key, {ENDED_SECONDS})
   redis.call('EXPIRE', history, {ENDED_SECONDS})
 else
+  join_job(job, 'sandboxes', id)
   redis.call('ZADD', 'aenv:sandboxes', created, id)
   redis.call('SADD', 'aenv:owned:' .. node, id)
 end
 return 1
 """
 
+# The fence refuses the old owner even if the record stays in its name.
 _TAKE_OVER = f"""
-local seen_epoch, seen_revision, must_be_down = unpack(ARGV, 10)
+local seen_epoch, seen_revision, must_be_down = unpack(ARGV, #ARGV - 2)
 local current = redis.call('HMGET', 'aenv:sandbox:' .. ARGV[1], 'epoch', 'revision')
 if current[1] ~= seen_epoch or current[2] ~= seen_revision then return 0 end
 if redis.call('EXISTS', 'aenv:node:' .. must_be_down) == 1 then return 0 end
-{_PUT}
+local function put() {_PUT} end
+if put() == 0 then return 0 end
+if must_be_down ~= '' then redis.call('HSET', 'aenv:sandbox:' .. ARGV[1], 'fence', ARGV[3]) end
+return 1
 """
 
 
@@ -68,7 +82,7 @@ class SandboxRecords:
         self._take_over = redis.register_script(_TAKE_OVER)
 
     async def put(self, info: SandboxInfo, node_microvms: int | None = None) -> bool:
-        """Store it, unless a later revision is stored. False means that another node owns it."""
+        """Store it, unless a later revision is stored. False means that it is the node's no more."""
         with reaching_redis():
             return bool(await self._put(args=_arguments(info, node_microvms)))
 
@@ -77,12 +91,19 @@ class SandboxRecords:
 
         Unless the sandbox is portable, its owner must be down.
         """
-        changes = {"node": node, "epoch": seen.epoch + 1, "revision": seen.revision + 1}
         state = State.PAUSED if seen.recoverable else seen.state
-        taken = seen.model_copy(update=changes | {"state": state})
-        conditions = seen.epoch, seen.revision, "" if seen.portable else seen.node
-        with reaching_redis():
-            return taken if await self._take_over(args=_arguments(taken) + conditions) else None
+        return await self._overrule(seen, node=node, state=state)
+
+    async def write_off(self, seen: SandboxInfo, cause: AenvError) -> SandboxInfo | None:
+        """End it in the name of its owner, if that is down and the record is still as seen.
+
+        One that had only begun to resume from the repository is paused again instead.
+        """
+        if seen.recoverable:
+            return await self._overrule(seen, state=State.PAUSED)
+        state = State.KILLED if seen.state == State.KILLING else State.FAILED
+        gone = dict.fromkeys(("expires_at", "durability", "saved_as"))
+        return await self._overrule(seen, state=state, cause=seen.cause or Fault.of(cause), **gone)
 
     async def taken_from(self, node: str) -> list[str]:
         """Those that other nodes have taken over since the last call."""
@@ -119,11 +140,19 @@ class SandboxRecords:
 
     async def owned_by(self, node: str) -> list[SandboxInfo]:
         with reaching_redis():
-            return await self._read(list(await self._redis.smembers(f"aenv:owned:{node}")))
+            ids = {id_ async for id_ in self._redis.sscan_iter(f"aenv:owned:{node}", count=1000)}
+        return await self._read(list(ids))
 
     async def history(self, sandbox: str) -> list[str]:
         with reaching_redis():
             return list(await self._redis.lrange(f"aenv:history:{sandbox}", 0, -1))
+
+    async def _overrule(self, seen: SandboxInfo, **changes: Any) -> SandboxInfo | None:
+        changes |= {"epoch": seen.epoch + 1, "revision": seen.revision + 1}
+        info = seen.model_copy(update=changes)
+        conditions = seen.epoch, seen.revision, "" if seen.portable else seen.node
+        with reaching_redis():
+            return info if await self._take_over(args=_arguments(info) + conditions) else None
 
     async def _places(
         self, limit: int, after: tuple[float, str] | None, newest_first: bool
@@ -164,4 +193,6 @@ def _arguments(info: SandboxInfo, microvms: int | None = None) -> tuple[str | fl
         event += f": {detail}"
     content = info.model_dump_json(), int(info.state.is_final), event
     identity = info.id, info.node, info.epoch, info.revision
-    return *identity, *content, "" if microvms is None else microvms, info.created_at.timestamp()
+    retained = info.expires_at.timestamp() if info.portable and info.expires_at else ""
+    indexed = info.created_at.timestamp(), info.job or "", retained
+    return *identity, *content, "" if microvms is None else microvms, *indexed

@@ -3,21 +3,59 @@
 from typing import Any
 
 from aenv_broker.connection import reaching_redis
-from aenv_broker.errors import NotFound
-from aenv_broker.models import SnapshotInfo
+from aenv_broker.errors import NotFound, SnapshotLost
+from aenv_broker.models import Durability, SnapshotInfo
+from aenv_broker.records.clock import ENDED_SECONDS
+from aenv_broker.records.jobs import LUA_MEMBERSHIP
 
-_UPDATE_SNAPSHOT = """
-if redis.call('HEXISTS', 'aenv:snapshots', ARGV[1]) == 1 then
-  redis.call('HSET', 'aenv:snapshots', ARGV[1], ARGV[2])
+# One that goes before it is uploaded leaves word of its fate, as its node may yet upload it.
+_STEPS = f"""
+{LUA_MEMBERSHIP}
+local id, json, name, node, job, staged = unpack(ARGV)
+local fate_key = 'aenv:snapshot-fate:' .. id
+local fate = redis.call('GET', fate_key)
+local stored = redis.call('HEXISTS', 'aenv:snapshots', id) == 1
+local function store()
+  redis.call('HSET', 'aenv:snapshots', id, json)
+  redis.call(staged == '1' and 'SADD' or 'SREM', 'aenv:staged:' .. node, id)
+  redis.call('DEL', fate_key)
+  join_job(job, 'snapshots', id)
+end
+local function remove(new_fate)
+  redis.call('HDEL', 'aenv:snapshots', id)
+  leave_job(job, 'snapshots', id)
+  if redis.call('SREM', 'aenv:staged:' .. node, id) == 1 then
+    redis.call('SET', fate_key, new_fate, 'EX', {ENDED_SECONDS})
+  end
 end
 """
 
-_DROP_SNAPSHOT = """
-redis.call('HDEL', 'aenv:snapshots', ARGV[1])
-if redis.call('HGET', 'aenv:snapshot-names', ARGV[2]) == ARGV[1] then
-  redis.call('HDEL', 'aenv:snapshot-names', ARGV[2])
+_ADD = """
+store()
+if name ~= '' then redis.call('HSET', 'aenv:snapshot-names', name, id) end
+"""
+
+_REINSTATE = """
+if fate == 'deleted' then return 0 end
+if not stored then store() end
+if name ~= '' then redis.call('HSETNX', 'aenv:snapshot-names', name, id) end
+return 1
+"""
+
+_UPDATE = """
+if fate == 'deleted' then return 0 end
+if stored or fate == 'lost' then store() end
+return 1
+"""
+
+_DROP = """
+remove('deleted')
+if redis.call('HGET', 'aenv:snapshot-names', name) == id then
+  redis.call('HDEL', 'aenv:snapshot-names', name)
 end
 """
+
+_WRITE_OFF = "if redis.call('SISMEMBER', 'aenv:staged:' .. node, id) == 1 then remove('lost') end"
 
 
 class SnapshotRecords:
@@ -25,42 +63,47 @@ class SnapshotRecords:
 
     def __init__(self, redis: Any) -> None:
         self._redis = redis
-        self._update = redis.register_script(_UPDATE_SNAPSHOT)
-        self._drop = redis.register_script(_DROP_SNAPSHOT)
+        self._scripts = {
+            script: redis.register_script(_STEPS + script)
+            for script in (_ADD, _REINSTATE, _UPDATE, _DROP, _WRITE_OFF)
+        }
 
     async def add(self, info: SnapshotInfo) -> None:
-        transaction = self._redis.pipeline()
-        transaction.hset("aenv:snapshots", info.id, info.model_dump_json())
-        if info.name:
-            transaction.hset("aenv:snapshot-names", info.name, info.id)
-        with reaching_redis():
-            await transaction.execute()
+        await self._run(_ADD, info)
 
-    async def reinstate(self, info: SnapshotInfo) -> None:
-        """Put back one that Redis has lost. It displaces no record, and takes no other's name."""
-        transaction = self._redis.pipeline()
-        transaction.hsetnx("aenv:snapshots", info.id, info.model_dump_json())
-        if info.name:
-            transaction.hsetnx("aenv:snapshot-names", info.name, info.id)
-        with reaching_redis():
-            await transaction.execute()
+    async def reinstate(self, info: SnapshotInfo) -> bool:
+        """Put back one that Redis has lost. It displaces no record, and takes no other's name.
 
-    async def update(self, info: SnapshotInfo) -> None:
-        """It stays deleted if it has been deleted."""
-        with reaching_redis():
-            await self._update(args=(info.id, info.model_dump_json()))
+        False means that it was deleted before it was uploaded.
+        """
+        return await self._run(_REINSTATE, info)
+
+    async def update(self, info: SnapshotInfo) -> bool:
+        """It stays deleted if it has been deleted. False is as for `reinstate`."""
+        return await self._run(_UPDATE, info)
 
     async def drop(self, info: SnapshotInfo) -> None:
-        with reaching_redis():
-            await self._drop(args=(info.id, info.name or ""))
+        await self._run(_DROP, info)
+
+    async def write_off(self, info: SnapshotInfo) -> None:
+        """It is lost unless it has been uploaded, or until its node comes back with it."""
+        await self._run(_WRITE_OFF, info)
 
     async def get(self, id_or_name: str) -> SnapshotInfo:
         with reaching_redis():
             snapshot = await self._redis.hget("aenv:snapshot-names", id_or_name) or id_or_name
-            text = await self._redis.hget("aenv:snapshots", snapshot)
-        if not text:
-            raise NotFound(f"there is no snapshot {id_or_name!r}")
-        return SnapshotInfo.model_validate_json(text)
+            if text := await self._redis.hget("aenv:snapshots", snapshot):
+                return SnapshotInfo.model_validate_json(text)
+            if await self._redis.get(f"aenv:snapshot-fate:{snapshot}") == "lost":
+                raise SnapshotLost(f"snapshot {id_or_name} was lost with its node, never uploaded")
+        raise NotFound(f"there is no snapshot {id_or_name!r}")
+
+    async def staged_on(self, node: str) -> list[SnapshotInfo]:
+        """Those that it has yet to upload."""
+        with reaching_redis():
+            ids = list(await self._redis.smembers(f"aenv:staged:{node}"))
+            texts = await self._redis.hmget("aenv:snapshots", ids) if ids else []
+        return [SnapshotInfo.model_validate_json(text) for text in texts if text]
 
     async def is_indexed(self, repository: str | None = None) -> bool:
         """Whether that repository, or any, has been read since Redis last lost its data."""
@@ -80,3 +123,11 @@ class SnapshotRecords:
         named = set(named)
         found = sorted(map(SnapshotInfo.model_validate_json, texts), key=lambda s: s.created_at)
         return [s if s.id in named else s.model_copy(update={"name": None}) for s in found]
+
+    async def _run(self, script: str, info: SnapshotInfo) -> bool:
+        staged = int(info.durability != Durability.REPOSITORY)
+        indexed = info.name or "", info.node, info.job or "", staged
+        with reaching_redis():
+            return bool(
+                await self._scripts[script](args=(info.id, info.model_dump_json(), *indexed))
+            )

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from aenv_broker.egress import Egress
 from aenv_broker.locks import FleetLocks
+from aenv_broker.records.jobs import JobRecords
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
 from aenv_workers.layout import NodeLayout
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.kernel import Kernel
+from aenv_workers.sandboxes.lease import Lease
 from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.store import SnapshotStore
@@ -28,6 +30,8 @@ class Host:
     networks: Networks
     admission: Admission
     ledger: Ledger
+    lease: Lease
+    jobs: JobRecords
     locks: FleetLocks
     background: Background
 

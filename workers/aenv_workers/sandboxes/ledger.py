@@ -6,14 +6,16 @@ from aenv_broker.errors import BrokerUnavailable
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records import SandboxRecords
 from aenv_workers.density.admission import Admission
+from aenv_workers.sandboxes.journal import Journal
 
 
 class Ledger:
-    def __init__(self, records: SandboxRecords, admission: Admission) -> None:
+    def __init__(self, records: SandboxRecords, admission: Admission, journal: Journal) -> None:
         self.records = records
         self.on_taken: Callable[[str], None] = lambda _: None
-        """Told the id of a sandbox that another node turns out to own."""
+        """Told the id of a sandbox that another node turns out to have taken, or written off."""
         self._admission = admission
+        self._journal = journal
         self._unwritten: dict[str, SandboxInfo] = {}
 
     async def write(self, info: SandboxInfo) -> None:
@@ -30,11 +32,28 @@ class Ledger:
 
     async def catch_up(self) -> None:
         for info in list(self._unwritten.values()):
-            await self.commit(info)
+            await self._put(info)
             if self._unwritten.get(info.id) is info:
                 del self._unwritten[info.id]
 
+    async def replay(self) -> None:
+        """Tell Redis what the worker before this one knew."""
+        for info in self._journal:
+            await self._put(info)
+
     async def commit(self, info: SandboxInfo) -> None:
         """Write it now, or raise."""
+        self._journal.note(info)
+        await self._put(info)
+
+    def forget(self, sandbox: str) -> None:
+        """It is no longer this node's to report."""
+        self._journal.forget(sandbox)
+        self._unwritten.pop(sandbox, None)
+
+    async def _put(self, info: SandboxInfo) -> None:
         if not await self.records.put(info, self._admission.microvms):
+            self.forget(info.id)
             self.on_taken(info.id)
+        elif info.state.is_final:
+            self._journal.forget(info.id)

@@ -34,12 +34,18 @@ class Registry:
 
     async def get(self, sandbox: str) -> Sandbox:
         """For one that has ended or moved, the error says so."""
+        await self._host.lease.require()
+        return await self.get_to_watch(sandbox)
+
+    async def get_to_watch(self, sandbox: str) -> Sandbox:
+        """As `get`, but also while the lease has lapsed, so it must be given no command."""
         if live := await self.find_if_still_ours(sandbox):
             return live
         raise self.absence(await self._records.get(sandbox))
 
     async def get_or_take(self, sandbox: str) -> Sandbox:
         """One that is wholly in the repository is taken over from its node."""
+        await self._host.lease.require()
         if live := await self.find_if_still_ours(sandbox):
             return live
         stored = await self._records.get(sandbox)
@@ -51,6 +57,7 @@ class Registry:
 
     async def awake(self, sandbox: str) -> Sandbox:
         """As `get`, but one with `auto_resume` is resumed first."""
+        await self._host.lease.require()
         if not (live := await self.find_if_still_ours(sandbox)):
             if not (stored := await self._records.get(sandbox)).auto_resume:
                 raise self.absence(stored)
@@ -87,8 +94,10 @@ class Registry:
         return NotFound(f"this node has no sandbox {info.id!r}")
 
     async def _take_over(self, seen: SandboxInfo) -> Sandbox:
-        if live := self.find(seen.id):
+        if (live := self.find(seen.id)) and not live.disowned:
             return live
+        if live:
+            await live.disown()
         if taken := await self._records.take_over(seen, self._host.id):
             return self.add(taken)
         raise SandboxMoved(f"sandbox {seen.id} changed while node {self._host.id} was taking it")
@@ -96,8 +105,16 @@ class Registry:
     async def _check(self, live: Sandbox) -> None:
         stored = await self._records.find(live.id)
         if stored and stored.node != self._host.id and stored.epoch >= live.info.epoch:
-            live.disown()
+            self._disown(live.id)
 
     def _disown(self, sandbox: str) -> None:
-        if live := self.find(sandbox):
+        if (live := self.find(sandbox)) and not live.disowned:
+            self._host.ledger.forget(sandbox)
+            if saved := live.info.saved_as:
+                self._host.background.start(self._discard_if_unwanted(sandbox, saved))
             live.disown()
+
+    async def _discard_if_unwanted(self, sandbox: str, saved: str) -> None:
+        stored = await self._records.find(sandbox)
+        if stored and stored.saved_as != saved:
+            self._host.store.discard_soon(saved)

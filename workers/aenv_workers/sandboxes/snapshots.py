@@ -24,6 +24,8 @@ class Snapshots:
         self._records = records
 
     async def take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
+        if request.job:
+            await self._host.jobs.require_open(request.job)
         async with self._store.pin() as pins:
             manifest = await sandbox.capture(State.SNAPSHOTTING, new_id(TAKEN), pins)
             if request.disk_only:
@@ -53,14 +55,28 @@ class Snapshots:
         await self._records.drop(info)
         return info
 
+    async def delete_if_reachable(self, snapshot: str) -> None:
+        """It is not while another node is still uploading it."""
+        info = await self._records.get(snapshot)
+        if info.node == self._host.id or info.durability == Durability.REPOSITORY:
+            await self.delete(snapshot)
+
+    async def settle_those_of(self, lost_node: str) -> None:
+        """What it had not reported as uploaded is lost, unless the repository has it after all."""
+        for info in await self._records.staged_on(lost_node):
+            if await self._store.has(info.id):
+                await self._records.update(_as_uploaded(info))
+            else:
+                await self._records.write_off(info)
+
     async def recover(self) -> None:
         """Bring the records of this node's uploads up to date, after a restart."""
         uploading = [manifest.snapshot for manifest in self._store.uploading() if manifest.snapshot]
         for info in sorted(uploading, key=lambda info: info.created_at, reverse=True):
-            await self._records.reinstate(info)
-        for info in await self._records.all():
-            if info.node == self._host.id and info.durability == Durability.NODE:
-                self._host.background.start(self._note_upload(info))
+            if not await self._records.reinstate(info):
+                self._store.discard_soon(info.id)
+        for info in await self._records.staged_on(self._host.id):
+            self._host.background.start(self._note_upload(info))
 
     async def _note_upload(self, info: SnapshotInfo) -> None:
         with suppress(NotFound):
@@ -74,11 +90,17 @@ class Snapshots:
     async def _mark_uploaded(self, info: SnapshotInfo) -> SnapshotInfo:
         if not await self._store.has(info.id):  # a reboot loses what was only staged
             if info.durability == Durability.NODE:
-                await self._records.drop(info)
+                await self._records.write_off(info)
+                await self._records.get(info.id)  # which says whether it was lost or deleted
             raise NotFound(f"the repository has no snapshot {info.id}")
-        info = info.model_copy(update={"durability": Durability.REPOSITORY})
-        await self._records.update(info)
+        if not await self._records.update(info := _as_uploaded(info)):
+            self._store.discard_soon(info.id)
+            raise NotFound(f"snapshot {info.id} was deleted before it was uploaded")
         return info
+
+
+def _as_uploaded(info: SnapshotInfo) -> SnapshotInfo:
+    return info.model_copy(update={"durability": Durability.REPOSITORY})
 
 
 def describe(manifest: Manifest, *, name: str | None, sandbox: str, node: str) -> SnapshotInfo:

@@ -49,6 +49,7 @@ async def run_keeper(layout: NodeLayout) -> None:
         undo.enter_context(sole_owner(layout.lock_file, "this node"))
         await _clear(layout)
         layout.vms.mkdir()
+        layout.records.mkdir(mode=0o700)
         undo.push_async_callback(_clear, layout)
         undo.enter_context(vacated_own_cgroup())  # before it has any child
         undo.enter_context(watchdog(layout.vms))
@@ -77,7 +78,7 @@ async def _clear(layout: NodeLayout) -> None:
     unmount(layout.exports)
     sweep_devices(layout.devices)
     sweep_network(layout)
-    for folder in (layout.tops, layout.vms, layout.work):
+    for folder in (layout.tops, layout.vms, layout.work, layout.records):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from aenv_broker.errors import AenvError, SandboxFailed
 from aenv_broker.lifecycle import State
-from aenv_broker.models import SandboxInfo
+from aenv_broker.models import Durability, Fault, SandboxInfo
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import HANDOVER_FILE, Handover, Machine
 from aenv_workers.sandboxes.record import Record
@@ -22,6 +22,8 @@ _WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
 
 
 async def recover(host: Host, registry: Registry) -> None:
+    await host.ledger.replay()
+    await _review_saved_states(host)
     infos = await host.ledger.records.owned_by(host.id)
     # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
     broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
@@ -37,7 +39,7 @@ async def recover(host: Host, registry: Registry) -> None:
     await host.store.resume_uploads()
     for info in infos:
         if info.state == State.KILLING:
-            await _finish_killing(host, info)
+            await close_record(host, info, SandboxFailed("its node restarted"))
             continue
         sandbox, machine = registry.add(info), machines.get(info.id)
         try:
@@ -46,6 +48,28 @@ async def recover(host: Host, registry: Registry) -> None:
             await sandbox.adopt(machine, running=info.state in _WAS_RUNNING)
         except AenvError as error:
             await sandbox.end(SandboxFailed(str(error)))
+
+
+async def close_record(host: Host, info: SandboxInfo, cause: AenvError) -> None:
+    """Of a sandbox of which this node has nothing else left."""
+    if info.saved_as:
+        host.store.discard_soon(info.saved_as)
+    record = Record(info, host.ledger)
+    state = State.KILLED if info.state == State.KILLING else State.FAILED
+    gone = dict.fromkeys(("expires_at", "durability", "saved_as"))
+    record.move(state, cause=info.cause or Fault.of(cause), **gone)
+    await record.publish()
+
+
+async def _review_saved_states(host: Host) -> None:
+    """One that no record names must not be uploaded, or it could bring its sandbox back."""
+    for manifest in list(host.store.staging.manifests()):
+        if not (paused := manifest.sandbox):
+            continue
+        if not (stored := await host.ledger.records.find(paused.id)):
+            await host.ledger.commit(paused.model_copy(update={"durability": Durability.NODE}))
+        elif stored.saved_as != manifest.id:
+            host.store.discard_soon(manifest.id)
 
 
 async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[str, Machine]:
@@ -64,11 +88,3 @@ async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[st
         log.warning("removing %s, which cannot be adopted", name)
         await process.close()
     return machines
-
-
-async def _finish_killing(host: Host, info: SandboxInfo) -> None:
-    if info.saved_as:
-        host.store.discard_soon(info.saved_as)
-    record = Record(info, host.ledger)
-    record.move(State.KILLED, saved_as=None)
-    await record.publish()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 
 from aenv_broker.errors import IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_broker.models import Durability
@@ -23,6 +24,7 @@ from aenv_workers.storage.repository import (
 log = logging.getLogger(__name__)
 
 _READS_AT_ONCE = 16
+_TIME_FOR_OWNERS = timedelta(minutes=1)
 
 
 async def index_repository(host: Host, records: SnapshotRecords) -> None:
@@ -53,9 +55,12 @@ async def index_repository(host: Host, records: SnapshotRecords) -> None:
 async def _reinstate(
     host: Host, records: SnapshotRecords, manifest: Manifest, name: str | None
 ) -> None:
-    if manifest.sandbox:
+    if paused := manifest.sandbox:
+        if paused.expires_at:  # its owner may have been given a longer retention since
+            soonest = datetime.now(UTC) + _TIME_FOR_OWNERS
+            paused = paused.model_copy(update={"expires_at": max(paused.expires_at, soonest)})
         # Its owner's own account has a later revision, and so stands whichever comes first.
-        await host.ledger.records.put(manifest.sandbox)
+        await host.ledger.records.put(paused)
     elif manifest.id.startswith(TAKEN):
         info = manifest.snapshot or describe(manifest, name=None, sandbox="", node=host.id)
         changes = {"name": name, "durability": Durability.REPOSITORY}

@@ -1,0 +1,1 @@
+"""Keeping the records true when workers, nodes, clients and Redis fail."""

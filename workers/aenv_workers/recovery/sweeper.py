@@ -1,0 +1,140 @@
+"""Clearing up after jobs that have ended and nodes that are lost. All nodes share the work."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from aenv_broker.errors import (
+    BrokerUnavailable,
+    NotFound,
+    SandboxFailed,
+    SandboxKilled,
+    SandboxMoved,
+)
+from aenv_broker.models import SandboxInfo
+from aenv_broker.records.clock import TICK_SECONDS
+from aenv_broker.records.sweeps import SweepRecords
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MEMBERS_A_TURN = 1000
+_AT_ONCE = 8
+
+
+class Sweeper:
+    def __init__(self, host: Host, registry: Registry, snapshots: Snapshots, redis: Any) -> None:
+        self._host = host
+        self._registry = registry
+        self._snapshots = snapshots
+        self._records = host.ledger.records
+        self._sweeps = SweepRecords(redis)
+        self._lost_after = host.settings.node.lost_after_seconds
+        self._busy_with: set[tuple[object, str]] = set()
+        self.recovered = False
+        """Until then it only tells the other nodes that this one lives."""
+
+    async def run(self) -> None:
+        while True:
+            with suppress(BrokerUnavailable):
+                if self.recovered:
+                    await self._take_share()
+                    await self._end_own_of_ended_jobs()
+                else:
+                    await self._sweeps.watch(self._host.id, self._lost_after)
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _take_share(self) -> None:
+        due = await self._sweeps.tick(self._host.id, self._lost_after)
+        self._begin(self._sweep_node, due.lost_nodes)
+        self._begin(self._sweep_job, due.ended_jobs)
+        self._begin(self._end_if_overdue, due.overdue_sandboxes)
+
+    def _begin(self, sweep: Callable[[str], Awaitable[None]], subjects: list[str]) -> None:
+        """In the background, as the repository may be slow. What fails falls due again."""
+
+        async def run(subject: str) -> None:
+            try:
+                await sweep(subject)
+            finally:
+                self._busy_with.discard((sweep, subject))
+
+        for subject in subjects:
+            if (sweep, subject) not in self._busy_with:
+                self._busy_with.add((sweep, subject))
+                self._host.background.start(run(subject))
+
+    async def _end_own_of_ended_jobs(self) -> None:
+        endings = await self._host.jobs.endings({b.info.job for b in self._registry if b.info.job})
+        for sandbox in self._registry if endings else ():
+            if not sandbox.info.cause and (reason := endings.get(sandbox.info.job or "")):
+                self._host.background.start(sandbox.end(SandboxKilled(f"its job {reason}")))
+
+    async def _sweep_node(self, node: str) -> None:
+        settled = True
+        for seen in await self._records.owned_by(node):
+            if not seen.portable:
+                settled &= await self._write_off(seen)
+        await self._snapshots.settle_those_of(node)
+        if settled:
+            await self._sweeps.unwatch(node)
+
+    async def _write_off(self, seen: SandboxInfo) -> bool:
+        cause = SandboxFailed(f"its node {seen.node} was lost while it was {seen.state}")
+        if not (info := await self._records.write_off(seen, cause)):
+            return False
+        if info.state.is_final:
+            log.warning("%s is %s, as node %s is lost", info.id, info.state, info.node)
+            for saved in filter(None, (seen.saved_as, seen.resumed_from)):
+                self._host.store.discard_soon(saved)
+        return True
+
+    async def _sweep_job(self, job: str) -> None:
+        """The rest of its sandboxes are ended by their own nodes, or are lost with them."""
+        members = await self._host.jobs.members(job, _MEMBERS_A_TURN)
+        if not (reason := (await self._host.jobs.endings([job])).get(job)):
+            return  # Redis has lost its data since
+
+        async def end(sandbox: str) -> None:
+            await self._end_portable(sandbox, f"its job {reason}", lambda _: True)
+
+        async def delete(snapshot: str) -> None:
+            with suppress(NotFound):
+                await self._snapshots.delete_if_reachable(snapshot)
+
+        await _for_each(members.sandboxes, end)
+        await _for_each(members.snapshots, delete)
+
+    async def _end_if_overdue(self, sandbox: str) -> None:
+        def is_overdue(info: SandboxInfo) -> bool:
+            return bool(info.expires_at and info.expires_at <= datetime.now(UTC))
+
+        cause = "it stayed paused for longer than its retention"
+        await self._end_portable(sandbox, cause, is_overdue)
+
+    async def _end_portable(
+        self, sandbox: str, cause: str, is_due: Callable[[SandboxInfo], bool]
+    ) -> None:
+        stored = await self._records.find(sandbox)
+        if stored and stored.portable and is_due(stored):
+            with suppress(SandboxMoved):
+                taken = await self._registry.take_over(stored)
+                if taken.info.portable and is_due(taken.info):  # still, if it was here all along
+                    await taken.end(SandboxKilled(cause))
+
+
+async def _for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]]) -> None:
+    remaining = iter(items)
+
+    async def work() -> None:
+        for item in remaining:
+            await act(item)
+
+    await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
