@@ -20,7 +20,7 @@ from aenv_tasks.requests import SandboxRequest, StoredSnapshotRequest
 
 _REMOVED_AT_ONCE = 256
 _CLOSING_SECONDS = 60
-_CLOSED = "was closed"
+_CLOSED, _CANCELLED = "was closed", "was cancelled"
 
 
 class _Terms(Request):
@@ -54,6 +54,11 @@ class Job:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    @property
+    def cancelled(self) -> bool:
+        """Someone ended it on purpose, with `Fleet.cancel_job` or `aenv job cancel`."""
+        return self.ended == _CANCELLED
+
     def close(self) -> Operation[None]:
         """Kill its sandboxes and delete its snapshots. What a fault keeps from it goes later."""
         if self._closing is None:
@@ -67,7 +72,7 @@ class Jobs:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._records = JobRecords(session.redis)
+        self._records = JobRecords(session._redis)
         self._open: set[Job] = set()
 
     def begin(self, name: str, lease: float) -> Job:
@@ -85,7 +90,7 @@ class Jobs:
     def cancel(self, job: str) -> Operation[None]:
         async def cancel() -> None:
             await self._records.require_known(job)
-            await self._end(job, "was cancelled")
+            await self._end(job, _CANCELLED)
 
         return self._session.run(cancel())
 

@@ -21,6 +21,7 @@ from aenv_broker.lifecycle import State
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
+from aenv_broker.records.builds import BuildRecords
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
@@ -94,6 +95,7 @@ class NodeService:
             Lease(self._id),
             JobRecords(self._redis),
             locks,
+            BuildRecords(self._redis),
             background,
         )
         self._registry = Registry(host)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from aenv_broker.egress import Egress
 from aenv_broker.locks import FleetLocks
 from aenv_broker.records.jobs import JobRecords
+from aenv_broker.records.builds import BuildRecords
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
@@ -33,6 +34,7 @@ class Host:
     lease: Lease
     jobs: JobRecords
     locks: FleetLocks
+    builds: BuildRecords
     background: Background
 
     @property
