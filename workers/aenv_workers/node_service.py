@@ -22,6 +22,7 @@ from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
+from aenv_broker.records.jobs import JobRecords
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
@@ -29,16 +30,15 @@ from aenv_workers.density.admission import Admission
 from aenv_workers.density.relief import Relief
 from aenv_workers.local_node import LocalNode
 from aenv_workers.network.networks import Networks
-from aenv_workers.sandboxes.host import Host
-from aenv_workers.recovery.indexing import index_repository
-from aenv_workers.recovery.heartbeat import Heartbeat
-from aenv_workers.recovery.sweeper import Sweeper
-from aenv_workers.sandboxes.journal import Journal
-from aenv_workers.sandboxes.lease import Lease
-from aenv_broker.records.jobs import JobRecords
-from aenv_workers.sandboxes.kernel import Kernel
-from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.recovery.adopting import recover
+from aenv_workers.recovery.heartbeat import Heartbeat
+from aenv_workers.recovery.indexing import index_repository
+from aenv_workers.recovery.sweeper import Sweeper
+from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.journal import Journal
+from aenv_workers.sandboxes.kernel import Kernel
+from aenv_workers.sandboxes.lease import Lease
+from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots

@@ -82,7 +82,7 @@ class SandboxRecords:
         self._take_over = redis.register_script(_TAKE_OVER)
 
     async def put(self, info: SandboxInfo, node_microvms: int | None = None) -> bool:
-        """Store it, unless a later revision is stored. False means that it is the node's no more."""
+        """Store it, unless a later revision is stored. False means that the node has lost it."""
         with reaching_redis():
             return bool(await self._put(args=_arguments(info, node_microvms)))
 

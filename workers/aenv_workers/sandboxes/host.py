@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from aenv_broker.egress import Egress
 from aenv_broker.locks import FleetLocks
-from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.builds import BuildRecords
+from aenv_broker.records.jobs import JobRecords
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
