@@ -6,6 +6,7 @@ from aenv_broker.lifecycle import State
 from aenv_broker.models import (
     Durability,
     ExecResult,
+    JobInfo,
     MemoryUsage,
     NodeInfo,
     Resources,
@@ -18,6 +19,7 @@ from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_client._connection import Connection
 from aenv_client._fleet import Fleet
 from aenv_client._forward import Forward
+from aenv_client._job import Job
 from aenv_client._operation import Operation
 from aenv_client._process import Chunk, Process
 from aenv_client._sandbox import Sandbox
@@ -35,6 +37,8 @@ __all__ = [
     "ExecResult",
     "Fleet",
     "Forward",
+    "Job",
+    "JobInfo",
     "MemoryUsage",
     "NodeInfo",
     "NodeLoad",

@@ -16,13 +16,14 @@ from aenv_broker.errors import (
     NodeUnavailable,
 )
 from aenv_broker.home import Home
-from aenv_broker.models import BASE_TEMPLATE, NodeInfo, OnTimeout, new_id
+from aenv_broker.models import BASE_TEMPLATE, JobInfo, NodeInfo, OnTimeout, new_id
 from aenv_broker.settings import load_settings
 from aenv_broker.usage import NodeLoad
 from aenv_client import _stack
 from aenv_client._build_context import read_dockerfile
 from aenv_client._creating import Creator
 from aenv_client._guest import AnyPath
+from aenv_client._job import Job, Jobs, job_id
 from aenv_client._making import Maker
 from aenv_client._operation import Operation
 from aenv_client._sandbox import Sandbox
@@ -48,7 +49,9 @@ class Fleet:
         self._maker = Maker(session)
         self._creator = Creator(session, self._maker)
         self.store = Store(session)
+        self._jobs = Jobs(session)
         undo.callback(session.close)
+        undo.callback(self._jobs.close_all)
 
     @classmethod
     def connect(cls, redis_url: str | None = None) -> Self:
@@ -87,7 +90,7 @@ class Fleet:
         await asyncio.to_thread(self.close)
 
     def close(self) -> None:
-        """Sandboxes of a shared fleet live on."""
+        """Its open jobs are closed. Other sandboxes of a shared fleet live on."""
         self._undo.close()
 
     def create(
@@ -105,7 +108,7 @@ class Fleet:
         env: Mapping[str, str] | None = None,
         user: str | None = None,
         metadata: Mapping[str, str] | None = None,
-        job: str | None = None,
+        job: Job | str | None = None,
         node: str | None = None,
     ) -> Operation[Sandbox]:
         """Start a sandbox from a snapshot, which fixes its size, from a template, or from an image.
@@ -132,10 +135,25 @@ class Fleet:
             env=env or {},
             user=user,
             metadata=metadata or {},
-            job=job,
+            job=job_id(job),
             egress=None if egress is None else as_egress(egress),
         )
         return self._session.begin(partial(self._creator.place_and_send, request, node))
+
+    def job(self, name: str = "", *, lease: float = 30) -> Job:
+        """Begin a job. What is made with `job=` it, and any fork of that, goes when it ends.
+
+        If this process dies, it ends `lease` seconds later.
+        """
+        return self._jobs.begin(name, lease)
+
+    def jobs(self) -> Operation[list[JobInfo]]:
+        """Those of every client, oldest first."""
+        return self._jobs.all()
+
+    def cancel_job(self, job: str) -> Operation[None]:
+        """As `Job.close`, by its id and from any process."""
+        return self._jobs.cancel(job)
 
     def pull(self, reference: str, *, name: str | None = None) -> Operation[Template]:
         """Make a template of an image in a registry, or of `oci:DIR` or `docker-archive:FILE` here.

@@ -9,6 +9,7 @@ from aenv_broker.models import Durability, MemoryUsage, OnTimeout, SandboxInfo
 from aenv_broker.rpc import Q, R
 from aenv_broker.usage import SandboxUsage
 from aenv_client._guest import Guest
+from aenv_client._job import Job, job_id
 from aenv_client._operation import Operation
 from aenv_client._session import unchanged
 from aenv_client._snapshot import Snapshot
@@ -55,14 +56,15 @@ class Sandbox(Guest):
         *,
         description: str = "",
         disk_only: bool = False,
-        job: str | None = None,
+        job: Job | str | None = None,
     ) -> Operation[Snapshot]:
         """Save its memory, processes and disk. A name moves here from any older snapshot.
 
         One that belongs to a `job` is deleted when that ends.
         """
-        fields = {"name": name, "description": description, "disk_only": disk_only, "job": job}
-        return self._submit(catalog.SNAPSHOT, partial(Snapshot, self._session), **fields)
+        fields = {"name": name, "description": description, "disk_only": disk_only}
+        convert = partial(Snapshot, self._session)
+        return self._submit(catalog.SNAPSHOT, convert, job=job_id(job), **fields)
 
     def rollback(self, snapshot: Snapshot | str) -> Operation[SandboxInfo]:
         """Become a snapshot of the same size and run on, with the same id and egress policy."""

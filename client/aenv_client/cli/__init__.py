@@ -6,6 +6,7 @@ from aenv_broker.errors import AenvError
 from aenv_client.cli import (
     commands,
     display,
+    jobs,
     sandboxes,
     snapshots,
     stack,
@@ -22,6 +23,7 @@ for group in (stack, top, sandboxes, tree, commands):
 app.add_typer(templates.making)
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(templates.app, name="template")
+app.add_typer(jobs.app, name="job")
 app.add_typer(store.app, name="store")
 
 

@@ -206,6 +206,8 @@ class SandboxOperations:
     ) -> SandboxInfo:
         if existing := self._registry.find(request.sandbox):
             return existing.info  # Redis lost both the claim and the result
+        if request.job:
+            await self._host.jobs.require_open(request.job)
         await self._admit([request.sandbox], shape.resources)
         terms = request.model_dump(include={*_TERMS, "parent", "fork"})
         terms["egress"] = egress or self._host.default_egress
