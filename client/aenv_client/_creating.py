@@ -10,7 +10,8 @@ from aenv_broker.errors import (
     NodeUnavailable,
     NotFound,
 )
-from aenv_broker.models import BASE_TEMPLATE, Durability, SnapshotInfo
+from aenv_broker.models import BASE_TEMPLATE, Durability, Platform, SnapshotInfo
+from aenv_broker.records.placement import Demand
 from aenv_client._local_images import LocalImage
 from aenv_client._making import Maker
 from aenv_client._operation import Operation
@@ -32,9 +33,12 @@ class Creator:
         self, request: CreateRequest, chosen: str | None, operation: Operation[Sandbox]
     ) -> None:
         session, task, source = self._session, catalog.CREATE, request.source
-        place = partial(
-            session.nodes.place, request.sandbox, prefer=chosen or "", only_preferred=bool(chosen)
-        )
+
+        async def place(platform: Platform | None = None, only: str | None = chosen) -> str:
+            return await session.placement.reserve_now(
+                Demand([request.sandbox], request.memory_mb, platform, node=only)
+            )
+
         if LocalImage.parse(source):
             pulled = await self._maker.pull(
                 PullRequest(reference=source), operation._report, chosen
@@ -47,18 +51,14 @@ class Creator:
                 await session.ask(
                     catalog.AWAIT_UPLOAD, StoredSnapshotRequest(snapshot=source), snapshot.node
                 )
-            node = await place(
-                platform=None if chosen else snapshot.platform,  # a chosen node refuses for itself
-                prefer=chosen or snapshot.node,
-                only_preferred=bool(chosen) or not uploaded,
-            )
+            node = await place(snapshot.platform, chosen or (None if uploaded else snapshot.node))
         else:
             node = await place()
         request = request.model_copy(update={"source": source})
 
         def give_back(_: AenvError) -> None:
             with suppress(IllegalState):  # the fleet is closed, and the reservation will lapse
-                session.run(session.nodes.unreserve(node, request.sandbox))
+                session.run(session.placement.unreserve([request.sandbox]))
 
         operation.then(lambda _: None, on_error=give_back)
         await asyncio.to_thread(

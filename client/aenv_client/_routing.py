@@ -4,6 +4,7 @@ from typing import Any
 
 from aenv_broker.models import Durability
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
+from aenv_broker.records.placement import Demand, Placement
 from aenv_broker.schema import Request
 from aenv_tasks import catalog
 from aenv_tasks.catalog import Task
@@ -19,6 +20,7 @@ class Router:
         self._sandboxes = SandboxRecords(redis)
         self._snapshots = SnapshotRecords(redis)
         self._nodes = NodeRecords(redis)
+        self._placement = Placement(redis)
         self._moves: dict[tuple[str, str], str] = {}
 
     def latest(self, request: Request, node: str) -> str:
@@ -57,5 +59,5 @@ class Router:
         if task in _TAKE_OVER + _WAKE and isinstance(request, SandboxRequest):
             info = await self._sandboxes.get(request.sandbox)
             if info.recoverable and (task in _TAKE_OVER or info.auto_resume):
-                return await self._nodes.place(info.id, platform=info.platform)
+                return await self._placement.reserve_now(Demand([info.id], platform=info.platform))
         return None

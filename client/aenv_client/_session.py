@@ -12,6 +12,7 @@ from aenv_broker.connection import check_redis_url, connect
 from aenv_broker.errors import IllegalState
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
+from aenv_broker.records.placement import Placement
 from aenv_broker.rpc import Q, R
 from aenv_client._data_link import DataLink
 from aenv_client._dispatch import Dispatcher, Sent
@@ -39,6 +40,7 @@ class Session:
         self.snapshots = SnapshotRecords(self._redis)
         self.nodes = NodeRecords(self._redis)
         self.builds = BuildRecords(self._redis)
+        self.placement = Placement(self._redis)
         self.router = Router(self._redis)
         self.data = DataLink(self.nodes, self.router)
         self._dispatcher = Dispatcher(self._app, self._redis, self.router)

@@ -1,37 +1,50 @@
-"""Nodes' leases, and placing sandboxes on them."""
+"""Nodes' leases."""
 
+import json
 import random
+from collections.abc import Sequence
 from typing import Any
 
 from aenv_broker.connection import LUA_NOW, reaching_redis
-from aenv_broker.errors import NoCapacity, NoCompatibleNode, NodeUnavailable
-from aenv_broker.models import NodeInfo, Platform
+from aenv_broker.errors import NodeUnavailable, NotFound
+from aenv_broker.models import NodeInfo
+from aenv_broker.records.rooms import EVERY_NODE, LUA_ROOMS, Load, tags_of
 
-_RESERVATION_SECONDS = 30
-
-# The preferred node if it has room, else the least loaded. Returns its id and the number of
-# suitable nodes, with or without room.
-_PLACE = f"""
+_RENEW = f"""
 {LUA_NOW}
-local sandbox, platform, preferred, only_preferred = unpack(ARGV)
-local best, best_load, suitable = '', 1, 0
-for _, id in ipairs(redis.call('SMEMBERS', 'aenv:nodes')) do
-  local node = redis.call('HMGET', 'aenv:node:' .. id, 'platform', 'capacity')
-  if not node[1] then
-    redis.call('SREM', 'aenv:nodes', id)
-  elseif (platform == '' or platform == node[1]) and (only_preferred == '0' or id == preferred) then
-    suitable = suitable + 1
-    redis.call('ZREMRANGEBYSCORE', 'aenv:reserved:' .. id, 0, now)
-    local used = redis.call('ZCARD', 'aenv:reserved:' .. id) + redis.call('HGET', 'aenv:load', id)
-    local load = used / node[2]
-    if id == preferred and load < 1 then load = -1 end
-    if load < best_load then best, best_load = id, load end
-  end
+{LUA_ROOMS}
+local node, json, data_key, lease_ms, max_microvms, tags, load = unpack(ARGV)
+local key = 'aenv:node:' .. node
+local stood = redis.call('EXISTS', key)
+redis.call('HSET', key, 'json', json, 'data_key', data_key)
+redis.call('PEXPIRE', key, lease_ms)
+
+unreserve_lapsed(now)
+local room = room_of(node) or {{format = 1, node = node, tags = {{}}, reserved = 0, reserved_mb = 0}}
+tags = cjson.decode(tags)
+for tag in pairs(room.tags) do
+  if not tags[tag] then redis.call('ZREM', 'aenv:pool:' .. tag, node) end
 end
-if best ~= '' then
-  redis.call('ZADD', 'aenv:reserved:' .. best, now + {_RESERVATION_SECONDS}, sandbox)
-end
-return {{best, suitable}}
+room.tags, room.max_microvms, room.load = tags, tonumber(max_microvms), cjson.decode(load)
+room.draining = redis.call('SISMEMBER', 'aenv:draining', node) == 1
+save(room)
+return stood
+"""
+
+_FORGET = f"""
+{LUA_ROOMS}
+for _, node in ipairs(ARGV) do forget_if_down(node) end
+"""
+
+_SET_DRAINING = f"""
+{LUA_ROOMS}
+local node, draining = ARGV[1], ARGV[2] == '1'
+local room = not forget_if_down(node) and room_of(node)
+if not room then return draining and 0 or redis.call('SREM', 'aenv:draining', node) end
+redis.call(draining and 'SADD' or 'SREM', 'aenv:draining', node)
+room.draining = draining
+save(room)
+return 1
 """
 
 
@@ -40,31 +53,45 @@ class NodeRecords:
 
     def __init__(self, redis: Any) -> None:
         self._redis = redis
-        self._place = redis.register_script(_PLACE)
+        self._renew = redis.register_script(_RENEW)
+        self._forget = redis.register_script(_FORGET)
+        self._set_draining = redis.register_script(_SET_DRAINING)
 
-    async def renew(self, info: NodeInfo, data_key: str, microvms: int, lease: float) -> bool:
+    async def renew(
+        self, info: NodeInfo, data_key: str, microvms: Load | int, lease: float
+    ) -> bool:
         """Returns whether the previous lease still stood."""
-        key = f"aenv:node:{info.id}"
-        fields = {
-            "json": info.model_dump_json(),
-            "platform": str(info.platform),
-            "capacity": info.max_microvms,
-            "data_key": data_key,
-        }
-        transaction = self._redis.pipeline().exists(key)
-        transaction.hset(key, mapping=fields).pexpire(key, int(lease * 1000))
-        transaction.hset("aenv:load", info.id, microvms).sadd("aenv:nodes", info.id)
+        load = microvms if isinstance(microvms, Load) else Load(microvms)
+        tags = json.dumps(dict.fromkeys(tags_of(info.platform, info.labels), True))
+        record = info.id, info.model_dump_json(), data_key, int(lease * 1000)
         with reaching_redis():
-            return bool((await transaction.execute())[0])
+            return bool(await self._renew(args=(*record, info.max_microvms, tags, load.encode())))
 
     async def withdraw(self, node: str) -> None:
         with reaching_redis():
             await self._redis.delete(f"aenv:node:{node}")
+            await self._forget(args=(node,))
+
+    async def set_draining(self, node: str, draining: bool) -> None:
+        """It lasts through the node's restarts."""
+        with reaching_redis():
+            if not await self._set_draining(args=(node, int(draining))):
+                raise NotFound(f"no node {node!r} is running")
 
     async def find(self, node: str) -> NodeInfo | None:
+        return (await self.find_all([node])).get(node)
+
+    async def find_all(self, nodes: Sequence[str]) -> dict[str, NodeInfo]:
+        """Those of them that are up."""
+        if not nodes:
+            return {}
+        transaction = self._redis.pipeline().hmget("aenv:rooms", nodes)
+        for node in nodes:
+            transaction.hget(f"aenv:node:{node}", "json")
         with reaching_redis():
-            text = await self._redis.hget(f"aenv:node:{node}", "json")
-        return NodeInfo.model_validate_json(text) if text else None
+            rooms, *texts = await transaction.execute()
+        found = zip(nodes, texts, rooms, strict=True)
+        return {node: _described(text, room) for node, text, room in found if text}
 
     async def data_access(self, node: str) -> tuple[NodeInfo, str]:
         """The node, and the key to its data port."""
@@ -76,40 +103,27 @@ class NodeRecords:
 
     async def all(self) -> list[NodeInfo]:
         with reaching_redis():
-            ids = await self._redis.smembers("aenv:nodes")
-        return [info for node in sorted(ids) if (info := await self.find(node))]
-
-    async def place(
-        self,
-        sandbox: str,
-        *,
-        platform: Platform | None = None,
-        prefer: str = "",
-        only_preferred: bool = False,
-    ) -> str:
-        """Choose a node for the sandbox, and reserve room for it there."""
-        with reaching_redis():
-            arguments = (sandbox, str(platform or ""), prefer, int(only_preferred))
-            node, suitable = await self._place(args=arguments)
-        if node:
-            return str(node)
-        if suitable:
-            raise NoCapacity("every suitable node already runs its node.max_microvms")
-        if only_preferred and not await self.find(prefer):
-            raise NodeUnavailable(f"only node {prefer} will do, and it is down")
-        others = [info for info in await self.all() if info.id == prefer or not only_preferred]
-        if not others or not platform:
-            raise NodeUnavailable("no node is running")
-        raise NoCompatibleNode(
-            f"it needs a node that runs {platform}, and {others[0].id} runs {others[0].platform}"
-        )
+            ids = sorted(await self._redis.hkeys("aenv:rooms"))
+            found = await self.find_all(ids)
+            if down := [node for node in ids if node not in found]:
+                await self._forget(args=down)
+        return list(found.values())
 
     async def any(self) -> str:
-        """For work that takes no sandbox's room."""
+        """For work that takes no sandbox's room. A draining node is the last choice."""
+        with reaching_redis():
+            node = await self._redis.zrandmember(f"aenv:pool:{EVERY_NODE}")
+        if node and await self.find(node):
+            return str(node)
         if nodes := await self.all():
-            return random.choice(nodes).id
+            return random.choice([info for info in nodes if not info.draining] or nodes).id
         raise NodeUnavailable("no node is running")
 
-    async def unreserve(self, node: str, sandbox: str) -> None:
-        with reaching_redis():
-            await self._redis.zrem(f"aenv:reserved:{node}", sandbox)
+
+def _described(text: str, room_text: str | None) -> NodeInfo:
+    info = NodeInfo.model_validate_json(text)
+    if not room_text:
+        return info
+    room = json.loads(room_text)
+    load = {name: room["load"][name] for name in ("microvms", "allocated_mb")}
+    return info.model_copy(update=load | {"draining": room["draining"]})

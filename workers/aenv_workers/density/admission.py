@@ -9,10 +9,12 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import NamedTuple, Protocol
 
 from aenv_broker.errors import AenvError, NoCapacity
+from aenv_broker.records.rooms import Load
 from aenv_broker.settings import NodeSettings
 from aenv_workers import linux
 
 _TURN_SECONDS = 10
+_AMPLE_SHARE = 0.5  # with more of its memory spare, a node is under no pressure at all
 _SETTLING_SECONDS = 2  # before which a new VM's use does not show in what we measure
 
 
@@ -50,10 +52,27 @@ class Admission:
         self._settings = settings
         self._admitted: dict[str, tuple[int, float]] = {}
         """Each one's memory, and when its VM started."""
+        self._host_bytes = linux.read_sizes("/proc/meminfo")["MemTotal"]
+        self.memory()
 
     @property
     def microvms(self) -> int:
         return len(self._admitted)
+
+    @property
+    def load(self) -> Load:
+        """For placement. The use of memory is as it was last measured."""
+        settings, memory = self._settings, self._measured
+        most_mb = max(1, int(memory.total * settings.memory_overcommit) >> 20)
+        spare_share = memory.spare / (memory.total - memory.reserve)
+        return Load(
+            microvms=self.microvms,
+            allocated_mb=sum(size for size, _ in self._admitted.values()) >> 20,
+            max_allocated_mb=most_mb,
+            largest_mb=self._host_bytes >> 20,
+            default_mb=settings.default_resources.memory_mb,
+            pressure=min(1, max(0, 1 - spare_share / _AMPLE_SHARE)),
+        )
 
     def memory(self) -> Memory:
         sizes = linux.read_sizes("/proc/meminfo")
@@ -61,7 +80,9 @@ class Admission:
         if limit_mb := self._settings.memory_limit_mb:
             total = min(total, limit_mb << 20)
             available = min(available, total - sum(each.private_bytes() for each in self.tenants))
-        return Memory(total, available, int(total * self._settings.memory_reserve_percent / 100))
+        reserve = int(total * self._settings.memory_reserve_percent / 100)
+        self._measured = Memory(total, available, reserve)
+        return self._measured
 
     async def admit(self, sandboxes: Collection[str], memory_mb: int) -> None:
         """All of them or none. Each is expected to use its memory divided by the overcommit."""
