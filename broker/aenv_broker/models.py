@@ -26,6 +26,7 @@ Vcpus = Annotated[int, Field(ge=1, le=32)]
 MemoryMb = Annotated[int, Field(ge=128, le=1 << 20)]
 DiskMb = Annotated[int, Field(ge=16, le=1 << 20)]
 Metadata = Annotated[dict[Text, Text], Field(max_length=1024), AfterValidator(_within_limit)]
+Labels = Annotated[dict[Text, Text], Field(max_length=64), AfterValidator(_within_limit)]
 OnTimeout = Literal["pause", "pause_disk", "kill"]
 VmmName = Literal["firecracker", "qemu"]
 
@@ -77,6 +78,13 @@ class Fault(Model):
         return error_from_code(self.code, self.message)
 
 
+class Move(Model):
+    """A running sandbox is paused only to pass to another node."""
+
+    expires_at: datetime | None
+    """The end of its timeout, which the move does not change."""
+
+
 class SandboxInfo(Model):
     format: Literal[1] = 1
     id: str
@@ -94,6 +102,8 @@ class SandboxInfo(Model):
     """What a node must run to resume it."""
     egress: Egress | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    """What any node that runs it must have."""
     job: str | None = None
     """It is killed when this job ends."""
     created_at: datetime
@@ -114,6 +124,7 @@ class SandboxInfo(Model):
     """Set while it is paused."""
     disk_only: bool = False
     """It is paused without its memory, so resuming boots it."""
+    move: Move | None = None
     saved_as: str | None = None
     """The snapshot that holds it while it is paused and has no VMM."""
     resumed_from: str | None = None
@@ -128,6 +139,11 @@ class SandboxInfo(Model):
     def cursor(self) -> str:
         """Its place in listings, for `Fleet.sandbox_page`."""
         return f"{self.created_at.timestamp()!r}_{self.id}"
+
+    @property
+    def wakes(self) -> bool:
+        """If it is paused, a call that needs it running resumes it."""
+        return self.auto_resume or self.move is not None
 
     @property
     def portable(self) -> bool:
@@ -206,6 +222,9 @@ class NodeInfo(Model):
     data_host: str
     data_port: int
     max_microvms: int
+    microvms: int = 0
+    allocated_mb: int = 0
+    """The memory of those microVMs."""
     labels: dict[str, str] = Field(default_factory=dict)
     draining: bool = False
     """It is given no new sandboxes."""

@@ -9,6 +9,7 @@ from aenv_broker.egress import Egress
 from aenv_broker.models import (
     BASE_TEMPLATE,
     DiskMb,
+    Labels,
     MemoryMb,
     Metadata,
     OnTimeout,
@@ -76,7 +77,9 @@ class CreateRequest(SandboxRequest):
     paused_retention: Retention | None = None
     parent: Id | None = None
     fork: Id | None = None
-    """With `parent`, for a child of a fork that is spread over nodes."""
+    ancestor_source: Source | None = None
+    """With `parent` and `fork`, for a child of a fork that is spread over nodes."""
+    labels: Labels = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _fits_execve(self) -> Self:
@@ -101,6 +104,14 @@ class ForkRequest(SandboxRequest):
     """The children's; by default the parent's."""
     egress: Egress | None = None
     """Likewise."""
+    children: list[Id] | None = None
+    """The ids for which room is reserved, if the caller has waited its turn."""
+
+    @model_validator(mode="after")
+    def _names_each_child(self) -> Self:
+        if self.children is not None and len(set(self.children)) != self.count:
+            raise ValueError("children must hold `count` different ids")
+        return self
 
 
 class SetEgressRequest(SandboxRequest):

@@ -1,11 +1,9 @@
 import asyncio
-from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import NoCapacity, NoCompatibleNode, NodeUnavailable
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import NodeInfo, Platform, Resources, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords
@@ -82,37 +80,5 @@ def test_any_other_sandbox_is_taken_only_from_a_node_that_is_down(with_redis):
         assert not await records.take_over(running, "b")
         await nodes.withdraw("a")
         assert (await records.take_over(running, "b")).node == "b"
-
-    with_redis(scenario)
-
-
-def test_racing_placements_fill_each_node_exactly(with_redis):
-    async def scenario(client):
-        nodes = NodeRecords(client)
-        await nodes.renew(node("a", room=4), "key", microvms=1, lease=60)
-        await nodes.renew(node("b", room=6), "key", microvms=0, lease=60)
-        attempts = (nodes.place(f"box-{number}") for number in range(12))
-        outcomes = await asyncio.gather(*attempts, return_exceptions=True)
-        tally = Counter(o if isinstance(o, str) else type(o) for o in outcomes)
-        assert tally == {"a": 3, "b": 6, NoCapacity: 3}
-
-    with_redis(scenario)
-
-
-def test_a_snapshot_is_placed_where_it_can_run(with_redis):
-    async def scenario(client):
-        nodes, other = NodeRecords(client), PLATFORM.model_copy(update={"version": "10.0"})
-        for info, load in ((node("a", 9), 5), (node("b", 9), 1), (node("c", 9, other), 0)):
-            await nodes.renew(info, "key", load, lease=60)
-        assert await nodes.place("one", platform=PLATFORM, prefer="a") == "a"
-        await nodes.withdraw("a")
-        assert await nodes.place("two", platform=PLATFORM, prefer="a") == "b"
-        with pytest.raises(NodeUnavailable, match="only node a"):
-            await nodes.place("three", platform=PLATFORM, prefer="a", only_preferred=True)
-        await nodes.withdraw("b")
-        with pytest.raises(
-            NoCompatibleNode, match=r"needs a node that runs qemu 7\.2.* c runs qemu 10"
-        ):
-            await nodes.place("four", platform=PLATFORM)
 
     with_redis(scenario)

@@ -33,7 +33,16 @@ from aenv_workers.storage.formats import Manifest
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.library import Library
 
-_TERMS = {"source", "metadata", "job", "timeout", "on_timeout", "auto_resume", "paused_retention"}
+_TERMS = {
+    "source",
+    "metadata",
+    "labels",
+    "job",
+    "timeout",
+    "on_timeout",
+    "auto_resume",
+    "paused_retention",
+}
 _INHERITED = (*_TERMS, "resources", "disk_mb", "egress")
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
@@ -81,7 +90,7 @@ class SandboxOperations:
         parent = await self._registry.awake(request.sandbox)
         # Named after the operation, so that doing it twice would be noticed.
         seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
-        children = [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
+        children = request.children or [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
         await self._admit(children, parent.info.resources)
         forking = self._host.background.start(self._fork(parent, children, request))
         try:
@@ -210,6 +219,7 @@ class SandboxOperations:
             await self._host.jobs.require_open(request.job)
         await self._admit([request.sandbox], shape.resources)
         terms = request.model_dump(include={*_TERMS, "parent", "fork"})
+        terms["source"] = request.ancestor_source or request.source
         terms["egress"] = egress or self._host.default_egress
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
