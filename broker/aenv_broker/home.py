@@ -87,6 +87,16 @@ class Home:
         return None
 
 
+def local_host(listen: str) -> str:
+    """Where this machine reaches a server that listens on that address."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen)
+
+
+def local_url(listen: str, port: int) -> str:
+    host = local_host(listen)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def cache_from_environment() -> Path:
     return _folder("AENV_CACHE", "XDG_CACHE_HOME", ".cache")
 

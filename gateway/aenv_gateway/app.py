@@ -1,6 +1,8 @@
 """The gateway's parts, put together."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -8,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
-from aenv_gateway import health
+from aenv_gateway import control, health, v1
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Dispatcher, Target
 from aenv_gateway.errors import Unsupported, WrongMethod, e2b_response, response_for
@@ -16,8 +18,11 @@ from aenv_gateway.guard import Guard
 
 ROUTERS = [
     health.router,
+    *v1.ROUTERS,
+    *control.ROUTERS,
 ]
 _FAULTS_NAMED = 5
+_PLAINER = {"extra_forbidden": "unknown key", "json_invalid": "the body is not JSON"}
 
 
 def make_app(gateway: Gateway) -> ASGIApp:
@@ -61,8 +66,7 @@ def _typed(error: Exception) -> AenvError:
         case AenvError():
             return error
         case RequestValidationError():
-            faults = (f"{_place(f['loc'])}: {f['msg']}" for f in error.errors()[:_FAULTS_NAMED])
-            return InvalidRequest("; ".join(faults))
+            return InvalidRequest("; ".join(map(_explain, error.errors()[:_FAULTS_NAMED])))
         case HTTPException(status_code=404):
             return NotFound("there is no such route")
         case HTTPException(status_code=405):
@@ -72,5 +76,8 @@ def _typed(error: Exception) -> AenvError:
     return AenvError(f"the gateway failed with {type(error).__name__}; its log has the details")
 
 
-def _place(location: tuple[str | int, ...]) -> str:
-    return ".".join(map(str, location)).removeprefix("body.")
+def _explain(fault: Mapping[str, Any]) -> str:
+    """It quotes no value, which may be a secret."""
+    place = ".".join(map(str, fault["loc"])).removeprefix("body.")[:200]
+    what = _PLAINER.get(fault["type"]) or fault["msg"].removeprefix("Value error, ")
+    return what if fault["type"] == "json_invalid" else f"{place}: {what}"

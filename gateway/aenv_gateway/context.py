@@ -10,12 +10,15 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from aenv_broker.connection import check_redis_url, connect
-from aenv_broker.errors import ConfigError, NotFound
+from aenv_broker.errors import ConfigError, IllegalState, NotFound
 from aenv_broker.home import Home
 from aenv_broker.settings import Settings
 from aenv_client import Fleet, Sandbox, State
 from aenv_gateway.keys import Keys
 from aenv_gateway.tokens import Tokens
+
+_WOKEN_FOR_SECONDS = 300
+"""At least, as at E2B: the timeout that paused it may have been too short for any request."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class Gateway:
             raise NotFound(f"sandbox {sandbox_id!r} was not found, as it has ended{why}")
         return box
 
+    async def awake_sandbox(self, sandbox_id: str) -> Sandbox:
+        """For traffic, which resumes one that has auto-resume. Any other may be paused still."""
+        box = await self.sandbox(sandbox_id)
+        if box.info.auto_resume:
+            timeout = box.info.timeout and max(box.info.timeout, _WOKEN_FOR_SECONDS)
+            await resume_if_paused(box, timeout=timeout)
+        return box
+
     def url(self, connection: HTTPConnection) -> str:
         """What this client reaches the gateway at, without a final slash."""
         return (self.settings.gateway.public_url or str(connection.base_url)).removesuffix("/")
@@ -45,6 +56,19 @@ class Gateway:
     def domain(self, connection: HTTPConnection) -> str:
         """Guests' ports are at PORT-SANDBOX.DOMAIN."""
         return self.settings.gateway.domain or self.url(connection).partition("://")[2]
+
+
+async def resume_if_paused(box: Sandbox, **terms: Any) -> bool:
+    """False if it was running, or if another request resumed it first."""
+    if box.info.state not in (State.PAUSING, State.PAUSED, State.RESUMING):
+        return False
+    try:
+        await box.resume(**terms)
+    except IllegalState:
+        if (await box.refresh()).cause:
+            raise
+        return False
+    return True
 
 
 @asynccontextmanager

@@ -43,12 +43,27 @@ class Unsupported(InvalidRequest):
     code = "unsupported"
 
 
+class KeyReused(InvalidRequest):
+    """The Idempotency-Key belongs to another request."""
+
+    code = "idempotency_request_mismatch"
+
+
+class StillWorking(AenvError):
+    """An earlier request with the same Idempotency-Key has not ended."""
+
+    code = "idempotency_in_progress"
+    retryable = True
+
+
 _STATUSES: dict[type[AenvError], int] = {
     Unauthorized: 401,
     TooLarge: 413,
     TooSlow: 408,
     WrongMethod: 405,
+    KeyReused: 422,
     errors.NotFound: 404,
+    errors.SandboxKilled: 404,
     errors.ImageDenied: 403,
     errors.IllegalState: 409,
     errors.IncompatibleSnapshot: 409,
@@ -81,7 +96,8 @@ def e2b_response(error: AenvError, status: int | None = None) -> JSONResponse:
     status = status or status_of(error)
     # They would repeat a 504, and what ran out of time may have taken effect.
     headers = {"Should-Retry": "false"} if status == 504 else None
-    return JSONResponse({"code": status, "message": Fault.of(error).message}, status, headers)
+    body = {"code": status, "message": Fault.of(error).message, "error_code": error.code}
+    return JSONResponse(body, status, headers)
 
 
 def response_for(path: str, error: AenvError) -> JSONResponse:

@@ -5,7 +5,7 @@ import base64
 from contextlib import suppress
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers, QueryParams
+from starlette.datastructures import Headers, MutableHeaders, QueryParams
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -37,6 +37,8 @@ class Guard:
             elif path != "/health":
                 await self._require_key(path, Headers(scope=scope))
                 receive = await _with_whole_body(receive)
+                # Every body is JSON, although `curl -d` calls it a form.
+                MutableHeaders(scope=scope)["content-type"] = "application/json"
         except ClientDisconnect:
             return None
         except AenvError as error:

@@ -27,6 +27,7 @@ class Notes(Model):
     """The name that the template was asked for by."""
     network: dict[str, Any] = Field(default_factory=dict)
     """Its egress policy, as the caller wrote it."""
+    allow_internet_access: bool | None = None
 
     @classmethod
     def of(cls, info: SandboxInfo) -> Self:

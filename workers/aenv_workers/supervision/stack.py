@@ -12,7 +12,7 @@ from pathlib import Path
 
 from aenv_broker.connection import connect
 from aenv_broker.errors import BrokerUnavailable, SetupError
-from aenv_broker.home import Home, StackInfo
+from aenv_broker.home import Home, StackInfo, local_host, local_url
 from aenv_broker.records import NodeRecords
 from aenv_broker.settings import Settings
 from aenv_workers.images.tools import find_tool
@@ -61,7 +61,7 @@ class Stack:
             if self._settings.stack.gateway_enabled:
                 gateway = Supervised("the gateway", self._start_gateway, _GATEWAY_GRACE)
                 await undo.enter_async_context(gateway)
-                serves = partial(_accepts, self._gateway_host, self._gateway.port)
+                serves = partial(_accepts, local_host(self._gateway.listen), self._gateway.port)
                 await _until(serves, {"gateway": gateway, **nodes}, stopping, self._home)
             await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
 
@@ -78,14 +78,9 @@ class Stack:
         if not {node.id for node in await records.all()}.issuperset(self._nodes):
             raise ConnectionRefusedError
 
-    @property
-    def _gateway_host(self) -> str:
-        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._gateway.listen, self._gateway.listen)
-
     def _describe(self) -> None:
         flower_url = f"http://{LOOPBACK}:{self._flower_port}"
-        host = f"[{self._gateway_host}]" if ":" in self._gateway_host else self._gateway_host
-        api_url = f"http://{host}:{self._gateway.port}"
+        api_url = local_url(self._gateway.listen, self._gateway.port)
         info = StackInfo(
             pid=os.getpid(),
             ready=self._ready,

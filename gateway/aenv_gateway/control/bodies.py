@@ -1,0 +1,120 @@
+"""What E2B's callers send."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from aenv_broker.models import BASE_TEMPLATE, MemoryMb, OnTimeout, Vcpus
+from aenv_broker.schema import MAX_SECONDS, Model, Text
+from aenv_gateway.errors import Unsupported
+
+DEFAULT_TIMEOUT = 300
+_AT_ONCE = 0.001
+_HOUR = 3600
+
+Timeout = Annotated[float, Field(ge=0, le=MAX_SECONDS), AfterValidator(lambda s: s or _AT_ONCE)]
+"""To E2B, 0 means that the time is up."""
+Retention = Annotated[int, Field(ge=_HOUR, le=100 * 365 * 24 * _HOUR)]
+
+
+class Body(Model):
+    """A field that is not declared must be empty, so that nothing asked for is silently dropped."""
+
+    model_config = ConfigDict(alias_generator=to_camel, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+    @model_validator(mode="after")
+    def _refuse_unknown(self) -> Self:
+        if asked := [name for name, value in (self.model_extra or {}).items() if value]:
+            raise Unsupported(f"aenv does not support {', '.join(asked)[:200]}")
+        return self
+
+
+class EgressRules(Body):
+    allow_out: list[Text] | None = None
+    deny_out: list[Text] | None = None
+    dns_servers: list[Text] | None = None
+
+
+class NetworkUpdate(EgressRules):
+    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
+
+
+class Network(EgressRules):
+    allow_public_traffic: bool = True
+    expose_localhost_ports: bool = True
+    mask_request_host: Annotated[str, Field(pattern=r"^[!-~]{0,255}$")] | None = None
+
+
+class AutoResume(Body):
+    enabled: bool = False
+
+
+class Sized(Body):
+    cpu_count: Vcpus | None = None
+    memory_mb: MemoryMb | None = Field(None, alias="memoryMB")
+
+
+class NewSandbox(Sized):
+    template_id: Text = Field(BASE_TEMPLATE, alias="templateID")
+    timeout: Timeout = DEFAULT_TIMEOUT
+    metadata: dict[Text, Text] = Field(default_factory=dict)
+    env_vars: dict[Text, Text] = Field(default_factory=dict)
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: AutoResume = Field(default_factory=AutoResume)
+    paused_retention_seconds: Retention | None = None
+    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
+    network: Network = Field(default_factory=Network)
+    secure: bool = True
+    """Older SDKs send it. Every sandbox needs its token, whatever this says."""
+    mcp: Any = None
+
+    @property
+    def on_timeout(self) -> OnTimeout:
+        if not self.auto_pause:
+            return "kill"
+        return "pause" if self.auto_pause_memory else "pause_disk"
+
+
+class Connect(Sized):
+    timeout: Timeout = DEFAULT_TIMEOUT
+    memory: bool = True
+
+
+class Resume(Connect):
+    auto_pause: bool | None = None
+
+
+class NewTimeout(Body):
+    timeout: Timeout
+
+
+class Refresh(Body):
+    duration: Timeout = 15
+
+
+class Pause(Body):
+    memory: bool = True
+    require_healthy_guest: bool = False
+
+
+class NewRetention(Body):
+    paused_retention_seconds: Retention | None = None
+
+
+class Fork(Body):
+    count: Annotated[int, Field(ge=1)] = 1
+    timeout: Timeout = 15
+
+
+class NewSnapshot(Body):
+    name: Text | None = None
+    memory: bool = True

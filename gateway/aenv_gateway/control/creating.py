@@ -1,0 +1,88 @@
+"""New sandboxes: creating and forking."""
+
+from fastapi import Request, Response
+
+from aenv_broker.errors import InvalidRequest, SandboxPaused
+from aenv_client import Sandbox
+from aenv_gateway.context import Context, Gateway
+from aenv_gateway.control import network, replies
+from aenv_gateway.control.bodies import Fork, NewSandbox
+from aenv_gateway.control.once import once
+from aenv_gateway.control.replies import Json
+from aenv_gateway.control.sources import find_source
+from aenv_gateway.errors import Unsupported
+from aenv_gateway.making import kill_if_abandoned
+from aenv_gateway.notes import Notes, refuse_reserved
+from aenv_gateway.routing import e2b_router
+
+router = e2b_router()
+
+
+@router.post("/sandboxes")
+@router.post("/v2/sandboxes")
+async def create(gateway: Context, request: Request, body: NewSandbox) -> Response:
+    _check(body)
+
+    async def make() -> Json:
+        return (await _hand_over(gateway, request, [await _create(gateway, body)]))[0]
+
+    return await once(gateway, request, make)
+
+
+@router.post("/sandboxes/{sandbox}/fork")
+async def fork(
+    gateway: Context, request: Request, sandbox: str, body: Fork | None = None
+) -> Response:
+    asked = body or Fork()
+
+    async def make() -> list[Json]:
+        parent = await gateway.sandbox(sandbox)
+        if replies.state_of(parent.info) == "paused":
+            raise SandboxPaused(f"sandbox {sandbox} is paused: connect to it before forking it")
+        children = await parent.fork(asked.count, timeout=asked.timeout)
+        return [{"sandbox": child} for child in await _hand_over(gateway, request, children)]
+
+    return await once(gateway, request, make)
+
+
+def _check(body: NewSandbox) -> None:
+    refuse_reserved(body.metadata)
+    if body.mcp is not None:  # it begins as the SDKs' own error for this does
+        raise Unsupported("Failed to start MCP gateway: aenv does not support MCP servers")
+    if not body.network.expose_localhost_ports:
+        raise Unsupported("aenv does not support exposeLocalhostPorts: false")
+    if body.auto_resume.enabled and body.on_timeout == "pause_disk":
+        raise InvalidRequest("autoResume cannot be combined with autoPauseMemory: false")
+
+
+async def _create(gateway: Gateway, body: NewSandbox) -> Sandbox:
+    template = body.metadata.get(gateway.settings.gateway.image_metadata_key) or body.template_id
+    source = await find_source(gateway, template)
+    notes = Notes(
+        public=body.network.allow_public_traffic,
+        mask_host=body.network.mask_request_host or None,
+        template=source.template_id,
+        alias=template,
+        network=network.as_written(body.network),
+        allow_internet_access=body.allow_internet_access,
+    )
+    has_policy = notes.network or body.allow_internet_access is not None
+    return await gateway.fleet.create(
+        source.name,
+        vcpu=body.cpu_count or source.vcpu,
+        memory_mb=body.memory_mb or source.memory_mb,
+        timeout=body.timeout,
+        on_timeout=body.on_timeout,
+        auto_resume=body.auto_resume.enabled,
+        paused_retention=body.paused_retention_seconds,
+        egress=network.egress_of(body.network, body.allow_internet_access) if has_policy else None,
+        user=source.user,
+        env=body.env_vars,
+        metadata=body.metadata | notes.as_metadata(),
+    )
+
+
+async def _hand_over(gateway: Gateway, request: Request, made: list[Sandbox]) -> list[Json]:
+    if not request.headers.get("idempotency-key"):  # with one, the caller can ask again
+        await kill_if_abandoned(request, made)
+    return [replies.handle(gateway, request, box.info) for box in made]
