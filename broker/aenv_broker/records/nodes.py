@@ -20,7 +20,8 @@ redis.call('HSET', key, 'json', json, 'data_key', data_key)
 redis.call('PEXPIRE', key, lease_ms)
 
 unreserve_lapsed(now)
-local room = room_of(node) or {{format = 1, node = node, tags = {{}}, reserved = 0, reserved_mb = 0}}
+local empty = {{format = 1, node = node, tags = {{}}, reserved = 0, reserved_mb = 0}}
+local room = room_of(node) or empty
 tags = cjson.decode(tags)
 for tag in pairs(room.tags) do
   if not tags[tag] then redis.call('ZREM', 'aenv:pool:' .. tag, node) end
