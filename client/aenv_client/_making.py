@@ -16,8 +16,13 @@ from aenv_client._session import Report, Session
 from aenv_tasks import catalog, data_port
 from aenv_tasks.template_requests import BuildRequest, LocalSource, PullRequest
 
-_PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20
 _LOG_INTERVAL = 0.1
+
+
+async def write_parcel(session: Session, node: str, parcel: str, offset: int, data: bytes) -> None:
+    piece = data_port.WriteParcel(parcel=parcel, offset=offset, data=data)
+    await session.data.call(node, data_port.WRITE_PARCEL, piece)
 
 
 class Maker:
@@ -72,11 +77,10 @@ class Maker:
             file, offset, more = await asyncio.to_thread(undo.enter_context, source), 0, True
             while more:
                 try:
-                    data = await asyncio.to_thread(file.read, _PIECE_BYTES)
+                    data = await asyncio.to_thread(file.read, PIECE_BYTES)
                 except OSError as error:
                     raise FileError(f"cannot read what is to be sent: {error}") from error
-                piece = data_port.WriteParcel(parcel=parcel, offset=offset, data=data)
-                await self._session.data.call(node, data_port.WRITE_PARCEL, piece)
+                await write_parcel(self._session, node, parcel, offset, data)
                 offset, more = offset + len(data), bool(data)
                 report(f"{offset / (1 << 20):.1f} MiB sent")
 

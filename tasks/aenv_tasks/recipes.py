@@ -6,15 +6,18 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from aenv_broker.builds import BuildInfo
-from aenv_broker.models import DiskMb, MemoryMb, Vcpus
+from aenv_broker.models import MemoryMb, Vcpus
 from aenv_broker.schema import Id, Request, Seconds, Text
 from aenv_tasks.requests import Source, VariableName
 from aenv_tasks.template_requests import Script, Service, TemplateName
 
+RECIPE = "recipe"
+"""The `source` of a template that was built from one."""
 MAX_STEPS = 2000
 MAX_TAGS = 100
+UPLOAD_KEY = r"^[A-Za-z0-9_-]{1,128}$"
 
-UploadKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+UploadKey = Annotated[str, Field(pattern=UPLOAD_KEY)]
 Account = Annotated[str, Field(pattern=r"^\w[\w.$-]{0,31}(:\w[\w.$-]{0,31})?$")]
 """USER or USER:GROUP, each a name or a number."""
 _Path = Annotated[Text, Field(min_length=1, max_length=4096)]
@@ -88,7 +91,7 @@ class BuildOrder(Request):
     names: Annotated[list[TemplateName], Field(min_length=1, max_length=MAX_TAGS)]
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
-    free_disk_mb: DiskMb | None = None
+    free_disk_mb: Annotated[int, Field(ge=0, le=1 << 20)] = 0
 
 
 class RecipeRequest(Request):

@@ -15,11 +15,13 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,99}(:\w[\w.-]{0,63})?", re.ASC
 LOCAL_FORMS = ("oci", "oci-archive", "docker-archive")
 FROM_CLIENT = "local"
 """The name of every template that was pulled from a client's files. Its tag tells them apart."""
+DEFAULT_TAG = "default"
+"""What E2B calls `latest`. A name without a tag means it, if there is no `latest`."""
 _RESERVED = (BASE_TEMPLATE, "scratch", FROM_CLIENT, *LOCAL_FORMS)
 
 
-def with_tag(name: str) -> str:
-    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+def with_tag(name: str, tag: str = "latest") -> str:
+    return name if ":" in name.rpartition("/")[2] else f"{name}:{tag}"
 
 
 def _check_name(name: str) -> str:
