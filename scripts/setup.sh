@@ -67,3 +67,25 @@ if $for_tests && [[ ! -x .venv/minio/bin/minio ]] && ! command -v minio >/dev/nu
         echo "The S3 tests will be skipped: put minio or micromamba on the PATH." >&2
     fi
 fi
+
+# Harbor needs Python 3.12, so the frameworks have an environment of their own.
+if $for_tests && [[ ! -x .venv/integrations/bin/harbor ]]; then
+    if conda=$(type -P micromamba || type -P mamba || type -P conda); then
+        echo "Installing Harbor and mini-swe-agent into .venv"
+        rm -rf .venv/integrations
+        "$conda" create --quiet --yes --prefix "$PWD/.venv/integrations" \
+            --override-channels --channel conda-forge python=3.12
+        (
+            # uv is far quicker than pip at so many packages, but does not read pip's settings.
+            pip=(.venv/bin/python -m pip)
+            "${pip[@]}" install --quiet uv
+            pip_setting() { "${pip[@]}" config get "global.$1" 2>/dev/null; }
+            index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
+            cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
+            .venv/bin/uv pip install --quiet --python .venv/integrations/bin/python \
+                --editable '.[harbor,mini-swe-agent]'
+        )
+    else
+        echo "The integrations' tests will be skipped: put micromamba on the PATH." >&2
+    fi
+fi
