@@ -11,8 +11,8 @@ import redis
 import yaml
 
 from aenv_client import Fleet
-from tests.support.embedded import LOOPBACK_IMAGES, Embedded
-from tests.support.redis_server import running_redis
+from tests.support.embedded import LOOPBACK_IMAGES, Embedded, frozen
+from tests.support.redis_server import RedisServer
 from tests.support.s3 import open_bucket
 from tests.support.waiting import eventually
 
@@ -49,6 +49,15 @@ class Node(Embedded):
         """The keeper starts the part again. This returns at once."""
         os.kill(self.pid_of(role), signal.SIGKILL)
 
+    def frozen(self):
+        """All of its processes stand still meanwhile."""
+        return frozen(*self.processes())
+
+    def crash(self):
+        """With no warning. Its disk is left, and it can be started again."""
+        self.kill_outright()
+        self._keeper.wait(60)
+
     def terminate(self):
         self._keeper.terminate()
 
@@ -57,14 +66,18 @@ class Node(Embedded):
 
     def destroy(self):
         """With no warning, and with its disk."""
-        self.kill_outright()
-        self._keeper.wait(60)
+        self.crash()
         if self.home.exists():
             self.output("down")  # for the mount
             shutil.rmtree(self.home)
 
     def await_lapse(self):
         eventually(lambda: self.id not in [node.id for node in self._cluster.fleet.nodes().get()])
+
+    def traces(self):
+        """The files of its microVMs, their disks and their records."""
+        folders = (self.folder / name for name in ("vms", "tops", "records"))
+        return [path for folder in folders for path in folder.glob("*")]
 
     def cached_bytes(self, kind=""):
         """As the filesystem counts them."""
@@ -76,34 +89,41 @@ class Node(Embedded):
 
 
 class Cluster:
-    def __init__(self, folder, bucket_settings, undo):
+    def __init__(self, folder, bucket_settings, undo, host="127.0.0.1"):
         self.bucket_settings = bucket_settings
         self.bucket = open_bucket(bucket_settings)
-        self.redis_url = undo.enter_context(running_redis(folder))
+        server = RedisServer(folder, undo, host)
+        self.redis_url, self.redis_down = server.url, server.down
         self.redis = undo.enter_context(redis.Redis.from_url(self.redis_url))
         self.fleet = undo.enter_context(Fleet.connect(self.redis_url))
         self._folder = folder
         self._undo = undo
         self._numbers = count(1)
 
-    def add_node(self, *, endpoint=None, cache_size_gb=100, outage_seconds=45, images=None):
+    def add_node(self, *, endpoint=None, cache_size_gb=100, outage_seconds=45, images=None, **node):
+        """Other keywords are the keys of `node` in its agentenv.yaml."""
         name, s3 = f"node-{next(self._numbers)}", self.bucket_settings
         s3 = s3 | {"endpoint": endpoint or s3["endpoint"]}
         overlaybd = {"s3": s3, "cache_size_gb": cache_size_gb}
         settings = {
             "redis_url": self.redis_url,
-            "node": {**_NODE, "id": name},
+            "node": {**_NODE, **node, "id": name},
             "storage": {"overlaybd": overlaybd, "outage_seconds": outage_seconds},
             "images": LOOPBACK_IMAGES | (images or {}),
         }
-        node = Node(self, self._folder / name, settings)
-        self._undo.callback(node.destroy)
-        node.start()
-        return node
+        added = Node(self, self._folder / name, settings)
+        self._undo.callback(added.destroy)
+        added.start()
+        return added
 
     def stored_bytes(self):
         folders = ("packs", "layers", "snapshots", "templates", "filesystems", "working-sets")
         return sum(listed.size for folder in folders for listed in self.bucket.list(folder))
+
+    def saved(self):
+        """The ids of the snapshots and paused sandboxes' states that the repository has."""
+        ids = (listed.key.rpartition("/")[2] for listed in self.bucket.list("snapshots"))
+        return {id_ for id_ in ids if id_.startswith(("snap-", "paused-"))}
 
     def settle(self, node):
         """Wait for its uploads."""
@@ -113,4 +133,4 @@ class Cluster:
 @contextmanager
 def running_cluster(folder, s3):
     with ExitStack() as undo:
-        yield Cluster(folder, s3.new_bucket(), undo)
+        yield Cluster(folder, s3.new_bucket(), undo, s3.host)

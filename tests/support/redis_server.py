@@ -10,24 +10,51 @@ from aenv_workers.supervision.ports import claim_port
 from tests.support.waiting import eventually
 
 
+class RedisServer:
+    def __init__(self, folder, undo, host="127.0.0.1"):
+        port = claim_port(0, undo)
+        self.url = f"redis://:test@{host}:{port}/0"
+        self._options = {"bind": host, "port": str(port), "requirepass": "test", "save": ""}
+        self._folder = folder
+        self._group = undo.enter_context(tethered_process_group())
+        self._start()
+        undo.callback(self._kill)
+
+    @contextmanager
+    def down(self, *, keep_data=True):
+        """Without its data it comes back empty, or as it was at a `SAVE` since it last started."""
+        if keep_data:
+            with redis.Redis.from_url(self.url) as client:
+                client.shutdown(save=True)
+        self._kill()
+        try:
+            yield
+        finally:
+            self._start()
+
+    def _start(self):
+        options = (word for key, value in self._options.items() for word in (f"--{key}", value))
+        self._process = subprocess.Popen(
+            ["redis-server", *options],
+            cwd=self._folder,
+            stdout=subprocess.DEVNULL,
+            process_group=self._group,
+        )
+        eventually(self._answers, interval=0.02)
+        (self._folder / "dump.rdb").unlink(missing_ok=True)
+
+    def _kill(self):
+        self._process.kill()
+        self._process.wait(60)
+
+    def _answers(self):
+        with suppress(redis.RedisError), redis.Redis.from_url(self.url) as client:
+            return client.ping()
+        return False
+
+
 @contextmanager
 def running_redis(folder):
     """Yields its URL."""
     with ExitStack() as undo:
-        port, group = claim_port(0, undo), undo.enter_context(tethered_process_group())
-        options = {"bind": "127.0.0.1", "port": str(port), "requirepass": "test", "save": ""}
-        command = ["redis-server", *(word for k, v in options.items() for word in (f"--{k}", v))]
-        server = subprocess.Popen(
-            command, cwd=folder, stdout=subprocess.DEVNULL, process_group=group
-        )
-        undo.callback(server.wait, 60)
-        undo.callback(server.kill)
-        url = f"redis://:test@127.0.0.1:{port}/0"
-        eventually(lambda: _answers(url), interval=0.02)
-        yield url
-
-
-def _answers(url):
-    with suppress(redis.RedisError), redis.Redis.from_url(url) as client:
-        return client.ping()
-    return False
+        yield RedisServer(folder, undo).url

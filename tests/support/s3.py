@@ -24,19 +24,20 @@ _KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests
 
 
 class S3Server:
-    def __init__(self, folder, undo):
+    def __init__(self, folder, undo, host):
         beside_python = Path(sys.prefix, "minio/bin")
         self._program = shutil.which("minio", path=beside_python) or shutil.which("minio")
         if not self._program:
             pytest.skip("MinIO is not installed: see scripts/setup.sh")
-        self.port = claim_port(0, undo)
+        self.host, self.port = host, claim_port(0, undo)
+        self._address = f"{self.host}:{self.port}"
         self._folder = folder
         self._group = undo.enter_context(tethered_process_group())
         self._buckets = count()
 
     def new_bucket(self):
         """The settings of one that does not exist yet."""
-        place = {"endpoint": f"http://127.0.0.1:{self.port}", "region": "us-east-1"}
+        place = {"endpoint": f"http://{self._address}", "region": "us-east-1"}
         return {**place, **_KEYS, "bucket": f"bucket-{next(self._buckets)}"}
 
     def start(self):
@@ -49,7 +50,7 @@ class S3Server:
         }
         with (self._folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                [self._program, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"],
+                [self._program, "server", "--quiet", "--address", self._address, "data"],
                 cwd=self._folder,
                 env={"HOME": str(self._folder), "PATH": os.defpath, **settings},
                 stdout=log,
@@ -73,16 +74,16 @@ class S3Server:
     def _is_ready(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
         with suppress(httpx.TransportError):
-            url = f"http://127.0.0.1:{self.port}/minio/health/cluster"
+            url = f"http://{self._address}/minio/health/cluster"
             return httpx.get(url, trust_env=False).is_success
         return False
 
 
 @contextmanager
-def running_s3(folder):
+def running_s3(folder, host="127.0.0.1"):
     with ExitStack() as undo:
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        server = S3Server(folder, undo)
+        server = S3Server(folder, undo, host)
         server.start()
         undo.callback(server.kill)
         yield server
@@ -102,7 +103,7 @@ class Meter(socketserver.ThreadingTCPServer):
 
     def __init__(self, s3):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.upstream = "127.0.0.1", s3.port
+        self.upstream = s3.host, s3.port
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
         self._replies, self._requests = [], []
 
