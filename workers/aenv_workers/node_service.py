@@ -23,6 +23,7 @@ from aenv_broker.models import NodeInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
+from aenv_broker.records.placement import Placement
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
@@ -91,6 +92,7 @@ class NodeService:
             store,
             networks,
             admission,
+            Placement(self._redis),
             ledger,
             Lease(self._id),
             JobRecords(self._redis),

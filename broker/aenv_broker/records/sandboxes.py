@@ -11,6 +11,7 @@ from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, SandboxInfo
 from aenv_broker.records.clock import ENDED_SECONDS
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
+from aenv_broker.records.rooms import LUA_NOTE_LOAD, Load
 
 _HISTORY_LINES = 200
 _TAKEN_AT_ONCE = 1000
@@ -19,7 +20,7 @@ _CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_([a-z0-9-]+)")
 _PUT = f"""
 {LUA_NOW}
 {LUA_MEMBERSHIP}
-local id, node, epoch, revision, json, final, event, microvms, created, job, retained = unpack(ARGV)
+local id, node, epoch, revision, json, final, event, load, created, job, retained = unpack(ARGV)
 local key, history = 'aenv:sandbox:' .. id, 'aenv:history:' .. id
 local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json', 'fence')
 local owner = stored[3] and cjson.decode(stored[3]).node
@@ -38,8 +39,7 @@ end
 redis.call('HSET', key, 'epoch', epoch, 'revision', revision, 'json', json)
 redis.call('RPUSH', history, event)
 redis.call('LTRIM', history, -{_HISTORY_LINES}, -1)
-redis.call('ZREM', 'aenv:reserved:' .. node, id)
-if microvms ~= '' then redis.call('HSET', 'aenv:load', node, microvms) end
+{LUA_NOTE_LOAD}
 if retained == '' then
   redis.call('ZREM', 'aenv:retained', id)
 else
@@ -81,10 +81,10 @@ class SandboxRecords:
         self._put = redis.register_script(_PUT)
         self._take_over = redis.register_script(_TAKE_OVER)
 
-    async def put(self, info: SandboxInfo, node_microvms: int | None = None) -> bool:
+    async def put(self, info: SandboxInfo, node_load: Load | None = None) -> bool:
         """Store it, unless a later revision is stored. False means that the node has lost it."""
         with reaching_redis():
-            return bool(await self._put(args=_arguments(info, node_microvms)))
+            return bool(await self._put(args=_arguments(info, node_load)))
 
     async def take_over(self, seen: SandboxInfo, node: str) -> SandboxInfo | None:
         """Make `node` the owner, if the record is still as seen.
@@ -187,7 +187,7 @@ def _parse_cursor(cursor: str) -> tuple[float, str]:
     raise InvalidRequest("that is not a cursor from a listing of sandboxes")
 
 
-def _arguments(info: SandboxInfo, microvms: int | None = None) -> tuple[str | float, ...]:
+def _arguments(info: SandboxInfo, load: Load | None = None) -> tuple[str | float, ...]:
     event = f"{datetime.now(UTC).isoformat(timespec='milliseconds')} {info.state}"
     if detail := info.cause.message if info.cause else info.durability:
         event += f": {detail}"
@@ -195,4 +195,4 @@ def _arguments(info: SandboxInfo, microvms: int | None = None) -> tuple[str | fl
     identity = info.id, info.node, info.epoch, info.revision
     retained = info.expires_at.timestamp() if info.portable and info.expires_at else ""
     indexed = info.created_at.timestamp(), info.job or "", retained
-    return *identity, *content, "" if microvms is None else microvms, *indexed
+    return *identity, *content, "" if load is None else load.encode(), *indexed

@@ -47,7 +47,7 @@ class Heartbeat:
     async def _beat(self, info: NodeInfo, data_key: str) -> None:
         host, seconds = self._host, self._host.settings.node.lease_seconds
         asked_at = uptime()  # so that the lease ends here before it does in Redis
-        stood = await self._nodes.renew(info, data_key, host.admission.microvms, seconds)
+        stood = await self._nodes.renew(info, data_key, host.admission.load, seconds)
         if not stood:
             host.lease.surrender()
         run = await self._sweeps.redis_run()

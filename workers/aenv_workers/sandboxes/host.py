@@ -6,6 +6,7 @@ from aenv_broker.egress import Egress
 from aenv_broker.locks import FleetLocks
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
+from aenv_broker.records.placement import Placement
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
@@ -30,6 +31,7 @@ class Host:
     store: SnapshotStore
     networks: Networks
     admission: Admission
+    placement: Placement
     ledger: Ledger
     lease: Lease
     jobs: JobRecords

@@ -52,7 +52,7 @@ class Ledger:
         self._unwritten.pop(sandbox, None)
 
     async def _put(self, info: SandboxInfo) -> None:
-        if not await self.records.put(info, self._admission.microvms):
+        if not await self.records.put(info, self._admission.load):
             self.forget(info.id)
             self.on_taken(info.id)
         elif info.state.is_final:

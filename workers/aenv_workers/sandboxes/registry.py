@@ -43,7 +43,7 @@ class Registry:
             return live
         raise self.absence(await self._records.get(sandbox))
 
-    async def get_or_take(self, sandbox: str) -> Sandbox:
+    async def get_or_take(self, sandbox: str, *, even_if_draining: bool = False) -> Sandbox:
         """One that is wholly in the repository is taken over from its node."""
         await self._host.lease.require()
         if live := await self.find_if_still_ours(sandbox):
@@ -51,6 +51,10 @@ class Registry:
         stored = await self._records.get(sandbox)
         if not (stored.recoverable and stored.saved_as):
             raise self.absence(stored)
+        if not even_if_draining and await self._host.placement.defers_to(
+            self._host.id, stored.node
+        ):
+            raise SandboxMoved(f"node {self._host.id} is draining; {sandbox} is on {stored.node}")
         async with self._host.store.pin() as pins:
             require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))
         return await self.take_over(stored)
