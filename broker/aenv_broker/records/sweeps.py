@@ -1,12 +1,13 @@
 """What has fallen due, shared out among the nodes. Each kind waits in a sorted set, by its time."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from redis import ResponseError
 
+from aenv_broker.app import Lane, node_queue
 from aenv_broker.connection import LUA_NOW, reaching_redis
-from aenv_broker.records.clock import LUA_CLOCK, LUA_WIND_CLOCK
+from aenv_broker.records.clock import ENDED_SECONDS, LUA_CLOCK, LUA_WIND_CLOCK
 from aenv_broker.records.jobs import LUA_END_JOB
 
 _RETRY_SECONDS = 5
@@ -66,9 +67,12 @@ class SweepRecords:
             await self._watch(args=(node, lost_after))
 
     async def unwatch(self, node: str) -> None:
-        """All that the lost node had has been seen to."""
+        """All that the lost node had has been seen to. Its queues go too, unless it returns."""
+        transaction = self._redis.pipeline().zrem("aenv:watched", node)
+        for lane in get_args(Lane):
+            transaction.expire(node_queue(node, lane).name, ENDED_SECONDS)
         with reaching_redis():
-            await self._redis.zrem("aenv:watched", node)
+            await transaction.execute()
 
     async def redis_run(self) -> str:
         """It changes at a restart or a failover, which may lose the last writes and no lease."""
