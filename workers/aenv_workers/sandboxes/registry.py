@@ -1,8 +1,9 @@
 """The live sandboxes of one node, by id, and how they pass from one node to another."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from aenv_broker.errors import NotFound, SandboxMoved
+from aenv_broker.errors import BrokerUnavailable, NotFound, SandboxKilled, SandboxMoved
 from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
 from aenv_workers.sandboxes.ancestry import require_compatible
@@ -82,6 +83,14 @@ class Registry:
     async def take_over(self, seen: SandboxInfo) -> Sandbox:
         """Of a portable sandbox, or of one whose node is down and that is only to be killed."""
         return await self._takeovers.join(seen.id, lambda: self._take_over(seen))
+
+    async def kill(self, sandbox: Sandbox) -> SandboxInfo:
+        """At a client's request, which is not the real cause if its job has ended."""
+        cause = "a client asked for it"
+        with suppress(BrokerUnavailable):
+            if (job := sandbox.info.job) and (ended := await self._host.jobs.endings([job])):
+                cause = f"its job {ended[job]}"
+        return await sandbox.end(SandboxKilled(cause))
 
     async def drop_taken(self) -> None:
         for live in filter(None, map(self.find, await self._records.taken_from(self._host.id))):
