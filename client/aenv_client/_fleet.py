@@ -21,6 +21,7 @@ from aenv_broker.settings import load_settings
 from aenv_broker.usage import NodeLoad
 from aenv_client import _stack
 from aenv_client._build_context import read_dockerfile
+from aenv_client._builds import Builds
 from aenv_client._creating import Creator
 from aenv_client._guest import AnyPath
 from aenv_client._job import Job, Jobs, job_id
@@ -49,6 +50,7 @@ class Fleet:
         self._maker = Maker(session)
         self._creator = Creator(session, self._maker)
         self.store = Store(session)
+        self.builds = Builds(session)
         self._jobs = Jobs(session)
         undo.callback(session.close)
         undo.callback(self._jobs.close_all)
