@@ -141,7 +141,7 @@ class SandboxOperations:
             if stored.state.is_final:
                 return stored
             sandbox = await self._registry.take_over(stored)
-        info = await sandbox.end(SandboxKilled("a client asked for it"))
+        info = await self._registry.kill(sandbox)
         if sandbox.disowned:
             raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
         return info
