@@ -4,13 +4,17 @@ Messages are delivered at most once. Redelivery by Celery can run a task twice, 
 resends instead, and the node claims each operation's id before it acts.
 """
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
 from celery import Celery
+from celery.backends.redis import RedisBackend
 from kombu import Exchange, Queue
+from kombu.transport import redis as redis_transport
 from kombu.transport.virtual import QoS
 
-from aenv_broker.connection import SOCKET_TIMEOUT
+from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
+from aenv_broker.endpoint import Endpoint, endpoint_of
 
 Lane = Literal["control", "exec"]
 
@@ -19,7 +23,31 @@ RESULT_SECONDS = 3600
 PROGRESS = "PROGRESS"
 """The state of a long task that has said what it is doing."""
 
+SENT_AT = "sent_at"
+"""A task's header: when it was first sent, in Unix seconds."""
+
 _EXCHANGE = Exchange("aenv")
+
+
+class _Channel(redis_transport.Channel):
+    from_transport_options = (*redis_transport.Channel.from_transport_options, "endpoint")
+    endpoint: Endpoint
+
+    @property
+    def connection_class(self) -> Any:  # type: ignore[override]
+        return self.endpoint.connection_class
+
+
+class _Transport(redis_transport.Transport):
+    Channel = _Channel
+
+
+class _Backend(RedisBackend):
+    app: Any
+
+    def _get_pool(self, **options: Any) -> Any:
+        endpoint: Endpoint = self.app.conf.broker_transport_options["endpoint"]
+        return self.ConnectionPool(**options, connection_class=endpoint.connection_class)
 
 
 def node_queue(node: str, lane: Lane) -> Queue:
@@ -27,30 +55,49 @@ def node_queue(node: str, lane: Lane) -> Queue:
     return Queue(name, _EXCHANGE, routing_key=name)
 
 
+def worker_name(node: str) -> str:
+    return f"aenv@{node}"
+
+
+async def queue_depths(redis: Any, nodes: Iterable[str]) -> dict[tuple[str, Lane], int]:
+    """The tasks that wait in each node's lanes."""
+    queues = [(node, lane) for node in nodes for lane in get_args(Lane)]
+    pipeline = redis.pipeline(transaction=False)
+    for node, lane in queues:
+        pipeline.llen(node_queue(node, lane).name)
+    with reaching_redis():
+        return dict(zip(queues, await pipeline.execute(), strict=True))
+
+
 def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
     """An app without a backend only sends, which spares it a subscription for each task."""
     # Otherwise a dropped connection requeues the messages in hand, and they run twice.
     QoS.restore_at_shutdown = False
+    endpoint = endpoint_of(redis_url)
+    # Only for kombu's names: the endpoint decides where connections go.
+    url = f"redis://endpoint/{endpoint.address.database}"
     app = Celery("aenv", set_as_current=False)
     app.config_from_object(
         {
             "accept_content": ["json"],
             "broker_connection_max_retries": None,
             "broker_connection_retry_on_startup": True,
-            "broker_read_url": redis_url,
+            "broker_read_url": url,
+            "broker_transport": f"{__name__}:_Transport",
             "broker_transport_options": {
                 # With it, kombu 5.7.0 kills the worker when Redis goes down.
                 "ack_emulation": False,
+                "endpoint": endpoint,
                 "socket_connect_timeout": SOCKET_TIMEOUT,
                 "socket_timeout": SOCKET_TIMEOUT,
                 # A sender fails at once; only the worker's consumer waits for Redis.
                 **({} if with_backend else {"max_retries": 0}),
             },
-            "broker_url": redis_url,
-            "broker_write_url": redis_url,
+            "broker_url": url,
+            "broker_write_url": url,
             "redis_socket_connect_timeout": SOCKET_TIMEOUT,
             "redis_socket_timeout": SOCKET_TIMEOUT,
-            "result_backend": redis_url if with_backend else None,
+            "result_backend": f"{__name__}:_Backend" if with_backend else None,
             # A result that is ready during an outage waits for Redis to come back.
             "result_backend_always_retry": True,
             "result_backend_max_retries": 300,

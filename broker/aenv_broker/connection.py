@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 from kombu.exceptions import OperationalError
 from redis import RedisError
@@ -12,7 +11,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
-from aenv_broker.errors import BrokerUnavailable, ConfigError
+from aenv_broker.endpoint import endpoint_of
+from aenv_broker.errors import BrokerUnavailable
+from aenv_broker.redis_address import RedisAddress
 
 SOCKET_TIMEOUT = 5
 _MAX_CONNECTIONS = 16
@@ -21,22 +22,14 @@ LUA_NOW = "local time = redis.call('TIME'); local now = time[1] + time[2] / 1e6"
 
 
 def check_redis_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        well_formed = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
-    except ValueError:
-        well_formed = False
-    if not well_formed:
-        raise ConfigError("the Redis URL must look like redis://:PASSWORD@HOST:PORT/0")
-    if not parts.password:
-        raise ConfigError("the Redis URL has no password; whoever reaches Redis controls the fleet")
+    RedisAddress.parse(url)
     return url
 
 
 def connect(url: str) -> Any:
     """An asyncio client. It is untyped, as redis-py's annotations mix its sync and async APIs."""
-    pool = BlockingConnectionPool.from_url(
-        url,
+    pool = BlockingConnectionPool(
+        connection_class=endpoint_of(url).async_connection_class,
         decode_responses=True,
         max_connections=_MAX_CONNECTIONS,
         socket_connect_timeout=SOCKET_TIMEOUT,

@@ -1,0 +1,82 @@
+"""The connection classes that reach one Redis. Celery, kombu and our own clients all use them."""
+
+import asyncio
+import socket
+from functools import cache, partial
+from typing import Any
+
+import redis
+import redis.asyncio
+
+from aenv_broker.redis_address import RedisAddress
+from aenv_broker.sentinels import Sentinels
+
+# A connection that only listens would never notice that Redis's host has gone.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5}
+
+
+class Endpoint:
+    """It is safe in Celery's configuration, which Flower shows: its secrets are in its classes."""
+
+    def __init__(self, address: RedisAddress) -> None:
+        self.address = address
+        self.sentinels = sentinels = Sentinels(address) if address.primary_name else None
+        ours = _options(address)
+        bases: Any = [
+            module.Connection if address.tls is None else module.SSLConnection
+            for module in (redis, redis.asyncio)
+        ]
+        blocking, asynchronous = bases
+
+        class Connection(blocking):  # type: ignore[misc, valid-type]
+            def __init__(self, **options: Any) -> None:
+                super().__init__(**options | ours)
+
+            def _connect(self) -> Any:
+                if not sentinels:
+                    return super()._connect()
+                self.host, self.port = primary = sentinels.primary()
+                opened = super()._connect()
+                # Beneath TLS, whose state belongs to the thread that reads.
+                cut = partial(socket.socket.shutdown, opened, socket.SHUT_RDWR)
+                sentinels.watch(self, primary, cut)
+                return opened
+
+        class AsyncConnection(asynchronous):  # type: ignore[misc, valid-type]
+            def __init__(self, **options: Any) -> None:
+                super().__init__(**options | ours)
+
+            async def _connect(self) -> None:
+                if not sentinels:
+                    await super()._connect()
+                    return
+                self.host, self.port = primary = await asyncio.to_thread(sentinels.primary)
+                await super()._connect()
+                loop, abort = asyncio.get_running_loop(), self._writer.transport.abort
+                sentinels.watch(self, primary, partial(loop.call_soon_threadsafe, abort))
+
+        self.connection_class: Any = Connection
+        self.async_connection_class: Any = AsyncConnection
+
+    def __json__(self) -> str:
+        """For kombu, when a worker reports its configuration."""
+        return str(self.address)
+
+
+@cache
+def endpoint_of(url: str) -> Endpoint:
+    return Endpoint(RedisAddress.parse(url))
+
+
+def _options(address: RedisAddress) -> dict[str, Any]:
+    keepalive = {getattr(socket, k): v for k, v in _KEEPALIVE.items() if hasattr(socket, k)}
+    return {
+        "host": address.servers[0][0],
+        "port": address.servers[0][1],
+        "db": address.database,
+        "username": address.username,
+        "password": address.password,
+        "socket_keepalive": True,
+        "socket_keepalive_options": keepalive,
+        **(address.tls or {}),
+    }
