@@ -8,8 +8,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,71 +18,98 @@ from celery.exceptions import Ignore
 from kombu.utils.functional import retry_over_time
 from redis import RedisError
 
-from aenv_broker.app import PROGRESS, RESULT_PREFIX
+from aenv_broker.app import RESULT_PREFIX, SENT_AT
 from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
-from aenv_broker.errors import AenvError, DeadlineExceeded, NodeUnavailable, as_aenv_error
+from aenv_broker.errors import (
+    AenvError,
+    DeadlineExceeded,
+    NodeUnavailable,
+    Revoked,
+    as_aenv_error,
+)
 from aenv_broker.models import Fault
 from aenv_broker.rpc import Q, R
 from aenv_broker.schema import Model
+from aenv_broker.tracing import Stages, about, timing
 from aenv_tasks import catalog
 from aenv_tasks.catalog import Task
 from aenv_tasks.node import Call, Node
+from aenv_tasks.outcomes import Outcome, Reporter
 
 log = logging.getLogger(__name__)
 
 _CLAIM_RETRIES: dict[str, Any] = {"max_retries": 60, "interval_start": 0.5, "interval_step": 0}
-_ONCE_MORE = {"max_retries": 1, "interval_start": 0}
+
+
+@dataclass(frozen=True)
+class _Message:
+    task: Task[Any, Any]
+    id: str
+    request: str
+    deadline: float
+    sent_at: float | None
 
 
 class TaskRunner:
     def __init__(
-        self, app: Celery, node: Node, loop: asyncio.AbstractEventLoop, hostname: str, boot_id: str
+        self,
+        app: Celery,
+        node: Node,
+        loop: asyncio.AbstractEventLoop,
+        reporter: Reporter,
+        boot_id: str,
     ) -> None:
         self._app: Any = app
         self._node = node
         self._loop = loop
+        self._reporter = reporter
         self._boot_id = boot_id
         self._open: dict[str, Future[None]] = {}
-        # One thread, so that an operation's progress never overwrites its result.
-        self._reporter = ThreadPoolExecutor(1, thread_name_prefix="results")
-        self._events = self._app.events.Dispatcher(
-            app.connection_for_write(), hostname=hostname, buffer_while_offline=False
-        )
         for task in catalog.ALL:
             self._register(task)
+
+    @property
+    def open_operations(self) -> int:
+        return len(self._open)
 
     def drain(self, seconds: float) -> None:
         """Wait for the open operations to end and be reported."""
         deadline = time.monotonic() + seconds
         wait(list(self._open.values()), seconds)
-        wait([self._reporter.submit(lambda: None)], deadline - time.monotonic())
+        self._reporter.drain(deadline - time.monotonic())
 
     def _register(self, task: Task[Any, Any]) -> None:
         def start(celery_task: Any, request: str, deadline: float) -> None:
-            self._start(task, celery_task.request.id, request, deadline)
+            sent = celery_task.request
+            # The client shows the id of the sandbox, or else of the snapshot, for the arguments.
+            kind = "sandbox" if "sandbox" in task.request.model_fields else "snapshot"
+            with about(operation=sent.id, **{kind: sent.get("argsrepr")}):
+                self._start(_Message(task, sent.id, request, deadline, sent.get(SENT_AT)))
             raise Ignore
 
         self._app.task(start, name=task.name, bind=True, shared=False, lazy=False)
 
-    def _start(self, task: Task[Any, Any], operation: str, request: str, deadline: float) -> None:
+    def _start(self, message: _Message) -> None:
+        task, operation = message.task, message.id
         if operation in self._open:
             return
         try:
-            earlier = self._claim_patiently(operation, deadline)
+            earlier = self._claim_patiently(operation, message.deadline)
         except RedisError:
             return  # its caller has given up on Redis by now
-        if earlier == self._boot_id:
+        if earlier == self._boot_id or self._reporter.report_again(operation):
             return
         if earlier == WITHDRAWN:
-            self._report(self._fail, operation, NodeUnavailable("its caller gave up waiting"))
+            self._reporter.report(Outcome(task, operation, Revoked("its caller withdrew it")))
         elif earlier and not task.repeatable:
             lost = NodeUnavailable(f"the node restarted during {task.method}")
-            self._report(self._fail, operation, lost)
+            self._reporter.report(Outcome(task, operation, lost))
         else:
-            report = partial(self._report, self._progress, operation)
+            report = partial(self._reporter.progress, operation)
             original, _, detours = operation.partition(catalog.DETOUR)
-            call = Call(original, deadline, bool(earlier or detours), report)
-            work = self._run(task, operation, request, call)
+            work = self._run(
+                message, Call(original, message.deadline, bool(earlier or detours), report)
+            )
             self._open[operation] = running = asyncio.run_coroutine_threadsafe(work, self._loop)
             running.add_done_callback(lambda _: self._open.pop(operation))
 
@@ -107,16 +134,21 @@ class TaskRunner:
             redis.set(key, self._boot_id, ex=seconds)
         return earlier or None
 
-    async def _run(self, task: Task[Any, Any], operation: str, request: str, call: Call) -> None:
-        started = time.time()
+    async def _run(self, message: _Message, call: Call) -> None:
+        task, stages, started = message.task, Stages(), time.monotonic()
+        queued = max(0, time.time() - message.sent_at) if message.sent_at else None
+        result: Model | AenvError
         try:
-            result = await self._perform(task, task.request.from_json(request), call)
+            with timing(stages):
+                result = await self._perform(task, task.request.from_json(message.request), call)
         except Exception as error:
             if not isinstance(error, AenvError):
-                log.exception("%s %s failed", task.method, operation)
-            self._report(self._fail, operation, as_aenv_error(error))
-        else:
-            self._report(self._succeed, operation, result, time.time() - started)
+                log.exception("%s met an unexpected error", task.method)
+            result = Fault.of(as_aenv_error(error)).as_error()  # which holds on to no frames
+        seconds = time.monotonic() - started
+        self._reporter.report(
+            Outcome(task, message.id, result, seconds, queued, dict(stages.seconds))
+        )
 
     async def _perform(self, task: Task[Q, R], request: Q, call: Call) -> R:
         if (seconds := call.deadline - time.time()) <= 0:
@@ -129,26 +161,3 @@ class TaskRunner:
             raise
         except TimeoutError:
             raise DeadlineExceeded(f"{task.method} did not end within {seconds:.0f} s") from None
-
-    def _report(self, write: Callable[..., None], *arguments: object) -> None:
-        def log_failure(written: Future[None]) -> None:
-            if error := written.exception():
-                log.error("the outcome of %s is lost: %s", arguments[0], error)
-
-        self._reporter.submit(write, *arguments).add_done_callback(log_failure)
-
-    def _progress(self, operation: str, stage: str) -> None:
-        self._app.backend.store_result(operation, stage, PROGRESS)
-
-    def _succeed(self, operation: str, result: Model, runtime: float) -> None:
-        self._app.backend.mark_as_done(operation, result.model_dump(mode="json"))
-        # Only the type: output and paths may hold secrets, and Flower shows events to operators.
-        self._announce("task-succeeded", operation, result=type(result).__name__, runtime=runtime)
-
-    def _fail(self, operation: str, error: AenvError) -> None:
-        self._app.backend.mark_as_failure(operation, Fault.of(error).as_error())
-        self._announce("task-failed", operation, exception=type(error).__name__)
-
-    def _announce(self, event: str, operation: str, **fields: object) -> None:
-        with suppress(Exception):  # monitoring is not worth holding up results for
-            self._events.send(event, uuid=operation, retry=True, retry_policy=_ONCE_MORE, **fields)

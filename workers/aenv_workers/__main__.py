@@ -4,14 +4,16 @@ Each imports only what it needs, as most of a process's start-up is imports.
 """
 
 import asyncio
-import logging
 import os
 import sys
 
 from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.logs import log_as_json
 from aenv_broker.settings import Settings
 from aenv_workers.configuration import NodeConfiguration
+
+_NODE_PARTS = {"node": "keeper", "blocks": "blocks", "celery": "worker"}
 
 
 def run(role: str, settings: Settings) -> None:
@@ -38,6 +40,10 @@ def run(role: str, settings: Settings) -> None:
             from aenv_workers.celery_worker import run_worker
 
             run_worker(NodeConfiguration.of(settings))
+        case "flower":
+            from aenv_workers.monitoring.flower import run_flower
+
+            asyncio.run(run_flower(settings))
         case "doctor":
             from aenv_workers.doctor import examine
 
@@ -50,11 +56,13 @@ def run(role: str, settings: Settings) -> None:
 
 def main() -> None:
     role = sys.argv[1]
-    logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s")
-    for package in ("aenv_workers", "aenv_tasks", "aenv_broker"):
-        logging.getLogger(package).setLevel(logging.INFO)
     try:
-        run(role, Settings.from_json(os.environ["AENV_SETTINGS"]))
+        settings = Settings.from_json(os.environ["AENV_SETTINGS"])
+        if role in _NODE_PARTS:
+            log_as_json(_NODE_PARTS[role], node=NodeConfiguration.of(settings).node)
+        else:
+            log_as_json(role)
+        run(role, settings)
     except (AenvError, OSError) as error:
         sys.exit(str(as_aenv_error(error)))
 

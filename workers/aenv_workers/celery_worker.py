@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any, TypeVar, get_args
 
 from celery import signals
+from celery.apps import worker as celery_program
 from celery.exceptions import SecurityWarning
 
-from aenv_broker.app import Lane, make_app, node_queue
+from aenv_broker.app import Lane, make_app, node_queue, worker_name
+from aenv_tasks.outcomes import Reporter
 from aenv_tasks.runner import TaskRunner
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.images.boot_files import ensure_boot_files
@@ -38,7 +40,7 @@ def run_worker(configuration: NodeConfiguration) -> None:
     def on_loop(work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, loop).result()
 
-    boot_id, hostname = secrets.token_hex(8), f"aenv@{configuration.node}"
+    boot_id, hostname = secrets.token_hex(8), worker_name(configuration.node)
     service = NodeService(configuration, choice.vmm, boot_id)
     try:
         on_loop(service.start())
@@ -49,8 +51,11 @@ def run_worker(configuration: NodeConfiguration) -> None:
     warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     app = make_app(configuration.redis_url)
     app.conf.task_queues = [node_queue(configuration.node, lane) for lane in get_args(Lane)]
-    runner = TaskRunner(app, service.node, loop, hostname, boot_id)
+    reporter = Reporter(app, hostname, lambda _: None)
+    runner = TaskRunner(app, service.node, loop, reporter, boot_id)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery's hands off it
+    # It would put plain text in the log.
+    celery_program.safe_say = lambda *_, **__: None  # type: ignore[attr-defined]
     signals.worker_ready.connect(lambda **_: on_loop(service.advertise()), weak=False)
     # Tasks only hand over to the loop, so one thread is enough, and it keeps each queue in order.
     worker: Any = app.Worker(
@@ -60,6 +65,7 @@ def run_worker(configuration: NodeConfiguration) -> None:
     if worker.exitcode:
         return  # not asked to stop: leave the VMs for the next worker to adopt
 
+    log.info("stopping")
     on_loop(service.stop())
     runner.drain(_REPORTING_SECONDS)
     on_loop(service.close())

@@ -6,9 +6,12 @@ which exports are still needed.
 
 from pathlib import Path
 
+from pydantic import Field
+
 from aenv_broker.models import Fault
 from aenv_broker.rpc import Done, Method
 from aenv_broker.schema import Id, Model, Request
+from aenv_broker.tracing import subject
 from aenv_workers.storage.formats import Layers
 
 
@@ -30,6 +33,8 @@ class ExportRequest(Holder):
     lineage: Lineage = Lineage()
     as_file: bool = False
     """Never as a block device."""
+    subject: dict[str, str] = Field(default_factory=lambda: dict(subject()))
+    """For the block server's log."""
 
 
 class Exported(Model):
@@ -67,6 +72,21 @@ class Traffic(Model):
     fetched_bytes: int
 
 
+class CacheCount(Model):
+    """In chunks, since the block server started."""
+
+    hits: int
+    misses: int
+    prefetches: int
+    fetched_bytes: int
+    cached_bytes: int
+
+
+class CacheCounts(Model):
+    disk: CacheCount
+    memory: CacheCount
+
+
 EXPORT_DISK = Method("export_disk", ExportRequest, Exported)
 EXPORT_MEMORY = Method("export_memory", ExportRequest, Exported)
 SEAL = Method("seal", Holder, LayerList)
@@ -80,3 +100,4 @@ CACHE_LAYERS = Method("cache_layers", Uploaded, Done)
 AWAIT_FAULTS = Method("await_faults", Holders, Faults)
 """Waits a while for data to be lost to a holder other than those. Replies with all such."""
 TRAFFIC = Method("traffic", Nothing, Traffic)
+COUNT_CACHES = Method("count_caches", Nothing, CacheCounts)

@@ -14,6 +14,7 @@ from aenv_broker.errors import AenvError, StorageError
 from aenv_broker.models import Fault
 from aenv_broker.rpc import Service
 from aenv_broker.settings import Settings
+from aenv_broker.tracing import about
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import serve_locally
 from aenv_workers.storage import block_calls as calls
@@ -86,6 +87,7 @@ class BlockServer:
         service.on(calls.CACHE_LAYERS, self.cache_layers)
         service.on(calls.AWAIT_FAULTS, self.await_faults)
         service.on(calls.TRAFFIC, self.traffic)
+        service.on(calls.COUNT_CACHES, self.count_caches)
         return service
 
     def close(self) -> None:
@@ -100,8 +102,9 @@ class BlockServer:
         )
         disk = Disk(stack, request.size, top, direct=self._direct and not request.as_file)
         volume = Volume(disk, request.size, self._lock, self._report)
-        self._warming.begin(volume, request.lineage)
-        export = await self._exports.add(volume, as_file=request.as_file)
+        with about(**request.subject):
+            self._warming.begin(volume, request.lineage)
+            export = await self._exports.add(volume, as_file=request.as_file)
         self._volumes[request.holder], self._disks[request.holder] = volume, (disk, export)
         return calls.Exported(path=export.path)
 
@@ -113,7 +116,8 @@ class BlockServer:
         )
         if view not in self._views:
             volume = Volume(stack, request.size, self._lock, self._report)
-            self._warming.begin(volume, request.lineage)
+            with about(**request.subject):
+                self._warming.begin(volume, request.lineage)
             self._views[view] = volume, self.folder.add(volume)
         self._views.move_to_end(view)
         self._volumes[request.holder], name = self._views[view]
@@ -186,6 +190,10 @@ class BlockServer:
             fetched_bytes=sum(fetcher.fetched_bytes for fetcher in fetchers),
         )
 
+    async def count_caches(self, _: calls.Nothing) -> calls.CacheCounts:
+        disk, memory = (_count(reader.fetcher) for reader in self._readers)
+        return calls.CacheCounts(disk=disk, memory=memory)
+
     async def _drop_idle_views(self, released: Volume) -> None:
         held = set(self._volumes.values())
         if released not in held:
@@ -208,6 +216,16 @@ class BlockServer:
                 volume.abandon()
 
         self._loop.call_soon_threadsafe(note)
+
+
+def _count(fetcher: Fetcher) -> calls.CacheCount:
+    return calls.CacheCount(
+        hits=fetcher.hits,
+        misses=fetcher.misses,
+        prefetches=fetcher.prefetches,
+        fetched_bytes=fetcher.fetched_bytes,
+        cached_bytes=fetcher.cache.used if fetcher.cache else 0,
+    )
 
 
 async def run_block_server(layout: NodeLayout, repository: Repository, settings: Settings) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from aenv_broker.errors import AenvError, StorageError
+from aenv_broker.tracing import timed
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.storage import block_calls as calls
@@ -21,10 +22,10 @@ class Exports:
         self._on_fault: dict[str, Callable[[AenvError], object]] = {}
 
     async def disk(self, request: ExportRequest) -> Path:
-        return (await self._server.call(calls.EXPORT_DISK, request)).path
+        return (await timed("disk", self._server.call(calls.EXPORT_DISK, request))).path
 
     async def memory(self, request: ExportRequest) -> Path:
-        return (await self._server.call(calls.EXPORT_MEMORY, request)).path
+        return (await timed("memory", self._server.call(calls.EXPORT_MEMORY, request))).path
 
     def on_fault(self, holder: str, notify: Callable[[AenvError], object]) -> None:
         """`notify` is told if the export's data cannot be had. Its reader waits until abandoned."""
@@ -43,7 +44,8 @@ class Exports:
                 self._on_fault.pop(holder)(faults[holder].as_error())
 
     async def seal(self, holder: str) -> Layers:
-        return (await self._server.call(calls.SEAL, calls.Holder(holder=holder))).layers
+        sealing = self._server.call(calls.SEAL, calls.Holder(holder=holder))
+        return (await timed("seal", sealing)).layers
 
     async def abandon(self, holder: str, process: int = 0) -> None:
         await self._server.call(calls.ABANDON, calls.Abandon(holder=holder, process=process))
@@ -61,6 +63,9 @@ class Exports:
     async def cache_layers(self, disk: Layers, memory: Layers) -> None:
         request = calls.Uploaded(disk=disk, memory=memory)
         await self._server.call(calls.CACHE_LAYERS, request, _CACHING_SECONDS)
+
+    async def cache_counts(self) -> calls.CacheCounts:
+        return await self._server.call(calls.COUNT_CACHES, calls.Nothing())
 
     async def traffic(self) -> calls.Traffic:
         return await self._server.call(calls.TRAFFIC, calls.Nothing())

@@ -44,6 +44,8 @@ class Fetcher:
     ) -> None:
         self.cache = cache
         self.fetched_bytes = 0
+        self.hits = self.misses = self.prefetches = 0
+        """Chunks that came from the cache, that a reader had fetched, and that were guessed."""
         self._repository = repository
         self._outage_seconds = outage_seconds
         self._lock = threading.Lock()
@@ -83,6 +85,7 @@ class Fetcher:
                 return self._recent[digest]
         content = self.cache.get(digest) if self.cache else None
         if content is not None:
+            self.hits += 1
             self._remember(digest, content)
         return content
 
@@ -106,6 +109,10 @@ class Fetcher:
                     self._under_way[digest] = Future()
                     new.append(chunk)
                 fetches[digest] = self._under_way[digest]
+            if threads is self._urgent:
+                self.misses += len(new)
+            else:
+                self.prefetches += len(new)
         for group in packs.neighbours(new):
             threads.submit(self._fetch, layer, group, self._deadline())
         return fetches

@@ -1,0 +1,1 @@
+"""What operators watch: a node's Prometheus metrics, and Flower."""
