@@ -15,6 +15,7 @@ from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Dispatcher, Target
 from aenv_gateway.errors import Unsupported, WrongMethod, e2b_response, response_for
 from aenv_gateway.guard import Guard
+from aenv_gateway.proxy import PortProxy
 
 ROUTERS = [
     health.router,
@@ -31,7 +32,7 @@ def make_app(gateway: Gateway) -> ASGIApp:
     return Dispatcher(
         api=Guard(gateway, api),
         envd=_not_served,
-        ports=_not_served,
+        ports=PortProxy(gateway),
     )
 
 

@@ -11,6 +11,8 @@ from aenv_broker.errors import InvalidRequest
 from aenv_gateway.errors import e2b_response
 
 ENVD_PORT = 49983
+ENVD_VERSION = "0.6.4"
+"""The SDKs turn their features on by it."""
 _GUEST_HOST = re.compile(r"([0-9]{1,5})-(sb-[a-z0-9]+)(?:[.:]|$)")
 _PORT = re.compile(r"[0-9]{1,5}")
 

@@ -21,7 +21,7 @@ Retention = Annotated[int, Field(ge=_HOUR, le=100 * 365 * 24 * _HOUR)]
 class Body(Model):
     """A field that is not declared must be empty, so that nothing asked for is silently dropped."""
 
-    model_config = ConfigDict(alias_generator=to_camel, extra="allow")
+    model_config = ConfigDict(alias_generator=to_camel, extra="allow", defer_build=False)
 
     @model_validator(mode="before")
     @classmethod

@@ -8,10 +8,8 @@ from starlette.requests import Request
 from aenv_broker.schema import MAX_SECONDS
 from aenv_client import SandboxInfo, State
 from aenv_gateway.context import Gateway
+from aenv_gateway.dispatch import ENVD_VERSION
 from aenv_gateway.notes import Notes, callers_metadata
-
-ENVD_VERSION = "0.6.4"
-"""The SDKs decide by it which calls they may make."""
 
 Json = dict[str, Any]
 E2bState = Literal["running", "paused"]

@@ -14,11 +14,11 @@ from aenv_tasks.requests import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES
 
 
 class _Request(schema.Request):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=False)
 
 
 class _Reply(schema.Model):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=False)
 
 
 class Resources(_Request):
