@@ -11,7 +11,7 @@ packages=(
 for_tests=false
 if [[ ${1:-} == --tests ]]; then
     for_tests=true
-    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iptables umoci)
+    packages+=(apache2-utils busybox-static chromium cpio curl docker-registry fio iptables openssl umoci)
 fi
 case "$(uname -m)" in
     x86_64) packages+=(qemu-system-x86) ;;
@@ -66,6 +66,20 @@ if $for_tests && [[ ! -x .venv/minio/bin/minio ]] && ! command -v minio >/dev/nu
     else
         echo "The S3 tests will be skipped: put minio or micromamba on the PATH." >&2
     fi
+fi
+
+# Debian 12's is too old for the compose file. The tests need no Docker engine.
+if $for_tests && [[ ! -x .venv/compose/bin/docker-compose ]]; then
+    if conda=$(type -P micromamba || type -P mamba || type -P conda); then
+        echo "Installing Docker Compose into .venv"
+        "$conda" create --quiet --yes --prefix "$PWD/.venv/compose" \
+            --override-channels --channel conda-forge docker-compose
+    else
+        echo "The compose file's tests will be skipped: put micromamba on the PATH." >&2
+    fi
+fi
+if $for_tests && ! command -v systemd-analyze >/dev/null; then
+    install_packages systemd
 fi
 
 # Harbor needs Python 3.12, so the frameworks have an environment of their own.

@@ -25,7 +25,11 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(file):
-    return file.parent.name if file.parent.name in ("gateway", "integrations") else file.stem
+    return (
+        file.parent.name
+        if file.parent.name in ("deployment", "gateway", "integrations")
+        else file.stem
+    )
 
 
 def _driver_of(item):

@@ -6,6 +6,7 @@ from aenv_broker.errors import AenvError
 from aenv_client.cli import (
     commands,
     display,
+    flower,
     gateway,
     jobs,
     sandboxes,
@@ -19,7 +20,7 @@ from aenv_client.cli import (
 from aenv_client.cli.arguments import new_app
 
 app = new_app("Forkable microVM sandboxes for agentic reinforcement learning.", completion=True)
-for group in (stack, gateway, top, sandboxes, tree, commands):
+for group in (stack, gateway, flower, top, sandboxes, tree, commands):
     app.add_typer(group.app)
 app.add_typer(templates.making)
 app.add_typer(snapshots.app, name="snapshot")

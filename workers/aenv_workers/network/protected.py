@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from aenv_broker.endpoint import endpoint_of
 from aenv_broker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -49,15 +50,16 @@ class Survey:
     """Addresses move, so it is taken again and again."""
 
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._network = settings.network
-        self._services: dict[str, deque[str]] = {
-            name: deque(maxlen=_ADDRESSES_A_NAME) for name in _service_hosts(settings)
-        }
+        self._services: dict[str, deque[str]] = {}
         self._unresolved: set[str] = set()
 
     def take(self) -> Protected:
         """It blocks."""
         ours = _own_addresses()
+        for name in _service_hosts(self._settings):
+            self._services.setdefault(name, deque(maxlen=_ADDRESSES_A_NAME))
         for name, known in self._services.items():
             known.extend(self._resolve(name).difference(known))
             ours.update(map(IPv4Network, known))
@@ -76,11 +78,15 @@ class Survey:
 
 
 def _service_hosts(settings: Settings) -> set[str]:
-    urls = [settings.redis_url]
+    urls: list[str | None] = []
     if (s3 := settings.storage.overlaybd.s3).bucket:
         variables = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"
         urls += [s3.endpoint] if s3.endpoint else map(os.environ.get, variables)
     hosts = [settings.node.advertise, *(urlsplit(url).hostname for url in urls if url)]
+    if settings.redis_url:
+        redis = endpoint_of(settings.redis_url)
+        servers = *redis.address.servers, *(redis.sentinels.servers() if redis.sentinels else ())
+        hosts += (host for host, _ in servers)
     return set(filter(None, hosts))
 
 

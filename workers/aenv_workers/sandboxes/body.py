@@ -18,6 +18,7 @@ from aenv_broker.models import (
     Resources,
     new_id,
 )
+from aenv_broker.tracing import timed
 from aenv_workers.sandboxes.guest_access import GuestAccess
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
@@ -54,7 +55,7 @@ class Body:
             await machine.pause()
 
     async def freeze(self) -> None:
-        await self.guest.link.suspend()
+        await timed("freeze", self.guest.link.suspend())
         await self.live.pause()
 
     async def thaw(self) -> None:
@@ -84,7 +85,7 @@ class Body:
     async def restore(self, saved: str, reboot: Resources | None) -> None:
         """With `reboot` it leaves its memory behind, and boots at that size."""
         async with self._host.store.pin() as pins:
-            state = await self._host.store.load(saved, pins)
+            state = await timed("manifest", self._host.store.load(saved, pins))
             if reboot:
                 state = await without_memory(self._host, state, pins)
                 state = state.model_copy(update={"resources": reboot})

@@ -18,6 +18,7 @@ from aenv_broker.errors import (
 from aenv_broker.models import new_id
 from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
+from aenv_broker.tracing import timed
 from aenv_workers.density import readings
 from aenv_workers.network.networks import Slot
 from aenv_workers.sandboxes.ancestry import descendant_of, lineage_of, require_compatible
@@ -84,7 +85,9 @@ class Machine:
         machine = cls(host, owner, descendant_of(state))
         try:
             if state.nic and host.networks.provides_nic:
-                machine._plug(await host.networks.acquire(egress or host.default_egress))
+                machine._plug(
+                    await timed("network", host.networks.acquire(egress or host.default_egress))
+                )
             disk = await host.exports.disk(
                 ExportRequest(
                     holder=owner, layers=state.disk, size=state.disk_bytes, lineage=lineage
@@ -139,13 +142,13 @@ class Machine:
 
     async def pause(self) -> None:
         await self.balloon.forbid()
-        await self._vm.pause()
+        await timed("freeze", self._vm.pause())
 
     async def resume(self) -> None:
         if self._restart_advised:
             self._restart_advised = False
             await self._restart()
-        await self._vm.resume()
+        await timed("thaw", self._vm.resume())
         self.balloon.allow()
 
     async def capture(self, snapshot: str) -> Manifest:
@@ -157,7 +160,7 @@ class Machine:
         self._restart_advised = False
         try:
             # Each step is recorded as it succeeds, because none can be taken twice.
-            captured = await self._vm.capture(staging)
+            captured = await timed("capture", self._vm.capture(staging))
             memory = (*self._state.memory, captured.memory_layer)
             self._extend(memory, self._state.disk)
             await self.seal_disk()
@@ -221,9 +224,9 @@ class Machine:
                 limits=settings.limits,
             )
             if boot:
-                vm = await vmm.boot(process, spec, boot)
+                vm = await timed("vmm", vmm.boot(process, spec, boot))
             else:
-                vm = await vmm.restore(process, spec, state.device_state)
+                vm = await timed("vmm", vmm.restore(process, spec, state.device_state))
         self._use(process, vm, spec)
 
     @asynccontextmanager

@@ -21,6 +21,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.lifecycle import State
 from aenv_broker.models import ExecResult, MemoryUsage, Resources, SandboxInfo, SnapshotInfo, new_id
+from aenv_broker.tracing import timed
 from aenv_tasks import catalog, requests
 from aenv_tasks.node import Call
 from aenv_workers.guest.commands import GuestCommands
@@ -61,8 +62,9 @@ class SandboxOperations:
     async def create(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
         self._boots.require_room(request.memory_mb)
         async with self._host.store.pin() as pins:
-            template = await self._library.resolve(
-                request.source, pins, call.report, may_pull=request.may_pull
+            template = await timed(
+                "template",
+                self._library.resolve(request.source, pins, call.report, may_pull=request.may_pull),
             )
             shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
             origin = partial(self._boots.snapshot, template, shape, pins, call.report)
@@ -70,7 +72,7 @@ class SandboxOperations:
 
     async def restore(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
         async with self._host.store.pin() as pins:  # against its being deleted meanwhile
-            origin = await self._host.store.load(request.source, pins)
+            origin = await timed("manifest", self._host.store.load(request.source, pins))
             require_compatible(self._host, origin)
             shape = Shape(origin.resources, origin.disk_bytes >> 20)
             if origin.disk_only:
@@ -180,7 +182,7 @@ class SandboxOperations:
 
     async def _roll_back(self, sandbox: Sandbox, snapshot: str) -> SandboxInfo:
         async with self._host.store.pin() as pins:
-            state = await self._host.store.load(snapshot, pins)
+            state = await timed("manifest", self._host.store.load(snapshot, pins))
             require_compatible(self._host, state)
             return await sandbox.rollback(state)
 
@@ -224,7 +226,9 @@ class SandboxOperations:
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()
-            return await self._finish(sandbox.start(_with_defaults(await origin(), request)))
+            return await self._finish(
+                sandbox.start(_with_defaults(await timed("template", origin()), request))
+            )
         except asyncio.CancelledError:
             await sandbox.end(SandboxKilled("it did not start before the deadline"))
             raise

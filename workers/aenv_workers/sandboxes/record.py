@@ -12,6 +12,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import SandboxInfo
+from aenv_broker.tracing import timed
 from aenv_workers.sandboxes.ledger import Ledger
 
 
@@ -37,7 +38,7 @@ class Record:
     async def publish(self) -> SandboxInfo:
         info = self.info
         if not self.disowned:
-            await self._ledger.write(info)
+            await timed("record", self._ledger.write(info))
         return info
 
     async def begin_resuming(self, **changes: Any) -> None:

@@ -31,6 +31,7 @@ from aenv_broker.models import (
     SandboxInfo,
 )
 from aenv_broker.schema import Request
+from aenv_broker.tracing import timed
 from aenv_workers.sandboxes.alarm import Alarm
 from aenv_workers.sandboxes.body import Body
 from aenv_workers.sandboxes.countdown import Countdown
@@ -82,7 +83,7 @@ class Sandbox:
                 self._turn(State.RUNNING, "start"),
             ):
                 await self._body.start(origin)
-                await self.guest.link.ready()
+                await timed("agent", self.guest.link.ready())
                 return await self._become_running()
         except Exception as error:
             await self.end(as_aenv_error(error))
@@ -142,7 +143,7 @@ class Sandbox:
     async def await_upload(self) -> SandboxInfo:
         if snapshot := self.info.saved_as:
             with suppress(NotFound):
-                await self._host.store.uploaded(snapshot)
+                await timed("upload", self._host.store.uploaded(snapshot))
         if not snapshot or self.info.saved_as != snapshot:
             raise refusal(self.info, "be uploaded")
         if self.info.durability == Durability.REPOSITORY:
@@ -239,7 +240,7 @@ class Sandbox:
 
     async def _greet_and_run(self) -> SandboxInfo:
         try:
-            await self.guest.link.ready()
+            await timed("agent", self.guest.link.ready())
         finally:  # it runs, even if it does not answer
             info = await self._become_running()
         return info
