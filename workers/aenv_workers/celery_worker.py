@@ -51,8 +51,9 @@ def run_worker(configuration: NodeConfiguration) -> None:
     warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     app = make_app(configuration.redis_url)
     app.conf.task_queues = [node_queue(configuration.node, lane) for lane in get_args(Lane)]
-    reporter = Reporter(app, hostname, lambda _: None)
+    reporter = Reporter(app, hostname, service.metrics.observe)
     runner = TaskRunner(app, service.node, loop, reporter, boot_id)
+    service.metrics.open_operations.set_function(lambda: runner.open_operations)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery's hands off it
     # It would put plain text in the log.
     celery_program.safe_say = lambda *_, **__: None  # type: ignore[attr-defined]

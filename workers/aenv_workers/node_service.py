@@ -24,12 +24,14 @@ from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
+from aenv_tasks.metrics import READ_METRICS
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
 from aenv_workers.density.admission import Admission
 from aenv_workers.density.relief import Relief
 from aenv_workers.local_node import LocalNode
+from aenv_workers.monitoring.metrics import NodeMetrics
 from aenv_workers.network.networks import Networks
 from aenv_workers.recovery.adopting import recover
 from aenv_workers.recovery.heartbeat import Heartbeat
@@ -111,6 +113,7 @@ class NodeService:
             host, self._registry, self._redis, on_doubt=self._redis_may_have_forgotten.set
         )
         self._sweeper = Sweeper(host, self._registry, self._snapshots, self._redis)
+        self.metrics = NodeMetrics(host, self._registry)
         self.node = LocalNode(
             host, self._registry, self._snapshots, self._library, self._boots, self._upkeep
         )
@@ -184,7 +187,9 @@ class NodeService:
 
     async def _open_data_port(self) -> asyncio.Server:
         node = self._host.settings.node
-        serve = data_port_service(self._host, self._registry, self._library, self._data_key).serve
+        service = data_port_service(self._host, self._registry, self._library, self._data_key)
+        service.on(READ_METRICS, self.metrics.read)
+        serve = service.serve
         try:
             return await asyncio.start_server(serve, node.listen, node.data_port, backlog=1024)
         except OSError as error:

@@ -126,6 +126,11 @@ class SandboxRecords:
         found = await self._read(list(dict.fromkeys(ids)))
         return [info for info in found if ended or not info.state.is_final]
 
+    async def ids(self) -> list[str]:
+        """Of those that have not ended, newest first."""
+        with reaching_redis():
+            return list(await self._redis.zrevrange("aenv:sandboxes", 0, -1))
+
     async def page(self, limit: int, after: str | None, *, newest_first: bool) -> list[SandboxInfo]:
         """Of those that have not ended. Its cost does not depend on how many there are."""
         found: list[SandboxInfo] = []
