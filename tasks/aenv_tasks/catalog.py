@@ -42,6 +42,8 @@ UPDATE = Task("update", requests.UpdateRequest, SandboxInfo, repeatable=True)
 SET_TIMEOUT = Task("set_timeout", requests.SetTimeoutRequest, SandboxInfo, repeatable=True)
 SET_EGRESS = Task("set_egress", requests.SetEgressRequest, SandboxInfo, repeatable=True)
 KILL = Task("kill", requests.SandboxRequest, SandboxInfo, repeatable=True)
+SET_ASIDE = Task("set_aside", requests.SandboxRequest, SandboxInfo, seconds=900)
+TAKE_IN = Task("take_in", requests.SandboxRequest, SandboxInfo, repeatable=True)
 MEMORY_USAGE = Task("memory_usage", requests.SandboxRequest, MemoryUsage, repeatable=True)
 
 # The guest's agent remembers command ids.

@@ -24,6 +24,11 @@ MAX_STDIN_BYTES = 1 << 20
 MAX_COMMAND_BYTES = 1 << 20
 MAX_ARGUMENT_BYTES = (128 << 10) - 1
 """Linux's limit on one argument or variable."""
+INHERITED_TERMS = {
+    *("metadata", "labels", "job"),
+    *("timeout", "on_timeout", "auto_resume", "paused_retention"),
+}
+"""What a sandbox's record takes from its `CreateRequest`, and a fork's children from that."""
 
 
 def _not_reserved(name: str) -> str:
