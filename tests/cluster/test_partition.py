@@ -10,6 +10,7 @@ from aenv_client import State, errors
 from aenv_tasks import data_port
 from tests.support.guest import sh
 from tests.support.islands import running_islands
+from tests.support.oci import busybox_image, write_layout
 from tests.support.waiting import eventually
 
 
@@ -22,7 +23,7 @@ def old_connection(cluster, node):
         runner.run(rpc.call(streams, data_port.GREET, data_port.Greeting(key=key)))
 
         def make_folder(box, path):
-            request = data_port.MAKE_FOLDERS.request(sandbox=box.id, path=path)
+            request = data_port.MAKE_FOLDERS.request(sandbox=box.id, path=path.encode())
             call = runner.get_loop().create_task(rpc.call(streams, data_port.MAKE_FOLDERS, request))
             runner.run(asyncio.sleep(0.01))
             return lambda: runner.run(asyncio.wait_for(call, 60))
@@ -42,9 +43,15 @@ def nodes(islands):
     return islands.add_node(lost_after_seconds=6), islands.add_node()
 
 
-def test_a_partition_heals_and_no_sandbox_took_commands_on_two_nodes(islands, nodes):
+@pytest.fixture(scope="module")
+def template(islands, nodes, tmp_path_factory):
+    write_layout(layout := tmp_path_factory.mktemp("image"), {"busybox": busybox_image()})
+    return islands.cluster.fleet.pull(f"oci:{layout}").get()
+
+
+def test_a_partition_heals_and_no_sandbox_took_commands_on_two_nodes(islands, nodes, template):
     cluster, (cut, other) = islands.cluster, nodes
-    running = cluster.fleet.create(node=cut.id, auto_resume=True).get()
+    running = cluster.fleet.create(template, node=cut.id, auto_resume=True).get()
     (moved,) = running.fork().get()
     moved.pause(durability="repository").get()
 
@@ -71,14 +78,14 @@ def test_a_partition_heals_and_no_sandbox_took_commands_on_two_nodes(islands, no
 
     assert running.refresh().get().state == State.FAILED
     assert (moved.refresh().get().node, sh(moved, "ls -d /on-*")) == (other.id, "/on-the-new-node")
-    with cluster.fleet.create(node=cut.id).get() as fresh:
+    with cluster.fleet.create(template, node=cut.id).get() as fresh:
         assert sh(fresh, "echo healed") == "healed"
     moved.kill().get()
 
 
-def test_a_thawed_node_refuses_what_was_waiting_for_it(islands, nodes):
+def test_a_thawed_node_refuses_what_was_waiting_for_it(islands, nodes, template):
     cluster, (node, _) = islands.cluster, nodes
-    box = cluster.fleet.create(node=node.id).get()
+    box = cluster.fleet.create(template, node=node.id).get()
     with old_connection(cluster, node) as make_folder:
         with node.frozen():
             answer = make_folder(box, "/late")

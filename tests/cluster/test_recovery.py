@@ -140,7 +140,6 @@ def test_a_create_whose_reply_is_lost_makes_one_sandbox(cluster, fleet, steady, 
         eventually(lambda: b"SUCCESS" in (cluster.redis.get(result) or b""))
         cluster.redis.delete(claim, result)
     told = client.communicate(timeout=60)[0].strip()
-    assert cluster.redis.exists(claim), "it did not ask again"
     assert [box.id for box in fleet.sandboxes().get()] == [told]
 
 

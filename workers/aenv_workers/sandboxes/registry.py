@@ -64,17 +64,17 @@ class Registry:
         """As `get`, but one with `auto_resume` is resumed first."""
         await self._host.lease.require()
         if not (live := await self.find_if_still_ours(sandbox)):
-            if not (stored := await self._records.get(sandbox)).auto_resume:
+            if not (stored := await self._records.get(sandbox)).wakes:
                 raise self.absence(stored)
             live = await self.get_or_take(sandbox)
-        while live.info.auto_resume and live.info.state in _ASLEEP:
+        while live.info.wakes and live.info.state in _ASLEEP:
             await self._host.background.finish(live.wake())
         return live
 
     async def find_if_still_ours(self, sandbox: str) -> Sandbox | None:
         live = self.find(sandbox)
         if live and live.info.portable:
-            await self._check(live)
+            await self.disown_if_taken(live)
         if live and live.disowned:
             await live.disown()  # to its end, so that the id is free
             return None
@@ -94,11 +94,11 @@ class Registry:
 
     async def drop_taken(self) -> None:
         for live in filter(None, map(self.find, await self._records.taken_from(self._host.id))):
-            await self._check(live)
+            await self.disown_if_taken(live)
 
     def absence(self, info: SandboxInfo) -> Exception:
         """Why this node cannot act on a sandbox that it does not hold."""
-        if info.cause or info.portable:
+        if info.cause or (info.portable and not info.move):
             return refusal(info, "be used")
         if info.node != self._host.id:
             return SandboxMoved(
@@ -115,7 +115,7 @@ class Registry:
             return self.add(taken)
         raise SandboxMoved(f"sandbox {seen.id} changed while node {self._host.id} was taking it")
 
-    async def _check(self, live: Sandbox) -> None:
+    async def disown_if_taken(self, live: Sandbox) -> None:
         stored = await self._records.find(live.id)
         if stored and stored.node != self._host.id and stored.epoch >= live.info.epoch:
             self._disown(live.id)
