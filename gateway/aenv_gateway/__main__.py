@@ -11,6 +11,7 @@ import uvicorn
 
 from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.home import Home
+from aenv_broker.logs import log_as_json
 from aenv_broker.settings import GatewaySettings, Settings
 from aenv_gateway.app import make_app
 from aenv_gateway.context import open_gateway
@@ -50,8 +51,7 @@ def _listen(settings: GatewaySettings) -> socket.socket:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s gateway %(levelname)s %(message)s")
-    log.setLevel(logging.INFO)
+    log_as_json("gateway")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each open stream takes one
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:

@@ -10,15 +10,17 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
-from aenv_gateway import control, health, v1
+from aenv_gateway import control, health, metrics, v1
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Dispatcher, Target
 from aenv_gateway.errors import Unsupported, WrongMethod, e2b_response, response_for
 from aenv_gateway.guard import Guard
 from aenv_gateway.proxy import PortProxy
+from aenv_gateway.request_log import RequestLog
 
 ROUTERS = [
     health.router,
+    metrics.router,
     *v1.ROUTERS,
     *control.ROUTERS,
 ]
@@ -29,11 +31,12 @@ _PLAINER = {"extra_forbidden": "unknown key", "json_invalid": "the body is not J
 def make_app(gateway: Gateway) -> ASGIApp:
     api = make_api()
     api.state.gateway = gateway
-    return Dispatcher(
+    dispatcher = Dispatcher(
         api=Guard(gateway, api),
         envd=_not_served,
         ports=PortProxy(gateway),
     )
+    return RequestLog(dispatcher)
 
 
 def make_api() -> FastAPI:

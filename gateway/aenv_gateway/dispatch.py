@@ -36,7 +36,7 @@ class Dispatcher:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            target = _target_of(scope)
+            target = target_of(scope)
         except InvalidRequest as error:
             return await e2b_response(error)(scope, receive, send)
         if not target:
@@ -45,7 +45,7 @@ class Dispatcher:
         return await guest_app(target, scope, receive, send)
 
 
-def _target_of(scope: Scope) -> Target | None:
+def target_of(scope: Scope) -> Target | None:
     headers = Headers(scope=scope)
     if sandbox := headers.get("e2b-sandbox-id"):
         port = headers.get("e2b-sandbox-port", str(ENVD_PORT))

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_broker.models import new_id
 from aenv_broker.tracing import about, watching_sends
-from aenv_gateway.dispatch import ENVD_PORT, Target, _target_of
+from aenv_gateway.dispatch import ENVD_PORT, Target, target_of
 from aenv_gateway.errors import e2b_response
 from aenv_tasks.metrics import LATENCY_BUCKETS
 
@@ -62,7 +62,7 @@ class RequestLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            target = _target_of(scope)
+            target = target_of(scope)
         except InvalidRequest:
             target = None
         exchange = _Exchange(_sandbox_in(target.sandbox if target else scope["path"]))

@@ -4,9 +4,9 @@ import hashlib
 import hmac
 import time
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from aenv_broker.connection import reaching_redis
+from aenv_broker.redis_address import RedisAddress
 
 SIGNED_PREFIX = "/signed/"
 """A route under it takes a signature in place of a key, and limits its own body."""
@@ -26,7 +26,7 @@ class Tokens:
     async def of_fleet(cls, redis: Any, redis_url: str) -> Self:
         """The secret outlives a new Redis password by being stored, and a loss of Redis's data by
         coming from that password, whose holder controls every sandbox anyway."""
-        password = (urlsplit(redis_url).password or "").encode()
+        password = RedisAddress.parse(redis_url).password.encode()
         derived = hashlib.pbkdf2_hmac("sha256", password, _SECRET.encode(), 200_000).hex()
         with reaching_redis():
             await redis.set(_SECRET, derived, nx=True)

@@ -9,6 +9,7 @@ import typer
 
 from aenv_broker.findings import Report
 from aenv_broker.home import Home
+from aenv_broker.redis_address import RedisAddress
 from aenv_broker.settings import Settings, load_settings
 from aenv_client import _stack
 from aenv_client._fleet import Fleet, find_redis_url
@@ -110,7 +111,7 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
                 "nodes": [{**n.model_dump(mode="json"), "vmm": n.platform.vmm} for n in nodes],
             }
         )
-    rows = [("redis", stack and stack.redis_pid, redis_url.rpartition("@")[2])]
+    rows = [("redis", stack and stack.redis_pid, str(RedisAddress.parse(redis_url)))]
     if stack and stack.api_url:
         rows.append(("gateway", None, f"{stack.api_url} (`aenv env` prints its key)"))
     if stack and stack.flower_url:

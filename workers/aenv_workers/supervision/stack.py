@@ -65,7 +65,6 @@ class Stack:
                 await _until(serves, {"gateway": gateway, **nodes}, stopping, self._home)
             await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
 
-            # Last, because it asks for the queues only at its start.
             if self._settings.stack.flower_enabled:
                 flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
                 serves = partial(_accepts, LOOPBACK, self._flower_port)
@@ -158,12 +157,13 @@ class Stack:
         return self._start("gateway", argv, self._home.path, AENV_SETTINGS=settings)
 
     def _start_flower(self) -> Child:
-        argv = [sys.executable, "-P", "-m", "celery", "flower", "--read-only"]
+        settings = self._settings.model_copy(update={"redis_url": self._redis_url})
         return self._start(
             "flower",
-            [*argv, f"--address={LOOPBACK}", f"--port={self._flower_port}"],
+            own_command("flower"),
             self._home.logs,
-            CELERY_BROKER_URL=self._redis_url,
+            AENV_SETTINGS=settings.model_dump_json(),
+            FLOWER_PORT=str(self._flower_port),
             FLOWER_BASIC_AUTH=f"{_FLOWER_USER}:{self._flower_password}",
         )
 
