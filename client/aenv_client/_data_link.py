@@ -16,12 +16,14 @@ from aenv_broker.records import NodeRecords
 from aenv_broker.rpc import Method, Q, R, Streams
 from aenv_client._dispatch import OUTAGE_SECONDS
 from aenv_client._routing import Router
-from aenv_tasks.data_port import CALL_SECONDS, GREET, Greeting
+from aenv_tasks.data_port import CALL_SECONDS, GREET, LONG_POLLS, Greeting
 
-_MAX_CONNECTIONS = 512
-_MAX_IDLE_CONNECTIONS = 16  # to each node
+# Each call under way holds a connection. Streams have room of their own, so they starve nothing.
+_MAX_SHORT_CALLS = 512
+_MAX_LONG_POLLS = 8192
+_MAX_IDLE_CONNECTIONS = 64  # to each node
 _CONNECT_SECONDS = 10
-_RETRY_SECONDS = 0.2
+_FIRST_RETRY, _LAST_RETRY = 0.1, 1.0
 
 
 class _Unreached(NodeUnavailable):
@@ -33,7 +35,8 @@ class DataLink:
         self._router = router
         self._nodes = nodes
         self._idle: defaultdict[str, list[Streams]] = defaultdict(list)
-        self._room = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._short_calls = asyncio.Semaphore(_MAX_SHORT_CALLS)
+        self._long_polls = asyncio.Semaphore(_MAX_LONG_POLLS)
 
     async def call(self, node: str, method: Method[Q, R], request: Q) -> R:
         """It follows a sandbox that has moved."""
@@ -46,7 +49,7 @@ class DataLink:
             raise NodeUnavailable(str(error)) from error
 
     async def _call(self, node: str, method: Method[Q, R], request: Q) -> R:
-        async with self._room:
+        async with self._long_polls if method in LONG_POLLS else self._short_calls:
             try:
                 streams = self._take_idle(node) or await self._connect(node)
                 try:
@@ -69,7 +72,7 @@ class DataLink:
         self, node: str, method: Method[Q, R], request: Q, *, repeatable: bool
     ) -> R:
         """Wait out a pause and, for a call that is safe to repeat, a restart of the node."""
-        started, down_since = time.monotonic(), None
+        started, down_since, delay = time.monotonic(), None, _FIRST_RETRY
         while True:
             try:
                 return await self.call(node, method, request)
@@ -81,7 +84,8 @@ class DataLink:
                 down_since = down_since or time.monotonic()
                 if not repeatable or time.monotonic() - down_since >= OUTAGE_SECONDS:
                     raise
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY)
 
     def close(self) -> None:
         for idle in self._idle.values():

@@ -1,37 +1,29 @@
 """What can be done inside a sandbox: commands, files and ports."""
 
-import io
 import os
-import posixpath
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
-from aenv_broker.errors import InvalidRequest
-from aenv_broker.models import ExecResult, SandboxInfo, new_id
-from aenv_client import _port_stream, _transfer
+from aenv_broker.errors import GuestError, InvalidRequest
+from aenv_broker.models import ExecResult, new_id
+from aenv_client import _port_stream
 from aenv_client._connection import Connection
 from aenv_client._forward import Forward
+from aenv_client._guest_files import AnyPath as AnyPath
+from aenv_client._guest_files import GuestFiles
 from aenv_client._operation import Operation
 from aenv_client._port_stream import PortStream
-from aenv_client._process import Process
-from aenv_client._remote_files import RemoteFiles
-from aenv_client._session import Session, unchanged
-from aenv_client._transfer import Tally
+from aenv_client._process import Process, ProcessInfo
+from aenv_client._session import unchanged
 from aenv_tasks import catalog, data_port
-from aenv_tasks.requests import DEFAULT_OUTPUT_BYTES
+from aenv_tasks.data_port import GuestMetrics
+from aenv_tasks.requests import DEFAULT_OUTPUT_BYTES, SandboxRequest
 
-AnyPath = str | os.PathLike[str]
+_MAX_PROCESSES = 10_000
 
 
-class Guest:
+class Guest(GuestFiles):
     """The half of `Sandbox` that talks to the guest."""
-
-    def __init__(self, session: Session, info: SandboxInfo) -> None:
-        self.id = info.id
-        self.info = info
-        """As of this handle's last `refresh` or change of state."""
-        self._session = session
 
     def exec(
         self,
@@ -72,11 +64,14 @@ class Guest:
         terminal: tuple[int, int] | None = None,
         max_output: int = DEFAULT_OUTPUT_BYTES,
         overflow: Literal["block", "drop"] = "block",
+        patience: float | None = None,
+        tag: str | None = None,
     ) -> Operation[Process]:
         """Start a command in the background. `terminal` gives it one of (rows, columns).
 
         The guest buffers `max_output` bytes of each stream. When that much is unread, the command
         waits as it would for a full pipe, or with `overflow="drop"` its oldest output is dropped.
+        With `patience` it waits only until nothing has been read for that many seconds.
         """
         request = catalog.SPAWN.request.checked(
             **self._command(command, env, cwd, user),
@@ -85,6 +80,8 @@ class Guest:
             terminal=terminal and dict(zip(("rows", "columns"), terminal, strict=False)),
             max_output=max_output,
             overflow=overflow,
+            patience=patience,
+            tag=tag,
         )
         return self._session.submit(
             catalog.SPAWN, request, self.info.node, lambda new: self._process(new.process, new.pid)
@@ -93,6 +90,30 @@ class Guest:
     def process(self, process_id: str) -> Process:
         """A process by its id, or an `exec` by its operation's id, here or in an ancestor."""
         return self._process(process_id, None)
+
+    def processes(self, *, pid: int | None = None) -> Operation[list[ProcessInfo]]:
+        """The running commands, oldest first, whichever client began them."""
+        request = data_port.ListProcesses.checked(sandbox=self.id, pid=pid)
+
+        async def gather(request: data_port.ListProcesses) -> list[ProcessInfo]:
+            link, found = self._session.data, list[ProcessInfo]()
+            while page := (
+                await link.call(self.info.node, data_port.LIST_PROCESSES, request)
+            ).processes:
+                found += map(self._process_info, page)
+                if pid:
+                    break
+                if len(found) > _MAX_PROCESSES:
+                    raise GuestError(f"the guest lists more than {_MAX_PROCESSES} commands")
+                request = request.model_copy(update={"before": page[-1].serial})
+            return found[::-1]
+
+        return self._session.run(gather(request))
+
+    def metrics(self) -> Operation[GuestMetrics]:
+        """Its own view of its processors, memory and disk. `usage` is the host's."""
+        link, request = self._session.data, SandboxRequest(sandbox=self.id)
+        return self._session.run(link.call(self.info.node, data_port.READ_METRICS, request))
 
     def connect(self, port: int) -> Operation[Connection]:
         """Connect to a TCP port on its loopback, whatever its egress policy."""
@@ -115,58 +136,6 @@ class Guest:
 
         return self._session.run(listen())
 
-    def upload(
-        self, source: AnyPath, target: AnyPath, *, user: str | None = None
-    ) -> Operation[int]:
-        """Copy a file or folder in, and return its bytes. A relative target starts at the home."""
-
-        async def copy(operation: Operation[int]) -> int:
-            tally = Tally(operation._report)
-            await _transfer.upload(self._files(user), Path(source), os.fsencode(target), tally)
-            return tally.total
-
-        return self._session.run_reporting(copy)
-
-    def download(
-        self,
-        source: AnyPath,
-        target: AnyPath,
-        *,
-        user: str | None = None,
-        max_bytes: int = 16 << 30,
-    ) -> Operation[int]:
-        """Copy a file or folder out, and return its bytes."""
-
-        async def copy(operation: Operation[int]) -> int:
-            tally = Tally(operation._report, max_bytes)
-            await _transfer.download(self._files(user), os.fsencode(source), Path(target), tally)
-            return tally.total
-
-        return self._session.run_reporting(copy)
-
-    def write_file(
-        self, path: AnyPath, content: bytes | str, *, mode: int = 0o644, user: str | None = None
-    ) -> Operation[None]:
-        """Create or replace a file, and any folders above it."""
-
-        async def write() -> None:
-            files, raw_path = self._files(user), os.fsencode(path)
-            source = io.BytesIO(content.encode() if isinstance(content, str) else content)
-            await files.make_folders(posixpath.dirname(raw_path) or b".")
-            await files.write(raw_path, source, mode, Tally())
-
-        return self._session.run(write())
-
-    def read_file(
-        self, path: AnyPath, *, user: str | None = None, max_bytes: int = 64 << 20
-    ) -> Operation[bytes]:
-        async def read() -> bytes:
-            content = io.BytesIO()
-            await self._files(user).read(os.fsencode(path), content, Tally(limit=max_bytes))
-            return content.getvalue()
-
-        return self._session.run(read())
-
     def _command(
         self,
         command: str | Sequence[str],
@@ -177,9 +146,16 @@ class Guest:
         cwd = cwd and os.fspath(cwd)
         return {"sandbox": self.id, "command": command, "env": env or {}, "cwd": cwd, "user": user}
 
-    def _process(self, process_id: str, pid: int | None) -> Process:
+    def _process_info(self, running: data_port.RunningProcess) -> ProcessInfo:
+        launch = running.launch.model_dump(exclude={"format"})
+        process = self._process(running.id, running.pid, running.read_offsets)
+        return ProcessInfo(process, running.pid, running.terminal, **launch)
+
+    def _process(
+        self, process_id: str, pid: int | None, offsets: tuple[int, int] = (0, 0)
+    ) -> Process:
         address = data_port.ProcessRequest.checked(sandbox=self.id, process=process_id)
-        return Process(self._session, self.info.node, address, pid)
+        return Process(self._session, self.info.node, address, pid, offsets)
 
     def _streams_to(self, port: int) -> Callable[[], PortStream]:
         def new_request() -> data_port.Connect:
@@ -190,6 +166,3 @@ class Guest:
 
         new_request()  # so that a malformed port raises from the call itself
         return lambda: PortStream(self._session, self.info.node, new_request())
-
-    def _files(self, user: str | None) -> RemoteFiles:
-        return RemoteFiles(self._session.data, self.info.node, self.id, user)

@@ -3,9 +3,10 @@
 import asyncio
 import signal
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from aenv_broker.errors import DeadlineExceeded
 from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Method, Q, R
 from aenv_client._operation import Operation
@@ -27,12 +28,27 @@ class Chunk:
     """How many bytes were dropped before these, because nobody read them in time."""
 
 
+@dataclass(frozen=True)
+class ProcessInfo:
+    """A running command, as it was asked for. Of one over 160 KiB, only the tag is kept."""
+
+    process: "Process"
+    """Its `stream` starts where the last reader stopped."""
+    pid: int
+    terminal: bool
+    command: str | list[str]
+    env: dict[str, str] = field(repr=False)
+    cwd: str | None
+    user: str | None
+    tag: str | None
+
+
 class OutputStream:
     """Iterate over it with `for` or `async for`. It ends when the process has."""
 
     def __init__(self, process: "Process") -> None:
         self._process = process
-        self._offsets = dict.fromkeys(_STREAMS, 0)
+        self._offsets = dict(zip(_STREAMS, process._first_offsets, strict=True))
         self.exit: ExecResult | None = None
         """How the process ended, without its output, once the stream has."""
 
@@ -64,14 +80,20 @@ class Process:
     """It outlives snapshots, pauses and this client, and carries on in each fork."""
 
     def __init__(
-        self, session: Session, node: str, address: ProcessRequest, pid: int | None = None
+        self,
+        session: Session,
+        node: str,
+        address: ProcessRequest,
+        pid: int | None = None,
+        first_offsets: tuple[int, int] = (0, 0),
     ) -> None:
         self.id = address.process
         self.pid = pid
-        """In the guest. Known only to the handle that `spawn` returned."""
+        """In the guest. Not known to a handle that was made from an id."""
         self._session = session
         self._node = node
         self._address = address.model_dump()
+        self._first_offsets = first_offsets
         self._output: OutputStream | None = None
         self._input_order = asyncio.Lock()
 
@@ -95,9 +117,20 @@ class Process:
 
         return self._session.run(collect(read, MAX_OUTPUT_BYTES))
 
-    def write(self, data: bytes | str) -> Operation[None]:
-        """Send to its stdin or terminal. Writes arrive in the order of the calls."""
-        return self._session.run(self._write(data.encode() if isinstance(data, str) else data))
+    def write(self, data: bytes | str, *, timeout: float | None = None) -> Operation[None]:
+        """Send to its stdin or terminal. Writes arrive in the order of the calls.
+
+        What it has not taken after `timeout` is never sent.
+        """
+
+        async def write() -> None:
+            try:
+                async with asyncio.timeout(timeout):
+                    await self._write(data.encode() if isinstance(data, str) else data)
+            except TimeoutError:
+                raise DeadlineExceeded("the process did not read its input in time") from None
+
+        return self._session.run(write())
 
     def close_stdin(self) -> Operation[None]:
         """A terminal has no end to close: write Ctrl-D to it."""

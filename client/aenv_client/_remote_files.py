@@ -1,6 +1,6 @@
 """A sandbox's files, one call or one whole file at a time."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -8,8 +8,9 @@ from aenv_broker.errors import AenvError
 from aenv_broker.models import new_id
 from aenv_broker.rpc import Method, Q, R
 from aenv_client._data_link import DataLink
+from aenv_client._file_info import FileInfo, absolute, file_info
 from aenv_tasks import data_port
-from aenv_tasks.data_port import CHUNK_BYTES, Entry
+from aenv_tasks.data_port import CHUNK_BYTES, Entry, FoldersPage
 
 
 class RemoteFiles:
@@ -28,15 +29,29 @@ class RemoteFiles:
             for entry in page.entries:
                 yield entry
 
-    async def read(self, path: bytes, into: BinaryIO, count: Callable[[int], None]) -> None:
-        """`count` is told each chunk's size first, and may refuse it by raising."""
-        offset = 0
+    async def describe(self, path: bytes) -> FileInfo:
+        """Unlike `stat`, it does not follow a link, and the oldest agents do not know it."""
+        described = await self._call(data_port.DESCRIBE, path)
+        return file_info(absolute(described.home, path), described.inode)
+
+    async def list_folders(self, paths: list[bytes], cursor: int, detailed: bool) -> FoldersPage:
+        fields = {"paths": paths, "cursor": cursor, "detailed": detailed}
+        request = data_port.ListFolders.checked(**self._address, **fields)
+        return await self._link.call(self._node, data_port.LIST_FOLDERS, request)
+
+    async def chunks(self, path: bytes, offset: int = 0) -> AsyncIterator[bytes]:
+        """The last is short, and may be empty."""
         while True:
-            data = (await self._call(data_port.READ_FILE, path, offset=offset)).data
-            count(len(data))
-            offset += into.write(data)
+            yield (data := (await self._call(data_port.READ_FILE, path, offset=offset)).data)
+            offset += len(data)
             if len(data) < CHUNK_BYTES:
                 return
+
+    async def read(self, path: bytes, into: BinaryIO, count: Callable[[int], None]) -> None:
+        """`count` is told each chunk's size first, and may refuse it by raising."""
+        async for data in self.chunks(path):
+            count(len(data))
+            into.write(data)
 
     async def write(
         self, path: bytes, source: BinaryIO, mode: int, count: Callable[[int], None]
@@ -47,14 +62,37 @@ class RemoteFiles:
             while not last:
                 data = source.read(CHUNK_BYTES)
                 last = len(data) < CHUNK_BYTES
-                chunk = {"offset": offset, "data": data, "final_mode": mode if last else None}
-                await self._call(data_port.WRITE_FILE, path, draft=draft, **chunk)
+                await self.write_draft(path, draft, offset, data, mode if last else None)
                 offset += len(data)
                 count(len(data))
         except Exception:
-            with suppress(AenvError):
-                await self._call(data_port.DISCARD_DRAFT, path, draft=draft)
+            await self.discard_draft(path, draft)
             raise
+
+    async def write_draft(
+        self, path: bytes, draft: str, offset: int, data: bytes, final_mode: int | None
+    ) -> None:
+        chunk = {"offset": offset, "data": data, "final_mode": final_mode}
+        await self._call(data_port.WRITE_FILE, path, draft=draft, **chunk)
+
+    async def discard_draft(self, path: bytes, draft: str) -> None:
+        with suppress(AenvError):  # it follows a failure, which is the one to report
+            await self._call(data_port.DISCARD_DRAFT, path, draft=draft)
+
+    async def write_in_place(self, path: bytes, offset: int, data: bytes) -> None:
+        await self._call(data_port.WRITE_IN_PLACE, path, offset=offset, data=data)
+
+    async def move(self, path: bytes, target: bytes) -> None:
+        await self._call(data_port.MOVE, path, target=target)
+
+    async def remove(self, path: bytes) -> None:
+        await self._call(data_port.REMOVE, path)
+
+    async def set_attributes(self, path: bytes, attributes: Mapping[str, bytes | None]) -> None:
+        await self._call(data_port.SET_ATTRIBUTES, path, attributes=attributes)
+
+    async def change_owner(self, path: bytes, uid: int, gid: int) -> None:
+        await self._call(data_port.CHANGE_OWNER, path, uid=uid, gid=gid)
 
     async def make_folders(self, path: bytes) -> None:
         await self._call(data_port.MAKE_FOLDERS, path)

@@ -71,7 +71,7 @@ async def upload(remote: RemoteFiles, source: Path, target: bytes, tally: Tally)
                     folders.append(copy)
                 elif stat.S_ISREG(mode):
                     files.append(copy)
-        await _for_each(files, send)
+        await for_each(files, send)
         for folder, path in reversed(folders[1:]):  # last, as one may be read-only
             await remote.change_mode(path, stat.S_IMODE(folder.stat().st_mode))
         return None
@@ -110,7 +110,7 @@ async def download(remote: RemoteFiles, source: bytes, target: Path, tally: Tall
                     files.append((inner, local, entry))
                 elif stat.S_ISLNK(entry.mode):
                     links.append((local, entry.target))
-        await _for_each(files, fetch)
+        await for_each(files, fetch)
         for local, link_target in links:  # last, so that nothing is written through one
             with _replacing(local) as draft:
                 draft.symlink_to(os.fsdecode(link_target))
@@ -123,7 +123,7 @@ async def _is_folder(remote: RemoteFiles, path: bytes) -> bool:
     return False
 
 
-async def _for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
     """A few at a time. After a failure no more are begun, and those under way may finish."""
     waiting = list(items)
 

@@ -12,8 +12,12 @@ from aenv_tasks.requests import NoArguments, SandboxRequest, TerminalSize, User
 
 CHUNK_BYTES = 256 << 10
 """The most data that a call carries for one file or stream."""
+FOLDERS_AT_ONCE = 256
 CALL_SECONDS = 300
 """The longest that a call takes, as it may have to wait out a pause."""
+PRIVILEGED = "+"
+"""Before a user, or alone for the default one: files are handled with root's rights, but from that
+user's home, and those that are written become that user's."""
 
 
 def _check_path(path: bytes) -> bytes:
@@ -25,6 +29,15 @@ def _check_path(path: bytes) -> bytes:
 # Bytes, because Linux does not require file names to be text.
 GuestPath = Annotated[bytes, AfterValidator(_check_path)]
 Offset = Annotated[int, Field(ge=0, lt=1 << 63)]
+Cursor = Annotated[int, Field(ge=0, lt=1 << 64)]
+OwnerId = Annotated[int, Field(ge=0, lt=1 << 32)]
+AttributeName = Annotated[str, Field(pattern=r"^user\.[^\x00]+$", max_length=255)]
+AttributeValue = Annotated[bytes, Field(max_length=4096)]
+
+ChangeKind = Literal[
+    "created", "written", "attributes", "removed", "moved_from", "moved_to", "overflow"
+]
+"""After `overflow`, some changes were missed."""
 
 Until = Literal["output", "exit", "exit, draining"]
 """What a read waits for, for a few seconds at most.
@@ -135,7 +148,7 @@ class Entry(Model):
 
 
 class ListFolder(FileRequest):
-    cursor: Annotated[int, Field(ge=0, lt=1 << 64)] = 0
+    cursor: Cursor = 0
 
 
 class Listing(Model):
@@ -158,6 +171,12 @@ class WriteFile(FileRequest, WithData):
     """Marks the last chunk."""
 
 
+class WriteInPlace(FileRequest, WithData):
+    """Offset 0 creates or empties the file."""
+
+    offset: Offset
+
+
 class DiscardDraft(FileRequest):
     draft: Id
 
@@ -168,6 +187,137 @@ class MakeSymlink(FileRequest):
 
 class ChangeMode(FileRequest):
     mode: Annotated[int, Field(ge=0, le=0o7777)]
+
+
+class ChangeOwner(FileRequest):
+    uid: OwnerId
+    gid: OwnerId
+
+
+class Move(FileRequest):
+    target: GuestPath
+
+
+class SetAttributes(FileRequest):
+    attributes: Annotated[dict[AttributeName, AttributeValue | None], Field(max_length=256)]
+    """None removes one."""
+
+
+class Inode(Model):
+    name: bytes
+    mode: int
+    size: int
+    uid: int
+    gid: int
+    modified_ns: int
+    changed_ns: int
+    number: int
+    device: int
+    target: bytes
+    resolved: bytes
+    """Where a link leads in the end. This and what follows are empty unless details were asked."""
+    resolved_mode: int
+    owner: bytes
+    group: bytes
+    attributes: list[tuple[bytes, bytes]]
+
+
+class Description(Model):
+    home: bytes
+    """Where relative paths start."""
+    inode: Inode
+
+
+class ListFolders(SandboxRequest):
+    paths: Annotated[list[GuestPath], Field(min_length=1, max_length=FOLDERS_AT_ONCE)]
+    user: User | None = None
+    cursor: Cursor = 0
+    """Within the first."""
+    detailed: bool = False
+
+
+class FoldersPage(Model):
+    """An error is always the first folder's. That of a later one only ends the page."""
+
+    home: bytes
+    entries: list[tuple[int, Inode]]
+    """Each with the index of its folder."""
+    finished: int
+    """How many folders are wholly listed."""
+    cursor: int
+    """Within the next."""
+
+
+class WatchRequest(SandboxRequest):
+    watch: Id
+    """Chosen by the client, so that every call about it can be repeated."""
+
+
+class StartWatch(WatchRequest, FileRequest):
+    recursive: bool
+    lease_seconds: Seconds
+    """The guest ends a watch after running this long without a call about it."""
+
+
+class ReadChanges(WatchRequest):
+    """Frees what lies before the offset, and returns all that has not been freed."""
+
+    offset: Offset
+    wait: bool
+    """For a few seconds at most."""
+
+
+class Changes(Model):
+    root: bytes
+    changes: list[tuple[ChangeKind, bytes]]
+    """Each with its path from the root."""
+    end: Offset
+
+
+class ListProcesses(SandboxRequest):
+    before: Cursor = (1 << 64) - 1
+    pid: Annotated[int, Field(ge=1, lt=1 << 32)] | None = None
+
+
+class Launch(Model):
+    """How a process was asked for. The guest keeps it while that runs."""
+
+    format: Literal[1] = 1
+    command: str | list[str] = ""
+    env: dict[str, str] = Field(default_factory=dict)
+    cwd: str | None = None
+    user: str | None = None
+    tag: str | None = None
+
+
+class RunningProcess(Model):
+    serial: Cursor
+    id: Id
+    pid: int
+    terminal: bool
+    read_offsets: tuple[Offset, Offset]
+    """How much of stdout and stderr a reader has had."""
+    launch: Launch
+
+
+class Processes(Model):
+    """A page, newest first. The last page is empty."""
+
+    processes: list[RunningProcess]
+
+
+class GuestMetrics(Model):
+    """A sandbox's resources as its own kernel sees them."""
+
+    vcpu: int
+    cpu_percent: float
+    """Of all its processors together, over a fifth of a second."""
+    memory_bytes: int
+    memory_used_bytes: int
+    """Without the caches that it could drop."""
+    memory_cached_bytes: int
+    disk_bytes: int
+    disk_used_bytes: int
 
 
 class WriteParcel(Request, WithData):
@@ -194,6 +344,7 @@ READ_OUTPUT = Method("read_output", ReadOutput, Output)
 WRITE_INPUT = Method("write_input", WriteInput, Written)
 SIGNAL = Method("signal", Signal, Done)
 RESIZE = Method("resize", Resize, Done)
+LIST_PROCESSES = Method("list_processes", ListProcesses, Processes)
 
 CONNECT = Method("connect", Connect, Done)
 RECEIVE = Method("receive", Receive, Received)
@@ -208,9 +359,24 @@ DISCARD_DRAFT = Method("discard_draft", DiscardDraft, Done)
 MAKE_FOLDERS = Method("make_folders", FileRequest, Done)
 MAKE_SYMLINK = Method("make_symlink", MakeSymlink, Done)
 CHANGE_MODE = Method("change_mode", ChangeMode, Done)
+CHANGE_OWNER = Method("change_owner", ChangeOwner, Done)
+WRITE_IN_PLACE = Method("write_in_place", WriteInPlace, Done)
+DESCRIBE = Method("describe", FileRequest, Description)
+LIST_FOLDERS = Method("list_folders", ListFolders, FoldersPage)
+MOVE = Method("move", Move, Done)
+REMOVE = Method("remove", FileRequest, Done)
+SET_ATTRIBUTES = Method("set_attributes", SetAttributes, Done)
+
+START_WATCH = Method("start_watch", StartWatch, Done)
+READ_CHANGES = Method("read_changes", ReadChanges, Changes)
+STOP_WATCH = Method("stop_watch", WatchRequest, Done)
 
 WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)
 
 READ_USAGE = Method("read_usage", SandboxRequest, SandboxUsage)
+READ_METRICS = Method("read_metrics", SandboxRequest, GuestMetrics)
 READ_LOAD = Method("read_load", NoArguments, NodeLoad)
+
+LONG_POLLS = (READ_OUTPUT, WRITE_INPUT, RECEIVE, SEND, READ_CHANGES, READ_LOG)
+"""These wait for something to happen, so any number may be under way while nothing does."""

@@ -76,7 +76,7 @@ PARSERS = {
     "inspect": (row(*[numbers] * 8, blobs, blobs, blobs), lambda g: GuestDisk(g).inspect("/")),
     "names": (ENTRY, list_names),
     "find account": (NUMBERS, lambda g: accounts.find_ids(g, "root")),
-    "add account": (DATA, accounts._add_assumed_user),
+    "add account": (DATA, lambda g: accounts.add_user(g, "user")),
     "connect": (
         NUMBERS,
         lambda g: GuestPorts(g).connect(data_port.Connect(**CONNECTION, port=1, lease_seconds=1)),

@@ -10,7 +10,9 @@ from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_tasks import data_port as calls
 from aenv_tasks.requests import NoArguments, SandboxRequest
 from aenv_workers.density.metering import measure_node, measure_sandbox
+from aenv_workers.guest.metrics import measure_guest
 from aenv_workers.guest.ports import GuestPorts
+from aenv_workers.guest.watches import GuestWatches
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
@@ -22,6 +24,7 @@ Q = TypeVar("Q", bound=SandboxRequest)
 _LET_SLEEP = (
     *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT),
     *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT),
+    *(calls.READ_METRICS, calls.READ_CHANGES, calls.STOP_WATCH),
 )
 
 
@@ -34,7 +37,7 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
 
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
         async def handle(request: Q) -> R | None:
-            find = registry.get if method in _LET_SLEEP else registry.awake
+            find = registry.get_to_watch if method in _LET_SLEEP else registry.awake
             sandbox = await find(request.sandbox)
             async with sandbox.guest.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
                 return await handler(sandbox, request)
@@ -60,6 +63,8 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
         calls.RESIZE,
         lambda box, request: box.guest.commands().resize(request.process, request.size),
     )
+    on(calls.LIST_PROCESSES, lambda box, request: box.guest.commands().running(request))
+    on(calls.READ_METRICS, lambda box, _: measure_guest(box.guest.commands().link))
     on(calls.CONNECT, lambda box, request: _ports(box).connect(request))
     on(calls.RECEIVE, lambda box, request: _ports(box).receive(request))
     on(calls.SEND, lambda box, request: _ports(box).send(request))
@@ -72,11 +77,29 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
     on(calls.MAKE_FOLDERS, lambda box, request: box.guest.files().make_folders(request))
     on(calls.MAKE_SYMLINK, lambda box, request: box.guest.files().make_symlink(request))
     on(calls.CHANGE_MODE, lambda box, request: box.guest.files().change_mode(request))
+    on(calls.CHANGE_OWNER, lambda box, request: box.guest.files().change_owner(request))
+    on(calls.WRITE_IN_PLACE, lambda box, request: box.guest.files().write_in_place(request))
+    on(calls.DESCRIBE, lambda box, request: box.guest.files().describe(request))
+    on(calls.LIST_FOLDERS, lambda box, request: box.guest.files().list_folders(request))
+    on(calls.MOVE, lambda box, request: box.guest.files().move(request))
+    on(calls.REMOVE, lambda box, request: box.guest.files().remove_tree(request))
+    on(calls.SET_ATTRIBUTES, lambda box, request: box.guest.files().set_attributes(request))
+    on(calls.START_WATCH, _start_watch)
+    on(calls.READ_CHANGES, lambda box, request: _watches(box).read(request))
+    on(calls.STOP_WATCH, lambda box, request: _watches(box).stop(request))
     return service
 
 
 def _ports(sandbox: Sandbox) -> GuestPorts:
     return GuestPorts(sandbox.guest.commands().link)
+
+
+def _watches(sandbox: Sandbox) -> GuestWatches:
+    return GuestWatches(sandbox.guest.commands().link)
+
+
+async def _start_watch(sandbox: Sandbox, request: calls.StartWatch) -> None:
+    await _watches(sandbox).start(request, sandbox.guest.files().user_of(request.user))
 
 
 async def _read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:

@@ -1,15 +1,19 @@
 #include "account.h"
 
 #include <grp.h>
+#include <linux/capability.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/fsuid.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "system.h"
+
+#define NAME_MEMORY_NS 10000000
 
 static bool parse_id(const char *text, unsigned *id) {
     if (!*text || text[strspn(text, "0123456789")]) return false;
@@ -57,17 +61,62 @@ static bool find_groups(const char *primary, struct account *account) {
 }
 
 bool find_account(const char *spec, struct account *account) {
-    *account = (struct account){.home = "/"};
+    *account = (struct account){.home = "/", .privileged = *spec == '+'};
+    spec += account->privileged;
     int length = strcspn(spec, ":");
     char user[sizeof account->name];
     snprintf(user, sizeof user, "%.*s", length, spec);
     return find_user(user, account) && find_groups(spec + length + !!spec[length], account);
 }
 
+struct name {
+    unsigned id;
+    uint64_t until_ns;
+    char text[256];
+};
+
+/* A listing asks for the same few again and again. Both files have the id as their third field. */
+static const char *look_up_name(const char *path, unsigned id, struct name *last) {
+    if (last->id == id && monotonic_ns() < last->until_ns) return last->text;
+    FILE *file = open_database(path);
+    bool found = false;
+    unsigned listed;
+    for (char line[1024]; file && !found && fgets(line, sizeof line, file);) {
+        char *password = strchr(line, ':'), *third = password ? strchr(password + 1, ':') : NULL;
+        found = third && sscanf(third, ":%u", &listed) == 1 && listed == id;
+        if (found) snprintf(last->text, sizeof last->text, "%.*s", (int)(password - line), line);
+    }
+    if (file) fclose(file);
+    if (!found) *last->text = '\0';
+    last->id = id;
+    last->until_ns = monotonic_ns() + NAME_MEMORY_NS;
+    return last->text;
+}
+
+const char *user_name(uid_t uid) {
+    static struct name last;
+    return look_up_name("/etc/passwd", uid, &last);
+}
+
+const char *group_name(gid_t gid) {
+    static struct name last;
+    return look_up_name("/etc/group", gid, &last);
+}
+
+/* Taking another user's identity for files has dropped these. */
+static void regain_capabilities(void) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+    if (syscall(SYS_capget, &header, sets)) return;
+    for (size_t i = 0; i < COUNT(sets); i++) sets[i].effective = sets[i].permitted;
+    syscall(SYS_capset, &header, sets);
+}
+
 void act_as(const struct account *account) {
     setgroups(account->group_count, account->groups);
     setfsgid(account->gid);
     setfsuid(account->uid);
+    if (account->privileged) regain_capabilities();
     if (chdir(account->home)) return; /* one without a home stays in / */
 }
 

@@ -59,6 +59,8 @@ struct command *find_command(const char *id) {
     return command;
 }
 
+struct command *live_commands(void) { return live; }
+
 static const char *cgroup_path(const struct command *command) {
     static char path[sizeof CGROUP_ROOT "/" + MAX_COMMAND_ID];
     snprintf(path, sizeof path, CGROUP_ROOT "/%s", command->id);
@@ -73,8 +75,8 @@ static void remove_cgroup(struct command *command) {
 
 static void stop_watching(struct watch *input) { watch_for(input, 0); }
 
-int start_command(const char *id, const struct recipe *recipe, uint64_t timeout_ms,
-                  enum overflow overflow, size_t output_capacity) {
+int start_command(const char *id, const struct recipe *recipe, const struct terms *terms) {
+    static uint64_t serial;
     struct command *command = allocate(sizeof *command);
     snprintf(command->id, sizeof command->id, "%s", id);
     mkdir(cgroup_path(command), 0755);
@@ -91,13 +93,31 @@ int start_command(const char *id, const struct recipe *recipe, uint64_t timeout_
     command->input = (struct watch){.fd = streams[0], .ready = stop_watching};
     if (streams[0] >= 0) fcntl(streams[0], F_SETFL, O_NONBLOCK);
     for (int i = 0; i < 2; i++)
-        output_open(&command->outputs[i], streams[i + 1], overflow, output_capacity);
-    command->started_ms = awake_ms();
-    command->deadline_ms = timeout_ms ? command->started_ms + timeout_ms : NEVER;
+        output_open(&command->outputs[i], streams[i + 1], terms->overflow, terms->output_capacity);
+    command->serial = ++serial;
+    put_raw(&command->note, terms->note.data, terms->note.size);
+    command->started_ms = command->read_ms = awake_ms();
+    command->deadline_ms = terms->timeout_ms ? command->started_ms + terms->timeout_ms : NEVER;
+    command->patience_ms = terms->patience_ms;
     command->older = newest;
     command->next_live = live;
     newest = live = command;
     return 0;
+}
+
+void note_reader(struct command *command) {
+    command->read_ms = awake_ms();
+    for (int i = 0; command->impatient && i < 2; i++) output_resume_blocking(&command->outputs[i]);
+    command->impatient = false;
+}
+
+/* Returns when it must next be called. */
+static uint64_t check_patience(struct command *command, uint64_t now) {
+    if (!command->patience_ms || command->outputs[0].overflow != BLOCK_WRITER) return NEVER;
+    if (now < command->read_ms + command->patience_ms) return command->read_ms + command->patience_ms;
+    command->impatient = true;
+    for (int i = 0; i < 2; i++) output_stop_blocking(&command->outputs[i]);
+    return NEVER;
 }
 
 void kill_command(struct command *command) {
@@ -133,6 +153,8 @@ static void finish(struct command *command) {
     command->finished = true;
     command->finished_ms = awake_ms();
     command->oom_killed = read_counter(command->cgroup, "memory.events", "oom_kill ");
+    free(command->note.data);
+    command->note = (struct buffer){0};
     watch_close(&command->input);
     for (int i = 0; i < 2; i++) output_finish(&command->outputs[i]);
 }
@@ -158,6 +180,8 @@ uint64_t tend_commands(void) {
             command->timed_out = true;
             kill_command(command);
         }
+        uint64_t next_check = check_patience(command, now);
+        next = MIN(next, next_check);
         /* Even with no timeout: its duration is measured on a clock that needs its ticks. */
         if (!command->finished) next = MIN(next, MIN(command->deadline_ms, NEVER - 1));
 

@@ -6,15 +6,27 @@
 
 #define MAX_COMMAND_ID 64
 
+struct terms {
+    uint64_t timeout_ms; /* 0 is none */
+    enum overflow overflow;
+    size_t output_capacity;
+    uint64_t patience_ms; /* how long after the last read BLOCK_WRITER blocks; 0 is for ever */
+    struct bytes note;    /* the host's, kept for it while the command runs */
+};
+
 struct command {
+    uint64_t serial; /* counts up from 1 */
+    struct buffer note;
     char id[MAX_COMMAND_ID + 1];
     pid_t pid;
     int cgroup; /* -1 once its last process has gone */
     struct watch input;
     struct output outputs[2];
     uint64_t started_ms, deadline_ms, finished_ms;
+    uint64_t patience_ms, read_ms;
     int wait_status;
     bool terminal, reaped, tree_killed, finished, timed_out, oom_killed;
+    bool impatient;   /* it is dropping output only until the next read */
     bool collected;   /* the host has read all of its output */
     unsigned waiters; /* requests that point at it */
     struct command *older, *next_live;
@@ -22,9 +34,12 @@ struct command {
 
 void commands_start(void);
 struct command *find_command(const char *id);
-/* Returns an error number, or 0. A timeout of 0 is none. */
-int start_command(const char *id, const struct recipe *recipe, uint64_t timeout_ms,
-                  enum overflow overflow, size_t output_capacity);
+/* The newest of those that still have a process. */
+struct command *live_commands(void);
+/* Returns an error number, or 0. */
+int start_command(const char *id, const struct recipe *recipe, const struct terms *terms);
+/* Its output is being read, so it waits for the reader again if it had lost patience. */
+void note_reader(struct command *command);
 void kill_command(struct command *command);
 /* Enforces timeouts and notices endings. Returns when it must next be called. */
 uint64_t tend_commands(void);

@@ -32,15 +32,20 @@ int spawn_command(struct request *request, struct buffer *reply) {
     recipe.input_kind = take_number(request);
     recipe.given_input = take_bytes(request);
     recipe.terminal_size = take_terminal_size(request);
-    uint64_t timeout_ms = take_number(request);
-    enum overflow overflow = take_number(request);
-    size_t capacity = take_number(request);
+    struct terms terms = {0};
+    terms.timeout_ms = take_number(request);
+    terms.overflow = take_number(request);
+    terms.output_capacity = take_number(request);
+    if (request->rest.size) { /* an older node sends neither */
+        terms.patience_ms = take_number(request);
+        terms.note = take_bytes(request);
+    }
 
     int error = 0;
-    if (request->malformed || strlen(id) > MAX_COMMAND_ID || !recipe.argv[0] || !capacity)
+    if (request->malformed || strlen(id) > MAX_COMMAND_ID || !recipe.argv[0] || !terms.output_capacity)
         error = EPROTO;
     else if (!find_command(id)) /* a command runs at most once */
-        error = start_command(id, &recipe, timeout_ms, overflow, capacity);
+        error = start_command(id, &recipe, &terms);
     if (!error) put_number(reply, find_command(id)->pid);
     free(recipe.argv);
     free(recipe.env);
@@ -63,6 +68,7 @@ static bool has_news(const struct waiter *waiter) {
 
 static int report_output(const struct waiter *waiter, struct buffer *reply) {
     struct command *command = waiter->subject;
+    if (waiter->kind == FOR_OUTPUT) note_reader(command);
     put_number(reply, command->finished);
     put_number(reply, command->reaped ? command->wait_status : SIGKILL);
     put_number(reply, command->timed_out);
@@ -90,6 +96,7 @@ int read_output(struct request *request, struct buffer *reply) {
     waiter.limit = MIN(limit, MAX_DATA_BYTES);
     int error = look_up(request, id, &command);
     if (error) return error;
+    if (waiter.kind != FOR_EXIT) note_reader(command);
     for (int i = 0; i < 2; i++) {
         struct output *output = &command->outputs[i];
         if (waiter.kind == FOR_OUTPUT) output_acknowledge(output, waiter.offsets[i]);
@@ -157,5 +164,23 @@ int resize_terminal(struct request *request, struct buffer *reply) {
     if (error) return error;
     if (!command->terminal) return ENOTTY;
     ioctl(command->outputs[0].source.fd, TIOCSWINSZ, &size); /* closed once it has ended */
+    return 0;
+}
+
+/* Replies with a page of the running commands before a serial, newest first. A pid of 0 is any. */
+int list_commands(struct request *request, struct buffer *reply) {
+    uint64_t before = take_number(request), pid = take_number(request);
+    if (request->malformed) return EPROTO;
+    struct command *command = live_commands();
+    for (; command && reply->size < PAGE_BYTES; command = command->next_live) {
+        if (command->finished || command->serial >= before) continue;
+        if (pid && pid != (uint64_t)command->pid) continue;
+        put_number(reply, command->serial);
+        put_text(reply, command->id);
+        put_number(reply, command->pid);
+        put_number(reply, command->terminal);
+        for (int i = 0; i < 2; i++) put_number(reply, command->outputs[i].acknowledged);
+        put_bytes(reply, command->note.data, command->note.size);
+    }
     return 0;
 }

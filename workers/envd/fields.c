@@ -68,3 +68,5 @@ void put_bytes(struct buffer *buffer, const void *data, size_t size) {
     put_number(buffer, size);
     put_raw(buffer, data, size);
 }
+
+void put_text(struct buffer *buffer, const char *text) { put_bytes(buffer, text, strlen(text)); }

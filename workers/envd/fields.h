@@ -33,3 +33,5 @@ char *reserve(struct buffer *buffer, size_t size);
 void put_raw(struct buffer *buffer, const void *data, size_t size);
 void put_number(struct buffer *buffer, uint64_t number);
 void put_bytes(struct buffer *buffer, const void *data, size_t size);
+/* Without its NUL. */
+void put_text(struct buffer *buffer, const char *text);

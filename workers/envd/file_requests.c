@@ -50,11 +50,10 @@ int list_folder(struct request *request, struct buffer *reply) {
     if (!folder) return errno;
     seekdir(folder, cursor);
     int error = 0;
-    for (struct dirent *entry; !error && reply->size < MAX_DATA_BYTES && (entry = readdir(folder));) {
-        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")) continue;
+    for (struct dirent *entry; !error && reply->size < MAX_DATA_BYTES && (entry = next_entry(folder));) {
         size_t before = reply->size;
         put_number(reply, telldir(folder));
-        put_bytes(reply, entry->d_name, strlen(entry->d_name));
+        put_text(reply, entry->d_name);
         error = describe(dirfd(folder), entry->d_name, AT_SYMLINK_NOFOLLOW, reply);
         if (error == ENOENT) { /* deleted meanwhile */
             reply->size = before;

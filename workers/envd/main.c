@@ -13,6 +13,7 @@
 #include "requests.h"
 #include "system.h"
 #include "waiting.h"
+#include "watcher.h"
 
 /* Starts a connection. The host resends whatever it is still waiting for. */
 static int hello(struct request *request, struct buffer *reply) {
@@ -71,6 +72,16 @@ static const struct {
     [OP_RECEIVE] = {receive_data, 0},
     [OP_SEND] = {send_data, 0},
     [OP_DISCONNECT] = {disconnect, 0},
+    [OP_DESCRIBE] = {describe_path, AS_USER},
+    [OP_LIST_FOLDERS] = {list_folders, AS_USER},
+    [OP_REMOVE_TREE] = {remove_tree, AS_USER | ONCE},
+    [OP_SET_ATTRIBUTE] = {set_attribute, AS_USER},
+    [OP_WATCH] = {watch_folder, 0},
+    [OP_READ_CHANGES] = {read_changes, 0},
+    [OP_UNWATCH] = {stop_watching_folder, ONCE},
+    [OP_SPAWN_WITH_TERMS] = {spawn_command, 0},
+    [OP_LIST_COMMANDS] = {list_commands, 0},
+    [OP_MEASURE] = {measure, 0},
 };
 
 static int run(uint32_t operation, struct request *request, struct buffer *reply) {
@@ -146,7 +157,7 @@ int main(int argc, char **argv) {
     for (;;) {
         uint64_t next_timeout = tend_commands();
         uint64_t next_answer = answer_waiting_requests();
-        uint64_t next_expiry = tend_connections();
-        loop_once(MIN(MIN(next_timeout, next_answer), next_expiry));
+        uint64_t next_reset = tend_connections(), next_stop = tend_watchers();
+        loop_once(MIN(MIN(next_timeout, next_answer), MIN(next_reset, next_stop)));
     }
 }

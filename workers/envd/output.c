@@ -93,6 +93,11 @@ void output_stop_blocking(struct output *output) {
     output_acknowledge(output, 0);
 }
 
+void output_resume_blocking(struct output *output) {
+    output->overflow = BLOCK_WRITER;
+    output_acknowledge(output, output->total - output_held(output));
+}
+
 uint64_t output_end(const struct output *output) {
     return output->overflow == KEEP_FIRST ? MIN(output->total, output->capacity) : output->total;
 }

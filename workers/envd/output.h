@@ -23,6 +23,7 @@ void output_open(struct output *output, int fd, enum overflow overflow, size_t c
 void output_finish(struct output *output);
 void output_acknowledge(struct output *output, uint64_t offset);
 void output_stop_blocking(struct output *output);
+void output_resume_blocking(struct output *output);
 /* The offset just past the last byte that was kept. */
 uint64_t output_end(const struct output *output);
 size_t output_held(const struct output *output);

@@ -9,6 +9,8 @@
 
 #define MAX_REQUEST_BYTES (4 << 20)
 #define MAX_DATA_BYTES (256 << 10) /* of file or stream data in one reply field */
+#define PAGE_BYTES (64 << 10)      /* after which a list takes no further item */
+#define MAX_ATTRIBUTES_BYTES (16 << 10)
 
 /* Frames are delimited and escaped as in RFC 1055, so that either side finds the next frame after
  * a snapshot has cut one short. */
@@ -51,6 +53,16 @@ enum operation {
     OP_RECEIVE,
     OP_SEND,
     OP_DISCONNECT,
+    OP_DESCRIBE,
+    OP_LIST_FOLDERS,
+    OP_REMOVE_TREE,
+    OP_SET_ATTRIBUTE,
+    OP_WATCH,
+    OP_READ_CHANGES,
+    OP_UNWATCH,
+    OP_SPAWN_WITH_TERMS, /* OP_SPAWN, refused by the agents that would ignore its last fields */
+    OP_LIST_COMMANDS,
+    OP_MEASURE,
     OP_COUNT,
 };
 
@@ -61,6 +73,8 @@ enum {
     ERROR_BAD_CWD,
     ERROR_NO_CONNECTION,
     ERROR_TOO_MANY_CONNECTIONS,
+    ERROR_NO_WATCHER,
+    ERROR_TOO_MANY_WATCHES,
 };
 
 enum input_kind { INPUT_GIVEN, INPUT_PIPE, INPUT_TERMINAL };

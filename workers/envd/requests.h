@@ -12,7 +12,7 @@ handler identify;
 
 /* command_requests.c */
 handler spawn_command, read_output, write_input, await_input, close_input, signal_command,
-    resize_terminal;
+    resize_terminal, list_commands;
 
 /* connection_requests.c */
 handler connect_port, receive_data, send_data, disconnect;
@@ -22,6 +22,15 @@ handler stat_path, list_folder, read_file, write_file, make_folders, make_symlin
     unlink_path, change_mode, change_owner;
 /* Returns an error number, or 0. */
 int write_all(int fd, struct bytes data, uint64_t offset);
+
+/* tree_requests.c: likewise. */
+handler describe_path, list_folders, remove_tree, set_attribute;
+
+/* watcher_requests.c */
+handler watch_folder, read_changes, stop_watching_folder;
+
+/* metrics.c */
+handler measure;
 
 /* disk_requests.c */
 handler inspect_path, place_path, close_disk, reopen_disk;

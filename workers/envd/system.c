@@ -35,6 +35,12 @@ uint64_t read_counter(int folder, const char *name, const char *key) {
     return found ? strtoull(found + strlen(key), NULL, 10) : 0;
 }
 
+struct dirent *next_entry(DIR *folder) {
+    struct dirent *entry;
+    while ((entry = readdir(folder)) && (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))) {}
+    return entry;
+}
+
 uint64_t monotonic_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC_RAW, &now);

@@ -1,6 +1,7 @@
 /* Thin wrappers over the C library. */
 #pragma once
 
+#include <dirent.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -17,4 +18,6 @@ void *allocate(size_t size);
 bool write_text(int folder, const char *name, const char *text);
 /* The value after `key` in a file of "key value" lines, or 0. */
 uint64_t read_counter(int folder, const char *name, const char *key);
+/* As readdir, without "." and "..". */
+struct dirent *next_entry(DIR *folder);
 uint64_t monotonic_ns(void);

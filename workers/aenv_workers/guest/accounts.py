@@ -4,13 +4,21 @@ import asyncio
 import errno
 from itertools import count
 
-from aenv_broker.errors import GuestDiskFull, InvalidRequest
+from aenv_broker.errors import GuestDiskFull, InvalidRequest, UnknownUser
+from aenv_tasks.data_port import PRIVILEGED
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import MAX_DATA_BYTES, Failure, Field, Op, Reply, describe_errno
+from aenv_workers.guest.protocol import (
+    MAX_DATA_BYTES,
+    Failure,
+    Field,
+    Op,
+    Reply,
+    describe_errno,
+    require_known,
+)
 
 ASSUMED_USER = "user"
 
-_HOME = f"/home/{ASSUMED_USER}"
 _SUDO_RULES = f"/etc/sudoers.d/{ASSUMED_USER}"
 _FIRST_ID = 1000
 _MAX_DATABASE_BYTES = 1 << 20
@@ -19,12 +27,15 @@ _MAX_DATABASE_BYTES = 1 << 20
 async def call_as(link: GuestLink, user: str, operation: Op, *fields: Field) -> Reply:
     """Make a call that names `user` among its fields."""
     reply = await link.call(operation, *fields)
+    if reply.error == Failure.NO_USER and user.startswith(PRIVILEGED):
+        # An old agent takes the mark for a part of the name. It knows no operation as new as this.
+        require_known(await link.call(Op.DESCRIBE, "root", "/"), "give a user root's rights")
+    user = user.removeprefix(PRIVILEGED)
     if reply.error == Failure.NO_USER and user in (ASSUMED_USER, f"{ASSUMED_USER}:{ASSUMED_USER}"):
-        async with link.account_lock:
-            await _add_assumed_user(link)
+        await add_user(link, ASSUMED_USER)
         reply = await link.call(operation, *fields)
     if reply.error == Failure.NO_USER:
-        raise InvalidRequest(f"the guest has no user {user!r}")
+        raise UnknownUser(f"the guest has no user {user!r}")
     return reply
 
 
@@ -32,6 +43,16 @@ async def find_ids(link: GuestLink, user: str) -> tuple[int, int]:
     """The uid and gid of USER or USER:GROUP, each a name or a number."""
     reply = await call_as(link, user, Op.FIND_ACCOUNT, user)
     return reply.number(), reply.number()
+
+
+async def add_user(link: GuestLink, name: str) -> None:
+    """With a group and a home of its own, unless the guest has one of that name."""
+    async with link.account_lock:
+        try:
+            await _add_user(link, name)
+        except (GuestDiskFull, InvalidRequest) as error:
+            why = f"the guest has no user {name!r}, and it cannot be added: {error}"
+            raise type(error)(why) from None
 
 
 class _Database:
@@ -51,9 +72,9 @@ class _Database:
                 return await asyncio.to_thread(_ids_by_name, self._text)  # it may be all lines
         raise _refusal(self._path, errno.EFBIG)
 
-    async def add(self, fields: str) -> None:
+    async def add(self, name: str, fields: str) -> None:
         start = "\n" if self._text and not self._text.endswith(b"\n") else ""
-        line = f"{start}{ASSUMED_USER}:{fields}\n".encode()
+        line = f"{start}{name}:{fields}\n".encode()
         await _as_root(self._link, Op.WRITE_FILE, self._path, len(self._text), line)
 
 
@@ -63,32 +84,32 @@ def _ids_by_name(text: bytes) -> dict[str, int | None]:
     return {row[0]: int(row[2][:10]) if row[2].isdigit() else None for row in rows}
 
 
-async def _add_assumed_user(link: GuestLink) -> None:
+async def _add_user(link: GuestLink, name: str) -> None:
     """The account's own line comes last, so an attempt that was cut short is just made again."""
     passwd, group = _Database(link, "/etc/passwd"), _Database(link, "/etc/group")
-    if ASSUMED_USER in (users := await passwd.load()):
+    if name in (users := await passwd.load()):
         return
     groups = await group.load()
-    gid = groups.pop(ASSUMED_USER, None)
+    gid = groups.pop(name, None)
     taken = {*users.values(), *groups.values()}
     uid = next(number for number in count(_FIRST_ID) if number not in taken)
 
     await _as_root(link, Op.MAKE_FOLDERS, "/etc")
     if gid is None:
         gid = uid
-        await group.add(f"x:{gid}:")
+        await group.add(name, f"x:{gid}:")
     for path, no_password in (("/etc/shadow", "*:::::::"), ("/etc/gshadow", "!::")):
         shadow = _Database(link, path)
-        if await _exists(link, path) and ASSUMED_USER not in await shadow.load():
-            await shadow.add(no_password)
-    await _as_root(link, Op.MAKE_FOLDERS, _HOME)
-    await _as_root(link, Op.CHOWN, _HOME, uid, gid)
-    if await _exists(link, "/etc/sudoers.d"):
+        if await _exists(link, path) and name not in await shadow.load():
+            await shadow.add(name, no_password)
+    await _as_root(link, Op.MAKE_FOLDERS, home := f"/home/{name}")
+    await _as_root(link, Op.CHOWN, home, uid, gid)
+    if name == ASSUMED_USER and await _exists(link, "/etc/sudoers.d"):
         rule = f"{ASSUMED_USER} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
         await _as_root(link, Op.WRITE_FILE, _SUDO_RULES, 0, rule)
         await _as_root(link, Op.CHMOD, _SUDO_RULES, 0o440)
     shell = "/bin/bash" if await _exists(link, "/bin/bash") else "/bin/sh"
-    await passwd.add(f"x:{uid}:{gid}::{_HOME}:{shell}")
+    await passwd.add(name, f"x:{uid}:{gid}::{home}:{shell}")
 
 
 async def _exists(link: GuestLink, path: str) -> bool:
@@ -107,5 +128,4 @@ def _checked(reply: Reply, path: str) -> Reply:
 
 def _refusal(path: str, number: int) -> Exception:
     error = GuestDiskFull if number == errno.ENOSPC else InvalidRequest
-    cause = f"{path}: {describe_errno(number)}"
-    return error(f"the guest has no user {ASSUMED_USER!r}, and it cannot be added: {cause}")
+    return error(f"{path}: {describe_errno(number)}")

@@ -2,15 +2,18 @@
 
 import errno
 
+from pydantic import ValidationError
+
 from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
 from aenv_tasks.collecting import collect
-from aenv_tasks.data_port import Output, Until
+from aenv_tasks.data_port import Launch, ListProcesses, Output, Processes, RunningProcess, Until
 from aenv_tasks.requests import ExecRequest, SpawnRequest, TerminalSize
 from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import (
     MAX_DATA_BYTES,
+    PAGE_BYTES,
     Failure,
     Field,
     InputKind,
@@ -18,10 +21,12 @@ from aenv_workers.guest.protocol import (
     Overflow,
     Reply,
     describe_errno,
+    require_known,
 )
 from aenv_workers.guest.streams import WAIT_MS, Poll, take_span
 from aenv_workers.storage.formats import CommandDefaults
 
+_MAX_NOTE_BYTES = 160 << 10
 _WAIT_KINDS: dict[Until, int] = {"output": 0, "exit": 1, "exit, draining": 2}
 
 
@@ -76,6 +81,19 @@ class GuestCommands:
     async def resize(self, command: str, size: TerminalSize) -> None:
         await self._call(Op.RESIZE, command, size.rows, size.columns)
 
+    async def running(self, request: ListProcesses) -> Processes:
+        reply = await self.link.call(Op.LIST_COMMANDS, request.before, request.pid or 0)
+        if require_known(reply, "list processes").error:
+            raise GuestError(f"the guest cannot list its processes: {describe_errno(reply.error)}")
+        reply.require_at_most(2 * PAGE_BYTES + _MAX_NOTE_BYTES)
+        processes, before = [], request.before
+        while reply.has_more():
+            processes.append(process := _take_process(reply))
+            if process.serial >= before:
+                raise GuestError("the guest listed its processes out of order")
+            before = process.serial
+        return Processes(processes=processes)
+
     async def _start(
         self,
         command: str,
@@ -90,15 +108,18 @@ class GuestCommands:
         env = defaults.env | ({"TERM": "xterm-256color"} if terminal else {}) | request.env
         user, cwd = request.user or defaults.user, request.cwd or defaults.cwd
         size = (terminal.rows, terminal.columns) if terminal else (0, 0)
-        timeout_ms = max(1, round(request.timeout * 1000)) if request.timeout else 0
+        tag, patience = (
+            (None, None) if isinstance(request, ExecRequest) else (request.tag, request.patience)
+        )
         reply = await call_as(
             self.link,
             user,
-            Op.SPAWN,
+            Op.SPAWN_WITH_TERMS if tag or patience else Op.SPAWN,
             *(command, argv, list(map("=".join, env.items())), user, cwd),
-            *(kind, stdin, *size, timeout_ms, overflow, request.max_output),
+            *(kind, stdin, *size, _milliseconds(request.timeout), overflow, request.max_output),
+            *(_milliseconds(patience), _note(request, tag)),
         )
-        if reply.error == Failure.BAD_CWD:
+        if require_known(reply, "give a process a tag or patience").error == Failure.BAD_CWD:
             raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
         if reply.error:
             raise GuestError(f"the guest cannot start a process: {describe_errno(reply.error)}")
@@ -115,6 +136,31 @@ class GuestCommands:
         if reply.error:
             raise GuestError(f"the guest refused {operation.name}: {describe_errno(reply.error)}")
         return reply
+
+
+def _milliseconds(seconds: float | None) -> int:
+    return max(1, round(seconds * 1000)) if seconds else 0
+
+
+def _note(request: ExecRequest | SpawnRequest, tag: str | None) -> bytes:
+    """Of a launch that is too long, only the tag is kept."""
+    launch = Launch(**request.model_dump(include={"command", "env", "cwd", "user"}), tag=tag)
+    note = launch.model_dump_json().encode()
+    return note if len(note) <= _MAX_NOTE_BYTES else Launch(tag=tag).model_dump_json().encode()
+
+
+def _take_process(reply: Reply) -> RunningProcess:
+    try:
+        return RunningProcess(
+            serial=reply.number(),
+            id=reply.data().decode(errors="replace"),
+            pid=reply.number() & 0x7FFFFFFF,
+            terminal=bool(reply.number()),
+            read_offsets=(reply.number(), reply.number()),
+            launch=Launch.model_validate_json(reply.data(_MAX_NOTE_BYTES) or b"{}"),
+        )
+    except ValidationError:
+        raise GuestError("the guest's account of a process is malformed") from None
 
 
 def _take_ending(reply: Reply) -> ExecResult | None:

@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from aenv_broker.errors import GuestError, GuestUnresponsive
-from aenv_workers.guest.files import require_success, take_listing
+from aenv_workers.guest.files import require_success
 from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.listings import take_listing
 from aenv_workers.guest.protocol import MAX_DATA_BYTES, Field, Op, Reply, describe_errno
 
 MAX_PATH_BYTES = 4095

@@ -4,16 +4,26 @@ import errno
 import posixpath
 from contextlib import suppress
 
-from aenv_broker.errors import FileError, GuestDiskFull, GuestError, NotFound
+from aenv_broker.errors import FileError, GuestDiskFull, NotAFolder, NotFound
 from aenv_tasks import data_port
-from aenv_tasks.data_port import Entry, FileRequest, Listing
-from aenv_workers.guest.accounts import call_as
+from aenv_tasks.data_port import PRIVILEGED, Description, Entry, FileRequest, FoldersPage, Listing
+from aenv_workers.guest.accounts import call_as, find_ids
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import MAX_DATA_BYTES, Field, Op, Reply, describe_errno
-
-_MAX_NAME_BYTES = 255
-_MAX_PATH_BYTES = 4096
-_MAX_PAGE_BYTES = MAX_DATA_BYTES + 2 * _MAX_PATH_BYTES  # its last entry overshoots
+from aenv_workers.guest.listings import (
+    MAX_PATH_BYTES,
+    take_entry,
+    take_folders_page,
+    take_inode,
+    take_listing,
+)
+from aenv_workers.guest.protocol import (
+    Field,
+    Op,
+    Reply,
+    describe_errno,
+    require_known,
+)
+from aenv_workers.guest.streams import Poll
 
 
 class GuestFiles:
@@ -22,7 +32,7 @@ class GuestFiles:
         self._default_user = default_user
 
     async def stat(self, request: FileRequest) -> Entry:
-        return _take_entry(await self._call(Op.STAT, request))
+        return take_entry(await self._call(Op.STAT, request))
 
     async def list_folder(self, request: data_port.ListFolder) -> Listing:
         return take_listing(await self._call(Op.LIST, request, request.cursor), request.cursor)
@@ -35,7 +45,7 @@ class GuestFiles:
         await self._call(Op.WRITE_FILE, request, request.offset, request.data, path=draft)
         if request.final_mode is not None:
             await self._call(Op.CHMOD, request, request.final_mode, path=draft)
-            await self._call(Op.RENAME, request, _text(request.path), path=draft)
+            await self._call(Op.RENAME, request, as_text(request.path), path=draft)
 
     async def discard_draft(self, request: data_port.DiscardDraft) -> None:
         with suppress(NotFound):
@@ -50,52 +60,88 @@ class GuestFiles:
 
     async def make_symlink(self, request: data_port.MakeSymlink) -> None:
         await self.remove(request)
-        await self._call(Op.SYMLINK, request, _text(request.target))
+        await self._call(Op.SYMLINK, request, as_text(request.target))
 
     async def change_mode(self, request: data_port.ChangeMode) -> None:
         await self._call(Op.CHMOD, request, request.mode)
 
+    async def change_owner(self, request: data_port.ChangeOwner) -> None:
+        await self._call(Op.CHOWN, request, request.uid, request.gid)
+
+    async def write_in_place(self, request: data_port.WriteInPlace) -> None:
+        await self._call(Op.WRITE_FILE, request, request.offset, request.data)
+        if request.offset == 0 and (user := self.user_of(request.user)).startswith(PRIVILEGED):
+            await self._give_to(user, request)
+
+    async def describe(self, request: FileRequest) -> Description:
+        reply = await self._call(Op.DESCRIBE, request)
+        return Description(home=reply.data(MAX_PATH_BYTES), inode=take_inode(reply))
+
+    async def list_folders(self, request: data_port.ListFolders) -> FoldersPage:
+        user, paths = self.user_of(request.user), list(map(as_text, request.paths))
+        fields = (user, request.cursor, request.detailed, paths)
+        reply = await call_as(self._link, user, Op.LIST_FOLDERS, *fields)
+        return take_folders_page(require_success(reply, request.paths[0]), len(paths))
+
+    async def move(self, request: data_port.Move) -> None:
+        await self._call(Op.RENAME, request, as_text(request.target))
+
+    async def remove_tree(self, request: FileRequest) -> None:
+        path = request.path.rstrip(b"/")  # with a slash, a link would stand for its folder
+        if posixpath.basename(path) in (b"", b".", b".."):
+            raise FileError("neither /, . nor .. can be removed")
+        while True:
+            poll = Poll()
+            if (reply := await self._ask(Op.REMOVE_TREE, request, path=path)).error != errno.EAGAIN:
+                break
+            await poll.pace(fruitful=False)
+        require_success(reply, path)
+
+    async def set_attributes(self, request: data_port.SetAttributes) -> None:
+        removals_first = sorted(request.attributes.items(), key=lambda pair: pair[1] is not None)
+        for name, value in removals_first:
+            await self._call(Op.SET_ATTRIBUTE, request, name, value is not None, value or b"")
+
+    def user_of(self, named: str | None) -> str:
+        return (
+            PRIVILEGED + self._default_user if named == PRIVILEGED else named or self._default_user
+        )
+
+    async def _give_to(self, user: str, request: FileRequest) -> None:
+        inode, ids = (await self.describe(request)).inode, await find_ids(self._link, user)
+        if inode.resolved or (inode.uid, inode.gid) != ids:
+            with suppress(FileError):  # a file of the kernel's has no owner to change
+                await self._call(Op.CHOWN, request, *ids, path=inode.resolved)
+
     async def _call(
         self, operation: Op, request: FileRequest, *fields: Field, path: bytes | None = None
     ) -> Reply:
-        user = request.user or self._default_user
-        reply = await call_as(
-            self._link, user, operation, user, _text(path or request.path), *fields
+        return require_success(
+            await self._ask(operation, request, *fields, path=path), request.path
         )
-        return require_success(reply, request.path)
+
+    async def _ask(
+        self, operation: Op, request: FileRequest, *fields: Field, path: bytes | None = None
+    ) -> Reply:
+        user, text = self.user_of(request.user), as_text(path or request.path)
+        return await call_as(self._link, user, operation, user, text, *fields)
 
 
 def require_success(reply: Reply, path: bytes) -> Reply:
-    if not reply.error:
+    if not require_known(reply, "do that with files").error:
         return reply
     where = f"{path.decode(errors='backslashreplace')} in the guest"
     if reply.error == errno.ENOSPC:
         raise GuestDiskFull(f"cannot write {where}: the sandbox's disk is full")
     if reply.error == errno.EINVAL:
         raise FileError(f"{where}: not a regular file")
-    error = NotFound if reply.error == errno.ENOENT else FileError
+    error = {errno.ENOENT: NotFound, errno.ENOTDIR: NotAFolder}.get(reply.error, FileError)
     raise error(f"{where}: {describe_errno(reply.error)}")
 
 
-def take_listing(reply: Reply, cursor: int) -> Listing:
-    reply.require_at_most(_MAX_PAGE_BYTES)
-    entries = []
-    while reply.has_more():
-        cursor, name = reply.number(), reply.data(_MAX_NAME_BYTES)
-        if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
-            raise GuestError(f"the guest listed {name!r}, which is not a file's name")
-        entries.append(_take_entry(reply, name))
-    return Listing(entries=entries, cursor=cursor)
-
-
-def _text(path: bytes) -> str:
+def as_text(path: bytes) -> str:
     return path.decode(errors="surrogateescape")
 
 
 def _draft_path(path: bytes, draft: str) -> bytes:
     return posixpath.join(posixpath.dirname(path), f".{draft}".encode())
-
-
-def _take_entry(reply: Reply, name: bytes = b"") -> Entry:
-    mode, size = reply.number() & 0xFFFF, reply.number()
-    return Entry(name=name, mode=mode, size=size, target=reply.data(_MAX_PATH_BYTES))

@@ -6,21 +6,16 @@ from aenv_broker.errors import (
     AenvError,
     GuestError,
     IllegalState,
-    IncompatibleSnapshot,
     NotFound,
     PortClosed,
 )
 from aenv_tasks import data_port
 from aenv_tasks.data_port import Received, Written
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Failure, Field, Op, Reply, describe_errno
+from aenv_workers.guest.protocol import Failure, Field, Op, Reply, describe_errno, require_known
 from aenv_workers.guest.streams import WAIT_MS, Poll, take_span
 
 _REFUSALS: dict[int, tuple[type[AenvError], str]] = {
-    errno.ENOSYS: (
-        IncompatibleSnapshot,
-        "the sandbox comes from a snapshot whose agent is too old to connect to ports",
-    ),
     errno.ECONNRESET: (PortClosed, "the server in the guest reset the connection"),
     errno.EPIPE: (PortClosed, "the server in the guest has closed the connection"),
     Failure.NO_CONNECTION: (NotFound, "the guest no longer has the connection"),
@@ -70,7 +65,7 @@ class GuestPorts:
 
 
 def _require_success(reply: Reply, operation: Op) -> Reply:
-    if reply.error in _REFUSALS:
+    if require_known(reply, "connect to ports").error in _REFUSALS:
         error, message = _REFUSALS[reply.error]
         raise error(message)
     if reply.error:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from aenv_broker.errors import GuestError
+from aenv_broker.errors import GuestError, IncompatibleSnapshot
 
 VERSION = 1
 VSOCK_PORT = 49983
 MAX_DATA_BYTES = 256 << 10
+PAGE_BYTES = 64 << 10
+MAX_ATTRIBUTES_BYTES = 16 << 10
 MAX_FRAME_BYTES = 2 * (2 * MAX_DATA_BYTES + 8192)  # two streams, every byte escaped
 FRAME_END = b"\xc0"
 
@@ -52,6 +54,16 @@ class Op(IntEnum):
     RECEIVE = 28
     SEND = 29
     DISCONNECT = 30
+    DESCRIBE = 31
+    LIST_FOLDERS = 32
+    REMOVE_TREE = 33
+    SET_ATTRIBUTE = 34
+    WATCH = 35
+    READ_CHANGES = 36
+    UNWATCH = 37
+    SPAWN_WITH_TERMS = 38
+    LIST_COMMANDS = 39
+    MEASURE = 40
 
 
 class Failure(IntEnum):
@@ -62,6 +74,8 @@ class Failure(IntEnum):
     BAD_CWD = 1002
     NO_CONNECTION = 1003
     TOO_MANY_CONNECTIONS = 1004
+    NO_WATCHER = 1005
+    TOO_MANY_WATCHES = 1006
 
 
 class InputKind(IntEnum):
@@ -134,6 +148,14 @@ class Reply:
             raise GuestError("the guest sent a reply that ends early")
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken
+
+
+def require_known(reply: Reply, action: str) -> Reply:
+    if reply.error == errno.ENOSYS:
+        raise IncompatibleSnapshot(
+            f"the sandbox comes from a snapshot whose agent is too old to {action}"
+        )
+    return reply
 
 
 class ReplyDecoder:
