@@ -17,15 +17,20 @@ from aenv_broker.models import (
 from aenv_broker.store_reports import Collection, StoreUsage, Verification
 from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_client._connection import Connection
+from aenv_client._file_info import FileInfo
+from aenv_client._file_writer import FileWriter
 from aenv_client._fleet import Fleet
 from aenv_client._forward import Forward
 from aenv_client._job import Job
 from aenv_client._operation import Operation
-from aenv_client._process import Chunk, Process
+from aenv_client._paged import Paged
+from aenv_client._process import Chunk, Process, ProcessInfo
 from aenv_client._sandbox import Sandbox
 from aenv_client._snapshot import Snapshot
 from aenv_client._store import Store
 from aenv_client._template import Template
+from aenv_client._watch import FileEvent, Watch
+from aenv_tasks.data_port import GuestMetrics
 
 __all__ = [
     "AenvError",
@@ -35,15 +40,21 @@ __all__ = [
     "Durability",
     "Egress",
     "ExecResult",
+    "FileEvent",
+    "FileInfo",
+    "FileWriter",
     "Fleet",
     "Forward",
+    "GuestMetrics",
     "Job",
     "JobInfo",
     "MemoryUsage",
     "NodeInfo",
     "NodeLoad",
     "Operation",
+    "Paged",
     "Process",
+    "ProcessInfo",
     "Resources",
     "Sandbox",
     "SandboxInfo",
@@ -56,4 +67,5 @@ __all__ = [
     "Template",
     "TemplateInfo",
     "Verification",
+    "Watch",
 ]
