@@ -1,24 +1,19 @@
-"""Finding a node for a new sandbox, and sending it there."""
+"""Finding out what a new sandbox starts from, and so which nodes suit it."""
 
 import asyncio
-from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 
-from aenv_broker.errors import (
-    AenvError,
-    IllegalState,
-    NodeUnavailable,
-    NotFound,
-)
-from aenv_broker.models import BASE_TEMPLATE, Durability, Platform, SnapshotInfo
+from aenv_broker.errors import NodeUnavailable, NotFound, SnapshotLost
+from aenv_broker.models import BASE_TEMPLATE, Durability, SnapshotInfo
 from aenv_broker.records.placement import Demand
 from aenv_client._local_images import LocalImage
 from aenv_client._making import Maker
 from aenv_client._operation import Operation
+from aenv_client._patience import despite_restart
 from aenv_client._sandbox import Sandbox
+from aenv_client._search import Search
 from aenv_client._session import Session
-from aenv_tasks import catalog
-from aenv_tasks.requests import CreateRequest, StoredSnapshotRequest
+from aenv_tasks.requests import CreateRequest
 from aenv_tasks.template_requests import PullRequest
 
 _INDEX_TRIES, _INDEX_INTERVAL = 50, 0.2
@@ -29,47 +24,35 @@ class Creator:
         self._session = session
         self._maker = maker
 
+    def create(self, request: CreateRequest, node: str | None, wait: float) -> Operation[Sandbox]:
+        search: Search[Sandbox] = Search(self._session, wait, request.job)
+        return search.run(self._create(search, request, node))
+
     async def place_and_send(
-        self, request: CreateRequest, chosen: str | None, operation: Operation[Sandbox]
-    ) -> None:
-        session, task, source = self._session, catalog.CREATE, request.source
+        self, request: CreateRequest, node: str | None, operation: Operation[Sandbox]
+    ) -> Sandbox:
+        return await self._create(Search(self._session, 0, request.job), request, node)
 
-        async def place(platform: Platform | None = None, only: str | None = chosen) -> str:
-            return await session.placement.reserve_now(
-                Demand([request.sandbox], request.memory_mb, platform, node=only)
-            )
-
+    async def _create(
+        self, search: Search[Sandbox], request: CreateRequest, node: str | None
+    ) -> Sandbox:
+        source, snapshot = request.source, None
         if LocalImage.parse(source):
-            pulled = await self._maker.pull(
-                PullRequest(reference=source), operation._report, chosen
-            )
-            source, node = pulled.name, await place()
-        elif snapshot := await self._find_snapshot(source):
-            task, source = catalog.RESTORE, snapshot.id
-            uploaded = snapshot.durability == Durability.REPOSITORY
-            if chosen and chosen != snapshot.node and not uploaded:
-                await session.ask(
-                    catalog.AWAIT_UPLOAD, StoredSnapshotRequest(snapshot=source), snapshot.node
-                )
-            node = await place(snapshot.platform, chosen or (None if uploaded else snapshot.node))
-        else:
-            node = await place()
+            pull = PullRequest(reference=source)
+            source = (await self._maker.pull(pull, search.report, node)).name
+        elif snapshot := await despite_restart(lambda: self._find_snapshot(source)):
+            source = snapshot.id
         request = request.model_copy(update={"source": source})
-
-        def give_back(_: AenvError) -> None:
-            with suppress(IllegalState):  # the fleet is closed, and the reservation will lapse
-                session.run(session.placement.unreserve([request.sandbox]))
-
-        operation.then(lambda _: None, on_error=give_back)
-        await asyncio.to_thread(
-            session.send, operation, task, request, node, partial(Sandbox, session)
-        )
+        info = await search.start(request, _demand(request, snapshot, node), snapshot)
+        return Sandbox(self._session, info)
 
     async def _find_snapshot(self, source: str) -> SnapshotInfo | None:
         if source == BASE_TEMPLATE:
             return None
         try:
             return await self._session.snapshots.get(source)
+        except SnapshotLost:
+            raise
         except NotFound:
             if await self._await_index():  # or the name would be taken for an image's
                 return await self._find_snapshot(source)
@@ -86,3 +69,18 @@ class Creator:
             await asyncio.sleep(_INDEX_INTERVAL)
         await session.nodes.any()
         raise NodeUnavailable("Redis has lost its data, and no node has listed the repository yet")
+
+
+def _demand(request: CreateRequest, snapshot: SnapshotInfo | None, node: str | None) -> Demand:
+    source = "" if request.source == BASE_TEMPLATE else request.source  # which every node has
+    demand = Demand([request.sandbox], request.memory_mb, None, request.labels, node, source)
+    if not snapshot:
+        return demand
+    uploaded = snapshot.durability == Durability.REPOSITORY
+    return replace(
+        demand,
+        memory_mb=request.memory_mb or snapshot.resources.memory_mb,
+        platform=None if node else snapshot.platform,  # a chosen node refuses for itself
+        near=snapshot.node,
+        prefer="" if uploaded else snapshot.node,
+    )

@@ -9,9 +9,11 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -30,58 +32,35 @@ from aenv_broker.errors import (
     NoCompatibleNode,
     NodeUnavailable,
     SandboxMoved,
+    SnapshotLost,
 )
 from aenv_broker.models import NodeInfo
-from aenv_broker.records import NodeRecords
-from aenv_broker.schema import Request
-from aenv_client._operation import Operation
+from aenv_broker.tracing import note_send
+from aenv_client._outbox import Outbox
+from aenv_client._patience import OUTAGE_SECONDS as OUTAGE_SECONDS
 from aenv_client._routing import Router
-from aenv_tasks.catalog import DETOUR, Task
+from aenv_client._sent import Sent
 
 log = logging.getLogger(__name__)
 
-OUTAGE_SECONDS = 20
-"""How long an open operation waits for Redis to come back."""
-
 _BULKY_BYTES = 16 << 10
 _CHECK_SECONDS = 1
-_FIRST_RESEND_SECONDS = 3
-_ABSENCE_SECONDS = 4  # for which a node may have no lease, as after a restart of Redis
-_MAX_DETOURS = 4
+_LAST_RESEND_SECONDS = 30
 _DEADLINE_GRACE = 5  # lets the node report the deadline itself, and say more
 
 
-@dataclass
-class Sent:
-    operation: Operation[Any]
-    task: Task[Any, Any]
-    request: Request
-    node: str
-    deadline: float
-    convert: Callable[[Any], Any]
-    report: Callable[[str], None] = lambda _: None
-    detours: int | None = 0
-    """How often it has been sent to another node, or None if it must not be."""
-    sent_at: float = field(default_factory=time.monotonic)
-    resend_after: float = _FIRST_RESEND_SECONDS
-    absent_since: float | None = None
-    bounced: AenvError | None = None
-
-    @property
-    def id(self) -> str:
-        """Of its task. Each detour has its own, as the first node may yet see the earlier one."""
-        return f"{self.operation.id}{DETOUR}{self.detours}" if self.detours else self.operation.id
+class NotBegun(NodeUnavailable):
+    """The node is down, and will not do it even if it comes back."""
 
 
 class Dispatcher:
     """`send` may be called from any thread. The rest runs on the client's loop."""
 
     def __init__(self, app: Celery, redis: Any, router: Router) -> None:
-        self._app: Any = app
+        self._outbox = Outbox(app)
         self._router = router
         self._nudge = asyncio.Event()
         self._redis = redis
-        self._nodes = NodeRecords(redis)
         self._prefix = f"op-{secrets.token_hex(8)}-"
         self._numbers = count(1)
         self._open: dict[str, Sent] = {}
@@ -90,15 +69,22 @@ class Dispatcher:
     def next_id(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
 
-    def send(self, sent: Sent) -> None:
+    def send(self, sent: Sent) -> Future[None]:
+        """The future ends once the task is on its queue, or cannot be put there."""
+
+        def fail_if_unsent(published: Future[None]) -> None:
+            if error := published.exception():
+                self._loop.call_soon_threadsafe(self._fail, sent, errors.as_aenv_error(error))
+
+        note_send(sent.id, sent.subject)
         self._open[sent.id] = sent
-        try:
-            self._publish(sent)
-        except BrokerUnavailable as error:
-            self._fail(sent, error)
+        (published := self._outbox.put(sent)).add_done_callback(fail_if_unsent)
+        return published
 
     async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
         subscription = await self._subscribe()
+        self._outbox.start()
         self._tasks = [
             asyncio.create_task(self._listen(subscription)),
             asyncio.create_task(self._watch()),
@@ -108,35 +94,27 @@ class Dispatcher:
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
+        self._outbox.close()
+        await asyncio.sleep(0)  # for the errors of what it could not send
         with suppress(BrokerUnavailable):
             await self._drop_bulky_results()
         for sent in list(self._open.values()):
             self._fail(sent, errors.IllegalState("the fleet was closed; the operation carries on"))
 
     async def revoke(self, operation: str) -> None:
-        for sent in [sent for sent in list(self._open.values()) if sent.operation.id == operation]:
-            if await self._withdraw(sent):
+        chosen = [sent for sent in list(self._open.values()) if sent.operation.id == operation]
+        for sent, withdrawn in zip(chosen, await self._withdraw(chosen), strict=True):
+            if withdrawn:
                 self._fail(sent, errors.Revoked(f"{sent.task.method} was revoked before it began"))
 
-    async def _withdraw(self, sent: Sent) -> bool:
-        """Make sure that no node begins it, if none has."""
-        seconds = claim_seconds(sent.deadline - time.time())
+    async def _withdraw(self, tasks: Sequence[Sent]) -> list[bool]:
+        """Make sure that no node begins them. Returns, for each, whether none had."""
+        pipeline = self._redis.pipeline(transaction=False)
+        for sent in tasks:
+            seconds = claim_seconds(sent.deadline - time.time())
+            pipeline.set(claim_key(sent.id), WITHDRAWN, nx=True, ex=seconds).get(claim_key(sent.id))
         with reaching_redis():
-            return bool(await self._redis.set(claim_key(sent.id), WITHDRAWN, nx=True, ex=seconds))
-
-    def _publish(self, sent: Sent) -> None:
-        about = getattr(sent.request, "sandbox", None) or getattr(sent.request, "snapshot", "")
-        with reaching_redis():
-            self._app.send_task(
-                sent.task.name,
-                # As text, which kombu leaves alone; it revives objects from some dictionaries.
-                args=(sent.request.model_dump_json(), sent.deadline),
-                argsrepr=about,  # all that Flower shows, as a command may hold secrets
-                task_id=sent.id,
-                queue=node_queue(sent.node, sent.task.lane),
-                add_to_parent=False,
-            )
-        sent.sent_at = time.monotonic()
+            return [claim == WITHDRAWN for claim in (await pipeline.execute())[1::2]]
 
     async def _subscribe(self) -> Any:
         subscription = self._redis.pubsub()
@@ -179,15 +157,18 @@ class Dispatcher:
             except ValidationError as error:
                 self._fail(sent, AenvError(f"the node's result is not understood: {error}"))
             else:
-                self._open.pop(sent.id, None)
-                sent.operation._succeed(sent.convert(result))
+                self._succeed(sent, result)
         elif meta["status"] in states.READY_STATES:
             failure = _stored_error(meta["result"])
-            if not isinstance(failure, SandboxMoved) or not _may_detour(sent):
+            if not isinstance(failure, SandboxMoved | NoCapacity) or not sent.may_detour:
                 self._fail(sent, failure)
             elif not sent.bounced:
                 sent.bounced = failure
                 self._nudge.set()
+
+    def _succeed(self, sent: Sent, result: Any) -> None:
+        self._open.pop(sent.id, None)
+        sent.operation._succeed(sent.convert(result))
 
     def _fail(self, sent: Sent, error: AenvError) -> None:
         self._open.pop(sent.id, None)
@@ -202,11 +183,10 @@ class Dispatcher:
             self._nudge.clear()
             try:
                 await self._drop_bulky_results()
-                await self._check_slow_operations()
+                await self._check_open_operations()
                 last_contact = time.monotonic()
             except BrokerUnavailable as error:
                 for sent in list(self._open.values()):
-                    sent.absent_since = None
                     if time.monotonic() - max(last_contact, sent.sent_at) > OUTAGE_SECONDS:
                         self._fail(sent, error)
             except Exception:  # this task is what ends every wait, so it must not end itself
@@ -219,70 +199,105 @@ class Dispatcher:
             with reaching_redis():
                 await self._redis.unlink(*keys)
 
-    async def _check_slow_operations(self) -> None:
-        slow = list(self._open.values())
-        if not slow:
+    async def _check_open_operations(self) -> None:
+        tasks = list(self._open.values())
+        nodes = await self._router.liveness.look(sent.node for sent in tasks)
+        if not tasks:
             return
-        nodes = {node: await self._nodes.find(node) for node in {sent.node for sent in slow}}
+        queues = list({_queue_of(sent) for sent in tasks})
         transaction = self._redis.pipeline()
-        transaction.mget(claim_key(sent.id) for sent in slow)
-        transaction.mget(RESULT_PREFIX + sent.id for sent in slow)
+        transaction.mget(claim_key(sent.id) for sent in tasks)
+        transaction.mget(RESULT_PREFIX + sent.id for sent in tasks)
+        for queue in queues:
+            transaction.llen(queue)
         with reaching_redis():
-            claims, results = await transaction.execute()
-        for sent, claim, stored in zip(slow, claims, results, strict=True):
+            claims, results, *lengths = await transaction.execute()
+        busy = {queue for queue, length in zip(queues, lengths, strict=True) if length}
+
+        stranded = defaultdict(list)
+        for sent, claim, stored in zip(tasks, claims, results, strict=True):
             if stored:
                 self._receive(stored)
-            if sent.id in self._open:
-                await self._chase(sent, nodes[sent.node], claim)
+            if sent.id not in self._open:
+                continue
+            if sent.bounced:
+                await self._redirect(sent, sent.bounced)
+            elif node := nodes.get(sent.node):
+                await self._chase(sent, node, claim, _queue_of(sent) in busy)
+            else:
+                stranded[sent.node, sent.task, sent.subject, sent.may_detour].append(sent)
+        for alike in stranded.values():
+            await self._go_round(alike)
 
-    async def _chase(self, sent: Sent, node: NodeInfo | None, claim: str | None) -> None:
-        now, method = time.monotonic(), sent.task.method
-        sent.absent_since = None if node else sent.absent_since or now
-        if sent.bounced:
-            await self._detour(
-                sent, await self._router.follow(sent.request, sent.node) or sent.node
-            )
-        elif sent.absent_since:
-            await self._go_round(sent, give_up=now - sent.absent_since >= _ABSENCE_SECONDS)
-        elif time.time() > sent.deadline + _DEADLINE_GRACE:
-            self._fail(sent, DeadlineExceeded(f"node {sent.node} did not end {method} in time"))
-        elif node and claim != node.boot_id and now - sent.sent_at >= sent.resend_after:
-            sent.resend_after *= 2
-            await asyncio.to_thread(self._publish, sent)
+    async def _chase(self, sent: Sent, node: NodeInfo, claim: str | None, busy: bool) -> None:
+        """Its node is up. While its queue is `busy`, a task is likely just waiting there."""
+        if time.time() > sent.deadline + _DEADLINE_GRACE:
+            late = DeadlineExceeded(f"node {sent.node} did not end {sent.task.method} in time")
+            return self._fail(sent, late)
+        patience = _LAST_RESEND_SECONDS if busy and not claim else sent.resend_after
+        if sent.in_outbox or time.monotonic() - sent.sent_at < patience:
+            return None
+        if isinstance(outcome := await self._router.created(sent.request), AenvError):
+            self._fail(sent, outcome)
+        elif outcome:
+            self._succeed(sent, outcome)
+        elif claim != node.boot_id:
+            sent.resend_after = min(2 * sent.resend_after, _LAST_RESEND_SECONDS)
+            self._outbox.put(sent)
+        return None
 
-    async def _go_round(self, sent: Sent, *, give_up: bool) -> None:
-        """Its node is down."""
-        obstacle = other = None
+    async def _redirect(self, sent: Sent, refusal: AenvError) -> None:
+        other = None
+        if isinstance(refusal, SandboxMoved):
+            other = await self._router.follow(sent.request, sent.node) or sent.node
+        else:
+            with suppress(NoCapacity, NodeUnavailable, errors.InvalidRequest):
+                other = await self._router.roomier_than(sent.node, sent.task, sent.request)
+        self._detour(sent, other) if other else self._fail(sent, refusal)
+
+    async def _go_round(self, alike: list[Sent]) -> None:
+        """They ask the same of a node that has no lease."""
+        first, obstacle = alike[0], None
+        other: str | AenvError | None = None
+        give_up = first.node in self._router.liveness.dead
         try:
-            if _may_detour(sent):
-                other = await self._router.instead_of(sent.node, sent.task, sent.request)
+            if first.may_detour:
+                other = await self._router.instead_of(first.node, first.task, first.request)
         except (NoCapacity, NoCompatibleNode) as error:
             obstacle = error
-        except (NodeUnavailable, errors.NotFound):
+        except SnapshotLost as error:
+            other = error
+        except (NodeUnavailable, errors.NotFound, errors.InvalidRequest):
             pass
+        if isinstance(other, AenvError):
+            for sent in alike:
+                self._fail(sent, other)
+            return
         if not (other or give_up):
             return
-        withdrawn = await self._withdraw(sent)
-        if other and (withdrawn or sent.task.repeatable):
-            await self._detour(sent, other)
-        elif give_up:
-            began = "did not begin" if withdrawn else "may have begun"
-            account = f"node {sent.node} is down; {sent.task.method} {began}"
-            self._fail(
-                sent,
-                type(obstacle)(f"{account}: {obstacle}") if obstacle else NodeUnavailable(account),
-            )
+        for sent, withdrawn in zip(alike, await self._withdraw(alike), strict=True):
+            if other and (withdrawn or sent.task.repeatable):
+                self._detour(sent, other)
+            elif give_up:
+                self._fail(sent, _node_down(sent, withdrawn, obstacle))
 
-    async def _detour(self, sent: Sent, node: str) -> None:
+    def _detour(self, sent: Sent, node: str) -> None:
         if self._open.pop(sent.id, None):
-            detours = (sent.detours or 0) + 1
-            again = replace(sent, node=node, detours=detours, absent_since=None, bounced=None)
+            again = replace(sent, node=node, detours=(sent.detours or 0) + 1, bounced=None)
             self._open[again.id] = again
-            await asyncio.to_thread(self._publish, again)
+            self._outbox.put(again)
 
 
-def _may_detour(sent: Sent) -> bool:
-    return sent.detours is not None and sent.detours < _MAX_DETOURS
+def _queue_of(sent: Sent) -> str:
+    return str(node_queue(sent.node, sent.task.lane).name)
+
+
+def _node_down(sent: Sent, withdrawn: bool, obstacle: AenvError | None) -> AenvError:
+    began = "did not begin" if withdrawn else "may have begun"
+    account = f"node {sent.node} is down; {sent.task.method} {began}"
+    if obstacle:
+        return type(obstacle)(f"{account}: {obstacle}")
+    return NotBegun(account) if withdrawn else NodeUnavailable(account)
 
 
 def _stored_error(stored: dict[str, Any]) -> AenvError:

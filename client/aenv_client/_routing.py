@@ -1,11 +1,14 @@
-"""Finding another node for a call when its own is down, or no longer has the sandbox."""
+"""Finding another node for a call when its own is down, is full, or no longer has the sandbox."""
 
 from typing import Any
 
-from aenv_broker.models import Durability
+from aenv_broker.errors import AenvError, SandboxKilled
+from aenv_broker.lifecycle import State
+from aenv_broker.models import Durability, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.placement import Demand, Placement
 from aenv_broker.schema import Request
+from aenv_client._liveness import Liveness
 from aenv_tasks import catalog
 from aenv_tasks.catalog import Task
 from aenv_tasks.requests import CreateRequest, SandboxRequest, StoredSnapshotRequest
@@ -22,6 +25,7 @@ class Router:
         self._nodes = NodeRecords(redis)
         self._placement = Placement(redis)
         self._moves: dict[tuple[str, str], str] = {}
+        self.liveness = Liveness(self._nodes)
 
     def latest(self, request: Request, node: str) -> str:
         """Where the request's sandbox was last found, if it had left `node`."""
@@ -33,9 +37,55 @@ class Router:
 
     async def follow(self, request: Request, node: str) -> str | None:
         """The sandbox's owner, if that is not `node`."""
-        if not isinstance(request, SandboxRequest) or isinstance(request, CreateRequest):
+        return self._new_owner(await self._record_for(request), node)
+
+    async def require_not_ended(self, request: Request) -> None:
+        """Say what a node that is down cannot: that trying again is of no use."""
+        if (info := await self._record_for(request)) and info.state.is_final:
+            raise ending_of(info)
+
+    async def instead_of(
+        self, node: str, task: Task[Any, Any], request: Request
+    ) -> str | AenvError | None:
+        """A node that can do it although `node` is down, or why none ever will."""
+        if isinstance(request, StoredSnapshotRequest):
+            snapshot = await self._snapshots.get(request.snapshot)
+            anywhere = (
+                task is catalog.DELETE_SNAPSHOT or snapshot.durability == Durability.REPOSITORY
+            )
+            return await self._nodes.any() if anywhere else None
+        info = await self._record_for(request)
+        if info and info.state.is_final and task is not catalog.KILL:
+            return ending_of(info)
+        if owner := self._new_owner(info, node):
+            return owner
+        if task is catalog.KILL:
+            return await self._nodes.any()
+        if info and info.recoverable and _takes_over(task, info):
+            return await self._placement.reserve_now(demand_of(info))
+        return None
+
+    async def roomier_than(self, node: str, task: Task[Any, Any], request: Request) -> str | None:
+        """A node that can resume the sandbox, for which `node` has no room."""
+        if (info := await self._record_for(request)) and info.portable and _takes_over(task, info):
+            return await self._placement.reserve_now(demand_of(info), avoid=[node])
+        return None
+
+    async def created(self, request: Request) -> SandboxInfo | AenvError | None:
+        """A create's outcome, from its record, in case the reply was lost."""
+        if not isinstance(request, CreateRequest):
             return None
         info = await self._sandboxes.find(request.sandbox)
+        if info and info.state.is_final:
+            return ending_of(info)
+        return info if info and info.started_at else None
+
+    async def _record_for(self, request: Request) -> SandboxInfo | None:
+        if not isinstance(request, SandboxRequest) or isinstance(request, CreateRequest):
+            return None
+        return await self._sandboxes.find(request.sandbox)
+
+    def _new_owner(self, info: SandboxInfo | None, node: str) -> str | None:
         if not info or info.node == node:
             return None
         if len(self._moves) >= _REMEMBERED_MOVES:
@@ -44,20 +94,19 @@ class Router:
         self._moves[info.id, node] = info.node
         return info.node
 
-    async def instead_of(self, node: str, task: Task[Any, Any], request: Request) -> str | None:
-        """A node that can do it although `node` is down."""
-        if owner := await self.follow(request, node):
-            return owner
-        if isinstance(request, StoredSnapshotRequest):
-            snapshot = await self._snapshots.get(request.snapshot)
-            anywhere = (
-                task is catalog.DELETE_SNAPSHOT or snapshot.durability == Durability.REPOSITORY
-            )
-            return await self._nodes.any() if anywhere else None
-        if task is catalog.KILL:
-            return await self._nodes.any()
-        if task in _TAKE_OVER + _WAKE and isinstance(request, SandboxRequest):
-            info = await self._sandboxes.get(request.sandbox)
-            if info.recoverable and (task in _TAKE_OVER or info.auto_resume):
-                return await self._placement.reserve_now(Demand([info.id], platform=info.platform))
-        return None
+
+def demand_of(info: SandboxInfo) -> Demand:
+    """What it takes to resume the sandbox."""
+    return Demand([info.id], info.resources.memory_mb, info.platform, info.labels)
+
+
+def ending_of(info: SandboxInfo) -> AenvError:
+    """A sandbox that has failed keeps the blame for its failure."""
+    cause = info.cause.as_error() if info.cause else AenvError("no cause was recorded")
+    if info.state == State.FAILED:
+        return type(cause)(f"sandbox {info.id} failed: {cause}")
+    return SandboxKilled(f"sandbox {info.id} was killed: {cause}")
+
+
+def _takes_over(task: Task[Any, Any], info: SandboxInfo) -> bool:
+    return task in _TAKE_OVER or (task in _WAKE and info.wakes)

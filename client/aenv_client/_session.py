@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from functools import partial
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from aenv_broker.app import make_app
@@ -12,12 +12,16 @@ from aenv_broker.connection import check_redis_url, connect
 from aenv_broker.errors import IllegalState
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
+from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
 from aenv_broker.rpc import Q, R
 from aenv_client._data_link import DataLink
-from aenv_client._dispatch import Dispatcher, Sent
+from aenv_client._dispatch import Dispatcher
+from aenv_client._lines import Lines
 from aenv_client._operation import Operation
+from aenv_client._patience import despite_restart
 from aenv_client._routing import Router
+from aenv_client._sent import Sent
 from aenv_tasks.catalog import Task
 
 T = TypeVar("T")
@@ -31,6 +35,18 @@ def _ignore(_: str) -> None:
     pass
 
 
+def _nothing() -> None:
+    pass
+
+
+def _may_block() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return True
+    return False
+
+
 class Session:
     def __init__(self, redis_url: str) -> None:
         self._redis = connect(check_redis_url(redis_url))
@@ -41,10 +57,11 @@ class Session:
         self.nodes = NodeRecords(self._redis)
         self.builds = BuildRecords(self._redis)
         self.placement = Placement(self._redis)
+        self.lines = Lines(self.placement, JobRecords(self._redis))
         self.router = Router(self._redis)
         self.data = DataLink(self.nodes, self.router)
         self._dispatcher = Dispatcher(self._app, self._redis, self.router)
-        self._work: set[asyncio.Task[None]] = set()
+        self._work: set[asyncio.Task[Any]] = set()
         self._closed = False
 
         self._loop = asyncio.new_event_loop()
@@ -67,8 +84,8 @@ class Session:
         only_there: bool = False,
         report: Report = _ignore,
     ) -> Operation[T]:
-        """Put a task on a node's queue. It is there when this returns."""
-        operation: Operation[T] = self._new_operation()
+        """Put a task on a node's queue. Outside an event loop, it is there when this returns."""
+        operation: Operation[T] = self.new_operation()
         self.send(operation, task, request, node, convert, extra_seconds, only_there, report)
         return operation
 
@@ -82,10 +99,10 @@ class Session:
         report: Report = _ignore,
     ) -> R:
         """One step of a longer operation, by default on any node."""
-        node = node or await self.nodes.any()
-        submit = partial(self.submit, extra_seconds=extra_seconds, report=report)
-        step: Operation[R] = await asyncio.to_thread(submit, task, request, node, unchanged)
-        return await step
+        node = node or await despite_restart(self.nodes.any)
+        return await self.submit(
+            task, request, node, unchanged, extra_seconds=extra_seconds, report=report
+        )
 
     def send(
         self,
@@ -99,12 +116,16 @@ class Session:
         report: Report = _ignore,
     ) -> None:
         operation_id = operation.id  # not the operation itself, which would then be a cycle
-        operation._withdraw = lambda: self.run(self._dispatcher.revoke(operation_id)).get()
+        operation._withdraw = lambda: self._see_through(self.withdraw(operation_id))
         deadline = time.time() + task.seconds + extra_seconds
         node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
-        self._dispatcher.send(
-            Sent(operation, task, request, node, deadline, convert, report, detours)
-        )
+        sent = Sent(operation, task, request, node, deadline, convert, report, detours)
+        published = self._dispatcher.send(sent)
+        if _may_block():
+            wait([published])
+
+    async def withdraw(self, operation: str) -> None:
+        await self._dispatcher.revoke(operation)
 
     def run(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
         """Do something that needs no queue, behind the same kind of result."""
@@ -113,26 +134,38 @@ class Session:
         return self.run_reporting(lambda _: work)
 
     def run_reporting(self, work: Callable[[Operation[T]], Coroutine[Any, Any, T]]) -> Operation[T]:
-        async def complete(operation: Operation[T]) -> None:
-            operation._succeed(await work(operation))
+        operation: Operation[T] = self.new_operation()
+        self.carry_out(operation, work(operation))
+        return operation
 
-        return self.begin(complete)
+    begin = run_reporting
 
-    def begin(self, work: Callable[[Operation[T]], Coroutine[Any, Any, None]]) -> Operation[T]:
-        """`work` must complete the operation, or `send` it, or raise."""
-        operation: Operation[T] = self._new_operation()
-
-        def ended(task: asyncio.Task[None]) -> None:
+    def carry_out(
+        self,
+        operation: Operation[T],
+        work: Coroutine[Any, Any, T],
+        revoke: Callable[[], Coroutine[Any, Any, None]] | None = None,
+    ) -> None:
+        def ended(task: asyncio.Task[T]) -> None:
             self._work.discard(task)
+            operation._withdraw = _nothing
             if error := IllegalState(_CLOSED) if task.cancelled() else task.exception():
                 operation._fail(error)
+            else:
+                operation._succeed(task.result())
 
         def start() -> None:
-            self._work.add(task := self._loop.create_task(work(operation)))
+            self._work.add(task := self._loop.create_task(work))
             task.add_done_callback(ended)
 
+        if revoke:
+            operation._withdraw = lambda: self._see_through(revoke())
         self._loop.call_soon_threadsafe(start)
-        return operation
+
+    def new_operation(self, operation_id: str | None = None) -> Operation[Any]:
+        if self._closed:
+            raise IllegalState(_CLOSED)
+        return Operation(operation_id or self._dispatcher.next_id(), self._app, self._backend)
 
     def close(self) -> None:
         if not self._closed:
@@ -140,15 +173,16 @@ class Session:
             asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
             self._stop_loop()
 
-    def _new_operation(self) -> Operation[Any]:
-        if self._closed:
-            raise IllegalState(_CLOSED)
-        return Operation(self._dispatcher.next_id(), self._app, self._backend)
+    def _see_through(self, work: Coroutine[Any, Any, None]) -> None:
+        operation = self.run(work)
+        if _may_block():
+            operation.get()
 
     async def _wind_down(self) -> None:
         for task in self._work:
             task.cancel()
         await asyncio.gather(*self._work, return_exceptions=True)
+        await self.lines.close()
         await self._dispatcher.stop()
         self.data.close()
         await self._redis.aclose()

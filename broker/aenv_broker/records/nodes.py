@@ -79,6 +79,12 @@ class NodeRecords:
             if not await self._set_draining(args=(node, int(draining))):
                 raise NotFound(f"no node {node!r} is running")
 
+    async def reserved_on(self, node: str) -> int:
+        """How many sandboxes have been placed there, and have not begun yet."""
+        with reaching_redis():
+            room = await self._redis.hget("aenv:rooms", node)
+        return int(json.loads(room)["reserved"]) if room else 0
+
     async def find(self, node: str) -> NodeInfo | None:
         return (await self.find_all([node])).get(node)
 

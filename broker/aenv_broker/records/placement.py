@@ -19,7 +19,7 @@ from aenv_broker.errors import (
     NoCompatibleNode,
     NodeUnavailable,
 )
-from aenv_broker.models import Platform
+from aenv_broker.models import NodeInfo, Platform
 from aenv_broker.records.nodes import NodeRecords
 from aenv_broker.records.rooms import FULL, LUA_ROOMS, tags_of
 
@@ -132,6 +132,7 @@ if #candidates > 0 then
   local warm = warm_key and redis.call('ZRANGE', warm_key, now - {_WARM_SECONDS}, now, 'BYSCORE')
   for _, node in ipairs(warm or {{}}) do advantages[node] = {_WARM_ADVANTAGE} end
   if demand.near ~= '' then advantages[demand.near] = {_WARM_ADVANTAGE} end
+  if demand.prefer ~= '' then advantages[demand.prefer] = {FULL} end
   local seen = {{}}
   for _, room in ipairs(candidates) do seen[room.node] = true end
   for node in pairs(advantages) do
@@ -207,12 +208,19 @@ class Demand:
     """A node that has lately been given this template, image or snapshot is preferred."""
     near: str = ""
     """So is this one."""
+    prefer: str = ""
+    """This one is chosen if it has room."""
 
     @cached_property
     def kind(self) -> str:
         """The same for all demands that the same nodes suit."""
         tags = dict.fromkeys(tags_of(self.platform, self.labels), True)
         return json.dumps({"format": 1, "node": self.node or "", "tags": tags})
+
+    def suits(self, node: NodeInfo) -> bool:
+        """Whether or not it has room."""
+        right_kind = self.platform in (None, node.platform) and self.node in (None, node.id)
+        return right_kind and self.labels.items() <= node.labels.items() and not node.draining
 
     def __str__(self) -> str:
         count = len(self.sandboxes)
@@ -246,6 +254,7 @@ class Placement:
             "memory_mb": demand.memory_mb or 0,
             "source": demand.source,
             "near": demand.near,
+            "prefer": demand.prefer,
             "avoid": dict.fromkeys(avoid, True),
         }
         arguments = demand.kind, json.dumps(details), "" if ticket is None else ticket
@@ -267,6 +276,11 @@ class Placement:
         if nodes := (await self.ask(demand, FRONT, avoid)).nodes:
             return nodes[0]
         raise no_room(demand)
+
+    async def new_ticket(self) -> int:
+        with reaching_redis():
+            seconds, microseconds = await self._redis.time()
+        return int(seconds * 1_000_000 + microseconds)
 
     async def unreserve(self, sandboxes: Collection[str]) -> None:
         with reaching_redis():

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from aenv_broker.errors import AenvError, NoCapacity
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import NodeSettings
+from aenv_broker.tracing import timed
 from aenv_workers import linux
 
 _TURN_SECONDS = 10
@@ -88,7 +89,7 @@ class Admission:
         """All of them or none. Each is expected to use its memory divided by the overcommit."""
         wanted = len(sandboxes) * memory_mb << 20
         if self._shortfall(len(sandboxes), wanted) > 0:
-            await self.relieve(self._expected(wanted))
+            await timed("admission", self.relieve(self._expected(wanted)))
             if (short := self._shortfall(len(sandboxes), wanted)) > 0:
                 raise NoCapacity(
                     f"the node is {-(-short >> 20)} MiB short of memory, even with its paused "
@@ -99,7 +100,7 @@ class Admission:
     @asynccontextmanager
     async def turn_to_start(self, sandbox: str) -> AsyncIterator[None]:
         """The turn passes on after a while, as a guest can make its own start slow."""
-        await self._starts.acquire()
+        await timed("admission", self._starts.acquire())
         turn = ExitStack()
         turn.callback(self._starts.release)
         turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)

@@ -1,0 +1,32 @@
+"""How long a client bears with Redis, and with a node, before it says that either is down."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aenv_broker.errors import BrokerUnavailable
+
+T = TypeVar("T")
+
+NEW_CALL_SECONDS = 3
+"""How long a new call tries to reach Redis: enough for a restart, and still a prompt error."""
+OUTAGE_SECONDS = 20
+"""How long an open operation waits for Redis to come back."""
+ABSENCE_SECONDS = 3
+"""For which a node may have no lease, as when Redis has lost it."""
+REGATHERING_SECONDS = 7
+"""For which nodes may have no lease after an outage, as their own calls may have hung."""
+RETRY_SECONDS = 0.1
+
+
+async def despite_restart(ask: Callable[[], Awaitable[T]]) -> T:
+    """For a question to Redis that is safe to repeat."""
+    give_up_at = time.monotonic() + NEW_CALL_SECONDS
+    while True:
+        try:
+            return await ask()
+        except BrokerUnavailable:
+            if time.monotonic() >= give_up_at:
+                raise
+        await asyncio.sleep(RETRY_SECONDS)
