@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -23,11 +22,13 @@ from aenv_client import _stack
 from aenv_client._build_context import read_dockerfile
 from aenv_client._builds import Builds
 from aenv_client._creating import Creator
+from aenv_client._draining import Drain, Drained
 from aenv_client._guest import AnyPath
 from aenv_client._job import Job, Jobs, job_id
 from aenv_client._making import Maker
 from aenv_client._operation import Operation
 from aenv_client._sandbox import Sandbox
+from aenv_client._search import DEFAULT_WAIT
 from aenv_client._session import Session
 from aenv_client._snapshot import Snapshot
 from aenv_client._store import Store
@@ -112,13 +113,16 @@ class Fleet:
         metadata: Mapping[str, str] | None = None,
         job: Job | str | None = None,
         node: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        wait: float = DEFAULT_WAIT,
     ) -> Operation[Sandbox]:
         """Start a sandbox from a snapshot, which fixes its size, from a template, or from an image.
 
         An image is pulled the first time. After `timeout` seconds the sandbox is paused, or killed
         if `on_timeout` says so. With `auto_resume`, a call to a paused sandbox resumes it; one that
         stays paused for `paused_retention` seconds is killed. `env` and `user` are its commands'
-        defaults. By default it runs on the least loaded node.
+        defaults. It runs on a lightly loaded node that has all of `labels`. If those are full, it
+        waits its turn for up to `wait` seconds.
         """
         may_pull = not isinstance(source, Template)
         if isinstance(source, Snapshot | Template):
@@ -137,10 +141,11 @@ class Fleet:
             env=env or {},
             user=user,
             metadata=metadata or {},
+            labels=labels or {},
             job=job_id(job),
             egress=None if egress is None else as_egress(egress),
         )
-        return self._session.begin(partial(self._creator.place_and_send, request, node))
+        return self._creator.create(request, node, wait)
 
     def job(self, name: str = "", *, lease: float = 30) -> Job:
         """Begin a job. What is made with `job=` it, and any fork of that, goes when it ends.
@@ -277,6 +282,17 @@ class Fleet:
 
     def nodes(self) -> Operation[list[NodeInfo]]:
         return self._session.run(self._session.nodes.all())
+
+    def drain(self, node: str) -> Operation[Drained]:
+        """Give a node no new sandboxes, and move those that it has to other nodes.
+
+        They keep their processes, open commands and timeouts. One that cannot move runs on.
+        """
+        session = self._session
+        return session.run_reporting(lambda it: Drain(session, node, it._report).run())
+
+    def undrain(self, node: str) -> Operation[None]:
+        return self._session.run(self._session.nodes.set_draining(node, False))
 
     def usage(self) -> Operation[list[NodeLoad]]:
         """What each node that answers, and each of its sandboxes, has been given and uses."""

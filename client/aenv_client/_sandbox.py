@@ -8,9 +8,11 @@ from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.models import Durability, MemoryUsage, OnTimeout, SandboxInfo
 from aenv_broker.rpc import Q, R
 from aenv_broker.usage import SandboxUsage
+from aenv_client._forking import Fork
 from aenv_client._guest import Guest
 from aenv_client._job import Job, job_id
 from aenv_client._operation import Operation
+from aenv_client._search import DEFAULT_WAIT
 from aenv_client._session import unchanged
 from aenv_client._snapshot import Snapshot
 from aenv_tasks import catalog, data_port
@@ -39,16 +41,27 @@ class Sandbox(Guest):
         await self.kill()
 
     def fork(
-        self, count: int = 1, *, timeout: float | None = None, egress: EgressLike | None = None
+        self,
+        count: int = 1,
+        *,
+        timeout: float | None = None,
+        egress: EgressLike | None = None,
+        wait: float = DEFAULT_WAIT,
+        spread: bool = False,
     ) -> Operation[list["Sandbox"]]:
-        """Copies of this sandbox as of one instant, all of them or none. It runs on too."""
-        return self._submit(
-            catalog.FORK,
-            lambda forked: [Sandbox(self._session, child) for child in forked.children],
+        """Copies of this sandbox as of one instant, all of them or none. It runs on too.
+
+        They run on its node, or with `spread` on the least loaded ones, which is slower. If there
+        is no room for them all, the fork waits its turn for up to `wait` seconds.
+        """
+        request = catalog.FORK.request.checked(
+            sandbox=self.id,
             count=count,
             egress=None if egress is None else as_egress(egress),
             timeout=timeout,
         )
+        fork = Fork(self._session, self.info, request, wait, partial(Sandbox, self._session))
+        return fork.spread() if spread else fork.here()
 
     def snapshot(
         self,

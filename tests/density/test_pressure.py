@@ -63,7 +63,11 @@ def test_paused_sandboxes_go_first_then_balloons_then_it_refuses_and_last_it_kil
         eventually(lambda: used_mb(caching) < 150)
         assert sh(caching, "tail -c 4 /f") == checksum
 
-        for attempt in (paused.resume, caching.fork, lambda: fleet.create(busybox, memory_mb=900)):
+        for attempt in (
+            paused.resume,
+            lambda: caching.fork(wait=0),
+            lambda: fleet.create(busybox, memory_mb=900, wait=0),
+        ):
             with pytest.raises(errors.NoCapacity, match="short of memory") as refused:
                 attempt().get()
             assert refused.value.retryable

@@ -79,8 +79,8 @@ def test_a_fork_that_cannot_be_made_whole_is_refused_and_harms_nothing(fleet, bo
 def test_a_fork_beyond_the_nodes_capacity_is_refused_whole(fleet, box):
     box.fork(12).get()
     with pytest.raises(errors.NoCapacity, match="max_microvms") as refused:
-        box.fork(12).get()
+        box.fork(12, wait=0).get()
     assert refused.value.retryable
     assert len(box.fork(11).get()) == 11
     with pytest.raises(errors.NoCapacity):
-        fleet.create().get()
+        fleet.create(wait=0).get()

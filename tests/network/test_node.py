@@ -91,7 +91,7 @@ def test_a_guest_restored_into_a_deleted_ones_slot_answers_at_once(fleet):
     sh("; ".join(f"ip tuntap add {name} mode tap" for name in others))
     try:
         with pytest.raises(NoCapacity, match="address_range"):
-            first.fork(1).get()
+            first.fork(1, wait=0).get()
         first.kill().get()
         second = fleet.create(snapshot.id).get()
         assert slot_links() - others == {link}

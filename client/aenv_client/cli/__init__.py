@@ -9,6 +9,7 @@ from aenv_client.cli import (
     flower,
     gateway,
     jobs,
+    nodes,
     sandboxes,
     snapshots,
     stack,
@@ -26,6 +27,7 @@ app.add_typer(templates.making)
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(templates.app, name="template")
 app.add_typer(jobs.app, name="job")
+app.add_typer(nodes.app, name="node")
 app.add_typer(store.app, name="store")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from aenv_broker.egress import Egress
-from aenv_broker.errors import AenvError
+from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_client._fleet import Fleet
 
 
@@ -58,6 +58,10 @@ Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB."
 DiskOnly = Annotated[bool, typer.Option("--disk-only", help="Leave its memory out.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]
 Node = Annotated[str | None, typer.Option(metavar="ID", help="The node to run it on.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Its node must have this.")
+]
+Wait = Annotated[float, typer.Option(metavar="S", help="Seconds to wait for room.")]
 EgressDefault = Annotated[
     Literal["open", "closed"] | None, typer.Option("--egress", help="For what no list names.")
 ]
@@ -69,3 +73,9 @@ def egress_from(default: EgressDefault, allow: Allow, deny: Deny) -> Egress | No
     if not (default or allow or deny):
         return None
     return Egress.checked(default=default, allow=allow or (), deny=deny or ())
+
+
+def labels_from(labels: Labels) -> dict[str, str]:
+    if not all("=" in label for label in labels or ()):
+        raise InvalidRequest("--label takes NAME=VALUE")
+    return dict(label.split("=", 1) for label in labels or ())

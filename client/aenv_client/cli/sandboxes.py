@@ -8,6 +8,7 @@ import typer
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_client._fleet import Fleet
+from aenv_client._search import DEFAULT_WAIT
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
     Allow,
@@ -17,6 +18,7 @@ from aenv_client.cli.arguments import (
     DiskOnly,
     EgressDefault,
     Json,
+    Labels,
     Lifetime,
     Memory,
     NewLifetime,
@@ -26,7 +28,9 @@ from aenv_client.cli.arguments import (
     SandboxIds,
     SnapshotName,
     User,
+    Wait,
     egress_from,
+    labels_from,
     new_app,
 )
 
@@ -43,6 +47,8 @@ def run(
     memory: Memory = None,
     disk: Disk = None,
     node: Node = None,
+    labels: Labels = None,
+    wait: Wait = DEFAULT_WAIT,
     timeout: Lifetime = 600,
     on_timeout: OnTimeout = "pause",
     auto_resume: Annotated[
@@ -61,6 +67,8 @@ def run(
             memory_mb=memory,
             disk_mb=disk,
             node=node,
+            labels=labels_from(labels),
+            wait=wait,
             egress=egress_from(egress, allow, deny),
             timeout=timeout or None,
             on_timeout=on_timeout,
@@ -74,6 +82,8 @@ def run(
 def fork(
     sandbox: SandboxId,
     count: Annotated[int, typer.Option("--count", "-n", help="How many children.")] = 1,
+    spread: Annotated[bool, typer.Option("--spread", help="Over the nodes.")] = False,
+    wait: Wait = DEFAULT_WAIT,
     timeout: NewLifetime = None,
     egress: EgressDefault = None,
     allow: Allow = None,
@@ -83,7 +93,8 @@ def fork(
     """Copy a running sandbox, and print each child's id."""
     with Fleet.connect() as fleet:
         parent, policy = fleet.sandbox(sandbox).get(), egress_from(egress, allow, deny)
-        children = display.follow(parent.fork(count, timeout=timeout, egress=policy), "forking")
+        forking = parent.fork(count, timeout=timeout, egress=policy, wait=wait, spread=spread)
+        children = display.follow(forking, "forking")
     if as_json:
         display.print_json([child.info for child in children])
     else:

@@ -23,6 +23,8 @@ class Countdown:
         info = self._record.info
         seconds = info.paused_retention if info.state == State.PAUSED else info.timeout
         end = None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
+        if info.move:
+            end = None if info.state == State.PAUSED else info.move.expires_at
         self._record.change(expires_at=end)
         self.carry_on()
 

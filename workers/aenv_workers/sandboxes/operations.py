@@ -12,9 +12,11 @@ from blake3 import blake3
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import (
+    BrokerUnavailable,
     IllegalState,
     IncompatibleSnapshot,
     InvalidRequest,
+    NoCapacity,
     SandboxKilled,
     SandboxMoved,
     as_aenv_error,
@@ -27,6 +29,7 @@ from aenv_tasks.node import Call
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.sandboxes.ancestry import require_compatible
 from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.moving import Moves
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
@@ -34,17 +37,7 @@ from aenv_workers.storage.formats import Manifest
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.library import Library
 
-_TERMS = {
-    "source",
-    "metadata",
-    "labels",
-    "job",
-    "timeout",
-    "on_timeout",
-    "auto_resume",
-    "paused_retention",
-}
-_INHERITED = (*_TERMS, "resources", "disk_mb", "egress")
+_INHERITED = (*requests.INHERITED_TERMS, "source", "resources", "disk_mb", "egress")
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
 
@@ -57,6 +50,7 @@ class SandboxOperations:
         self._snapshots = snapshots
         self._library = library
         self._boots = boots
+        self._moves = Moves(host, registry)
         self._finish = host.background.finish
 
     async def create(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
@@ -90,6 +84,8 @@ class SandboxOperations:
         if request.count > (most := self._host.settings.node.fork_max_count):
             raise InvalidRequest(f"count is {request.count}, above node.fork_max_count ({most})")
         parent = await self._registry.awake(request.sandbox)
+        if not request.children:
+            await self._give_way()
         # Named after the operation, so that doing it twice would be noticed.
         seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
         children = request.children or [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
@@ -148,6 +144,12 @@ class SandboxOperations:
             raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
         return info
 
+    async def set_aside(self, request: requests.SandboxRequest, call: Call) -> SandboxInfo:
+        return await self._moves.set_aside(request.sandbox)
+
+    async def take_in(self, request: requests.SandboxRequest, call: Call) -> SandboxInfo:
+        return await self._moves.take_in(request.sandbox)
+
     async def memory_usage(self, request: requests.SandboxRequest, call: Call) -> MemoryUsage:
         if machine := (await self._registry.get(request.sandbox)).machine:
             with suppress(OSError, KeyError):  # the VMM has just gone
@@ -196,6 +198,12 @@ class SandboxOperations:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
             self._host.background.start(sandbox.end(SandboxKilled("its fork passed its deadline")))
 
+    async def _give_way(self) -> None:
+        """Or a stream of small forks would starve a big one."""
+        with suppress(BrokerUnavailable):
+            if await self._host.placement.is_awaited(self._host.id):
+                raise NoCapacity(f"the room on node {self._host.id} is kept for those who wait")
+
     async def _admit(self, sandboxes: list[str], resources: Resources) -> None:
         if existing := next(filter(self._registry.find, sandboxes), None):
             raise IllegalState(f"sandbox {existing} already exists")
@@ -220,7 +228,7 @@ class SandboxOperations:
         if request.job:
             await self._host.jobs.require_open(request.job)
         await self._admit([request.sandbox], shape.resources)
-        terms = request.model_dump(include={*_TERMS, "parent", "fork"})
+        terms = request.model_dump(include={*requests.INHERITED_TERMS, "parent", "fork"})
         terms["source"] = request.ancestor_source or request.source
         terms["egress"] = egress or self._host.default_egress
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)

@@ -71,6 +71,6 @@ def refusal(info: SandboxInfo, action: str) -> AenvError:
         error = SandboxKilled if info.state != State.FAILED else type(info.cause.as_error())
         ended = "failed" if info.state == State.FAILED else "was killed"
         return error(f"sandbox {info.id} {ended}: {info.cause.message}")
-    if info.state in (State.PAUSING, State.PAUSED):
+    if info.move or info.state in (State.PAUSING, State.PAUSED):
         return SandboxPaused(f"sandbox {info.id} cannot {action}: it is paused")
     return IllegalState(f"sandbox {info.id} cannot {action}: it is {info.state}")

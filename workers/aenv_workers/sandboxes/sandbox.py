@@ -26,6 +26,7 @@ from aenv_broker.models import (
     Durability,
     Fault,
     Metadata,
+    Move,
     OnTimeout,
     Resources,
     SandboxInfo,
@@ -94,7 +95,7 @@ class Sandbox:
         if machine:
             await self._body.adopt(machine, running=running)
         if machine and running:
-            self._record.change(state=State.RUNNING)
+            self._record.change(state=State.RUNNING, move=None)
         elif machine:
             self._record.change(state=State.PAUSED, durability=Durability.MEMORY, saved_as=None)
             self._release_when_idle()
@@ -158,13 +159,34 @@ class Sandbox:
     async def resume(self, timeout: float | None, reboot: Resources | None = None) -> SandboxInfo:
         """With `reboot` it leaves its memory behind, and boots at that size."""
         async with self._turn(State.RESUMING, "resume"):
+            self._record.change(move=None)
             return await self._resume(timeout, reboot)
 
     async def wake(self) -> None:
         """Resume it if that is to happen by itself, and nobody else has done it."""
         async with self._turn(State.KILLING, "resume"):
-            if self.info.auto_resume and self.info.state == State.PAUSED:
+            if self.info.wakes and self.info.state == State.PAUSED:
                 await self._resume(None, None)
+
+    @asynccontextmanager
+    async def set_aside(self) -> AsyncIterator[None]:
+        """Save it for another node to take. Calls wait meanwhile, and if none does, it runs on."""
+        async with self._turn(State.KILLING, "move"):
+            try:
+                if self.info.state != State.PAUSED:
+                    self._record.require_move(State.PAUSING, "move")
+                    await self._pause(Move(expires_at=self.info.expires_at))
+                await self._release()
+                yield
+            finally:
+                await self._end_move()
+
+    async def settle(self) -> SandboxInfo:
+        """Carry on as it was before it was set aside, here or on another node."""
+        async with self._turn(State.KILLING, "move"):
+            await self._end_move()
+            self._countdown.carry_on()
+            return self.info
 
     async def rollback(self, state: Manifest) -> SandboxInfo:
         """It runs on return."""
@@ -238,6 +260,10 @@ class Sandbox:
         self._record.change(timeout=timeout or self.info.timeout)
         return await self._greet_and_run()
 
+    async def _end_move(self) -> None:
+        if self.info.move and self.info.state == State.PAUSED:
+            await self._resume(None, None)
+
     async def _greet_and_run(self) -> SandboxInfo:
         try:
             await timed("agent", self.guest.link.ready())
@@ -246,19 +272,21 @@ class Sandbox:
         return info
 
     async def _become_running(self) -> SandboxInfo:
-        self._record.move(State.RUNNING, durability=None, started_at=datetime.now(UTC))
+        started_at = self.info.started_at if self.info.move else datetime.now(UTC)
+        self._record.move(State.RUNNING, durability=None, started_at=started_at)
         self._release_alarm.clear()
         self._countdown.restart()
+        self._record.change(move=None)
         return await self._record.publish()
 
-    async def _pause(self) -> None:
-        self._record.move(State.PAUSING)
+    async def _pause(self, move: Move | None = None) -> None:
+        self._record.move(State.PAUSING, move=move)
         await self._record.publish()
         try:
             await self._body.freeze()
         except AenvError:
             await self._body.thaw()
-            self._record.move(State.RUNNING)
+            self._record.move(State.RUNNING, move=None)
             await self._record.publish()
             raise
         self._record.move(State.PAUSED, durability=Durability.MEMORY)
