@@ -108,10 +108,8 @@ async def _lengthen(box: Sandbox, seconds: float) -> None:
 
 
 async def _answers(box: Sandbox) -> bool:
-    if replies.state_of(box.info) == "paused":
-        return True  # asking could wake it, and the pause will be refused anyway
     with suppress(TimeoutError, GuestUnresponsive):
         async with asyncio.timeout(_HEALTH_SECONDS):
-            await box.read_file("/proc/uptime", user="0")
+            await box.metrics()
             return True
     return False
