@@ -17,6 +17,7 @@ from aenv_broker.models import (
 from aenv_broker.store_reports import Collection, StoreUsage, Verification
 from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_client._connection import Connection
+from aenv_client._diff import FileChange
 from aenv_client._draining import Drained
 from aenv_client._file_info import FileInfo
 from aenv_client._file_writer import FileWriter
@@ -42,6 +43,7 @@ __all__ = [
     "Durability",
     "Egress",
     "ExecResult",
+    "FileChange",
     "FileEvent",
     "FileInfo",
     "FileWriter",

@@ -1,5 +1,6 @@
 """A handle on a sandbox."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
@@ -8,8 +9,10 @@ from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.models import Durability, MemoryUsage, OnTimeout, SandboxInfo
 from aenv_broker.rpc import Q, R
 from aenv_broker.usage import SandboxUsage
+from aenv_client._diff import FileChange, diff
 from aenv_client._forking import Fork
 from aenv_client._guest import Guest
+from aenv_client._guest_files import AnyPath
 from aenv_client._job import Job, job_id
 from aenv_client._operation import Operation
 from aenv_client._search import DEFAULT_WAIT
@@ -93,6 +96,14 @@ class Sandbox(Guest):
             return self._remember(await session.ask(catalog.ROLLBACK, request, node))
 
         return session.run(roll_back())
+
+    def diff(self, snapshot: Snapshot | str, folder: AnyPath = "/") -> Operation[list[FileChange]]:
+        """The files under `folder`, on its filesystem, that have changed since a snapshot.
+
+        That must be a snapshot of this sandbox or of an ancestor. It boots a copy to find out.
+        """
+        name = snapshot if isinstance(snapshot, str) else snapshot.id
+        return self._session.run(diff(self._session, self, name, os.fspath(folder)))
 
     def pause(
         self,

@@ -68,6 +68,8 @@ class CreateRequest(SandboxRequest):
     source: Source
     """For a restore, the id of a snapshot."""
     may_pull: bool = True
+    reboot: bool = False
+    """Take only a snapshot's disk."""
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
     disk_mb: DiskMb | None = None

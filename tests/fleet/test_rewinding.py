@@ -83,3 +83,24 @@ def test_a_reboot_and_a_disk_only_snapshot_leave_the_memory_behind(fleet, box):
         assert said(each, BOOT_ID) != boot
     snapshot.uploaded().get()
     assert fleet.store.verify().get().clean
+
+
+@pytest.mark.only("qemu")
+def test_a_diff_lists_what_changed_however_it_was_disguised(fleet, box):
+    said(box, "mkdir -p /w/old; cd /w; echo 1 | tee same disguised moded old/file > /dev/null")
+    box.spawn("until [ -e /w/done ]; do sleep .1; done; echo late > /w/late").get()
+    snapshot = box.snapshot().get()
+    said(box, "cd /w; cp -p disguised /dev/shm/; echo 2 > disguised; chmod +x moded; rm -r old")
+    said(box, "cd /w; touch -r /dev/shm/disguised disguised; cat same; ln -s same 'é link'")
+    said(box, "touch /w/done; until [ -s /w/late ]; do sleep .1; done")
+
+    assert [(change.kind, change.path) for change in box.diff(snapshot).get()] == [
+        ("modified", "/w/disguised"),
+        ("added", "/w/done"),
+        ("added", "/w/late"),
+        ("modified", "/w/moded"),
+        ("deleted", "/w/old"),
+        ("deleted", "/w/old/file"),
+        ("added", "/w/é link"),
+    ]
+    assert [each.id for each in fleet.sandboxes().get()] == [box.id]

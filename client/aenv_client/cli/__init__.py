@@ -23,6 +23,7 @@ from aenv_client.cli.arguments import new_app
 app = new_app("Forkable microVM sandboxes for agentic reinforcement learning.", completion=True)
 for group in (stack, gateway, flower, top, sandboxes, tree, commands):
     app.add_typer(group.app)
+app.add_typer(snapshots.history)
 app.add_typer(templates.making)
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(templates.app, name="template")

@@ -26,7 +26,6 @@ from aenv_client.cli.arguments import (
     OnTimeout,
     SandboxId,
     SandboxIds,
-    SnapshotName,
     User,
     Wait,
     egress_from,
@@ -154,13 +153,6 @@ def resume(
         box = fleet.sandbox(sandbox).get()
         resuming = box.resume(timeout=timeout, node=node, reboot=reboot, vcpu=cpu, memory_mb=memory)
         display.follow(resuming, "resuming")
-
-
-@app.command(rich_help_panel=_PANEL)
-def rollback(sandbox: SandboxId, snapshot: SnapshotName) -> None:
-    """Put a sandbox back to a snapshot. It keeps its id."""
-    with Fleet.connect() as fleet:
-        display.follow(fleet.sandbox(sandbox).get().rollback(snapshot), "rolling back")
 
 
 @app.command(rich_help_panel=_PANEL)

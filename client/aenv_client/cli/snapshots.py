@@ -1,5 +1,6 @@
-"""aenv snapshot ..."""
+"""aenv snapshot ..., and the commands that look back to a snapshot."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -18,6 +19,7 @@ from aenv_client.cli.arguments import (
     new_app,
 )
 
+history = new_app()
 app = new_app("Save sandboxes, and start new ones from what was saved.")
 
 
@@ -77,3 +79,23 @@ def rm(snapshots: SnapshotNames) -> None:
     """Delete snapshots. Sandboxes that were restored from them carry on."""
     with Fleet.connect() as fleet:
         display.for_each(snapshots, lambda name: fleet.snapshot(name).get().delete().get())
+
+
+@history.command(rich_help_panel="Sandboxes")
+def rollback(sandbox: SandboxId, snapshot: SnapshotName) -> None:
+    """Put a sandbox back to a snapshot. It keeps its id."""
+    with Fleet.connect() as fleet:
+        display.follow(fleet.sandbox(sandbox).get().rollback(snapshot), "rolling back")
+
+
+@history.command(rich_help_panel="Sandboxes")
+def diff(
+    sandbox: SandboxId,
+    snapshot: SnapshotName,
+    folder: Annotated[str, typer.Argument(help="Only what is under this.")] = "/",
+) -> None:
+    """List the files that have changed since a snapshot."""
+    with Fleet.connect() as fleet:
+        changes = display.follow(fleet.sandbox(sandbox).get().diff(snapshot, folder), "comparing")
+    rows = ((each.kind, os.fsencode(each.path).decode(errors="replace")) for each in changes)
+    display.print_table(("CHANGE", "PATH"), rows)

@@ -33,6 +33,7 @@ from aenv_workers.sandboxes.moving import Moves
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
+from aenv_workers.sandboxes.starting import without_memory
 from aenv_workers.storage.formats import Manifest
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.library import Library
@@ -68,6 +69,8 @@ class SandboxOperations:
         async with self._host.store.pin() as pins:  # against its being deleted meanwhile
             origin = await timed("manifest", self._host.store.load(request.source, pins))
             require_compatible(self._host, origin)
+            if request.reboot:
+                origin = await without_memory(self._host, origin, pins)
             shape = Shape(origin.resources, origin.disk_bytes >> 20)
             if origin.disk_only:
                 self._boots.require_room(request.memory_mb)
