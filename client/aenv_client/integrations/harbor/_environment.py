@@ -1,0 +1,257 @@
+"""Harbor's `BaseEnvironment`, on a sandbox."""
+
+import asyncio
+import re
+import shlex
+import sys
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
+from harbor.environments.capabilities import (
+    EnvironmentCapabilities,
+    EnvironmentResourceCapabilities,
+)
+from harbor.environments.definition import (
+    require_agent_environment_definition,
+    should_use_prebuilt_docker_image,
+)
+from harbor.environments.options import EnvironmentOptions
+from harbor.environments.tar_transfer import copy_via_tar
+from harbor.models.task.config import NetworkMode, NetworkPolicy
+
+from aenv_broker.egress import Egress
+from aenv_broker.errors import AenvError, IllegalState, NoCapacity
+from aenv_client._fleet import Fleet
+from aenv_client._job import Job
+from aenv_client._operation import Operation
+from aenv_client._sandbox import Sandbox
+from aenv_client._template import Template
+from aenv_client.integrations._connecting import shared_fleet
+from aenv_client.integrations._episode import Episode
+from aenv_client.integrations.harbor._commands import finish
+from aenv_client.integrations.harbor._scoring import episode_of
+
+_USUAL_DISK_MB = 10 << 10
+_ROOM_INTERVAL = 2
+_COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
+
+_builds: WeakValueDictionary[tuple[object, ...], Operation[Template]] = WeakValueDictionary()
+"""Trials of one task that overlap share a build."""
+
+
+class AenvEnvironment(BaseEnvironment):
+    """Its sandbox belongs to a job of its own, and so cannot outlive `stop` or this process."""
+
+    options_model = EnvironmentOptions
+
+    _job: Job | None = None
+    _sandbox: Sandbox | None = None
+    _build: Operation[Template] | None = None
+
+    @staticmethod
+    def type() -> str:
+        return "aenv"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        return EnvironmentCapabilities(
+            disable_internet=True,
+            dynamic_network_policy=True,
+            network_allowlist=True,
+            network_allowlist_hostnames=True,
+            network_allowlist_wildcard_hostnames=True,
+            network_allowlist_ipv4_addresses=True,
+            network_allowlist_ipv4_cidrs=True,
+        )
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        """Nodes overcommit, so a size is a limit and never a reservation."""
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True)
+
+    @classmethod
+    def preflight(cls, kwargs: dict[str, Any] | None = None) -> None:
+        super().preflight(kwargs)
+        try:
+            nodes = shared_fleet().nodes().get()
+        except AenvError as error:
+            raise SystemExit(f"aenv: {error}") from error
+        if not nodes:
+            raise SystemExit("aenv: the fleet has no node that is up")
+
+    @property
+    def sandbox(self) -> Sandbox:
+        """For an agent that wants to snapshot, roll back or fork."""
+        if not self._sandbox:
+            raise IllegalState("the environment is not running")
+        return self._sandbox
+
+    async def start(self, force_build: bool) -> None:
+        self._episode.require_intact()
+        # Not in the constructor, where one such task would end every trial of the job.
+        if any((self.environment_dir / name).exists() for name in _COMPOSE_FILES):
+            raise SandboxBuildFailedError(
+                f"{self.environment_name} needs Docker Compose, and aenv runs one machine a task"
+            )
+        try:
+            fleet = await asyncio.to_thread(shared_fleet)
+            self._job = fleet.job(f"harbor {self.session_id}"[:256])
+            self._sandbox = await self._create(fleet, await self._source(fleet, force_build))
+            await self._make_folders()
+            await self._upload_environment_dir_after_start()
+        except AenvError as error:
+            if error.blame == "caller":
+                raise SandboxBuildFailedError(str(error)) from error
+            raise self._episode.lose(error) from error
+
+    async def stop(self, delete: bool) -> None:
+        """Unless it is to be deleted, it is kept as a snapshot."""
+        job, sandbox = self._job, self._sandbox
+        self._job = self._sandbox = self._build = None
+        if not job:
+            return
+        async with job:
+            if sandbox and not delete:
+                await self._keep(sandbox)
+        self._episode.require_intact()  # so that Harbor records a loss that was swallowed
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        user = self._resolve_user(user)
+        with self._episode.watching():
+            spawning = self.sandbox.spawn(
+                ["bash", "-c", command],
+                timeout=timeout_sec or None,
+                env=self._merge_env(env),
+                cwd=cwd or self.task_env_config.workdir,
+                user=None if user is None else str(user),
+            )
+            if result := await finish(spawning, self._output_callback()):
+                return result
+        raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        with self._episode.watching(files=True):
+            await self.sandbox.upload(source_path, target_path, user="root")
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        await self.upload_file(source_dir, target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        """Harbor reads and writes among these files, so links that lead out are left behind."""
+        target = Path(target_path).absolute()
+        with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
+            copy = Path(folder, target.name)
+            with self._episode.watching(files=True):
+                await self.sandbox.download(source_path, copy, user="root")
+            for refusal in await asyncio.to_thread(copy_via_tar, copy, target.parent):
+                self.logger.warning("Left out of %s: %s", source_path, refusal)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.download_file(source_dir, target_dir)
+
+    async def attach(self) -> None:
+        """In a child, as this process must live on for the sandbox to."""
+        aenv = sys.executable, "-c", "from aenv_client.cli import main; main()"
+        cwd = ("--cwd", workdir) if (workdir := self.task_env_config.workdir) else ()
+        shell = await asyncio.create_subprocess_exec(*aenv, "shell", *cwd, self.sandbox.id)
+        await shell.wait()
+
+    def _validate_definition(self) -> None:
+        image = self.task_env_config.docker_image
+        require_agent_environment_definition(self.environment_dir, docker_image=image)
+        if self._host_mounts:
+            raise ValueError("aenv cannot mount this machine's folders in a sandbox")
+
+    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        with self._episode.watching():
+            await self.sandbox.set_egress(_egress(network_policy))
+
+    @cached_property
+    def _episode(self) -> Episode:
+        return episode_of(self.context_id)  # which Harbor sets after the constructor
+
+    @property
+    def _sizes(self) -> dict[str, Any]:
+        cpus, disk_mb = self._effective_cpus, self._effective_storage_mb or 0
+        return {
+            "vcpu": cpus and int(cpus),
+            "memory_mb": self._effective_memory_mb,
+            # Unwritten space is free, and a small figure may leave no room for the image itself.
+            "disk_mb": disk_mb if disk_mb > _USUAL_DISK_MB else None,
+        }
+
+    async def _source(self, fleet: Fleet, force_build: bool) -> str | Template:
+        folder, image = self.environment_dir, self.task_env_config.docker_image
+        if should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build):
+            return str(image)
+        content = await asyncio.to_thread(lambda: self.environment_id)
+        name = f"harbor/{_as_name(self.environment_name)}:{content}"
+        key = fleet, name, force_build, *self._sizes.values()
+        self._build = _builds.get(key)
+        if self._build is None or self._build.failed():
+            self._build = _builds[key] = fleet.build(
+                folder, name=name, cache=not force_build, on_log=self._log_build, **self._sizes
+            )
+        return await self._build
+
+    def _log_build(self, text: str) -> None:
+        self.logger.debug(text.rstrip())
+
+    async def _create(self, fleet: Fleet, source: str | Template) -> Sandbox:
+        """It waits for room for as long as Harbor waits for an environment."""
+        assert self._job
+        while True:
+            try:
+                return await fleet.create(
+                    source,
+                    **self._sizes,
+                    timeout=None,
+                    egress=_egress(self.network_policy),
+                    env=self._startup_env(),
+                    metadata={
+                        "harbor.task": self.environment_name,
+                        "harbor.session": self.session_id,
+                    },
+                    job=self._job.id,
+                )
+            except NoCapacity as error:
+                self.logger.debug("Waiting for room: %s", error)
+                await asyncio.sleep(_ROOM_INTERVAL)
+
+    async def _make_folders(self) -> None:
+        command = f"mkdir -p -- {shlex.quote(self.task_env_config.workdir or '/')}"
+        if logs := self._mount_targets(writable_only=True):
+            command += f" && {self._ensure_dirs_command(logs)}"
+        if (done := await self.exec(command, cwd="/", user="root")).return_code:
+            raise SandboxBuildFailedError(
+                f"the image cannot run `{command}` in bash: {done.stderr}"
+            )
+
+    async def _keep(self, sandbox: Sandbox) -> None:
+        try:
+            snapshot = await sandbox.snapshot(f"harbor-{_as_name(self.session_id)}")
+        except AenvError as error:  # which is no reason to void the trial
+            self.logger.warning("Could not keep %s: %s", sandbox.id, error)
+        else:
+            self.logger.info("Kept %s: aenv snapshot restore %s", self.session_id, snapshot.id)
+
+
+def _egress(policy: NetworkPolicy) -> Egress:
+    if policy.network_mode == NetworkMode.PUBLIC:
+        return Egress(default="open")
+    return Egress(allow=policy.allowed_hosts, default="closed")
+
+
+def _as_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "-", text)[-90:]

@@ -1,0 +1,198 @@
+"""mini-swe-agent's commands, run in a microVM.
+
+mini --environment-class aenv_client.integrations.mini_swe_agent.AenvEnvironment \\
+    -c mini.yaml -c environment.image=python:3.12
+"""
+
+import hashlib
+import os
+import socket
+import weakref
+from contextlib import ExitStack
+from pathlib import Path
+from subprocess import TimeoutExpired
+from typing import Any, Literal, Self
+
+from minisweagent.exceptions import Submitted
+from minisweagent.utils.serialize import recursive_merge
+from pydantic import Field, model_validator
+
+from aenv_broker.egress import Egress
+from aenv_broker.errors import (
+    AenvError,
+    GuestCrashed,
+    GuestError,
+    GuestUnresponsive,
+    InvalidRequest,
+)
+from aenv_broker.schema import Request, Seconds
+from aenv_client._fleet import Fleet
+from aenv_client._sandbox import Sandbox
+from aenv_client.integrations._connecting import shared_fleet
+from aenv_client.integrations._episode import Episode
+from aenv_client.integrations._transcript import KEPT_BYTES, Transcript
+
+__all__ = ["AenvEnvironment", "AenvEnvironmentConfig"]
+
+_SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+# One pipe for both streams keeps them in the order that they were written.
+_MERGING_STREAMS = ("/bin/sh", "-c", 'exec "$@" 2>&1', "sh")
+_PREPARE = 'mkdir -p -- "$0" && uname -snrm && uname -v'
+
+
+class AenvEnvironmentConfig(Request):
+    """An unknown key is an error: to ignore Docker's `run_args` could leave a network open."""
+
+    image: str | None = None
+    """An image, a template or a snapshot."""
+    dockerfile: Path | None = None
+    """Instead of `image`. Its folder is the build's context."""
+    cwd: str = ""
+    env: dict[str, str] = Field(default_factory=dict)
+    forward_env: list[str] = Field(default_factory=list)
+    """Variables of this process that commands also get. `env` wins over them."""
+    user: str | None = None
+    interpreter: list[str] = Field(default=["bash", "-lc"], min_length=1)
+    timeout: Seconds = 30
+    """For each command."""
+    startup_timeout: Seconds = 1800
+    """For the build, and again for the pull and the boot."""
+    sandbox_timeout: Seconds | None = None
+    vcpu: int | None = None
+    memory_mb: int | None = None
+    disk_mb: int | None = None
+    egress: Egress | Literal["open", "closed"] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.image is None) == (self.dockerfile is None):
+            raise ValueError("give the environment either an image or a dockerfile")
+        return self
+
+
+class AenvEnvironment:
+    """Its sandbox goes at `cleanup`, with the last reference to it, or with this process."""
+
+    def __init__(
+        self, *, config_class: type[AenvEnvironmentConfig] = AenvEnvironmentConfig, **config: Any
+    ) -> None:
+        self.config = config_class.checked(**config)
+        self._episode = Episode()
+        try:
+            with ExitStack() as undo:
+                fleet = shared_fleet()
+                self._job = undo.enter_context(fleet.job("mini-swe-agent"))
+                self.sandbox = self._start(fleet)
+                self._uname = self._prepare()
+                undo.pop_all()
+        except AenvError as error:
+            if error.blame == "caller":
+                raise
+            raise self._episode.lose(error) from error
+        # mini-swe-agent's runners never call `cleanup`: they drop the environment.
+        weakref.finalize(self, self._job.close).atexit = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup()
+
+    def cleanup(self) -> None:
+        self._job.close().get()
+
+    def execute(
+        self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """The model sees what it caused. Any other failure raises `EpisodeLost`, ending the run."""
+        output, command = Transcript(), action.get("command", "")
+        try:
+            with self._episode.watching():
+                code = self._run(command, cwd, timeout or self.config.timeout, output)
+            _submit_if_asked(code, output)
+        except (GuestCrashed, GuestUnresponsive):
+            raise
+        except (GuestError, InvalidRequest, TimeoutExpired) as error:
+            return {
+                "output": str(output),
+                "returncode": -1,
+                "exception_info": f"The command did not run to its end: {error}",
+                "extra": {"exception_type": type(error).__name__, "exception": str(error)},
+            }
+        return {"output": str(output), "returncode": code, "exception_info": ""}
+
+    def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
+        """`system`, `machine` and the like describe the guest."""
+        return dict(recursive_merge(self.config.model_dump(), self._uname, kwargs))
+
+    def serialize(self) -> dict[str, Any]:
+        config = {
+            "environment": self.config.model_dump(mode="json"),
+            "environment_type": f"{type(self).__module__}.{type(self).__name__}",
+        }
+        return {"info": {"config": config, "sandbox_id": self.sandbox.id}}
+
+    def _start(self, fleet: Fleet) -> Sandbox:
+        config = self.config
+        sizes = config.model_dump(include={"vcpu", "memory_mb", "disk_mb"})
+        source = config.image or ""
+        if config.dockerfile:
+            file = config.dockerfile.absolute()
+            source = f"mini-swe-agent:{_digest(f'{socket.gethostname()}:{file}:{sizes}')}"
+            fleet.build(
+                file.parent, name=source, dockerfile=file, timeout=config.startup_timeout, **sizes
+            ).get()
+        return fleet.create(
+            source,
+            **sizes,
+            timeout=config.sandbox_timeout,
+            on_timeout="kill",
+            egress=config.egress,
+            job=self._job.id,
+        ).get(config.startup_timeout)
+
+    def _prepare(self) -> dict[str, str]:
+        """Makes `cwd`, as `docker run --workdir` does. Returns the fields of `platform.uname`."""
+        command = ["/bin/sh", "-c", _PREPARE, self.config.cwd or "/"]
+        done = self.sandbox.exec(command, cwd="/", user="root").get()
+        first, _, version = done.stdout.decode(errors="replace").partition("\n")
+        if done.exit_code or len(first.split()) != 4:
+            problem = done.stderr.decode(errors="replace").strip()
+            raise InvalidRequest(f"the image cannot run sh, mkdir and uname: {problem}")
+        names = dict(zip(("system", "node", "release", "machine"), first.split(), strict=True))
+        return names | {"version": version.strip(), "processor": names["machine"]}
+
+    def _run(self, command: str, cwd: str, timeout: float, output: Transcript) -> int:
+        config = self.config
+        forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
+        process = self.sandbox.spawn(
+            [*_MERGING_STREAMS, *config.interpreter, command],
+            timeout=timeout,
+            env=forwarded | config.env,
+            cwd=cwd or config.cwd or None,
+            user=config.user,
+        ).get()
+        try:
+            for chunk in (stream := process.stream()):
+                output.add(chunk.data)
+        except KeyboardInterrupt:  # `mini` carries on after Ctrl-C
+            process.kill()
+            raise
+        assert stream.exit
+        if stream.exit.timed_out:
+            raise TimeoutExpired(command, timeout)
+        return stream.exit.exit_code
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
+def _submit_if_asked(exit_code: int, output: Transcript) -> None:
+    first, _, submission = str(output).lstrip().partition("\n")
+    if exit_code or first.strip() != _SUBMIT:
+        return
+    if output.omitted:
+        raise InvalidRequest(f"a submission may have {KEPT_BYTES >> 20} MiB")
+    extra = {"exit_status": "Submitted", "submission": submission}
+    raise Submitted({"role": "exit", "content": submission, "extra": extra})

@@ -1,0 +1,112 @@
+"""A task's instruction names one of these scripts. What it saw ends up in the trial's result."""
+
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from faults import kill_vmm
+from harbor.agents.base import BaseAgent
+from harbor.models.task.config import NetworkPolicy
+
+FETCH = "(exec 3<>/dev/tcp/{}/80) 2>/dev/null && echo reached || echo refused"
+
+
+class Agent(BaseAgent):
+    @staticmethod
+    def name():
+        return "scripted"
+
+    def version(self):
+        return "1"
+
+    async def setup(self, environment):
+        pass
+
+    async def run(self, instruction, environment, context):
+        context.metadata = {}
+        await globals()[instruction.strip()](environment, context.metadata)
+
+
+async def look_around(environment, seen):
+    for probe in (_commands, _files, _network):
+        await probe(environment, seen)
+    await solve(environment, seen)
+
+
+async def solve(environment, _):
+    await environment.exec("echo 42 >/tmp/answer")
+
+
+async def overrun(environment, seen):
+    await environment.exec("echo 42 >/tmp/answer; while :; do sleep 0.1; touch /tmp/alive; done")
+
+
+async def lose_the_machine(environment, seen):
+    await solve(environment, seen)
+    kill_vmm(environment.sandbox)
+    await environment.exec("true")
+
+
+async def hide_the_loss(environment, seen):
+    """Harbor records only this script's own error, which is one that it grades after."""
+    with suppress(Exception):
+        await lose_the_machine(environment, seen)
+    raise ValueError("the agent gave up")
+
+
+async def lose_it_unawares(environment, seen):
+    await solve(environment, seen)
+    kill_vmm(environment.sandbox)
+
+
+async def _commands(environment, seen):
+    async def say(command, **options):
+        return (await environment.exec(command, **options)).stdout.split()
+
+    seen["defaults"] = await say("whoami; pwd; echo $GREETING; cat notes.txt")
+    seen["chosen"] = await say(
+        "id -u; pwd; echo $GREETING", user=0, cwd="/etc", env={"GREETING": "$(hi)"}
+    )
+    seen["streamed"] = streamed = {"stdout": "", "stderr": ""}
+
+    async def listen(text, stream):
+        streamed[stream] += text
+
+    with environment.scoped_output_callback(listen):
+        halves = r"printf '\xc3'; sleep 0.3; printf '\xa9\xff!'; echo oh >&2; sleep 999 & exit 3"
+        seen["result"] = (await environment.exec(halves)).model_dump()
+    try:
+        await environment.exec("sleep 999", timeout_sec=1)
+    except RuntimeError as error:
+        seen["timeout"] = str(error)
+
+
+async def _files(environment, seen):
+    with TemporaryDirectory() as folder:
+        there, back = Path(folder, "there"), Path(folder, "back")
+        (there / "empty").mkdir(parents=True)
+        (there / "run é").write_text("#!/bin/sh")
+        (there / "run é").chmod(0o755)
+        (there / "inner").symlink_to("run é")
+        (there / "outer").symlink_to(folder)
+        await environment.upload_dir(there, "/srv/a b")
+        await environment.upload_file(there / "run é", "/srv/a b/new/copy")
+        await environment.download_dir("/srv/a b", back)
+        await environment.download_file("/srv/a b/new/copy", back / "again")
+        seen["files"] = sorted(str(path.relative_to(back)) for path in back.rglob("*"))
+        seen["copy"] = (back / "again").read_text(), oct((back / "again").stat().st_mode)
+        try:
+            await environment.download_file("/missing", back / "missing")
+        except Exception as error:
+            seen["missing"] = type(error).__name__
+
+
+async def _network(environment, seen):
+    async def try_both():
+        both = "; ".join(map(FETCH.format, ("web.test", "other.test")))
+        return (await environment.exec(both)).stdout.split()
+
+    seen["no-network"] = await try_both()
+    for mode, hosts in (("allowlist", ["web.test"]), ("public", [])):
+        await environment.set_network_policy(NetworkPolicy(network_mode=mode, allowed_hosts=hosts))
+        seen[mode] = await try_both()

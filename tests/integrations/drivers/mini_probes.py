@@ -1,0 +1,64 @@
+"""Prints what mini-swe-agent's environment does, as JSON. It then dies holding a sandbox."""
+
+import json
+import os
+import signal
+
+from faults import kill_vmm
+from minisweagent.agents.default import DefaultAgent
+from minisweagent.environments import get_environment
+from minisweagent.exceptions import Submitted
+from minisweagent.models.test_models import DeterministicModel, make_output
+
+CLASS = "aenv_client.integrations.mini_swe_agent.AenvEnvironment"
+SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+COMMANDS = {
+    "settings": "echo $PWD $GIVEN $FORWARDED ${PRIVATE-unset} ${UNSET-unset}",
+    "streams": r"echo 1; echo 2 >&2; printf '3\xff'; exit 4",
+    "malformed": "echo \0",
+    "failed submission": f"{SUBMIT}; false",
+    "submission": f"echo; {SUBMIT}; printf 'a\\r\\n\\nb'",
+}
+
+
+def new(**config):
+    return get_environment({"environment_class": CLASS, "interpreter": ["bash", "-c"], **config})
+
+
+def attempt(work, *arguments, **options):
+    try:
+        return work(*arguments, **options)
+    except Submitted as submitted:
+        return submitted.messages[0]["extra"]
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def run_agent(environment, command):
+    model = DeterministicModel(outputs=[make_output("", [{"command": command}])])
+    agent = DefaultAgent(model, environment, system_template="", instance_template="")
+    attempt(agent.run)
+    return agent.serialize()["info"]
+
+
+os.environ |= {"GIVEN": "host", "FORWARDED": "host", "PRIVATE": "host"}
+environment = new(
+    image="base",
+    cwd="/srv/new",
+    env={"GIVEN": "config"},
+    forward_env=["GIVEN", "FORWARDED", "UNSET"],
+    egress={"allow": ["web.test"]},
+    timeout=300,
+)
+seen = {name: attempt(environment.execute, {"command": c}) for name, c in COMMANDS.items()}
+seen["timeout"] = environment.execute({"command": "pwd; sleep 999"}, "/etc", timeout=3)
+seen["variables"] = environment.get_template_vars(extra=1)
+seen["egress"] = environment.sandbox.info.egress.allow
+kill_vmm(environment.sandbox)
+seen["lost"] = run_agent(environment, SUBMIT)
+seen["no image"] = attempt(new)
+seen["docker's key"] = attempt(new, image="base", run_args=["--network=none"])
+seen["dropped"] = new(image="base").sandbox.id
+seen["held"] = (held := new(image="base")).sandbox.id
+print(json.dumps(seen), flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
