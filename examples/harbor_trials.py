@@ -1,4 +1,4 @@
-"""Two scripted agents try the Harbor task in harbor_task/. One mends the bug, and one only moves it.
+"""Two scripted agents try the Harbor task in harbor_task/. One mends the bug; one moves it.
 
 It needs `aenv up`, and no model.
 """

@@ -1,6 +1,6 @@
 """mini-swe-agent mends a bug twice, with scripted replies: once rightly and once wrongly.
 
-Each submission is graded in a sandbox that the agent never touched. It needs `aenv up`, and no model.
+Each submission is graded in a fresh sandbox. It needs `aenv up`, and no model.
 """
 
 from pathlib import Path

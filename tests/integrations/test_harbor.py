@@ -35,7 +35,7 @@ TASKS = {
 
 def write_task(folder, script, config, environment):
     files = {"instruction.md": script, "task.toml": config, "tests/test.sh": GRADE}
-    for name in ("environment", "tests"):
+    for name in ("environment", "solution", "tests"):
         (folder / name).mkdir(parents=True)
     for name, text in (files | {f"environment/{n}": t for n, t in environment.items()}).items():
         (folder / name).write_text(text)

@@ -13,9 +13,13 @@ SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 @pytest.fixture(scope="module")
 def seen(frameworks):
     seen = json.loads(frameworks.run("python", "-m", "mini_probes", status=-signal.SIGKILL).stdout)
-    seen["owner"] = frameworks.fleet.sandbox(seen["held"]).get().info.job
     yield seen
-    frameworks.fleet.cancel_job(seen["owner"]).get()
+    frameworks.fleet.cancel_job(frameworks.fleet.sandbox(seen["held"]).get().info.job).get()
+
+
+def cause_of_end(frameworks, sandbox):
+    box = frameworks.fleet.sandbox(sandbox).get()
+    return eventually(lambda: box.refresh().get().cause, 120, 0.5).message
 
 
 def scripted(folder, command):
@@ -37,7 +41,7 @@ def test_the_command_line_selects_it_and_leaves_nothing(frameworks, tmp_path):
     frameworks.run("mini", "--environment-class", CLASS, *config, *script, *unattended)
     info = json.loads((tmp_path / "run").read_text())["info"]
     assert info["submission"] == f"{info['sandbox_id']}\ncat\n"
-    assert frameworks.fleet.sandbox(info["sandbox_id"]).get().info.state == "killed"
+    assert "closed" in cause_of_end(frameworks, info["sandbox_id"])
 
 
 @pytest.mark.long
@@ -91,21 +95,22 @@ def test_a_lost_machine_ends_the_run_and_is_named_in_its_trajectory(seen):
     assert seen["lost"]["config"]["environment"]["image"] == "base"
 
 
+def test_a_crash_of_its_own_making_is_the_agents(seen):
+    assert seen["crashed"]["exit_status"] == "GuestCrashed"
+
+
 def test_a_wrong_config_is_refused(seen):
     assert seen["no image"].endswith("give the environment either an image or a dockerfile")
     assert seen["docker's key"] == "InvalidRequest: run_args: unknown key"
 
 
-def test_a_dropped_environment_takes_its_sandbox(frameworks, seen):
-    box = frameworks.fleet.sandbox(seen["dropped"]).get()
-    eventually(lambda: box.refresh().get().state == "killed")
-    assert "closed" in box.info.cause.message
+def test_a_dropped_environment_takes_its_sandbox(seen):
+    assert seen["dropped"] == "killed"
 
 
 @pytest.mark.long
 def test_a_killed_process_takes_its_sandbox(frameworks, seen):
-    box = frameworks.fleet.sandbox(seen["held"]).get()
-    eventually(lambda: box.refresh().get().state == "killed", 120, 1)
+    assert "lease" in cause_of_end(frameworks, seen["held"])
 
 
 @pytest.mark.parametrize(

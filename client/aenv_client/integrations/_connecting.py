@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+from contextlib import suppress
 
 from aenv_client._fleet import Fleet, find_redis_url
 
@@ -21,7 +22,10 @@ def shared_fleet() -> Fleet:
 @atexit.register
 def _close_all() -> None:
     for fleet in _fleets.values():
-        fleet.close()
+        # Python now starts no thread, so a job's kills cannot be sent. It has been marked as ended
+        # by then, and the nodes see to the rest.
+        with suppress(RuntimeError):
+            fleet.close()
 
 
 def _forget_the_parents() -> None:

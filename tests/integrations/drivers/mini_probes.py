@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 from faults import kill_vmm
 from minisweagent.agents.default import DefaultAgent
@@ -41,6 +42,13 @@ def run_agent(environment, command):
     return agent.serialize()["info"]
 
 
+def final_state(sandbox):
+    deadline = time.monotonic() + 120
+    while not sandbox.refresh().get().cause and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return sandbox.info.state
+
+
 os.environ |= {"GIVEN": "host", "FORWARDED": "host", "PRIVATE": "host"}
 environment = new(
     image="base",
@@ -58,7 +66,8 @@ kill_vmm(environment.sandbox)
 seen["lost"] = run_agent(environment, SUBMIT)
 seen["no image"] = attempt(new)
 seen["docker's key"] = attempt(new, image="base", run_args=["--network=none"])
-seen["dropped"] = new(image="base").sandbox.id
+seen["crashed"] = run_agent(new(image="base"), "echo b >/proc/sysrq-trigger")
+seen["dropped"] = final_state(new(image="base").sandbox)
 seen["held"] = (held := new(image="base")).sandbox.id
 print(json.dumps(seen), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
