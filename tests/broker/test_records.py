@@ -7,6 +7,7 @@ from aenv_broker.connection import connect
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import NodeInfo, Platform, Resources, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords
+from aenv_broker.records.rooms import Load
 from tests.support.redis_server import running_redis
 
 PLATFORM = Platform(vmm="qemu", version="7.2", accelerator="tcg", architecture="any", cpu="any")
@@ -61,7 +62,7 @@ def test_a_late_write_or_an_old_owner_cannot_change_a_record(with_redis):
 def test_one_node_wins_a_portable_sandbox_and_its_old_owner_is_refused(with_redis):
     async def scenario(client):
         records = SandboxRecords(client)
-        await NodeRecords(client).renew(node("a", room=1), "key", microvms=0, lease=60)
+        await NodeRecords(client).renew(node("a", room=1), "key", Load(), lease=60)
         await records.put(paused := sandbox(state="paused", durability="repository"))
         outcomes = await asyncio.gather(*(records.take_over(paused, name) for name in "bcd"))
         (winner,) = filter(None, outcomes)
@@ -75,7 +76,7 @@ def test_one_node_wins_a_portable_sandbox_and_its_old_owner_is_refused(with_redi
 def test_any_other_sandbox_is_taken_only_from_a_node_that_is_down(with_redis):
     async def scenario(client):
         records, nodes = SandboxRecords(client), NodeRecords(client)
-        await nodes.renew(node("a", room=1), "key", microvms=0, lease=60)
+        await nodes.renew(node("a", room=1), "key", Load(), lease=60)
         await records.put(running := sandbox(state="running"))
         assert not await records.take_over(running, "b")
         await nodes.withdraw("a")

@@ -11,6 +11,7 @@ import pytest
 from aenv_broker.connection import connect
 from aenv_broker.errors import NodeUnavailable, StorageError
 from aenv_broker.records import NodeRecords
+from aenv_broker.records.rooms import Load
 from aenv_workers.background import Background
 from aenv_workers.storage.buckets.folder import FolderBucket
 from aenv_workers.storage.extents import BLOCK
@@ -58,7 +59,7 @@ class Scene:
         async def nothing(*_):
             pass
 
-        await NodeRecords(self.redis).renew(node(name, room=1), "key", 0, lease=60)
+        await NodeRecords(self.redis).renew(node(name, room=1), "key", Load(), lease=60)
         pinboard = Pinboard(nothing)
         self.background.start(RollCall(self.redis).attend(name, pinboard, nothing))
         return pinboard
