@@ -7,8 +7,9 @@ import lzma
 import stat
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import IO, Any, cast
 
 import zstandard
@@ -16,7 +17,7 @@ import zstandard
 from aenv_broker.errors import InvalidRequest
 from aenv_workers.builds.finding import rooted
 from aenv_workers.builds.pipelines import finish_in_thread
-from aenv_workers.builds.sources import Allowance, Member, Source, Spool, Store
+from aenv_workers.builds.sources import Allowance, Member, Source, Spool, Store, new_spool
 from aenv_workers.guest.disk import HARD_LINK, Inode
 from aenv_workers.guest.protocol import MAX_DATA_BYTES
 
@@ -51,12 +52,12 @@ class TarReader:
         self._stream = _Forwards(stream, allowance)
         self._name = name
         self._allowance = allowance
-        with self._damage():
+        with _as_damage(self._name):
             self._archive = tarfile.TarFile(fileobj=cast(Any, self._stream), encoding="utf-8")
 
     def __iter__(self) -> Iterator[tuple[str, Inode, tarfile.TarInfo]]:
         """Paths are absolute, as is a hard link's target."""
-        with self._damage():
+        with _as_damage(self._name):
             for header in self._archive:
                 path, inode = rooted(header.name), _describe(header)
                 self._allowance.admit(path, inode)
@@ -66,7 +67,7 @@ class TarReader:
                 raise tarfile.ReadError("a header is wrong or cut short")
 
     def content(self, header: tarfile.TarInfo) -> Iterator[bytes]:
-        with self._damage():
+        with _as_damage(self._name):
             file = self._archive.extractfile(header)
             self._stream.in_content = True
             while file and (chunk := file.read(MAX_DATA_BYTES)):
@@ -75,19 +76,8 @@ class TarReader:
 
     def check_ending(self) -> None:
         """A compressed archive's checksum comes after its padding."""
-        with self._damage():
+        with _as_damage(self._name):
             self._stream.read(_MAX_HEADER_BYTES)
-
-    @contextmanager
-    def _damage(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidRequest:
-            raise
-        except _DAMAGE as error:
-            if isinstance(error, OSError) and error.errno:  # the node's own trouble
-                raise
-            raise InvalidRequest(f"{self._name} is a damaged tar archive: {error}") from None
 
 
 async def unpacked(source: Source, spool: Spool) -> Source:
@@ -119,6 +109,39 @@ async def unpacked(source: Source, spool: Spool) -> Source:
     return Source(members, True, spool) if is_archive else source
 
 
+@asynccontextmanager
+async def decompressed(archive: Path, folder: Path, capacity: int) -> AsyncIterator[IO[bytes]]:
+    """A plain tar: the archive itself, or a copy in `folder` of at most `capacity` bytes."""
+
+    def inflate(stream: IO[bytes], spool: Spool) -> Iterator[None]:
+        with _as_damage("the upload"):
+            while chunk := stream.read(MAX_DATA_BYTES):
+                spool.reserve(len(chunk))
+                spool.file.write(chunk)
+                yield
+        spool.file.seek(0)
+
+    with archive.open("rb") as file:
+        if (stream := _decompressing(file, file.peek(8))) is file:
+            yield file
+        else:
+            async with new_spool(folder, capacity) as spool:
+                await finish_in_thread(inflate(stream, spool))
+                yield spool.file
+
+
+@contextmanager
+def _as_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest:
+        raise
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno:  # the node's own trouble
+            raise
+        raise InvalidRequest(f"{name} is a damaged tar archive: {error}") from None
+
+
 def _describe(header: tarfile.TarInfo) -> Inode:
     kind = _TYPES.get(header.type, stat.S_IFREG)
     if min(header.size, header.uid, header.gid, header.devmajor, header.devminor) < 0:
@@ -141,7 +164,10 @@ def _describe(header: tarfile.TarInfo) -> Inode:
 
 
 def _decompressed(store: Store, file: Member) -> Any:
-    stream, start = io.BufferedReader(_StoredFile(store, file)), store.read(file, 0, 8)
+    return _decompressing(io.BufferedReader(_StoredFile(store, file)), store.read(file, 0, 8))
+
+
+def _decompressing(stream: IO[bytes], start: bytes) -> Any:
     for magic, decompress in _DECOMPRESSORS.items():
         if start.startswith(magic):
             return decompress(stream)

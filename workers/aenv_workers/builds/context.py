@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+import re
 import stat
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
@@ -11,14 +12,15 @@ from typing import IO, Self
 
 from aenv_broker.errors import InvalidRequest
 from aenv_workers.builds.archives import TarReader
-from aenv_workers.builds.finding import Finder
+from aenv_workers.builds.finding import Finder, rooted
 from aenv_workers.builds.pipelines import finish_in_thread
-from aenv_workers.builds.sources import Allowance, Source, Store
+from aenv_workers.builds.sources import Allowance, Member, Source, Store
 from aenv_workers.guest.disk import HARD_LINK, Inode
 
 _PLACE = "the build's context, or .dockerignore leaves it out"
 _IMPLIED_FOLDER = Inode(stat.S_IFDIR | 0o755)
 _NAMES_AT_ONCE = 1024
+_WILDCARD = re.compile(r"[*?[{\\]|[!+@]\(")
 
 
 class Context:
@@ -32,9 +34,13 @@ class Context:
     @asynccontextmanager
     async def open(cls, archive: Path) -> AsyncIterator[Self]:
         with archive.open("rb") as file:
-            context = cls(file)
-            await finish_in_thread(context._index())
-            yield context
+            yield await cls.of(file)
+
+    @classmethod
+    async def of(cls, file: IO[bytes]) -> Self:
+        context = cls(file)
+        await finish_in_thread(context._index())
+        return context
 
     async def require(self, patterns: Iterable[str]) -> None:
         finder = Finder(self, _PLACE)
@@ -43,6 +49,17 @@ class Context:
 
     async def select(self, patterns: Iterable[str]) -> list[Source]:
         return await Finder(self, _PLACE).select(patterns, self._store)
+
+    async def matched(self, pattern: str) -> Source:
+        """In a context of only what `pattern` matched: the one thing that it names, even a link,
+        or else the folder above its first wildcard."""
+        path = rooted(pattern)
+        if path not in self._inodes and (wildcard := _WILDCARD.search(path)):
+            path = posixpath.dirname(path[: wildcard.start()])
+        if not (inode := self._inodes.get(path)):
+            raise InvalidRequest(f"{pattern!r} is not in the uploaded archive")
+        top = Member(posixpath.basename(path), inode, path)
+        return await Finder(self, _PLACE).source(top, self._store)
 
     async def inspect(self, path: str) -> Inode | None:
         await asyncio.sleep(0)  # a long search must not hold up the node

@@ -72,12 +72,11 @@ class Finder:
         return members
 
     async def select(self, patterns: Iterable[str], store: Store) -> list[Source]:
-        sources = []
-        for pattern in patterns:
-            for top in await self.match(pattern):
-                members = await self._walk(top.origin) if top.inode.is_folder else [top]
-                sources.append(Source(members, top.inode.is_folder, store))
-        return sources
+        return [await self.source(top, store) for p in patterns for top in await self.match(p)]
+
+    async def source(self, top: Member, store: Store) -> Source:
+        members = await self._walk(top.origin) if top.inode.is_folder else [top]
+        return Source(members, top.inode.is_folder, store)
 
     async def _walk(self, root: str) -> list[Member]:
         members, folders = [], [root]

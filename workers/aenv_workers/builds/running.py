@@ -21,7 +21,8 @@ _TAIL_LINES = 30
 
 
 async def run(link: GuestLink, step: Run, log: Callable[[bytes], None]) -> None:
-    await make_folder(link, step.cwd, "root")
+    if step.cwd:
+        await make_folder(link, step.cwd, "root")
     for cache in step.caches:
         await make_folder(link, cache, step.user)
     files = GuestFiles(link, "root")

@@ -23,7 +23,7 @@ PROXY_ARGS = frozenset(
 """These reach RUN without an ARG, and then are no part of its key."""
 
 _DEFAULT_SHELL = ("/bin/sh", "-c")
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SCRIPTS = "/dev/pipes"
 _REMOTE = re.compile(r"(https?|git|ssh)://|git@[^/:]+:")
 _FLAGS = {
@@ -193,7 +193,7 @@ class Scope:
         )
 
     def _variables(self) -> dict[str, str]:
-        return {"PATH": _DEFAULT_PATH} | self.args | self.defaults.env
+        return {"PATH": DEFAULT_PATH} | self.args | self.defaults.env
 
     def _user(self) -> str:
         return self.defaults.user or "root"

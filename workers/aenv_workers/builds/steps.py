@@ -20,6 +20,7 @@ class Run:
     env: Variables
     user: str
     cwd: str
+    """Empty for the user's home."""
     script: tuple[str, str] | None = None
     """The path and text of a program that exists only during the step."""
     caches: tuple[str, ...] = ()
@@ -47,7 +48,12 @@ class MakeFolder:
     user: str
 
 
-Step = Run | Copy | MakeFolder
+@dataclass(frozen=True)
+class AddUser:
+    name: str
+
+
+Step = Run | Copy | MakeFolder | AddUser
 
 
 def step_key(parent: Layers, disk_bytes: int, step: Step, inputs: str | Layers = "") -> str:

@@ -1,9 +1,9 @@
-"""Getting a template: from the shelf, from a registry, from an archive, or from a Dockerfile."""
+"""Getting a template: from the shelf, from a registry, from an archive, or from a build."""
 
 import asyncio
 import re
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -16,15 +16,18 @@ from aenv_broker.errors import (
     RegistryUnavailable,
     WrongArchitecture,
 )
-from aenv_broker.models import BASE_TEMPLATE, TemplateInfo
+from aenv_broker.models import BASE_TEMPLATE, Resources, TemplateInfo
+from aenv_tasks.recipes import RECIPE, Recipe, RecipeRequest
 from aenv_tasks.template_requests import (
     FROM_CLIENT,
     LOCAL_FORMS,
     BuildRequest,
     LocalSource,
     PullRequest,
+    with_tag,
 )
 from aenv_workers.builds.builder import build
+from aenv_workers.builds.recipes import follow
 from aenv_workers.images.oci.pull import Archive, empty_image, pull
 from aenv_workers.images.oci.reference import Reference
 from aenv_workers.sandboxes.host import Host
@@ -33,6 +36,7 @@ from aenv_workers.storage.formats import Image, Startup, Template
 from aenv_workers.storage.pins import Pins
 from aenv_workers.templates.base import Ingredients
 from aenv_workers.templates.boots import Boots, Shape
+from aenv_workers.templates.journal import kept_journal
 from aenv_workers.templates.parcels import BuildLogs, Parcels
 from aenv_workers.templates.shelf import Shelf, describe
 from aenv_workers.templates.workshop import Workshop
@@ -94,36 +98,81 @@ class Library:
             )
 
     async def build(self, request: BuildRequest, report: Report) -> TemplateInfo:
-        self._boots.require_room(request.memory_mb)
+        resources = self._resources(request.vcpu, request.memory_mb)
         async with AsyncExitStack() as undo:
             context = await undo.enter_async_context(self.parcels.take(request.parcel))
             log = undo.enter_context(self.logs.open(request.parcel))
-            await undo.enter_async_context(self._room_to_build)
-            workshop = Workshop(self._host, report, log)
-            await undo.enter_async_context(workshop)
-            usual = Shape(self._host.settings.node.default_resources, 0)
-            resources = usual.changed(request.vcpu, request.memory_mb, None).resources
+            workshop = await undo.enter_async_context(Workshop(self._host, report, log))
+            async with self._turn_to_build(request.timeout):
+                starting_point = partial(self._starting_point, workshop)
+                image = await build(workshop, request, context, resources, starting_point)
+                sizes = request.model_dump(include={"vcpu", "memory_mb"})
+                template = self._template(request.name, "Dockerfile", image, **sizes)
+                startup = Startup(**request.service.model_dump())
+                template = await self._try_out(template, startup, workshop)
+            return describe(await self.shelf.put(template, request.name))
+
+    async def follow_recipe(self, request: RecipeRequest, report: Report) -> TemplateInfo:
+        """Its caller need not wait, as the build's log and outcome are kept in Redis."""
+        order, recipe = request.build, request.recipe
+        async with (
+            kept_journal(self._host.builds, order) as journal,
+            Workshop(self._host, report, journal.output, journal.say) as workshop,
+        ):
+            resources = self._resources(order.vcpu, order.memory_mb)
+            uploads = {
+                k: self.parcels.lend(p, workshop.scratch) for k, p in request.parcels.items()
+            }
+            async with self._turn_to_build(recipe.timeout):
+                base = await self._base_of(recipe, workshop)
+                image = await follow(workshop, request, base, uploads, resources, journal.at)
+                journal.at("service")
+                template = self._template(order.template, RECIPE, image, **resources.model_dump())
+                startup = Startup(**recipe.service.model_dump())
+                if recipe.inherits and not (startup.start or startup.ready):
+                    startup = base.startup
+                template = await self._try_out(template, startup, workshop)
+            await journal.flush()  # so that a build that was deleted meanwhile gets no name
+            for tag in (order.id, *order.tags):
+                named = await self.shelf.put(template, f"{order.template}:{tag}")
+            return describe(named)
+
+    def _resources(self, vcpu: int | None, memory_mb: int | None) -> Resources:
+        self._boots.require_room(memory_mb)
+        usual = Shape(self._host.settings.node.default_resources, 0)
+        return usual.changed(vcpu, memory_mb, None).resources
+
+    @asynccontextmanager
+    async def _turn_to_build(self, seconds: float) -> AsyncIterator[None]:
+        async with self._room_to_build:
             try:
-                async with asyncio.timeout(request.timeout) as deadline:
-                    starting_point = partial(self._starting_point, workshop)
-                    image = await build(workshop, request, context, resources, starting_point)
-                    template = await self._try_out(image, request, workshop)
+                async with asyncio.timeout(seconds) as deadline:
+                    yield
             except TimeoutError:
                 if deadline.expired():
-                    raise BuildFailed(f"the build took over {request.timeout:g} s") from None
+                    raise BuildFailed(f"the build took over {seconds:g} s") from None
                 raise
-            return describe(await self.shelf.put(template, request.name))
 
     async def _starting_point(self, workshop: Workshop, source: str) -> Image:
         if source == "scratch":
             return await empty_image(workshop)
         return (await self.resolve(source, workshop.pins, workshop.say)).image
 
-    async def _try_out(self, image: Image, request: BuildRequest, workshop: Workshop) -> Template:
+    async def _base_of(self, recipe: Recipe, workshop: Workshop) -> Template:
+        source, pins, say = recipe.base, workshop.pins, workshop.say
+        say(f"FROM {source}")
+        if recipe.inherits or source == BASE_TEMPLATE:
+            return await self.resolve(source, pins, say, may_pull=False)
+        if recipe.login:  # it is given no name, by which others could run it without a login
+            image = await pull(workshop, Reference.parse(source), recipe.login)
+            return self._template(source, source, image)
+        found = await self.shelf.find(with_tag(source), pins)
+        if found and not (recipe.afresh and found.name == found.source):  # as it came from afar
+            return found
+        return await self._from_registry(Reference.parse(source), pins, say, afresh=recipe.afresh)
+
+    async def _try_out(self, template: Template, startup: Startup, workshop: Workshop) -> Template:
         """A template that starts something gets its name only once that has worked."""
-        startup = Startup(**request.service.model_dump())
-        sizes = request.model_dump(include={"vcpu", "memory_mb"})
-        template = self._template(request.name, "Dockerfile", image, **sizes)
         if startup.start or startup.ready:
             template = template.model_copy(update={"startup": startup})
             shape = self._boots.shape(template, None, None, None)

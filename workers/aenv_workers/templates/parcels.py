@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from aenv_broker.errors import InvalidRequest, NodeUnavailable
+from aenv_broker.records.builds import UPLOAD_SECONDS
 from aenv_tasks.data_port import CHUNK_BYTES, LogPiece, ReadLog, WriteParcel
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.files import write_fully
 
-_UNCLAIMED_SECONDS = 600
 _LOG_BYTES = 4 << 20
 _LOG_SECONDS = 60  # for which it can be read after its build
 
@@ -40,9 +40,7 @@ class Parcels:
         except BaseException:
             file.unlink(missing_ok=True)
             raise
-        self._expiries[piece.parcel] = loop.call_later(
-            _UNCLAIMED_SECONDS, self._expire, piece.parcel
-        )
+        self._expiries[piece.parcel] = loop.call_later(UPLOAD_SECONDS, self._expire, piece.parcel)
 
     @asynccontextmanager
     async def take(self, parcel: str) -> AsyncIterator[Path]:
@@ -52,10 +50,19 @@ class Parcels:
         finally:
             await asyncio.to_thread(self._file(parcel).unlink, missing_ok=True)
 
+    def lend(self, parcel: str, folder: Path) -> Path:
+        """It stays for other builds, and in `folder` for as long as that does."""
+        self._require(parcel)
+        (lent := folder / parcel).hardlink_to(self._file(parcel))
+        return lent
+
     def _claim(self, parcel: str) -> None:
+        self._require(parcel)
+        self._expiries.pop(parcel).cancel()
+
+    def _require(self, parcel: str) -> None:
         if parcel not in self._expiries:
             raise NodeUnavailable("the node has restarted, and lost what was uploaded to it")
-        self._expiries.pop(parcel).cancel()
 
     def _expire(self, parcel: str) -> None:
         self._expiries.pop(parcel, None)

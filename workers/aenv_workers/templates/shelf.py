@@ -14,7 +14,7 @@ from aenv_broker.errors import (
     StorageError,
 )
 from aenv_broker.models import TemplateInfo
-from aenv_tasks.template_requests import with_tag
+from aenv_tasks.template_requests import DEFAULT_TAG, with_tag
 from aenv_workers.images.oci.reference import Reference
 from aenv_workers.storage.formats import Template
 from aenv_workers.storage.pins import Pins
@@ -112,12 +112,15 @@ def describe(template: Template) -> TemplateInfo:
         created_at=template.created_at,
         disk_mb=template.image.disk_bytes >> 20,
         min_disk_mb=min_disk_mb(template),
+        vcpu=template.vcpu,
+        memory_mb=template.memory_mb,
+        user=template.image.defaults.user,
         start=template.startup.start,
     )
 
 
 def _spellings(written: str) -> list[str]:
-    names = [with_tag(written)]
+    names = [with_tag(written), with_tag(written, DEFAULT_TAG)]
     with suppress(InvalidRequest):
         names.append(str(Reference.parse(written)))
     return list(dict.fromkeys(names))

@@ -34,7 +34,9 @@ class Workshop:
         host: Host,
         report: Callable[[str], None],
         log: Callable[[bytes], None] = lambda _: None,
+        note: Callable[[str], None] | None = None,
     ) -> None:
+        """`note` takes the lines of progress, if they are not to go to `log`."""
         self.settings = host.settings
         self.scratch = host.layout.work / new_id("scratch")
         self.pins: Pins = host.store.pin()
@@ -42,6 +44,7 @@ class Workshop:
         """Adds a command's output to the log that the caller streams."""
         self._host = host
         self._report = report
+        self._note = note or (lambda line: log(f"{line}\n".encode()))
 
     async def __aenter__(self) -> "Workshop":
         self.scratch.mkdir(mode=0o700, parents=True)
@@ -53,8 +56,8 @@ class Workshop:
 
     def say(self, line: str) -> None:
         """One line of progress, which goes to the log too."""
-        self._report(line.encode(errors="replace").decode())
-        self.log(f"{line}\n".encode(errors="replace"))
+        self._report(line := line.encode(errors="replace").decode())
+        self._note(line)
 
     async def find(self, key: str) -> Filesystem | None:
         """What `once` stored under that key."""

@@ -49,10 +49,14 @@ async def helper_auth_file(host: str, auth_file: Path | None) -> bytes | None:
         return None
     if login is None:
         return None
-    if login.user == "<token>":
-        entry = {"auth": _basic(login.user, ""), "identitytoken": login.secret}
+    return auth_file_for(host, login.user, login.secret)
+
+
+def auth_file_for(host: str, user: str, secret: str) -> bytes:
+    if user == "<token>":
+        entry = {"auth": _basic(user, ""), "identitytoken": secret}
     else:
-        entry = {"auth": _basic(login.user, login.secret)}
+        entry = {"auth": _basic(user, secret)}
     return json.dumps({"auths": {host: entry}}).encode()
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_tasks.recipes import Login
 from aenv_workers.images.oci.archive import Archive, open_archive
 from aenv_workers.images.oci.conversion import Converter, scratch_folder
 from aenv_workers.images.oci.manifests import Config, parse
@@ -22,10 +23,12 @@ _CONVERTER_VERSION = 1
 """Raise it when the same layers should give a different filesystem."""
 
 
-async def pull(workshop: Workshop, source: Reference | Archive) -> Image:
+async def pull(
+    workshop: Workshop, source: Reference | Archive, login: Login | None = None
+) -> Image:
     """Fetches and converts only the layers that no node has converted on the same lower ones."""
     with _naming(str(source)):
-        async with _opened(workshop, source) as image:
+        async with _opened(workshop, source, login) as image:
             filesystem = await _convert(workshop, image.layers or [_empty_layer()])
     return _image(filesystem, image.config)
 
@@ -41,7 +44,9 @@ def _image(filesystem: Filesystem, config: Config) -> Image:
 
 
 @asynccontextmanager
-async def _opened(workshop: Workshop, source: Reference | Archive) -> AsyncIterator[SourceImage]:
+async def _opened(
+    workshop: Workshop, source: Reference | Archive, login: Login | None
+) -> AsyncIterator[SourceImage]:
     workshop.say(f"Pulling {source}")
     async with scratch_folder(workshop) as folder:
         spool = folder / "spool"
@@ -49,7 +54,7 @@ async def _opened(workshop: Workshop, source: Reference | Archive) -> AsyncItera
             yield await open_archive(source, spool, _limit(workshop))
         else:
             async with open_registry(
-                source, workshop.settings.images, spool, workshop.say
+                source, workshop.settings.images, spool, workshop.say, login
             ) as image:
                 yield image
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from aenv_broker.errors import AenvError, ImageDenied, ImageNotFound, InvalidImage
 from aenv_broker.settings import ImageSettings
+from aenv_tasks.recipes import Login
 from aenv_workers.images.oci.endpoints import endpoints_for
 from aenv_workers.images.oci.manifests import (
     Descriptor,
@@ -33,10 +34,16 @@ T = TypeVar("T")
 
 @asynccontextmanager
 async def open_registry(
-    reference: Reference, settings: ImageSettings, spool: Path, say: Callable[[str], None]
+    reference: Reference,
+    settings: ImageSettings,
+    spool: Path,
+    say: Callable[[str], None],
+    login: Login | None = None,
 ) -> AsyncIterator[SourceImage]:
     """Fetches the manifest and, by way of `spool`, the configuration. Layers come when asked."""
-    clients = [Skopeo(each, settings.auth_file) for each in endpoints_for(reference, settings)]
+    *mirrors, own = endpoints_for(reference, settings)
+    clients = [Skopeo(each, settings.auth_file) for each in mirrors]
+    clients.append(Skopeo(own, settings.auth_file, login))
     async with AsyncExitStack() as stack:
         for client in clients:
             stack.push_async_callback(client.close)

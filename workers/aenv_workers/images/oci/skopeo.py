@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from aenv_broker.errors import InvalidImage, SetupError
+from aenv_tasks.recipes import Login
 from aenv_workers.images.oci.children import Child, memory_file, run_child, start_child
-from aenv_workers.images.oci.credentials import helper_auth_file
+from aenv_workers.images.oci.credentials import auth_file_for, helper_auth_file
 from aenv_workers.images.oci.endpoints import Endpoint
 from aenv_workers.images.oci.manifests import Descriptor
 from aenv_workers.images.oci.refusals import Refusal, interruption, refusal_from
@@ -39,9 +40,13 @@ class _Proxy:
 
 
 class Skopeo:
-    def __init__(self, endpoint: Endpoint, auth_file: Path | None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, auth_file: Path | None, login: Login | None = None
+    ) -> None:
+        """A `login` takes the place of the node's own credentials."""
         self.endpoint = endpoint
         self._auth_file = auth_file
+        self._login = login and auth_file_for(endpoint.host, login.user, login.password)
         self._program = find_tool("skopeo", package="skopeo")
         self._running = AsyncExitStack()
         self._opened: tuple[_Proxy, int] | None = None
@@ -143,8 +148,8 @@ class Skopeo:
     async def _options(self) -> AsyncIterator[tuple[list[str], list[int]]]:
         """And the descriptors that they refer to. No secret is ever on a command line."""
         tls = f"--tls-verify={str(self.endpoint.verifies_tls).lower()}"
-        if from_helper := await helper_auth_file(self.endpoint.host, self._auth_file):
-            with memory_file(from_helper) as fd:
+        if given := self._login or await helper_auth_file(self.endpoint.host, self._auth_file):
+            with memory_file(given) as fd:
                 yield [tls, f"--authfile=/proc/self/fd/{fd}"], [fd]
         else:
             yield [tls, f"--authfile={self._auth_file}"] if self._auth_file else [tls], []

@@ -1,0 +1,169 @@
+"""Carrying out a recipe. Where E2B differs from Docker, this is as in E2B."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from pathlib import Path
+
+from aenv_broker.builds import BuildPlace
+from aenv_broker.errors import BuildFailed, InvalidRequest
+from aenv_broker.models import BASE_TEMPLATE, Resources
+from aenv_tasks.recipes import (
+    RECIPE,
+    CopyStep,
+    EnvStep,
+    RecipeRequest,
+    RecipeStep,
+    RunStep,
+    UserStep,
+    WorkdirStep,
+)
+from aenv_tasks.requests import SpawnRequest
+from aenv_workers.builds.expansion import Expander
+from aenv_workers.builds.finding import rooted
+from aenv_workers.builds.guests import Guests
+from aenv_workers.builds.layer import Layer
+from aenv_workers.builds.scope import DEFAULT_PATH
+from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run
+from aenv_workers.guest.accounts import ASSUMED_USER
+from aenv_workers.storage.formats import CommandDefaults, Image, Template
+from aenv_workers.templates.workshop import Workshop
+
+_MAX_DISK_BYTES = 1 << 40
+_SUMMARY_CHARACTERS = 120
+_LOGIN_SHELL = (
+    *("/bin/sh", "-c"),
+    'if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; else exec /bin/sh -l -c "$0"; fi',
+)
+_LITERAL = re.compile(r"\\\$|\\|\$\$|\$(?![A-Za-z_{])")
+
+
+async def follow(
+    workshop: Workshop,
+    request: RecipeRequest,
+    base: Template,
+    uploads: Mapping[str, Path],
+    resources: Resources,
+    at: Callable[[BuildPlace], None],
+) -> Image:
+    """`at` is told of each step as it begins."""
+    recipe, image, afresh = request.recipe, base.image, request.recipe.afresh
+    cwd = image.defaults.cwd if recipe.inherits else ""
+    scope = RecipeScope(image.defaults.model_copy(update={"user": ASSUMED_USER, "cwd": cwd}))
+    async with aclosing(Guests(workshop, resources)) as guests:
+        if base.source not in (BASE_TEMPLATE, RECIPE):  # which have the account
+            layer = Layer(workshop, guests, image, f"FROM {recipe.base}", afresh)
+            image = await layer.on_parent(await layer.add_user(AddUser(ASSUMED_USER)))
+        for number, written in enumerate(recipe.steps, 1):
+            at(number)
+            summary, afresh = _summary(written), afresh or written.afresh
+            workshop.say(f"[{number}/{len(recipe.steps)}] {summary}")
+            where = f"step {number}, {summary}"
+            try:
+                step = scope.apply(written)
+            except InvalidRequest as error:
+                raise BuildFailed(f"{where}: {error}") from None
+            layer = Layer(workshop, guests, image, where, afresh)
+            match step:
+                case Run():
+                    filesystem = await layer.run(step)
+                case Copy():
+                    filesystem = await layer.copy_from_upload(step, uploads[step.origin])
+                case MakeFolder():
+                    filesystem = await layer.make_folder(step)
+                case AddUser():
+                    filesystem = await layer.add_user(step)
+                case None:
+                    continue
+            image = await layer.on_parent(filesystem)
+    # How full the filesystem is is not known here, so the room that was asked for lies beyond it.
+    roomy = min(image.filesystem.size + (request.build.free_disk_mb << 20), _MAX_DISK_BYTES)
+    disk_bytes = max(image.disk_bytes, roomy)
+    return Image(filesystem=image.filesystem, defaults=scope.defaults, disk_bytes=disk_bytes)
+
+
+class RecipeScope:
+    """What each step means, given the variables, user and folder that those before it left."""
+
+    def __init__(self, defaults: CommandDefaults) -> None:
+        self.defaults = defaults
+        self._expander = Expander("\\")
+
+    def apply(self, step: RecipeStep) -> Run | Copy | MakeFolder | AddUser | None:
+        match step:
+            case RunStep():
+                return self._run(step)
+            case CopyStep():
+                return self._copy(step)
+            case WorkdirStep():
+                self._set(cwd=(cwd := self._absolute(self._expand(step.path))))
+                return None if cwd == "/" else MakeFolder(cwd, self.defaults.user)
+            case EnvStep():
+                values = {name: self._expand(value) for name, value in step.variables.items()}
+                self._set(env=self.defaults.env | values)
+                SpawnRequest.checked(
+                    sandbox="build", command=["true"], env=self.defaults.env, timeout=None
+                )  # Linux limits their size
+                return None
+            case UserStep():
+                self._set(user=step.user)
+                name = step.user.partition(":")[0]
+                return None if name in ("root", ASSUMED_USER) or name.isdecimal() else AddUser(name)
+
+    def _run(self, step: RunStep) -> Run:
+        env = {"PATH": DEFAULT_PATH} | self.defaults.env
+        # A login shell's profile starts the PATH afresh.
+        script = f"PATH={shlex.quote(env['PATH'])}:$PATH; {step.script}"
+        user, variables = step.user or self.defaults.user, tuple(sorted(env.items()))
+        return Run((*_LOGIN_SHELL, script), variables, user, self.defaults.cwd)
+
+    def _copy(self, step: CopyStep) -> Copy:
+        destination = self._expand(step.destination)
+        return Copy(
+            patterns=(step.source,),
+            heredocs=(),
+            destination=self._absolute(destination),
+            into_folder=posixpath.basename(destination) in ("", ".", ".."),
+            owner=step.owner or self.defaults.user,
+            mode=step.mode or "",
+            unpacks=False,
+            origin=step.upload,
+        )
+
+    def _expand(self, text: str) -> str:
+        r"""Only `$NAME`, `${...}` and `\$` are special."""
+
+        def escape(found: re.Match[str]) -> str:
+            return found[0] if found[0] == r"\$" else "".join(f"\\{c}" for c in found[0])
+
+        variables = {"PATH": DEFAULT_PATH, "HOME": self._home()} | self.defaults.env
+        return self._expander.heredoc(_LITERAL.sub(escape, text), variables)
+
+    def _absolute(self, path: str) -> str:
+        return rooted(posixpath.join(self.defaults.cwd or self._home(), path))
+
+    def _home(self) -> str:
+        """By convention, since a cached step has no guest to ask."""
+        name = self.defaults.user.partition(":")[0]
+        return "/root" if name in ("root", "0") else f"/home/{name}"
+
+    def _set(self, **changes: object) -> None:
+        self.defaults = self.defaults.model_copy(update=changes)
+
+
+def _summary(step: RecipeStep) -> str:
+    match step:
+        case RunStep():
+            words = step.script.split()
+        case CopyStep():
+            words = [step.source, step.destination]
+        case EnvStep():
+            words = list(step.variables)  # a value may be a secret
+        case WorkdirStep():
+            words = [step.path]
+        case UserStep():
+            words = [step.user]
+    text = " ".join([step.kind, *words])
+    return text if len(text) <= _SUMMARY_CHARACTERS else f"{text[:_SUMMARY_CHARACTERS]}..."

@@ -1,0 +1,123 @@
+"""A build's log and outcome, on their way to Redis."""
+
+import asyncio
+import codecs
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+
+from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
+from aenv_broker.errors import (
+    BrokerUnavailable,
+    BuildFailed,
+    NodeUnavailable,
+    as_aenv_error,
+)
+from aenv_broker.models import Fault
+from aenv_broker.records.builds import LEASE_SECONDS, BuildRecords
+
+MAX_OUTPUT_BYTES = 1 << 20
+"""Of commands' output in one build's log, as it is stored."""
+
+_LINE_CHARACTERS = 4096
+_BYTES_PER_LINE = 100
+_FLUSH_SECONDS = 0.2
+_RENEWAL_SECONDS = LEASE_SECONDS / 12
+_UNWANTED = "the build was deleted, or its node could not reach Redis"
+
+
+class Journal:
+    def __init__(self, records: BuildRecords, info: BuildInfo) -> None:
+        self._records = records
+        self._info = info
+        self._place: BuildPlace = "base"
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+        self._room = MAX_OUTPUT_BYTES
+        self._unsent: list[BuildLine] = []
+        self._sent = 0
+        self._order = asyncio.Lock()
+
+    def at(self, place: BuildPlace) -> None:
+        self._place = place
+
+    def say(self, text: str, *, is_error: bool = False) -> None:
+        line = BuildLine(at=datetime.now(UTC), place=self._place, text=text, is_error=is_error)
+        self._unsent.append(line)
+
+    def output(self, data: bytes) -> None:
+        if self._room < 0:
+            return
+        *lines, rest = (self._unfinished + self._decoder.decode(data)).split("\n")
+        if len(rest) > _LINE_CHARACTERS:
+            lines, rest = [*lines, rest], ""
+        self._unfinished = rest
+        for line in lines:
+            for start in range(0, len(line) or 1, _LINE_CHARACTERS):
+                piece = line[start : start + _LINE_CHARACTERS].removesuffix("\r")
+                self._room -= _BYTES_PER_LINE + len(ascii(piece))
+                if self._room < 0:
+                    self.say("[the log is full, so commands' output is left out from here]")
+                    return
+                self.say(piece)
+
+    async def flush(self) -> None:
+        """It waits out an outage of Redis, for as long as the build's lease may last."""
+        async with self._order:
+            lines, deadline = self._unsent[:], time.monotonic() + LEASE_SECONDS
+            while time.monotonic() < deadline:
+                try:
+                    if not await self._records.report(self._info, self._sent, lines):
+                        break
+                except BrokerUnavailable:
+                    await asyncio.sleep(1)
+                else:
+                    del self._unsent[: len(lines)]
+                    self._sent += len(lines)
+                    return
+        raise BuildFailed(_UNWANTED)
+
+    async def flush_while_wanted(self) -> None:
+        with suppress(BuildFailed):
+            while True:
+                await self.flush()
+                renew_at = time.monotonic() + _RENEWAL_SECONDS
+                await asyncio.sleep(_FLUSH_SECONDS)
+                while not self._unsent and time.monotonic() < renew_at:
+                    await asyncio.sleep(_FLUSH_SECONDS)
+
+    async def close(self, error: BaseException | None) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            error = NodeUnavailable("the build's node stopped it")
+        cause = Fault.of(as_aenv_error(error)) if error else None
+        if cause:
+            self.say(cause.message, is_error=True)
+        self._info = self._info.finished(cause, self._place if cause else None)
+        with suppress(BuildFailed):
+            await self.flush()
+
+
+@asynccontextmanager
+async def kept_journal(records: BuildRecords, info: BuildInfo) -> AsyncIterator[Journal]:
+    """What runs within is stopped once nobody wants the build."""
+    journal = Journal(records, info)
+    await journal.flush()
+
+    async def keep() -> None:
+        await journal.flush_while_wanted()
+        wanted.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as wanted:
+            keeping = asyncio.create_task(keep())
+            try:
+                yield journal
+            finally:
+                keeping.cancel()
+    except BaseException as error:
+        if wanted.expired():
+            raise BuildFailed(_UNWANTED) from None
+        await journal.close(error)
+        raise
+    await journal.close(None)
