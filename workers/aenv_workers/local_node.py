@@ -5,6 +5,7 @@ from aenv_broker.rpc import Done
 from aenv_broker.store_reports import Collection, NodeUsage, StoreUsage, Verification
 from aenv_tasks import template_requests as templates
 from aenv_tasks.node import Call
+from aenv_tasks.recipes import RecipeRequest
 from aenv_tasks.requests import CollectRequest, NoArguments
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.operations import SandboxOperations
@@ -33,6 +34,9 @@ class LocalNode(SandboxOperations):
 
     async def build(self, request: templates.BuildRequest, call: Call) -> TemplateInfo:
         return await self._library.build(request, call.report)
+
+    async def follow_recipe(self, request: RecipeRequest, call: Call) -> TemplateInfo:
+        return await self._library.follow_recipe(request, call.report)
 
     async def find_template(self, request: templates.TemplateRequest, call: Call) -> TemplateInfo:
         return await self._library.shelf.describe(request.template)
