@@ -14,7 +14,8 @@ from aenv_broker.errors import (
 )
 from aenv_broker.records import NodeRecords
 from aenv_broker.rpc import Method, Q, R, Streams
-from aenv_client._dispatch import OUTAGE_SECONDS
+from aenv_client._liveness import NodeDead
+from aenv_client._patience import OUTAGE_SECONDS
 from aenv_client._routing import Router
 from aenv_tasks.data_port import CALL_SECONDS, GREET, LONG_POLLS, Greeting
 
@@ -46,10 +47,12 @@ class DataLink:
         except (SandboxMoved, _Unreached) as error:  # so nothing has been done
             if owner := await self._router.follow(request, node):
                 return await self._call(owner, method, request)
+            await self._router.require_not_ended(request)
             raise NodeUnavailable(str(error)) from error
 
     async def _call(self, node: str, method: Method[Q, R], request: Q) -> R:
-        async with self._long_polls if method in LONG_POLLS else self._short_calls:
+        room = self._long_polls if method in LONG_POLLS else self._short_calls
+        async with self._router.liveness.watching(node), room:
             try:
                 streams = self._take_idle(node) or await self._connect(node)
                 try:
@@ -72,6 +75,16 @@ class DataLink:
         self, node: str, method: Method[Q, R], request: Q, *, repeatable: bool
     ) -> R:
         """Wait out a pause and, for a call that is safe to repeat, a restart of the node."""
+        while True:
+            node = self._router.latest(request, node)
+            try:
+                async with self._router.liveness.watching(node):
+                    return await self._persist(node, method, request, repeatable)
+            except NodeDead:
+                if not (repeatable and await self._router.follow(request, node)):
+                    raise
+
+    async def _persist(self, node: str, method: Method[Q, R], request: Q, repeatable: bool) -> R:
         started, down_since, delay = time.monotonic(), None, _FIRST_RETRY
         while True:
             try:

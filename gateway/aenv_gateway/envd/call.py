@@ -1,0 +1,81 @@
+"""What every route of a sandbox is given."""
+
+import asyncio
+import posixpath
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import Receive
+
+from aenv_broker.errors import InvalidRequest
+from aenv_broker.schema import MAX_SECONDS
+from aenv_client import Sandbox
+from aenv_gateway.errors import TooSlow
+from aenv_tasks.data_port import PRIVILEGED
+
+STALL_SECONDS = 600
+"""How long a file's transfer may wait for its client to send or take anything."""
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    box: Sandbox
+    user: str | None
+    """None for the sandbox's default."""
+
+    @property
+    def owner(self) -> str:
+        """The user for file calls. E2B handles files as root, and gives new ones to the user."""
+        return PRIVILEGED + (self.user or "")
+
+    @property
+    def timeout(self) -> float | None:
+        milliseconds = self.number_in("connect-timeout-ms")
+        return min(milliseconds / 1000, MAX_SECONDS) if milliseconds else None
+
+    def number_in(self, header: str) -> int | None:
+        if (text := self.request.headers.get(header)) is None:
+            return None
+        if not (text.isascii() and text.isdigit() and len(text) <= 18):
+            raise InvalidRequest(f"the header {header} must be a whole number")
+        return int(text)
+
+    async def body(self, stall_seconds: float | None = STALL_SECONDS) -> AsyncIterator[bytes]:
+        pieces = self.request.stream()
+        while True:
+            try:
+                async with asyncio.timeout(stall_seconds):
+                    piece = await anext(pieces, None)
+            except TimeoutError:
+                raise TooSlow(f"none of the request's body came for {stall_seconds} s") from None
+            if piece is None:
+                return
+            yield piece
+
+
+def guest_path(path: str) -> str:
+    """As E2B reads it: `~` and the empty path are the home, and `..` undoes the name before it."""
+    if path == "~" or path.startswith("~/"):
+        path = f".{path[1:]}"
+    return posixpath.normpath(path)
+
+
+async def until_disconnected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """A server neither cancels a response whose client has left, nor fails its sends."""
+
+    async def await_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(await_disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait([working, watching])
+    if not working.cancelled():
+        working.result()
