@@ -109,6 +109,17 @@ def test_a_job_that_redis_has_lost_ends_unless_its_process_lives(with_records):
     with_records(scenario)
 
 
+def test_what_joins_a_job_after_its_end_is_due_at_once(with_records):
+    async def scenario(records):
+        await records.jobs.renew(JOB)
+        await records.jobs.end("job", "was closed")
+        await records.snapshots.add(snapshot(job="job"))
+        assert (await records.due()).ended_jobs == ["job"]
+        assert await records.jobs.endings(["job", "other"]) == {"job": "was closed"}
+
+    with_records(scenario)
+
+
 def test_a_node_that_has_a_lease_is_not_lost(with_records):
     async def scenario(records):
         await records.sweeps.watch("a", lost_after=20)

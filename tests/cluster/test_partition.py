@@ -59,10 +59,10 @@ def test_a_partition_heals_and_no_sandbox_took_commands_on_two_nodes(islands, no
         first(running, "/before")()
         with islands.cut_off(cut):
             early = second(moved, "/on-the-old-node")  # which would wake it, if it could
-            assert moved.resume().get().node == other.id
-            sh(moved, "mkdir /on-the-new-node")
             cut.await_lapse()
             late = first(running, "/during")
+            assert moved.resume().get().node == other.id
+            sh(moved, "mkdir /on-the-new-node")
             with pytest.raises((errors.BrokerUnavailable, errors.NodeUnavailable)):
                 early()
             with pytest.raises(errors.NodeUnavailable, match="lost its lease"):

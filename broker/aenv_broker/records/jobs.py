@@ -18,9 +18,11 @@ _POLL_SECONDS = 0.1
 LUA_MEMBERSHIP = f"""
 local function join_job(job, kind, member)
   if job == '' then return end
-  {LUA_CLOCK}
   redis.call('SADD', 'aenv:job-' .. kind .. ':' .. job, member)
-  redis.call('ZADD', 'aenv:jobs', 'NX', clock + {_PROVISIONAL_LEASE}, job)
+  if redis.call('ZSCORE', 'aenv:jobs', job) then return end
+  {LUA_CLOCK}
+  local has_ended = redis.call('HEXISTS', 'aenv:job:' .. job, 'ended') == 1
+  redis.call('ZADD', 'aenv:jobs', has_ended and 0 or clock + {_PROVISIONAL_LEASE}, job)
 end
 local function leave_job(job, kind, member)
   redis.call('SREM', 'aenv:job-' .. kind .. ':' .. job, member)

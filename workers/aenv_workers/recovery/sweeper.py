@@ -7,16 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from aenv_broker.errors import (
-    BrokerUnavailable,
-    NotFound,
-    SandboxFailed,
-    SandboxKilled,
-    SandboxMoved,
-)
+from aenv_broker.errors import NotFound, SandboxFailed, SandboxKilled, SandboxMoved
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records.clock import TICK_SECONDS
 from aenv_broker.records.sweeps import SweepRecords
+from aenv_workers.recovery.repeating import repeat
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.snapshots import Snapshots
@@ -42,20 +37,17 @@ class Sweeper:
         """Until then it only tells the other nodes that this one lives."""
 
     async def run(self) -> None:
-        while True:
-            with suppress(BrokerUnavailable):
-                if self.recovered:
-                    await self._take_share()
-                    await self._end_own_of_ended_jobs()
-                else:
-                    await self._sweeps.watch(self._host.id, self._lost_after)
-            await asyncio.sleep(TICK_SECONDS)
+        await repeat(self._tick, TICK_SECONDS)
 
-    async def _take_share(self) -> None:
+    async def _tick(self) -> None:
+        if not self.recovered:
+            await self._sweeps.watch(self._host.id, self._lost_after)
+            return
         due = await self._sweeps.tick(self._host.id, self._lost_after)
         self._begin(self._sweep_node, due.lost_nodes)
         self._begin(self._sweep_job, due.ended_jobs)
         self._begin(self._end_if_overdue, due.overdue_sandboxes)
+        await self._end_own_of_ended_jobs()
 
     def _begin(self, sweep: Callable[[str], Awaitable[None]], subjects: list[str]) -> None:
         """In the background, as the repository may be slow. What fails falls due again."""

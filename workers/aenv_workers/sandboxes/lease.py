@@ -21,10 +21,6 @@ class Lease:
         self._end = 0.0
         self._extended = asyncio.Event()
 
-    @property
-    def stands(self) -> bool:
-        return uptime() < self._end
-
     def extend(self, end: float) -> None:
         self._end = end
         self._extended.set()
@@ -37,7 +33,7 @@ class Lease:
         """It stands on return. A lapsed one is given some time to be renewed."""
         deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
         try:
-            while not self.stands:
+            while uptime() >= self._end:
                 async with asyncio.timeout_at(deadline):
                     await self._extended.wait()
         except TimeoutError:

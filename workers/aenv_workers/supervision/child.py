@@ -14,7 +14,7 @@ from aenv_workers import linux
 
 log = logging.getLogger(__name__)
 
-_FIRST_DELAY, _LONGEST_DELAY = 0.2, 10
+_FIRST_DELAY, _LONGEST_DELAY = 0.2, 5  # well within node.lost_after_seconds
 _STEADY_SECONDS = 30
 _DYING_SECONDS = 30
 
