@@ -7,13 +7,14 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_gateway import control, health, metrics, v1
 from aenv_gateway.context import Gateway
-from aenv_gateway.dispatch import Dispatcher, Target
-from aenv_gateway.errors import Unsupported, WrongMethod, e2b_response, response_for
+from aenv_gateway.dispatch import Dispatcher
+from aenv_gateway.envd import Envd
+from aenv_gateway.errors import WrongMethod, response_for
 from aenv_gateway.guard import Guard
 from aenv_gateway.proxy import PortProxy
 from aenv_gateway.request_log import RequestLog
@@ -33,7 +34,7 @@ def make_app(gateway: Gateway) -> ASGIApp:
     api.state.gateway = gateway
     dispatcher = Dispatcher(
         api=Guard(gateway, api),
-        envd=_not_served,
+        envd=Envd(gateway),
         ports=PortProxy(gateway),
     )
     return RequestLog(dispatcher)
@@ -52,10 +53,6 @@ def make_api() -> FastAPI:
     for kind in (AenvError, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer)
     return api
-
-
-async def _not_served(target: Target, scope: Scope, receive: Receive, send: Send) -> None:
-    await e2b_response(Unsupported(f"port {target.port} is not served"))(scope, receive, send)
 
 
 async def _answer(request: Request, error: Exception) -> Response:
