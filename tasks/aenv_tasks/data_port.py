@@ -375,7 +375,7 @@ WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)
 
 READ_USAGE = Method("read_usage", SandboxRequest, SandboxUsage)
-READ_METRICS = Method("read_metrics", SandboxRequest, GuestMetrics)
+READ_METRICS = Method("measure_guest", SandboxRequest, GuestMetrics)
 READ_LOAD = Method("read_load", NoArguments, NodeLoad)
 
 LONG_POLLS = (READ_OUTPUT, WRITE_INPUT, RECEIVE, SEND, READ_CHANGES, READ_LOG)
