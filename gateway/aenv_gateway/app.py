@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
-from aenv_gateway import control, health, metrics, v1
+from aenv_gateway import control, health, metrics, templates, v1
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Dispatcher
 from aenv_gateway.envd import Envd
@@ -23,6 +23,7 @@ ROUTERS = [
     health.router,
     metrics.router,
     *v1.ROUTERS,
+    *templates.ROUTERS,  # first, or DELETE /templates/tags would name a template
     *control.ROUTERS,
 ]
 _FAULTS_NAMED = 5

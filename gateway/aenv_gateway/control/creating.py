@@ -9,7 +9,7 @@ from aenv_gateway.control import network, replies
 from aenv_gateway.control.bodies import Fork, NewSandbox
 from aenv_gateway.control.once import once
 from aenv_gateway.control.replies import Json
-from aenv_gateway.control.sources import find_source
+from aenv_gateway.control.sources import find_or_pull
 from aenv_gateway.errors import Unsupported
 from aenv_gateway.making import kill_if_abandoned
 from aenv_gateway.notes import Notes, refuse_reserved
@@ -57,7 +57,7 @@ def _check(body: NewSandbox) -> None:
 
 async def _create(gateway: Gateway, body: NewSandbox) -> Sandbox:
     template = body.metadata.get(gateway.settings.gateway.image_metadata_key) or body.template_id
-    source = await find_source(gateway, template)
+    source = await find_or_pull(gateway, template)
     notes = Notes(
         public=body.network.allow_public_traffic,
         mask_host=body.network.mask_request_host or None,

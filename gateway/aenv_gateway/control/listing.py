@@ -14,7 +14,7 @@ from aenv_gateway.context import Context
 from aenv_gateway.control import replies
 from aenv_gateway.control.replies import E2bState, Json
 from aenv_gateway.control.snapshot_names import without_default_tag
-from aenv_gateway.control.sources import find_source
+from aenv_gateway.control.sources import Source, find_source
 from aenv_gateway.notes import Notes, callers_metadata
 from aenv_gateway.paging import page_of
 from aenv_gateway.routing import e2b_router
@@ -48,7 +48,7 @@ async def list_sandboxes(
         since = started_after.replace(tzinfo=started_after.tzinfo or UTC)
         tests.append(lambda info: info.created_at >= since)
     if template:
-        tests.append(_is_from(template, (await find_source(gateway, template)).template_id))
+        tests.append(_is_from(template, await find_source(gateway, template)))
     found, following = await page_of(
         gateway.fleet, _all_of(*tests), limit, next_token, newest_first=order == "desc"
     )
@@ -98,10 +98,12 @@ def _has_metadata(query: str) -> _Test:
     return lambda info: wanted <= callers_metadata(info).items()
 
 
-def _is_from(name: str, template_id: str) -> _Test:
+def _is_from(name: str, source: Source | None) -> _Test:
     def test(info: SandboxInfo) -> bool:
         notes = Notes.of(info)
         by_name = without_default_tag(notes.alias or info.source) == without_default_tag(name)
-        return by_name or (notes.template or info.source) == template_id
+        return by_name or (
+            source is not None and source.template_id == (notes.template or info.source)
+        )
 
     return test

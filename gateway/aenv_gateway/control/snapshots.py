@@ -14,6 +14,7 @@ from aenv_gateway.control.listing import PAGE, Limit, NextToken, paged
 from aenv_gateway.control.once import once
 from aenv_gateway.control.replies import Json
 from aenv_gateway.routing import e2b_router
+from aenv_gateway.templates import delete_template
 
 router = e2b_router()
 
@@ -61,7 +62,7 @@ async def delete(gateway: Context, name: str) -> None:
     """To E2B, a snapshot is a template."""
     if snapshot := await snapshot_names.find(gateway.fleet, name):
         await _delete_with_predecessors(gateway.fleet, snapshot)
-    else:
+    elif not await delete_template(gateway, name):
         raise NotFound(f"there is no template or snapshot {name!r}")
 
 
