@@ -1,0 +1,74 @@
+"""Calling the user's functions, plain or `async`, without holding up other episodes."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar, cast
+
+T = TypeVar("T")
+
+_END = object()
+
+
+async def call_within(
+    seconds: float, function: Callable[..., Awaitable[T] | T], *arguments: object
+) -> T:
+    """A plain function that overruns cannot be stopped, but finds its sandbox killed."""
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            return await _call(function, *arguments)
+    except TimeoutError:
+        if deadline.expired():
+            raise TimeoutError(f"it did not end in {seconds:g} s") from None
+        raise
+
+
+async def _call(function: Callable[..., Awaitable[T] | T], *arguments: object) -> T:
+    """Whatever it raises comes out as an `Exception`, so it ends no more than its own episode."""
+    try:
+        if inspect.iscoroutinefunction(function):
+            return cast(T, await function(*arguments))
+        outcome = await _in_new_thread(lambda: function(*arguments))
+        return cast(T, await outcome if inspect.isawaitable(outcome) else outcome)
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"the function raised {error!r}") from error
+
+
+async def drawn_from(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
+    """A plain iterator may block, and may be bound to one thread."""
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+        return
+    thread = ThreadPoolExecutor(1, "aenv-tasks")
+    try:
+        iterator = await asyncio.wrap_future(thread.submit(iter, items))
+        while (drawn := await asyncio.wrap_future(thread.submit(next, iterator, _END))) is not _END:
+            yield cast(T, drawn)
+    finally:
+        thread.shutdown(wait=False)
+
+
+async def _in_new_thread(work: Callable[[], T]) -> T:
+    """Not in a pool: a thread cannot be cancelled, and those given up on would fill it."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except StopIteration as error:  # which asyncio refuses to carry
+            failure = RuntimeError("the function raised StopIteration")
+            failure.__cause__ = error
+            outcome.set_exception(failure)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="aenv-episode", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,110 @@
+"""One episode, from its first attempt to its result."""
+
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Generic, TypeVar
+
+from aenv_client._sandbox import Sandbox
+from aenv_client.rollouts._blame import Failed, back_off, blamed
+from aenv_client.rollouts._calling import call_within
+from aenv_client.rollouts._origin import Origin
+from aenv_client.rollouts._submission import Submission, submitted, survey
+from aenv_client.rollouts._supply import Supply
+from aenv_client.rollouts.episodes import (
+    Act,
+    Episode,
+    EpisodeResult,
+    Failure,
+    Group,
+    SandboxSpec,
+    Stage,
+)
+from aenv_client.rollouts.grading import Grade, Grader, judge, scope_of
+
+R = TypeVar("R")
+T = TypeVar("T")
+V = TypeVar("V")
+
+
+async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
+    """On its own, for a sandbox that no map has made."""
+    try:
+        fresh = await supply.create(spec.source, spec, "closed", grader.timeout)
+        async with submitted(box, await survey(fresh, scope_of(grader))) as submission:
+            return await judge(fresh, grader, submission)
+    finally:
+        await supply.close()
+
+
+class Play(Generic[T, V]):
+    def __init__(
+        self, supply: Supply, group: Group[T], origin: Origin[T], act: Act[T, V], fork: int
+    ) -> None:
+        self._supply = supply
+        self._group = group
+        self._origin = origin
+        self._act = act
+        self._fork = fork
+        self._stage: Stage = "setup"
+        self._value: V | None = None
+        self._attempts = 0
+        self._retried: list[Failure] = []
+
+    async def result(self, setup_failure: Failure | None) -> EpisodeResult[T, V]:
+        """`setup_failure` befell the set-up before this episode's turn came."""
+        started, group, grade, failure = time.monotonic(), self._group, None, None
+        try:
+            if setup_failure:
+                await self._recover_from(setup_failure)
+            async with AsyncExitStack() as kept:
+                submission = await self._persist(lambda: self._attempt(kept))
+                if submission and (grader := group.grader):
+                    grade = await self._persist(lambda: self._grade(grader, submission))
+        except Failed as failed:
+            failure = failed.failure
+        return EpisodeResult(
+            task=group.task,
+            index=group.index,
+            fork=self._fork,
+            value=self._value,
+            grade=grade,
+            failure=failure,
+            retried=tuple(self._retried),
+            seconds=time.monotonic() - started,
+        )
+
+    async def _persist(self, step: Callable[[], Awaitable[R]]) -> R:
+        while True:
+            try:
+                return await step()
+            except Exception as error:
+                failure = blamed(error, self._stage)
+            await self._recover_from(failure)
+
+    async def _recover_from(self, failure: Failure) -> None:
+        self._supply.require_wanted()
+        if failure.blame != "infrastructure" or len(self._retried) >= self._supply.terms.retries:
+            raise Failed(failure)
+        self._retried.append(failure)
+        await back_off(len(self._retried))
+
+    async def _attempt(self, kept: AsyncExitStack) -> Submission | None:
+        """The submission is `kept`, so that a fault in grading does not cost the agent's work."""
+        group, self._stage, self._value = self._group, "setup", None
+        box, start = await self._origin.start(group.spec.egress, group.timeout)
+        async with self._supply.using(box) as watch:
+            trusted = await survey(box, scope_of(group.grader)) if group.grader else None
+
+            self._stage, self._attempts = "act", self._attempts + 1
+            episode = Episode(watch.box, group.task, group.index, self._fork, self._attempts, start)
+            value = await call_within(group.timeout, self._act, episode)
+            await watch.require_unharmed()
+
+            self._stage, self._value = "grade", value
+            return await kept.enter_async_context(submitted(box, trusted)) if trusted else None
+
+    async def _grade(self, grader: Grader, submission: Submission) -> Grade:
+        fresh, _ = await self._origin.start("closed", grader.timeout)
+        async with self._supply.using(fresh):
+            return await judge(fresh, grader, submission)

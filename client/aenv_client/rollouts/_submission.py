@@ -1,0 +1,123 @@
+"""Carrying an agent's changes to another sandbox, with no help from the programs in either."""
+
+import asyncio
+import os
+import posixpath
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotAFolder, NotFound
+from aenv_client._file_info import FileInfo
+from aenv_client._remote_files import RemoteFiles
+from aenv_client._sandbox import Sandbox
+from aenv_client._transfer import Tally, for_each
+from aenv_client._walking import walk
+from aenv_client.rollouts._trees import Changes, Scope, Tree, changes_between
+
+ROOT = "0:0"
+"""By number, as an agent can edit its /etc/passwd."""
+
+_READING_SECONDS = 1800
+_PERMISSIONS = 0o777
+
+
+class Submission:
+    """It is kept on this machine, so the agent's sandbox can end before the grader's begins."""
+
+    def __init__(self, changes: Changes, folder: Path) -> None:
+        self.refused = tuple(changes.refused)
+        self._changes = changes
+        files = (entry.path for entry in changes.written if entry.is_file)
+        self._copies = {path: folder / str(number) for number, path in enumerate(files)}
+
+    async def fetch(self, remote: RemoteFiles, max_bytes: int) -> None:
+        tally = Tally(limit=max_bytes)
+
+        async def fetch_one(path: str) -> None:
+            # A process that the agent left running may have deleted it since.
+            with self._copies[path].open("wb") as copy, suppress(NotFound):
+                await remote.read(os.fsencode(path), copy, tally)
+
+        await for_each(self._copies, fetch_one)
+
+    async def apply(self, fresh: Sandbox) -> None:
+        try:
+            await fresh._session.run(self._apply(fresh._files(ROOT)))
+        except (FileError, NotFound, InvalidRequest) as error:
+            raise GuestError(f"the agent's files cannot be copied: {error}") from error
+
+    async def _apply(self, remote: RemoteFiles) -> None:
+        async def write(entry: FileInfo) -> None:
+            path, mode = os.fsencode(entry.path), entry.mode & _PERMISSIONS
+            if entry.is_link:
+                await remote.make_symlink(path, os.fsencode(entry.target or ""))
+            elif entry.is_folder:
+                await remote.change_mode(path, mode)
+            else:
+                with self._copies[entry.path].open("rb") as copy:
+                    await remote.write(path, copy, mode, Tally())
+            if entry.uid or entry.gid:
+                await remote.change_owner(path, entry.uid, entry.gid)
+
+        written = self._changes.written
+        folders = {e.path if e.is_folder else posixpath.dirname(e.path) for e in written}
+        await for_each(map(os.fsencode, self._changes.removed), remote.remove)
+        await for_each(map(os.fsencode, folders), remote.make_folders)
+        await for_each(written, write)
+
+
+async def survey(box: Sandbox, scope: Scope) -> Tree:
+    return await box._session.run(_survey(box._files(ROOT), scope))
+
+
+@asynccontextmanager
+async def submitted(box: Sandbox, trusted: Tree) -> AsyncIterator[Submission]:
+    """Whatever keeps the agent's files from being read, short of our failure, is the agent's."""
+    remote, scope = box._files(ROOT), trusted.scope
+
+    async def take(folder: Path) -> Submission:
+        try:
+            async with asyncio.timeout(_READING_SECONDS) as deadline:
+                agents = await _survey(remote, scope)
+                changes = await asyncio.to_thread(changes_between, trusted, agents)
+                await (submission := Submission(changes, folder)).fetch(remote, scope.max_bytes)
+        except (FileError, NotFound, InvalidRequest) as error:
+            raise GuestError(f"the agent's files cannot be read: {error}") from error
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise GuestError(f"the agent's files were not read in {_READING_SECONDS} s") from None
+        return submission
+
+    with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
+        yield await box._session.run(take(Path(folder)))
+
+
+async def _survey(remote: RemoteFiles, scope: Scope) -> Tree:
+    tree = Tree(scope)
+    for root in scope.roots:
+        if top := await _top(remote, os.fsencode(root)):
+            tree.add(top)
+        if top and top.is_folder and root in tree.entries:
+            async for page in walk(
+                remote,
+                os.fsencode(root),
+                depth=None,
+                one_filesystem=False,
+                detailed=False,
+                max_entries=scope.max_entries,
+                enter=lambda path: not scope.protects(path),
+            ):
+                for entry in page:
+                    tree.add(entry)
+    return tree
+
+
+async def _top(remote: RemoteFiles, root: bytes) -> FileInfo | None:
+    """A declared path that is a link to a folder stands for that folder."""
+    for spelling in (root + b"/.", root):
+        with suppress(NotFound, NotAFolder):
+            return await remote.describe(spelling)
+    return None

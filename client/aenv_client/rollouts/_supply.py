@@ -1,0 +1,117 @@
+"""The sandboxes of one run. All belong to a job, so that none can outlast it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from aenv_broker.egress import EgressLike
+from aenv_broker.errors import AenvError, JobEnded, SandboxFailed, SandboxKilled
+from aenv_broker.schema import MAX_SECONDS, Request, Seconds, Text
+from aenv_client._job import Job
+from aenv_client._sandbox import Sandbox
+from aenv_client._snapshot import Snapshot
+from aenv_client.rollouts._blame import back_off, blame_for
+from aenv_client.rollouts._watching import Watch
+from aenv_client.rollouts.episodes import SandboxSpec, Source
+
+if TYPE_CHECKING:
+    from aenv_client._fleet import Fleet
+
+CONCURRENCY, RETRIES, WAIT_SECONDS = 16, 8, 3600
+"""The defaults."""
+SPARE_SECONDS = 3600
+"""By which a sandbox's own timeout exceeds its work's, to catch only one that was lost track of."""
+
+_LEASE_SECONDS = 60
+_REMOVAL_TRIES = 5
+
+
+class Terms(Request):
+    concurrency: Annotated[int, Field(ge=1, le=100_000)]
+    retries: Annotated[int, Field(ge=0)]
+    wait: Seconds
+    name: Annotated[Text, Field(max_length=256)]
+
+
+class Supply:
+    def __init__(self, fleet: "Fleet", terms: Terms) -> None:
+        self.fleet = fleet
+        self.terms = terms
+        self._jobs: list[Job] = []
+
+    def job(self) -> Job:
+        """A lease that ran out, as in a long partition, is one more fault to recover from."""
+        self.require_wanted()
+        if not self._jobs or self._jobs[-1].ended:
+            self._jobs.append(self.fleet.job(self.terms.name, lease=_LEASE_SECONDS))
+        return self._jobs[-1]
+
+    def require_wanted(self) -> None:
+        if self._jobs and ((job := self._jobs[-1]).cancelled or job._closing):
+            raise JobEnded(f"job {job.id} {job.ended}")
+
+    async def close(self) -> None:
+        with suppress(AenvError):  # the fleet is closed, and has closed them
+            await asyncio.gather(*(job.close() for job in self._jobs))
+
+    async def create(
+        self, source: Source, spec: SandboxSpec, egress: EgressLike | None, seconds: float
+    ) -> Sandbox:
+        try:
+            return await self.fleet.create(
+                source,
+                vcpu=spec.vcpu,
+                memory_mb=spec.memory_mb,
+                disk_mb=spec.disk_mb,
+                env=spec.env,
+                user=spec.user,
+                labels=spec.labels,
+                metadata=spec.metadata,
+                auto_resume=spec.auto_resume,
+                egress=egress,
+                timeout=min(seconds + SPARE_SECONDS, MAX_SECONDS),
+                on_timeout="kill",
+                job=self.job(),
+                wait=self.terms.wait,
+            )
+        except AenvError as error:
+            # Nobody has used it yet, nor been told its id.
+            if error.blame == "guest" or isinstance(error, SandboxKilled):
+                raise SandboxFailed(f"a sandbox did not start: {error}") from error
+            raise
+
+    @asynccontextmanager
+    async def using(self, box: Sandbox) -> AsyncIterator[Watch]:
+        """It is killed afterwards. If we failed it meanwhile, that explains whatever was raised."""
+        watch = Watch(box)
+        try:
+            yield watch
+        except Exception as error:
+            if blame_for(error) != "infrastructure":
+                await watch.require_unharmed()
+            raise
+        finally:
+            if not _is_cancelled():  # in which case the job is about to close
+                await self._remove(box.kill)
+
+    async def delete(self, snapshot: Snapshot) -> None:
+        await self._remove(snapshot.delete)
+
+    async def _remove(self, remove: Callable[[], Awaitable[object]]) -> None:
+        """The job would do it in the end, but the room is wanted now."""
+        for failures in range(1, _REMOVAL_TRIES + 1):
+            try:
+                await remove()
+                return
+            except AenvError as error:
+                if not error.retryable or failures == _REMOVAL_TRIES:
+                    return
+            await back_off(failures)
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

@@ -1,0 +1,84 @@
+"""Noticing the infrastructure's failures, even those that the user's function catches.
+
+Agents' loops often turn every error into an observation and carry on. The episode would then be
+graded on work that it was kept from doing.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from aenv_broker.errors import AenvError, JobEnded, SandboxFailed
+from aenv_broker.lifecycle import State
+from aenv_broker.records.jobs import JobRecords
+from aenv_client._operation import Operation
+from aenv_client._sandbox import Sandbox
+from aenv_client._session import Session
+from aenv_tasks import data_port
+from aenv_tasks.requests import SandboxRequest
+
+
+class Watch:
+    def __init__(self, box: Sandbox) -> None:
+        self.box = Sandbox(cast(Session, _Reporting(box._session, self._note)), box.info)
+        """The handle to use. Its forks and processes are watched too."""
+        self._session = box._session
+        self._fault: AenvError | None = None
+
+    async def require_unharmed(self) -> None:
+        """Raise the reason, if a call failed or the sandbox was lost through our fault."""
+        refusal = self._fault or await self._session.run(self._refusal())
+        if self._fault:
+            raise self._fault
+        if refusal:
+            await self._session.run(self._explain(refusal))
+
+    def _note(self, error: BaseException) -> None:
+        if isinstance(error, AenvError) and error.blame == "infrastructure":
+            self._fault = self._fault or error
+
+    async def _refusal(self) -> AenvError | None:
+        """Asked so as not to wake a paused sandbox, or wait for a guest that hangs."""
+        node, request = self.box.info.node, SandboxRequest(sandbox=self.box.id)
+        try:
+            usage = await self._session.data.call_patiently(
+                node, data_port.READ_USAGE, request, repeatable=True
+            )
+            if usage.state in (State.KILLING, State.FAILED):
+                await self.box._files(None).stat(b"/")  # which is refused with the cause
+        except AenvError as error:
+            return error
+        return None
+
+    async def _explain(self, refusal: AenvError) -> None:
+        """It returns if the caller or the guest ended the sandbox."""
+        try:
+            info = await self._session.sandboxes.get(self.box.id)
+            endings = await JobRecords(self._session._redis).endings(filter(None, [info.job]))
+        except AenvError as error:
+            raise SandboxFailed(f"sandbox {self.box.id} is unaccounted for: {error}") from error
+        if endings:
+            raise JobEnded(f"job {info.job} {endings.popitem()[1]}")
+        if (cause := info.cause.as_error() if info.cause else refusal).blame == "infrastructure":
+            raise cause
+
+
+class _Reporting:
+    """A session that tells of each operation that fails, but not of the steps within one."""
+
+    def __init__(self, session: Session, on_error: Callable[[BaseException], None]) -> None:
+        self._session = session
+        self._on_error = on_error
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._session, name)
+        if name not in ("submit", "run", "run_reporting", "begin", "carry_out"):
+            return member
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            outcome = member(*arguments, **options)
+            operation = arguments[0] if name == "carry_out" else outcome
+            if isinstance(operation, Operation):
+                operation.then(lambda _: None, self._on_error)
+            return outcome
+
+        return call

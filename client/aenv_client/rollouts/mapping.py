@@ -1,0 +1,155 @@
+"""What `Fleet.map` returns: episodes' results, for `for` and for `async for`."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from functools import partial
+from typing import Annotated, Any, Generic, Self, TypeVar
+
+from pydantic import Field
+
+from aenv_broker.errors import IllegalState, InvalidRequest
+from aenv_broker.schema import Request, Seconds
+from aenv_client.rollouts._calling import drawn_from
+from aenv_client.rollouts._running import Run
+from aenv_client.rollouts._supply import Supply
+from aenv_client.rollouts.episodes import Act, EpisodeResult, Group, SandboxSpec, Setup, Source
+from aenv_client.rollouts.grading import Grader
+
+R = TypeVar("R")
+T = TypeVar("T")
+V = TypeVar("V")
+
+Tasks = Iterable[T] | AsyncIterable[T]
+Sources = Source | SandboxSpec | Callable[[T], Source | SandboxSpec]
+Graders = Grader | Callable[[T], Grader | None] | None
+
+
+class Rollouts(Generic[T, V]):
+    """The work begins with the first iteration, and ends when the loop is left.
+
+    After `break`, Python ends an `async for` only later. `async with` waits for it.
+    """
+
+    def __init__(self, supply: Supply, groups: AsyncIterator[Group[T]], act: Act[T, V]) -> None:
+        """Use `Fleet.map`."""
+        self._start = partial(Run[T, V], supply, groups, act)
+        self._used = False
+        self._run: Run[T, V] | None = None
+        self._own_loop: _OwnLoop | None = None
+
+    def __iter__(self) -> Iterator[EpisodeResult[T, V]]:
+        self._claim()
+        self._own_loop = loop = _OwnLoop()
+        try:
+            run = loop.run(self._begin())
+            while self._own_loop and (result := loop.run(run.next_result())):
+                yield result
+        finally:
+            self.close()
+
+    async def __aiter__(self) -> AsyncIterator[EpisodeResult[T, V]]:
+        self._claim()
+        run = await self._begin()
+        try:
+            while result := await run.next_result():
+                yield result
+        finally:
+            await self.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def close(self) -> None:
+        """Give up the episodes of a `for` loop, and remove their sandboxes and snapshots."""
+        loop, self._own_loop = self._own_loop, None
+        if loop:
+            try:
+                loop.run(self._stop())
+            finally:
+                loop.close()
+
+    async def aclose(self) -> None:
+        """Likewise, for either kind of loop."""
+        await (asyncio.to_thread(self.close) if self._own_loop else self._stop())
+
+    def _claim(self) -> None:
+        if self._used:
+            raise IllegalState("the results of a map can be iterated only once")
+        self._used = True
+
+    async def _begin(self) -> Run[T, V]:
+        self._run = self._start()
+        return self._run
+
+    async def _stop(self) -> None:
+        if self._run:
+            await self._run.stop()
+
+
+class _OwnLoop:
+    """Not the fleet's, on which an episode's function could not wait with `get`."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="aenv-map", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, R]) -> R:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+
+class _Sizes(Request):
+    forks: Annotated[int, Field(ge=1, le=100_000)]
+    timeout: Seconds
+
+
+def groups_of(
+    tasks: Tasks[T],
+    source: Sources[T],
+    setup: Setup[T] | None,
+    grader: Graders[T],
+    forks: int,
+    timeout: float,
+) -> AsyncIterator[Group[T]]:
+    sizes = _Sizes.checked(forks=forks, timeout=timeout)
+    if isinstance(tasks, str | bytes) or not isinstance(tasks, Iterable | AsyncIterable):
+        raise InvalidRequest(f"tasks must be a list or an iterator, not {type(tasks).__name__}")
+    if setup is not None and not callable(setup):
+        raise InvalidRequest("setup must be a function of a sandbox and a task")
+    if not (isinstance(grader, Grader | None) or callable(grader)):
+        raise InvalidRequest("grader must be a Grader, or a function of a task that gives one")
+
+    async def groups() -> AsyncIterator[Group[T]]:
+        index = 0
+        async for task in drawn_from(tasks):
+            spec = source(task) if callable(source) else source
+            yield Group(
+                task=task,
+                index=index,
+                forks=range(sizes.forks),
+                spec=SandboxSpec.of(spec),
+                setup=setup,
+                grader=grader(task) if callable(grader) else grader,
+                timeout=sizes.timeout,
+            )
+            index += 1
+
+    return groups()

@@ -1,0 +1,189 @@
+"""The file of results, which is also what lets a run carry on where the last one stopped."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple
+
+from pydantic import JsonValue, ValidationError
+
+from aenv_broker.errors import Blame, FileError, IllegalState, InvalidRequest
+from aenv_broker.schema import Model
+from aenv_client.rollouts.episodes import Stage
+
+_OPENING = b'{"format":1,'
+
+
+class Key(NamedTuple):
+    task: str
+    variant: str
+    repeat: int
+
+
+class Ran(Model):
+    """What a command did."""
+
+    exit_code: int
+    timed_out: bool
+    oom_killed: bool
+    seconds: float
+    stdout: str
+    stderr: str
+    truncated: bool
+
+
+class Problem(Model):
+    blame: Blame
+    stage: Stage
+    code: str
+    message: str
+
+
+class Record(Model):
+    """One line."""
+
+    format: Literal[1] = 1
+    task: str
+    variant: str
+    repeat: int
+    reward: float | None
+    error: Problem | None = None
+    act: Ran | None = None
+    grade: Ran | None = None
+    refused: tuple[str, ...] = ()
+    files: dict[str, str | None] = {}  # noqa: RUF012
+    retried: tuple[str, ...] = ()
+    seconds: float
+    metadata: JsonValue = None
+    digest: str
+
+    @property
+    def key(self) -> Key:
+        return Key(self.task, self.variant, self.repeat)
+
+    @property
+    def is_final(self) -> bool:
+        """It says what the agent did, which no rerun may improve on."""
+        return not self.error or self.error.blame == "guest"
+
+
+class Score(NamedTuple):
+    """What is remembered of a record."""
+
+    reward: float | None
+    blame: Blame | None
+
+    @classmethod
+    def of(cls, record: Record) -> "Score":
+        return cls(record.reward, record.error.blame if record.error else None)
+
+
+class ResultFile:
+    def __init__(self, path: Path, undo: ExitStack) -> None:
+        """Use `open_results`."""
+        self.done: dict[Key, Score] = {}
+        """The wanted episodes that have a result that stands."""
+        self.superseded = 0
+        self.others = 0
+        """The results of episodes that the task file no longer has."""
+        self.superseded_path = path.with_name(f"{path.name}.superseded")
+        self._path = path.resolve()
+        self._undo = undo
+        self._file = self._lock(self._path)
+
+    def append(self, record: Record) -> None:
+        line = json.dumps(record.model_dump(mode="json"), separators=(",", ":"))
+        with _file_errors(self._path):
+            _write(self._file, line.encode() + b"\n")
+            os.fsync(self._file.fileno())
+        self.done[record.key] = Score.of(record)
+
+    def take_stock(self, wanted: Mapping[Key, str]) -> None:
+        """Leave at most one line for each episode, and none for those that must be run again."""
+        stale, tidy = set(), True
+        for number, line, record in self._lines():
+            tidy = tidy and bool(record) and line.endswith(b"\n")
+            if not record:
+                continue
+            if (key := record.key) not in wanted:
+                self.others += 1
+            elif record.digest == wanted[key] and record.is_final and key not in self.done:
+                self.done[key] = Score.of(record)
+            else:
+                stale.add(number)
+        self.superseded = len(stale)
+        if stale or not tidy:
+            self._rewrite_without(stale)
+
+    def _lines(self) -> Iterator[tuple[int, bytes, Record | None]]:
+        """None stands for a blank line, or for a last one whose writing was cut short."""
+        with self._path.open("rb") as file:
+            for number, raw in enumerate(file, start=1):
+                line, record = raw.removeprefix(b"\xef\xbb\xbf"), None
+                try:
+                    record = Record.model_validate(json.loads(line))
+                except (ValueError, ValidationError):
+                    start = line.rstrip(b"\0")[: len(_OPENING)]
+                    torn = not line.endswith(b"\n") and _OPENING.startswith(start)
+                    if line.strip() and not torn:
+                        raise InvalidRequest(
+                            f"{self._path}: line {number} is not a result of this version of aenv; "
+                            "remove it, or choose another --out"
+                        ) from None
+                yield number, line, record
+
+    def _rewrite_without(self, stale: set[int]) -> None:
+        """The new file is locked before it takes the name."""
+        draft_path = self._path.with_name(f".{self._path.name}.draft")
+        (draft := self._lock(draft_path)).truncate(0)
+        shutil.copymode(self._path, draft_path)
+        with ExitStack() as undo:
+            aside = undo.enter_context(self.superseded_path.open("ab", 0)) if stale else draft
+            for number, line, record in self._lines():
+                if record:
+                    _write(aside if number in stale else draft, line.rstrip() + b"\n")
+            os.fsync(aside.fileno())
+        os.fsync(draft.fileno())
+        draft_path.replace(self._path)
+        self._file = draft
+
+    def _lock(self, path: Path) -> BinaryIO:
+        if path.exists() and not path.is_file():
+            raise InvalidRequest(f"{path} is not a regular file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = self._undo.enter_context(path.open("ab", 0))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pass
+        else:
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        raise IllegalState(f"another run is writing to {self._path}")
+
+
+@contextmanager
+def open_results(path: Path, wanted: Mapping[Key, str]) -> Iterator[ResultFile]:
+    """`wanted` has the digest of each episode."""
+    with ExitStack() as undo:
+        with _file_errors(path):
+            results = ResultFile(path, undo)
+            results.take_stock(wanted)
+        yield results
+
+
+def _write(file: BinaryIO, data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]
+
+
+@contextmanager
+def _file_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot write {error.filename or path}: {error.strerror}") from None

@@ -1,0 +1,112 @@
+"""Reading a task file: JSON Lines, or one JSON array."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from aenv_broker.errors import InvalidRequest
+from aenv_broker.schema import explain
+from aenv_client.rollouts.tasks import Task
+
+_FAULTS_SHOWN = 10
+# Commas part an array's tasks. Files that were joined have byte order marks inside.
+_BETWEEN_TASKS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+@dataclass(frozen=True)
+class Declared:
+    task: Task
+    digests: list[str]
+    """One for each variant."""
+
+
+def read_tasks(file: Path) -> list[Declared]:
+    """Raises `InvalidRequest`, which names the lines that are wrong."""
+    declared, lines, faults = [], dict[str, int](), []
+    try:
+        for place, (line, fields) in enumerate(_values(_text_of(file)), start=1):
+            try:
+                declared.append(entry := _declared(fields, place, file.absolute().parent))
+                if (name := entry.task.id) in lines:
+                    raise InvalidRequest(f"the id {name!r} is on line {lines[name]} too")
+                lines[name] = line
+            except InvalidRequest as error:
+                faults.append(f"line {line}: {error}")
+    except InvalidRequest as error:
+        faults.append(str(error))
+    if faults:
+        shown = [f"{file}: {fault}" for fault in faults[:_FAULTS_SHOWN]]
+        more = [f"and {len(faults) - len(shown)} more"] if len(faults) > len(shown) else []
+        raise InvalidRequest("\n".join(shown + more))
+    if not declared:
+        raise InvalidRequest(f"{file} has no tasks")
+    return declared
+
+
+def _declared(fields: object, place: int, folder: Path) -> Declared:
+    if not isinstance(fields, dict):
+        raise InvalidRequest('a task must be an object, as in {"id": "a", "variants": ["make"]}')
+    named = fields | {"id": place} if fields.get("id") is None else fields
+    try:
+        task = Task.model_validate(named, context=folder)
+        return Declared(task, task.digests())
+    except ValidationError as error:
+        raise InvalidRequest(explain(error)) from None
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _text_of(file: Path) -> str:
+    try:
+        raw = file.read_bytes()
+        return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+    except OSError as error:
+        raise InvalidRequest(str(error.strerror)) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InvalidRequest(f"line {line}: it is not {error.encoding}; save it as UTF-8") from None
+
+
+def _values(text: str) -> Iterator[tuple[int, object]]:
+    """With the line that each starts on."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse)
+    line, counted, position, in_array = 1, 0, 0, False
+    while (position := _skip(text, position)) < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        if text[position] == ("]" if in_array else "["):
+            in_array, position = not in_array, position + 1
+            continue
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
+            what = error.msg.removesuffix(" at")
+            raise InvalidRequest(f"line {line}: it is not JSON: {what} at {where}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"line {line}: {error}") from None
+        yield line, value
+    if in_array:
+        raise InvalidRequest(f"line {line}: the array is not closed, so the file may be cut short")
+
+
+def _skip(text: str, position: int) -> int:
+    gap = _BETWEEN_TASKS.match(text, position)
+    return gap.end() if gap else position
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key!r} is repeated")
+        fields[key] = value
+    return fields
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON number")
