@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 def _group_of(file):
     return (
         file.parent.name
-        if file.parent.name in ("deployment", "gateway", "integrations")
+        if file.parent.name in ("deployment", "gateway", "integrations", "rollouts")
         else file.stem
     )
 

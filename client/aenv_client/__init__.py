@@ -32,6 +32,9 @@ from aenv_client._snapshot import Snapshot
 from aenv_client._store import Store
 from aenv_client._template import Template
 from aenv_client._watch import FileEvent, Watch
+from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, SandboxSpec
+from aenv_client.rollouts.grading import Grade, Grader
+from aenv_client.rollouts.mapping import Rollouts
 from aenv_tasks.data_port import GuestMetrics
 
 __all__ = [
@@ -42,13 +45,18 @@ __all__ = [
     "Drained",
     "Durability",
     "Egress",
+    "Episode",
+    "EpisodeResult",
     "ExecResult",
+    "Failure",
     "FileChange",
     "FileEvent",
     "FileInfo",
     "FileWriter",
     "Fleet",
     "Forward",
+    "Grade",
+    "Grader",
     "GuestMetrics",
     "Job",
     "JobInfo",
@@ -60,8 +68,10 @@ __all__ = [
     "Process",
     "ProcessInfo",
     "Resources",
+    "Rollouts",
     "Sandbox",
     "SandboxInfo",
+    "SandboxSpec",
     "SandboxUsage",
     "Snapshot",
     "SnapshotInfo",

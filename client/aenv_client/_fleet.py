@@ -33,6 +33,7 @@ from aenv_client._session import Session
 from aenv_client._snapshot import Snapshot
 from aenv_client._store import Store
 from aenv_client._template import Template, delete_template
+from aenv_client.rollouts.calls import RolloutCalls
 from aenv_tasks import catalog, data_port
 from aenv_tasks.requests import CreateRequest, NoArguments
 from aenv_tasks.template_requests import BuildRequest, PullRequest, TemplateRequest
@@ -41,7 +42,7 @@ _USAGE_SECONDS = 10
 _MAX_PAGE = 1000
 
 
-class Fleet:
+class Fleet(RolloutCalls):
     """Safe to share between threads and event loops, but not across `os.fork`."""
 
     def __init__(self, session: Session, undo: ExitStack) -> None:

@@ -10,6 +10,7 @@ from aenv_client.cli import (
     gateway,
     jobs,
     nodes,
+    rollout,
     sandboxes,
     snapshots,
     stack,
@@ -21,7 +22,7 @@ from aenv_client.cli import (
 from aenv_client.cli.arguments import new_app
 
 app = new_app("Forkable microVM sandboxes for agentic reinforcement learning.", completion=True)
-for group in (stack, gateway, flower, top, sandboxes, tree, commands):
+for group in (stack, gateway, flower, top, sandboxes, tree, commands, rollout):
     app.add_typer(group.app)
 app.add_typer(snapshots.history)
 app.add_typer(templates.making)
