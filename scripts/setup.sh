@@ -57,49 +57,35 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "$wanted" >"$stamp"
 fi
 
-# Debian has no S3 server.
-if $for_tests && [[ ! -x .venv/minio/bin/minio ]] && ! command -v minio >/dev/null; then
-    if conda=$(type -P micromamba || type -P mamba || type -P conda); then
-        echo "Installing MinIO into .venv"
-        "$conda" create --quiet --yes --prefix "$PWD/.venv/minio" \
-            --override-channels --channel conda-forge minio-server
-    else
-        echo "The S3 tests will be skipped: put minio or micromamba on the PATH." >&2
-    fi
-fi
+$for_tests || exit 0
 
-# Debian 12's is too old for the compose file. The tests need no Docker engine.
-if $for_tests && [[ ! -x .venv/compose/bin/docker-compose ]]; then
-    if conda=$(type -P micromamba || type -P mamba || type -P conda); then
-        echo "Installing Docker Compose into .venv"
-        "$conda" create --quiet --yes --prefix "$PWD/.venv/compose" \
-            --override-channels --channel conda-forge docker-compose
-    else
-        echo "The compose file's tests will be skipped: put micromamba on the PATH." >&2
-    fi
-fi
-if $for_tests && ! command -v systemd-analyze >/dev/null; then
-    install_packages systemd
-fi
+command -v systemd-analyze >/dev/null || install_packages systemd
 
-# Harbor needs Python 3.12, so the frameworks have an environment of their own.
-if $for_tests && [[ ! -x .venv/integrations/bin/harbor ]]; then
-    if conda=$(type -P micromamba || type -P mamba || type -P conda); then
-        echo "Installing Harbor and mini-swe-agent into .venv"
-        rm -rf .venv/integrations
-        "$conda" create --quiet --yes --prefix "$PWD/.venv/integrations" \
-            --override-channels --channel conda-forge python=3.12
-        (
-            # uv is far quicker than pip at so many packages, but does not read pip's settings.
-            pip=(.venv/bin/python -m pip)
-            "${pip[@]}" install --quiet uv
-            pip_setting() { "${pip[@]}" config get "global.$1" 2>/dev/null; }
-            index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
-            cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
-            .venv/bin/uv pip install --quiet --python .venv/integrations/bin/python \
-                --editable '.[harbor,mini-swe-agent]'
-        )
-    else
-        echo "The integrations' tests will be skipped: put micromamba on the PATH." >&2
-    fi
+# What Debian 12 lacks, or has too old a version of, goes into .venv/FOLDER.
+conda=$(type -P micromamba || type -P mamba || type -P conda || true)
+if [[ -z $conda ]]; then
+    echo "Without micromamba on the PATH, tests that need what Debian lacks are skipped." >&2
+    exit 0
+fi
+from_conda_forge() { # FOLDER PACKAGE
+    echo "Installing $2 into .venv"
+    rm -rf ".venv/$1"
+    "$conda" create --quiet --yes --prefix "$PWD/.venv/$1" --override-channels -c conda-forge "$2"
+}
+
+[[ -x .venv/minio/bin/minio ]] || command -v minio >/dev/null || from_conda_forge minio minio-server
+[[ -x .venv/compose/bin/docker-compose ]] || from_conda_forge compose docker-compose
+
+node_version=$(command -v npm >/dev/null && node -p 'parseInt(process.versions.node)' || echo 0)
+((node_version >= 20)) || [[ -x .venv/node/bin/npm ]] || from_conda_forge node 'nodejs>=22'
+
+if [[ ! -x .venv/integrations/bin/harbor ]]; then
+    from_conda_forge integrations python=3.12
+    # uv is far quicker than pip at so many packages, but does not read pip's settings.
+    .venv/bin/python -m pip install --quiet uv
+    pip_setting() { .venv/bin/python -m pip config get "global.$1" 2>/dev/null; }
+    index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
+    cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
+    .venv/bin/uv pip install --quiet --python .venv/integrations/bin/python \
+        --editable '.[harbor,mini-swe-agent]'
 fi
