@@ -28,11 +28,6 @@ class Creator:
         search: Search[Sandbox] = Search(self._session, wait, request.job)
         return search.run(self._create(search, request, node))
 
-    async def place_and_send(
-        self, request: CreateRequest, node: str | None, operation: Operation[Sandbox]
-    ) -> Sandbox:
-        return await self._create(Search(self._session, 0, request.job), request, node)
-
     async def _create(
         self, search: Search[Sandbox], request: CreateRequest, node: str | None
     ) -> Sandbox:

@@ -138,8 +138,6 @@ class Session:
         self.carry_out(operation, work(operation))
         return operation
 
-    begin = run_reporting
-
     def carry_out(
         self,
         operation: Operation[T],
