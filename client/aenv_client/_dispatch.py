@@ -37,7 +37,7 @@ from aenv_broker.errors import (
 from aenv_broker.models import NodeInfo
 from aenv_broker.tracing import note_send
 from aenv_client._outbox import Outbox
-from aenv_client._patience import OUTAGE_SECONDS as OUTAGE_SECONDS
+from aenv_client._patience import OUTAGE_SECONDS
 from aenv_client._routing import Router
 from aenv_client._sent import Sent
 

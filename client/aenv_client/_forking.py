@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
-from aenv_broker.errors import AenvError, InvalidRequest, NoCapacity
+from aenv_broker.errors import AenvError, InvalidRequest, NoCapacity, NodeUnavailable
 from aenv_broker.models import SandboxInfo, SnapshotInfo, new_id
 from aenv_broker.records.placement import Demand
 from aenv_client._job import Jobs
@@ -81,7 +81,12 @@ class Fork(Generic[T]):
             if parent.cause:  # perhaps for want of room
                 raise ending_of(parent)
             demand = Demand(children, parent.resources.memory_mb, node=parent.node)
-            await search.reserve(demand)
+            try:
+                await search.reserve(demand)
+            except NodeUnavailable:
+                if (await self._read_parent()).node == parent.node:
+                    raise
+                continue  # a drain has moved it
             request = self._request.model_copy(update={"children": children})
             send = partial(search.send, catalog.FORK, request, parent.node)
             forked = await search.attempt(send, demand, parent.node)

@@ -73,7 +73,7 @@ class Search(Generic[T]):
                 lambda: placement.ask(demand, self._ticket, self._shunned())
             )
         except NodeUnavailable:
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or isinstance(self._refusal, NotBegun):
                 raise
             ticket = self._ticket or await placement.new_ticket()
         else:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import wait
 from typing import Any, TypeVar
 
@@ -132,6 +132,10 @@ class Session:
         if self._closed:
             work.close()
         return self.run_reporting(lambda _: work)
+
+    def read(self, ask: Callable[[], Awaitable[T]]) -> Operation[T]:
+        """As `run`, for what only reads Redis, and so can be repeated while that restarts."""
+        return self.run(despite_restart(ask))
 
     def run_reporting(self, work: Callable[[Operation[T]], Coroutine[Any, Any, T]]) -> Operation[T]:
         operation: Operation[T] = self.new_operation()

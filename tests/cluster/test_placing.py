@@ -19,7 +19,7 @@ COUNTER = 'n=0; while read line; do n=$((n + 1)); echo "$n" > /count; done'
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory, s3):
     with running_cluster(tmp_path_factory.mktemp("placing"), s3) as cluster:
-        small = {"max_microvms": ROOM, "default_resources": {"memory_mb": 128}}
+        small = {"max_microvms": ROOM, "default_resources": {"memory_mb": 128}, "outage_seconds": 3}
         cluster.first = cluster.add_node(**small, labels={"rack": "a", "disk": "ssd"})
         cluster.second = cluster.add_node(**small, labels={"rack": "b", "disk": "ssd"})
         yield cluster
@@ -189,6 +189,30 @@ def test_a_drain_moves_what_it_can_unnoticed_and_leaves_the_rest_running(pair, f
     assert [row[:2] for row in listed] == [[first.id, "draining"], [second.id, "ready"]]
     first.output("node", "undrain", first.id)
     assert fleet.create(busybox).get().info.node == first.id
+
+
+def test_a_sandbox_that_cannot_be_uploaded_runs_on_where_it_was(pair, fleet, busybox, s3):
+    box = fleet.create(busybox, node=pair.first.id).get()
+    sh(box, "echo kept > /dev/shm/note")
+    with s3.down():
+        drained = fleet.drain(pair.first.id).get(120)
+    assert (drained.moved, drained.left[box.id].code) == ({}, "repository_unavailable")
+    assert sh(box, "cat /dev/shm/note") == "kept"
+    assert box.refresh().get().node == pair.first.id
+
+
+@pytest.mark.long
+def test_a_sandbox_runs_on_if_whoever_was_moving_it_goes_away(pair, fleet, busybox):
+    box = fleet.create(busybox, node=pair.first.id).get()
+    expires_at = box.info.expires_at
+    with frozen(pair.first.info().pid), Fleet.connect(pair.redis_url) as operator:
+        operator.drain(pair.first.id)
+        eventually(lambda: pair.redis.exists("aenv:reservations"), interval=0.01)
+        operator.nodes().get()
+    eventually(lambda: box.refresh().get().move)
+    assert sh(box, "echo on") == "on"
+    info = box.refresh().get()
+    assert (info.node, info.move, info.expires_at) == (pair.first.id, None, expires_at)
 
 
 def overstate_room(pair, node):

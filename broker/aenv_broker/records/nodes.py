@@ -58,11 +58,8 @@ class NodeRecords:
         self._forget = redis.register_script(_FORGET)
         self._set_draining = redis.register_script(_SET_DRAINING)
 
-    async def renew(
-        self, info: NodeInfo, data_key: str, microvms: Load | int, lease: float
-    ) -> bool:
+    async def renew(self, info: NodeInfo, data_key: str, load: Load, lease: float) -> bool:
         """Returns whether the previous lease still stood."""
-        load = microvms if isinstance(microvms, Load) else Load(microvms)
         tags = json.dumps(dict.fromkeys(tags_of(info.platform, info.labels), True))
         record = info.id, info.model_dump_json(), data_key, int(lease * 1000)
         with reaching_redis():
