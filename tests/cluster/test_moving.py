@@ -31,7 +31,7 @@ def ask(process, word):
 
 
 def test_a_paused_sandbox_carries_on_after_its_node_is_destroyed(cluster, fleet, busybox):
-    first = cluster.add_node()
+    first = cluster.add_node(lost_after_seconds=3600)
     box, running, unwanted = (fleet.create(busybox).get() for _ in range(3))
     counter = box.spawn(COUNTER, stdin=True).get()
     assert [ask(counter, word) for word in ("one", "two")] == [1, 2]

@@ -15,6 +15,7 @@ from aenv_broker.records.rooms import LUA_NOTE_LOAD, Load
 
 _HISTORY_LINES = 200
 _TAKEN_AT_ONCE = 1000
+_BEYOND_EVERY_EPOCH = 1 << 40
 _CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_([a-z0-9-]+)")
 
 _PUT = f"""
@@ -24,12 +25,12 @@ local id, node, epoch, revision, json, final, event, load, created, job, retaine
 local key, history = 'aenv:sandbox:' .. id, 'aenv:history:' .. id
 local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json', 'fence')
 local owner = stored[3] and cjson.decode(stored[3]).node
-local has_ended = owner and redis.call('TTL', key) >= 0
-if stored[4] and (has_ended or tonumber(epoch) < tonumber(stored[4])) then return 0 end
+if stored[4] and tonumber(epoch) < tonumber(stored[4]) then return 0 end
 if owner == node then
   if tonumber(epoch) < tonumber(stored[1]) then return 1 end
   if epoch == stored[1] and tonumber(revision) <= tonumber(stored[2]) then return 1 end
 elseif owner then
+  local has_ended = redis.call('TTL', key) >= 0
   if has_ended or tonumber(epoch) <= tonumber(stored[1]) then return 0 end
   redis.call('SREM', 'aenv:owned:' .. owner, id)
   redis.call('SADD', 'aenv:taken:' .. owner, id)
@@ -62,7 +63,8 @@ end
 return 1
 """
 
-# The fence refuses the old owner even if the record stays in its name.
+# The fence refuses the old owner even if the record stays in its name. On one that has ended it
+# refuses every epoch, as a node that was cut off may have started more.
 _TAKE_OVER = f"""
 local seen_epoch, seen_revision, must_be_down = unpack(ARGV, #ARGV - 2)
 local current = redis.call('HMGET', 'aenv:sandbox:' .. ARGV[1], 'epoch', 'revision')
@@ -70,7 +72,8 @@ if current[1] ~= seen_epoch or current[2] ~= seen_revision then return 0 end
 if redis.call('EXISTS', 'aenv:node:' .. must_be_down) == 1 then return 0 end
 local function put() {_PUT} end
 if put() == 0 then return 0 end
-if must_be_down ~= '' then redis.call('HSET', 'aenv:sandbox:' .. ARGV[1], 'fence', ARGV[3]) end
+local fence = ARGV[6] == '1' and {_BEYOND_EVERY_EPOCH} or ARGV[3]
+if must_be_down ~= '' then redis.call('HSET', 'aenv:sandbox:' .. ARGV[1], 'fence', fence) end
 return 1
 """
 

@@ -22,9 +22,8 @@ _WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
 
 
 async def recover(host: Host, registry: Registry) -> None:
-    await host.ledger.replay()
-    await _review_saved_states(host)
-    infos = await host.ledger.records.owned_by(host.id)
+    infos = await host.ledger.replay(host.id)
+    infos += await _review_saved_states(host, {info.id: info for info in infos})
     # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
     broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
     adoptable = {
@@ -61,15 +60,20 @@ async def close_record(host: Host, info: SandboxInfo, cause: AenvError) -> None:
     await record.publish()
 
 
-async def _review_saved_states(host: Host) -> None:
-    """One that no record names must not be uploaded, or it could bring its sandbox back."""
+async def _review_saved_states(host: Host, owned: dict[str, SandboxInfo]) -> list[SandboxInfo]:
+    """Returns the paused sandboxes that are known only from what is staged.
+
+    A state that its sandbox has left must not be uploaded, or it could bring that back.
+    """
+    found = []
     for manifest in list(host.store.staging.manifests()):
         if not (paused := manifest.sandbox):
             continue
-        if not (stored := await host.ledger.records.find(paused.id)):
-            await host.ledger.commit(paused.model_copy(update={"durability": Durability.NODE}))
-        elif stored.saved_as != manifest.id:
+        if not (known := owned.get(paused.id) or await host.ledger.records.find(paused.id)):
+            found.append(paused.model_copy(update={"durability": Durability.NODE}))
+        elif known.state.is_final or known.saved_as != manifest.id:
             host.store.discard_soon(manifest.id)
+    return found
 
 
 async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[str, Machine]:

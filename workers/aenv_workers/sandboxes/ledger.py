@@ -36,10 +36,13 @@ class Ledger:
             if self._unwritten.get(info.id) is info:
                 del self._unwritten[info.id]
 
-    async def replay(self) -> None:
-        """Tell Redis what the worker before this one knew."""
+    async def replay(self, node: str) -> list[SandboxInfo]:
+        """Tell Redis what the worker before this one knew. Returns the node's sandboxes."""
         for info in self._journal:
             await self._put(info)
+        stored = await self.records.owned_by(node)
+        # What is still in the journal was not refused, even if Redis has lost it again since.
+        return list({info.id: info for info in (*self._journal, *stored)}.values())
 
     async def commit(self, info: SandboxInfo) -> None:
         """Write it now, or raise."""

@@ -103,7 +103,9 @@ class Collector:
         if not (isinstance(root.content, Manifest) and (then := root.content.sandbox)):
             return False
         now = await self._sandboxes.find(then.id)
-        return bool(now and now.revision > then.revision and now.saved_as != then.saved_as)
+        if not now or now.revision <= then.revision:
+            return False
+        return now.state.is_final or now.saved_as != then.saved_as
 
     async def _announce(self, doomed: Iterable[str]) -> None:
         until = time.time() + _NOTICE_SECONDS
