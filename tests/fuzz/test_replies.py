@@ -12,12 +12,13 @@ from aenv_broker.errors import AenvError, GuestError
 from aenv_broker.schema import Model
 from aenv_tasks import data_port
 from aenv_tasks.requests import ExecRequest
-from aenv_workers.guest import accounts, streams
+from aenv_workers.guest import accounts, metrics, streams
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.ports import GuestPorts
 from aenv_workers.guest.protocol import Failure, Reply, ReplyDecoder
+from aenv_workers.guest.watches import GuestWatches
 from aenv_workers.templates.base import BASE_DEFAULTS
 from tests.guest.fake_guest import encode_reply
 
@@ -49,6 +50,11 @@ def body_of(fields):
 OUTPUT = row(*[numbers] * 5, spans(), spans())
 ENTRY = row(numbers, blobs, numbers, numbers, blobs)
 NUMBERS, DATA = row(numbers, numbers), row(blobs)
+attributes = st.just((0,)) | st.tuples(numbers, blobs, blobs)
+INODE = row(*[numbers] * 8, blobs, blobs, numbers, blobs, blobs, attributes).map(tuple)
+launches = blobs | st.sampled_from([b"{}", b'{"tag": 5}', b'{"format": 2}', b'{"command": ["a"]}'])
+PROCESS = row(numbers, st.just(b"id") | blobs, *[numbers] * 4, launches)
+WATCH = {"sandbox": "box", "watch": "one"}
 FILE = {"sandbox": "box", "path": b"/file"}
 EXEC = ExecRequest(sandbox="box", command="true", timeout=1)
 CONNECTION = {"sandbox": "box", "connection": "one"}
@@ -75,6 +81,28 @@ PARSERS = {
     "read file": (DATA, lambda g: files(g).read(data_port.ReadFile(**FILE, offset=0))),
     "inspect": (row(*[numbers] * 8, blobs, blobs, blobs), lambda g: GuestDisk(g).inspect("/")),
     "names": (ENTRY, list_names),
+    "describe": (row(blobs, INODE), lambda g: files(g).describe(data_port.FileRequest(**FILE))),
+    "list folders": (
+        row(numbers, numbers, blobs, numbers, blobs, INODE),
+        lambda g: files(g).list_folders(data_port.ListFolders(sandbox="box", paths=[b"/", b"a"])),
+    ),
+    "write in place": (
+        row(blobs, INODE),
+        lambda g: files(g).write_in_place(data_port.WriteInPlace(**FILE, user="+", offset=0)),
+    ),
+    "remove": (NUMBERS, lambda g: files(g).remove_tree(data_port.FileRequest(**FILE))),
+    "watch": (
+        NUMBERS,
+        lambda g: GuestWatches(g).start(
+            data_port.StartWatch(**FILE | WATCH, recursive=True, lease_seconds=1), "root"
+        ),
+    ),
+    "changes": (
+        row(blobs, numbers, numbers, blobs),
+        lambda g: GuestWatches(g).read(data_port.ReadChanges(**WATCH, offset=0, wait=True)),
+    ),
+    "processes": (PROCESS, lambda g: commands(g).running(data_port.ListProcesses(sandbox="box"))),
+    "metrics": (row(*[numbers] * 8), metrics.measure_guest),
     "find account": (NUMBERS, lambda g: accounts.find_ids(g, "root")),
     "add account": (DATA, lambda g: accounts.add_user(g, "user")),
     "connect": (
@@ -109,6 +137,7 @@ class ScriptedLink:
 def run():
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.setattr(streams, "_FRUITLESS_SECONDS", 0)
+        patch.setattr(metrics, "_SAMPLE_SECONDS", 0)
         yield runner.run
 
 

@@ -90,11 +90,8 @@ def test_the_async_sdk_streams_feeds_and_kills(sandbox):
         assert await heard.get() == "while it runs"
         assert echo.pid in [info.pid for info in await box.commands.list()]
         second = await box.commands.connect(echo.pid, timeout=600)
-
-        async def more():
-            yield ", and more"
-
-        await box.commands.stream_input(echo.pid, more(), timeout=600)
+        async with box.commands.stream_input(echo.pid, timeout=600) as more:
+            await more.send(", and more")
         await box.commands.close_stdin(echo.pid)
         assert (await echo.wait()).stdout == "while it runs, and more"
         assert (await second.wait()).stdout.endswith(", and more")
@@ -110,17 +107,25 @@ def test_the_async_sdk_streams_feeds_and_kills(sandbox):
 
 
 def test_a_slow_reader_holds_up_only_its_own_command_and_loses_nothing(sandbox):
-    size = 24 << 20  # more than the guest and the sockets hold
-    script = f"yes | head -c {size}; touch /tmp/slow-done"
-    start = frame({"process": {"cmd": "sh", "args": ["-c", script]}})
+    size = 16 << 20  # more than the guest and the sockets hold
+    start = frame(
+        {"process": {"cmd": "dd", "args": ["if=/dev/zero", "bs=64K", "count=256", "status=none"]}}
+    )
     with (
         envd_client(sandbox) as envd,
         envd.stream("POST", "/process.Process/Start", **start) as slow,
     ):
-        events = frames_in(slow)
-        assert "start" in next(events)["event"]
+        events, progress = frames_in(slow), [None]
+        pid = next(events)["event"]["start"]["pid"]
+
+        def is_held_up():  # the file goes with the process
+            progress.append(
+                int(re.search(r"wchar: (\d+)", sandbox.files.read(f"/proc/{pid}/io"))[1])
+            )
+            return progress[-2] == progress[-1] >= 4 << 20
+
+        eventually(is_held_up, seconds=300, interval=0.5)
         assert sandbox.commands.run("echo quick", **PLAIN_SHELL).stdout == "quick\n"
-        assert not sandbox.files.exists("/tmp/slow-done")
         *output, ending, last = events
     assert (ending["event"]["end"]["exitCode"], last) == (0, {})
     assert sum(len(base64.b64decode(e["event"]["data"]["stdout"])) for e in output) == size

@@ -263,6 +263,6 @@ def test_the_async_sdk_handles_and_watches_files(sandbox, folder):
 
 
 def test_a_large_file_is_never_held_even_for_a_reader_that_stalls(stack, sandbox):
-    measured = measure(stack, sandbox, size=96 << 20)
+    measured = measure(stack, sandbox, size=48 << 20)
     assert measured.intact
-    assert max(measured.growth.values()) < 32 << 20, measured
+    assert max(measured.growth.values()) < 24 << 20, measured

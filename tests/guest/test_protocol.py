@@ -1,16 +1,20 @@
 """The host's side of the link, against a guest that may send anything."""
 
+import errno
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv_broker.errors import GuestError, GuestUnresponsive
+from aenv_broker.errors import GuestError, GuestUnresponsive, IncompatibleSnapshot
 from aenv_tasks import data_port
-from aenv_tasks.requests import ExecRequest
+from aenv_tasks.requests import ExecRequest, SpawnRequest
 from aenv_workers.guest import link
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
-from aenv_workers.guest.protocol import MAX_FRAME_BYTES, Op, ReplyDecoder
+from aenv_workers.guest.metrics import measure_guest
+from aenv_workers.guest.protocol import MAX_FRAME_BYTES, Failure, Op, ReplyDecoder
+from aenv_workers.guest.watches import GuestWatches
 from aenv_workers.templates.base import BASE_DEFAULTS
 from tests.guest.fake_guest import against, encode_reply
 
@@ -66,6 +70,29 @@ def test_a_listed_name_cannot_be_a_path(name):
         against(
             {Op.LIST: (1, name, 0, 0, b"")}, lambda c: GuestFiles(c, "root").list_folder(request)
         )
+
+
+FILE = {"sandbox": "box", "path": b"/file"}
+WATCH = data_port.StartWatch(**FILE, watch="one", recursive=False, lease_seconds=1)
+TAGGED = SpawnRequest(sandbox="box", command="true", timeout=None, tag="tag")
+NEWER_CALLS = {
+    "describe": lambda c: GuestFiles(c, "root").describe(data_port.FileRequest(**FILE)),
+    "remove": lambda c: GuestFiles(c, "root").remove_tree(data_port.FileRequest(**FILE)),
+    "privilege": lambda c: GuestFiles(c, "root").stat(data_port.FileRequest(**FILE, user="+user")),
+    "watch": lambda c: GuestWatches(c).start(WATCH, "root"),
+    "tag": lambda c: GuestCommands(c, BASE_DEFAULTS).spawn("id", TAGGED),
+    "processes": lambda c: GuestCommands(c, BASE_DEFAULTS).running(
+        data_port.ListProcesses(sandbox="box")
+    ),
+    "metrics": measure_guest,
+}
+
+
+@pytest.mark.parametrize("call", NEWER_CALLS.values(), ids=NEWER_CALLS)
+def test_an_old_agent_is_named_as_the_cause(call):
+    unknown = {operation: errno.ENOSYS for operation in Op if operation >= Op.DESCRIBE}
+    with pytest.raises(IncompatibleSnapshot, match="too old"):
+        against(unknown | {Op.STAT: Failure.NO_USER, Op.SPAWN: (7,)}, call)
 
 
 def test_an_unknown_protocol_is_refused():
