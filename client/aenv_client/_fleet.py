@@ -245,7 +245,7 @@ class Fleet(RolloutCalls):
         async def find() -> Sandbox:
             return Sandbox(self._session, await self._session.sandboxes.get(sandbox_id))
 
-        return self._session.run(find())
+        return self._session.read(find)
 
     def sandboxes(self, *, ended: bool = False) -> Operation[list[Sandbox]]:
         """Oldest first. `ended` adds those that were killed or failed in the last day."""
@@ -254,7 +254,7 @@ class Fleet(RolloutCalls):
             infos = await self._session.sandboxes.all(ended=ended)
             return [Sandbox(self._session, i) for i in sorted(infos, key=lambda i: i.created_at)]
 
-        return self._session.run(find())
+        return self._session.read(find)
 
     def sandbox_page(
         self, limit: int = 100, *, after: str | None = None, newest_first: bool = False
@@ -267,19 +267,19 @@ class Fleet(RolloutCalls):
             infos = await self._session.sandboxes.page(limit, after, newest_first=newest_first)
             return [Sandbox(self._session, info) for info in infos]
 
-        return self._session.run(find())
+        return self._session.read(find)
 
     def snapshot(self, id_or_name: str) -> Operation[Snapshot]:
         async def find() -> Snapshot:
             return Snapshot(self._session, await self._session.snapshots.get(id_or_name))
 
-        return self._session.run(find())
+        return self._session.read(find)
 
     def snapshots(self) -> Operation[list[Snapshot]]:
         async def find() -> list[Snapshot]:
             return [Snapshot(self._session, info) for info in await self._session.snapshots.all()]
 
-        return self._session.run(find())
+        return self._session.read(find)
 
     def nodes(self) -> Operation[list[NodeInfo]]:
         return self._session.run(self._session.nodes.all())

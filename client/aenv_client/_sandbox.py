@@ -180,7 +180,7 @@ class Sandbox(Guest):
         async def read() -> SandboxInfo:
             return self._remember(await self._session.sandboxes.get(self.id))
 
-        return self._session.run(read())
+        return self._session.read(read)
 
     def memory_usage(self) -> Operation[MemoryUsage]:
         return self._submit(catalog.MEMORY_USAGE, unchanged)
