@@ -21,7 +21,7 @@ from tests.support.waiting import eventually
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory, s3):
     with running_cluster(tmp_path_factory.mktemp("dispatch"), s3) as cluster:
-        cluster.node = cluster.add_node(lease_seconds=60, default_resources={"memory_mb": 128})
+        cluster.node = cluster.add_node(lease_seconds=60)
         yield cluster
 
 

@@ -19,7 +19,7 @@ COUNTER = 'n=0; while read line; do n=$((n + 1)); echo "$n" > /count; done'
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory, s3):
     with running_cluster(tmp_path_factory.mktemp("placing"), s3) as cluster:
-        small = {"max_microvms": ROOM, "default_resources": {"memory_mb": 128}, "outage_seconds": 3}
+        small = {"max_microvms": ROOM, "outage_seconds": 3}
         cluster.first = cluster.add_node(**small, labels={"rack": "a", "disk": "ssd"})
         cluster.second = cluster.add_node(**small, labels={"rack": "b", "disk": "ssd"})
         yield cluster
