@@ -15,6 +15,7 @@ from aenv_broker.logs import log_as_json
 from aenv_broker.settings import GatewaySettings, Settings
 from aenv_gateway.app import make_app
 from aenv_gateway.context import open_gateway
+from aenv_gateway.protocol import BoundedHttp
 
 log = logging.getLogger("aenv_gateway")
 
@@ -26,6 +27,7 @@ async def serve(settings: Settings) -> None:
     async with open_gateway(settings, Home.from_environment()) as gateway:
         config = uvicorn.Config(
             make_app(gateway),
+            http=BoundedHttp,
             interface="asgi3",
             lifespan="off",
             log_config=None,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import SandboxInfo
@@ -31,7 +31,10 @@ class Notes(Model):
 
     @classmethod
     def of(cls, info: SandboxInfo) -> Self:
-        return cls.model_validate_json(info.metadata.get(_KEY, "{}"))
+        try:
+            return cls.model_validate_json(info.metadata.get(_KEY, "{}"))
+        except ValidationError:  # the client can write anything there; no listing may fail for it
+            return cls()
 
     def as_metadata(self) -> dict[str, str]:
         return {_KEY: self.model_dump_json()}

@@ -1,6 +1,7 @@
 """Nothing opens without its key or token, and no secret is logged."""
 
 import re
+import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -9,6 +10,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from aenv_gateway.app import make_api
+from aenv_gateway.protocol import MAX_HEAD_BYTES
 
 ROUTES = sorted(
     (method, route.path)
@@ -72,6 +74,13 @@ def test_a_token_opens_only_its_own_sandbox(http, stack, sandbox, new_sandbox):
 def test_a_port_that_cannot_be_is_refused(http, port):
     reply = http.get("/", headers={"E2b-Sandbox-Id": "sb-0", "E2b-Sandbox-Port": port})
     assert (reply.status_code, reply.json()["code"]) == (400, 400)
+
+
+def test_headers_that_go_on_and_on_are_refused(stack):
+    address = urlsplit(stack.api_url)
+    with socket.create_connection((address.hostname, address.port), timeout=60) as caller:
+        caller.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(MAX_HEAD_BYTES + 1, b"x"))
+        assert caller.makefile("rb").readline().startswith(b"HTTP/1.1 400")
 
 
 def test_no_secret_or_command_reaches_a_log(stack, api, http, new_sandbox):

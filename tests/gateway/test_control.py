@@ -192,7 +192,7 @@ def test_snapshots_are_restored_listed_and_deleted_by_any_name(new_sandbox, insi
     assert names(name="team/snap-my_s") == names(name=named.snapshot_id) == [named.snapshot_id]
     assert names(name="team/snap-my_s:v2") == []
 
-    restored = new_sandbox(named.snapshot_id)
+    restored = new_sandbox(named.snapshot_id, metadata={"image": "the-original"})
     assert inside(restored, "echo $(cat note) $KEPT $(id -un)") == "later yes user"
     assert listed(template=named.snapshot_id) == [[restored.sandbox_id]]
     for snapshot in (unnamed, named, plain):
@@ -277,6 +277,15 @@ def test_a_sandbox_whose_caller_hung_up_is_killed(stack, fleet, tag, sandbox):
         caller.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         eventually(ours)
     eventually(lambda: ours() == ["killed"])
+
+
+def test_a_sandbox_made_by_the_client_is_served_whatever_its_metadata(fleet, tag):
+    made = fleet.create(timeout=None, metadata=tag | {"aenv.gateway": "not ours"}).get()
+    assert listed(metadata=tag) == [[made.id]]
+    box = Sandbox.connect(made.id)
+    assert box.get_info().metadata == tag
+    assert box.traffic_access_token
+    assert made.refresh().get().expires_at is None
 
 
 REFUSALS = {

@@ -23,8 +23,10 @@ from tests.support.waiting import eventually
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     stack = Embedded(tmp_path_factory.mktemp("command") / "home")
-    with stack.running("--nodes", "2", node={"release_after_seconds": 0.5}):
-        yield stack
+    with socket.create_server(("127.0.0.1", 0)) as other_server:
+        taken = {"port": other_server.getsockname()[1]}  # so the gateway has to move
+        with stack.running("--nodes", "2", node={"release_after_seconds": 0.5}, gateway=taken):
+            yield stack
 
 
 @pytest.fixture
@@ -65,12 +67,15 @@ def test_status_describes_a_stack_that_is_all_on_loopback(stack):
     with pytest.raises(redis.AuthenticationError):
         redis.Redis("127.0.0.1", urlsplit(status["redis_url"]).port).ping()
 
-    ports = {urlsplit(status[url]).port for url in ("redis_url", "flower_url")}
+    ports = {urlsplit(status[url]).port for url in ("redis_url", "flower_url", "api_url")}
     ports |= {node["data_port"] for node in status["nodes"]}
     tables = Path("/proc/net").glob("tcp*")
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
     listening = [row[1].split(":") for row in rows if row[3] == "0A"]
-    assert [host for host, port in listening if int(port, 16) in ports] == ["0100007F"] * 4
+    assert [host for host, port in listening if int(port, 16) in ports] == ["0100007F"] * 5
+    key = {"X-API-Key": status["api_key"]}
+    nodes = httpx.get(f"{status['api_url']}/v1/nodes", headers=key, trust_env=False, timeout=60)
+    assert len(nodes.json()["nodes"]) == 2
 
 
 def test_the_data_port_wants_the_nodes_key(stack):

@@ -5,7 +5,7 @@ from fastapi import Request, Response
 from aenv_broker.errors import InvalidRequest, SandboxPaused
 from aenv_client import Sandbox
 from aenv_gateway.context import Context, Gateway
-from aenv_gateway.control import network, replies
+from aenv_gateway.control import network, replies, snapshot_names
 from aenv_gateway.control.bodies import Fork, NewSandbox
 from aenv_gateway.control.once import once
 from aenv_gateway.control.replies import Json
@@ -56,7 +56,13 @@ def _check(body: NewSandbox) -> None:
 
 
 async def _create(gateway: Gateway, body: NewSandbox) -> Sandbox:
-    template = body.metadata.get(gateway.settings.gateway.image_metadata_key) or body.template_id
+    template, image = (
+        body.template_id,
+        body.metadata.get(gateway.settings.gateway.image_metadata_key),
+    )
+    # Callers give a restored sandbox the metadata that they gave the original.
+    if image and not await snapshot_names.find(gateway.fleet, template):
+        template = image
     source = await find_or_pull(gateway, template)
     notes = Notes(
         public=body.network.allow_public_traffic,
