@@ -18,7 +18,8 @@ MAX_TAGS = 100
 UPLOAD_KEY = r"^[A-Za-z0-9_-]{1,128}$"
 
 UploadKey = Annotated[str, Field(pattern=UPLOAD_KEY)]
-Account = Annotated[str, Field(pattern=r"^\w[\w.$-]{0,31}(:\w[\w.$-]{0,31})?$")]
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.$-]{0,31}"
+Account = Annotated[str, Field(pattern=f"^{_NAME}(:{_NAME})?$")]
 """USER or USER:GROUP, each a name or a number."""
 _Path = Annotated[Text, Field(min_length=1, max_length=4096)]
 

@@ -28,6 +28,7 @@ return 1
 
 _REPORT = """
 if redis.call('EXISTS', KEYS[1], KEYS[2]) < 2 then return 0 end
+if cjson.decode(redis.call('GET', KEYS[1])).state ~= 'building' then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'KEEPTTL')
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 local repeated = math.max(0, redis.call('LLEN', KEYS[3]) - ARGV[3])

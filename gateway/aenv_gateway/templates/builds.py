@@ -11,13 +11,12 @@ from starlette.requests import ClientDisconnect
 
 from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
 from aenv_broker.errors import InvalidRequest, NotFound
-from aenv_broker.schema import Model
 from aenv_gateway.context import Context, Gateway
 from aenv_gateway.errors import TooLarge, TooSlow
 from aenv_gateway.routing import e2b_router
 from aenv_gateway.templates.catalogue import entry
 from aenv_gateway.templates.names import movable, split
-from aenv_gateway.templates.recipes import Start, recipe_of
+from aenv_gateway.templates.recipes import Sent, Start, recipe_of
 from aenv_gateway.tokens import SIGNED_PREFIX
 from aenv_tasks.recipes import UPLOAD_KEY
 from aenv_tasks.template_requests import DEFAULT_TAG
@@ -35,7 +34,7 @@ _Key = Annotated[str, Path(pattern=UPLOAD_KEY)]
 router = e2b_router()
 
 
-class _Order(Model):
+class _Order(Sent):
     name: str | None = None
     alias: str | None = None
     tags: list[str] | None = None

@@ -40,13 +40,12 @@ class Entry:
 
 
 async def entries(gateway: Gateway) -> list[Entry]:
-    """By name. Images that were only pulled are left out."""
+    """In the order of their names."""
     # In this order, so that a build that ends meanwhile is not missed by both.
     recent = {info.id: info for info in await gateway.fleet.builds.all()}
     same: defaultdict[tuple[str, str, datetime], list[TemplateInfo]] = defaultdict(list)
-    for info in (template.info for template in await gateway.fleet.templates()):
-        if info.name != info.source and (name := split(info.name)[0]) != FROM_CLIENT:
-            same[name, info.id, info.created_at].append(info)
+    for info in await _named(gateway):
+        same[split(info.name)[0], info.id, info.created_at].append(info)
     builds = [_stored(names, recent) for names in same.values()]
     stored = {build.info.id for build in builds}
     builds += (Build(i) for i in recent.values() if i.id not in stored and i.state != "ready")
@@ -73,7 +72,7 @@ async def delete_template(gateway: Gateway, written: str) -> bool:
         return await untag(gateway, written)
     recent = [info.id for info in await fleet.builds.all() if info.template == written]
     await asyncio.gather(*map(fleet.builds.forget, recent))  # first, which stops those that run
-    names = [t.name for t in await fleet.templates() if split(t.name)[0] == written]
+    names = [info.name for info in await _named(gateway) if split(info.name)[0] == written]
     await asyncio.gather(*(untag(gateway, name) for name in names))
     return bool(recent or names)
 
@@ -83,6 +82,12 @@ async def untag(gateway: Gateway, name: str) -> bool:
         await gateway.fleet.delete_template(name)
         return True
     return False
+
+
+async def _named(gateway: Gateway) -> list[TemplateInfo]:
+    """Images that were only pulled are left out."""
+    infos = (template.info for template in await gateway.fleet.templates())
+    return [i for i in infos if i.name != i.source and split(i.name)[0] != FROM_CLIENT]
 
 
 def _stored(names: list[TemplateInfo], recent: dict[str, BuildInfo]) -> Build:

@@ -29,25 +29,25 @@ _WAIT_FOR_PORT = re.compile(
 )
 
 
-class _Sent(Model):
-    model_config = ConfigDict(alias_generator=to_camel)
+class Sent(Model):
+    model_config = ConfigDict(alias_generator=to_camel, defer_build=False)
 
 
-class _Step(_Sent):
+class _Step(Sent):
     type: str
     args: list[str] | None = None
     files_hash: str | None = None
     force: bool | None = None
 
 
-class _Registry(_Sent):
+class _Registry(Sent):
     type: str
     username: str = ""
     password: str = Field("", repr=False)
     service_account_json: str = Field("", repr=False)
 
 
-class Start(_Sent):
+class Start(Sent):
     from_image: str | None = None
     from_template: str | None = None
     from_image_registry: _Registry | None = None

@@ -7,11 +7,11 @@ from fastapi import Response
 from pydantic import Field
 
 from aenv_broker.errors import InvalidRequest, NotFound
-from aenv_broker.schema import Model
 from aenv_gateway.context import Context
 from aenv_gateway.routing import e2b_router
 from aenv_gateway.templates.catalogue import entry, untag
 from aenv_gateway.templates.names import movable, split, tagged
+from aenv_gateway.templates.recipes import Sent
 from aenv_tasks.recipes import MAX_TAGS, BuildOrder
 from aenv_tasks.template_requests import DEFAULT_TAG
 
@@ -20,12 +20,12 @@ _Tags = Annotated[list[str], Field(min_length=1, max_length=MAX_TAGS)]
 router = e2b_router()
 
 
-class _Assignment(Model):
+class _Assignment(Sent):
     target: str
     tags: _Tags
 
 
-class _Removal(Model):
+class _Removal(Sent):
     name: str
     tags: _Tags
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -56,7 +57,7 @@ class Journal:
         for line in lines:
             for start in range(0, len(line) or 1, _LINE_CHARACTERS):
                 piece = line[start : start + _LINE_CHARACTERS].removesuffix("\r")
-                self._room -= _BYTES_PER_LINE + len(ascii(piece))
+                self._room -= _BYTES_PER_LINE + len(json.dumps(piece))
                 if self._room < 0:
                     self.say("[the log is full, so commands' output is left out from here]")
                     return
