@@ -113,6 +113,8 @@ def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
             },
             "result_expires": RESULT_SECONDS,
             "task_publish_retry_policy": {"interval_start": 0, "max_retries": 1},
+            # No task of ours stays in Celery's hands. Without it, each outage logs a warning.
+            "worker_cancel_long_running_tasks_on_connection_loss": True,
             "worker_hijack_root_logger": False,
             "worker_redirect_stdouts": False,
             "worker_send_task_events": True,

@@ -9,11 +9,12 @@ from typing import Any
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from aenv_broker.errors import AenvError
+from aenv_broker.errors import AenvError, SandboxFailed
 from aenv_broker.tracing import subject
 
 _OURS = ("aenv_broker", "aenv_tasks", "aenv_workers", "aenv_client", "aenv_gateway")
 _WITHHELD = "..."
+_WRAPPERS = (AenvError, SandboxFailed)  # they can quote any other error, or a guest's console
 
 
 def log_as_json(part: str, **ids: str) -> None:
@@ -42,7 +43,7 @@ class JsonLines(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if not record.name.startswith(_OURS):
-            line["library"] = record.name
+            line["library"] = f"{record.name}.{record.funcName}"
         if record.exc_info and (error := record.exc_info[1]):
             line["traceback"] = _traceback(error)
         return json.dumps(line, default=str)
@@ -69,7 +70,7 @@ def _message(record: logging.LogRecord) -> str:
 def _account(error: BaseException) -> str:
     """Only the infrastructure's own errors are quoted. Others may hold a command or a path."""
     if isinstance(error, AenvError):
-        quotable = error.blame == "infrastructure" and type(error) is not AenvError
+        quotable = error.blame == "infrastructure" and type(error) not in _WRAPPERS
     else:
         quotable = isinstance(error, OSError | RedisError | OperationalError)
     return f"{type(error).__name__}: {error}" if quotable else type(error).__name__

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from aenv_broker import tracing
-from aenv_broker.errors import BuildFailed, GuestCrashed, StorageError, as_aenv_error
+from aenv_broker.errors import BuildFailed, GuestCrashed, SandboxFailed, StorageError, as_aenv_error
 from aenv_broker.logs import JsonLines
 from aenv_broker.tracing import Stages, about, timed, timing
 
@@ -39,6 +39,7 @@ def test_ids_follow_work_into_its_tasks_and_threads():
     [
         (BuildFailed("RUN echo hunter2"), "BuildFailed"),
         (GuestCrashed("its console said hunter2"), "GuestCrashed"),
+        (SandboxFailed("the VMM exited: hunter2"), "SandboxFailed"),
         (KeyError("hunter2"), "KeyError"),
         (as_aenv_error(KeyError("hunter2")), "AenvError"),
         (StorageError("a pack is damaged"), "StorageError: a pack is damaged"),

@@ -1,4 +1,4 @@
-"""What can be checked of the Dockerfile, the compose file and the units without running them."""
+"""What can be checked of the Dockerfile, the compose file and the units without a fleet."""
 
 import re
 import shutil
@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.support.compose import ROOT, compose_config
+from tests.support.embedded import AENV
 
 
 def test_compose_has_no_default_for_a_secret(tmp_path):
@@ -52,3 +53,16 @@ def test_systemd_accepts_the_unit(part, tmp_path):
     command = ["systemd-analyze", "verify", "--recursive-errors=no", unit]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("login", [{}, {"FLOWER_BASIC_AUTH": "aenv:"}], ids=["none", "empty"])
+def test_flower_does_not_start_without_a_login(login, tmp_path):
+    environment = {
+        "AENV_REDIS_URL": "redis://:unused@127.0.0.1:1",
+        "AENV_HOME": str(tmp_path),
+        **login,
+    }
+    done = subprocess.run(
+        [AENV, "flower"], env=environment, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 1 and "set FLOWER_BASIC_AUTH" in done.stderr

@@ -36,6 +36,9 @@ class Compose:
         subprocess.run([ROOT / "deploy/new-secrets.sh"], cwd=folder, check=True)
         self.secrets = dict(line.split("=") for line in (folder / ".env").read_text().split())
         self.ports = {name: str(claim_port(0, undo)) for name in _PORTS}
+        self.redis_url = "redis://:{REDIS_PASSWORD}@127.0.0.1:{REDIS_PORT}/0".format(
+            **self.secrets, **self.ports
+        )
         self.running = {}
         self._health_checks = {}
         self._folder = folder
@@ -87,6 +90,7 @@ class Compose:
             environment["AENV_CACHE"] = str(cache_from_environment())
             home = Path(environment["AENV_HOME"])
             node = {"vmm": "qemu", "default_resources": {"memory_mb": 256}}
+            node |= {"labels": {"name": environment["AENV_NODE_ID"]}, "lease_seconds": 8}
             settings = {"images": LOOPBACK_IMAGES, "node": node}
             (home / "agentenv.yaml").write_text(yaml.safe_dump(settings))
             self._undo.callback(Embedded(home).output, "down")  # in case it is killed
