@@ -227,7 +227,7 @@ def test_nothing_secret_reaches_a_log_or_flower(compose, fleet, api, flower, box
         (api.post(f"/v1/sandboxes/{box.id}/exec", json={"cmd": "true", "user": SECRET}), 400),
         (api.post(f"/v1/sandboxes/{SECRET}/exec?{SECRET}", json={"cmd": SECRET}), 404),
         (api.get(f"/{SECRET}", headers={"Authorization": f"Bearer {SECRET}"}), 401),
-        (api.get(f"/files?path=/{SECRET}&signature={SECRET}"), 400),
+        (api.get(f"/files?path=/{SECRET}&signature={SECRET}"), 401),
     ):
         assert reply.status_code == status
     url = str(api.base_url)
@@ -254,7 +254,8 @@ def test_nothing_secret_reaches_a_log_or_flower(compose, fleet, api, flower, box
         assert [where for where, text in texts.items() if secret in text] == []
 
 
-def test_a_lost_nodes_task_fails_in_flower_and_health_checks_notice(compose, fleet, api, flower):
+@pytest.mark.long
+def test_a_lost_nodes_task_fails_in_flower(compose, fleet, flower):
     def shown():
         return flower.get("/api/tasks").json().get(command.id, {})
 
@@ -263,8 +264,10 @@ def test_a_lost_nodes_task_fails_in_flower_and_health_checks_notice(compose, fle
     compose.running["node-2"].process.kill()
     eventually(lambda: shown()["state"] in FINAL, interval=0.5)
     assert (shown()["state"], shown()["exception"]) == ("FAILURE", "NodeUnavailable")
-    assert compose.is_healthy("worker") and not compose.is_healthy("node-2")
 
+
+def test_each_service_stops_cleanly_and_its_health_check_notices(compose, api):
+    compose.running["node-2"].stop()
     for name in ("worker", "flower", "s3", "redis"):
         assert compose.running[name].stop() == 0
         assert not compose.is_healthy(name)

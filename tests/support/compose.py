@@ -66,7 +66,7 @@ class Compose:
         self._start(node, self.declared(NODE_ID=node, DATA_PORT=port)["worker"])
 
     def await_health(self, name):
-        self.running[name].until(lambda: self.is_healthy(name), interval=0.5)
+        self.running[name].until(lambda: self.is_healthy(name), interval=1)
 
     def is_healthy(self, name):
         kind, script = self._health_checks[name]
@@ -90,7 +90,7 @@ class Compose:
             environment["AENV_CACHE"] = str(cache_from_environment())
             home = Path(environment["AENV_HOME"])
             node = {"vmm": "qemu", "default_resources": {"memory_mb": 256}}
-            node |= {"labels": {"name": environment["AENV_NODE_ID"]}, "lease_seconds": 8}
+            node |= {"labels": {"name": environment["AENV_NODE_ID"]}, "release_after_seconds": 3600}
             settings = {"images": LOOPBACK_IMAGES, "node": node}
             (home / "agentenv.yaml").write_text(yaml.safe_dump(settings))
             self._undo.callback(Embedded(home).output, "down")  # in case it is killed
