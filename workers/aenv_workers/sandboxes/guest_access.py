@@ -2,18 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
-from aenv_broker.errors import DeadlineExceeded, SandboxReset
+from aenv_broker.errors import DeadlineExceeded, GuestError, SandboxReset
 from aenv_broker.lifecycle import State
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.protocol import Op
 from aenv_workers.sandboxes.record import Record, refusal
 from aenv_workers.storage.formats import CommandDefaults
 from aenv_workers.storage.store import SnapshotStore
 
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
+_FLUSH_SECONDS = 5
 
 
 class GuestAccess:
@@ -53,6 +55,12 @@ class GuestAccess:
             if (info := self._record.info).state == State.PAUSED:
                 raise refusal(info, action) from None
             raise DeadlineExceeded(f"sandbox {info.id} did not {action} in time") from None
+
+    async def flush(self) -> None:
+        """Hear the answers to what it was sent, which another node could not safely send again."""
+        with suppress(TimeoutError, GuestError):
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                await self.link.call(Op.FIND_ACCOUNT, "root")  # any will do: it answers in order
 
     def reset(self) -> None:
         """Its processes are gone, so no request of theirs may reach their successors."""

@@ -283,6 +283,8 @@ class Sandbox:
         self._record.move(State.PAUSING, move=move)
         await self._record.publish()
         try:
+            if move:
+                await self.guest.flush()
             await self._body.freeze()
         except AenvError:
             await self._body.thaw()
