@@ -250,7 +250,7 @@ def test_an_image_can_be_the_template_or_come_in_metadata(new_sandbox, inside, f
     fleet.delete_template(image).get()
 
 
-def test_an_idempotency_key_makes_one_sandbox(tag):
+def test_an_idempotency_key_makes_one_sandbox(tag, sandbox):
     def create(timeout=600):
         return Sandbox.create(timeout=timeout, metadata=tag, idempotency_key="once").sandbox_id
 

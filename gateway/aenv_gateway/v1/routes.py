@@ -3,7 +3,7 @@
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
 from fastapi.security import HTTPBearer
@@ -41,13 +41,13 @@ async def create_sandbox(
     asked = body or models.NewSandbox()
     refuse_reserved(asked.metadata)
 
-    def create(node: str | None) -> Awaitable[Sandbox]:
+    def create(**placing: Any) -> Awaitable[Sandbox]:
         return gateway.fleet.create(
             remote(asked.image),
             **asked.resources.model_dump(),
             **asked.model_dump(include={"timeout", "on_timeout", "env", "metadata"}),
             egress=asked.egress,
-            node=node,
+            **placing,
         )
 
     box = await _preferring(asked.runtime, gateway.fleet, create)
@@ -132,12 +132,12 @@ def _describe(gateway: Gateway, info: SandboxInfo) -> models.Sandbox:
 
 
 async def _preferring(
-    runtime: VmmName | None, fleet: Fleet, create: Callable[[str | None], Awaitable[Sandbox]]
+    runtime: VmmName | None, fleet: Fleet, create: Callable[..., Awaitable[Sandbox]]
 ) -> Sandbox:
     nodes = [node for node in await fleet.nodes() if not node.draining] if runtime else []
     preferred = [node.id for node in nodes if node.platform.vmm == runtime]
     if len(preferred) < len(nodes):  # else placement chooses better
         for node in random.sample(preferred, len(preferred)):
             with suppress(NoCapacity, IncompatibleSnapshot):
-                return await create(node)
-    return await create(None)
+                return await create(node=node, wait=0)
+    return await create()
