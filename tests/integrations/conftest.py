@@ -54,9 +54,14 @@ class Frameworks:
 
 
 @pytest.fixture(scope="package")
-def frameworks(tmp_path_factory):
+def installed():
     if not PROGRAMS.exists():
         pytest.skip("scripts/setup.sh --tests installs Harbor and mini-swe-agent")
+
+
+@pytest.fixture(scope="package")
+def frameworks(installed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("integrations")
-    with networked_node("qemu", folder, network={"pool_size": 2}) as target:
+    node = {"labels": {"pool": "evals"}}
+    with networked_node("qemu", folder, network={"pool_size": 2}, node=node) as target:
         yield Frameworks(target, folder)

@@ -23,7 +23,7 @@ user = "nobody"
 """
 TASKS = {
     "furnished": ("look_around", FURNISHED, {"notes.txt": "uploaded"}),
-    "overrun": ("overrun", f"{PREBUILT}[agent]\ntimeout_sec = 5", {}),
+    "overrun": ("overrun", f"{PREBUILT}[agent]\ntimeout_sec = 3", {}),
     "apart": ("solve", GRADED_APART, {}),
     "lost": ("lose_the_machine", PREBUILT, {}),
     "hidden": ("hide_the_loss", GRADED_APART, {}),
@@ -60,7 +60,8 @@ def job(frameworks, tmp_path_factory):
     folder = tmp_path_factory.mktemp("harbor")
     for name, task in TASKS.items():
         write_task(folder / "tasks" / name, *task)
-    return run_job(frameworks, folder / "tasks", folder, "--agent", "harbor_agent:Agent")
+    options = "--agent", "harbor_agent:Agent", "--ek", 'labels={"pool": "evals"}'
+    return run_job(frameworks, folder / "tasks", folder, *options)
 
 
 @pytest.fixture
@@ -82,6 +83,7 @@ def test_the_example_rewards_only_the_right_solution(frameworks):
 def test_commands_get_the_tasks_user_folder_and_variables(seen):
     assert seen["defaults"] == ["nobody", "/srv/not", "there", "yet", "hello", "uploaded"]
     assert seen["chosen"] == ["0", "/etc", "$(hi)"]
+    assert seen["labels"] == {"pool": "evals"}
     assert seen["timeout"] == "Command timed out after 1 seconds"
 
 
@@ -146,6 +148,15 @@ def test_a_trial_can_be_resized_and_kept(frameworks, tmp_path):
         assert (str(box.info.resources), box.info.disk_mb) == ("2 vCPU and 320 MiB", 20480)
         assert box.exec("./leap 1900").get().stdout == b"no\n"
     snapshot.delete().get()
+
+
+@pytest.mark.long
+def test_a_trial_waits_for_a_node_until_its_timeout(frameworks, tmp_path):
+    write_task(tmp_path / "task", "", f"{PREBUILT}build_timeout_sec = 15", {})
+    options = "--agent", "nop", "--ek", 'labels={"pool": "other"}'
+    _, trials = run_job(frameworks, tmp_path / "task", tmp_path, *options)
+    assert outcome(trials["task"]) == (None, "EnvironmentStartTimeoutError")
+    assert frameworks.fleet.jobs().get() == []
 
 
 @pytest.mark.long

@@ -56,12 +56,13 @@ class AenvEnvironmentConfig(Request):
     timeout: Seconds = 30
     """For each command."""
     startup_timeout: Seconds = 1800
-    """For the build, and again for the pull and the boot."""
+    """For the build, and again for the wait for room, the pull and the boot."""
     sandbox_timeout: Seconds | None = None
     vcpu: int | None = None
     memory_mb: int | None = None
     disk_mb: int | None = None
     egress: Egress | Literal["open", "closed"] | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -148,7 +149,9 @@ class AenvEnvironment:
             timeout=config.sandbox_timeout,
             on_timeout="kill",
             egress=config.egress,
-            job=self._job.id,
+            labels=config.labels,
+            job=self._job,
+            wait=config.startup_timeout,
         ).get(config.startup_timeout)
 
     def _prepare(self) -> dict[str, str]:

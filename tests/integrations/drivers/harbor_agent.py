@@ -20,7 +20,8 @@ class Agent(BaseAgent):
         return "1"
 
     async def setup(self, environment):
-        pass
+        if environment.environment_name == "overrun":  # so that its reward needs no speed
+            await solve(environment, {})
 
     async def run(self, instruction, environment, context):
         context.metadata = {}
@@ -38,7 +39,7 @@ async def solve(environment, _):
 
 
 async def overrun(environment, seen):
-    await environment.exec("echo 42 >/tmp/answer; while :; do sleep 0.1; touch /tmp/alive; done")
+    await environment.exec("while :; do : >/tmp/alive; sleep 0.1; done")
 
 
 async def lose_the_machine(environment, seen):
@@ -67,6 +68,7 @@ async def _commands(environment, seen):
     seen["chosen"] = await say(
         "id -u; pwd; echo $GREETING", user=0, cwd="/etc", env={"GREETING": "$(hi)"}
     )
+    seen["labels"] = environment.sandbox.info.labels
     seen["streamed"] = streamed = {"stdout": "", "stderr": ""}
 
     async def listen(text, stream):

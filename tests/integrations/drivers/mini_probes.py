@@ -44,7 +44,7 @@ def run_agent(environment, command):
 
 def final_state(sandbox):
     deadline = time.monotonic() + 120
-    while not sandbox.refresh().get().cause and time.monotonic() < deadline:
+    while sandbox.refresh().get().state != "killed" and time.monotonic() < deadline:
         time.sleep(0.2)
     return sandbox.info.state
 

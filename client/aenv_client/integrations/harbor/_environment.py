@@ -22,9 +22,11 @@ from harbor.environments.definition import (
 from harbor.environments.options import EnvironmentOptions
 from harbor.environments.tar_transfer import copy_via_tar
 from harbor.models.task.config import NetworkMode, NetworkPolicy
+from pydantic import Field
 
 from aenv_broker.egress import Egress
-from aenv_broker.errors import AenvError, IllegalState, NoCapacity
+from aenv_broker.errors import AenvError, IllegalState
+from aenv_broker.schema import MAX_SECONDS
 from aenv_client._fleet import Fleet
 from aenv_client._job import Job
 from aenv_client._operation import Operation
@@ -36,17 +38,23 @@ from aenv_client.integrations.harbor._commands import finish
 from aenv_client.integrations.harbor._scoring import episode_of
 
 _USUAL_DISK_MB = 10 << 10
-_ROOM_INTERVAL = 2
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
 
 _builds: WeakValueDictionary[tuple[object, ...], Operation[Template]] = WeakValueDictionary()
 """Trials of one task that overlap share a build."""
 
 
+class AenvOptions(EnvironmentOptions):
+    labels: dict[str, str] = Field(
+        default_factory=dict, description="Run only on nodes that have all of these."
+    )
+
+
 class AenvEnvironment(BaseEnvironment):
     """Its sandbox belongs to a job of its own, and so cannot outlive `stop` or this process."""
 
-    options_model = EnvironmentOptions
+    options_model = AenvOptions
+    options: AenvOptions
 
     _job: Job | None = None
     _sandbox: Sandbox | None = None
@@ -99,7 +107,7 @@ class AenvEnvironment(BaseEnvironment):
             )
         try:
             fleet = await asyncio.to_thread(shared_fleet)
-            self._job = fleet.job(f"harbor {self.session_id}"[:256])
+            self._job = fleet.job(f"harbor {_as_name(self.session_id)}")
             self._sandbox = await self._create(fleet, await self._source(fleet, force_build))
             await self._make_folders()
             await self._upload_environment_dir_after_start()
@@ -209,25 +217,17 @@ class AenvEnvironment(BaseEnvironment):
         self.logger.debug(text.rstrip())
 
     async def _create(self, fleet: Fleet, source: str | Template) -> Sandbox:
-        """It waits for room for as long as Harbor waits for an environment."""
-        assert self._job
-        while True:
-            try:
-                return await fleet.create(
-                    source,
-                    **self._sizes,
-                    timeout=None,
-                    egress=_egress(self.network_policy),
-                    env=self._startup_env(),
-                    metadata={
-                        "harbor.task": self.environment_name,
-                        "harbor.session": self.session_id,
-                    },
-                    job=self._job.id,
-                )
-            except NoCapacity as error:
-                self.logger.debug("Waiting for room: %s", error)
-                await asyncio.sleep(_ROOM_INTERVAL)
+        return await fleet.create(
+            source,
+            **self._sizes,
+            timeout=None,
+            egress=_egress(self.network_policy),
+            env=self._startup_env(),
+            metadata={"harbor.task": self.environment_name, "harbor.session": self.session_id},
+            labels=self.options.labels,
+            job=self._job,
+            wait=MAX_SECONDS,  # Harbor gives up first, and ending the job ends the wait
+        )
 
     async def _make_folders(self) -> None:
         command = f"mkdir -p -- {shlex.quote(self.task_env_config.workdir or '/')}"
