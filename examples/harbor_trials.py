@@ -48,9 +48,9 @@ async def attempt(rule: str, folder: Path) -> str:
     task = TaskConfig(path=TASK)
     config = TrialConfig(task=task, agent=agent, environment=ON_AENV, trials_dir=folder)
     result = await (await Trial.create(config)).run()
-    if result.exception_info or not result.verifier_result:
-        raise SystemExit(f"{rule}: no reward: {result.exception_info}")
-    return f"{rule}: {result.verifier_result.rewards}"
+    if error := result.exception_info:
+        return f"{rule}: {error.exception_type}: {error.exception_message}"
+    return f"{rule}: {result.verifier_result and result.verifier_result.rewards}"
 
 
 async def main() -> None:
