@@ -24,6 +24,15 @@ def cpu_seconds(pid: int) -> float:
     return 0
 
 
+def starved_seconds(pid: int) -> float:
+    """How long its most neglected thread has waited for a CPU."""
+    waits = [0]
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            waits.append(int((thread / "schedstat").read_text().split()[1]))
+    return max(waits) / 1e9
+
+
 def allocated_bytes(file: Path) -> int:
     with suppress(FileNotFoundError):
         return file.stat().st_blocks * 512

@@ -137,6 +137,9 @@ class Machine:
     def cpu_seconds(self) -> float:
         return self._earlier_cpu_seconds + readings.cpu_seconds(self.process.pid)
 
+    def starved_seconds(self) -> float:
+        return readings.starved_seconds(self.process.pid)
+
     def unsealed_bytes(self) -> int:
         return readings.allocated_bytes(self._host.layout.tops / self._owner)
 
