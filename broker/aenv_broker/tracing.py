@@ -43,7 +43,8 @@ def subject() -> Mapping[str, str]:
 
 
 def about(**ids: str | None) -> AbstractContextManager[None]:
-    return _holding(_subject, {**subject(), **{name: id_ for name, id_ in ids.items() if id_}})
+    """An empty id removes the inherited one, which a connection's earlier request may have left."""
+    return _holding(_subject, {name: id_ for name, id_ in {**subject(), **ids}.items() if id_})
 
 
 def watching_sends(notify: Callable[[str, str], None]) -> AbstractContextManager[None]:

@@ -23,7 +23,7 @@ def line(logger, message, *arguments, error=None):
 
 def test_ids_follow_work_into_its_tasks_and_threads():
     async def work():
-        with about(operation="op-1", sandbox="sb-1", snapshot=None):
+        with about(sandbox="sb-1", snapshot="snap-1"), about(operation="op-1", snapshot=None):
             task = asyncio.create_task(asyncio.to_thread(line, "aenv_workers.x", "a\n%s", "\udcff"))
         return await task, line("aenv_workers.x", "later")
 
