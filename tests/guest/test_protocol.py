@@ -1,6 +1,7 @@
 """The host's side of the link, against a guest that may send anything."""
 
 import errno
+import time
 
 import pytest
 from hypothesis import given
@@ -104,3 +105,12 @@ def test_a_silent_guest_is_given_up_on(monkeypatch):
     monkeypatch.setattr(link, "SILENCE_SECONDS", 1)
     with pytest.raises(GuestUnresponsive):
         against({}, run_command)
+
+
+def test_a_guest_that_gets_no_cpu_is_excused_for_a_while(monkeypatch):
+    for name, seconds in (("SILENCE", 1), ("_STALL", 0.2), ("_MAX_EXCUSED", 2)):
+        monkeypatch.setattr(link, f"{name}_SECONDS", seconds)
+    asked = time.monotonic()
+    with pytest.raises(GuestUnresponsive):
+        against({}, run_command, starved_seconds=time.monotonic)
+    assert time.monotonic() - asked >= 3

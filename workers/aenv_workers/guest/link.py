@@ -21,6 +21,7 @@ from aenv_workers.guest.protocol import Field, Op, Reply, ReplyDecoder, encode_r
 SILENCE_SECONDS = 60
 """How long a running guest may answer nothing at all while a request waits."""
 
+_MAX_EXCUSED_SECONDS = 240
 _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
 _STALL_SECONDS = 20  # longer than any request asks envd to wait
 _HANDSHAKE_SECONDS = 20
@@ -50,9 +51,14 @@ class GuestLink:
         self._identified: asyncio.Future[Reply | AenvError] | None = None
         self._last_heard = self._connected_at = 0.0
         self._closed: AenvError | None = None
+        self._starved_seconds: Callable[[], float] = float
 
-    def open(self, connect: Connect) -> None:
-        """Keep a connection open from now on. Each new one resets the guest's clock and entropy."""
+    def open(self, connect: Connect, starved_seconds: Callable[[], float] = float) -> None:
+        """Keep a connection open from now on. Each new one resets the guest's clock and entropy.
+
+        `starved_seconds` counts the VMM's waiting for a CPU, which is not the guest's silence.
+        """
+        self._starved_seconds = starved_seconds
         if not self._closed and not self._connection:
             self._last_heard, self._resent_bytes = time.monotonic(), 0
             if not self._identified or self._identified.done():
@@ -104,15 +110,22 @@ class GuestLink:
                 self._writer.transport.abort()
 
     async def _await(self, answer: asyncio.Future[Reply | AenvError]) -> Reply:
-        asked = time.monotonic()
+        asked, starved_before = time.monotonic(), None
         while not answer.done():
             silence = time.monotonic() - max(asked, self._last_heard) if self._connection else 0
+            if silence < _STALL_SECONDS:
+                starved_before = None
+            else:  # and only now, as it is slow to read
+                starved = self._starved_seconds()
+                starved_before = starved if starved_before is None else starved_before
+                silence -= min(max(starved - starved_before, 0), _MAX_EXCUSED_SECONDS)
             if silence >= SILENCE_SECONDS:
                 raise GuestUnresponsive(f"the guest has answered nothing for {SILENCE_SECONDS} s")
             stalled = min(silence, time.monotonic() - self._connected_at) >= _STALL_SECONDS
             if stalled and self._writer:  # the fault may be the VMM's, so try a new connection
                 self._writer.transport.abort()
-            await asyncio.wait([answer], timeout=min(SILENCE_SECONDS - silence, _STALL_SECONDS))
+            seconds = min(max(SILENCE_SECONDS - silence, 1), _STALL_SECONDS)
+            await asyncio.wait([answer], timeout=seconds)
         if isinstance(outcome := answer.result(), AenvError):
             raise outcome
         return outcome
