@@ -67,7 +67,9 @@ class File(_Declared):
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, given: object) -> object:
-        return {"text": given} if isinstance(given, str) else given
+        if isinstance(given, dict):
+            return given
+        return {"text": given} if isinstance(given, str) else {}
 
     @field_validator("local")
     @classmethod

@@ -1,0 +1,97 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.embedded import Embedded
+from tests.support.waiting import eventually
+
+EXAMPLE = Path(__file__).parents[2] / "examples/rollout/tasks.jsonl"
+
+
+@pytest.fixture
+def command(target, fleet, tmp_path):
+    (command := Embedded(tmp_path / "home")).env["AENV_REDIS_URL"] = target.redis_url
+    return command
+
+
+def write_tasks(folder, *tasks):
+    (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+
+
+def results_in(folder):
+    lines = [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+    results = {(line["task"], line["variant"], line["repeat"]): line for line in lines}
+    assert len(results) == len(lines)
+    return results
+
+
+def test_the_example_rewards_each_variant_rightly(command, tmp_path):
+    summary = command.json("rollout", EXAMPLE, "--out", "results.jsonl")
+    results = results_in(tmp_path)
+    assert {key[:2]: result["reward"] for key, result in results.items()} == {
+        ("slug", "words"): 2 / 3,
+        ("slug", "accents"): 1,
+        ("slug", "cheat"): 0,
+        ("unique", "1"): 0,
+        ("unique", "2"): 1,
+    }
+    assert (summary["episodes"], summary["mean_reward"]) == (5, 0.5333)
+    collected = results["slug", "accents", 1]["files"]["/work/slug.py"]
+    assert "unicodedata" in (tmp_path / collected).read_text()
+
+
+def test_an_interrupted_run_carries_on(command, fleet, busybox, tmp_path):
+    task = {"id": "../é", "template": busybox.name, "collect": ["/made", "/absent"]}
+    quick = "hostname | tee /made"
+    write_tasks(tmp_path, task | {"variants": [quick, "sleep 600"]})
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(
+        [command.program, "rollout", "tasks.jsonl"],
+        cwd=tmp_path,
+        env=command.env | {"TERM": "xterm"},
+        stderr=terminal,
+    ) as first:
+        os.close(terminal)
+        try:
+            shown = b""
+            while b"1/2" not in shown:
+                shown += os.read(screen, 1 << 16)
+            assert b"another run is writing" in command.aenv("rollout", "tasks.jsonl").stderr
+            eventually(lambda: len(fleet.sandboxes().get()) == 1)
+        finally:
+            first.send_signal(signal.SIGTERM)
+            with suppress(OSError), os.fdopen(screen, "rb") as rest:
+                rest.read()
+    assert (first.returncode, fleet.sandboxes().get()) == (130, [])
+    (kept,) = results_in(tmp_path).values()
+
+    with (tmp_path / "results.jsonl").open("a") as torn:
+        torn.write('{"format":1,"task":"..')
+    write_tasks(tmp_path, task | {"variants": [quick, "echo $ROLLOUT_REPEAT"], "repeats": 2})
+    assert command.json("rollout", "tasks.jsonl")["from_earlier_runs"] == 1
+    results = results_in(tmp_path)
+    assert (len(results), results["../é", "1", 1]) == (4, kept)
+    assert results["../é", "2", 2]["act"]["stdout"] == "2\n"
+    made = (tmp_path / kept["files"]["/made"]).resolve()
+    assert made.is_relative_to(tmp_path / "results.jsonl.files")
+    assert (made.read_text(), kept["files"]["/absent"]) == (kept["act"]["stdout"], None)
+
+
+def test_a_bad_line_stops_all_and_a_bad_set_up_only_its_task(command, busybox, tmp_path):
+    broken = {"template": busybox.name, "setup": "echo no such package >&2; exit 3"}
+    write_tasks(tmp_path, broken, {"vcpu": 0})
+    done = command.aenv("rollout", "tasks.jsonl")
+    assert (done.returncode, b"line 2: vcpu" in done.stderr) == (1, True)
+    assert not (tmp_path / "results.jsonl").exists()
+
+    write_tasks(tmp_path, broken, {"template": busybox.name})
+    done = command.aenv("rollout", "tasks.jsonl")
+    assert (done.returncode, b"exited with 3: no such package" in done.stderr) == (1, True)
+    errors = {key[0]: result["error"] for key, result in results_in(tmp_path).items()}
+    assert (errors["1"]["blame"], errors["1"]["stage"], errors["2"]) == ("caller", "setup", None)
