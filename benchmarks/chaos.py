@@ -18,7 +18,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from aenv_client import AenvError, Episode, EpisodeResult, Fleet, Grader, Sandbox, SandboxSpec
+from aenv_client import (
+    AenvError,
+    Episode,
+    EpisodeResult,
+    Fleet,
+    Grader,
+    Sandbox,
+    SandboxSpec,
+    Template,
+)
 from benchmarks import faults
 from tests.support.cluster import running_cluster
 from tests.support.oci import busybox_image, write_layout
@@ -130,11 +139,26 @@ def leftovers(cluster: Any, nodes: list[Any]) -> Iterator[str]:
         if cluster.redis.ttl(key) == -1:
             yield f"Redis key {key}"
     for node in nodes:
-        yield from (f"a process on {node.id}" for _ in node.processes())
-        yield from (f"a mount on {node.id}" for _ in node.mounts())
+        yield from (f"process on {node.id}" for _ in node.processes())
+        yield from (f"mount on {node.id}" for _ in node.mounts())
         yield from (f"file {path}" for path in node.traces())
         for folder in ("staging", "work", "exports"):
             yield from (f"file {path}" for path in node.folder.glob(f"{folder}/*"))
+
+
+def warm_up(cluster: Any, nodes: list[Any], image: Template) -> Counter[str]:
+    """Returns what the fleet holds when it is idle, having seen that a sandbox would show."""
+    boxes = [cluster.fleet.create(image, memory_mb=128, node=node.id).get() for node in nodes]
+    for node in nodes:
+        cluster.settle(node)
+    busy = Counter(leftovers(cluster, nodes))
+    for box in boxes:
+        box.kill().get()
+    idle = Counter(leftovers(cluster, nodes))
+    for kind in ("sandbox", "process", "file", "Redis key"):
+        if not any(name.startswith(kind) for name in busy - idle):
+            raise RuntimeError(f"a leaked {kind} would not be noticed")
+    return idle
 
 
 def await_tidiness(cluster: Any, nodes: list[Any], idle: Counter[str]) -> list[str]:
@@ -157,10 +181,7 @@ def run(folder: Path, s3: Any, *, seed: int, episodes: int, concurrency: int) ->
         room = -(-concurrency // (NODES - 1))
         nodes = [cluster.add_node(max_microvms=room, **terms) for _ in range(NODES)]
         image = fleet.pull(f"oci:{write_layout(folder / 'image', busybox_image())}").get()
-        for node in nodes:
-            fleet.create(image, memory_mb=128, node=node.id).get().kill().get()
-            cluster.settle(node)
-        idle = Counter(leftovers(cluster, nodes))
+        idle = warm_up(cluster, nodes, image)
 
         due = faults.schedule(seed, episodes, rounds=-(-episodes // _EPISODES_A_ROUND))
         workload = Workload(seed, due, faults.Saboteur(cluster, nodes, s3))

@@ -2,12 +2,15 @@ import asyncio
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
 from collections import Counter
 from contextlib import suppress
 
 import pytest
 
+from aenv_broker.records.jobs import JobRecords
 from aenv_client import AenvError, Grader, SandboxSpec
 from aenv_client.errors import (
     GuestCrashed,
@@ -154,6 +157,7 @@ def test_the_callers_and_the_guests_faults_are_reported_and_not_retried(fleet, b
     }
     assert outcomes(["overruns"], timeout=0.5) == {("act", "caller", TimeoutError): 1}
     assert outcomes(["bad set-up"], setup=setup, forks=3) == {("setup", "caller", KeyError): 3}
+    assert outcomes([0, 1], source={}.__getitem__) == {("setup", "caller", KeyError): 2}
     assert outcomes([0], source=SandboxSpec(vcpu=0)) == {("setup", "caller", InvalidRequest): 1}
 
 
@@ -221,6 +225,29 @@ def test_a_cancelled_job_stops_the_map_without_a_false_result(fleet, busybox):
 
     with pytest.raises(JobEnded, match="cancelled"):
         next(iter(fleet.map(act, range(9), source=busybox, concurrency=1)))
+
+
+def test_a_job_whose_lease_ran_out_is_replaced(fleet, busybox):
+    def act(episode):
+        session, job = fleet._session, episode.box.info.job
+        if episode.attempt == 1:
+            session.run(JobRecords(session._redis).end(job, "was not renewed")).get()
+            eventually(lambda: not fleet.jobs().get())
+        return run(episode.box, "cat /work/task")
+
+    (result,) = fleet.map(act, [7], source=busybox, setup=prepare)
+    assert (result.value, type(result.retried[0].error)) == ("7", JobEnded)
+
+
+def test_a_script_that_never_finishes_its_loop_still_exits(target, fleet, busybox):
+    script = f"""if True:
+        from aenv_client import Fleet
+        with Fleet.connect({target.redis_url!r}) as fleet:
+            results = iter(fleet.map(id, range(99), source={busybox.name!r}, concurrency=1))
+            next(results)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_tasks_drawn_before_their_iterator_failed_get_their_results(fleet, busybox):

@@ -63,6 +63,8 @@ def test_a_file_means_the_same_however_it_was_saved(read, way):
         (b'{"files": {"a": ""}}', "absolute path"),
         (b'{"files": {"/a": {"from": "absent"}}}', "no file or folder"),
         (b'{"collect": ["/work", "/work/link/x"]}', "inside another"),
+        (b'{"metadata": ["\\ud800"]}', "metadata"),
+        (b'{"files": {"/a": null}}', "must be the text of the file"),
         (b'{"egress": "shut"}', "egress"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,19 +1,28 @@
 """Where a task's episodes start: its source, or a snapshot of what its set-up made of that."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from aenv_broker.egress import EgressLike
-from aenv_broker.errors import AenvError, NotFound, SnapshotLost, StorageError
+from aenv_broker.errors import AenvError, InvalidRequest, NotFound, SnapshotLost, StorageError
 from aenv_broker.models import Durability
 from aenv_client._sandbox import Sandbox
 from aenv_client._snapshot import Snapshot
 from aenv_client.rollouts._blame import Failed, blamed
 from aenv_client.rollouts._calling import call_within
 from aenv_client.rollouts._supply import Supply
-from aenv_client.rollouts.episodes import Failure, Group, Setup
+from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec, Setup
+from aenv_client.rollouts.grading import Grader
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    spec: SandboxSpec
+    grader: Grader | None
+    snapshot: Snapshot | None
 
 
 class Origin(Generic[T]):
@@ -21,54 +30,61 @@ class Origin(Generic[T]):
         self._supply = supply
         self._group = group
         self._lock = asyncio.Lock()
-        self._snapshot: Snapshot | None = None
+        self._prepared: Prepared | None = None
         self._failure: Failure | None = None
         self._taken: list[Snapshot] = []
 
-    async def snapshot(self) -> Snapshot | None:
+    async def prepared(self) -> Prepared:
         """Run the set-up unless that has been done. All who wait for one run share its failure."""
-        if not self._group.setup:
-            return None
         earlier = self._failure
         async with self._lock:
-            if not self._snapshot:
+            if not self._prepared:
                 failure = self._failure
                 if failure and (failure is not earlier or failure.blame != "infrastructure"):
                     raise Failed(failure)
                 try:
-                    self._snapshot, self._failure = await self._set_up(self._group.setup), None
+                    self._prepared, self._failure = await self._prepare(), None
                 except Exception as error:
                     self._failure = blamed(error, "setup")
                     raise Failed(self._failure) from None
-            return self._snapshot
+            return self._prepared
 
-    async def start(
-        self, egress: EgressLike | None, seconds: float
-    ) -> tuple[Sandbox, Snapshot | None]:
-        snapshot, spec = await self.snapshot(), self._group.spec
+    async def start(self, prepared: Prepared, egress: EgressLike | None, seconds: float) -> Sandbox:
+        snapshot, spec = prepared.snapshot, prepared.spec
         try:
-            box = await self._supply.create(snapshot or spec.source, spec, egress, seconds)
+            return await self._supply.create(snapshot or spec.source, spec, egress, seconds)
         except AenvError as error:
             if not snapshot or not await self._is_lost(snapshot, error):
                 raise
-            if self._snapshot is snapshot:
-                self._snapshot = None
+            if self._prepared is prepared:
+                self._prepared = None
             raise SnapshotLost(f"the set-up must be done again: {error}") from error
-        return box, snapshot
 
     async def discard(self) -> None:
         await asyncio.gather(*map(self._supply.delete, self._taken))
 
-    async def _set_up(self, setup: Setup[T]) -> Snapshot:
-        supply, group, spec = self._supply, self._group, self._group.spec
-        box = await supply.create(
-            spec.source, spec, spec.setup_egress or spec.egress, group.timeout
+    async def _prepare(self) -> Prepared:
+        group = self._group
+        source, grader = group.source, group.grader
+        if callable(source):
+            source = await call_within(group.timeout, source, group.task)
+        if callable(grader):
+            grader = await call_within(group.timeout, grader, group.task)
+        if not isinstance(grader, Grader | None):
+            raise InvalidRequest(f"grader gave a {type(grader).__name__}, not a Grader")
+        spec = SandboxSpec.of(source)
+        return Prepared(
+            spec, grader, await self._set_up(spec, group.setup) if group.setup else None
         )
+
+    async def _set_up(self, spec: SandboxSpec, setup: Setup[T]) -> Snapshot:
+        supply, group, egress = self._supply, self._group, spec.setup_egress or spec.egress
+        box = await supply.create(spec.source, spec, egress, group.timeout)
         async with supply.using(box) as watch:
             await call_within(group.timeout, setup, watch.box, group.task)
             await watch.require_unharmed()
-            self._taken.append(await box.snapshot(job=box.info.job))
-        return self._taken[-1]
+            self._taken.append(snapshot := await box.snapshot(job=box.info.job))
+        return snapshot
 
     async def _is_lost(self, snapshot: Snapshot, error: AenvError) -> bool:
         if isinstance(error, NotFound) or type(error) is StorageError:

@@ -58,9 +58,8 @@ class Play(Generic[T, V]):
             if setup_failure:
                 await self._recover_from(setup_failure)
             async with AsyncExitStack() as kept:
-                submission = await self._persist(lambda: self._attempt(kept))
-                if submission and (grader := group.grader):
-                    grade = await self._persist(lambda: self._grade(grader, submission))
+                if to_grade := await self._persist(lambda: self._attempt(kept)):
+                    grade = await self._persist(lambda: self._grade(*to_grade))
         except Failed as failed:
             failure = failed.failure
         return EpisodeResult(
@@ -89,12 +88,14 @@ class Play(Generic[T, V]):
         self._retried.append(failure)
         await back_off(len(self._retried))
 
-    async def _attempt(self, kept: AsyncExitStack) -> Submission | None:
+    async def _attempt(self, kept: AsyncExitStack) -> tuple[Grader, Submission] | None:
         """The submission is `kept`, so that a fault in grading does not cost the agent's work."""
         group, self._stage, self._value = self._group, "setup", None
-        box, start = await self._origin.start(group.spec.egress, group.timeout)
+        prepared = await self._origin.prepared()
+        grader, start = prepared.grader, prepared.snapshot
+        box = await self._origin.start(prepared, prepared.spec.egress, group.timeout)
         async with self._supply.using(box) as watch:
-            trusted = await survey(box, scope_of(group.grader)) if group.grader else None
+            trusted = await survey(box, scope_of(grader)) if grader else None
 
             self._stage, self._attempts = "act", self._attempts + 1
             episode = Episode(watch.box, group.task, group.index, self._fork, self._attempts, start)
@@ -102,9 +103,11 @@ class Play(Generic[T, V]):
             await watch.require_unharmed()
 
             self._stage, self._value = "grade", value
-            return await kept.enter_async_context(submitted(box, trusted)) if trusted else None
+            if not (grader and trusted):
+                return None
+            return grader, await kept.enter_async_context(submitted(box, trusted))
 
     async def _grade(self, grader: Grader, submission: Submission) -> Grade:
-        fresh, _ = await self._origin.start("closed", grader.timeout)
+        fresh = await self._origin.start(await self._origin.prepared(), "closed", grader.timeout)
         async with self._supply.using(fresh):
             return await judge(fresh, grader, submission)

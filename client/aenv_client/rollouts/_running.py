@@ -43,8 +43,8 @@ class Run(Generic[T, V]):
 
     async def stop(self) -> None:
         self._work.cancel()
+        await self._supply.close()  # first, for a function that carries on when it is cancelled
         await asyncio.wait([self._work])
-        await self._supply.close()
 
     async def _run(self, groups: AsyncIterator[Group[T]]) -> None:
         try:
@@ -65,7 +65,7 @@ class Run(Generic[T, V]):
         """It is given a slot for the set-up."""
         origin, failure = Origin(self._supply, group), None
         try:
-            await origin.snapshot()
+            await origin.prepared()
         except Failed as failed:
             failure = failed.failure
         async with asyncio.TaskGroup() as playing:

@@ -16,7 +16,7 @@ from aenv_client._sandbox import Sandbox
 from aenv_client.rollouts._submission import ROOT
 from aenv_client.rollouts._supply import SPARE_SECONDS, Supply
 from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, Group
-from aenv_client.rollouts.grading import put_files
+from aenv_client.rollouts.grading import Grader, put_files
 from aenv_client.rollouts.mapping import Rollouts
 from aenv_client.rollouts.result_file import Key, Problem, Ran, Record
 from aenv_client.rollouts.task_file import Declared
@@ -55,7 +55,7 @@ def run_declared(
             if forks := [n for n, key in enumerate(episodes_of(declared)) if key not in done]:
                 setup = _set_up if task.setup or task.files or task.cwd else None
                 seconds = min(task.timeout + SPARE_SECONDS, MAX_SECONDS)  # files take time too
-                yield Group(declared, index, forks, task.spec(), setup, task.grader(), seconds)
+                yield Group(declared, index, forks, task.spec(), setup, _grader, seconds)
 
     async def act(episode: Episode[Declared]) -> _Acted:
         task = episode.task.task
@@ -68,6 +68,10 @@ def run_declared(
     session.run(session.nodes.any()).get()  # rather than wait in silence for a first node
     with Rollouts[Declared, _Acted](supply, groups(), act) as results:
         yield from map(_record, results)
+
+
+def _grader(declared: Declared) -> Grader | None:
+    return declared.task.grader()
 
 
 async def _set_up(box: Sandbox, declared: Declared) -> None:

@@ -91,6 +91,8 @@ class EpisodeResult(Generic[T, V]):
 
 Act = Callable[[Episode[T]], Awaitable[V] | V]
 Setup = Callable[[Sandbox, T], object]
+Sources = Source | SandboxSpec | Callable[[T], Source | SandboxSpec]
+Graders = Grader | Callable[[T], Grader | None] | None
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,8 @@ class Group(Generic[T]):
     task: T
     index: int
     forks: Sequence[int]
-    spec: SandboxSpec
+    source: Sources[T]
     setup: Setup[T] | None
-    grader: Grader | None
+    grader: Graders[T]
     timeout: float
     """For the set-up, and for each call of the episode's function."""

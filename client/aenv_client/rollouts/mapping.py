@@ -1,8 +1,10 @@
 """What `Fleet.map` returns: episodes' results, for `for` and for `async for`."""
 
 import asyncio
+import sys
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import Annotated, Any, Generic, Self, TypeVar
 
@@ -13,16 +15,16 @@ from aenv_broker.schema import Request, Seconds
 from aenv_client.rollouts._calling import drawn_from
 from aenv_client.rollouts._running import Run
 from aenv_client.rollouts._supply import Supply
-from aenv_client.rollouts.episodes import Act, EpisodeResult, Group, SandboxSpec, Setup, Source
+from aenv_client.rollouts.episodes import Act, EpisodeResult, Graders, Group, Setup, Sources
 from aenv_client.rollouts.grading import Grader
 
 R = TypeVar("R")
 T = TypeVar("T")
 V = TypeVar("V")
 
+_THREAD = "aenv-map"
+
 Tasks = Iterable[T] | AsyncIterable[T]
-Sources = Source | SandboxSpec | Callable[[T], Source | SandboxSpec]
-Graders = Grader | Callable[[T], Grader | None] | None
 
 
 class Rollouts(Generic[T, V]):
@@ -46,7 +48,7 @@ class Rollouts(Generic[T, V]):
             while self._own_loop and (result := loop.run(run.next_result())):
                 yield result
         finally:
-            self.close()
+            self._close(wait=_may_wait())
 
     async def __aiter__(self) -> AsyncIterator[EpisodeResult[T, V]]:
         self._claim()
@@ -71,16 +73,18 @@ class Rollouts(Generic[T, V]):
 
     def close(self) -> None:
         """Give up the episodes of a `for` loop, and remove their sandboxes and snapshots."""
-        loop, self._own_loop = self._own_loop, None
-        if loop:
-            try:
-                loop.run(self._stop())
-            finally:
-                loop.close()
+        self._close(wait=True)
 
     async def aclose(self) -> None:
         """Likewise, for either kind of loop."""
         await (asyncio.to_thread(self.close) if self._own_loop else self._stop())
+
+    def _close(self, *, wait: bool) -> None:
+        loop, self._own_loop = self._own_loop, None
+        if loop:
+            stopping = loop.finish_with(self._stop())
+            if wait:
+                stopping.result()
 
     def _claim(self) -> None:
         if self._used:
@@ -102,18 +106,25 @@ class _OwnLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="aenv-map", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=_THREAD, daemon=True)
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, R]) -> R:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._closing.set)
+    def finish_with(self, work: Coroutine[Any, Any, None]) -> Future[None]:
+        outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
+        outcome.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._closing.set))
+        return outcome
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closing.wait())
+
+
+def _may_wait() -> bool:
+    """A generator is closed wherever it is collected: perhaps at exit, or on one of our loops."""
+    return not (sys.is_finalizing() or threading.current_thread().name in ("aenv", _THREAD))
 
 
 class _Sizes(Request):
@@ -140,16 +151,7 @@ def groups_of(
     async def groups() -> AsyncIterator[Group[T]]:
         index = 0
         async for task in drawn_from(tasks):
-            spec = source(task) if callable(source) else source
-            yield Group(
-                task=task,
-                index=index,
-                forks=range(sizes.forks),
-                spec=SandboxSpec.of(spec),
-                setup=setup,
-                grader=grader(task) if callable(grader) else grader,
-                timeout=sizes.timeout,
-            )
+            yield Group(task, index, range(sizes.forks), source, setup, grader, sizes.timeout)
             index += 1
 
     return groups()

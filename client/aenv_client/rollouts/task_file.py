@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.schema import explain
-from aenv_client.rollouts.tasks import Task
+from aenv_client.rollouts.tasks import Task, local_digest
 
 _FAULTS_SHOWN = 10
 # Commas part an array's tasks. Files that were joined have byte order marks inside.
@@ -28,10 +29,11 @@ class Declared:
 def read_tasks(file: Path) -> list[Declared]:
     """Raises `InvalidRequest`, which names the lines that are wrong."""
     declared, lines, faults = [], dict[str, int](), []
+    folder, of_local = file.absolute().parent, cache(local_digest)
     try:
         for place, (line, fields) in enumerate(_values(_text_of(file)), start=1):
             try:
-                declared.append(entry := _declared(fields, place, file.absolute().parent))
+                declared.append(entry := _declared(fields, place, folder, of_local))
                 if (name := entry.task.id) in lines:
                     raise InvalidRequest(f"the id {name!r} is on line {lines[name]} too")
                 lines[name] = line
@@ -48,13 +50,15 @@ def read_tasks(file: Path) -> list[Declared]:
     return declared
 
 
-def _declared(fields: object, place: int, folder: Path) -> Declared:
+def _declared(
+    fields: object, place: int, folder: Path, of_local: Callable[[Path], str]
+) -> Declared:
     if not isinstance(fields, dict):
         raise InvalidRequest('a task must be an object, as in {"id": "a", "variants": ["make"]}')
     named = fields | {"id": place} if fields.get("id") is None else fields
     try:
         task = Task.model_validate(named, context=folder)
-        return Declared(task, task.digests())
+        return Declared(task, task.digests(of_local))
     except ValidationError as error:
         raise InvalidRequest(explain(error)) from None
     except OSError as error:

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -32,6 +32,11 @@ def _runnable(command: object) -> object:
         raise ValueError("must be a string for the shell, or a list of arguments")
     CommandRequest.checked(sandbox="any", command=command)
     return command
+
+
+def _writable(value: JsonValue) -> JsonValue:
+    json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    return value
 
 
 def _spelt_out(name: object) -> object:
@@ -141,7 +146,7 @@ class Task(_Declared):
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     grade: Grading | None = None
     collect: list[GuestPath] = Field(default_factory=list)
-    metadata: JsonValue = None
+    metadata: Annotated[JsonValue, AfterValidator(_writable)] = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -177,23 +182,19 @@ class Task(_Declared):
         fields = self.grade.model_dump(exclude={"files"})
         return Grader(**fields, files=contents(self.grade.files), cwd=self.cwd)
 
-    def digests(self) -> list[str]:
+    def digests(self, of_local: Callable[[Path], str]) -> list[str]:
         """For each variant, of all that its result depends on. Raises `OSError`."""
         shared = self.model_dump(exclude={"variants", "repeats"}, exclude_defaults=True)
         own = (variant.model_dump(exclude_defaults=True) for variant in self.variants)
-        start = _canonical(shared)
-        return [sha256(start + _canonical(variant)).hexdigest()[:32] for variant in own]
+        texts = (json.dumps([shared, variant], sort_keys=True, default=of_local) for variant in own)
+        return [sha256(text.encode()).hexdigest()[:32] for text in texts]
 
 
 def contents(files: Mapping[str, File]) -> dict[str, Content]:
     return {path: file.content for path, file in files.items()}
 
 
-def _canonical(declared: dict[str, Any]) -> bytes:
-    return json.dumps(declared, sort_keys=True, default=_local_digest).encode()
-
-
-def _local_digest(path: Path) -> str:
+def local_digest(path: Path) -> str:
     """Of what an upload would copy, wherever the task file has been moved to."""
     return sha256(repr(list(_described(path, path))).encode()).hexdigest()
 
