@@ -148,7 +148,7 @@ def leftovers(cluster: Any, nodes: list[Any]) -> Iterator[str]:
 
 def warm_up(cluster: Any, nodes: list[Any], image: Template) -> Counter[str]:
     """Returns what the fleet holds when it is idle, having seen that a sandbox would show."""
-    boxes = [cluster.fleet.create(image, memory_mb=128, node=node.id).get() for node in nodes]
+    boxes = [cluster.fleet.create(image, node=node.id).get() for node in nodes]
     for node in nodes:
         cluster.settle(node)
     busy = Counter(leftovers(cluster, nodes))
@@ -189,7 +189,7 @@ def run(folder: Path, s3: Any, *, seed: int, episodes: int, concurrency: int) ->
         for result in fleet.map(
             workload.act,
             range(episodes // FORKS),
-            source=SandboxSpec(image, memory_mb=128, auto_resume=True),
+            source=SandboxSpec(image, auto_resume=True),
             setup=workload.set_up,
             forks=FORKS,
             grader=workload.grader,
