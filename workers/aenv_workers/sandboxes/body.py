@@ -50,7 +50,7 @@ class Body:
         self._hold(machine)
         if running:
             await machine.resume()
-            self.guest.link.open(machine.connect)
+            self.guest.link.open(machine.connect, machine.starved_seconds)
         else:
             await machine.pause()
 
@@ -65,7 +65,7 @@ class Body:
         except AenvError as error:
             self._on_loss(SandboxFailed(str(error)))  # unless its loss has said why already
             raise
-        self.guest.link.open(self.live.connect)
+        self.guest.link.open(self.live.connect, self.live.starved_seconds)
 
     async def save(self, *, disk_only: bool) -> None:
         """Of a frozen machine, which can be dropped afterwards."""
@@ -145,4 +145,4 @@ class Body:
 
     def _run(self, machine: Machine) -> None:
         self._hold(machine)
-        self.guest.link.open(machine.connect)
+        self.guest.link.open(machine.connect, machine.starved_seconds)
