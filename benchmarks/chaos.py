@@ -77,7 +77,7 @@ class Workload:
             finally:
                 await stepping
             done.append(name)
-            if name == "first" and number % 5 == 0:  # the next command wakes it
+            if name == "second" and number % 5 == 0:  # the next command wakes it
                 await box.pause(durability="repository" if number % 2 else "memory")
         return f"{number} {(await box.read_file('/work/secret')).decode().strip()}"
 
