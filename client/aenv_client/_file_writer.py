@@ -29,6 +29,7 @@ class FileWriter:
         self._offset = 0
         self._written: FileInfo | None = None
         self._open = True
+        self._failure: Exception | None = None
         self._order = asyncio.Lock()
 
     def __enter__(self) -> Self:
@@ -88,7 +89,8 @@ class FileWriter:
             else:
                 final_mode = self._mode if last else None
                 await remote.write_draft(path, self._draft, self._offset, data, final_mode)
-        except Exception:
+        except Exception as error:
+            self._failure = error  # nobody need be waiting for this write
             await self._give_up()
             raise
         self._offset += len(data)
@@ -101,4 +103,4 @@ class FileWriter:
 
     def _require_open(self) -> None:
         if not self._open:
-            raise IllegalState("the writer is closed, or an earlier write has failed")
+            raise self._failure or IllegalState("the writer is closed")

@@ -96,6 +96,8 @@ def test_files_are_streamed_and_a_privileged_user_owns_what_it_writes(box):
     ]
     with pytest.raises(errors.FileError, match="Permission denied"):
         list(box.reader("/root/new/file", user="user"))
+    with pytest.raises(errors.NotAFolder), box.writer("/etc/passwd/file") as writer:
+        writer.write(content)
 
 
 def succeeds(operation):

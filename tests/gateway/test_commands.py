@@ -21,6 +21,11 @@ def test_a_command_has_its_user_folder_and_variables(sandbox):
     assert (result.exit_code, result.error) == (0, None)
     as_root = sandbox.commands.run("pwd", user="root", cwd="~", **PLAIN_SHELL)
     assert as_root.stdout == "/root\n"
+    marks = "echo $E2B_SANDBOX $E2B_SANDBOX_ID; cat /run/e2b/.E2B_SANDBOX_ID"
+    assert sandbox.commands.run(marks, **PLAIN_SHELL).stdout.split() == [
+        "true",
+        *[sandbox.sandbox_id] * 2,
+    ]
 
     with pytest.raises(e2b.CommandExitException) as failed:
         sandbox.commands.run("echo out; exit 3", **PLAIN_SHELL)

@@ -2,7 +2,7 @@
 
 import base64
 import signal
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Container
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -12,11 +12,11 @@ from aenv_broker.errors import DeadlineExceeded, IllegalState, InvalidRequest, N
 from aenv_client import ExecResult, Process, ProcessInfo
 from aenv_gateway.envd.call import STALL_SECONDS, Call, guest_path
 from aenv_gateway.envd.connect import Json, Message, client_stream, server_stream, unary
+from aenv_gateway.envd.environment import prepare, variables_of
 
 PATIENCE_SECONDS = 30
 """How long a process with a full buffer waits for a reader, before its oldest output is dropped."""
 
-_BASH = "/bin/bash"
 _KEEPALIVE: Json = {"event": {"keepalive": {}}}
 
 
@@ -91,9 +91,9 @@ async def _start(call: Call, request: Start) -> AsyncGenerator[Json, None]:
     if not (config := request.process).cmd:
         raise InvalidRequest("the process needs a cmd")
     process = await call.box.spawn(
-        [await _program(call, config.cmd), *config.args],
+        [await prepare(call.box, config.cmd), *config.args],
         timeout=call.timeout,
-        env=config.envs,
+        env=variables_of(call.box) | config.envs,
         cwd=guest_path(config.cwd) if config.cwd else None,
         user=call.user,
         stdin=request.stdin,
@@ -103,16 +103,6 @@ async def _start(call: Call, request: Start) -> AsyncGenerator[Json, None]:
     )
     async for event in _events(process, terminal=bool(request.pty)):
         yield {"event": event}
-
-
-async def _program(call: Call, name: str) -> str:
-    """The SDKs take bash for granted, which an image need not have."""
-    if name == _BASH:
-        try:
-            await call.box.stat(_BASH, user="root")
-        except NotFound:
-            return "/bin/sh"
-    return name
 
 
 async def _connect(call: Call, request: About) -> AsyncGenerator[Json, None]:
@@ -154,12 +144,14 @@ def _ending(result: ExecResult) -> Json:
 
 
 async def _list(call: Call, _: Message) -> Json:
-    return {"processes": [_described(info) for info in await call.box.processes()]}
+    ours = variables_of(call.box)
+    return {"processes": [_described(info, ours) for info in await call.box.processes()]}
 
 
-def _described(info: ProcessInfo) -> Json:
+def _described(info: ProcessInfo, ours: Container[str]) -> Json:
     words = ["sh", "-c", info.command] if isinstance(info.command, str) else info.command
-    config = {"cmd": "".join(words[:1]), "args": words[1:], "envs": info.env}
+    envs = {name: value for name, value in info.env.items() if name not in ours}
+    config = {"cmd": "".join(words[:1]), "args": words[1:], "envs": envs}
     config |= {"cwd": info.cwd} if info.cwd else {}
     return {"pid": info.pid, "config": config} | ({"tag": info.tag} if info.tag else {})
 
