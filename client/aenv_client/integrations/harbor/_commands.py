@@ -9,23 +9,23 @@ from harbor.environments.base import ExecResult, OutputCallback
 from aenv_broker.errors import AenvError
 from aenv_client._operation import Operation
 from aenv_client._process import Process
+from aenv_client.integrations._episode import Episode, EpisodeLost
 from aenv_client.integrations._transcript import Transcript
 
 _STREAMS = ("stdout", "stderr")
-_KILL_SECONDS = 30
 
 
 async def finish(
-    spawning: Operation[Process], on_output: OutputCallback | None
+    spawning: Operation[Process], on_output: OutputCallback | None, episode: Episode
 ) -> ExecResult | None:
     """None if it timed out. If the wait for it is given up, it is killed."""
     try:
         return await _follow(await spawning, on_output)
     except asyncio.CancelledError:
         # Or an agent that is out of time would work on, and see the tests arrive.
-        with suppress(AenvError, TimeoutError):
-            async with asyncio.timeout(_KILL_SECONDS):
-                await (await spawning).kill()
+        # If the fleet cannot do it, the fleet may be what used up the time: the episode notes that.
+        with suppress(AenvError, EpisodeLost), episode.watching():
+            await (await spawning).kill()
         raise
 
 

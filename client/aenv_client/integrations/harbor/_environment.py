@@ -144,7 +144,7 @@ class AenvEnvironment(BaseEnvironment):
                 cwd=cwd or self.task_env_config.workdir,
                 user=None if user is None else str(user),
             )
-            if result := await finish(spawning, self._output_callback()):
+            if result := await finish(spawning, self._output_callback(), self._episode):
                 return result
         raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
 
