@@ -71,6 +71,7 @@ class Service:
         self._handlers: dict[str, tuple[type[Request], Callable[[Any], Awaitable[Any]]]] = {}
 
     def on(self, method: Method[Q, R], handler: Callable[[Q], Awaitable[R | None]]) -> None:
+        assert method.name not in self._handlers, f"two calls are named {method.name}"
         self._handlers[method.name] = (method.request, handler)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
