@@ -10,6 +10,8 @@ from e2b import AsyncTemplate, Template, TemplateBuildStatus
 from e2b.exceptions import BuildException, TemplateException, TemplateNotFoundException
 
 from tests.support import oci
+from tests.support.embedded import Embedded
+from tests.support.gateways import running_gateway
 from tests.support.registry import running_registry
 from tests.support.waiting import eventually
 
@@ -161,6 +163,22 @@ def test_a_template_builds_on_another_and_force_skips_the_cache(built, http, fle
     assert [Template.delete("child"), Template.delete("child")] == [True, False]
     assert not Template.exists("child")
     assert not [t for t in fleet.templates().get() if t.name.startswith("child:")]
+
+
+def test_a_build_outlives_the_gateway_that_started_it(built, stack, context, tmp_path):
+    template = (
+        Template(file_context_path=context)
+        .from_template("team/web")
+        .copy("app/main.py", "late")
+        .run_cmd("cat late; exit 5")
+    )
+    elsewhere = Embedded(tmp_path / "home")
+    with running_gateway(elsewhere, tmp_path / "log", AENV_REDIS_URL=stack.redis_url) as doomed:
+        info = Template.build_in_background(template, "orphan", api_url=doomed.url)
+    assert Template.get_build_status(info).status == "building"
+    status = ended(info)
+    assert (status.reason.step, status.log_entries[-2].message) == ("2", "app/main.py")
+    assert Template.delete("orphan")
 
 
 def test_a_failure_names_its_step_and_leaves_the_name_where_it_was(built):
