@@ -151,11 +151,12 @@ def test_a_trial_can_be_resized_and_kept(frameworks, tmp_path):
 
 
 @pytest.mark.long
-def test_a_trial_waits_for_a_node_until_its_timeout(frameworks, tmp_path):
-    write_task(tmp_path / "task", "", f"{PREBUILT}build_timeout_sec = 15", {})
+def test_a_trial_that_no_node_can_take_says_why(frameworks, tmp_path):
+    write_task(tmp_path / "task", "", PREBUILT, {})
     options = "--agent", "nop", "--ek", 'labels={"pool": "other"}'
     _, trials = run_job(frameworks, tmp_path / "task", tmp_path, *options)
-    assert outcome(trials["task"]) == (None, "EnvironmentStartTimeoutError")
+    assert outcome(trials["task"]) == (None, "RuntimeRequestError")
+    assert "labels pool=other" in trials["task"]["exception_info"]["exception_message"]
     assert frameworks.fleet.jobs().get() == []
 
 
