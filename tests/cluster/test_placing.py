@@ -13,7 +13,7 @@ from tests.support.guest import sh
 from tests.support.waiting import eventually
 
 ROOM = 3
-COUNTER = 'n=0; while read line; do n=$((n + 1)); echo "$n" > /count; done'
+COUNTER = 'n=0; while read line; do n=$((n + 1)); echo "$n $line" > /count; done'
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,9 @@ def test_a_drain_moves_what_it_can_unnoticed_and_leaves_the_rest_running(pair, f
         calls = 0
         while draining.poll() is None:
             calls += 1
+            writes = [counter.write("more\n") for _ in range(50)]
             sh(busy, "echo call >> /calls")
+            all_of(writes)
             assert len(busy.read_file("/calls").get().split()) == calls
         report = json.load(draining.stdout)
     assert (draining.returncode, report["moved"]) == (1, {busy.id: second.id, paused.id: second.id})
@@ -180,7 +182,7 @@ def test_a_drain_moves_what_it_can_unnoticed_and_leaves_the_rest_running(pair, f
         for field in ("state", "expires_at", "started_at", "timeout"):
             assert getattr(new, field) == getattr(old, field)
     counter.write("two\n").get()
-    eventually(lambda: sh(busy, "touch /go; cat /count") == "2")
+    eventually(lambda: sh(busy, "touch /go; cat /count") == f"{2 + 50 * calls} two")
     assert command.get(60).stdout == b"ran\n"
     assert paused.resume().get().node == second.id  # though its handle named the first
     assert fleet.create(busybox).get().info.node == second.id
