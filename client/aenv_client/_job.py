@@ -11,7 +11,7 @@ from pydantic import Field
 
 from aenv_broker.errors import AenvError, BrokerUnavailable, NotFound
 from aenv_broker.models import JobInfo, new_id
-from aenv_broker.records.jobs import RENEWAL_SECONDS, JobRecords
+from aenv_broker.records.jobs import RENEWAL_SECONDS
 from aenv_broker.schema import Request, Seconds, Text
 from aenv_client._operation import Operation
 from aenv_client._session import Session
@@ -72,7 +72,7 @@ class Jobs:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._records = JobRecords(session._redis)
+        self._records = session.jobs
         self._open: set[Job] = set()
 
     def begin(self, name: str, lease: float) -> Job:

@@ -39,7 +39,7 @@ def fleet(pair):
 
 
 def all_of(operations):
-    return [operation.get(120) for operation in list(operations)]
+    return [operation.get(300) for operation in list(operations)]
 
 
 def waiting(operation):
