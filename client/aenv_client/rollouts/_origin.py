@@ -1,7 +1,7 @@
 """Where a task's episodes start: its source, or a snapshot of what its set-up made of that."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from aenv_broker.egress import EgressLike
@@ -73,18 +73,21 @@ class Origin(Generic[T]):
         if not isinstance(grader, Grader | None):
             raise InvalidRequest(f"grader gave a {type(grader).__name__}, not a Grader")
         spec = SandboxSpec.of(source)
-        return Prepared(
-            spec, grader, await self._set_up(spec, group.setup) if group.setup else None
-        )
+        if not group.setup:
+            return Prepared(spec, grader, None)
+        return await self._set_up(spec, grader, group.setup)
 
-    async def _set_up(self, spec: SandboxSpec, setup: Setup[T]) -> Snapshot:
-        supply, group, egress = self._supply, self._group, spec.setup_egress or spec.egress
-        box = await supply.create(spec.source, spec, egress, group.timeout)
+    async def _set_up(self, spec: SandboxSpec, grader: Grader | None, setup: Setup[T]) -> Prepared:
+        supply, group = self._supply, self._group
+        box = await supply.create(spec.source, spec, spec.egress, group.timeout)
         async with supply.using(box) as watch:
+            if wider := spec.setup_egress:
+                spec = replace(spec, egress=box.info.egress)  # or episodes would get the snapshot's
+                await box.set_egress(wider)
             await call_within(group.timeout, setup, watch.box, group.task)
             await watch.require_unharmed()
             self._taken.append(snapshot := await box.snapshot(job=box.info.job))
-        return snapshot
+        return Prepared(spec, grader, snapshot)
 
     async def _is_lost(self, snapshot: Snapshot, error: AenvError) -> bool:
         if isinstance(error, NotFound) or type(error) is StorageError:

@@ -109,5 +109,7 @@ class Play(Generic[T, V]):
 
     async def _grade(self, grader: Grader, submission: Submission) -> Grade:
         fresh = await self._origin.start(await self._origin.prepared(), "closed", grader.timeout)
-        async with self._supply.using(fresh):
-            return await judge(fresh, grader, submission)
+        async with self._supply.using(fresh) as watch:
+            grade = await judge(fresh, grader, submission)
+            await watch.require_unharmed()  # tests can fail on a disk that is being lost
+            return grade

@@ -14,7 +14,7 @@ from aenv_client._remote_files import RemoteFiles
 from aenv_client._sandbox import Sandbox
 from aenv_client._transfer import Tally, for_each
 from aenv_client._walking import walk
-from aenv_client.rollouts._trees import Changes, Scope, Tree, changes_between
+from aenv_client.rollouts._trees import Changes, Scope, Tree, changes_between, is_within
 
 ROOT = "0:0"
 """By number, as an agent can edit its /etc/passwd."""
@@ -31,6 +31,14 @@ class Submission:
         self._changes = changes
         files = (entry.path for entry in changes.written if entry.is_file)
         self._copies = {path: folder / str(number) for number, path in enumerate(files)}
+
+    def touches(self, folder: str | None) -> bool:
+        """Whether it changes that folder or one above it. None stands for an unknown folder."""
+        changes = self._changes
+        paths = [*changes.removed, *(e.path for e in changes.written if not e.is_file)]
+        if not folder or not posixpath.isabs(folder):
+            return bool(paths)
+        return any(is_within(posixpath.normpath(folder), path) for path in paths)
 
     async def fetch(self, remote: RemoteFiles, max_bytes: int) -> None:
         tally = Tally(limit=max_bytes)
@@ -89,6 +97,7 @@ async def submitted(box: Sandbox, trusted: Tree) -> AsyncIterator[Submission]:
             if not deadline.expired():
                 raise
             raise GuestError(f"the agent's files were not read in {_READING_SECONDS} s") from None
+        await remote.describe(b"/")  # in case what was not found is the sandbox, and not its files
         return submission
 
     with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:

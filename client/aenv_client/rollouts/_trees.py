@@ -3,7 +3,7 @@
 import posixpath
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
@@ -90,6 +90,8 @@ def changes_between(trusted: Tree, agents: Tree) -> Changes:
             _is_unchanged(old, new) or (path in pinned and old.is_folder and new.is_folder)
         ):
             after[path] = old
+        elif new.is_folder and path in pinned:
+            after[path] = replace(new, mode=stat.S_IFDIR | 0o755, uid=0, gid=0)
         elif new.is_folder or ((new.is_file or new.is_link) and path not in pinned):
             after[path] = new
         else:
@@ -117,7 +119,10 @@ def _is_unchanged(old: FileInfo, new: FileInfo) -> bool:
     """An agent that forges this only has its own change ignored."""
     if (old.mode, old.uid, old.gid, old.target) != (new.mode, new.uid, new.gid, new.target):
         return False
-    return not new.is_file or (old.size, old.changed_ns) == (new.size, new.changed_ns)
+    # Renaming a folder gives a path to another file, without touching that file's times.
+    return not new.is_file or (
+        (old.inode, old.size, old.changed_ns) == (new.inode, new.size, new.changed_ns)
+    )
 
 
 def _stays_inside(link: str, entries: Mapping[str, FileInfo], scope: Scope) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from aenv_broker.errors import GuestError, InvalidRequest, NotFound
+from aenv_broker.errors import GuestError, InvalidRequest, NotFound, UnknownUser
 from aenv_broker.models import ExecResult
 from aenv_client._sandbox import Sandbox
 from aenv_client.rollouts._submission import ROOT, Submission
@@ -79,14 +79,20 @@ def scope_of(grader: Grader) -> Scope:
 async def judge(fresh: Sandbox, grader: Grader, submission: Submission) -> Grade:
     await submission.apply(fresh)
     await put_files(fresh, grader.files, ROOT)
-    result = await fresh.exec(
-        grader.command,
-        timeout=grader.timeout,
-        cwd=grader.cwd,
-        env=grader.env,
-        user=grader.user,
-        max_output=MAX_OUTPUT_BYTES,
-    )
+    try:
+        result = await fresh.exec(
+            grader.command,
+            timeout=grader.timeout,
+            cwd=grader.cwd,
+            env=grader.env,
+            user=grader.user,
+            max_output=MAX_OUTPUT_BYTES,
+        )
+    except InvalidRequest as error:
+        # Or deleting the working folder would be a way out of a bad score.
+        if not isinstance(error, UnknownUser) and submission.touches(grader.cwd):
+            raise GuestError(f"after the agent's changes, {error}") from error
+        raise
     return Grade(await asyncio.to_thread(_reward, grader, result), result, submission.refused)
 
 
