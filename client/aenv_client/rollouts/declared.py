@@ -2,11 +2,9 @@
 
 import asyncio
 import errno
-import re
 import shutil
 from collections.abc import AsyncIterator, Collection, Generator, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
 from aenv_broker.errors import AenvError, BuildFailed, FileError, InvalidRequest, NotFound
@@ -18,7 +16,7 @@ from aenv_client.rollouts._supply import SPARE_SECONDS, Supply
 from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, Group
 from aenv_client.rollouts.grading import Grader, put_files
 from aenv_client.rollouts.mapping import Rollouts
-from aenv_client.rollouts.result_file import Key, Problem, Ran, Record
+from aenv_client.rollouts.result_file import Key, Problem, Ran, Record, folder_for
 from aenv_client.rollouts.task_file import Declared
 from aenv_client.rollouts.tasks import Task, contents
 
@@ -59,9 +57,8 @@ def run_declared(
 
     async def act(episode: Episode[Declared]) -> _Acted:
         task = episode.task.task
-        key = _key(task, episode.fork)
         ran = await _act(episode.box, task, episode.fork)
-        folder = Path(f"{out.name}.files", *(_file_name(str(part)) for part in key))
+        folder = folder_for(out, _key(task, episode.fork))
         return _Acted(ran, await _collect(episode.box, task.collect, out.parent, folder))
 
     session = supply.fleet._session
@@ -130,13 +127,6 @@ async def _collect(
 def _key(task: Task, fork: int) -> Key:
     variant, repeat = divmod(fork, task.repeats)
     return Key(task.id, task.variant_names[variant], repeat + 1)
-
-
-def _file_name(text: str) -> str:
-    """Different for each name, even on a filesystem that ignores case."""
-    if re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,99}", text):
-        return text
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', text)[:80]}~{sha256(text.encode()).hexdigest()[:12]}"
 
 
 def _record(result: EpisodeResult[Declared, _Acted]) -> Record:

@@ -3,9 +3,11 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
@@ -90,10 +92,10 @@ class ResultFile:
         self.superseded = 0
         self.others = 0
         """The results of episodes that the task file no longer has."""
-        self.superseded_path = path.with_name(f"{path.name}.superseded")
-        self._path = path.resolve()
+        self._path = Path(os.path.realpath(path))
         self._undo = undo
         self._file = self._lock(self._path)
+        self.superseded_path = path.with_name(f"{path.name}.superseded")
 
     def append(self, record: Record) -> None:
         line = json.dumps(record.model_dump(mode="json"), separators=(",", ":"))
@@ -126,9 +128,10 @@ class ResultFile:
                 line, record = raw.removeprefix(b"\xef\xbb\xbf"), None
                 try:
                     record = Record.model_validate(json.loads(line))
-                except (ValueError, ValidationError):
+                except (ValueError, RecursionError) as error:
                     start = line.rstrip(b"\0")[: len(_OPENING)]
-                    torn = not line.endswith(b"\n") and _OPENING.startswith(start)
+                    whole = line.endswith(b"\n") or isinstance(error, ValidationError)
+                    torn = not whole and _OPENING.startswith(start)
                     if line.strip() and not torn:
                         raise InvalidRequest(
                             f"{self._path}: line {number} is not a result of this version of aenv; "
@@ -144,12 +147,33 @@ class ResultFile:
         with ExitStack() as undo:
             aside = undo.enter_context(self.superseded_path.open("ab", 0)) if stale else draft
             for number, line, record in self._lines():
-                if record:
-                    _write(aside if number in stale else draft, line.rstrip() + b"\n")
+                if record and number in stale:
+                    _write(aside, self._with_files_set_aside(line.rstrip(), record) + b"\n")
+                elif record:
+                    _write(draft, line.rstrip() + b"\n")
             os.fsync(aside.fileno())
         os.fsync(draft.fileno())
         draft_path.replace(self._path)
         self._file = draft
+
+    def _with_files_set_aside(self, line: bytes, record: Record) -> bytes:
+        """The episode's next run would replace what this one collected."""
+        out = self.superseded_path.with_suffix("")
+        old = folder_for(out, record.key)
+        new = Path(f"{self.superseded_path.name}.files", sha256(line).hexdigest()[:16])
+        source, target = out.parent / old, out.parent / new
+        if record.key in self.done or not any(record.files.values()):
+            return line
+        if source.is_dir() and not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            shutil.move(source, target)
+        if not target.exists():
+            return line
+        files = {
+            path: copy and copy.replace(old.as_posix(), new.as_posix(), 1)
+            for path, copy in record.files.items()
+        }
+        return json.dumps(json.loads(line) | {"files": files}, separators=(",", ":")).encode()
 
     def _lock(self, path: Path) -> BinaryIO:
         if path.exists() and not path.is_file():
@@ -174,6 +198,18 @@ def open_results(path: Path, wanted: Mapping[Key, str]) -> Iterator[ResultFile]:
             results = ResultFile(path, undo)
             results.take_stock(wanted)
         yield results
+
+
+def folder_for(out: Path, key: Key) -> Path:
+    """Where an episode's collected files go, relative to the folder that `out` is in."""
+    return Path(f"{out.name}.files", *(_file_name(str(part)) for part in key))
+
+
+def _file_name(text: str) -> str:
+    """Different for each name, even on a filesystem that ignores case."""
+    if re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,99}", text):
+        return text
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', text)[:80]}~{sha256(text.encode()).hexdigest()[:12]}"
 
 
 def _write(file: BinaryIO, data: bytes) -> None:
