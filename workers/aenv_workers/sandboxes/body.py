@@ -122,7 +122,8 @@ class Body:
             await record.begin_resuming()
             async with host.admission.turn_to_start(self._id):
                 self.machine = await self._new_machine(state)
-            reset_at = datetime.now(UTC) if is_reset else before.reset_at
+            # One that was saved without memory was reset then, and later commands are yet to run.
+            reset_at = datetime.now(UTC) if is_reset and not before.disk_only else before.reset_at
             await record.leave_saved_state(resources=state.resources, reset_at=reset_at)
         except Exception:
             await self.drop()

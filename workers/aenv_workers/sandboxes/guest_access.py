@@ -1,6 +1,7 @@
 """The way into a sandbox's guest, for as long as the sandbox's state allows it."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -16,6 +17,7 @@ from aenv_workers.storage.store import SnapshotStore
 
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
 _FLUSH_SECONDS = 5
+_REMEMBERED_COMMANDS = 1024
 
 
 class GuestAccess:
@@ -25,6 +27,8 @@ class GuestAccess:
         self.defaults: CommandDefaults | None = None
         self._record = record
         self._store = store
+        self._begun: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
+        self._begun_before_reset: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
 
     def commands(self) -> GuestCommands:
         return GuestCommands(self.link, self._require_awake("run commands"))
@@ -41,6 +45,12 @@ class GuestAccess:
         if self.defaults and info.state == State.PAUSED and not info.disk_only:
             return GuestCommands(self.link, self.defaults)
         return self.commands()
+
+    def note_command(self, command: str) -> None:
+        """Refuses one that the agent has forgotten, which comes again if Redis has too."""
+        if command in self._begun_before_reset:
+            raise self._loss()
+        self._begun.append(command)
 
     def files(self) -> GuestFiles:
         return GuestFiles(self.link, self._require_awake("use files").user)
@@ -66,6 +76,8 @@ class GuestAccess:
         """Its processes are gone, so no request of theirs may reach their successors."""
         self.link.close(self._loss())
         self.link = GuestLink(hostname=self._record.info.id)
+        self._begun_before_reset += self._begun
+        self._begun.clear()
 
     def _loss(self) -> SandboxReset:
         return SandboxReset(f"sandbox {self._record.info.id} was rolled back or rebooted")

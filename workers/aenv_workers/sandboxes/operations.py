@@ -194,8 +194,11 @@ class SandboxOperations:
     async def _commands(self, sandbox: Sandbox, call: Call, seconds: float) -> GuestCommands:
         """`seconds` is what the caller allowed for the call."""
         if call.taken_over:
-            return await sandbox.guest.commands_again(sent_at=call.deadline - seconds)
-        return sandbox.guest.commands()
+            commands = await sandbox.guest.commands_again(sent_at=call.deadline - seconds)
+        else:
+            commands = sandbox.guest.commands()
+        sandbox.guest.note_command(call.id)
+        return commands
 
     def _abandon(self, sandboxes: list[str]) -> None:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
