@@ -315,6 +315,8 @@ class Sandbox:
 
     async def _expire(self) -> None:
         if self.info.state == State.PAUSED:
+            if self.info.portable:  # another node may have taken it, and need its saved state
+                await self._host.ledger.commit(self.info)
             self._begin_ending(SandboxKilled("it stayed paused for longer than its retention"))
         elif self.info.on_timeout == "kill":
             self._begin_ending(SandboxKilled("its timeout ran out"))
