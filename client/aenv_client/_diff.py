@@ -37,11 +37,13 @@ async def diff(session: Session, box: GuestFiles, snapshot: str, folder: str) ->
         reboot=True,
         egress=Egress(default="closed"),
         job=box.info.job,
+        labels=box.info.labels,
         timeout=_COPY_SECONDS,
         on_timeout="kill",
     )
     now = await _tree(box, folder)
-    room = Demand([request.sandbox], saved.resources.memory_mb, saved.platform, prefer=saved.node)
+    size = saved.resources.memory_mb
+    room = Demand([request.sandbox], size, saved.platform, request.labels, prefer=saved.node)
     copy = await Search(session, DEFAULT_WAIT, request.job).start(request, room, saved)
     try:
         then = await _tree(GuestFiles(session, copy), folder)
