@@ -94,7 +94,8 @@ class Workload:
         self.report.results += 1
         self.report.retries.update(type(failure.error).__name__ for failure in result.retried)
         expected = f"{number} {self._secret(result.task)}", float(_is_right(number)), None
-        ledger_differs = result.grade and b"ledger" in result.grade.result.stdout
+        graded = result.grade and result.grade.result  # cmp tells of an extra line on stderr
+        ledger_differs = graded and b"ledger" in graded.stdout + graded.stderr
         if (result.value, result.reward, result.failure) != expected or ledger_differs:
             self.report.problems.append(f"episode {number} is wrong: {result}")
 
