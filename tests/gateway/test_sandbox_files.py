@@ -216,7 +216,7 @@ def test_a_polled_watch_gives_each_event_once(sandbox, folder):
     )
     files.write(f"{folder}/inner/file", "text")
     events = deep.get_new_events()
-    assert described(events) == ["create inner/file", "write inner/file"]
+    assert described(events) == [f"{kind} inner/file" for kind in ("create", "write", "chmod")]
     assert (events[1].entry.path, events[1].entry.size) == (f"{folder}/inner/file", 4)
     assert (flat.get_new_events(), deep.get_new_events()) == ([], [])
     sh(sandbox, "chmod 700 inner; mv inner moved; rm -r moved", cwd=folder)

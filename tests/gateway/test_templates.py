@@ -205,6 +205,13 @@ def test_a_failure_names_its_step_and_leaves_the_name_where_it_was(built):
     assert failed.tags == []
 
 
+def test_a_step_for_a_missing_user_fails_in_e2bs_words(built):
+    template = Template().from_template("team/web").run_cmd("id", user="stranger")
+    with pytest.raises(BuildException, match=r"run command 'id': .* invalid username: 'stranger'"):
+        Template.build(template, "strange")
+    assert Template.delete("strange")
+
+
 def test_failures_before_and_after_the_steps_are_named_too(built):
     missing = Template.build_in_background(Template().from_template("no-such"), "failing")
     reason = ended(missing).reason

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from pathlib import Path
 
 from aenv_broker.builds import BuildPlace
-from aenv_broker.errors import BuildFailed, InvalidRequest
+from aenv_broker.errors import BuildFailed, InvalidRequest, UnknownUser
 from aenv_broker.models import BASE_TEMPLATE, Resources
 from aenv_tasks.recipes import (
     RECIPE,
@@ -28,7 +28,7 @@ from aenv_workers.builds.layer import Layer
 from aenv_workers.builds.scope import DEFAULT_PATH
 from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run
 from aenv_workers.guest.accounts import ASSUMED_USER
-from aenv_workers.storage.formats import CommandDefaults, Image, Template
+from aenv_workers.storage.formats import CommandDefaults, Filesystem, Image, Template
 from aenv_workers.templates.workshop import Workshop
 
 _MAX_DISK_BYTES = 1 << 40
@@ -68,7 +68,7 @@ async def follow(
             layer = Layer(workshop, guests, image, where, afresh)
             match step:
                 case Run():
-                    filesystem = await layer.run(step)
+                    filesystem = await _run(layer, step, where, summary)
                 case Copy():
                     filesystem = await layer.copy_from_upload(step, uploads[step.origin])
                 case MakeFolder():
@@ -82,6 +82,18 @@ async def follow(
     roomy = min(image.filesystem.size + (request.build.free_disk_mb << 20), _MAX_DISK_BYTES)
     disk_bytes = max(image.disk_bytes, roomy)
     return Image(filesystem=image.filesystem, defaults=scope.defaults, disk_bytes=disk_bytes)
+
+
+async def _run(layer: Layer, step: Run, where: str, summary: str) -> Filesystem:
+    try:
+        return await layer.run(step)
+    except BuildFailed as error:
+        if not isinstance(error.__cause__, UnknownUser):
+            raise
+        raise BuildFailed(  # in the words that E2B's callers match
+            f"{where}: failed to run command '{summary.removeprefix('RUN ')}': "
+            f"command failed: unauthenticated: invalid username: '{step.user}'"
+        ) from None
 
 
 class RecipeScope:

@@ -108,10 +108,10 @@ class GuestFiles:
         )
 
     async def _give_to(self, user: str, request: FileRequest) -> None:
+        """Even if it is theirs already: as at E2B, watchers see a change with every write."""
         inode, ids = (await self.describe(request)).inode, await find_ids(self._link, user)
-        if inode.resolved or (inode.uid, inode.gid) != ids:
-            with suppress(FileError):  # a file of the kernel's has no owner to change
-                await self._call(Op.CHOWN, request, *ids, path=inode.resolved)
+        with suppress(FileError):  # a file of the kernel's has no owner to change
+            await self._call(Op.CHOWN, request, *ids, path=inode.resolved)
 
     async def _call(
         self, operation: Op, request: FileRequest, *fields: Field, path: bytes | None = None
