@@ -1,10 +1,12 @@
 """What every route is given."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection
@@ -19,6 +21,8 @@ from aenv_gateway.tokens import Tokens
 
 _WOKEN_FOR_SECONDS = 300
 """At least, as at E2B: the timeout that paused it may have been too short for any request."""
+_LOOPBACK = re.compile(r"^(127\.0\.0\.1|\[::1\])(?=:|$)")
+"""A name under an address is no host at all, while one under `localhost` needs no DNS."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ class Gateway:
 
     def domain(self, connection: HTTPConnection) -> str:
         """Guests' ports are at PORT-SANDBOX.DOMAIN."""
-        return self.settings.gateway.domain or self.url(connection).partition("://")[2]
+        host = urlsplit(self.url(connection)).netloc
+        return self.settings.gateway.domain or _LOOPBACK.sub("localhost", host)
 
 
 async def resume_if_paused(box: Sandbox, **terms: Any) -> bool:

@@ -57,7 +57,7 @@ def test_a_sandbox_is_what_was_asked_for_until_it_is_killed(new_sandbox, inside,
     assert (info.cpu_count, info.memory_mb) == (1, 256)
     assert info.lifecycle == {"on_timeout": "kill", "auto_resume": False, "paused_retention": None}
     assert info.started_at + timedelta(seconds=900) <= info.end_at
-    assert box.get_host(80) == f"80-{box.sandbox_id}.{urlsplit(stack.api_url).netloc}"
+    assert box.get_host(80) == f"80-{box.sandbox_id}.localhost:{urlsplit(stack.api_url).port}"
     assert box.traffic_access_token is None
     assert inside(box, 'echo "$GREETING" $(id -un) $PWD') == "it's $HOME user /home/user"
     assert listed(metadata=metadata) == [[box.sandbox_id]]
