@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
@@ -34,11 +35,18 @@ def make_app(gateway: Gateway) -> ASGIApp:
     api = make_api()
     api.state.gateway = gateway
     dispatcher = Dispatcher(
-        api=Guard(gateway, api),
-        envd=Envd(gateway),
+        api=_for_any_origin(Guard(gateway, api)),
+        envd=_for_any_origin(Envd(gateway)),
         ports=PortProxy(gateway),
     )
     return RequestLog(dispatcher)
+
+
+def _for_any_origin(app: ASGIApp) -> ASGIApp:
+    """For the SDK in a browser, and signed URLs. A page still has to hold a key or a token."""
+    return CORSMiddleware(
+        app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+    )
 
 
 def make_api() -> FastAPI:

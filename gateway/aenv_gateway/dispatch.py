@@ -31,7 +31,7 @@ GuestApp = Callable[[Target, Scope, Receive, Send], Awaitable[None]]
 @dataclass(frozen=True)
 class Dispatcher:
     api: ASGIApp
-    envd: GuestApp
+    envd: ASGIApp
     ports: GuestApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,8 +41,9 @@ class Dispatcher:
             return await e2b_response(error)(scope, receive, send)
         if not target:
             return await self.api(scope, receive, send)
-        guest_app = self.envd if target.port == ENVD_PORT else self.ports
-        return await guest_app(target, scope, receive, send)
+        if target.port == ENVD_PORT:
+            return await self.envd(scope, receive, send)
+        return await self.ports(target, scope, receive, send)
 
 
 def target_of(scope: Scope) -> Target | None:

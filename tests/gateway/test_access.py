@@ -70,6 +70,24 @@ def test_a_token_opens_only_its_own_sandbox(http, stack, sandbox, new_sandbox):
     assert knock(private.traffic_access_token) == 502  # let in, and nothing listens there
 
 
+def test_a_page_from_any_origin_may_call_if_it_holds_a_key_or_signature(http, api, sandbox):
+    page = {"Origin": "https://page.test"}
+    asking = page | {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "x-api-key, x-access-token, e2b-sandbox-id",
+    }
+    for reply, status in [
+        (http.options("/v2/sandboxes", headers=asking), 200),
+        (http.options("/files", headers=asking), 200),
+        (api.get("/v2/sandboxes", headers=page), 200),
+        (http.get(sandbox.download_url("/etc/passwd"), headers=page), 200),
+        (http.get("/v2/sandboxes", headers=page), 401),
+        (http.get("/files?path=/etc/passwd", headers=page), 401),
+    ]:
+        assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (status, "*")
+        assert "Access-Control-Allow-Credentials" not in reply.headers
+
+
 @pytest.mark.parametrize("port", ["0", "65536", "-1", "http", ""])
 def test_a_port_that_cannot_be_is_refused(http, port):
     reply = http.get("/", headers={"E2b-Sandbox-Id": "sb-0", "E2b-Sandbox-Port": port})

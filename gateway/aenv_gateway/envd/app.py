@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aenv_broker.errors import AenvError, IncompatibleSnapshot, NotFound, UnknownUser
 from aenv_client import Sandbox, State
 from aenv_gateway.context import Gateway
-from aenv_gateway.dispatch import Target
+from aenv_gateway.dispatch import target_of
 from aenv_gateway.envd import downloads, filesystem, processes, uploads
 from aenv_gateway.envd.call import Call
 from aenv_gateway.envd.failures import NotRunning, http_failure
@@ -41,10 +41,11 @@ class Envd:
         self._gateway = gateway
         self._signatures = Signatures(gateway)
 
-    async def __call__(self, target: Target, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        request = Request(scope, receive)
+        request, target = Request(scope, receive), target_of(scope)
+        assert target
         try:
             sandbox = await self._admit(target.sandbox, request)
             route = _route_of(request)
