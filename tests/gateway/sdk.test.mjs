@@ -67,7 +67,7 @@ test('a sandbox is created, described, listed, given terms and killed', async ()
   assert.ok(metrics.memUsed > 0 && metrics.memUsed < metrics.memTotal && metrics.diskTotal > 0)
 
   const doomed = await second.commands.run('sleep 600', { background: true, timeoutMs: 0 })
-  const interrupted = assert.rejects(doomed.wait())
+  const interrupted = assert.rejects(doomed.wait(), /TimeoutError.*killed or reached its end of life/)
   assert.deepEqual([await second.kill(), await second.kill()], [true, false])
   await interrupted
   assert.deepEqual([await first.isRunning(), await second.isRunning()], [true, false])

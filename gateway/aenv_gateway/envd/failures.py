@@ -62,6 +62,8 @@ def rpc_failure(error: AenvError, *, mid_stream: bool = False) -> dict[str, str]
     cut_off = mid_stream and isinstance(error, _STOPPED)
     message = Fault.of(error if cut_off else _reworded(error)).message
     prefix = "the connection to the sandbox ended before the stream completed: " if cut_off else ""
+    if cut_off and isinstance(error, errors.SandboxKilled):  # older ones do not ask
+        prefix += "the sandbox was killed or reached its end of life: "
     return {"code": _look_up(error)[0], "message": prefix + message}
 
 
