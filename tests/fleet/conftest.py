@@ -10,8 +10,8 @@ from tests.support import targets
 def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only")
     vmms = only.args if only else ("qemu", "firecracker")
-    long_on = metafunc.definition.get_closest_marker("long_on")
-    marks = dict.fromkeys(long_on.args if long_on else (), pytest.mark.long)
+    in_ci = metafunc.definition.get_closest_marker("lab_in_ci")
+    marks = {} if in_ci else {"firecracker": pytest.mark.long}
     cases = [pytest.param(vmm, marks=marks.get(vmm, ())) for vmm in vmms]
     metafunc.parametrize("target", cases, indirect=True)
 

@@ -128,7 +128,6 @@ def test_the_model_can_object():
     assert list(explanations(RUNNING, [*both_paused_it, ("resume", "ok")], PAUSED))
 
 
-@pytest.mark.long_on("firecracker")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_concurrent_operations_follow_the_lifecycle(target, fleet, seed):
     dice, subject = random.Random(seed), Subject(fleet)

@@ -13,6 +13,7 @@ from tests.support.guest import sh
 from tests.support.waiting import eventually
 
 
+@pytest.mark.lab_in_ci
 def test_a_result_has_the_exit_code_and_both_streams(box):
     result = box.exec("echo out; echo err >&2; exit 3").get()
     assert (result.exit_code, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
@@ -22,6 +23,7 @@ def test_a_result_has_the_exit_code_and_both_streams(box):
     assert (killed.exit_code, killed.signal) == (128 + signal.SIGTERM, signal.SIGTERM)
 
 
+@pytest.mark.lab_in_ci
 def test_output_and_stdin_are_byte_exact(target, box):
     data = bytes(range(256)) + random.Random(1).randbytes(700_000) + b"\xc0\xdb\xdc" * 1000
     command = box.exec("tee /dev/stderr", stdin=data)
@@ -117,6 +119,7 @@ def test_an_oom_kill_is_reported_as_one(fleet):
     assert not box.exec("kill -KILL $$").get().oom_killed
 
 
+@pytest.mark.lab_in_ci
 def test_killing_the_vmm_fails_the_command_and_blames_us(target, box):
     running = box.exec("touch /tmp/began; sleep 600")
     sh(box, "until [ -e /tmp/began ]; do sleep 0.1; done")
@@ -127,7 +130,6 @@ def test_killing_the_vmm_fails_the_command_and_blames_us(target, box):
     assert box.refresh().get().state == State.FAILED
 
 
-@pytest.mark.long_on("firecracker")
 def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(target, box):
     """The client must then resend it, and only envd knows that it has already run."""
     server = redis.Redis.from_url(target.redis_url)
@@ -143,7 +145,6 @@ def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(tar
     assert box.process(command.id).wait().get().exit_code == 7
 
 
-@pytest.mark.long_on("firecracker")
 def test_hundreds_of_open_commands_hold_up_neither_pause_nor_kill(target, fleet):
     count = 100 if target.in_lab else 400
     box = fleet.create().get()

@@ -8,6 +8,7 @@ from tests.support.guest import Interpreter, sh, sh_each
 from tests.support.waiting import eventually
 
 
+@pytest.mark.lab_in_ci
 def test_children_continue_the_parents_process_and_then_differ(target, box):
     parent = Interpreter.start(box)
     secret = parent("(secret := os.urandom(8).hex())")
@@ -25,6 +26,7 @@ def test_children_continue_the_parents_process_and_then_differ(target, box):
     assert len({ask("os.urandom(8).hex()") for ask in inheritors}) == target.forks
 
 
+@pytest.mark.lab_in_ci
 def test_each_child_reads_back_its_own_disk(fleet, box):
     sh(box, "echo parent > /file")  # unsynced: it reaches the children through memory
     children = box.fork(2).get()
@@ -34,7 +36,6 @@ def test_each_child_reads_back_its_own_disk(fleet, box):
     assert fleet.create().get().exec(["test", "-e", "/file"]).get().exit_code == 1
 
 
-@pytest.mark.long_on("firecracker")
 def test_forks_of_forks_outlive_their_ancestors(box):
     for generation in range(3):
         sh(box, f"echo {generation} | tee -a /dev/shm/line >> /line; sync")

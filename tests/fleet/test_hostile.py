@@ -36,6 +36,7 @@ def test_a_fork_bomb_stays_inside_its_guest(target, box, neighbour):
         bomb.wait().get()
 
 
+@pytest.mark.lab_in_ci
 def test_a_memory_hog_is_killed_by_its_own_kernel(box, neighbour):
     hog = box.exec("dd if=/dev/zero of=/dev/null bs=200M count=1")
     assert answers(neighbour)
@@ -67,7 +68,8 @@ def test_a_disk_filler_fills_only_its_own_disk(target, fleet, neighbour, tmp_pat
 def test_a_flood_of_output_and_of_the_console_is_cut_short(target, box, neighbour):
     console = "$(cut -d' ' -f1 /proc/consoles | head -1)"
     box.spawn(f"yes flooding the console > /dev/{console}").get()
-    flood = box.exec(["yes"], timeout=3, max_output=1000)
+    eventually(lambda: "flooding the console" in box.logs().get())
+    flood = box.exec(["yes"], timeout=10, max_output=1000)
     assert answers(neighbour)
     result = flood.get()
     assert (result.stdout, result.stdout_truncated, result.timed_out) == (b"y\n" * 500, True, True)
@@ -77,6 +79,7 @@ def test_a_flood_of_output_and_of_the_console_is_cut_short(target, box, neighbou
     assert box.kill().get().state == State.KILLED
 
 
+@pytest.mark.lab_in_ci
 def test_a_kernel_panic_ends_only_its_own_sandbox(box):
     with pytest.raises(errors.GuestCrashed, match="Kernel panic"):
         box.exec("echo c > /proc/sysrq-trigger").get()

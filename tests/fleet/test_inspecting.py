@@ -12,8 +12,6 @@ from aenv_tasks.data_port import CHUNK_BYTES
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.long_on("firecracker")
-
 
 def test_files_are_described_listed_moved_and_removed(box):
     odd = os.fsdecode(b"latin-\xe9\n")

@@ -17,7 +17,6 @@ def leftovers(target):
     return target.sh('find "$NODE"/{vms,tops} -mindepth 1; find "$NODE/staging" -name "layer-*"')
 
 
-@pytest.mark.long_on("firecracker")
 def test_the_size_is_the_callers_choice(fleet):
     box = fleet.create(vcpu=2, memory_mb=384).get()
     (child,) = box.fork().get()
@@ -45,6 +44,7 @@ def test_impossible_requests_are_named_and_make_nothing(fleet):
     assert fleet.sandboxes().get() == []
 
 
+@pytest.mark.lab_in_ci
 def test_resume_works_from_every_stage_of_a_pause(target, box):
     ask = Interpreter.start(box)
     secret = ask("(secret := os.urandom(8).hex())")
@@ -168,6 +168,7 @@ def test_a_kernel_panic_is_blamed_on_the_guest(box):
     assert (info.state, info.cause.code) == (State.FAILED, "guest_crashed")
 
 
+@pytest.mark.lab_in_ci
 def test_a_restarted_worker_adopts_running_and_paused_sandboxes(target, fleet, box):
     ask = Interpreter.start(box)
     secret = ask("(secret := os.urandom(8).hex())")

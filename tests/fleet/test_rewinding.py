@@ -14,7 +14,6 @@ def said(box, command):
     return result.stdout.decode().strip()
 
 
-@pytest.mark.long_on("firecracker")
 @pytest.mark.parametrize("before", [None, "memory", "repository"])
 def test_a_rollback_keeps_the_id_and_brings_back_disk_and_processes(fleet, box, before):
     box.write_file("/state", "early").get()
@@ -48,7 +47,6 @@ def test_a_rollback_that_cannot_be_done_changes_nothing(fleet, box):
     assert said(box, "cat /state") == "kept"
 
 
-@pytest.mark.long_on("firecracker")
 def test_a_disk_only_pause_keeps_unsynced_files_and_boots_at_another_size(fleet):
     box = fleet.create(env={"KEPT": "too"}).get()
     boot = said(box, f"echo unsynced > /state; {BOOT_ID}")
