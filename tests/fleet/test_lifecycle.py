@@ -30,7 +30,7 @@ def test_impossible_requests_are_named_and_make_nothing(fleet):
         ({"vcpu": 0}, errors.InvalidRequest, "vcpu"),
         ({"vcpu": 999}, errors.InvalidRequest, "vcpu"),
         ({"memory_mb": 1}, errors.InvalidRequest, "memory_mb"),
-        ({"memory_mb": 1 << 20}, errors.InvalidRequest, "the node has"),
+        ({"memory_mb": 1 << 20}, errors.InvalidRequest, "no suitable node has the memory"),
         ({"timeout": -1}, errors.InvalidRequest, "timeout"),
         ({"on_timeout": "explode"}, errors.InvalidRequest, "on_timeout"),
         ({"source": "misspelt"}, errors.NotFound, "misspelt"),
