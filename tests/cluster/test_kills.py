@@ -5,6 +5,8 @@ import random
 import time
 from contextlib import suppress
 
+import pytest
+
 from aenv_client import AenvError
 from tests.support.guest import sh
 from tests.support.waiting import eventually
@@ -20,6 +22,7 @@ def succeeds(attempt):
     return None
 
 
+@pytest.mark.long
 def test_the_store_stays_clean_and_keeps_all_that_was_reported(cluster, fleet, busybox, s3):
     rng, node = random.Random(SEED), cluster.add_node()
     durable, box = {}, fleet.create(busybox).get()

@@ -148,6 +148,7 @@ def test_an_incompatible_node_refuses_by_name_and_loses_nothing(cluster, fleet, 
     assert box.refresh().get().portable
 
 
+@pytest.mark.long
 def test_a_node_that_is_lost_or_stopped_during_a_resume_loses_nothing(cluster, fleet, busybox, s3):
     first = cluster.add_node()
     box = fleet.create(busybox).get()

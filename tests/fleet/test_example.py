@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "best_of_16.py"
 
 
+@pytest.mark.long
 def test_a_small_rollout_rewards_the_right_fix(target):
     done = subprocess.run(
         [sys.executable, EXAMPLE, "--connect", "--forks", "2"],

@@ -18,7 +18,6 @@ def describe(folder):
     return {path.relative_to(folder): one(path) for path in folder.rglob("*")}
 
 
-@pytest.mark.lab_in_ci
 def test_a_folder_goes_up_and_comes_down_unchanged(box, tmp_path):
     source, rng = tmp_path / "source", random.Random(3)
     (source / "deep/er").mkdir(parents=True)

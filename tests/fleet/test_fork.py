@@ -26,7 +26,6 @@ def test_children_continue_the_parents_process_and_then_differ(target, box):
     assert len({ask("os.urandom(8).hex()") for ask in inheritors}) == target.forks
 
 
-@pytest.mark.lab_in_ci
 def test_each_child_reads_back_its_own_disk(fleet, box):
     sh(box, "echo parent > /file")  # unsynced: it reaches the children through memory
     children = box.fork(2).get()

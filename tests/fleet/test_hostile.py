@@ -36,7 +36,6 @@ def test_a_fork_bomb_stays_inside_its_guest(target, box, neighbour):
         bomb.wait().get()
 
 
-@pytest.mark.lab_in_ci
 def test_a_memory_hog_is_killed_by_its_own_kernel(box, neighbour):
     hog = box.exec("dd if=/dev/zero of=/dev/null bs=200M count=1")
     assert answers(neighbour)

@@ -66,6 +66,7 @@ def test_a_disk_only_pause_keeps_unsynced_files_and_boots_at_another_size(fleet)
 
 
 @pytest.mark.only("qemu")
+@pytest.mark.long
 def test_a_reboot_and_a_disk_only_snapshot_leave_the_memory_behind(fleet, box):
     boot = said(box, f"echo unsynced > /state; {BOOT_ID}")
     snapshot = box.snapshot(disk_only=True, description="cold").get()
@@ -84,6 +85,7 @@ def test_a_reboot_and_a_disk_only_snapshot_leave_the_memory_behind(fleet, box):
 
 
 @pytest.mark.only("qemu")
+@pytest.mark.long
 def test_a_diff_lists_what_changed_however_it_was_disguised(fleet, box):
     said(box, "mkdir -p /w/old; cd /w; echo 1 | tee same disguised moded old/file > /dev/null")
     box.spawn("until [ -e /w/done ]; do sleep .1; done; echo late > /w/late").get()

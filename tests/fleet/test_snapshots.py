@@ -10,6 +10,7 @@ from tests.support.guest import Interpreter, sh, sh_each
 MIB = 1 << 20
 
 
+@pytest.mark.long
 def test_twenty_generations_keep_memory_and_disk_intact(fleet, box):
     """The expected bytes are kept here, apart from anything that a snapshot could damage."""
     rng, size = random.Random(4), MIB
@@ -70,7 +71,6 @@ def test_a_snapshot_that_fails_after_the_stop_loses_nothing(target, fleet, box, 
     assert len(fleet.snapshots().get()) == 2
 
 
-@pytest.mark.lab_in_ci
 def test_a_stream_loses_and_repeats_nothing_through_snapshots_and_a_pause(box):
     count = "i=0; until [ -e /tmp/stop ]; do seq $((i + 1)) $((i += 2000)); done; echo $i >&2"
     process = box.spawn(count, max_output=20_000).get()
@@ -94,7 +94,6 @@ def test_a_stream_loses_and_repeats_nothing_through_snapshots_and_a_pause(box):
     assert waiting.get().stdout == b"waited\n"
 
 
-@pytest.mark.lab_in_ci
 def test_a_further_snapshot_stores_only_what_changed_and_forks_share_the_rest(target, fleet):
     """The lab runs this at a quarter of the size."""
     memory_mb, filled_mb = (256, 128) if target.in_lab else (1024, 512)

@@ -7,8 +7,6 @@
 
 enum { NUMBER, BYTES, TEXT, TEXTS };
 
-static void put_text(struct buffer *reply, const char *text) { put_bytes(reply, text, strlen(text)); }
-
 static void echo_field(int kind, struct request *request, struct buffer *reply) {
     if (kind == NUMBER) put_number(reply, take_number(request));
     if (kind == TEXT) put_text(reply, take_text(request));
