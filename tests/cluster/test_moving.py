@@ -121,6 +121,7 @@ def test_all_that_is_durable_is_listed_again_after_redis_is_emptied(cluster, fle
     assert sh(woken, "cat /file") == "lost"
 
 
+@pytest.mark.long
 def test_an_incompatible_node_refuses_by_name_and_loses_nothing(cluster, fleet, busybox):
     first = cluster.add_node()
     box = fleet.create(busybox).get()

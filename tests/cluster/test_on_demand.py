@@ -47,6 +47,7 @@ def test_a_cold_node_fetches_a_twentieth_of_a_large_image_at_most(cluster, fleet
             node.destroy()
 
 
+@pytest.mark.long
 def test_images_share_their_base_and_a_small_cache_serves_them_all(cluster, fleet, registry):
     shared, own = noise(100, 60 * MIB), [noise(n, 10 * MIB) for n in range(10)]
     base = busybox_image(layer(file("shared", shared), compression=""))
@@ -90,6 +91,7 @@ def test_racing_creates_on_two_nodes_fetch_each_blob_once(cluster, fleet, regist
     assert proxy.blob_fetches == {digest: 1 for image in images for digest in image.blobs}
 
 
+@pytest.mark.long
 def test_trouble_in_s3_is_waited_out_or_named_and_never_reaches_the_guest(
     cluster, fleet, registry, s3
 ):

@@ -168,7 +168,6 @@ def test_a_kernel_panic_is_blamed_on_the_guest(box):
     assert (info.state, info.cause.code) == (State.FAILED, "guest_crashed")
 
 
-@pytest.mark.lab_in_ci
 def test_a_restarted_worker_adopts_running_and_paused_sandboxes(target, fleet, box):
     ask = Interpreter.start(box)
     secret = ask("(secret := os.urandom(8).hex())")

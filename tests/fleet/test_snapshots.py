@@ -94,6 +94,7 @@ def test_a_stream_loses_and_repeats_nothing_through_snapshots_and_a_pause(box):
     assert waiting.get().stdout == b"waited\n"
 
 
+@pytest.mark.long
 def test_a_further_snapshot_stores_only_what_changed_and_forks_share_the_rest(target, fleet):
     """The lab runs this at a quarter of the size."""
     memory_mb, filled_mb = (256, 128) if target.in_lab else (1024, 512)

@@ -140,6 +140,7 @@ def test_a_rebuild_sends_and_runs_nothing_again(built, context, image):
     assert Template.get_info("team/web").default_build.build_id == built.build_id
 
 
+@pytest.mark.long
 def test_a_template_builds_on_another_and_force_skips_the_cache(built, http, fleet, new_sandbox):
     async def build(template):
         log = []
@@ -205,6 +206,7 @@ def test_a_failure_names_its_step_and_leaves_the_name_where_it_was(built):
     assert failed.tags == []
 
 
+@pytest.mark.long
 def test_a_step_for_a_missing_user_fails_in_e2bs_words(built):
     template = Template().from_template("team/web").run_cmd("id", user="stranger")
     with pytest.raises(BuildException, match=r"run command 'id': .* invalid username: 'stranger'"):
@@ -212,6 +214,7 @@ def test_a_step_for_a_missing_user_fails_in_e2bs_words(built):
     assert Template.delete("strange")
 
 
+@pytest.mark.long
 def test_failures_before_and_after_the_steps_are_named_too(built):
     missing = Template.build_in_background(Template().from_template("no-such"), "failing")
     reason = ended(missing).reason

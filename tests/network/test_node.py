@@ -39,6 +39,7 @@ def test_forks_fetch_at_once_and_keep_to_their_policy(target, fleet):
     check_forks_and_policy(target)
 
 
+@pytest.mark.long
 def test_pip_installs_from_an_allowed_index(fleet):
     box = fleet.create(egress=Egress(allow=["*.web.test"])).get()
     index = "--index-url http://pypi.web.test/simple --trusted-host pypi.web.test"

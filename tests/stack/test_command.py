@@ -178,6 +178,7 @@ def test_snapshots_and_copies(stack, box, tmp_path):
     assert stack.json("snapshot", "list") == []
 
 
+@pytest.mark.long
 def test_images_are_pulled_built_tagged_and_run(stack, tmp_path):
     pulled = stack.output("pull", f"oci:{write_layout(tmp_path / 'layout', busybox_image())}")
     (tmp_path / "note").write_text("copied")

@@ -39,6 +39,7 @@ def fleet(stack):
         yield fleet
 
 
+@pytest.mark.long
 def test_paused_sandboxes_and_snapshots_outlast_the_stack(stack, fleet):
     paused, running = fleet.create().get(), fleet.create().get()
     ask = Interpreter.start(paused)
@@ -89,6 +90,7 @@ def test_a_lost_message_is_sent_again_and_lost_records_are_written_again(stack, 
     assert eventually(lambda: fleet.sandboxes().get())[0].id == box.id
 
 
+@pytest.mark.long
 def test_what_a_silent_node_never_began_does_not_happen_later(fleet):
     box = fleet.create().get()
     with frozen(fleet.nodes().get()[0].pid):
@@ -124,6 +126,7 @@ def test_down_clears_up_after_a_stack_that_was_killed_outright(stack, fleet):
     assert not stack.mounts()
 
 
+@pytest.mark.long
 def test_stacks_run_side_by_side_and_a_private_one_goes_with_its_owner(stack, tmp_path):
     with Embedded(tmp_path / "other").running(**SMALL) as other:
         assert other.redis_url.rpartition(":")[2] != stack.redis_url.rpartition(":")[2]
@@ -137,6 +140,7 @@ def test_stacks_run_side_by_side_and_a_private_one_goes_with_its_owner(stack, tm
     assert not private.mounts()
 
 
+@pytest.mark.long
 def test_a_full_disk_is_named_and_the_sandbox_is_unharmed(root, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1G", "small", disk], check=True)
