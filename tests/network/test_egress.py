@@ -9,8 +9,10 @@ from aenv_tasks.requests import SetEgressRequest
 
 
 def test_entries_are_normalised():
-    egress = Egress(allow=["PyPI.org.", "pypi.org", "*.Example.COM", "10.1.2.3/32", "10.0.0.0/8"])
-    assert egress.allow == ("pypi.org", "*.example.com", "10.1.2.3", "10.0.0.0/8")
+    egress = Egress(
+        allow=["ExAmple.org.", "example.org", "*.Example.COM", "10.1.2.3/32", "10.0.0.0/8"]
+    )
+    assert egress.allow == ("example.org", "*.example.com", "10.1.2.3", "10.0.0.0/8")
     assert Egress.from_json(egress.model_dump_json()) == egress
 
 
