@@ -6,9 +6,9 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
 
 from aenv_broker.errors import AenvError, InvalidRequest
+from aenv_client._closing import Closing
 from aenv_client._operation import Operation
 from aenv_client._port_stream import PortStream
 from aenv_client._session import Session
@@ -23,7 +23,7 @@ _HALF_CLOSED_SECONDS = 300
 _RESET_ON_CLOSE = struct.pack("ii", True, 0)
 
 
-class Forward:
+class Forward(Closing):
     """It listens until it or the fleet is closed, or its `with` block ends."""
 
     def __init__(
@@ -43,18 +43,6 @@ class Forward:
 
     def __repr__(self) -> str:
         return f"<Forward from {self.host}:{self.port}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close().get()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
 
     @property
     def url(self) -> str:

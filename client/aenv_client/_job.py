@@ -5,7 +5,7 @@ import os
 import socket
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ from aenv_broker.errors import AenvError, BrokerUnavailable, NotFound
 from aenv_broker.models import JobInfo, new_id
 from aenv_broker.records.jobs import RENEWAL_SECONDS
 from aenv_broker.schema import Request, Seconds, Text
+from aenv_client._closing import Closing
 from aenv_client._operation import Operation
 from aenv_client._session import Session
 from aenv_tasks import catalog
@@ -28,7 +29,7 @@ class _Terms(Request):
     lease: Annotated[Seconds, Field(ge=4 * RENEWAL_SECONDS)]
 
 
-class Job:
+class Job(Closing):
     """It lasts until it is closed or cancelled, or until this process has died."""
 
     def __init__(self, jobs: "Jobs", info: JobInfo) -> None:
@@ -41,18 +42,6 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close().get()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
 
     @property
     def cancelled(self) -> bool:

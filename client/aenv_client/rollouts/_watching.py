@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from aenv_broker.errors import AenvError, JobEnded, SandboxFailed
 from aenv_broker.lifecycle import State
-from aenv_broker.records.jobs import JobRecords
 from aenv_client._operation import Operation
 from aenv_client._sandbox import Sandbox
 from aenv_client._session import Session
@@ -53,7 +52,7 @@ class Watch:
         """It returns if the caller or the guest ended the sandbox."""
         try:
             info = await self._session.sandboxes.get(self.box.id)
-            endings = await JobRecords(self._session._redis).endings(filter(None, [info.job]))
+            endings = await self._session.jobs.endings(filter(None, [info.job]))
         except AenvError as error:
             raise SandboxFailed(f"sandbox {self.box.id} is unaccounted for: {error}") from error
         if endings:
