@@ -23,6 +23,7 @@ COPY pyproject.toml README.md ./
 COPY broker broker
 COPY client client
 COPY gateway gateway
+COPY bench bench
 COPY tasks tasks
 COPY workers workers
 RUN python3 -m venv /opt/aenv \

@@ -36,6 +36,8 @@ class NodeSettings(Request):
     max_microvms: PositiveInt = 64
     default_resources: Resources = Field(default_factory=Resources)
     fork_max_count: PositiveInt = 16
+    spare_vmms: Annotated[int, Field(ge=0, le=1024)] = 32
+    """The most that are started ahead of need. They do not count towards `max_microvms`."""
     balloon_enabled: bool = True
     memory_overcommit: Annotated[float, Field(ge=1)] = 32
     memory_limit_mb: PositiveInt | None = None

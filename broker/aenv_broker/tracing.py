@@ -63,12 +63,17 @@ def timing(stages: Stages | None) -> AbstractContextManager[None]:
 
 async def timed(stage: str, work: Awaitable[T]) -> T:
     """Count it towards a stage of the current operation, with any stages inside it."""
-    if not (stages := _stages.get()):
+    with spanning(stage), timing(None):
         return await work
+
+
+@contextmanager
+def spanning(stage: str) -> Iterator[None]:
+    """As `timed`, but the stages inside it count too."""
+    stages = _stages.get() or Stages()
     stages.enter(stage)
     try:
-        with timing(None):
-            return await work
+        yield
     finally:
         stages.leave(stage)
 

@@ -71,10 +71,8 @@ class Fleet(RolloutCalls):
         Only a `config` that is given here can make it use a repository other than its own.
         """
         settings = load_settings(Path(config) if config else None)
-        settings = settings if config else _stack.with_own_repository(settings)
-        settings = _stack.adjusted(
-            settings, nodes=nodes, redis_port=0, flower_enabled=False, gateway_enabled=False
-        )
+        settings = _stack.private(settings, keep_repository=bool(config))
+        settings = _stack.adjusted(settings, nodes=nodes)
         with ExitStack() as undo:
             home = Home(Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="aenv-"))))
             stack = _stack.start(home, settings, owner=os.getpid())

@@ -41,23 +41,38 @@ def adjusted(settings: Settings, **changes: Any) -> Settings:
     return settings.model_copy(update={"stack": stack})
 
 
-def with_own_repository(settings: Settings) -> Settings:
-    """A second fleet on one repository would take the first one's sandboxes for its own."""
-    private = {"repository": None, "overlaybd": OverlaybdSettings()}
-    return settings.model_copy(update={"storage": settings.storage.model_copy(update=private)})
+def private(settings: Settings, *, keep_repository: bool) -> Settings:
+    """For a stack that serves one process.
+
+    A second fleet on one repository would take the first one's sandboxes for its own.
+    """
+    own = {} if keep_repository else {"repository": None, "overlaybd": OverlaybdSettings()}
+    settings = settings.model_copy(update={"storage": settings.storage.model_copy(update=own)})
+    return adjusted(settings, redis_port=0, flower_enabled=False, gateway_enabled=False)
 
 
 def command(role: str, home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment of one of the node's processes."""
-    if sys.platform != "linux":
-        raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
-    _require(_NODE_PACKAGES)
+    _require_node()
     return [sys.executable, "-P", "-m", "aenv_workers", role], _environment(home, settings)
 
 
 def gateway_command(home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
     _require(_GATEWAY_PACKAGES)
     return [sys.executable, "-P", "-m", "aenv_gateway"], _environment(home, settings)
+
+
+def bench_command(settings: Settings) -> tuple[list[str], dict[str, str]]:
+    _require_node()
+    return [sys.executable, "-P", "-m", "aenv_bench"], _environment(
+        Home.from_environment(), settings
+    )
+
+
+def _require_node() -> None:
+    if sys.platform != "linux":
+        raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
+    _require(_NODE_PACKAGES)
 
 
 def _require(packages: tuple[str, ...]) -> None:

@@ -45,7 +45,7 @@ async def launching(folder):
         undo.push_async_callback(process.close)
         spec = VmSpec(Resources(memory_mb=128), True, folder / "disk", folder / "memory", **options)
         if state:
-            await qemu.restore(process, spec, state)
+            await (await qemu.prepare(process, spec)).load(state)
             return process.pid, state
         vm = await qemu.boot(process, spec, files)
         await vm.pause()

@@ -1,6 +1,7 @@
 """The few Linux calls and /proc readings that Python 3.11 has no wrapper for."""
 
 import ctypes
+import errno
 import os
 import struct
 from enum import IntFlag
@@ -91,6 +92,17 @@ def filter_system_calls(program: bytes) -> None:
 def punch_hole(fd: int, offset: int, length: int) -> None:
     span = map(ctypes.c_int64, (offset, length))
     _check(_libc.fallocate(fd, PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+
+
+def read_process_memory(pid: int, into: memoryview, ranges: memoryview) -> None:
+    """Fill `into` from at most 1024 ranges, each packed as a 64-bit address and length."""
+    ours = struct.pack("PN", ctypes.addressof(ctypes.c_char.from_buffer(into)), len(into))
+    count = ctypes.c_ulong(ranges.nbytes // 16)
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    read = _libc.process_vm_readv(pid, ours, one, ranges.tobytes(), count, no_flags)
+    _check(read, f"the memory of process {pid}")
+    if read != len(into):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT), f"the memory of process {pid}")
 
 
 def read_sizes(path: str) -> dict[str, int]:

@@ -45,6 +45,8 @@ from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
+from aenv_workers.spares.pool import SparePool
+from aenv_workers.spares.spare import SpareMaker
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.opening import open_repository, repository_folder
 from aenv_workers.storage.repository import BOOTED
@@ -94,6 +96,7 @@ class NodeService:
             store,
             networks,
             admission,
+            SparePool(SpareMaker(settings, layout, vmm, exports, networks), admission, background),
             Placement(self._redis),
             ledger,
             Lease(self._id),
@@ -140,6 +143,7 @@ class NodeService:
         self._data_port = await self._open_data_port()
         host.background.start(host.exports.watch_for_faults())
         host.background.start(self._keep_indexed())
+        host.background.start(host.spares.keep_full())
         host.background.start(Relief(host, self._registry).watch())
         host.background.start(
             self._upkeep.roll_call.attend(self._id, host.store.pinboard, self._boots.forget)
@@ -169,6 +173,7 @@ class NodeService:
 
     async def close(self) -> None:
         await self.abandon()
+        await self._host.spares.clear()
         await self._host.networks.close()
         with suppress(BrokerUnavailable):
             await self._host.ledger.catch_up()

@@ -4,6 +4,7 @@ import sys
 
 from aenv_broker.errors import AenvError
 from aenv_client.cli import (
+    bench,
     commands,
     display,
     flower,
@@ -22,7 +23,7 @@ from aenv_client.cli import (
 from aenv_client.cli.arguments import new_app
 
 app = new_app("Forkable microVM sandboxes for agentic reinforcement learning.", completion=True)
-for group in (stack, gateway, flower, top, sandboxes, tree, commands, rollout):
+for group in (stack, gateway, flower, top, bench, sandboxes, tree, commands, rollout):
     app.add_typer(group.app)
 app.add_typer(snapshots.history)
 app.add_typer(templates.making)

@@ -1,6 +1,8 @@
-"""What the kernel says that a VMM uses. One that has just gone uses nothing."""
+"""What the kernel says that is in use. A VMM that has just gone uses nothing."""
 
+import asyncio
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,3 +39,16 @@ def allocated_bytes(file: Path) -> int:
     with suppress(FileNotFoundError):
         return file.stat().st_blocks * 512
     return 0
+
+
+async def idle_cpus(seconds: float) -> float:
+    """How many of those that we may use have nothing to do, over the next `seconds`."""
+    began, before = time.monotonic(), _idle_seconds()
+    await asyncio.sleep(seconds)
+    return (_idle_seconds() - before) / (time.monotonic() - began)
+
+
+def _idle_seconds() -> float:
+    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = (line.split(maxsplit=6) for line in Path("/proc/stat").read_text().splitlines())
+    return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in ours) / _TICKS_A_SECOND

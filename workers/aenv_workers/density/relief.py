@@ -56,6 +56,7 @@ class Relief:
         if not short():
             return
         async with self._one_at_a_time:
+            await self._host.spares.clear()
             for sandbox in self._largest_first(State.PAUSED):
                 if short():
                     with suppress(AenvError, OSError):

@@ -75,6 +75,7 @@ class NodeMetrics:
         for name, meaning, value in (
             ("microvms", "Sandboxes that have a VMM", host.admission.microvms),
             ("microvms_limit", "node.max_microvms", host.settings.node.max_microvms),
+            ("spare_vmms", "VMMs that wait for a guest", len(host.spares)),
             ("uploads_pending", "Snapshots not yet in the repository", len(host.store.uploading())),
             ("guest_memory_bytes", "Memory given to guests", load.memory_bytes),
             ("guest_memory_used_bytes", "Guests' private memory", load.memory_used_bytes),

@@ -89,6 +89,6 @@ async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[st
                     host, process, handover, owners[handover.owner].egress
                 )
                 continue
-        log.warning("removing %s, which cannot be adopted", name)
+        log.info("removing %s, which is a spare or cannot be adopted", name)
         await process.close()
     return machines

@@ -16,10 +16,9 @@ def require_compatible(host: Host, state: Manifest) -> None:
 
 def lineage_of(state: Manifest) -> Lineage:
     """Only what is restored again and again is worth a working set of its own."""
-    kind = state.id.partition("-")[0]
-    if kind in (TAKEN, BOOTED):
+    if state.purpose in (TAKEN, BOOTED):
         return Lineage(snapshot=state.id, origin=state.origin)
-    return Lineage(origin=state.origin if kind == PAUSED else None)
+    return Lineage(origin=state.origin if state.purpose == PAUSED else None)
 
 
 def descendant_of(state: Manifest) -> Manifest:

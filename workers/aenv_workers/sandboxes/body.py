@@ -25,6 +25,7 @@ from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.sandboxes.record import Record
 from aenv_workers.sandboxes.starting import start_machine, without_memory
 from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.pins import Pins
 from aenv_workers.storage.repository import PAUSED
 
 
@@ -66,6 +67,15 @@ class Body:
             self._on_loss(SandboxFailed(str(error)))  # unless its loss has said why already
             raise
         self.guest.link.open(self.live.connect, self.live.starved_seconds)
+
+    async def capture(self, snapshot: str, pins: Pins) -> Manifest:
+        """Of a running machine, which runs on."""
+        try:
+            await self.freeze()
+            pins.add((manifest := await self.live.capture(snapshot)).layers)
+            return manifest
+        finally:
+            await self.thaw()
 
     async def save(self, *, disk_only: bool) -> None:
         """Of a frozen machine, which can be dropped afterwards."""

@@ -15,6 +15,7 @@ from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.kernel import Kernel
 from aenv_workers.sandboxes.lease import Lease
 from aenv_workers.sandboxes.ledger import Ledger
+from aenv_workers.spares.pool import SparePool
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.store import SnapshotStore
 from aenv_workers.vmm.protocol import Vmm
@@ -31,6 +32,7 @@ class Host:
     store: SnapshotStore
     networks: Networks
     admission: Admission
+    spares: SparePool
     placement: Placement
     ledger: Ledger
     lease: Lease

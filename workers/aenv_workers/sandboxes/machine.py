@@ -11,6 +11,7 @@ from typing import Any, Self
 from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     AenvError,
+    NoCapacity,
     StorageError,
     VmmError,
     as_aenv_error,
@@ -24,9 +25,11 @@ from aenv_workers.network.networks import Slot
 from aenv_workers.sandboxes.ancestry import descendant_of, lineage_of, require_compatible
 from aenv_workers.sandboxes.balloon import Balloon
 from aenv_workers.sandboxes.host import Host
-from aenv_workers.storage.block_calls import ExportRequest, Lineage
+from aenv_workers.spares.spare import Spare
+from aenv_workers.storage.block_calls import ExportRequest, FillRequest, Lineage
 from aenv_workers.storage.files import replace_file
 from aenv_workers.storage.formats import Layers, Manifest
+from aenv_workers.storage.repository import FORKED
 from aenv_workers.vmm.process import VmmProcess, exit_cause
 from aenv_workers.vmm.protocol import BootFiles, Vm, VmSpec
 
@@ -81,28 +84,24 @@ class Machine:
     ) -> Self:
         """Restore `state`, or with `boot`, boot its disk. The machine is running on return."""
         require_compatible(host, state)
-        lineage = Lineage() if boot else lineage_of(state)
+        lineage, egress = Lineage() if boot else lineage_of(state), egress or host.default_egress
+        if not boot and (spare := await host.spares.take(state, lineage)):
+            try:
+                machine = cls(host, owner, descendant_of(state))
+                async with machine._closed_on_failure():
+                    await machine._move_into(spare, lineage, egress)
+                    return machine
+            except VmmError as error:
+                log.warning("%s cannot use a spare VMM: %s", owner, error)
         machine = cls(host, owner, descendant_of(state))
-        try:
+        async with machine._closed_on_failure():
             if state.nic and host.networks.provides_nic:
-                machine._plug(
-                    await timed("network", host.networks.acquire(egress or host.default_egress))
-                )
-            disk = await host.exports.disk(
-                ExportRequest(
-                    holder=owner, layers=state.disk, size=state.disk_bytes, lineage=lineage
-                )
-            )
+                machine._plug(await timed("network", machine._acquire_slot(egress)))
+            disk = await host.exports.disk(machine._disk_request(lineage))
             await machine._start_vmm(disk, lineage, boot)
             if not boot:
                 await machine.resume()
-        except BaseException as error:
-            cause = machine._lost.result() if machine._lost.done() else None
-            await machine.close()
-            if isinstance(cause, StorageError) and isinstance(error, Exception):
-                raise cause from error
-            raise
-        return machine
+            return machine
 
     @classmethod
     async def adopt(
@@ -212,15 +211,57 @@ class Machine:
         self._slot = slot
         self._undo.push_async_callback(slot.release)
 
+    @asynccontextmanager
+    async def _closed_on_failure(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            cause = self._lost.result() if self._lost.done() else None
+            await self.close()
+            if isinstance(cause, StorageError) and isinstance(error, Exception):
+                raise cause from error
+            raise
+
+    async def _acquire_slot(self, egress: Egress) -> Slot:
+        try:
+            return await self._host.networks.acquire(egress)
+        except NoCapacity:
+            if not await self._host.spares.clear():
+                raise
+        return await self._host.networks.acquire(egress)
+
+    def _disk_request(self, lineage: Lineage) -> ExportRequest:
+        layers, size = self._state.disk, self._state.disk_bytes
+        return ExportRequest(holder=self._owner, layers=layers, size=size, lineage=lineage)
+
+    async def _export_memory(self, process: VmmProcess, lineage: Lineage) -> Path:
+        layers, size = self._state.memory, self._state.resources.memory_mb << 20
+        request = ExportRequest(holder=process.name, layers=layers, size=size, lineage=lineage)
+        return await self._host.exports.memory(request)
+
+    async def _move_into(self, spare: Spare, lineage: Lineage, egress: Egress) -> None:
+        self._slot = spare.slot
+        self._undo.push_async_callback(spare.undo.aclose)
+        async with self._starting_in(spare.process):
+            memory = await self._export_memory(spare.process, lineage)
+            disk = FillRequest(**dict(self._disk_request(lineage)), blank=spare.disk_holder)
+            if memory != spare.spec.memory or not await self._host.exports.fill_disk(disk):
+                raise VmmError("its files have gone")
+            await timed("network", self.set_egress(egress))
+            await timed("load", spare.vm.load(self._state.device_state))
+        self._use(spare.process, spare.vm, spare.spec)
+        await self.resume()
+
     async def _start_vmm(self, disk: Path, lineage: Lineage, boot: BootFiles | None = None) -> None:
         state, vmm, settings = self._state, self._host.vmm, self._host.settings
-        async with self._new_process() as process:
-            size = state.resources.memory_mb << 20
-            memory = await self._host.exports.memory(
-                ExportRequest(holder=process.name, layers=state.memory, size=size, lineage=lineage)
-            )
+        async with self._starting_in(process := VmmProcess(self._host.layout, new_id("vm"))):
             spec = VmSpec(
-                *(state.resources, state.balloon, disk, memory),
+                *(
+                    state.resources,
+                    state.balloon,
+                    disk,
+                    await self._export_memory(process, lineage),
+                ),
                 direct_io=settings.storage.ublk.direct_io,
                 nic=state.nic,
                 network=self._slot.namespace if self._slot else None,
@@ -229,15 +270,16 @@ class Machine:
             if boot:
                 vm = await timed("vmm", vmm.boot(process, spec, boot))
             else:
-                vm = await timed("vmm", vmm.restore(process, spec, state.device_state))
+                vm = await timed("vmm", vmm.prepare(process, spec))
+                await timed("load", vm.load(state.device_state))
         self._use(process, vm, spec)
 
     @asynccontextmanager
-    async def _new_process(self) -> AsyncIterator[VmmProcess]:
-        self._starting = process = VmmProcess(self._host.layout, new_id("vm"))
+    async def _starting_in(self, process: VmmProcess) -> AsyncIterator[None]:
+        self._starting = process
         self._host.exports.on_fault(process.name, self.fail)
         try:
-            yield process
+            yield
         except BaseException:
             await self._discard(process, *(() if hasattr(self, "process") else (self._owner,)))
             raise
@@ -248,6 +290,8 @@ class Machine:
         """Swap the VMM for one restored from the capture just made. The disk stays as it is."""
         old = self.process
         try:
+            if self._state.purpose == FORKED:  # first, so that it shares its children's memory file
+                await self._host.spares.earmark(self._state, Lineage())
             await self._start_vmm(self._spec.disk, Lineage())
         except (AenvError, OSError) as error:
             log.warning("%s keeps its VMM: %s", self._owner, as_aenv_error(error))

@@ -35,6 +35,7 @@ from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.sandboxes.starting import without_memory
 from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.repository import FORKED
 from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.library import Library
 
@@ -256,7 +257,7 @@ class SandboxOperations:
         """All of the children start, or none is left."""
         pins = self._host.store.pin()
         try:
-            origin = await parent.capture(State.FORKING, new_id("fork"), pins)
+            origin = await parent.capture(State.FORKING, new_id(FORKED), pins)
             inherited = {name: getattr(parent.info, name) for name in _INHERITED}
             inherited["fork"] = origin.id
             inherited["egress"] = request.egress or inherited["egress"]

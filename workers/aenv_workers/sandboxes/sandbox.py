@@ -32,7 +32,7 @@ from aenv_broker.models import (
     SandboxInfo,
 )
 from aenv_broker.schema import Request
-from aenv_broker.tracing import timed
+from aenv_broker.tracing import spanning, timed
 from aenv_workers.sandboxes.alarm import Alarm
 from aenv_workers.sandboxes.body import Body
 from aenv_workers.sandboxes.countdown import Countdown
@@ -111,11 +111,9 @@ class Sandbox:
             self._record.move(state)
             await self._record.publish()
             try:
-                await self._body.freeze()
-                pins.add((manifest := await self._body.live.capture(snapshot)).layers)
-                return manifest
+                with spanning("stall"):
+                    return await self._body.capture(snapshot, pins)
             finally:
-                await self._body.thaw()
                 self._record.move(State.RUNNING)
                 await self._record.publish()
 

@@ -37,6 +37,19 @@ class ExportRequest(Holder):
     """For the block server's log."""
 
 
+class BlankRequest(Holder):
+    size: int
+
+
+class FillRequest(ExportRequest):
+    blank: Id
+    """The holder of a blank export, which passes to `holder`."""
+
+
+class Filled(Model):
+    done: bool
+
+
 class Exported(Model):
     path: Path
 
@@ -89,6 +102,11 @@ class CacheCounts(Model):
 
 EXPORT_DISK = Method("export_disk", ExportRequest, Exported)
 EXPORT_MEMORY = Method("export_memory", ExportRequest, Exported)
+EXPORT_BLANK_DISK = Method("export_blank_disk", BlankRequest, Exported)
+EXPORT_BLANK_MEMORY = Method("export_blank_memory", BlankRequest, Exported)
+FILL_DISK = Method("fill_disk", FillRequest, Filled)
+FILL_MEMORY = Method("fill_memory", ExportRequest, Filled)
+"""It is not done if those layers have a file already, as the host would then hold them twice."""
 SEAL = Method("seal", Holder, LayerList)
 """Replies with the disk's whole stack."""
 ABANDON = Method("abandon", Abandon, Done)

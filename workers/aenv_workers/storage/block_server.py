@@ -5,7 +5,6 @@ import logging
 import shutil
 import signal
 import threading
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -22,9 +21,9 @@ from aenv_workers.storage.cache import ChunkCache
 from aenv_workers.storage.disk import Disk
 from aenv_workers.storage.disk_exports import DiskExport, DiskExports
 from aenv_workers.storage.fetching import Fetcher
-from aenv_workers.storage.formats import Layers
 from aenv_workers.storage.fuse import FuseFolder
 from aenv_workers.storage.layers import LayerReader
+from aenv_workers.storage.memory_views import MemoryViews
 from aenv_workers.storage.mounting import mount, unmount
 from aenv_workers.storage.repository import Repository
 from aenv_workers.storage.stacks import Stacks
@@ -35,11 +34,8 @@ from aenv_workers.storage.warming import Warming
 
 log = logging.getLogger(__name__)
 
-_IDLE_VIEWS = 8  # kept for their page cache, which makes the next restore quick
 _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
-
-_View = tuple[Layers, int]
 
 
 class BlockServer:
@@ -71,7 +67,7 @@ class BlockServer:
 
         self._volumes: dict[str, Volume] = {}
         self._disks: dict[str, tuple[Disk, DiskExport]] = {}
-        self._views: OrderedDict[_View, tuple[Volume, str]] = OrderedDict()
+        self._views = MemoryViews(self.folder)
         self._faults: dict[str, Fault] = {}
         self._new_fault = asyncio.Event()
 
@@ -79,6 +75,10 @@ class BlockServer:
         service = Service()
         service.on(calls.EXPORT_DISK, self.export_disk)
         service.on(calls.EXPORT_MEMORY, self.export_memory)
+        service.on(calls.EXPORT_BLANK_DISK, self.export_blank_disk)
+        service.on(calls.EXPORT_BLANK_MEMORY, self.export_blank_memory)
+        service.on(calls.FILL_DISK, self.fill_disk)
+        service.on(calls.FILL_MEMORY, self.fill_memory)
         service.on(calls.SEAL, self.seal)
         service.on(calls.ABANDON, self.abandon)
         service.on(calls.RELEASE, self.release)
@@ -96,32 +96,45 @@ class BlockServer:
             reader.fetcher.close()
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
-        stack, top = (
-            await self._disk_stacks.merge(request.layers),
-            self._layout.tops / request.holder,
-        )
-        disk = Disk(stack, request.size, top, direct=self._direct and not request.as_file)
-        volume = Volume(disk, request.size, self._lock, self._report)
-        with about(**request.subject):
-            self._warming.begin(volume, request.lineage)
-            export = await self._exports.add(volume, as_file=request.as_file)
-        self._volumes[request.holder], self._disks[request.holder] = volume, (disk, export)
-        return calls.Exported(path=export.path)
+        volume = Volume(await self._open_disk(request), request.size, self._lock, self._report)
+        self._warm(volume, request)
+        return await self._add_disk(request.holder, volume, as_file=request.as_file)
+
+    async def export_blank_disk(self, request: calls.BlankRequest) -> calls.Exported:
+        disk = await self._open_disk(calls.ExportRequest(**request.model_dump(), layers=()))
+        volume = Volume(disk, request.size, self._lock, self._report, blank=True)
+        return await self._add_disk(request.holder, volume)
+
+    async def fill_disk(self, request: calls.FillRequest) -> calls.Filled:
+        disk = await self._open_disk(request)
+        if volume := self._find_blank(request.blank, request.size):
+            volume.fill(disk)
+            self._warm(volume, request)
+            self._volumes[request.holder] = self._volumes.pop(request.blank)
+            self._disks[request.holder] = disk, self._disks.pop(request.blank)[1]
+        return calls.Filled(done=bool(volume))
 
     async def export_memory(self, request: calls.ExportRequest) -> calls.Exported:
         """Everyone who asks for the same layers gets the same file, and so one copy in RAM."""
-        view, stack = (
-            (request.layers, request.size),
-            await self._memory_stacks.merge(request.layers),
-        )
-        if view not in self._views:
-            volume = Volume(stack, request.size, self._lock, self._report)
-            with about(**request.subject):
-                self._warming.begin(volume, request.lineage)
-            self._views[view] = volume, self.folder.add(volume)
-        self._views.move_to_end(view)
-        self._volumes[request.holder], name = self._views[view]
-        return calls.Exported(path=self._layout.exports / name)
+        stack = await self._memory_stacks.merge(request.layers)
+        if not (volume := self._views.find(request.layers, request.size)):
+            self._views.add(volume := Volume(stack, request.size, self._lock, self._report))
+            self._warm(volume, request)
+        return self._hold_view(request.holder, volume)
+
+    async def export_blank_memory(self, request: calls.BlankRequest) -> calls.Exported:
+        stack = await self._memory_stacks.merge(())
+        self._views.add(volume := Volume(stack, request.size, self._lock, self._report, blank=True))
+        return self._hold_view(request.holder, volume)
+
+    async def fill_memory(self, request: calls.ExportRequest) -> calls.Filled:
+        stack = await self._memory_stacks.merge(request.layers)
+        volume = self._find_blank(request.holder, request.size)
+        if not volume or self._views.find(request.layers, request.size):
+            return calls.Filled(done=False)
+        self._views.fill(volume, stack)
+        self._warm(volume, request)
+        return calls.Filled(done=True)
 
     async def seal(self, request: calls.Holder) -> calls.LayerList:
         if request.holder not in self._disks:
@@ -154,7 +167,10 @@ class BlockServer:
                 with self._lock:
                     disk.close()
         else:
-            await self._drop_idle_views(volume)
+            held = set(self._volumes.values())
+            if volume not in held:
+                volume.abandon()  # or its next VM would wait on a request that has already failed
+            await self._views.drop_idle(held)
 
     async def release_all_but(self, request: calls.Holders) -> None:
         for holder in self._volumes.keys() - request.holders:
@@ -194,14 +210,30 @@ class BlockServer:
         disk, memory = (_count(reader.fetcher) for reader in self._readers)
         return calls.CacheCounts(disk=disk, memory=memory)
 
-    async def _drop_idle_views(self, released: Volume) -> None:
-        held = set(self._volumes.values())
-        if released not in held:
-            released.abandon()  # or its next VM would wait on a request that has already failed
-        idle = [view for view, (volume, _) in self._views.items() if volume not in held]
-        for volume, name in [self._views.pop(view) for view in idle[:-_IDLE_VIEWS]]:
-            volume.close()
-            await asyncio.to_thread(self.folder.remove, name)
+    async def _open_disk(self, request: calls.ExportRequest) -> Disk:
+        stack = await self._disk_stacks.merge(request.layers)
+        top = self._layout.tops / request.holder
+        return Disk(stack, request.size, top, direct=self._direct and not request.as_file)
+
+    async def _add_disk(
+        self, holder: str, volume: Volume, *, as_file: bool = False
+    ) -> calls.Exported:
+        assert isinstance(volume.content, Disk)
+        export = await self._exports.add(volume, as_file=as_file)
+        self._volumes[holder], self._disks[holder] = volume, (volume.content, export)
+        return calls.Exported(path=export.path)
+
+    def _hold_view(self, holder: str, volume: Volume) -> calls.Exported:
+        self._volumes[holder] = volume
+        return calls.Exported(path=self._layout.exports / self._views.use(volume))
+
+    def _find_blank(self, holder: str, size: int) -> Volume | None:
+        volume = self._volumes.get(holder)
+        return volume if volume and volume.blank and volume.size == size else None
+
+    def _warm(self, volume: Volume, request: calls.ExportRequest) -> None:
+        with about(**request.subject):
+            self._warming.begin(volume, request.lineage)
 
     def _report(self, volume: Volume, error: AenvError) -> None:
         """From any thread."""

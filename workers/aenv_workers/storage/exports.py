@@ -9,7 +9,7 @@ from aenv_broker.tracing import timed
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.storage import block_calls as calls
-from aenv_workers.storage.block_calls import ExportRequest
+from aenv_workers.storage.block_calls import BlankRequest, ExportRequest, FillRequest
 from aenv_workers.storage.formats import Layers
 
 _RETRY_SECONDS = 0.5
@@ -26,6 +26,18 @@ class Exports:
 
     async def memory(self, request: ExportRequest) -> Path:
         return (await timed("memory", self._server.call(calls.EXPORT_MEMORY, request))).path
+
+    async def blank_disk(self, request: BlankRequest) -> Path:
+        return (await self._server.call(calls.EXPORT_BLANK_DISK, request)).path
+
+    async def blank_memory(self, request: BlankRequest) -> Path:
+        return (await self._server.call(calls.EXPORT_BLANK_MEMORY, request)).path
+
+    async def fill_disk(self, request: FillRequest) -> bool:
+        return (await timed("disk", self._server.call(calls.FILL_DISK, request))).done
+
+    async def fill_memory(self, request: ExportRequest) -> bool:
+        return (await timed("memory", self._server.call(calls.FILL_MEMORY, request))).done
 
     def on_fault(self, holder: str, notify: Callable[[AenvError], object]) -> None:
         """`notify` is told if the export's data cannot be had. Its reader waits until abandoned."""

@@ -237,6 +237,11 @@ class Manifest(Document):
     """With `snapshot`, the record to put back if Redis loses its data."""
 
     @property
+    def purpose(self) -> str:
+        """Its id begins with it."""
+        return self.id.partition("-")[0]
+
+    @property
     def disk_only(self) -> bool:
         return not self.memory
 

@@ -26,7 +26,7 @@ UPKEEP = "upkeep"
 SWEEP, IDENTITY = f"{UPKEEP}/sweep", f"{UPKEEP}/identity"
 
 # How the ids of manifests begin.
-TAKEN, PAUSED, BOOTED = "snap", "paused", "template"
+TAKEN, PAUSED, BOOTED, FORKED = "snap", "paused", "template", "fork"
 
 _PACKS_AT_ONCE = 4
 

@@ -3,6 +3,7 @@
 A request whose data must first be fetched is parked, so that it holds up no other.
 """
 
+import errno
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -36,10 +37,14 @@ class Volume:
         size: int,
         lock: threading.RLock,
         on_fault: Callable[["Volume", AenvError], None],
+        *,
+        blank: bool = False,
     ) -> None:
         """`lock` guards the content, and all that it shares with other volumes."""
         self.content = content
         self.size = size
+        self.blank = blank
+        """Until it is filled it refuses every request, so that nobody has anything to cache."""
         self._lock = lock
         self._on_fault = on_fault
         self._parked: set[Parked] = set()
@@ -50,9 +55,14 @@ class Volume:
     def writable(self) -> bool:
         return isinstance(self.content, Disk)
 
+    def fill(self, content: Disk | Stack) -> None:
+        with self._lock:
+            self.content, self.blank = content, False
+
     def read_into(self, into: memoryview, offset: int) -> None:
         """At most `MAX_READ` bytes. On `NotYet`, park the request. On `OSError`, fail it."""
         with self._lock:
+            self._require_content()
             if self._recorder:
                 self._recorder.note(offset, len(into))
             try:
@@ -62,9 +72,10 @@ class Volume:
 
     def write(self, data: memoryview, offset: int) -> None:
         """It raises as `read_into` does, and is then safe to repeat."""
-        assert isinstance(self.content, Disk)
         with self._lock:
+            self._require_content()
             try:
+                assert isinstance(self.content, Disk)
                 self.content.write(data, offset)
             except AenvError as error:
                 raise NotYet.failed(error) from None
@@ -102,6 +113,10 @@ class Volume:
         with self._lock:
             recorder, self._recorder = self._recorder, None
         return recorder.extents() if recorder else None
+
+    def _require_content(self) -> None:
+        if self.blank:
+            raise OSError(errno.EIO, "the export is blank")
 
     def _unpark(self, chosen: Callable[[Parked], bool]) -> set[Parked]:
         with self._lock:

@@ -50,6 +50,9 @@ class Capture:
 
 
 class Vm(Protocol):
+    async def load(self, device_state: bytes) -> None:
+        """Once, into a VMM that has only been prepared. The VM is then paused."""
+
     async def pause(self) -> None: ...
     async def resume(self) -> None: ...
 
@@ -74,8 +77,8 @@ class Vmm(Protocol):
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> Vm:
         """Returns a running VM."""
 
-    async def restore(self, process: VmmProcess, spec: VmSpec, device_state: bytes) -> Vm:
-        """Returns a paused VM."""
+    async def prepare(self, process: VmmProcess, spec: VmSpec) -> Vm:
+        """Do all of a restore that needs nothing of the snapshot, its disk or its memory."""
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> Vm:
         """Take over a VM that an earlier worker started."""

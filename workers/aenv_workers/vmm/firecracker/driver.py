@@ -32,10 +32,26 @@ _BALLOON_STATISTICS_SECONDS = 3600
 
 
 class FirecrackerVm:
-    def __init__(self, process: VmmProcess, jail: Jail, spec: VmSpec) -> None:
+    def __init__(self, process: VmmProcess, jail: Jail, spec: VmSpec, version: Version) -> None:
         self._memory_mb = spec.resources.memory_mb
         self._process = process
         self._root = jail.root
+        self._limits = spec.limits
+        self._version = version
+
+    async def load(self, device_state: bytes) -> None:
+        with (self._root / "devices").open("xb") as file:
+            file.write(device_state)
+            os.fchmod(file.fileno(), 0o644)
+        await self.request(
+            "PUT",
+            "/snapshot/load",
+            snapshot_path="devices",
+            mem_backend={"backend_type": "File", "backend_path": "memory"},
+            **self._version.load_fields(),
+        )
+        limiter = rate_limiter(self._limits)  # the snapshot has those of the node that made it
+        await self.request("PATCH", "/drives/disk", drive_id="disk", rate_limiter=limiter)
 
     async def pause(self) -> None:
         await self.request("PATCH", "/vm", state="Paused")
@@ -95,34 +111,22 @@ class Firecracker:
         jail = Jail(self._binaries, process)
         boot_files = {"kernel": files.kernel, "initramfs": files.initramfs}
         await jail.start(spec, boot_files)
-        vm = FirecrackerVm(process, jail, spec)
+        vm = FirecrackerVm(process, jail, spec, self._version)
         for path, fields in configuration(spec, self._version).items():
             await vm.request("PUT", path, **fields)
         await vm.request("PUT", "/actions", action_type="InstanceStart")
         return vm
 
-    async def restore(
-        self, process: VmmProcess, spec: VmSpec, device_state: bytes
-    ) -> FirecrackerVm:
+    async def prepare(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
         _require_network(spec)
         jail = Jail(self._binaries, process)
-        (jail.root / "devices").write_bytes(device_state)
-        (jail.root / "devices").chmod(0o644)
         await jail.start(spec, {"memory": spec.memory})
-        vm = FirecrackerVm(process, jail, spec)
-        await vm.request(
-            "PUT",
-            "/snapshot/load",
-            snapshot_path="devices",
-            mem_backend={"backend_type": "File", "backend_path": "memory"},
-            **self._version.load_fields(),
-        )
-        limiter = rate_limiter(spec.limits)  # the snapshot has those of the node that made it
-        await vm.request("PATCH", "/drives/disk", drive_id="disk", rate_limiter=limiter)
+        vm = FirecrackerVm(process, jail, spec, self._version)
+        await vm.request("GET", "/version")
         return vm
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
-        return FirecrackerVm(process, Jail(self._binaries, process), spec)
+        return FirecrackerVm(process, Jail(self._binaries, process), spec, self._version)
 
 
 def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]]:

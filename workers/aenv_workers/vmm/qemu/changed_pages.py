@@ -10,17 +10,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from xxhash import xxh3_128_intdigest
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from aenv_broker.errors import VmmError
+from aenv_workers import linux
 from aenv_workers.storage.extents import BLOCK, Blocks, Extents
 from aenv_workers.storage.files import read_fully, write_fully
 from aenv_workers.storage.staging import Staging
 
-_PRESENT, _SWAPPED, _FILE_BACKED = (np.uint64(1 << bit) for bit in (63, 62, 61))
-_PAGES_A_SCAN = 1 << 18
-_BLOCKS_A_BATCH = 1024
-_ZERO_BLOCK = xxh3_128_intdigest(bytes(BLOCK))
+_SWAPPED, _FILE_BACKED = np.uint64(1 << 62), np.uint64(1 << 61)
+_PAGES_A_SCAN = 1 << 15
+_BLOCKS_A_BATCH = 256  # which stay in the CPU's cache from the read to the write
+_FINGERPRINT = np.dtype("S16")
+_ZERO_BLOCK = np.frombuffer(xxh3_128_digest(bytes(BLOCK)), _FINGERPRINT)
+
+Fingerprints = NDArray[np.bytes_]
 
 
 class ChangedPages:
@@ -29,49 +34,49 @@ class ChangedPages:
         self._memory = memory
         self._size = size
         # A private copy stays private, so fingerprints tell which have changed again.
-        self._captured: dict[int, int] = {}
-        self.private_bytes = 0
+        self._captured: Blocks = np.empty(0, np.int64)
+        self._fingerprints: Fingerprints = np.empty(0, _FINGERPRINT)
+
+    @property
+    def private_bytes(self) -> int:
+        """At the last capture."""
+        return len(self._captured) * BLOCK
 
     def capture(self, file: Path, staging: Staging) -> str:
         """Write what changed since the last call to `file`, and make it a layer."""
         base = self._base_address()
         private = np.concatenate(list(self._private_blocks(base)))
-        changed: dict[int, int] = {}
+        before, now = self._last_fingerprints(private), np.empty(len(private), _FINGERPRINT)
+        buffer = memoryview(bytearray(_BLOCKS_A_BATCH * BLOCK))
+        slots = [buffer[start : start + BLOCK] for start in range(0, len(buffer), BLOCK)]
         try:
-            with Path(f"/proc/{self._pid}/mem").open("rb", 0) as ram, file.open("wb", 0) as out:
-                buffer = memoryview(bytearray(_BLOCKS_A_BATCH * BLOCK))
+            with file.open("wb", 0) as out:
                 for first in range(0, len(private), _BLOCKS_A_BATCH):
-                    batch = private[first : first + _BLOCKS_A_BATCH]
-                    for offset, run in _runs(batch, buffer):
-                        read_fully(ram.fileno(), run, base + offset)
-                    self._write_changed(batch, buffer, out.fileno(), changed)
-            blocks = np.fromiter(changed, np.int64, len(changed))
-            zero = np.fromiter(map(_ZERO_BLOCK.__eq__, changed.values()), np.bool_, len(changed))
-            data, zeros = Extents.of_blocks(blocks[~zero]), Extents.of_blocks(blocks[zero])
-            layer = staging.add_layer(file, data, zeros)
+                    batch = slice(first, first + _BLOCKS_A_BATCH)
+                    self._read(base, blocks := private[batch], buffer)
+                    digests = b"".join(map(xxh3_128_digest, slots[: len(blocks)]))
+                    now[batch] = found = np.frombuffer(digests, _FINGERPRINT)
+                    wanted = (found != before[batch]) & (found != _ZERO_BLOCK)
+                    _write(out.fileno(), blocks, wanted, buffer)
+            changed, zero = now != before, now == _ZERO_BLOCK
+            data, zeros = private[changed & ~zero], private[changed & zero]
+            layer = staging.add_layer(file, Extents.of_blocks(data), Extents.of_blocks(zeros))
         finally:
             file.unlink(missing_ok=True)
-        self._captured |= changed
-        self.private_bytes = len(private) * BLOCK
+        self._captured, self._fingerprints = private, now
         return layer
 
-    def _write_changed(
-        self, batch: Blocks, buffer: memoryview, fd: int, changed: dict[int, int]
-    ) -> None:
-        runs: list[list[int]] = []  # of data to write: first block, its slot in the batch, length
-        for slot, block in enumerate(batch.tolist()):
-            fingerprint = xxh3_128_intdigest(buffer[slot * BLOCK : (slot + 1) * BLOCK])
-            if self._captured.get(block) == fingerprint:
-                continue
-            changed[block] = fingerprint
-            if fingerprint == _ZERO_BLOCK:
-                continue
-            if runs and runs[-1][0] + runs[-1][2] == block:
-                runs[-1][2] += 1
-            else:
-                runs.append([block, slot, 1])
-        for block, slot, length in runs:
-            write_fully(fd, buffer[slot * BLOCK : (slot + length) * BLOCK], block * BLOCK)
+    def _last_fingerprints(self, blocks: Blocks) -> Fingerprints:
+        """Empty for a block that the last capture did not read."""
+        fingerprints = np.zeros(len(blocks), _FINGERPRINT)
+        _, ours, last = np.intersect1d(blocks, self._captured, True, return_indices=True)
+        fingerprints[ours] = self._fingerprints[last]
+        return fingerprints
+
+    def _read(self, base: int, blocks: Blocks, buffer: memoryview) -> None:
+        runs = Extents.of_blocks(blocks)
+        ranges = np.column_stack((base + runs.starts * BLOCK, (runs.ends - runs.starts) * BLOCK))
+        linux.read_process_memory(self._pid, buffer[: len(blocks) * BLOCK], ranges.data)
 
     def _base_address(self) -> int:
         file = self._memory.stat()
@@ -84,17 +89,20 @@ class ChangedPages:
 
     def _private_blocks(self, base: int) -> Iterator[Blocks]:
         pages, blocks_a_page = self._size // mmap.PAGESIZE, mmap.PAGESIZE // BLOCK
+        buffer = np.empty(_PAGES_A_SCAN, np.uint64)
         with Path(f"/proc/{self._pid}/pagemap").open("rb", 0) as pagemap:
             for first in range(0, pages, _PAGES_A_SCAN):
-                entries = np.empty(min(_PAGES_A_SCAN, pages - first), np.uint64)
+                entries = buffer[: pages - first]
                 position = (base // mmap.PAGESIZE + first) * entries.itemsize
                 read_fully(pagemap.fileno(), entries.data.cast("B"), position)
-                private = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FILE_BACKED == 0)
-                yield np.flatnonzero(private.repeat(blocks_a_page)) + first * blocks_a_page
+                mapped = np.flatnonzero(entries >= _SWAPPED)  # or present, the one higher bit
+                private = first + mapped[entries[mapped] & _FILE_BACKED == 0]
+                yield (private[:, None] * blocks_a_page + np.arange(blocks_a_page)).ravel()
 
 
-def _runs(blocks: Blocks, buffer: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each run's offset in the guest, and its place when all are packed into `buffer`."""
-    for offset, length in Extents.of_blocks(blocks).byte_ranges():
-        yield offset, buffer[:length]
-        buffer = buffer[length:]
+def _write(fd: int, blocks: Blocks, wanted: NDArray[np.bool_], buffer: memoryview) -> None:
+    """`buffer` holds all of `blocks`, packed. Each that is wanted goes to its own offset."""
+    runs = Extents.of_blocks(blocks[wanted])
+    places = (np.searchsorted(blocks, runs.starts) * BLOCK).tolist()
+    for place, (offset, length) in zip(places, runs.byte_ranges(), strict=True):
+        write_fully(fd, buffer[place : place + length], offset)

@@ -37,6 +37,9 @@ class QemuVm:
         self._memory_bytes = spec.resources.memory_mb << 20
         self._pages = ChangedPages(process.pid, spec.memory, self._memory_bytes)
 
+    async def load(self, device_state: bytes) -> None:
+        await self._process.attempt("restore", self._load(device_state))
+
     async def pause(self) -> None:
         await self._process.attempt("pause", self._execute("stop"))
 
@@ -66,10 +69,12 @@ class QemuVm:
         await self._monitor.connect(await connect_when_listening(path))
         self._process.undo.push_async_callback(self._detach)
 
-    async def load(self, device_state: bytes) -> None:
+    async def expect_state(self) -> None:
         """xen-load-devices-state would be the obvious call, but it aborts QEMU 7.2."""
         await self.attach()
         await self._execute("migrate-incoming", uri=f"unix:{_INCOMING_SOCKET}")
+
+    async def _load(self, device_state: bytes) -> None:
         with closing(connect_now(self._working / _INCOMING_SOCKET)) as incoming:
             await asyncio.get_running_loop().sock_sendall(incoming, device_state)
         async for event in self._monitor.events:
@@ -122,9 +127,9 @@ class Qemu:
         await process.attempt("boot", vm.attach())
         return vm
 
-    async def restore(self, process: VmmProcess, spec: VmSpec, device_state: bytes) -> QemuVm:
+    async def prepare(self, process: VmmProcess, spec: VmSpec) -> QemuVm:
         vm = await self._launch(process, spec, ["-S", "-incoming", "defer"])
-        await process.attempt("restore", vm.load(device_state))
+        await process.attempt("restore", vm.expect_state())
         return vm
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> QemuVm:

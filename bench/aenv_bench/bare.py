@@ -1,21 +1,23 @@
 """The baseline: the same VMM and guest, driven directly.
 
 There is no queue, jailer or layered store. A snapshot is a full copy of RAM in a plain file, and a
-restore maps that file privately. Every VM opens the same raw disk, so none pays for a copy; that
-is safe only because they write nothing.
+restore maps that file privately. A VM and those restored from it open the same raw disk, so none
+pays for a copy; that is safe only because they write nothing meanwhile.
 """
 
 import asyncio
+import os
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from qemu.qmp import QMPClient
 
+from aenv_broker.errors import GuestError
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import Streams
 from aenv_tasks.requests import ExecRequest
@@ -60,12 +62,21 @@ class BareVm(ABC):
     @abstractmethod
     async def connect(self) -> Streams: ...
 
-    async def run(self, command: str | list[str]) -> None:
+    async def run(self, command: str | list[str]) -> bytes:
         self.link.open(self.connect)
-        request = ExecRequest(sandbox="bare", command=command, timeout=300)
+        request = ExecRequest(sandbox="bare", command=command, timeout=3600)
         result = await GuestCommands(self.link, BASE_DEFAULTS).run(new_id("run"), request)
         if result.exit_code:
-            raise RuntimeError(f"{command} failed: {result}")
+            raise GuestError(f"{command} failed: {result.stderr.decode(errors='replace')}")
+        return result.stdout
+
+    async def restored(self, snapshot: Path) -> Self:
+        """Another VM, which has answered."""
+        vm = type(self)(self.guest)
+        self._undo.push_async_callback(vm.close)
+        await vm.restore(snapshot)
+        await vm.run(["true"])
+        return vm
 
     async def snapshot(self) -> Path:
         folder = self.guest.scratch / new_id("snapshot")
@@ -79,7 +90,7 @@ class BareVm(ABC):
     async def close(self) -> None:
         await self.link.suspend()
         await self._undo.aclose()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _spawn(self, *arguments: str) -> None:
         quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
@@ -93,7 +104,10 @@ class BareQemu(BareVm):
         boot = command_line.boot_arguments(
             self.guest.platform, self.guest.files, "AENV_LINK=serial"
         )
-        await self._start(self.folder / "memory", "on", boot)
+        memory = os.memfd_create("memory")  # which, unlike a file's pages, is never written back
+        self._undo.callback(os.close, memory)
+        self._memory = Path(f"/proc/{os.getpid()}/fd/{memory}")
+        await self._start(self._memory, "on", boot)
 
     async def restore(self, snapshot: Path) -> None:
         await self._start(snapshot / "memory", "off", ["-S", "-incoming", "defer"])
@@ -114,7 +128,7 @@ class BareQemu(BareVm):
     async def save(self, snapshot: Path) -> None:
         devices = {"filename": str(snapshot / "devices"), "live": False}
         await self._monitor.execute("xen-save-devices-state", devices)
-        shutil.copyfile(self.folder / "memory", snapshot / "memory")
+        shutil.copyfile(self._memory, snapshot / "memory")
 
     async def connect(self) -> Streams:
         agent = connect_now(self.folder / command_line.AGENT_SOCKET)

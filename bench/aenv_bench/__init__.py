@@ -1,0 +1,1 @@
+"""`aenv bench`: a private stack, timed beside the bare VMM."""

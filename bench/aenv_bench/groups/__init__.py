@@ -1,0 +1,1 @@
+"""The measures, in groups that share their guests. Each yields its rows."""

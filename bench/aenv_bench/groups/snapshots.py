@@ -1,0 +1,94 @@
+"""Snapshots of a small change, under four conditions, and restores from a long chain."""
+
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+
+from aenv_bench.bare import BareVm
+from aenv_bench.results import Row
+from aenv_bench.rig import Rig, answer, run
+from aenv_bench.series import Series
+from aenv_bench.workload import CHANGED_MB
+from aenv_client import Sandbox, Snapshot
+
+_LARGE = 4
+
+
+async def measure(rig: Rig) -> AsyncIterator[Row]:
+    options, log = rig.options, rig.log
+    first, usual, uploads, large, written, late, full, shallow, deep = (Series() for _ in range(9))
+    async with AsyncExitStack() as undo:
+        bare = await undo.enter_async_context(rig.filled_bare_vm())
+
+        async def filled(series: Series, memory_mb: int | None = None) -> tuple[Sandbox, Snapshot]:
+            box = await undo.enter_async_context(await rig.filled_sandbox(memory_mb))
+            return box, await _snapshot(rig, box, series)
+
+        (box, root), (writer, _), (chain, _) = [await filled(first) for _ in range(3)]
+        large_box, _ = await filled(Series(), _LARGE * options.memory_mb)
+        for _ in range(options.depth - 2):
+            await run(chain, rig.workload.change_memory())
+            await chain.snapshot()
+        await _change_and_snapshot(rig, chain, Series())
+
+        for _ in range(options.rounds):
+            await _change_and_snapshot(rig, box, usual, uploads)
+            await _snapshot_bare(rig, bare, full)
+            await _change_and_snapshot(rig, large_box, large)
+            await run(writer, rig.workload.write_disk())
+            await _change_and_snapshot(rig, writer, written, at_once=True)
+            await _restore(rig, await _change_and_snapshot(rig, chain, late), deep)
+            async with await rig.fleet.create(root) as child:
+                single = await _change_and_snapshot(rig, child, Series())
+            await _restore(rig, single, shallow)
+
+    name = f"Snapshot with {CHANGED_MB} MiB changed"
+    yield log.row(name, usual, full, against="a bare snapshot", at_most=0.1)
+    yield Row(name="- the guest's stall", ours=log.stage(usual, "stall"))
+    yield Row(name="- until it is in the repository", ours=uploads.samples)
+    for case, series in (
+        (f"- in a guest of {_LARGE * options.memory_mb} MiB", large),
+        (f"- after {options.disk_mb} MiB of synced disk writes", written),
+        (f"- as number {options.depth} in a row, and on", late),
+    ):
+        yield log.row(case, series, usual, against="the plain case", at_most=1.5)
+    filling = f"First snapshot, with {options.memory_mb // 2} MiB changed"
+    yield log.row(filling, first, full, against="a bare snapshot")
+    yield log.row(
+        f"Restore at depth {options.depth}", deep, shallow, against="depth 1", at_most=1.2
+    )
+
+
+async def _change_and_snapshot(
+    rig: Rig, box: Sandbox, series: Series, uploads: Series | None = None, *, at_once: bool = False
+) -> Snapshot:
+    await run(box, rig.workload.change_memory())
+    return await _snapshot(rig, box, series, uploads, at_once=at_once)
+
+
+async def _snapshot(
+    rig: Rig, box: Sandbox, series: Series, uploads: Series | None = None, *, at_once: bool = False
+) -> Snapshot:
+    if not at_once:
+        await rig.settle()
+    with (uploads or Series()).lap():
+        with series.lap() as lap:
+            snapshot = await lap.trace(box.snapshot())
+        await snapshot.uploaded()
+    return snapshot
+
+
+async def _snapshot_bare(rig: Rig, bare: BareVm, series: Series) -> None:
+    await rig.settle()
+    with series.lap():
+        snapshot = await bare.snapshot()
+    shutil.rmtree(snapshot)
+
+
+async def _restore(rig: Rig, snapshot: Snapshot, series: Series) -> None:
+    """Its first restore, from the repository."""
+    await rig.settle()
+    with series.lap() as lap:
+        box = await lap.trace(rig.fleet.create(snapshot))
+        await answer(box, lap)
+    await box.kill()

@@ -1,0 +1,62 @@
+"""What a run has found. Its JSON form is versioned, and described in docs/performance.md."""
+
+import math
+import statistics
+from typing import Literal
+
+from pydantic import Field, computed_field
+
+from aenv_broker.models import Platform
+from aenv_broker.schema import Model
+from aenv_tasks.benchmarking import BenchOptions
+
+
+class Samples(Model):
+    values: list[float]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def p50(self) -> float:
+        return statistics.median(self.values)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def p99(self) -> float:
+        """By nearest rank, so of fewer than 100 values it is the largest."""
+        return sorted(self.values)[math.ceil(0.99 * len(self.values)) - 1]
+
+
+class Row(Model):
+    name: str
+    unit: Literal["ms", "MiB/s", "IOPS", "MiB"] = "ms"
+    ours: Samples
+    baseline: Samples | None = None
+    against: str | None = None
+    """What the baseline is."""
+    at_most: float | None = None
+    at_least: float | None = None
+    """The target: for the ratio, or with no baseline for the median."""
+    stages: dict[str, float] = Field(default_factory=dict)
+    """The median milliseconds of each."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ratio(self) -> float | None:
+        return self.ours.p50 / self.baseline.p50 if self.baseline else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is None and self.at_least is None:
+            return None
+        figure = self.ours.p50 if self.ratio is None else self.ratio
+        return (self.at_least or 0) <= figure <= (self.at_most or math.inf)
+
+
+class Report(Model):
+    format: Literal[1] = 1
+    platform: Platform
+    cpus: int
+    kernel: str
+    options: BenchOptions
+    rows: list[Row]

@@ -1,0 +1,147 @@
+"""The two sides of every measure: a private stack, and bare VMs with the same guest."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from aenv_bench.bare import BareFirecracker, BareQemu, BareVm, Guest
+from aenv_bench.series import Lap, NodeLog
+from aenv_bench.workload import FILLED, Workload
+from aenv_broker.errors import GuestError
+from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.models import NodeInfo, Resources, new_id
+from aenv_broker.settings import Settings
+from aenv_client import Fleet, Sandbox, Template, _stack
+from aenv_tasks.benchmarking import BenchOptions
+from aenv_workers.density.readings import idle_cpus
+from aenv_workers.images.base import ensure_base_image
+from aenv_workers.images.boot_files import ensure_boot_files
+from aenv_workers.templates.settling import WARM_UP
+from aenv_workers.vmm.firecracker.release import fetched_releases
+
+_COMMAND_SECONDS = 3600
+_QUIET_SECONDS = 0.5
+_QUIET_CPUS = 0.15
+_DISK_SPARE_MB = 2048
+_TEMPLATE = "bench"
+
+
+class Rig:
+    fleet: Fleet
+    node: NodeInfo
+    redis_url: str
+    log: NodeLog
+
+    def __init__(self, options: BenchOptions, settings: Settings, folder: Path) -> None:
+        self.options = options
+        self.workload = Workload(options.memory_mb // 2, options.disk_mb)
+        self._settings = settings
+        self._folder = folder
+        self._home = Home(folder / "home")
+        self._disk_mb = options.disk_mb + _DISK_SPARE_MB
+        self._stack = AsyncExitStack()
+        self._has_template = False
+
+    async def start(self, *, pools: bool = True) -> None:
+        """Or start it again. What it has stored is kept."""
+        await self.stop()
+        options, usual = self.options, self._settings
+        node = {
+            "max_microvms": options.crowd + options.forks + 8,
+            "fork_max_count": options.forks,
+            "release_after_seconds": _COMMAND_SECONDS,
+            "spare_vmms": usual.node.spare_vmms if pools else 0,
+        }
+        network = {} if pools else {"pool_size": 0}
+        changes = {
+            "node": usual.node.model_copy(update=node),
+            "network": usual.network.model_copy(update=network),
+        }
+        settings = _stack.adjusted(usual.model_copy(update=changes), nodes=1)
+        self.redis_url = _stack.start(self._home, settings, owner=os.getpid()).redis_url
+        self._stack.callback(_stack.stop, self._home)
+        self.fleet = await self._stack.enter_async_context(Fleet.connect(self.redis_url))
+        (self.node,) = await self.fleet.nodes()
+        self.log = NodeLog(self._home.logs / f"{self.node.id}.log")
+
+    async def stop(self) -> None:
+        await self._stack.aclose()
+
+    async def settle(self, busy_cpus: float = 0) -> None:
+        """Wait for uploads, new spares and the like, so that they slow neither side."""
+        deadline = time.monotonic() + self.options.settle_seconds
+        enough = len(os.sched_getaffinity(0)) * (1 - _QUIET_CPUS / 10) - _QUIET_CPUS - busy_cpus
+        while time.monotonic() < deadline and await idle_cpus(_QUIET_SECONDS) < enough:
+            pass
+
+    async def filled_sandbox(self, memory_mb: int | None = None) -> Sandbox:
+        size = memory_mb or self.options.memory_mb
+        box = await self.fleet.create(vcpu=1, memory_mb=size, disk_mb=self._disk_mb, timeout=None)
+        await run(box, self.workload.fill_memory())
+        return box
+
+    async def filled_template(self) -> Template:
+        if not self._has_template:
+            (context := self._folder / "context").mkdir()
+            (context / "Dockerfile").write_text("FROM base\n")
+            await self.fleet.build(
+                context,
+                name=_TEMPLATE,
+                vcpu=1,
+                memory_mb=self.options.memory_mb,
+                disk_mb=self._disk_mb,
+                start=self.workload.fill_memory(),
+                ready=f"until {FILLED}; do sleep 1; done",
+                ready_timeout=_COMMAND_SECONDS,
+            )
+            self._has_template = True
+        return await self.fleet.template(_TEMPLATE)
+
+    @asynccontextmanager
+    async def filled_bare_vm(self) -> AsyncIterator[BareVm]:
+        async with AsyncExitStack() as undo:
+            (scratch := self._folder / new_id("bare")).mkdir()
+            undo.callback(shutil.rmtree, scratch)
+            guest = self._make_guest(scratch)
+            vm = (BareFirecracker if guest.platform.vmm == "firecracker" else BareQemu)(guest)
+            undo.push_async_callback(vm.close)
+            await vm.boot()
+            await vm.run(f"{WARM_UP} && {self.workload.fill_memory()} && sync")
+            yield vm
+
+    def _make_guest(self, scratch: Path) -> Guest:
+        cache, settings, platform = (
+            cache_from_environment(),
+            self._settings.guest,
+            self.node.platform,
+        )
+        image, disk = ensure_base_image(cache, settings.apt_sources), scratch / "disk"
+        subprocess.run(["cp", "--sparse=always", image, disk], check=True, timeout=600)
+        os.truncate(disk, self._disk_mb << 20)
+        name = f"qemu-system-{platform.architecture}" if platform.vmm == "qemu" else platform.vmm
+        program = Path(shutil.which(name) or fetched_releases(cache)[0] / name)
+        resources = Resources(vcpu=1, memory_mb=self.options.memory_mb)
+        return Guest(
+            platform, program, ensure_boot_files(cache, settings), resources, disk, scratch
+        )
+
+
+async def run(box: Sandbox, command: str | list[str], lap: Lap | None = None) -> bytes:
+    running = box.exec(command, timeout=_COMMAND_SECONDS)
+    result = await (lap.trace(running) if lap else running)
+    if result.exit_code:
+        raise GuestError(f"{command} failed: {result.stderr.decode(errors='replace')}")
+    return result.stdout
+
+
+async def answer(box: Sandbox, lap: Lap | None = None) -> None:
+    await run(box, ["true"], lap)
+
+
+async def kill(*boxes: Sandbox) -> None:
+    await asyncio.gather(*(box.kill() for box in boxes))

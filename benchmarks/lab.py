@@ -1,0 +1,25 @@
+"""`aenv bench` on Firecracker, in the emulated lab: `python -m benchmarks.lab [ARGUMENTS]`."""
+
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.lab import Lab
+from tests.support.targets import prepare_cache
+
+_SECONDS = 4 * 3600
+_SLOW_HOST = {"TMPDIR": "/lab", "AENV_NODE_LEASE_SECONDS": "120"}
+
+
+def main() -> None:
+    command = shlex.join(["aenv", "bench", "--vmm", "firecracker", *sys.argv[1:]])
+    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder), prepare_cache()) as lab:
+        done = lab.run(command, _SECONDS, _SLOW_HOST)
+    print(done.stdout, end="")
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+if __name__ == "__main__":
+    main()
