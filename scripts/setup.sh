@@ -57,6 +57,9 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "$wanted" >"$stamp"
 fi
 
+# Or, where Python may not cache bytecode itself, each of a node's processes compiles it anew.
+.venv/bin/python -m compileall -q broker tasks workers client gateway bench
+
 $for_tests || exit 0
 
 command -v systemd-analyze >/dev/null || install_packages systemd

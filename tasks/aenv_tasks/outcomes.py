@@ -4,7 +4,6 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +14,11 @@ from aenv_broker.app import PROGRESS
 from aenv_broker.errors import AenvError, NodeUnavailable, Revoked
 from aenv_broker.schema import Model
 from aenv_tasks.catalog import Task
+from aenv_tasks.events import Announcer
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
-_ONCE_MORE = {"max_retries": 1, "interval_start": 0}
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,7 @@ class Reporter:
         self._observe = observe
         # One thread, so that an operation's progress never overwrites its result.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="results")
-        self._events = self._app.events.Dispatcher(
-            app.connection_for_write(), hostname=hostname, buffer_while_offline=False
-        )
+        self._events = Announcer(app, hostname)
         self._unrepeatable: OrderedDict[str, Outcome] = OrderedDict()
 
     def progress(self, operation: str, stage: str) -> None:
@@ -88,8 +85,7 @@ class Reporter:
         finally:
             self._observe(outcome)
             _log(outcome)
-        with suppress(Exception):  # monitoring is not worth holding up results for
-            self._announce(outcome)
+        self._announce(outcome)
 
     def _store(self, outcome: Outcome) -> None:
         if isinstance(outcome.result, Revoked):  # its caller may only have given up on this node
@@ -109,7 +105,7 @@ class Reporter:
             event, fields = "task-failed", {"exception": kind}
         else:
             event, fields = "task-succeeded", {"result": kind, "runtime": outcome.seconds}
-        self._events.send(event, uuid=outcome.id, retry=True, retry_policy=_ONCE_MORE, **fields)
+        self._events.announce(event, uuid=outcome.id, **fields)
 
 
 def _log(outcome: Outcome) -> None:

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 from celery import Celery
-from celery.exceptions import Ignore
 from kombu.utils.functional import retry_over_time
 from redis import RedisError
 
@@ -33,6 +32,7 @@ from aenv_broker.schema import Model
 from aenv_broker.tracing import Stages, about, timing
 from aenv_tasks import catalog
 from aenv_tasks.catalog import Task
+from aenv_tasks.events import HandedOver
 from aenv_tasks.node import Call, Node
 from aenv_tasks.outcomes import Outcome, Reporter
 
@@ -85,9 +85,11 @@ class TaskRunner:
             kind = "sandbox" if "sandbox" in task.request.model_fields else "snapshot"
             with about(operation=sent.id, **{kind: sent.get("argsrepr")}):
                 self._start(_Message(task, sent.id, request, deadline, sent.get(SENT_AT)))
-            raise Ignore
 
-        self._app.task(start, name=task.name, bind=True, shared=False, lazy=False)
+        # Raising Ignore would do what HandedOver does, but formats two tracebacks each time.
+        self._app.task(
+            start, name=task.name, bind=True, shared=False, lazy=False, Request=HandedOver
+        )
 
     def _start(self, message: _Message) -> None:
         task, operation = message.task, message.id

@@ -59,3 +59,27 @@ def test_episodes_do_not_inherit_the_set_ups_network(fleet, busybox):
     spec = SandboxSpec(busybox, setup_egress=wider)
     (result,) = fleet.map(lambda episode: look(episode.box), [0], source=spec, setup=look)
     assert (result.failure, seen) == (None, [wider, Egress(default="open")])  # the node's default
+
+
+def test_a_graders_timeout_counts_only_if_it_happens_again(fleet, busybox, tmp_path):
+    def hanging_until(times):
+        """Its first runs hang, as on a stalled node. The hidden file is uploaded for each."""
+        script.write_text("sleep 60")
+
+        def reward(result):
+            runs.append(result.timed_out)
+            if len(runs) == times:
+                script.write_text("true")
+            return float(not result.timed_out)
+
+        runs.clear()
+        return Grader(
+            "sh /grade", paths=["/work"], files={"/grade": script}, reward=reward, timeout=3
+        )
+
+    script, runs = tmp_path / "grade", []
+    (result,) = fleet.map(lambda _: None, [0], source=busybox, grader=hanging_until(1))
+    assert (result.reward, runs) == (1, [True, False])
+    with fleet.create(busybox).get() as box:
+        grade = fleet.grade(box, hanging_until(2), source=busybox).get()
+    assert (grade.reward, runs) == (0, [True, True])

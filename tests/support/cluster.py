@@ -14,6 +14,7 @@ from aenv_client import Fleet
 from tests.support.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.support.redis_server import RedisServer
 from tests.support.s3 import open_bucket
+from tests.support.targets import NODE_SETTINGS
 from tests.support.waiting import eventually
 
 _NODE = {
@@ -22,6 +23,7 @@ _NODE = {
     "lease_seconds": 4,
     "max_microvms": 128,
     "release_after_seconds": 3600,
+    "spare_vmms": NODE_SETTINGS["spare_vmms"],
 }
 
 

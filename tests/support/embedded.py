@@ -49,6 +49,7 @@ class Embedded:
         """It has a gateway only if `config` has a section for one."""
         self.home.mkdir(parents=True, exist_ok=True)
         config = {"images": LOOPBACK_IMAGES} | config
+        config["node"] = {"spare_vmms": 0} | config.get("node", {})  # tests count processes
         config["stack"] = {"gateway_enabled": "gateway" in config} | config.get("stack", {})
         (self.home / "agentenv.yaml").write_text(yaml.safe_dump(config))
         self.output("up", "--detach", *arguments)

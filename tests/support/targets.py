@@ -1,6 +1,7 @@
 """A running node for each driver, with a way to look at and meddle with its host."""
 
 import json
+import os
 import platform
 import shlex
 import subprocess
@@ -29,6 +30,7 @@ NODE_SETTINGS = {
     "default_resources": {"memory_mb": 256},
     "release_after_seconds": 3600,
     "max_microvms": 24,
+    "spare_vmms": int(os.environ.get("SPARE_VMMS", 0)),  # many tests count VMMs and their files
 }
 
 
@@ -96,7 +98,7 @@ def on_this_host(vmm, folder, env=None, *, node=None, **config):
 
 
 @contextmanager
-def in_the_lab(folder):
+def in_the_lab(folder, *, node=None):
     """Redis and `aenv worker` run in the lab. The client runs here, as it would on another host.
 
     The lab has no route out. Its guests reach only a stand-in for the internet, inside it.
@@ -107,7 +109,8 @@ def in_the_lab(folder):
         lab = undo.enter_context(Lab(folder, cache, ports=(redis_port, data_port)))
         redis_url = f"redis://:lab-password@127.0.0.1:{redis_port}/0"
         reachable = {"listen": "0.0.0.0", "advertise": "127.0.0.1", "data_port": data_port}
-        node = {**NODE_SETTINGS, **reachable, "id": NODE, "vmm": "firecracker", "lease_seconds": 90}
+        own = {"id": NODE, "vmm": "firecracker", "lease_seconds": 90}
+        node = NODE_SETTINGS | reachable | own | (node or {})
         started = lab.run(
             f"""
             set -e
@@ -134,16 +137,16 @@ def in_the_lab(folder):
         yield Target("firecracker", fleet, redis_url, Path("/lab/home"), lab.run, in_lab=True)
 
 
-def qemu(folder):
-    return on_this_host("qemu", folder)
+def qemu(folder, **options):
+    return on_this_host("qemu", folder, **options)
 
 
-def firecracker(folder):
+def firecracker(folder, **options):
     if Embedded(folder / "doctor").aenv("doctor", "--json").stdout.count(b'"vmm": "firecracker"'):
-        return on_this_host("firecracker", folder)
+        return on_this_host("firecracker", folder, **options)
     if platform.machine() != "x86_64":
         pytest.skip("Firecracker cannot run on this host, and the lab needs x86-64")
-    return in_the_lab(folder)
+    return in_the_lab(folder, **options)
 
 
 def prepare_cache():

@@ -1,6 +1,7 @@
 """The worker process: Celery consumes in the main thread, and the node runs on a loop beside it."""
 
 import asyncio
+import gc
 import logging
 import secrets
 import threading
@@ -14,6 +15,7 @@ from celery.apps import worker as celery_program
 from celery.exceptions import SecurityWarning
 
 from aenv_broker.app import Lane, make_app, node_queue, worker_name
+from aenv_tasks.events import BatchingConsumer
 from aenv_tasks.outcomes import Reporter
 from aenv_tasks.runner import TaskRunner
 from aenv_workers.configuration import NodeConfiguration
@@ -51,6 +53,7 @@ def run_worker(configuration: NodeConfiguration) -> None:
     warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     app = make_app(configuration.redis_url)
     app.conf.task_queues = [node_queue(configuration.node, lane) for lane in get_args(Lane)]
+    app.conf.worker_consumer = BatchingConsumer
     reporter = Reporter(app, hostname, service.metrics.observe)
     runner = TaskRunner(app, service.node, loop, reporter, boot_id)
     service.metrics.open_operations.set_function(lambda: runner.open_operations)
@@ -62,6 +65,7 @@ def run_worker(configuration: NodeConfiguration) -> None:
     worker: Any = app.Worker(
         hostname=hostname, pool="solo", quiet=True, without_mingle=True, without_gossip=True
     )
+    gc.freeze()  # or each full collection, in the middle of some call, would walk all our imports
     worker.start()
     if worker.exitcode:
         return  # not asked to stop: leave the VMs for the next worker to adopt

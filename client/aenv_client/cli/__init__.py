@@ -1,42 +1,61 @@
-"""The `aenv` command."""
+"""The `aenv` command. Scripts run it again and again, so it loads as little as it can."""
 
+import gc
 import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from aenv_broker.errors import AenvError
-from aenv_client.cli import (
-    bench,
-    commands,
-    display,
-    flower,
-    gateway,
-    jobs,
-    nodes,
-    rollout,
-    sandboxes,
-    snapshots,
-    stack,
-    store,
-    templates,
-    top,
-    tree,
+if TYPE_CHECKING:
+    from typer import Typer
+
+_HELP = "Forkable microVM sandboxes for agentic reinforcement learning."
+_GROUPS = (
+    *("stack", "gateway", "flower", "top", "bench", "sandboxes", "tree", "commands", "rollout"),
+    *("snapshots:history", "templates:making"),
 )
-from aenv_client.cli.arguments import new_app
-
-app = new_app("Forkable microVM sandboxes for agentic reinforcement learning.", completion=True)
-for group in (stack, gateway, flower, top, bench, sandboxes, tree, commands, rollout):
-    app.add_typer(group.app)
-app.add_typer(snapshots.history)
-app.add_typer(templates.making)
-app.add_typer(snapshots.app, name="snapshot")
-app.add_typer(templates.app, name="template")
-app.add_typer(jobs.app, name="job")
-app.add_typer(nodes.app, name="node")
-app.add_typer(store.app, name="store")
+_SCRIPTED_GROUPS = ("commands", "sandboxes", "stack")
+_NOUNS = {
+    "snapshot": "snapshots",
+    "template": "templates",
+    "job": "jobs",
+    "node": "nodes",
+    "store": "store",
+}
 
 
 def main() -> None:
+    gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
+    app = _app_for(sys.argv[1] if sys.argv[1:] else "")
+    gc.freeze()
+    gc.enable()
+
+    from aenv_broker.errors import AenvError
+    from aenv_client.cli.display import complain
+
     try:
         app(prog_name="aenv")
     except AenvError as error:
-        display.complain(error)
+        complain(error)
         sys.exit(1)
+
+
+def _app_for(word: str) -> "Typer":
+    from aenv_client.cli.arguments import new_app
+
+    app = new_app(_HELP, completion=True)
+    for group in map(_load, _SCRIPTED_GROUPS):
+        commands = group.registered_commands
+        if any(word == (each.name or getattr(each.callback, "__name__", "")) for each in commands):
+            app.add_typer(group)
+            return app
+    for name in _GROUPS:
+        app.add_typer(_load(name))
+    for noun, name in _NOUNS.items():
+        app.add_typer(_load(name), name=noun)
+    return app
+
+
+def _load(name: str) -> "Typer":
+    module, _, attribute = name.partition(":")
+    group: Typer = getattr(import_module(f"{__name__}.{module}"), attribute or "app")
+    return group

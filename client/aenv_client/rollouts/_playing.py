@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Generic, TypeVar
 
 from aenv_client._sandbox import Sandbox
@@ -29,10 +30,16 @@ V = TypeVar("V")
 
 async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
     """On its own, for a sandbox that no map has made."""
+    new_sandbox = partial(supply.create, spec.source, spec, "closed", grader.timeout)
+
+    async def grade_afresh() -> Grade:
+        async with supply.using(unused.pop() if unused else await new_sandbox()) as watch:
+            return await judge(watch.box, grader, submission)
+
     try:
-        fresh = await supply.create(spec.source, spec, "closed", grader.timeout)
-        async with submitted(box, await survey(fresh, scope_of(grader))) as submission:
-            return await judge(fresh, grader, submission)
+        unused = [await new_sandbox()]
+        async with submitted(box, await survey(unused[0], scope_of(grader))) as submission:
+            return await _confirming_a_timeout(grade_afresh)
     finally:
         await supply.close()
 
@@ -108,8 +115,18 @@ class Play(Generic[T, V]):
             return grader, await kept.enter_async_context(submitted(box, trusted))
 
     async def _grade(self, grader: Grader, submission: Submission) -> Grade:
-        fresh = await self._origin.start(await self._origin.prepared(), "closed", grader.timeout)
-        async with self._supply.using(fresh) as watch:
-            grade = await judge(fresh, grader, submission)
-            await watch.require_unharmed()  # tests can fail on a disk that is being lost
-            return grade
+        async def grade_afresh() -> Grade:
+            prepared = await self._origin.prepared()
+            fresh = await self._origin.start(prepared, "closed", grader.timeout)
+            async with self._supply.using(fresh) as watch:
+                grade = await judge(fresh, grader, submission)
+                await watch.require_unharmed()  # tests can fail on a disk that is being lost
+                return grade
+
+        return await _confirming_a_timeout(grade_afresh)
+
+
+async def _confirming_a_timeout(grade: Callable[[], Awaitable[Grade]]) -> Grade:
+    """A guest's clock runs on while its node or its disk stalls, which the agent did not cause."""
+    first = await grade()
+    return await grade() if first.result.timed_out else first

@@ -40,6 +40,7 @@ class Kind(NamedTuple):
 class _Demand:
     recent: deque[float] = field(default_factory=deque)
     peak: int = 0
+    noted_at: float = 0
 
 
 class Forecast:
@@ -50,12 +51,12 @@ class Forecast:
     def note(self, state: Manifest) -> None:
         own, blank = Kind.of(state), Kind.blank_for(state)
         if state.purpose == BOOTED or own in self._demands:
-            self._count(blank, at_most=1)  # the sandbox may well be paused
+            self._expect(blank, 1)  # the sandbox may well be paused
             self._count(own)
         else:
             self._count(blank)
             if state.purpose == TAKEN:  # most are restored either once or again and again
-                self._count(own, at_most=0)
+                self._expect(own, 0)
 
     def forget(self, kind: Kind) -> None:
         self._demands.pop(kind, None)
@@ -63,15 +64,20 @@ class Forecast:
     def wanted(self, most: int) -> Counter[Kind]:
         """If they come to more than `most`, each kind gets its turn, the latest first."""
         stale = time.monotonic() - _REMEMBERED_SECONDS
-        self._demands = {k: d for k, d in self._demands.items() if d.recent[-1] > stale}
+        self._demands = {k: d for k, d in self._demands.items() if d.noted_at > stale}
         rows = ([kind] * demand.peak for kind, demand in reversed(self._demands.items()))
         return Counter(islice(filter(None, chain.from_iterable(zip_longest(*rows))), most))
 
-    def _count(self, kind: Kind, at_most: int | None = None) -> None:
-        self._demands[kind] = demand = self._demands.pop(kind, None) or _Demand()
-        demand.recent.append(now := time.monotonic())
-        while demand.recent[0] < now - _AT_ONCE_SECONDS:
+    def _count(self, kind: Kind) -> None:
+        demand = self._expect(kind, 1)
+        demand.recent.append(demand.noted_at)
+        while demand.recent[0] < demand.noted_at - _AT_ONCE_SECONDS:
             demand.recent.popleft()
-        demand.peak = max(demand.peak, len(demand.recent) if at_most is None else at_most)
+        demand.peak = max(demand.peak, len(demand.recent))
+
+    def _expect(self, kind: Kind, at_least: int) -> _Demand:
+        self._demands[kind] = demand = self._demands.pop(kind, None) or _Demand()
+        demand.noted_at, demand.peak = time.monotonic(), max(demand.peak, at_least)
         if len(self._demands) > _REMEMBERED_KINDS:
             del self._demands[next(iter(self._demands))]
+        return demand

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _GLANCE_SECONDS = 0.2
 _REVIEW_SECONDS = 5
 _EARMARKED_SECONDS = 5  # for which spares are kept for a snapshot that has begun to take them
+_BUSY_SECONDS = 5  # between two new spares on a host that has no idle CPU
 _ROOM_BYTES = 512 << 20
 
 
@@ -137,7 +138,10 @@ class SparePool:
 
     async def _top_up(self, missing: Counter[Kind]) -> None:
         """On a busy host a spare would only move the cost of a start, and not hide it."""
-        turns = min(round(await idle_cpus(_GLANCE_SECONDS)), self._most - len(self))
+        patience = time.monotonic() + _BUSY_SECONDS
+        while not (idle := round(await idle_cpus(_GLANCE_SECONDS))) and time.monotonic() < patience:
+            pass
+        turns = min(max(idle, 1), self._most - len(self))
         if self._admission.memory().spare < _ROOM_BYTES:
             return await asyncio.sleep(_REVIEW_SECONDS)
         async with self._tending:

@@ -1,0 +1,70 @@
+"""Task events for Flower. They go in batches, as each message costs as much as a short call."""
+
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request
+
+_GATHERING_SECONDS = 0.1
+_MAX_UNSENT = 10_000  # beyond which the oldest are dropped
+
+
+class BatchingConsumer(Consumer):
+    """Celery's own would publish `task-received` and `task-started` while the task runs."""
+
+    hub: Any
+    _flush_events: Any
+    _flush_at = 0.0
+
+    def on_send_event_buffered(self) -> None:  # type: ignore[override]
+        if (now := time.monotonic()) >= self._flush_at:
+            self._flush_at = now + _GATHERING_SECONDS
+            self.hub.call_later(_GATHERING_SECONDS, self._flush_events)
+
+
+class HandedOver(Request):
+    """Its Celery task returns at once, and the outcome is announced when there is one."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.request_dict["ignore_result"] = True  # whatever its sender asked for
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        if type != "task-succeeded":
+            super().send_event(type, **fields)
+
+
+class Announcer:
+    """Any thread may use it, and it never waits for Redis."""
+
+    def __init__(self, app: Celery, hostname: str) -> None:
+        self._dispatcher: Any = app.events.Dispatcher(
+            app.connection_for_write(),
+            hostname=hostname,
+            buffer_while_offline=False,
+            buffer_group={"task"},
+            buffer_limit=_MAX_UNSENT,
+        )
+        self._unsent: deque[tuple[str, dict[str, object]]] = deque(maxlen=_MAX_UNSENT)
+        self._has_news = threading.Event()
+        threading.Thread(target=self._run, name="events", daemon=True).start()
+
+    def announce(self, event: str, **fields: object) -> None:
+        self._unsent.append((event, {"timestamp": time.time(), **fields}))
+        self._has_news.set()
+
+    def _run(self) -> None:
+        while self._has_news.wait():
+            time.sleep(_GATHERING_SECONDS)
+            self._has_news.clear()
+            with suppress(Exception):  # monitoring is not worth more
+                self._dispatcher.flush()  # what an outage left, so that it never holds more
+                for _ in range(len(self._unsent)):
+                    event, fields = self._unsent.popleft()
+                    self._dispatcher.send(event, **fields)
+                self._dispatcher.flush()
