@@ -17,7 +17,7 @@ from aenv_workers.storage.repository import BOOTED
 from aenv_workers.templates.booting import booted
 from aenv_workers.templates.settling import settle
 
-_RECIPE_VERSION = 3  # raise it when guests are booted or settled differently
+_RECIPE_VERSION = 4  # raise it when guests are booted or settled differently
 _REMEMBERED = 256
 
 

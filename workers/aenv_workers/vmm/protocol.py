@@ -11,9 +11,10 @@ from aenv_workers.storage.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
 
 # Huge pages would make one touched byte 2 MiB of change. Pauses would trip the watchdogs.
+# Proactive compaction would wake an idle guest twice a second, and copy pages that forks share.
 KERNEL_ARGUMENTS = (
     "quiet panic=-1 transparent_hugepage=never nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
-    "audit=0 cryptomgr.notests"
+    "audit=0 cryptomgr.notests cgroup_disable=pressure sysctl.vm.compaction_proactiveness=0"
 )
 GUEST_MAC = "06:00:00:00:00:02"
 
