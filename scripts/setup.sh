@@ -48,47 +48,58 @@ if $for_tests && [[ ! -x /usr/lib/qemu/virtiofsd && $(uname -m) == x86_64 ]]; th
     install_packages virtiofsd
 fi
 
-stamp=.venv/installed-for
-wanted="$PWD $(sha256sum <pyproject.toml)"
-if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
-    echo "Installing aenv into .venv"
-    python3 -m venv --clear .venv
-    .venv/bin/python -m pip install --quiet --editable '.[dev]'
-    echo "$wanted" >"$stamp"
+if $for_tests && ! command -v systemd-analyze >/dev/null; then
+    install_packages systemd
 fi
 
-# Or, where Python may not cache bytecode itself, each of a node's processes compiles it anew.
-.venv/bin/python -m compileall -q broker tasks workers client gateway bench
+stamp=.venv/installed-for
+wanted="$PWD $(sha256sum <pyproject.toml)"
+[[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] || python3 -m venv --clear .venv
 
-$for_tests || exit 0
-
-command -v systemd-analyze >/dev/null || install_packages systemd
+install_aenv() {
+    if [[ ! -e $stamp ]]; then
+        echo "Installing aenv into .venv"
+        .venv/bin/python -m pip install --quiet --editable '.[dev]'
+        echo "$wanted" >"$stamp"
+    fi
+    # Or, where Python may not cache bytecode itself, each of a node's processes compiles it anew.
+    .venv/bin/python -m compileall -q broker tasks workers client gateway bench
+}
 
 # What Debian 12 lacks, or has too old a version of, goes into .venv/FOLDER.
 conda=$(type -P micromamba || type -P mamba || type -P conda || true)
-if [[ -z $conda ]]; then
-    echo "Without micromamba on the PATH, tests that need what Debian lacks are skipped." >&2
-    exit 0
-fi
-from_conda_forge() { # FOLDER PACKAGE
-    echo "Installing $2 into .venv"
+from_conda_forge() { # FOLDER PACKAGE...
+    echo "Installing ${*:2} into .venv"
     rm -rf ".venv/$1"
-    "$conda" create --quiet --yes --prefix "$PWD/.venv/$1" --override-channels -c conda-forge "$2"
+    "$conda" create --quiet --yes --prefix "$PWD/.venv/$1" --override-channels -c conda-forge "${@:2}"
 }
 
-[[ -x .venv/minio/bin/minio ]] || command -v minio >/dev/null || from_conda_forge minio minio-server
-[[ -x .venv/compose/bin/docker-compose ]] || from_conda_forge compose docker-compose
+install_test_tools() {
+    if [[ -z $conda ]]; then
+        echo "Without micromamba on the PATH, tests that need what Debian lacks are skipped." >&2
+        return
+    fi
+    [[ -x .venv/minio/bin/minio ]] || command -v minio >/dev/null ||
+        from_conda_forge minio minio-server
+    [[ -x .venv/compose/bin/docker-compose ]] || from_conda_forge compose docker-compose
 
-node_version=$(command -v npm >/dev/null && node -p 'parseInt(process.versions.node)' || echo 0)
-((node_version >= 20)) || [[ -x .venv/node/bin/npm ]] || from_conda_forge node 'nodejs>=22'
+    node_version=$(command -v npm >/dev/null && node -p 'parseInt(process.versions.node)' || echo 0)
+    ((node_version >= 20)) || [[ -x .venv/node/bin/npm ]] || from_conda_forge node 'nodejs>=22'
 
-if [[ ! -x .venv/integrations/bin/harbor ]]; then
-    from_conda_forge integrations python=3.12
-    # uv is far quicker than pip at so many packages, but does not read pip's settings.
-    .venv/bin/python -m pip install --quiet uv
-    pip_setting() { .venv/bin/python -m pip config get "global.$1" 2>/dev/null; }
-    index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
-    cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
-    .venv/bin/uv pip install --quiet --python .venv/integrations/bin/python \
-        --editable '.[harbor,mini-swe-agent]'
+    if [[ ! -x .venv/integrations/bin/harbor ]]; then
+        # uv is far quicker than pip at so many packages, but does not read pip's settings.
+        from_conda_forge integrations python=3.12 uv
+        pip_setting() { .venv/bin/python -m pip config get "global.$1" 2>/dev/null; }
+        index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
+        cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
+        .venv/integrations/bin/uv pip install --quiet --python .venv/integrations/bin/python \
+            --editable '.[harbor,mini-swe-agent]'
+    fi
+}
+
+install_aenv &
+installing=$!
+if $for_tests; then
+    install_test_tools
 fi
+wait "$installing"

@@ -16,9 +16,13 @@ _URL = "AENV_BENCH_REDIS_URL"
 _SECONDS = 300
 
 
+def _nothing() -> None:
+    pass
+
+
 def _make_app(redis_url: str) -> tuple[Celery, Any]:
     app = Celery("noop", broker=redis_url, backend=redis_url, set_as_current=False)
-    return app, app.task(name="noop", shared=False)(lambda: None)
+    return app, app.task(name="noop", shared=False)(_nothing)
 
 
 @contextmanager

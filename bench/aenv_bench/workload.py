@@ -10,23 +10,19 @@ _FILE = "/root/bench"
 FILLED = "test -e /dev/shm/filled"
 
 _TRANSFERS = """
-import mmap, os, random, sys, time
-file, way, pattern, size, seconds = *sys.argv[1:4], int(sys.argv[4]), float(sys.argv[5])
-block = 1 << 20 if pattern == "sequential" else 4096
-buffer = mmap.mmap(-1, block)
-buffer.write(os.urandom(block))
-fd = os.open(file, os.O_RDWR | os.O_DIRECT)
-move = os.preadv if way == "read" else os.pwritev
-offsets = range(0, size, block)
-if pattern == "random":
-    offsets = random.sample(offsets, min(len(offsets), 50_000))
-started = time.perf_counter()
-for done, offset in enumerate(offsets, 1):
-    buffer[:8] = offset.to_bytes(8, "little")
-    move(fd, [buffer], offset)
-    if (took := time.perf_counter() - started) > seconds:
-        break
-print(done / took)
+import mmap, os, sys, time
+fd, size, seconds = os.open(sys.argv[1], os.O_RDWR | os.O_DIRECT), int(sys.argv[2]), 0.5
+noise = mmap.mmap(-1, 1 << 20)
+noise.write(os.urandom(1 << 20))
+for job in sys.argv[3:]:
+    block, step = (1 << 20, 1) if job.startswith("sequential") else (4096, 2654435761)
+    move, buffer = os.preadv if job.endswith("read") else os.pwritev, memoryview(noise)[:block]
+    place, done, started = int.from_bytes(os.urandom(4)), 0, time.perf_counter()
+    while (took := time.perf_counter() - started) < seconds:
+        place = (place + step) % (size // block)
+        move(fd, [buffer], place * block)
+        done += 1
+    print(done / took)
 """
 
 
@@ -56,7 +52,8 @@ class Workload:
         )
         return " && ".join((*pieces, "sync"))
 
-    def transfers(self, way: str, pattern: str, seconds: float) -> str:
-        """On the file that `write_disk` made. It prints how many it did in a second."""
-        arguments = _FILE, way, pattern, self._disk_mb << 20, seconds
-        return shlex.join(["python3", "-c", _TRANSFERS, *map(str, arguments)])
+    def transfers(self, jobs: list[str]) -> str:
+        """On the file that `write_disk` made. It prints each job's rate."""
+        return shlex.join(
+            ["python3", "-S", "-c", _TRANSFERS, _FILE, str(self._disk_mb << 20), *jobs]
+        )

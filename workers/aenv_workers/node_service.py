@@ -77,7 +77,7 @@ class NodeService:
         self._redis = connect(configuration.redis_url)
         self._nodes = NodeRecords(self._redis)
 
-        background, exports = Background(), Exports(layout)
+        exports = Exports(layout, background := Background())
         staging, repository = Staging(layout.staging), open_repository(settings.storage)
         store = SnapshotStore(
             staging, repository, exports, background, settings.storage.outage_seconds

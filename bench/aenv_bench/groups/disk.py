@@ -7,34 +7,36 @@ from aenv_bench.results import Row, Samples
 from aenv_bench.rig import Rig, run
 from aenv_client import Sandbox
 
-_SECONDS = 0.5
-_TARGETS = {"sequential": 0.8, "random": 0.6}
+_READS = ["sequential read", "4 KiB random read"]
+_WRITES = ["sequential write", "4 KiB random write"]
+_TURNS_A_ROUND = 2
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
     async with await rig.filled_sandbox() as box, rig.filled_bare_vm() as bare:
         await run(box, rig.workload.write_disk())
         await bare.run(rig.workload.write_disk())
-        for pattern, target in _TARGETS.items():
-            for way in ("read", "write"):
-                row = await _compare(rig, box, bare, way, pattern)
-                yield row.model_copy(update={"at_least": target})
+        for row in await _compare(rig, box, bare, _READS + _WRITES):
+            yield row.model_copy(update={"at_least": 0.6 if row.unit == "IOPS" else 0.8})
+        await run(box, rig.workload.write_disk())  # as the writes repeat themselves
         await (await box.snapshot()).uploaded()
-        for pattern in _TARGETS:
-            row = await _compare(rig, box, bare, "read", pattern)
+        for row in await _compare(rig, box, bare, _READS):
             yield row.model_copy(update={"name": f"{row.name}, from the repository"})
 
 
-async def _compare(rig: Rig, box: Sandbox, bare: BareVm, way: str, pattern: str) -> Row:
-    script, ours, theirs = rig.workload.transfers(way, pattern, _SECONDS), [], []
+async def _compare(rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str]) -> list[Row]:
+    script, ours, theirs = rig.workload.transfers(jobs), [], []
     await rig.settle()
-    for _ in range(rig.options.rounds):
-        ours.append(float(await run(box, script)))
-        theirs.append(float(await bare.run(script)))
-    return Row(
-        name=f"Disk: {'sequential' if pattern == 'sequential' else '4 KiB random'} {way}",
-        unit="MiB/s" if pattern == "sequential" else "IOPS",
-        ours=Samples(values=ours),
-        baseline=Samples(values=theirs),
-        against="a raw file",
-    )
+    for _ in range(_TURNS_A_ROUND * rig.options.rounds):
+        ours.append((await run(box, script)).split())
+        theirs.append((await bare.run(script)).split())
+    return [
+        Row(
+            name=f"Disk: {job}",
+            unit="MiB/s" if job.startswith("sequential") else "IOPS",
+            ours=Samples(values=[float(rates[place]) for rates in ours]),
+            baseline=Samples(values=[float(rates[place]) for rates in theirs]),
+            against="a raw file",
+        )
+        for place, job in enumerate(jobs)
+    ]

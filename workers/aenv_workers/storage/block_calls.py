@@ -46,12 +46,15 @@ class FillRequest(ExportRequest):
     """The holder of a blank export, which passes to `holder`."""
 
 
-class Filled(Model):
-    done: bool
-
-
 class Exported(Model):
     path: Path
+    trail: list[tuple[int, int]] = Field(default_factory=list)
+    """What is worth reading ahead, of a memory file that is new."""
+
+
+class Filled(Model):
+    export: Exported | None = None
+    """None if it was not done."""
 
 
 class Abandon(Holder):

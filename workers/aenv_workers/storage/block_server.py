@@ -28,6 +28,7 @@ from aenv_workers.storage.mounting import mount, unmount
 from aenv_workers.storage.repository import Repository
 from aenv_workers.storage.stacks import Stacks
 from aenv_workers.storage.staging import Staging
+from aenv_workers.storage.trails import Trails
 from aenv_workers.storage.ublk.disks import sweep
 from aenv_workers.storage.volume import Volume
 from aenv_workers.storage.warming import Warming
@@ -44,7 +45,7 @@ class BlockServer:
     def __init__(
         self, device: int, layout: NodeLayout, repository: Repository, settings: Settings
     ) -> None:
-        self.folder = FuseFolder(device)
+        self.folder = FuseFolder(device, fetches_are_quick=not repository.bucket.is_remote)
         self._layout = layout
         self._loop = asyncio.get_running_loop()
         self._lock = threading.RLock()
@@ -68,6 +69,7 @@ class BlockServer:
         self._volumes: dict[str, Volume] = {}
         self._disks: dict[str, tuple[Disk, DiskExport]] = {}
         self._views = MemoryViews(self.folder)
+        self._trails = Trails()
         self._faults: dict[str, Fault] = {}
         self._new_fault = asyncio.Event()
 
@@ -107,20 +109,22 @@ class BlockServer:
 
     async def fill_disk(self, request: calls.FillRequest) -> calls.Filled:
         disk = await self._open_disk(request)
-        if volume := self._find_blank(request.blank, request.size):
-            volume.fill(disk)
-            self._warm(volume, request)
-            self._volumes[request.holder] = self._volumes.pop(request.blank)
-            self._disks[request.holder] = disk, self._disks.pop(request.blank)[1]
-        return calls.Filled(done=bool(volume))
+        if not (volume := self._find_blank(request.blank, request.size)):
+            return calls.Filled()
+        volume.fill(disk)
+        self._warm(volume, request)
+        _, export = self._disks.pop(request.blank)
+        self._volumes[request.holder] = self._volumes.pop(request.blank)
+        self._disks[request.holder] = disk, export
+        return calls.Filled(export=calls.Exported(path=export.path))
 
     async def export_memory(self, request: calls.ExportRequest) -> calls.Exported:
         """Everyone who asks for the same layers gets the same file, and so one copy in RAM."""
         stack = await self._memory_stacks.merge(request.layers)
-        if not (volume := self._views.find(request.layers, request.size)):
-            self._views.add(volume := Volume(stack, request.size, self._lock, self._report))
-            self._warm(volume, request)
-        return self._hold_view(request.holder, volume)
+        if volume := self._views.find(request.layers, request.size):
+            return self._hold_view(request.holder, volume)
+        self._views.add(volume := Volume(stack, request.size, self._lock, self._report))
+        return self._hold_new_view(request, volume)
 
     async def export_blank_memory(self, request: calls.BlankRequest) -> calls.Exported:
         stack = await self._memory_stacks.merge(())
@@ -131,10 +135,9 @@ class BlockServer:
         stack = await self._memory_stacks.merge(request.layers)
         volume = self._find_blank(request.holder, request.size)
         if not volume or self._views.find(request.layers, request.size):
-            return calls.Filled(done=False)
+            return calls.Filled()
         self._views.fill(volume, stack)
-        self._warm(volume, request)
-        return calls.Filled(done=True)
+        return calls.Filled(export=self._hold_new_view(request, volume))
 
     async def seal(self, request: calls.Holder) -> calls.LayerList:
         if request.holder not in self._disks:
@@ -226,6 +229,12 @@ class BlockServer:
     def _hold_view(self, holder: str, volume: Volume) -> calls.Exported:
         self._volumes[holder] = volume
         return calls.Exported(path=self._layout.exports / self._views.use(volume))
+
+    def _hold_new_view(self, request: calls.ExportRequest, volume: Volume) -> calls.Exported:
+        self._warm(volume, request)
+        volume.trail = self._trails.of(request.layers)
+        path = self._hold_view(request.holder, volume).path
+        return calls.Exported(path=path, trail=volume.trail.steps)
 
     def _find_blank(self, holder: str, size: int) -> Volume | None:
         volume = self._volumes.get(holder)

@@ -44,6 +44,14 @@ class Disk:
                 self.stack.read_into(into[:size], offset)
             into, offset = into[size:], offset + size
 
+    def map_top(self, offset: int, size: int) -> mmap.mmap | None:
+        """The range without a copy, if it is all in the top. Use it before the next write."""
+        blocks = offset // BLOCK, -(-(offset + size) // BLOCK)
+        if self._fd is None or offset % mmap.PAGESIZE or self._written.find(b"\0", *blocks) >= 0:
+            return None
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        return mmap.mmap(self._fd, size, flags, mmap.PROT_READ, offset=offset)
+
     def write(self, data: memoryview, offset: int) -> None:
         """If a block cannot be copied up yet, nothing has changed that a reader could see."""
         end = offset + len(data)

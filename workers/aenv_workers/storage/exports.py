@@ -6,9 +6,11 @@ from pathlib import Path
 
 from aenv_broker.errors import AenvError, StorageError
 from aenv_broker.tracing import timed
+from aenv_workers.background import Background
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.storage import block_calls as calls
+from aenv_workers.storage import trails
 from aenv_workers.storage.block_calls import BlankRequest, ExportRequest, FillRequest
 from aenv_workers.storage.formats import Layers
 
@@ -17,7 +19,8 @@ _CACHING_SECONDS = 1800
 
 
 class Exports:
-    def __init__(self, layout: NodeLayout) -> None:
+    def __init__(self, layout: NodeLayout, background: Background) -> None:
+        self._background = background
         self._server = LocalPeer(layout.block_socket, "the block server", StorageError)
         self._on_fault: dict[str, Callable[[AenvError], object]] = {}
 
@@ -25,7 +28,9 @@ class Exports:
         return (await timed("disk", self._server.call(calls.EXPORT_DISK, request))).path
 
     async def memory(self, request: ExportRequest) -> Path:
-        return (await timed("memory", self._server.call(calls.EXPORT_MEMORY, request))).path
+        export = await timed("memory", self._server.call(calls.EXPORT_MEMORY, request))
+        self._read_ahead(export)
+        return export.path
 
     async def blank_disk(self, request: BlankRequest) -> Path:
         return (await self._server.call(calls.EXPORT_BLANK_DISK, request)).path
@@ -34,10 +39,12 @@ class Exports:
         return (await self._server.call(calls.EXPORT_BLANK_MEMORY, request)).path
 
     async def fill_disk(self, request: FillRequest) -> bool:
-        return (await timed("disk", self._server.call(calls.FILL_DISK, request))).done
+        return bool((await timed("disk", self._server.call(calls.FILL_DISK, request))).export)
 
     async def fill_memory(self, request: ExportRequest) -> bool:
-        return (await timed("memory", self._server.call(calls.FILL_MEMORY, request))).done
+        if export := (await timed("memory", self._server.call(calls.FILL_MEMORY, request))).export:
+            self._read_ahead(export)
+        return bool(export)
 
     def on_fault(self, holder: str, notify: Callable[[AenvError], object]) -> None:
         """`notify` is told if the export's data cannot be had. Its reader waits until abandoned."""
@@ -81,3 +88,7 @@ class Exports:
 
     async def traffic(self) -> calls.Traffic:
         return await self._server.call(calls.TRAFFIC, calls.Nothing())
+
+    def _read_ahead(self, export: calls.Exported) -> None:
+        if export.trail:
+            self._background.start(asyncio.to_thread(trails.follow, export.path, export.trail))

@@ -20,6 +20,7 @@ from itertools import count
 from aenv_workers.storage.extents import BLOCK
 from aenv_workers.storage.fetching import NotYet
 from aenv_workers.storage.stack import MAX_READ
+from aenv_workers.storage.trails import GUESSING
 from aenv_workers.storage.volume import Parked, Volume
 
 
@@ -46,10 +47,11 @@ _UNANSWERED = frozenset({_Op.FORGET, _Op.BATCH_FORGET, _Op.INTERRUPT})
 
 _IN_HEADER = struct.Struct("<IIQQ8xI4x")  # length, operation, request id, inode, thread
 _OUT_HEADER = struct.Struct("<IiQ")  # length, -errno, request id
-_TRANSFER_IN = struct.Struct("<8xQI20x")  # offset, size
+_TRANSFER_IN = struct.Struct("<8xQI12xI4x")  # offset, size, the file's flags
 _SETATTR_IN = struct.Struct("<I72xI")  # which fields are set, uid
 _ATTRIBUTES = struct.Struct("<QQQ36xIIIIIII")
 
+_WORTH_MAPPING = 256 << 10
 _ROOT = 1
 _FOR_EVER = 1 << 30  # seconds for which the kernel may cache a name or attributes
 _ASYNC_READ, _BIG_WRITES, _MAX_PAGES = 1 << 0, 1 << 5, 1 << 22
@@ -76,7 +78,9 @@ class _Scratch(threading.local):
 
 
 class FuseFolder:
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, *, fetches_are_quick: bool) -> None:
+        """Unless they are, a guess is never parked: a guest could be waiting behind it."""
+        self._parks_guesses = fetches_are_quick
         self._device = device
         # A file's name is its inode number, and neither is ever reused, so no cache goes stale.
         self._inodes = count(_ROOT + 1)
@@ -133,9 +137,14 @@ class FuseFolder:
             try:
                 self._send(request, 0, self._handlers[operation](inode, message[_IN_HEADER.size :]))
             except NotYet as missing:
+                volume = self._export(inode).volume
+                *_, flags = _TRANSFER_IN.unpack_from(message, _IN_HEADER.size)
+                is_guess = bool(flags & GUESSING) and not volume.writable
+                if is_guess and not self._parks_guesses:
+                    raise OSError(errno.EIO, "it has only begun to be fetched") from None
                 retry = partial(self._answer, memoryview(bytes(message)))
                 refuse = partial(self._send, request, -errno.EIO, b"")
-                self._export(inode).volume.park(missing, Parked(retry, refuse, thread))
+                volume.park(missing, Parked(retry, refuse, thread, is_guess))
         except OSError as error:
             self._send(request, -(error.errno or errno.EIO), b"")
 
@@ -185,13 +194,17 @@ class FuseFolder:
         return struct.pack("<8xI4x", _DIRECT_IO if is_disk else _KEEP_CACHE)
 
     def _read(self, inode: int, body: memoryview) -> _Reply:
-        volume, (offset, size) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
+        volume, (offset, size, flags) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
+        if volume.trail and not flags & GUESSING:
+            volume.trail.note(offset, size)
         into = self._scratch.buffer[: max(0, min(size, volume.size - offset))]
+        if len(into) >= _WORTH_MAPPING and (mapped := volume.map(offset, len(into))):
+            return memoryview(mapped)
         volume.read_into(into, offset)
         return into
 
     def _write(self, inode: int, body: memoryview) -> _Reply:
-        volume, (offset, size) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
+        volume, (offset, size, _) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
         if not volume.writable:
             raise OSError(errno.EROFS, "memory is shared")
         if offset + size > volume.size:

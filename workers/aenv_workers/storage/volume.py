@@ -4,6 +4,7 @@ A request whose data must first be fetched is parked, so that it holds up no oth
 """
 
 import errno
+import mmap
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from aenv_workers.storage.disk import Disk
 from aenv_workers.storage.extents import Extents
 from aenv_workers.storage.fetching import NotYet
 from aenv_workers.storage.stack import Stack
+from aenv_workers.storage.trails import Trail
 from aenv_workers.storage.working_set import Recorder
 
 
@@ -26,6 +28,8 @@ class Parked:
     refuse: Callable[[], None]
     thread: int = 0
     """The id of the thread that waits for it, if that is known."""
+    is_guess: bool = False
+    """Nobody needs it, so its failure is nobody's fault."""
 
 
 class Volume:
@@ -45,6 +49,7 @@ class Volume:
         self.size = size
         self.blank = blank
         """Until it is filled it refuses every request, so that nobody has anything to cache."""
+        self.trail: Trail | None = None
         self._lock = lock
         self._on_fault = on_fault
         self._parked: set[Parked] = set()
@@ -70,6 +75,10 @@ class Volume:
             except AenvError as error:
                 raise NotYet.failed(error) from None
 
+    def map(self, offset: int, size: int) -> mmap.mmap | None:
+        with self._lock:
+            return self.content.map_top(offset, size) if isinstance(self.content, Disk) else None
+
     def write(self, data: memoryview, offset: int) -> None:
         """It raises as `read_into` does, and is then safe to repeat."""
         with self._lock:
@@ -84,7 +93,9 @@ class Volume:
         """If the data never comes, the guest is not told: its VM is ended, with the true cause."""
 
         def arrived(fetch: Future[None]) -> None:
-            if error := fetch.exception():
+            if request.is_guess and fetch.exception():
+                self.abandon(lambda parked: parked is request)
+            elif error := fetch.exception():
                 self._on_fault(self, as_aenv_error(error))
             elif self._unpark(lambda parked: parked is request):
                 request.retry()
