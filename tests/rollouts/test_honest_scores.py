@@ -1,10 +1,13 @@
 """Ways in which an agent could dodge its score, or be given one that it did not earn."""
 
+import asyncio
+
 import pytest
 
 from aenv_client import Egress, Grader, SandboxSpec
 from aenv_client._file_info import FileInfo
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
+from aenv_client.integrations._episode import Episode, EpisodeLost
 from aenv_client.rollouts._trees import Scope, Tree, changes_between
 from tests.support.guest import sh
 
@@ -48,6 +51,18 @@ def test_a_sandbox_that_nobody_knows_is_not_graded_as_one_without_files(fleet, b
         unknown = type(box)(box._session, box.info.model_copy(update={"id": "sb-" + "0" * 16}))
     with pytest.raises(NotFound, match="no sandbox"):
         fleet.grade(unknown, Grader("false", paths=["/work"]), source=busybox).get()
+
+
+def test_an_adapter_tells_a_missing_file_from_a_missing_sandbox(fleet, busybox):
+    async def read(box):
+        async with Episode().watching_files(box):
+            await box.read_file("/missing")
+
+    with fleet.create(busybox).get() as box, pytest.raises(NotFound):
+        asyncio.run(read(box))
+    unknown = type(box)(box._session, box.info.model_copy(update={"id": "sb-" + "0" * 16}))
+    with pytest.raises(EpisodeLost, match="no sandbox"):
+        asyncio.run(read(unknown))
 
 
 def test_episodes_do_not_inherit_the_set_ups_network(fleet, busybox):

@@ -1,9 +1,10 @@
 """Telling what an agent brought on itself from what must not count against it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from aenv_broker.errors import AenvError, FileError, InvalidRequest, NotFound
+from aenv_client._sandbox import Sandbox
 
 
 class EpisodeLost(RuntimeError):
@@ -22,16 +23,25 @@ class Episode:
             raise self._error_class(self._loss)
 
     @contextmanager
-    def watching(self, *, files: bool = False) -> Iterator[None]:
-        """Lets through the errors that an agent can cause, with a command or else with `files`."""
+    def watching(self, *expected: type[AenvError]) -> Iterator[None]:
+        """Lets through the errors that an agent can cause with a command, and those `expected`."""
         self.require_intact()
-        expected = (InvalidRequest, FileError, NotFound) if files else (InvalidRequest,)
         try:
             yield
         except AenvError as error:
-            if error.blame == "guest" or isinstance(error, expected):
+            if error.blame == "guest" or isinstance(error, (InvalidRequest, *expected)):
                 raise
             raise self.lose(error) from error
+
+    @asynccontextmanager
+    async def watching_files(self, box: Sandbox) -> AsyncIterator[None]:
+        try:
+            with self.watching(FileError, NotFound):
+                yield
+        except NotFound:
+            with self.watching():
+                await box.refresh()  # in case it is the sandbox that is missing
+            raise
 
     def lose(self, cause: AenvError) -> EpisodeLost:
         self._loss = self._loss or f"{type(cause).__name__}: {cause}"

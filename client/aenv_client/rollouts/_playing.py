@@ -127,6 +127,6 @@ class Play(Generic[T, V]):
 
 
 async def _confirming_a_timeout(grade: Callable[[], Awaitable[Grade]]) -> Grade:
-    """A guest's clock runs on while its node or its disk stalls, which the agent did not cause."""
+    """A guest's clock runs on while it waits for S3 or a CPU, which the agent did not cause."""
     first = await grade()
     return await grade() if first.result.timed_out else first

@@ -149,7 +149,7 @@ class AenvEnvironment(BaseEnvironment):
         raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        with self._episode.watching(files=True):
+        async with self._episode.watching_files(self.sandbox):
             await self.sandbox.upload(source_path, target_path, user="root")
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
@@ -160,7 +160,7 @@ class AenvEnvironment(BaseEnvironment):
         target = Path(target_path).absolute()
         with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
             copy = Path(folder, target.name)
-            with self._episode.watching(files=True):
+            async with self._episode.watching_files(self.sandbox):
                 await self.sandbox.download(source_path, copy, user="root")
             for refusal in await asyncio.to_thread(copy_via_tar, copy, target.parent):
                 self.logger.warning("Left out of %s: %s", source_path, refusal)
