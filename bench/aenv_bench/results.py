@@ -13,6 +13,7 @@ from aenv_tasks.benchmarking import BenchOptions
 
 class Samples(Model):
     values: list[float]
+    are_rates: bool = Field(default=False, exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -22,8 +23,8 @@ class Samples(Model):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def p99(self) -> float:
-        """By nearest rank, so of fewer than 100 values it is the largest."""
-        return sorted(self.values)[math.ceil(0.99 * len(self.values)) - 1]
+        """By nearest rank, so of fewer than 100 values it is the worst."""
+        return sorted(self.values, reverse=self.are_rates)[math.ceil(0.99 * len(self.values)) - 1]
 
 
 class Row(Model):

@@ -12,6 +12,8 @@ else:
         if name == "__all__" or name[:1].isupper():
             public = import_module("aenv_client._public")
             globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name == "errors":
+            import_module("aenv_client.errors")
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals()[name]

@@ -52,16 +52,26 @@ class Announcer:
         )
         self._unsent: deque[tuple[str, dict[str, object]]] = deque(maxlen=_MAX_UNSENT)
         self._has_news = threading.Event()
-        threading.Thread(target=self._run, name="events", daemon=True).start()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="events", daemon=True)
+        self._thread.start()
 
     def announce(self, event: str, **fields: object) -> None:
         self._unsent.append((event, {"timestamp": time.time(), **fields}))
         self._has_news.set()
 
+    def close(self, seconds: float) -> None:
+        """Wait that long for the last events to go."""
+        self._closing = True
+        self._has_news.set()
+        self._thread.join(seconds)
+
     def _run(self) -> None:
-        while self._has_news.wait():
+        is_last = False
+        while not is_last and self._has_news.wait():
             time.sleep(_GATHERING_SECONDS)
             self._has_news.clear()
+            is_last = self._closing
             with suppress(Exception):  # monitoring is not worth more
                 self._dispatcher.flush()  # what an outage left, so that it never holds more
                 for _ in range(len(self._unsent)):

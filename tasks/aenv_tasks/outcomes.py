@@ -68,7 +68,7 @@ class Reporter:
         return outcome is not None
 
     def drain(self, seconds: float) -> None:
-        wait([self._thread.submit(lambda: None)], seconds)
+        wait([self._thread.submit(self._events.close, seconds)], seconds)
 
     def _later(self, write: Callable[[], object]) -> None:
         def attempt() -> None:

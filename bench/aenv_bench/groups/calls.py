@@ -5,10 +5,12 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 
+from aenv_bench.bare import BareVm
 from aenv_bench.noop import noop_worker
 from aenv_bench.results import Row, Samples
 from aenv_bench.rig import Rig, answer
 from aenv_bench.series import Series
+from aenv_client import Sandbox
 
 _TURNS_A_ROUND = 20
 _PROCESS_SECONDS = 600
@@ -22,31 +24,18 @@ class Model(pydantic.BaseModel):
 async def measure(rig: Rig) -> AsyncIterator[Row]:
     async with await rig.filled_sandbox() as box, rig.filled_bare_vm() as bare:
         with noop_worker(rig.redis_url) as round_trip:
-            for turns in (
-                _TURNS_A_ROUND,
-                _TURNS_A_ROUND * rig.options.rounds,
-            ):  # warm up, then time
+            for rounds in (1, rig.options.rounds):  # the first only warms up
                 noop, execs, pauses, resumes, bare_execs, bare_pauses, bare_resumes = (
                     Series() for _ in range(7)
                 )
-                await rig.settle()
-                for _ in range(turns):
-                    with noop.lap():
-                        round_trip()
-                    with execs.lap() as lap:
-                        await answer(box, lap)
-                    with pauses.lap() as lap:
-                        await lap.trace(box.pause())
-                    with resumes.lap() as lap:
-                        await lap.trace(box.resume())
-                        await answer(box, lap)
-                    with bare_execs.lap():
-                        await bare.run(["true"])
-                    with bare_pauses.lap():
-                        await bare.pause()
-                    with bare_resumes.lap():
-                        await bare.resume()
-                        await bare.run(["true"])
+                for _ in range(rounds):
+                    await rig.settle()
+                    await _time_ours(box, execs, pauses, resumes)
+                    await rig.settle()
+                    await _time_bare(bare, bare_execs, bare_pauses, bare_resumes)
+                    for _ in range(_TURNS_A_ROUND):
+                        with noop.lap():
+                            round_trip()
         commands, imports = _time_the_command(rig, box.id)
 
     yield Row(name="No-op Celery round trip", ours=noop.samples)
@@ -59,6 +48,28 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         allowance = Samples(values=[call + trips * trip for call, trip in pairs])
         yield rig.log.row(name, ours, allowance, against=f"bare + {trips} no-ops", at_most=1)
     yield rig.log.row("`aenv exec ID -- true`", commands, imports, against="imports", at_most=1.3)
+
+
+async def _time_ours(box: Sandbox, execs: Series, pauses: Series, resumes: Series) -> None:
+    for _ in range(_TURNS_A_ROUND):
+        with execs.lap() as lap:
+            await answer(box, lap)
+        with pauses.lap() as lap:
+            await lap.trace(box.pause())
+        with resumes.lap() as lap:
+            await lap.trace(box.resume())
+            await answer(box, lap)
+
+
+async def _time_bare(bare: BareVm, execs: Series, pauses: Series, resumes: Series) -> None:
+    for _ in range(_TURNS_A_ROUND):
+        with execs.lap():
+            await bare.run(["true"])
+        with pauses.lap():
+            await bare.pause()
+        with resumes.lap():
+            await bare.resume()
+            await bare.run(["true"])
 
 
 def _time_the_command(rig: Rig, sandbox: str) -> tuple[Series, Series]:

@@ -17,7 +17,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         await run(box, rig.workload.write_disk())
         await bare.run(rig.workload.write_disk())
         for row in await _compare(rig, box, bare, _READS + _WRITES):
-            yield row.model_copy(update={"at_least": 0.6 if row.unit == "IOPS" else 0.8})
+            yield row
         await run(box, rig.workload.write_disk())  # as the writes repeat themselves
         await (await box.snapshot()).uploaded()
         for row in await _compare(rig, box, bare, _READS):
@@ -34,9 +34,10 @@ async def _compare(rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str]) -> lis
         Row(
             name=f"Disk: {job}",
             unit="MiB/s" if job.startswith("sequential") else "IOPS",
-            ours=Samples(values=[float(rates[place]) for rates in ours]),
-            baseline=Samples(values=[float(rates[place]) for rates in theirs]),
+            ours=Samples(values=[float(rates[place]) for rates in ours], are_rates=True),
+            baseline=Samples(values=[float(rates[place]) for rates in theirs], are_rates=True),
             against="a raw file",
+            at_least=0.8 if job.startswith("sequential") else 0.6,
         )
         for place, job in enumerate(jobs)
     ]

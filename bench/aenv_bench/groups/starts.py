@@ -10,6 +10,7 @@ from aenv_bench.bare import BareVm
 from aenv_bench.results import Row
 from aenv_bench.rig import Rig, answer, kill, run
 from aenv_bench.series import Series
+from aenv_bench.workload import CHANGED_MB
 from aenv_client import Sandbox
 
 
@@ -33,7 +34,7 @@ class _Starts:
 
     async def measure(self, *, pools: bool) -> list[Row]:
         rig = self._rig
-        self._template = await rig.filled_template()
+        self._template, first_fork = await rig.filled_template(), Series()
         async with await rig.filled_sandbox() as box:
             for rounds in (1, rig.options.rounds):  # the first shows the node what to keep spare
                 creates, resumes, restores, forks, bare_forks = (Series() for _ in range(5))
@@ -43,18 +44,26 @@ class _Starts:
                     await self._resume(box, resumes)
                     await self._fork(box, forks)
                     await self._fork_bare(bare_forks)
+        if pools:
+            async with await rig.filled_sandbox() as box:
+                await self._fork(box, first_fork)
         suffix, restore = "" if pools else ", pools exhausted", "a bare restore"
         count = rig.options.forks
-        return [
+        bare_fork = f"a bare snapshot and {count} restores"
+        rows = [
             rig.log.row(
                 name + suffix, ours, theirs, against=against, at_most=most if pools else None
             )
             for name, ours, theirs, against, most in (
                 ("Create from a template", creates, restores, restore, 1),
                 ("Resume after release", resumes, restores, restore, 1),
-                (f"Fork {count}", forks, bare_forks, f"a bare snapshot and {count} restores", 0.5),
+                (f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_forks, bare_fork, 0.5),
             )
         ]
+        if pools:
+            name = f"- a guest's first, with {rig.options.memory_mb // 2} MiB changed"
+            rows.append(rig.log.row(name, first_fork, bare_forks, against=bare_fork, at_most=0.5))
+        return rows
 
     async def _create(self, series: Series) -> None:
         await self._rig.settle()

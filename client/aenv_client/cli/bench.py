@@ -54,7 +54,7 @@ def bench(
         json_file=json,
         plot_file=plot,
     )
-    settings = _stack.private(load_settings(config), keep_repository=bool(config))
+    settings = _stack.private(load_settings(config), keep_repository=False)
     node = settings.node.model_copy(update={"vmm": vmm or settings.node.vmm})
     argv, environment = _stack.bench_command(settings.model_copy(update={"node": node}))
     os.execve(argv[0], [*argv, options.model_dump_json()], environment)

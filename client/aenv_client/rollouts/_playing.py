@@ -30,16 +30,17 @@ V = TypeVar("V")
 
 async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
     """On its own, for a sandbox that no map has made."""
-    new_sandbox = partial(supply.create, spec.source, spec, "closed", grader.timeout)
 
-    async def grade_afresh() -> Grade:
-        async with supply.using(unused.pop() if unused else await new_sandbox()) as watch:
+    async def grade_in(fresh: Sandbox, submission: Submission) -> Grade:
+        async with supply.using(fresh) as watch:
             return await judge(watch.box, grader, submission)
 
+    new_sandbox = partial(supply.create, spec.source, spec, "closed", grader.timeout)
     try:
-        unused = [await new_sandbox()]
-        async with submitted(box, await survey(unused[0], scope_of(grader))) as submission:
-            return await _confirming_a_timeout(grade_afresh)
+        fresh = await new_sandbox()
+        async with submitted(box, await survey(fresh, scope_of(grader))) as submission:
+            grade = await grade_in(fresh, submission)
+            return await grade_in(await new_sandbox(), submission) if _in_doubt(grade) else grade
     finally:
         await supply.close()
 
@@ -115,18 +116,17 @@ class Play(Generic[T, V]):
             return grader, await kept.enter_async_context(submitted(box, trusted))
 
     async def _grade(self, grader: Grader, submission: Submission) -> Grade:
-        async def grade_afresh() -> Grade:
-            prepared = await self._origin.prepared()
-            fresh = await self._origin.start(prepared, "closed", grader.timeout)
-            async with self._supply.using(fresh) as watch:
-                grade = await judge(fresh, grader, submission)
-                await watch.require_unharmed()  # tests can fail on a disk that is being lost
-                return grade
+        grade = await self._grade_afresh(grader, submission)
+        return await self._grade_afresh(grader, submission) if _in_doubt(grade) else grade
 
-        return await _confirming_a_timeout(grade_afresh)
+    async def _grade_afresh(self, grader: Grader, submission: Submission) -> Grade:
+        fresh = await self._origin.start(await self._origin.prepared(), "closed", grader.timeout)
+        async with self._supply.using(fresh) as watch:
+            grade = await judge(fresh, grader, submission)
+            await watch.require_unharmed()  # tests can fail on a disk that is being lost
+            return grade
 
 
-async def _confirming_a_timeout(grade: Callable[[], Awaitable[Grade]]) -> Grade:
+def _in_doubt(grade: Grade) -> bool:
     """A guest's clock runs on while it waits for S3 or a CPU, which the agent did not cause."""
-    first = await grade()
-    return await grade() if first.result.timed_out else first
+    return grade.result.timed_out

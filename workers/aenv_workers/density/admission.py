@@ -46,6 +46,7 @@ class Admission:
         """Every live machine, those of builds and of booting templates too."""
         self.relieve: Callable[[int], Awaitable[None]] = _no_relief
         """Tries to make that many bytes spare."""
+        self.bytes_in_spares: Callable[[], int] = int
         cpus = len(os.sched_getaffinity(0))
         # More at once would finish no sooner, and would starve the node's heartbeat.
         self._starts = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus))
@@ -80,7 +81,8 @@ class Admission:
         total, available = sizes["MemTotal"], sizes["MemAvailable"]
         if limit_mb := self._settings.memory_limit_mb:
             total = min(total, limit_mb << 20)
-            available = min(available, total - sum(each.private_bytes() for each in self.tenants))
+            used = self.bytes_in_spares() + sum(each.private_bytes() for each in self.tenants)
+            available = min(available, total - used)
         reserve = int(total * self._settings.memory_reserve_percent / 100)
         self._measured = Memory(total, available, reserve)
         return self._measured

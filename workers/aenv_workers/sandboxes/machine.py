@@ -255,18 +255,11 @@ class Machine:
     async def _start_vmm(self, disk: Path, lineage: Lineage, boot: BootFiles | None = None) -> None:
         state, vmm, settings = self._state, self._host.vmm, self._host.settings
         async with self._starting_in(process := VmmProcess(self._host.layout, new_id("vm"))):
+            memory = await self._export_memory(process, lineage)
+            network = self._slot.namespace if self._slot else None
             spec = VmSpec(
-                *(
-                    state.resources,
-                    state.balloon,
-                    disk,
-                    await self._export_memory(process, lineage),
-                ),
-                direct_io=settings.storage.ublk.direct_io,
-                nic=state.nic,
-                network=self._slot.namespace if self._slot else None,
-                limits=settings.limits,
-            )
+                state.resources, state.balloon, disk, memory, nic=state.nic, network=network
+            ).under(settings)
             if boot:
                 vm = await timed("vmm", vmm.boot(process, spec, boot))
             else:

@@ -27,6 +27,10 @@ class Kind(NamedTuple):
     for_fork: bool = False
     """All of the kind map one blank file, which a fork's children then share."""
 
+    @property
+    def shares_a_file(self) -> bool:
+        return self.for_fork or self.memory is not None
+
     @classmethod
     def of(cls, state: Manifest) -> "Kind":
         return cls(state.resources, state.disk_bytes, state.balloon, state.nic, state.memory)

@@ -12,7 +12,7 @@ from aenv_broker.errors import AenvError
 from aenv_broker.models import new_id
 from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
-from aenv_workers.density.readings import idle_cpus
+from aenv_workers.density.readings import idle_cpus, private_bytes
 from aenv_workers.spares.forecast import Forecast, Kind
 from aenv_workers.spares.spare import Spare, SpareMaker
 from aenv_workers.storage.block_calls import BlankRequest, ExportRequest, Lineage
@@ -38,6 +38,11 @@ class _Group:
     filling: asyncio.Task[None] | None = None
     kept_until: float = 0
 
+    @property
+    def alive(self) -> list[Spare]:
+        """They die with the block server, so if there are any then the file is still there."""
+        return [spare for spare in self.spares if not spare.process.exited.done()]
+
 
 class SparePool:
     def __init__(self, maker: SpareMaker, admission: Admission, background: Background) -> None:
@@ -49,7 +54,7 @@ class SparePool:
         self._forecast = Forecast()
         self._groups: list[_Group] = []
         self._asked = asyncio.Event()
-        self._tending = asyncio.Lock()
+        admission.bytes_in_spares = self._private_bytes
 
     def __len__(self) -> int:
         return sum(len(group.spares) for group in self._groups)
@@ -60,16 +65,17 @@ class SparePool:
         self._asked.set()
         await self.earmark(state, lineage)
         for group in self._groups_of(Kind.of(state)):
-            if group.spares and not group.filling:
+            if (alive := group.alive) and not group.filling:
                 group.kept_until = time.monotonic() + _EARMARKED_SECONDS
-                return group.spares.pop()
+                group.spares.remove(alive[0])
+                return alive[0]
         return None
 
     async def earmark(self, state: Manifest, lineage: Lineage) -> None:
         """Give the snapshot a blank memory file that spares map, if it has no file yet."""
         kind = Kind.of(state)
         if not (groups := self._groups_of(kind)):
-            groups = [group for group in self._groups_of(Kind.blank_for(state)) if group.spares][:1]
+            groups = [group for group in self._groups_of(Kind.blank_for(state)) if group.alive][:1]
             for group in groups:
                 group.filling = self._background.start(self._fill(group, group.kind, lineage))
                 group.kind, group.kept_until = kind, time.monotonic() + _EARMARKED_SECONDS
@@ -79,10 +85,8 @@ class SparePool:
     async def keep_full(self) -> None:
         while self._most:
             self._asked.clear()
-            async with self._tending:
-                wanted = self._forecast.wanted(self._most)
-                missing = wanted - await self._retire_beyond(wanted)
-            if missing:
+            wanted = self._forecast.wanted(self._most)
+            if missing := wanted - await self._retire_beyond(wanted):
                 await self._top_up(missing)
             else:
                 with suppress(TimeoutError):
@@ -91,12 +95,12 @@ class SparePool:
 
     async def clear(self) -> bool:
         """End them all, until more are asked for. Returns whether there were any."""
-        async with self._tending:
-            self._forecast, had_any = Forecast(), bool(self._groups)
-            for group in self._groups:
-                group.kept_until = 0
-            await self._retire_beyond(Counter())
-        return had_any
+        groups, self._groups, self._forecast = self._groups, [], Forecast()
+        await self._retire([spare for group in groups for spare in group.spares], groups)
+        return bool(groups)
+
+    def _private_bytes(self) -> int:
+        return sum(private_bytes(s.process.pid) for group in self._groups for s in group.spares)
 
     def _groups_of(self, kind: Kind) -> list[_Group]:
         return [group for group in self._groups if group.kind == kind]
@@ -106,25 +110,29 @@ class SparePool:
             if not await self._exports.fill_memory(_request(group.holder, group.kind, lineage)):
                 group.kind = blank
         except AenvError:  # so nobody knows what its file holds
-            self._groups.remove(group)
-            self._background.start(self._retire(group.spares, [group]))
+            self._drop(group)
             raise
         finally:
             group.filling = None
+
+    def _drop(self, group: _Group) -> None:
+        if group in self._groups:
+            self._groups.remove(group)
+            self._background.start(self._retire(group.spares, [group]))
 
     async def _retire_beyond(self, wanted: Counter[Kind]) -> Counter[Kind]:
         """Returns how many are left."""
         left, surplus, emptied = Counter[Kind](), [], []
         for group in list(self._groups):
+            kept = group.alive
             if not (group.filling or group.kept_until > time.monotonic()):
-                alive = [spare for spare in group.spares if not spare.process.exited.done()]
-                kept = alive[: max(0, wanted[group.kind] - left[group.kind])]
-                surplus += [spare for spare in group.spares if spare not in kept]
-                group.spares = kept
-                if not kept:
-                    self._groups.remove(group)
-                    emptied.append(group)
-            left[group.kind] += len(group.spares)
+                del kept[max(0, wanted[group.kind] - left[group.kind]) :]
+            surplus += [spare for spare in group.spares if spare not in kept]
+            group.spares = kept
+            left[group.kind] += len(kept)
+            if not (kept or group.filling):
+                self._groups.remove(group)
+                emptied.append(group)
         await self._retire(surplus, emptied)
         return left
 
@@ -141,21 +149,18 @@ class SparePool:
         patience = time.monotonic() + _BUSY_SECONDS
         while not (idle := round(await idle_cpus(_GLANCE_SECONDS))) and time.monotonic() < patience:
             pass
-        turns = min(max(idle, 1), self._most - len(self))
         if self._admission.memory().spare < _ROOM_BYTES:
-            return await asyncio.sleep(_REVIEW_SECONDS)
-        async with self._tending:
-            missing &= self._forecast.wanted(self._most)
-            for kind, count in missing.items():
-                count = min(count, turns) if kind.memory or kind.for_fork else min(1, turns)
-                turns -= count
-                try:
-                    if count > 0:
-                        await self._add(kind, count)
-                except (AenvError, OSError) as error:
-                    log.info("cannot start a spare VMM: %s", error)
-                    self._forecast.forget(kind)
-        return None
+            await asyncio.sleep(_REVIEW_SECONDS)
+            return
+        turns = min(max(idle, 1), self._most - len(self))
+        for kind, count in (missing & self._forecast.wanted(self._most)).items():
+            turns -= (count := min(count if kind.shares_a_file else 1, turns))
+            try:
+                if count:
+                    await self._add(kind, count)
+            except (AenvError, OSError) as error:
+                log.info("cannot start a spare VMM: %s", error)
+                self._forecast.forget(kind)
 
     async def _add(self, kind: Kind, count: int) -> None:
         async def add_one() -> None:
@@ -165,15 +170,11 @@ class SparePool:
             else:
                 await spare.undo.aclose()
 
-        shared = [
-            g for g in self._groups_of(kind) if not g.filling and (kind.memory or kind.for_fork)
-        ]
-        group = shared[0] if shared else await self._new_group(kind)
-        for outcome in await asyncio.gather(
-            *(add_one() for _ in range(count)), return_exceptions=True
-        ):
-            if outcome:
-                raise outcome
+        shared = [group for group in self._groups_of(kind) if kind.shares_a_file and group.alive]
+        group = shared[0] if shared and not shared[0].filling else await self._new_group(kind)
+        adding = (add_one() for _ in range(count))
+        for failure in filter(None, await asyncio.gather(*adding, return_exceptions=True)):
+            raise failure
 
     async def _new_group(self, kind: Kind) -> _Group:
         holder = new_id("spares")
@@ -183,6 +184,8 @@ class SparePool:
         else:
             memory = await self._exports.memory(_request(holder, kind, Lineage()))
         self._groups.append(group := _Group(kind, holder, memory))
+        # While a file is held, a read that failed stays parked for the next guest to hang on.
+        self._exports.on_fault(holder, lambda _: self._drop(group))
         return group
 
 

@@ -43,13 +43,9 @@ class SpareMaker:
                 undo.push_async_callback((slot := await self.networks.acquire(usual)).release)
             undo.push_async_callback(self.exports.release, holder)
             disk = await self.exports.blank_disk(BlankRequest(holder=holder, size=kind.disk_bytes))
-            spec = VmSpec(
-                *(kind.resources, kind.balloon, disk, memory),
-                direct_io=self.settings.storage.ublk.direct_io,
-                nic=kind.nic,
-                network=slot.namespace if slot else None,
-                limits=self.settings.limits,
-            )
+            network = slot.namespace if slot else None
+            spec = VmSpec(kind.resources, kind.balloon, disk, memory, nic=kind.nic, network=network)
+            spec = spec.under(self.settings)
             undo.push_async_callback((process := VmmProcess(self.layout, new_id("vm"))).close)
             vm = await self.vmm.prepare(process, spec)
             return Spare(process, vm, spec, slot, holder, undo.pop_all())

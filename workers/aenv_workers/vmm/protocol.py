@@ -1,12 +1,12 @@
 """What the node needs from a VMM."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from aenv_broker.models import Platform, Resources
 from aenv_broker.rpc import Streams
-from aenv_broker.settings import LimitSettings
+from aenv_broker.settings import LimitSettings, Settings
 from aenv_workers.storage.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
 
@@ -39,6 +39,9 @@ class VmSpec:
     network: Path | None = None
     """The network namespace that holds the NIC's TAP device. Without one it is unplugged."""
     limits: LimitSettings = field(default_factory=LimitSettings)
+
+    def under(self, settings: Settings) -> Self:
+        return replace(self, direct_io=settings.storage.ublk.direct_io, limits=settings.limits)
 
 
 @dataclass(frozen=True)
