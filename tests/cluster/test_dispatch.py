@@ -40,6 +40,7 @@ def connections_by_port():
     return Counter(int(row[2][-4:], 16) for row in rows if f"socket:[{row[9]}]" in ours)
 
 
+@pytest.mark.long
 def test_five_thousand_operations_at_once_share_a_few_connections(alone, box):
     redis_port, node = alone.redis.get_connection_kwargs()["port"], alone.node.info()
     before, most = connections_by_port(), Counter()

@@ -66,6 +66,7 @@ def test_a_paused_sandbox_carries_on_after_its_node_is_destroyed(cluster, fleet,
     assert sh(box, "echo 3 > /proc/sys/vm/drop_caches; md5sum /file") == checksum
 
 
+@pytest.mark.long
 def test_a_sandbox_runs_on_one_node_at_a_time(cluster, fleet, busybox):
     first, second = cluster.add_node(), cluster.add_node()
     box = fleet.create(busybox, node=first.id).get()

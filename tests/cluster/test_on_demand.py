@@ -26,6 +26,7 @@ def md5(content):
     return hashlib.md5(content).hexdigest()
 
 
+@pytest.mark.long
 def test_a_cold_node_fetches_a_twentieth_of_a_large_image_at_most(cluster, fleet, registry, s3):
     files = [[file(f"data/{n}-{m}", noise(8 * n + m, 8 * MIB)) for m in range(8)] for n in range(8)]
     layers = (layer(*each, compression="") for each in files)
@@ -74,6 +75,7 @@ def test_images_share_their_base_and_a_small_cache_serves_them_all(cluster, flee
     ]
 
 
+@pytest.mark.long
 def test_racing_creates_on_two_nodes_fetch_each_blob_once(cluster, fleet, registry):
     """Through a registry that sometimes answers 429."""
     images = [busybox_image(layer(file("which", str(n)))) for n in range(RACING_IMAGES)]

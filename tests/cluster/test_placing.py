@@ -52,6 +52,7 @@ def in_line(pair, places):
     eventually(lambda: pair.redis.zcard("aenv:line") == places, interval=0.01)
 
 
+@pytest.mark.long
 def test_waiters_are_served_in_turn_and_small_ones_do_not_starve_a_group(pair, fleet, busybox):
     on_a = {"labels": {"rack": "a"}}
     parent, *others = all_of(fleet.create(busybox, **on_a) for _ in range(ROOM))

@@ -78,6 +78,7 @@ def assert_final(attempt, kind, words):
     assert (failure.value.retryable, failure.value.blame) == (False, "infrastructure")
 
 
+@pytest.mark.long
 def test_a_long_outage_of_redis_and_a_loss_of_its_data_end_nothing(cluster, fleet, frail, busybox):
     with fleet.job(lease=LOST_AFTER) as job:
         box = fleet.create(busybox, node=frail.id, job=job).get()

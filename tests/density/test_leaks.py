@@ -10,7 +10,7 @@ from tests.support.networked import host_state, namespaces_held_by, networked_no
 from tests.support.oci import busybox_image, write_layout
 from tests.support.waiting import eventually
 
-ROUNDS = int(os.environ.get("LEAK_ROUNDS", 10))
+ROUNDS = int(os.environ.get("LEAK_ROUNDS", 3))
 
 
 def test_nothing_is_left_behind(tmp_path):

@@ -42,6 +42,7 @@ def hold(box, name, size_mb):
     )
 
 
+@pytest.mark.long
 def test_paused_sandboxes_go_first_then_balloons_then_it_refuses_and_last_it_kills(
     tmp_path, busybox
 ):
@@ -85,6 +86,7 @@ def test_paused_sandboxes_go_first_then_balloons_then_it_refuses_and_last_it_kil
         assert sh_each(modest, "ls /dev/shm") == ["a", "a"]
 
 
+@pytest.mark.long
 def test_a_guest_that_fills_the_nodes_disk_is_the_one_to_go(root, tmp_path, busybox):
     (disk := tmp_path / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=500M", "small", disk], check=True)

@@ -61,6 +61,7 @@ def start_parts(folder, url, undo):
     return parts, api, flower
 
 
+@pytest.mark.long
 def test_a_fleet_rides_out_a_failover(tmp_path, undo):
     secure = SecureRedis(tmp_path, undo)
     secure.start_all()

@@ -247,6 +247,7 @@ def test_sixteen_callers_share_one_build(build):
 
 
 @pytest.mark.only("qemu")
+@pytest.mark.long
 def test_a_copy_that_was_cut_short_is_not_reused(build, context, target):
     def bytes_on_the_node():
         return int(target.sh('du -sx --block-size=1 "$NODE" || true').split()[0])

@@ -147,6 +147,7 @@ def test_a_vmm_that_is_killed_for_memory_says_so(target, box):
 
 
 @pytest.mark.only("qemu")
+@pytest.mark.long
 def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, box, tmp_path):
     (snapshot := box.snapshot().get()).uploaded().get()
     config = {

@@ -8,7 +8,7 @@ from tests.support.waiting import eventually
 MIB = 1 << 20
 
 
-@pytest.mark.lab_in_ci
+@pytest.mark.long
 def test_freed_memory_goes_back_to_the_host_and_stays_out_of_snapshots(target, fleet):
     touched = (150 if target.in_lab else 1024) * MIB
     box = fleet.create(memory_mb=None if target.in_lab else 1400).get()

@@ -145,6 +145,7 @@ def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(tar
     assert box.process(command.id).wait().get().exit_code == 7
 
 
+@pytest.mark.long
 def test_hundreds_of_open_commands_hold_up_neither_pause_nor_kill(target, fleet):
     count = 100 if target.in_lab else 400
     box = fleet.create().get()

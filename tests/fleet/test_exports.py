@@ -81,7 +81,6 @@ def test_unsynced_writes_cross_forks_between_ublk_and_fuse_and_no_device_is_left
     eventually(lambda: set(numbers).isdisjoint(re.findall(r"ublk.(\d+)", target.sh(remaining))))
 
 
-@pytest.mark.lab_in_ci
 def test_the_storage_tests_that_need_ublk(target):
     script = (
         f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {shlex.quote(sys.executable)} -m pytest -v --tb=short "

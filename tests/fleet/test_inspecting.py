@@ -59,6 +59,7 @@ def test_files_are_described_listed_moved_and_removed(box):
     assert sh(box, "test ! -e /unmade; ls /dev/null /new/place/file").split()
 
 
+@pytest.mark.long
 def test_a_walk_finds_what_find_does_and_stays_on_its_filesystem(box):
     sh(box, "mkdir /many; cd /many; seq 3000 | xargs touch; touch /dev/shm/hidden")
     listed = sh(box, r"find / -xdev -mindepth 1 -printf '%p %i\n'", max_output=16 << 20)

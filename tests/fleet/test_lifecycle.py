@@ -17,6 +17,7 @@ def leftovers(target):
     return target.sh('find "$NODE"/{vms,tops} -mindepth 1; find "$NODE/staging" -name "layer-*"')
 
 
+@pytest.mark.long
 def test_the_size_is_the_callers_choice(fleet):
     box = fleet.create(vcpu=2, memory_mb=384).get()
     (child,) = box.fork().get()

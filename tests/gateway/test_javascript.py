@@ -35,6 +35,7 @@ def installed():
     return folder
 
 
+@pytest.mark.long
 def test_every_call_works(installed, sandbox, tmp_path):
     (tmp_path / "node_modules").symlink_to(installed / "node_modules")
     with running_registry(tmp_path / "registry") as registry:

@@ -322,6 +322,7 @@ def test_sparse_segments_may_share_a_block(unpack):
     assert (unpack([file("s", "abcdef", pax_headers=header)]) / "s").read_bytes() == expected
 
 
+@pytest.mark.long
 def test_large_folders_are_indexed_and_stay_writable(mount, tmp_path):
     short = [f"many/{number}" for number in range(20_000)]
     long = [f"deep/{number:é>90}" for number in range(12_000)]  # enough for two levels of index
@@ -336,6 +337,7 @@ def test_large_folders_are_indexed_and_stay_writable(mount, tmp_path):
     check(disk)
 
 
+@pytest.mark.long
 def test_it_grows_with_each_layer_and_can_be_grown_to_a_tebibyte(root, tmp_path):
     noise = random.Random(2).randbytes(MIB)
     disk = pulled(tmp_path, layer(file("small", "s")), Layer(oci.tar_of(file("big", noise * 140))))

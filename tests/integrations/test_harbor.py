@@ -75,6 +75,7 @@ def seen(trials):
     return trials["furnished"]["agent_result"]["metadata"]
 
 
+@pytest.mark.long
 def test_the_example_rewards_only_the_right_solution(frameworks):
     lines = frameworks.example("harbor_trials.py")
     assert lines == ["right: {'reward': 1.0}", "wrong: {'reward': 0.0}"]

@@ -18,21 +18,29 @@ def aenv(tmp_path):
     assert not any((tmp_path / "scratch").iterdir())
 
 
-@pytest.mark.parametrize(
-    "groups",
-    ["disk", pytest.param("calls starts snapshots memory crowd", marks=pytest.mark.long)],
-)
-def test_it_prints_saves_and_draws_the_same_rows(aenv, groups, tmp_path):
-    printed = aenv.output("bench", *f"{groups} {SMALL} --json r.json --plot r.svg".split())
+def test_it_prints_saves_and_draws_a_report(aenv, tmp_path):
+    printed = aenv.output("bench", *f"memory {SMALL} --json r.json --plot r.svg".split())
     report = json.loads((tmp_path / "r.json").read_text())
-    compared = [row for row in report["rows"] if row["baseline"]]
     assert (report["format"], report["platform"]["vmm"]) == (1, "qemu")
-    assert len(compared) >= 6
+    idle, _, stored = report["rows"]
+    assert len(idle["ours"]["values"]) == 2
+    assert 16 < stored["ours"]["p50"] < 32
+    assert f"| {idle['name']} | {idle['ours']['p50']:.1f} MiB |" in printed
+    assert "qemu" in (tmp_path / "r.svg").read_text()
+
+
+@pytest.mark.long
+def test_every_group_compares_the_two_sides(aenv, tmp_path):
+    printed = aenv.output("bench", *f"{SMALL} --json r.json --plot r.svg".split())
+    compared = [
+        row for row in json.loads((tmp_path / "r.json").read_text())["rows"] if row["ratio"]
+    ]
+    assert len(compared) == 24
     for row in compared:
         assert row["ratio"] == row["ours"]["p50"] / row["baseline"]["p50"]
         assert f"| {row['name']} |" in printed
         assert row["name"].replace("`", "") in (tmp_path / "r.svg").read_text()
-    assert ("stall" in printed) == ("snapshots" in groups)
+    assert "stall" in printed
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def wheel(repository, tmp_path_factory):
     return wheel
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_node_runs_and_forks(source, wheel, repository, tmp_path):
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
     stack = Embedded(tmp_path / "home", install(tmp_path / "venv", f"aenv-fleet[node] @ {url}"))

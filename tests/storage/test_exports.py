@@ -13,6 +13,8 @@ from contextlib import suppress
 
 import pytest
 
+from aenv_workers.storage import block_calls as calls
+from aenv_workers.storage import trails
 from aenv_workers.storage.extents import BLOCK
 from aenv_workers.storage.repository import PACKS
 from aenv_workers.storage.ublk.disks import why_unavailable
@@ -211,3 +213,47 @@ def test_memory_is_one_file_that_no_sharer_can_change(blocks):
             int(subprocess.check_output([sys.executable, "-c", scribble], stdin=file)) == SIZE - 1
         )
     assert memory.read_bytes() == b"m" * SIZE
+
+
+def test_a_new_memory_file_comes_with_the_trail_of_its_family(blocks):
+    first, second, stranger = (blocks.layer(os.urandom(MIB)) for _ in range(3))
+
+    def export(holder, *layers):
+        request = calls.ExportRequest(holder=holder, layers=layers, size=MIB)
+        return blocks._call("export_memory", request)
+
+    with opened(export("parent", first).path) as file:
+        os.pread(file.fileno(), 1, MIB // 2)
+    ((offset, size),) = (child := export("child", first, second)).trail
+    assert offset <= MIB // 2 < offset + size
+    assert export("stranger", stranger).trail == []
+
+    trails.follow(child.path, [(0, 4096)])
+    assert export("sibling", first, stranger).trail == child.trail  # a guess leaves no trail
+
+
+def test_a_blank_export_gives_nothing_to_cache_until_it_is_filled(blocks):
+    layer, size = blocks.layer(content := os.urandom(8192)), {"size": 8192}
+    disk = blocks._call("export_blank_disk", calls.BlankRequest(holder="spare", **size)).path
+    memory = blocks._call("export_blank_memory", calls.BlankRequest(holder="group", **size)).path
+    with opened(disk) as disk_file, opened(memory) as memory_file:
+        for file in (disk_file, memory_file):
+            with pytest.raises(OSError, match="Input/output"):
+                os.pread(file.fileno(), 8192, 0)
+        fill = calls.FillRequest(holder="box", blank="spare", layers=(layer,), **size)
+        assert blocks._call("fill_disk", fill).export
+        assert not blocks._call("fill_disk", fill).export
+        blocks._call("fill_memory", calls.ExportRequest(holder="group", layers=(layer,), **size))
+        assert [os.pread(file.fileno(), 8192, 0) for file in (disk_file, memory_file)] == [
+            content
+        ] * 2
+    assert blocks.memory("vm", 8192, layer) == memory
+
+
+def test_a_large_read_of_the_top_sees_the_latest_writes(blocks):
+    below = os.urandom(MIB)
+    with opened(blocks.disk("disk", MIB, blocks.layer(below))) as file:
+        for _ in range(2):
+            os.pwrite(file.fileno(), half := os.urandom(MIB // 2), 0)
+            assert os.pread(file.fileno(), MIB // 2, 0) == half
+            assert os.pread(file.fileno(), MIB, 0) == half + below[MIB // 2 :]
