@@ -12,7 +12,7 @@ Group = Literal["calls", "starts", "snapshots", "disk", "memory", "crowd"]
 
 class BenchOptions(Request):
     groups: tuple[Group, ...] = get_args(Group)
-    rounds: Annotated[int, Field(ge=1, le=1000)] = 10
+    rounds: Annotated[int, Field(ge=1, le=1000)] = 4
     memory_mb: Annotated[int, Field(ge=256)] = 1024
     forks: Annotated[int, Field(ge=1, le=256)] = 16
     depth: Annotated[int, Field(ge=2, le=1000)] = 100

@@ -12,6 +12,7 @@ from aenv_bench.workload import CHANGED_MB
 from aenv_client import Sandbox, Snapshot
 
 _LARGE = 4
+_CYCLE = 4  # QEMU's captures grow until it is restarted, so they are sampled in whole cycles
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
@@ -31,16 +32,22 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             await chain.snapshot()
         await _change_and_snapshot(rig, chain, Series())
 
-        for _ in range(options.rounds):
+        for _ in range(_CYCLE * options.rounds):
             await _change_and_snapshot(rig, box, usual, uploads)
-            await _snapshot_bare(rig, bare, full)
             await _change_and_snapshot(rig, large_box, large)
+            await _change_and_snapshot(rig, chain, late)
+        for _ in range(2 * options.rounds):
+            async with await rig.fleet.create(root) as child:
+                single = await _change_and_snapshot(rig, child, Series(), at_once=True)
+            last = await _change_and_snapshot(rig, chain, Series(), at_once=True)
+            pair = [(single, shallow), (last, deep)]
+            for snapshot, series in pair[:: -1 if len(deep.laps) % 2 else 1]:
+                await _restore(rig, snapshot, series)
+        for _ in range(options.rounds):
+            await _snapshot_bare(rig, bare, full)
+        for _ in range(_CYCLE * -(-options.rounds // _CYCLE)):
             await run(writer, rig.workload.write_disk())
             await _change_and_snapshot(rig, writer, written, at_once=True)
-            await _restore(rig, await _change_and_snapshot(rig, chain, late), deep)
-            async with await rig.fleet.create(root) as child:
-                single = await _change_and_snapshot(rig, child, Series())
-            await _restore(rig, single, shallow)
 
     name = f"Snapshot with {CHANGED_MB} MiB changed"
     yield log.row(name, usual, full, against="a bare snapshot", at_most=0.1)

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from aenv_bench.bare import BareVm
@@ -12,6 +13,10 @@ from aenv_bench.rig import Rig, answer, kill, run
 from aenv_bench.series import Series
 from aenv_bench.workload import CHANGED_MB
 from aenv_client import Sandbox
+
+_SHORT_TURNS_A_ROUND = 4
+
+_Turn = Callable[[Series], Awaitable[None]]
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
@@ -26,6 +31,16 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         await rig.start()
 
 
+async def _take_turns(ours: _Turn, theirs: _Turn, turns: int) -> tuple[Series, Series]:
+    """Each side always follows the other, so that both inherit the same state of the host."""
+    await ours(Series())  # which shows the node what to keep spare
+    both = Series(), Series()
+    for _ in range(turns):
+        await theirs(both[1])
+        await ours(both[0])
+    return both
+
+
 class _Starts:
     def __init__(self, rig: Rig, bare: BareVm, snapshot: Path) -> None:
         self._rig = rig
@@ -33,36 +48,30 @@ class _Starts:
         self._snapshot = snapshot
 
     async def measure(self, *, pools: bool) -> list[Row]:
-        rig = self._rig
-        self._template, first_fork = await rig.filled_template(), Series()
+        rig, count = self._rig, self._rig.options.forks
+        self._template = await rig.filled_template()
+        restore, bare_fork = "a bare restore", f"a bare snapshot and {count} restores"
+        short, long = _SHORT_TURNS_A_ROUND * rig.options.rounds, rig.options.rounds
+
+        def row(name: str, both: tuple[Series, Series], against: str, at_most: float) -> Row:
+            if pools:
+                return rig.log.row(name, *both, against=against, at_most=at_most)
+            return rig.log.row(f"{name}, pools exhausted", *both, against=against)
+
         async with await rig.filled_sandbox() as box:
-            for rounds in (1, rig.options.rounds):  # the first shows the node what to keep spare
-                creates, resumes, restores, forks, bare_forks = (Series() for _ in range(5))
-                for _ in range(rounds):
-                    await self._create(creates)
-                    await self._restore_bare(restores)
-                    await self._resume(box, resumes)
-                    await self._fork(box, forks)
-                    await self._fork_bare(bare_forks)
-        if pools:
-            async with await rig.filled_sandbox() as box:
-                await self._fork(box, first_fork)
-        suffix, restore = "" if pools else ", pools exhausted", "a bare restore"
-        count = rig.options.forks
-        bare_fork = f"a bare snapshot and {count} restores"
+            creates = await _take_turns(self._create, self._restore_bare, short)
+            resumes = await _take_turns(partial(self._resume, box), self._restore_bare, short)
+            forks = await _take_turns(partial(self._fork, box), self._fork_bare, long)
         rows = [
-            rig.log.row(
-                name + suffix, ours, theirs, against=against, at_most=most if pools else None
-            )
-            for name, ours, theirs, against, most in (
-                ("Create from a template", creates, restores, restore, 1),
-                ("Resume after release", resumes, restores, restore, 1),
-                (f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_forks, bare_fork, 0.5),
-            )
+            row("Create from a template", creates, restore, 1),
+            row("Resume after release", resumes, restore, 1),
+            row(f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_fork, 0.5),
         ]
         if pools:
+            async with await rig.filled_sandbox() as box:
+                await self._fork(box, first := Series())
             name = f"- a guest's first, with {rig.options.memory_mb // 2} MiB changed"
-            rows.append(rig.log.row(name, first_fork, bare_forks, against=bare_fork, at_most=0.5))
+            rows.append(row(name, (first, forks[1]), bare_fork, 0.5))
         return rows
 
     async def _create(self, series: Series) -> None:

@@ -26,7 +26,7 @@ def bench(
     vmm: Annotated[
         Literal["firecracker", "qemu"] | None, typer.Option(help="By default node.vmm.")
     ] = None,
-    rounds: Annotated[int, typer.Option(help="Samples of each slow measure.")] = _USUAL.rounds,
+    rounds: Annotated[int, typer.Option(help="Samples of the slowest measures.")] = _USUAL.rounds,
     memory: Annotated[
         int, typer.Option(metavar="MIB", help="Of each guest, which fills half.")
     ] = _USUAL.memory_mb,
