@@ -33,6 +33,6 @@ def draw(report: Report, file: Path) -> None:
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(axis="x", which="both", alpha=0.3)
-    axes.set_xlabel("Ratio to the baseline: median, range, and a triangle for the target")
+    axes.set_xlabel("Ratio: median and range. A triangle is the target")
     figure.suptitle(str(report.platform))
     figure.savefig(file)
