@@ -24,7 +24,7 @@ _NOUNS = {
 
 
 def main() -> None:
-    gc.disable()  # imports make no garbage, and looking for it takes a sixth of their time
+    gc.disable()  # imports make little garbage, so looking for it only slows them
     app = _app_for(sys.argv[1] if sys.argv[1:] else "")
     gc.freeze()
     gc.enable()
