@@ -42,6 +42,8 @@ def test_a_paused_sandbox_carries_on_after_its_node_is_destroyed(cluster, fleet,
     eventually(lambda: box.exec("test -e /runs").get().exit_code == 0)
     for sandbox in (box, unwanted):
         assert sandbox.pause(durability="repository").get().portable
+        # A second revision would foil a node that had begun to take it over.
+        assert sandbox.logs().get().count("paused: repository") == 1
 
     with Fleet.connect(cluster.redis_url) as other_client:
         stale = other_client.sandbox(box.id).get()

@@ -173,8 +173,8 @@ def test_a_drain_moves_what_it_can_unnoticed_and_leaves_the_rest_running(pair, f
             all_of(writes)
             assert len(busy.read_file("/calls").get().split()) == calls
         report = json.load(draining.stdout)
+    assert list(report["left"]) == [tied.id], report["left"]
     assert (draining.returncode, report["moved"]) == (1, {busy.id: second.id, paused.id: second.id})
-    assert list(report["left"]) == [tied.id]
     assert sh(tied, "echo running") == "running"
 
     for old, box in zip(before, (busy, paused), strict=True):

@@ -145,14 +145,15 @@ class Sandbox:
                 await timed("upload", self._host.store.uploaded(snapshot))
         if not snapshot or self.info.saved_as != snapshot:
             raise refusal(self.info, "be uploaded")
-        if self.info.durability == Durability.REPOSITORY:
-            return self.info
-        if not await self._host.store.has(snapshot) and self.info.saved_as == snapshot:
+        is_stored = self.info.portable or await self._host.store.has(snapshot)
+        if not is_stored and self.info.saved_as == snapshot:
             await self.end(SandboxFailed("its host rebooted before it was uploaded"))
         if self.info.saved_as != snapshot or self.info.cause:
             raise refusal(self.info, "be uploaded")
-        self._record.change(durability=Durability.REPOSITORY)
-        return await self._record.publish()
+        # Several may wait. A second revision would foil a node that is taking it over by then.
+        if self.info.durability != Durability.REPOSITORY:
+            self._record.change(durability=Durability.REPOSITORY)
+        return await self._record.publish()  # even so, as the first may still be on its way
 
     async def resume(self, timeout: float | None, reboot: Resources | None = None) -> SandboxInfo:
         """With `reboot` it leaves its memory behind, and boots at that size."""
@@ -256,7 +257,8 @@ class Sandbox:
             await self._record.begin_resuming()
             await self._body.thaw()
         self._record.change(timeout=timeout or self.info.timeout)
-        return await self._greet_and_run()
+        # One that was only frozen has nothing to prove. Its clock is set before any request.
+        return await (self._greet_and_run() if saved else self._become_running())
 
     async def _end_move(self) -> None:
         if self.info.move and self.info.state == State.PAUSED:
