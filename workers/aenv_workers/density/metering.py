@@ -22,7 +22,7 @@ def measure_sandbox(sandbox: Sandbox) -> SandboxUsage:
         memory_bytes=info.resources.memory_mb << 20,
         memory_used_bytes=machine.private_bytes(),
         disk_bytes=machine.disk_bytes,
-        disk_used_bytes=machine.sealed_bytes + machine.unsealed_bytes(),
+        disk_used_bytes=machine.layers.sealed_bytes + machine.unsealed_bytes(),
     )
 
 

@@ -8,8 +8,9 @@ from pydantic import ValidationError
 from aenv_broker.errors import AenvError, SandboxFailed
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, Fault, SandboxInfo
+from aenv_workers.sandboxes.handover import Handover
 from aenv_workers.sandboxes.host import Host
-from aenv_workers.sandboxes.machine import HANDOVER_FILE, Handover, Machine
+from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.sandboxes.record import Record
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.supervision import launch_calls
@@ -82,7 +83,7 @@ async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[st
     for name in {*running.pids, *(folder.name for folder in host.layout.vms.iterdir())}:
         process = VmmProcess(host.layout, name)
         with suppress(OSError, ValidationError, AenvError):
-            handover = Handover.model_validate_json((process.folder / HANDOVER_FILE).read_bytes())
+            handover = Handover.read(process)
             if name in running.pids and handover.owner in owners.keys() - machines.keys():
                 process.watch(running.pids[name])
                 machines[handover.owner] = await Machine.adopt(

@@ -1,10 +1,9 @@
-"""One live microVM with its disk and memory, and the layers that they are made of."""
+"""One live microVM with its disk and memory."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,16 +17,16 @@ from aenv_broker.errors import (
 )
 from aenv_broker.models import new_id
 from aenv_broker.rpc import Streams
-from aenv_broker.schema import Model
 from aenv_broker.tracing import timed
 from aenv_workers.density import readings
 from aenv_workers.network.networks import Slot
 from aenv_workers.sandboxes.ancestry import descendant_of, lineage_of, require_compatible
 from aenv_workers.sandboxes.balloon import Balloon
+from aenv_workers.sandboxes.handover import Handover
 from aenv_workers.sandboxes.host import Host
+from aenv_workers.sandboxes.layering import Layering
 from aenv_workers.spares.spare import Spare
 from aenv_workers.storage.block_calls import ExportRequest, FillRequest, Lineage
-from aenv_workers.storage.files import replace_file
 from aenv_workers.storage.formats import Layers, Manifest
 from aenv_workers.storage.repository import FORKED
 from aenv_workers.vmm.process import VmmProcess, exit_cause
@@ -35,16 +34,7 @@ from aenv_workers.vmm.protocol import BootFiles, Vm, VmSpec
 
 log = logging.getLogger(__name__)
 
-HANDOVER_FILE = "handover.json"
 _DYING_SECONDS = 0.5
-
-
-class Handover(Model):
-    """What a restarted worker needs to adopt a machine. There is none during a capture."""
-
-    owner: str
-    spec: VmSpec
-    state: Manifest
 
 
 class Machine:
@@ -58,18 +48,15 @@ class Machine:
         self.has_balloon = state.balloon
         self.balloon = Balloon(lambda: self._vm, host.background)
         self.disk_bytes = state.disk_bytes
-        self.sealed_bytes = 0
+        self.layers = Layering(host.store, state)
         self._earlier_cpu_seconds = 0.0
         self._slot: Slot | None = None
         self._host = host
         self._owner = owner
-        self._state = state
-        self._unreported_bytes = 0
         self._restart_advised = False
-        self._pins = host.store.pin(state.layers)
         self._starting: VmmProcess | None = None
         self._undo = AsyncExitStack()
-        self._undo.push_async_callback(self._pins.release)
+        self._undo.push_async_callback(self.layers.pins.release)
         self._undo.push_async_callback(host.exports.release, owner)
         host.exports.on_fault(owner, self.fail)
 
@@ -158,35 +145,23 @@ class Machine:
         staging, reserve = self._host.store.staging, self._host.settings.storage.reserve_mb << 20
         needed = self.private_bytes() + reserve  # no capture can be larger
         staging.require_space(needed)
-        (self.process.folder / HANDOVER_FILE).unlink(missing_ok=True)
+        Handover.withdraw(self.process)  # half a capture cannot be carried on
         self._restart_advised = False
         try:
             # Each step is recorded as it succeeds, because none can be taken twice.
             captured = await timed("capture", self._vm.capture(staging))
-            memory = (*self._state.memory, captured.memory_layer)
-            self._extend(memory, self._state.disk)
+            self.layers.add_memory(captured.memory_layer)
             await self.seal_disk()
         except (VmmError, OSError):
             staging.require_space(needed)  # a VMM's own account of a full disk is obscure
             raise
         finally:
             self._write_handover()
-        added, self._unreported_bytes = self._unreported_bytes, 0
         self._restart_advised = captured.restart_advised
-        self._state = self._state.model_copy(
-            update={
-                "id": snapshot,
-                "created_at": datetime.now(UTC),
-                "device_state": captured.device_state,
-                "added_bytes": added,
-            }
-        )
-        return self._state
+        return self.layers.as_snapshot(snapshot, captured.device_state)
 
     async def seal_disk(self) -> Layers:
-        before = self._unreported_bytes
-        self._extend(self._state.memory, await self._host.exports.seal(self._owner))
-        self.sealed_bytes += self._unreported_bytes - before
+        self.layers.set_disk(await self._host.exports.seal(self._owner))
         return self._state.disk
 
     def fail(self, cause: AenvError) -> None:
@@ -206,6 +181,10 @@ class Machine:
         async with self._undo:
             if hasattr(self, "process"):
                 await self._discard(self.process, self._owner)
+
+    @property
+    def _state(self) -> Manifest:
+        return self.layers.state
 
     def _plug(self, slot: Slot) -> None:
         self._slot = slot
@@ -290,7 +269,7 @@ class Machine:
             log.warning("%s keeps its VMM: %s", self._owner, as_aenv_error(error))
         else:
             self._earlier_cpu_seconds += readings.cpu_seconds(old.pid)
-            (old.folder / HANDOVER_FILE).unlink(missing_ok=True)
+            Handover.withdraw(old)
             self._host.background.start(self._discard(old))
 
     def _use(self, process: VmmProcess, vm: Vm, spec: VmSpec) -> None:
@@ -303,17 +282,9 @@ class Machine:
         process.exited.add_done_callback(on_exit)
         self._write_handover()
 
-    def _extend(self, memory: Layers, disk: Layers) -> None:
-        new = set(memory + disk).difference(self._state.layers)
-        self._pins.add(new)
-        self._state = self._state.model_copy(update={"memory": memory, "disk": disk})
-        self._unreported_bytes += sum(map(self._host.store.staging.data_size, new))
-
     def _write_handover(self) -> None:
         state = self._state.model_copy(update={"device_state": b""})
-        handover = Handover(owner=self._owner, spec=self._spec, state=state)
-        with suppress(OSError):  # on a full disk it just cannot be adopted
-            replace_file(self.process.folder / HANDOVER_FILE, handover.model_dump_json().encode())
+        Handover(owner=self._owner, spec=self._spec, state=state).write(self.process)
 
     async def _discard(self, process: VmmProcess, *other_holders: str) -> None:
         await self._unblocking(process.close(), process, process.name, *other_holders)
