@@ -158,6 +158,7 @@ class BareFirecracker(BareVm):
         spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk, memory=Path())
         configuration = driver.configuration(spec, Version.parse(self.guest.platform.version))
         configuration["/machine-config"]["track_dirty_pages"] = False
+        configuration["/drives/disk"]["cache_type"] = "Unsafe"
         for path, fields in configuration.items():
             await self._request("PUT", path, **fields)
         await self._request("PUT", "/actions", action_type="InstanceStart")

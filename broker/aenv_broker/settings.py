@@ -190,20 +190,9 @@ class Settings(Request):
 
     def idle_keys(self) -> list[str]:
         """A warning for each key that is set, and accepted, but has nothing to act on."""
-        storage, s3 = self.storage, self.storage.overlaybd.s3
-        no_cache = "a folder repository needs no cache; set storage.overlaybd.s3.bucket"
-        idle = {
-            "node.snapshot_cache_size_gb": (
-                not s3.bucket and self.node.snapshot_cache_size_gb != _CACHE_GB,
-                no_cache,
-            ),
-            "storage.overlaybd.cache_size_gb": (
-                not s3.bucket and storage.overlaybd.cache_size_gb != _CACHE_GB,
-                no_cache,
-            ),
-            "storage.overlaybd.s3": (not s3.bucket and s3 != S3Settings(), "it has no bucket"),
-        }
-        return [f"{key} has no effect: {why}" for key, (is_set, why) in idle.items() if is_set]
+        s3 = self.storage.overlaybd.s3
+        is_idle = not s3.bucket and s3 != S3Settings()
+        return ["storage.overlaybd.s3 has no effect: it has no bucket"] if is_idle else []
 
 
 _SECTIONS = ("node", "storage", "images", "network", "limits", "guest", "gateway", "stack")

@@ -43,7 +43,7 @@ class Store(RuleBasedStateMachine):
         )
         self.staging.prepare()
         self.repository.bucket.prepare()
-        self.reader = reader_of(self.staging, self.repository)
+        self.reader = reader_of(self.staging, self.repository, recent_bytes=2 * SIZE)
         self.flat = {}
 
     def open_disk(self, layers, content):
@@ -101,6 +101,8 @@ class Store(RuleBasedStateMachine):
             ]
             layer = in_order[seed % len(in_order)]
             publish_layer(layer, self.staging, self.repository, threading.Event())
+            if seed % 3:
+                self.reader.recent.add(layer, self.reader.recent.copy_of(layer))
             self.staging.remove_layer(layer)
             self.reader.forget(layer)
 
@@ -114,7 +116,7 @@ class Store(RuleBasedStateMachine):
             disk.close()
         for layer in self.staging.layers():
             self.reader.forget(layer)
-        self.reader.fetcher.close()
+        self.reader.close()
         shutil.rmtree(self.folder)
 
 

@@ -1,8 +1,9 @@
 """Reading layers as the block server does, but waiting for what has to be fetched."""
 
+from aenv_workers.storage.extents import MAX_READ
 from aenv_workers.storage.fetching import Fetcher, NotYet
 from aenv_workers.storage.layers import LayerReader
-from aenv_workers.storage.stack import MAX_READ, Stack
+from aenv_workers.storage.stack import Stack
 
 
 def patiently(action, *arguments):
@@ -14,8 +15,8 @@ def patiently(action, *arguments):
     raise AssertionError("the data never stays")
 
 
-def reader_of(staging, repository, cache=None, outage_seconds=1):
-    return LayerReader(staging, Fetcher(repository, cache, outage_seconds))
+def reader_of(staging, repository, cache=None, outage_seconds=1, recent_bytes=0):
+    return LayerReader(staging, Fetcher(repository, cache, outage_seconds), recent_bytes)
 
 
 def stack_of(reader, layers):

@@ -13,18 +13,25 @@ _TURNS_A_ROUND = 2
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
-    async with await rig.filled_sandbox() as box, rig.filled_bare_vm() as bare:
-        await run(box, rig.workload.write_disk())
+    async with rig.filled_bare_vm() as bare:
         await bare.run(rig.workload.write_disk())
-        for row in await _compare(rig, box, bare, _READS + _WRITES):
-            yield row
-        await run(box, rig.workload.write_disk())  # as the writes repeat themselves
-        await (await box.snapshot()).uploaded()
-        for row in await _compare(rig, box, bare, _READS):
-            yield row.model_copy(update={"name": f"{row.name}, from the repository"})
+        async with await rig.filled_sandbox() as box:
+            await run(box, rig.workload.write_disk())
+            for row in await _compare(rig, box, bare, _READS + _WRITES):
+                yield row
+            await run(box, rig.workload.write_disk())  # as the writes repeat themselves
+            await (snapshot := await box.snapshot()).uploaded()
+            for row in await _compare(rig, box, bare, _READS, ", after a snapshot"):
+                yield row
+        await rig.start()  # which leaves the node nothing but the repository
+        async with await rig.fleet.create(snapshot.id, timeout=None) as box:
+            for row in await _compare(rig, box, bare, _READS, ", from the repository"):
+                yield row
 
 
-async def _compare(rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str]) -> list[Row]:
+async def _compare(
+    rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str], case: str = ""
+) -> list[Row]:
     script, ours, theirs = rig.workload.transfers(jobs), [], []
     await rig.settle()
     for _ in range(_TURNS_A_ROUND * rig.options.rounds):
@@ -32,7 +39,7 @@ async def _compare(rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str]) -> lis
         theirs.append((await bare.run(script)).split())
     return [
         Row(
-            name=f"Disk: {job}",
+            name=f"Disk: {job}{case}",
             unit="MiB/s" if job.startswith("sequential") else "IOPS",
             ours=Samples(values=[float(rates[place]) for rates in ours], are_rates=True),
             baseline=Samples(values=[float(rates[place]) for rates in theirs], are_rates=True),

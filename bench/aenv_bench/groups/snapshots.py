@@ -17,7 +17,7 @@ _CYCLE = 4  # QEMU's captures grow until it is restarted, so they are sampled in
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
     options, log = rig.options, rig.log
-    first, usual, uploads, large, written, late, full, shallow, deep = (Series() for _ in range(9))
+    first, usual, uploads, large, written, late, full = (Series() for _ in range(7))
     async with AsyncExitStack() as undo:
         bare = await undo.enter_async_context(rig.filled_bare_vm())
 
@@ -36,13 +36,13 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             await _change_and_snapshot(rig, box, usual, uploads)
             await _change_and_snapshot(rig, large_box, large)
             await _change_and_snapshot(rig, chain, late)
+        pairs = []
         for _ in range(2 * options.rounds):
             async with await rig.fleet.create(root) as child:
                 single = await _change_and_snapshot(rig, child, Series(), at_once=True)
             last = await _change_and_snapshot(rig, chain, Series(), at_once=True)
-            pair = [(single, shallow), (last, deep)]
-            for snapshot, series in pair[:: -1 if len(deep.laps) % 2 else 1]:
-                await _restore(rig, snapshot, series)
+            pairs.append((single, last))
+        shallow, deep = await _restore_in_turn(rig, root, pairs)
         for _ in range(options.rounds):
             await _snapshot_bare(rig, bare, full)
         for _ in range(_CYCLE * -(-options.rounds // _CYCLE)):
@@ -64,6 +64,9 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
     yield log.row(
         f"Restore at depth {options.depth}", deep, shallow, against="depth 1", at_most=1.2
     )
+    await rig.start()  # which leaves the node nothing but the repository
+    shallow, deep = await _restore_in_turn(rig, root, pairs)
+    yield log.row("- from the repository", deep, shallow, against="depth 1", at_most=1.2)
 
 
 async def _change_and_snapshot(
@@ -92,10 +95,20 @@ async def _snapshot_bare(rig: Rig, bare: BareVm, series: Series) -> None:
     shutil.rmtree(snapshot)
 
 
+async def _restore_in_turn(
+    rig: Rig, root: Snapshot, pairs: list[tuple[Snapshot, Snapshot]]
+) -> tuple[Series, Series]:
+    await _restore(rig, root, Series())  # which shows the node what to keep spare
+    both = Series(), Series()
+    for turn, pair in enumerate(pairs):
+        for side in (0, 1) if turn % 2 else (1, 0):
+            await _restore(rig, pair[side], both[side])
+    return both
+
+
 async def _restore(rig: Rig, snapshot: Snapshot, series: Series) -> None:
-    """Its first restore, from the repository."""
     await rig.settle()
     with series.lap() as lap:
-        box = await lap.trace(rig.fleet.create(snapshot))
+        box = await lap.trace(rig.fleet.create(snapshot.id))
         await answer(box, lap)
     await box.kill()

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
+_RECENT_SHARE = 1 / 8  # of each cache's size
 
 
 class BlockServer:
@@ -55,12 +56,12 @@ class BlockServer:
         self._warming = Warming(repository)
 
         def stacks(kind: str, cache_gb: float) -> Stacks:
-            storage, cache = settings.storage, None
+            storage, cache, size = settings.storage, None, int(cache_gb * (1 << 30))
+            recent = int(size * _RECENT_SHARE)
             if repository.bucket.is_remote:
-                limits = int(cache_gb * (1 << 30)), storage.reserve_mb << 20
-                cache = ChunkCache(layout.cache / kind, *limits)
+                cache = ChunkCache(layout.cache / kind, size - recent, storage.reserve_mb << 20)
             fetcher = Fetcher(repository, cache, storage.outage_seconds)
-            return Stacks(LayerReader(self._staging, fetcher), self._lock)
+            return Stacks(LayerReader(self._staging, fetcher, recent), self._lock)
 
         self._disk_stacks = stacks("disk", settings.storage.overlaybd.cache_size_gb)
         self._memory_stacks = stacks("memory", settings.node.snapshot_cache_size_gb)
@@ -94,13 +95,15 @@ class BlockServer:
 
     def close(self) -> None:
         self._exports.close()
-        for reader in self._readers:
-            reader.fetcher.close()
+        with self._lock:
+            for reader in self._readers:
+                reader.close()
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
         volume = Volume(await self._open_disk(request), request.size, self._lock, self._report)
         self._warm(volume, request)
-        return await self._add_disk(request.holder, volume, as_file=request.as_file)
+        with about(**request.subject):
+            return await self._add_disk(request.holder, volume, as_file=request.as_file)
 
     async def export_blank_disk(self, request: calls.BlankRequest) -> calls.Exported:
         disk = await self._open_disk(calls.ExportRequest(**request.model_dump(), layers=()))
@@ -187,8 +190,11 @@ class BlockServer:
 
     async def cache_layers(self, request: calls.Uploaded) -> None:
         for reader, layers in zip(self._readers, (request.disk, request.memory), strict=True):
-            if cache := reader.fetcher.cache:
-                for layer in layers:
+            for layer in layers:
+                if copy := await asyncio.to_thread(reader.recent.copy_of, layer):
+                    with self._lock:
+                        reader.recent.add(layer, copy)
+                if cache := reader.fetcher.cache:
                     await asyncio.to_thread(cache.absorb, self._staging, layer)
                     published = await asyncio.wrap_future(reader.fetcher.describe(layer))
                     with self._lock:
@@ -203,14 +209,13 @@ class BlockServer:
         return calls.Faults(faults=self._faults)
 
     async def traffic(self, _: calls.Nothing) -> calls.Traffic:
-        fetchers = [reader.fetcher for reader in self._readers]
         return calls.Traffic(
-            cached_bytes=sum(fetcher.cache.used for fetcher in fetchers if fetcher.cache),
-            fetched_bytes=sum(fetcher.fetched_bytes for fetcher in fetchers),
+            cached_bytes=sum(reader.cached_bytes for reader in self._readers),
+            fetched_bytes=sum(reader.fetcher.fetched_bytes for reader in self._readers),
         )
 
     async def count_caches(self, _: calls.Nothing) -> calls.CacheCounts:
-        disk, memory = (_count(reader.fetcher) for reader in self._readers)
+        disk, memory = map(_count, self._readers)
         return calls.CacheCounts(disk=disk, memory=memory)
 
     async def _open_disk(self, request: calls.ExportRequest) -> Disk:
@@ -259,13 +264,14 @@ class BlockServer:
         self._loop.call_soon_threadsafe(note)
 
 
-def _count(fetcher: Fetcher) -> calls.CacheCount:
+def _count(reader: LayerReader) -> calls.CacheCount:
+    fetcher = reader.fetcher
     return calls.CacheCount(
         hits=fetcher.hits,
         misses=fetcher.misses,
         prefetches=fetcher.prefetches,
         fetched_bytes=fetcher.fetched_bytes,
-        cached_bytes=fetcher.cache.used if fetcher.cache else 0,
+        cached_bytes=reader.cached_bytes,
     )
 
 

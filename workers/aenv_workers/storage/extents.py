@@ -2,6 +2,7 @@
 
 import errno
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 4096
+MAX_READ = 1 << 20
 
 Blocks = NDArray[np.int64]
 
@@ -70,6 +72,22 @@ class Extents:
 
 
 NO_EXTENTS = Extents.from_bytes(b"")
+
+
+class Packing:
+    """Where the bytes of some extents lie, once the holes between them are squeezed out."""
+
+    def __init__(self, data: Extents) -> None:
+        # Memoryviews, as indexing one is several times quicker than indexing an array.
+        self._starts = (data.starts * BLOCK).data
+        self._shifts = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
+
+    def place_of(self, offset: int) -> int:
+        return offset - self._shifts[bisect_right(self._starts, offset) - 1]
+
+    def places_of(self, blocks: Blocks) -> NDArray[np.int64]:
+        runs = np.searchsorted(self._starts, offsets := blocks * BLOCK, side="right") - 1
+        return offsets - np.asarray(self._shifts, np.int64)[runs]
 
 
 def checked_size(packed: bytes) -> int:

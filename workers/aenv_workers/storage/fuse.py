@@ -17,9 +17,8 @@ from enum import IntEnum
 from functools import partial
 from itertools import count
 
-from aenv_workers.storage.extents import BLOCK
+from aenv_workers.storage.extents import BLOCK, MAX_READ
 from aenv_workers.storage.fetching import NotYet
-from aenv_workers.storage.stack import MAX_READ
 from aenv_workers.storage.trails import GUESSING
 from aenv_workers.storage.volume import Parked, Volume
 

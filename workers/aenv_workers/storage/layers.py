@@ -1,18 +1,18 @@
 """Reading layers from whichever tier has them."""
 
 import os
-from bisect import bisect_right
 from collections import OrderedDict
 from concurrent.futures import Future
 
 import numpy as np
 
 from aenv_broker.errors import StorageError
-from aenv_workers.storage.extents import BLOCK, Blocks, Extents
+from aenv_workers.storage.extents import Blocks, Extents, Packing
 from aenv_workers.storage.fetching import Fetcher, NotYet
 from aenv_workers.storage.files import read_fully
 from aenv_workers.storage.formats import LayerMap, PublishedLayer
 from aenv_workers.storage.read_ahead import ReadAhead
+from aenv_workers.storage.recent import RecentLayers
 from aenv_workers.storage.staging import Staging
 
 _OPEN_LAYERS = 4096
@@ -40,13 +40,11 @@ class _Published:
         self._read_ahead = ReadAhead(blocks.chunk_count)
         data = Extents.from_bytes(blocks.data)
         self._size = data.size
-        self._starts = (data.starts * BLOCK).data
-        # How far each run moves down when the holes before it are squeezed out.
-        self._shifts = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
+        self._packing = Packing(data)
 
     def read_into(self, into: memoryview, offset: int) -> None:
         layer = self.blocks
-        packed = offset - self._shifts[bisect_right(self._starts, offset) - 1]
+        packed = self._packing.place_of(offset)
         last = (packed + len(into) - 1) // layer.chunk_bytes
         while into:
             index, skip = divmod(packed, layer.chunk_bytes)
@@ -61,9 +59,7 @@ class _Published:
             into, packed = into[size:], packed + size
 
     def prefetch(self, blocks: Blocks) -> None:
-        offsets = blocks * BLOCK
-        runs = np.searchsorted(self._starts, offsets, side="right") - 1
-        packed = offsets - np.asarray(self._shifts)[runs]
+        packed = self._packing.places_of(blocks)
         self._fetcher.prefetch(self.blocks, np.unique(packed // self.blocks.chunk_bytes).tolist())
 
     def close(self) -> None:
@@ -73,21 +69,28 @@ class _Published:
 class LayerReader:
     """For one thread at a time. It never waits for the repository: it raises `NotYet`."""
 
-    def __init__(self, staging: Staging, fetcher: Fetcher) -> None:
+    def __init__(self, staging: Staging, fetcher: Fetcher, recent_bytes: int) -> None:
         self.fetcher = fetcher
+        self.recent = RecentLayers(staging, recent_bytes)
         self._staging = staging
         self._open: OrderedDict[str, _Staged | _Published] = OrderedDict()
         self._opening: dict[str, Future[PublishedLayer]] = {}
 
+    @property
+    def cached_bytes(self) -> int:
+        return self.recent.used + (self.fetcher.cache.used if self.fetcher.cache else 0)
+
     def blocks(self, layer: str) -> LayerMap:
-        return self._layer(layer).blocks
+        return self.recent.blocks(layer) or self._layer(layer).blocks
 
     def read_into(self, layer: str, into: memoryview, offset: int) -> None:
         """The range must be all data in that layer."""
-        self._layer(layer).read_into(into, offset)
+        if not self.recent.read_into(layer, into, offset):
+            self._layer(layer).read_into(into, offset)
 
     def prefetch(self, layer: str, blocks: Blocks) -> None:
-        self._layer(layer).prefetch(blocks)
+        if not self.recent.blocks(layer):
+            self._layer(layer).prefetch(blocks)
 
     def forget(self, layer: str) -> None:
         """Let go of a staged file that has been deleted, so that its space is freed."""
@@ -98,6 +101,10 @@ class LayerReader:
         """Read it from the repository from now on."""
         self.forget(layer)
         self._add(layer, _Published(published, self.fetcher))
+
+    def close(self) -> None:
+        self.fetcher.close()
+        self.recent.clear()
 
     def _layer(self, layer: str) -> _Staged | _Published:
         if layer in self._open:

@@ -5,11 +5,9 @@ from bisect import bisect_right
 import numpy as np
 from numpy.typing import NDArray
 
-from aenv_workers.storage.extents import BLOCK, Blocks, Extents
+from aenv_workers.storage.extents import BLOCK, MAX_READ, Blocks, Extents
 from aenv_workers.storage.formats import Layers
 from aenv_workers.storage.layers import LayerReader
-
-MAX_READ = 1 << 20
 
 _ZEROS = memoryview(bytes(MAX_READ))
 _NOBODY = -1

@@ -136,7 +136,7 @@ class SnapshotStore:
         staged = set(filter(self.staging.holds_copy, root.layers))
         memory = staged.intersection(root.memory if isinstance(root, Manifest) else ())
         with suppress(AenvError):  # else they stay staged for as long as they are pinned
-            if staged and self.repository.bucket.is_remote:
+            if staged:
                 await self._exports.cache_layers(tuple(staged - memory), tuple(memory))
             await self._unstage(staged)
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from aenv_workers.storage.stack import MAX_READ
+from aenv_workers.storage.extents import MAX_READ
 from aenv_workers.storage.ublk import nodes, privileges
 from aenv_workers.storage.ublk.queue import TAG_BITS, Queue
 from aenv_workers.storage.ublk.ring import Ring

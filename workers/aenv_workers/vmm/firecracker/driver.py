@@ -146,6 +146,8 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
             "drive_id": "disk",
             "path_on_host": "disk",
             "is_root_device": False,
+            # Or what the guest has synced would stay in the host's cache, for a snapshot to write.
+            "cache_type": "Writeback",
             "rate_limiter": rate_limiter(spec.limits),
         },
         "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},

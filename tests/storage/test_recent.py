@@ -1,0 +1,71 @@
+"""The plain copies that a node keeps of what it has uploaded."""
+
+import os
+import random
+import threading
+from contextlib import closing
+
+import pytest
+
+from aenv_workers.storage.extents import BLOCK
+from aenv_workers.storage.publishing import publish_layer
+from tests.support.reading import read, reader_of, stack_of
+
+SIZE = 100 * BLOCK
+CONTENT = random.Random(1).randbytes(SIZE)
+
+
+@pytest.fixture
+def reader(staging, repository):
+    with closing(reader_of(staging, repository, recent_bytes=2 * SIZE)) as reader:
+        yield reader
+
+
+@pytest.fixture
+def retire(staging, repository, reader):
+    def retire(layer):
+        publish_layer(layer, staging, repository, threading.Event())
+        if copy := reader.recent.copy_of(layer):
+            reader.recent.add(layer, copy)
+        staging.remove_layer(layer)
+        return stack_of(reader, [layer])
+
+    return retire
+
+
+def test_the_least_recently_read_goes_first_and_is_then_fetched(reader, add_layer, retire):
+    contents = [CONTENT[n:] + CONTENT[:n] for n in range(3)]
+    first, second = (retire(add_layer(content)) for content in contents[:2])
+    assert read(first, 1, SIZE - 1) == contents[0][1:-1]
+    third = retire(add_layer(contents[2]))
+    assert [read(stack, 0, SIZE) for stack in (first, third)] == contents[::2]
+    assert (reader.cached_bytes, reader.fetcher.fetched_bytes) == (2 * SIZE, 0)
+    assert read(second, 0, SIZE) == contents[1]
+    assert reader.fetcher.fetched_bytes >= SIZE
+
+
+def test_a_large_layer_pushes_nothing_out(reader, add_layer, retire):
+    retire(add_layer(CONTENT))
+    assert read(retire(add_layer(large := CONTENT * 2)), 0, 2 * SIZE) == large
+    assert reader.cached_bytes == SIZE
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda fd: os.pwrite(fd, bytes([CONTENT[-1] ^ 1]), SIZE - 1),
+        lambda fd: os.pwrite(fd, CONTENT[:BLOCK], SIZE - BLOCK),
+        lambda fd: os.ftruncate(fd, SIZE - 1),
+    ],
+    ids=["a bit", "a misplaced block", "cut"],
+)
+@pytest.mark.parametrize("span", [(0, SIZE), (SIZE - 5, SIZE)], ids=["whole", "unaligned"])
+def test_a_damaged_copy_gives_way_to_the_repository(
+    staging, reader, add_layer, retire, damage, span
+):
+    layer = add_layer(CONTENT)
+    with (staging.folder / f"{layer}.data").open("r+b") as file:
+        stack = retire(layer)
+        damage(file.fileno())
+    assert read(stack, *span) == CONTENT[slice(*span)]
+    assert reader.cached_bytes == 0

@@ -1,0 +1,115 @@
+"""The layers that a node uploaded last, which it goes on reading from their plain files.
+
+A page then costs a page, and not the chunk around it, which matters most where the pages of a long
+chain lie scattered over its layers. The files have left staging and last only while they are open
+here, so a crash leaves nothing behind.
+"""
+
+import logging
+import os
+import shutil
+from collections import OrderedDict
+from contextlib import suppress
+
+from xxhash import xxh3_64_digest
+
+from aenv_broker.errors import StorageError
+from aenv_workers.storage.extents import BLOCK, MAX_READ, Extents, Packing
+from aenv_workers.storage.files import read_fully
+from aenv_workers.storage.formats import LayerMap
+from aenv_workers.storage.packs import cut
+from aenv_workers.storage.staging import Staging
+
+log = logging.getLogger(__name__)
+
+_MAX_FILES = 1024
+_SHARE_OF_FREE_SPACE = 1 / 4
+_CHECKSUM_BYTES = 8
+_BLOCK_SLICES = [slice(start, start + BLOCK) for start in range(0, MAX_READ + BLOCK, BLOCK)]
+
+
+class PlainCopy:
+    def __init__(self, blocks: LayerMap, fd: int) -> None:
+        """It takes over `fd`, and blocks while it reads all of it."""
+        self.blocks = blocks
+        self.file = os.fdopen(fd, "rb", 0)
+        data = Extents.from_bytes(blocks.data)
+        self.size = data.size
+        self._packing = Packing(data)
+        try:
+            self._checksums = b"".join(map(_checksums, cut(fd, data)))
+        except BaseException:
+            self.file.close()
+            raise
+
+    def read_into(self, into: memoryview, offset: int) -> None:
+        if (offset | len(into)) % BLOCK:
+            skip = offset % BLOCK
+            whole = memoryview(bytearray(-(-(skip + len(into)) // BLOCK) * BLOCK))
+            self.read_into(whole, offset - skip)
+            into[:] = whole[skip : skip + len(into)]
+            return
+        read_fully(self.file.fileno(), into, offset)
+        place = self._packing.place_of(offset) // BLOCK * _CHECKSUM_BYTES
+        if not self._checksums.startswith(_checksums(into), place):
+            raise StorageError(f"a checksum is wrong near byte {offset}")
+
+
+class RecentLayers:
+    """For one thread at a time. It is only ever a short cut, so no fault of a file is an error."""
+
+    def __init__(self, staging: Staging, capacity: int) -> None:
+        self.used = 0
+        self._staging = staging
+        self._capacity = capacity
+        self._copies: OrderedDict[str, PlainCopy] = OrderedDict()
+
+    def copy_of(self, layer: str) -> PlainCopy | None:
+        """Of a staged layer, unless it would push out too much else. Any thread may call it."""
+        with suppress(OSError, StorageError):
+            is_small = self._staging.data_size(layer) <= self._room() / 2
+            if is_small and (staged := self._staging.open_layer(layer)):
+                return PlainCopy(*staged)
+        return None
+
+    def add(self, layer: str, copy: PlainCopy) -> None:
+        self._drop(layer)
+        room = self._room()
+        self._copies[layer] = copy
+        self.used += copy.size
+        while self.used > room or len(self._copies) > _MAX_FILES:
+            self._drop(next(iter(self._copies)))
+
+    def blocks(self, layer: str) -> LayerMap | None:
+        return copy.blocks if (copy := self._copies.get(layer)) else None
+
+    def read_into(self, layer: str, into: memoryview, offset: int) -> bool:
+        """Returns whether it could."""
+        if not (copy := self._copies.get(layer)):
+            return False
+        try:
+            copy.read_into(into, offset)
+        except (OSError, StorageError) as error:
+            log.warning("dropping the node's copy of %s: %s", layer, error)
+            self._drop(layer)
+            return False
+        self._copies.move_to_end(layer)
+        return True
+
+    def clear(self) -> None:
+        for layer in list(self._copies):
+            self._drop(layer)
+
+    def _room(self) -> float:
+        spare = shutil.disk_usage(self._staging.folder).free + self.used
+        return min(self._capacity, spare * _SHARE_OF_FREE_SPACE)
+
+    def _drop(self, layer: str) -> None:
+        if copy := self._copies.pop(layer, None):
+            self.used -= copy.size
+            copy.file.close()
+
+
+def _checksums(blocks: memoryview) -> bytes:
+    each = map(blocks.__getitem__, _BLOCK_SLICES[: len(blocks) // BLOCK])
+    return b"".join(map(xxh3_64_digest, each))
