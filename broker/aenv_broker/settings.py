@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 from pydantic import (
@@ -249,23 +250,35 @@ def _validate(values: dict[str, Any], origin: str) -> Settings:
 
 
 def _override(values: dict[str, Any], environ: Mapping[str, str]) -> None:
-    keys = {"_".join(("aenv", *key)).upper(): key for key in _scalar_keys(Settings)}
+    keys = {"_".join(("aenv", *key)).upper(): (key, kind) for key, kind in _keys(Settings)}
     del keys["AENV_VERSION"]  # the file's format, not a setting
     sections = tuple(f"AENV_{section.upper()}_" for section in _SECTIONS)
     for variable, text in environ.items():
-        key = keys.get(variable.replace("__", "_"))
-        if key is None and variable.startswith(sections):
+        key, kind = keys.get(variable.replace("__", "_"), ((), None))
+        if not key and variable.startswith(sections):
             raise ConfigError(f"{variable} names no setting")
         if key and text:
             section = values
             for name in key[:-1]:
                 section = section.setdefault(name, {})
-            section[key[-1]] = text
+            section[key[-1]] = _parse(variable, text) if _is_collection(kind) else text
 
 
-def _scalar_keys(section: type[Request]) -> Iterator[tuple[str, ...]]:
+def _keys(section: type[Request]) -> Iterator[tuple[tuple[str, ...], object]]:
+    """Each with the type of its value."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Request):
-            yield from ((name, *key) for key in _scalar_keys(field.annotation))
+            yield from (((name, *key), kind) for key, kind in _keys(field.annotation))
         else:
-            yield (name,)
+            yield (name,), field.annotation
+
+
+def _is_collection(kind: object) -> bool:
+    return any(get_origin(choice) in (list, dict) for choice in (kind, *get_args(kind)))
+
+
+def _parse(variable: str, text: str) -> object:
+    with suppress(yaml.YAMLError):
+        if isinstance(value := yaml.load(text, _Loader), list | dict):
+            return value
+    raise ConfigError(f'{variable} must hold a list or a map, as in ["a", "b"] or {{"a": "b"}}')

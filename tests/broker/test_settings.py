@@ -46,6 +46,16 @@ def test_variables_override_the_file(load):
     assert load("node:\n", AENV_NODE_BALLOON_ENABLED="false").node.balloon_enabled is False
 
 
+def test_variables_hold_lists_and_maps_too(load):
+    environ = {"AENV_IMAGES_ALLOWED_REGISTRIES": '["a:1", b]', "AENV_NODE_LABELS": "{rack: r}"}
+    settings = load("node: {labels: {disk: ssd}}", **environ)
+    assert settings.images.allowed_registries == ["a:1", "b"]
+    assert settings.node.labels == {"rack": "r"}
+    for text in ("a", "null", "[a"):  # none may come to mean that every registry is allowed
+        with pytest.raises(ConfigError, match="AENV_IMAGES_ALLOWED_REGISTRIES must hold a list"):
+            load("", AENV_IMAGES_ALLOWED_REGISTRIES=text)
+
+
 @pytest.mark.parametrize(
     ("content", "environ", "cause"),
     [
