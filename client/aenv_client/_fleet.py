@@ -52,7 +52,7 @@ class Fleet(RolloutCalls):
         self._maker = Maker(session)
         self._creator = Creator(session, self._maker)
         self.store = Store(session)
-        self.builds = Builds(session)
+        self._builds = Builds(session)  # for the gateway
         self._jobs = Jobs(session)
         undo.callback(session.close)
         undo.callback(self._jobs.close_all)

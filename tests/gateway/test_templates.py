@@ -271,7 +271,7 @@ def test_tags_move_and_a_build_can_be_named_by_its_id(built, fleet, new_sandbox)
 
     # What the repository holds is enough, once Redis has forgotten the builds.
     for build in (old, new):
-        fleet.builds.forget(build.build_id).get()
+        fleet._builds.forget(build.build_id).get()
     assert Template.get_build_status(old).status == "ready"
     assert Template.get_info("tagged").default_build.build_id == new.build_id
     assert Template.delete("tagged")

@@ -18,6 +18,7 @@ from aenv_broker.errors import AenvError, BrokerUnavailable, InvalidRequest
 from aenv_broker.models import ExecResult
 from aenv_client._fleet import Fleet
 from aenv_client._process import Process
+from aenv_client._routing import ending_of
 from aenv_client.cli import display
 from aenv_client.cli.arguments import SandboxId, User, new_app
 
@@ -68,7 +69,7 @@ def forward_port(
             time.sleep(_REFRESH_SECONDS)
             with suppress(BrokerUnavailable):
                 box.refresh().get()
-        raise box.info.cause.as_error()
+        raise ending_of(box.info)
 
 
 def _stand_in(

@@ -53,7 +53,7 @@ def rollout(
     if check:
         if as_json:
             return display.print_json({"episodes": [[*key, wanted[key]] for key in wanted]})
-        return print(f"{len(declared)} tasks, {len(wanted)} episodes")
+        return print(f"tasks: {len(declared)}, episodes: {len(wanted)}")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with open_results(out, wanted) as results:
