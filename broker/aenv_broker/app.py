@@ -7,7 +7,7 @@ resends instead, and the node claims each operation's id before it acts.
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
-from celery import Celery
+from celery import Celery, states
 from celery.backends.redis import RedisBackend
 from kombu import Exchange, Queue
 from kombu.transport import redis as redis_transport
@@ -48,6 +48,16 @@ class _Backend(RedisBackend):
     def _get_pool(self, **options: Any) -> Any:
         endpoint: Endpoint = self.app.conf.broker_transport_options["endpoint"]
         return self.ConnectionPool(**options, connection_class=endpoint.connection_class)
+
+    def _store_result(
+        self: Any, task_id: str, result: object, state: str, *details: Any, **options: Any
+    ) -> object:
+        """Celery reads the key first, so that nothing replaces a success. Another success may."""
+        if state != states.SUCCESS:
+            return super()._store_result(task_id, result, state, *details, **options)  # type: ignore[misc]
+        meta = self._get_result_meta(result, state, None, None) | {"task_id": task_id}
+        self.set(self.get_key_for_task(task_id), self.encode(meta))
+        return result
 
 
 def node_queue(node: str, lane: Lane) -> Queue:

@@ -25,7 +25,8 @@ def stage(file: Path, staging: Staging) -> str:
         for first in range(0, len(written), _BLOCKS_A_BATCH):
             batch = written[first : first + _BLOCKS_A_BATCH]
             _read_packed(fd, batch, buffer.data.cast("B"))
-            is_zero[first : first + len(batch)] = buffer[: len(batch)].max(axis=1) == 0
+            likely = np.flatnonzero(buffer[: len(batch), 0] == 0)  # one word rules most out
+            is_zero[first + likely] = buffer[likely].max(axis=1) == 0
         zeros = Extents.of_blocks(written[is_zero])
         layer = staging.add_layer(file, Extents.of_blocks(written[~is_zero]), zeros)
         _free(fd, zeros)  # not before: in a diff that is not yet a layer, a hole means unchanged
