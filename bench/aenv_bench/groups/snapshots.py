@@ -25,7 +25,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             box = await undo.enter_async_context(await rig.filled_sandbox(memory_mb))
             return box, await _snapshot(rig, box, series)
 
-        (box, root), (writer, _), (chain, _) = [await filled(first) for _ in range(3)]
+        (box, root), (writer, unrelated), (chain, _) = [await filled(first) for _ in range(3)]
         large_box, _ = await filled(Series(), _LARGE * options.memory_mb)
         for _ in range(options.depth - 2):
             await run(chain, rig.workload.change_memory())
@@ -42,7 +42,8 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
                 single = await _change_and_snapshot(rig, child, Series(), at_once=True)
             last = await _change_and_snapshot(rig, chain, Series(), at_once=True)
             pairs.append((single, last))
-        shallow, deep = await _restore_in_turn(rig, root, pairs)
+        await _restore(rig, unrelated, Series())  # which shows the node what to keep spare
+        shallow, deep = await _restore_in_turn(rig, pairs)
         for _ in range(options.rounds):
             await _snapshot_bare(rig, bare, full)
         for _ in range(_CYCLE * -(-options.rounds // _CYCLE)):
@@ -64,8 +65,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
     yield log.row(
         f"Restore at depth {options.depth}", deep, shallow, against="depth 1", at_most=1.2
     )
-    await rig.start()  # which leaves the node nothing but the repository
-    shallow, deep = await _restore_in_turn(rig, root, pairs)
+    shallow, deep = await _restore_in_turn(rig, pairs[: options.rounds], restarting=True)
     yield log.row("- from the repository", deep, shallow, against="depth 1", at_most=1.2)
 
 
@@ -96,12 +96,13 @@ async def _snapshot_bare(rig: Rig, bare: BareVm, series: Series) -> None:
 
 
 async def _restore_in_turn(
-    rig: Rig, root: Snapshot, pairs: list[tuple[Snapshot, Snapshot]]
+    rig: Rig, pairs: list[tuple[Snapshot, Snapshot]], *, restarting: bool = False
 ) -> tuple[Series, Series]:
-    await _restore(rig, root, Series())  # which shows the node what to keep spare
     both = Series(), Series()
     for turn, pair in enumerate(pairs):
         for side in (0, 1) if turn % 2 else (1, 0):
+            if restarting:  # which leaves the node nothing but the repository
+                await rig.start()
             await _restore(rig, pair[side], both[side])
     return both
 
