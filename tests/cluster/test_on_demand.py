@@ -103,7 +103,7 @@ def test_trouble_in_s3_is_waited_out_or_named_and_never_reaches_the_guest(
     fleet.pull(reference).get()
     converter.destroy()
     converter.await_lapse()
-    node = cluster.add_node(outage_seconds=6)
+    node = cluster.add_node(outage_seconds=20)
     patient, starved, killed, poisoned = (fleet.create(reference).get() for _ in range(4))
     cluster.settle(node)
     sh(patient, "md5sum /bin/busybox")

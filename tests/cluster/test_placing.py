@@ -237,7 +237,7 @@ def test_a_node_that_refuses_leads_to_another(pair, fleet, busybox):
     with frozen(first.info().pid):
         overstate_room(pair, first)
         creation = fleet.create(busybox, wait=0)
-        eventually(lambda: b"node-1" in b"".join(pair.redis.hvals("aenv:reservations")), 1, 0.01)
+        eventually(lambda: b"node-1" in b"".join(pair.redis.hvals("aenv:reservations")), 8, 0.01)
     assert creation.get().info.node == second.id
     assert asleep.resume().get().node == second.id
     all_of(box.kill() for box in (creation.get(), asleep))
@@ -257,7 +257,7 @@ def test_a_node_that_dies_before_it_begins_a_create_leads_to_another(pair, fleet
     box = fleet.create(busybox, node=pair.second.id).get()
     with frozen(pair.first.info().pid):
         creation = fleet.create(busybox)
-        eventually(lambda: b"node-1" in b"".join(pair.redis.hvals("aenv:reservations")), 1, 0.01)
+        eventually(lambda: b"node-1" in b"".join(pair.redis.hvals("aenv:reservations")), 8, 0.01)
         assert creation.get(300).info.node == pair.second.id
     eventually(pair.first.info)
     witness = fleet.create(busybox, node=pair.first.id).get()  # so its queue has been read

@@ -117,7 +117,7 @@ def test_a_restarted_worker_adopts_what_runs_and_removes_the_rest(cluster, fleet
     process = box.spawn(WAITER).get()
     (stray := steady.folder / "vms" / new_id("vm")).mkdir()
 
-    before = steady.info().boot_id
+    before = eventually(steady.info).boot_id
     with frozen(steady.pid_of("node")):  # so that nothing restarts it yet
         steady.kill("celery")
         cluster.redis.flushall()  # and not even Redis knows what it had
@@ -187,6 +187,7 @@ def test_a_dead_node_is_cleared_up_after_unasked(cluster, fleet, steady, frail, 
         for attempt in (fleet.create(snapshot), fleet.create("unfinished"), snapshot.uploaded()):
             assert_final(attempt, errors.SnapshotLost, "never uploaded")
 
+        eventually(steady.info)
         assert wanted.resume().get().node == steady.id
         assert sh(wanted, "cat /dev/shm/note") == "kept"
         eventually(lambda: state_of(retained) == State.KILLED)

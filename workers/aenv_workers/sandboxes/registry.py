@@ -58,7 +58,13 @@ class Registry:
             raise SandboxMoved(f"node {self._host.id} is draining; {sandbox} is on {stored.node}")
         async with self._host.store.pin() as pins:
             require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))
-        return await self.take_over(stored)
+        try:
+            return await self.take_over(stored)
+        except SandboxMoved:  # or its owner has only revised its record while we read its state
+            revised = await self._records.get(sandbox)
+            if not revised.portable or revised.epoch != stored.epoch:
+                raise
+        return await self.take_over(revised)
 
     async def awake(self, sandbox: str) -> Sandbox:
         """As `get`, but one with `auto_resume` is resumed first."""

@@ -158,7 +158,8 @@ class Sandbox:
     async def resume(self, timeout: float | None, reboot: Resources | None = None) -> SandboxInfo:
         """With `reboot` it leaves its memory behind, and boots at that size."""
         async with self._turn(State.RESUMING, "resume"):
-            self._record.change(move=None)
+            if self.info.move:
+                self._record.change(move=None)
             return await self._resume(timeout, reboot)
 
     async def wake(self) -> None:
