@@ -231,7 +231,7 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:  # as bytes, so that YAML honours a byte order mark
             values = yaml.load(stream, _Loader)
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:  # ValueError for a bad date
         raise ConfigError(f"cannot read {file}: {error}") from None
     if not isinstance(values, dict | None):
         raise ConfigError(f"{file} must hold keys and values, as in `node: {{max_microvms: 8}}`")
@@ -278,7 +278,7 @@ def _is_collection(kind: object) -> bool:
 
 
 def _parse(variable: str, text: str) -> object:
-    with suppress(yaml.YAMLError):
+    with suppress(ValueError, yaml.YAMLError):
         if isinstance(value := yaml.load(text, _Loader), list | dict):
             return value
     raise ConfigError(f'{variable} must hold a list or a map, as in ["a", "b"] or {{"a": "b"}}')

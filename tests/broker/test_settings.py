@@ -51,7 +51,12 @@ def test_variables_hold_lists_and_maps_too(load):
     settings = load("node: {labels: {disk: ssd}}", **environ)
     assert settings.images.allowed_registries == ["a:1", "b"]
     assert settings.node.labels == {"rack": "r"}
-    for text in ("a", "null", "[a"):  # none may come to mean that every registry is allowed
+    for text in (
+        "a",
+        "null",
+        "[a",
+        "[2024-13-45]",
+    ):  # none may come to mean that every registry is allowed
         with pytest.raises(ConfigError, match="AENV_IMAGES_ALLOWED_REGISTRIES must hold a list"):
             load("", AENV_IMAGES_ALLOWED_REGISTRIES=text)
 
@@ -59,6 +64,7 @@ def test_variables_hold_lists_and_maps_too(load):
 @pytest.mark.parametrize(
     ("content", "environ", "cause"),
     [
+        ("node: {id: 2024-13-45}", {}, "cannot read"),
         ("node: {max_microvm: 8}", {}, "node.max_microvm: unknown key"),
         ("node:\n  max_microvm:\n", {}, "node.max_microvm: unknown key"),
         ("nodes: {}", {}, "nodes: unknown key"),
