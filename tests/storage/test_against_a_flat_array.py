@@ -43,7 +43,7 @@ class Store(RuleBasedStateMachine):
         )
         self.staging.prepare()
         self.repository.bucket.prepare()
-        self.reader = reader_of(self.staging, self.repository, recent_bytes=2 * SIZE)
+        self.reader = reader_of(self.staging, self.repository, recent_bytes=3 * SIZE)
         self.flat = {}
 
     def open_disk(self, layers, content):

@@ -2,8 +2,10 @@
 
 import os
 import random
+import shutil
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +19,7 @@ CONTENT = random.Random(1).randbytes(SIZE)
 
 @pytest.fixture
 def reader(staging, repository):
-    with closing(reader_of(staging, repository, recent_bytes=2 * SIZE)) as reader:
+    with closing(reader_of(staging, repository, recent_bytes=5 * SIZE // 2)) as reader:
         yield reader
 
 
@@ -39,7 +41,7 @@ def test_the_least_recently_read_goes_first_and_is_then_fetched(reader, add_laye
     assert read(first, 1, SIZE - 1) == contents[0][1:-1]
     third = retire(add_layer(contents[2]))
     assert [read(stack, 0, SIZE) for stack in (first, third)] == contents[::2]
-    assert (reader.cached_bytes, reader.fetcher.fetched_bytes) == (2 * SIZE, 0)
+    assert (reader.cached_bytes // SIZE, reader.fetcher.fetched_bytes) == (2, 0)
     assert read(second, 0, SIZE) == contents[1]
     assert reader.fetcher.fetched_bytes >= SIZE
 
@@ -47,7 +49,16 @@ def test_the_least_recently_read_goes_first_and_is_then_fetched(reader, add_laye
 def test_a_large_layer_pushes_nothing_out(reader, add_layer, retire):
     retire(add_layer(CONTENT))
     assert read(retire(add_layer(large := CONTENT * 2)), 0, 2 * SIZE) == large
-    assert reader.cached_bytes == SIZE
+    assert reader.cached_bytes // SIZE == 1
+
+
+def test_copies_give_way_as_the_disk_fills(reader, add_layer, retire, monkeypatch):
+    stack = retire(add_layer(CONTENT))
+    for free, kept in ((4 * SIZE, 1), (2 * SIZE, 0)):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        reader.recent.trim()
+        assert reader.cached_bytes // SIZE == kept
+    assert read(stack, 0, SIZE) == CONTENT
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from aenv_workers.storage.extents import MAX_READ
 from aenv_workers.storage.fetching import Fetcher, NotYet
 from aenv_workers.storage.layers import LayerReader
+from aenv_workers.storage.recent import RecentLayers
 from aenv_workers.storage.stack import Stack
 
 
@@ -16,7 +17,8 @@ def patiently(action, *arguments):
 
 
 def reader_of(staging, repository, cache=None, outage_seconds=1, recent_bytes=0):
-    return LayerReader(staging, Fetcher(repository, cache, outage_seconds), recent_bytes)
+    recent = RecentLayers(staging, recent_bytes, reserve=0)
+    return LayerReader(staging, Fetcher(repository, cache, outage_seconds), recent)
 
 
 def stack_of(reader, layers):

@@ -25,6 +25,7 @@ from aenv_workers.storage.fuse import FuseFolder
 from aenv_workers.storage.layers import LayerReader
 from aenv_workers.storage.memory_views import MemoryViews
 from aenv_workers.storage.mounting import mount, unmount
+from aenv_workers.storage.recent import RecentLayers
 from aenv_workers.storage.repository import Repository
 from aenv_workers.storage.stacks import Stacks
 from aenv_workers.storage.staging import Staging
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
+_TRIM_SECONDS = 0.5
 _RECENT_SHARE = 1 / 8  # of each cache's size
 
 
@@ -57,10 +59,11 @@ class BlockServer:
 
         def stacks(kind: str, cache_gb: float) -> Stacks:
             storage, cache, size = settings.storage, None, int(cache_gb * (1 << 30))
-            recent = int(size * _RECENT_SHARE)
+            for_recent, reserve = int(size * _RECENT_SHARE), storage.reserve_mb << 20
             if repository.bucket.is_remote:
-                cache = ChunkCache(layout.cache / kind, size - recent, storage.reserve_mb << 20)
+                cache = ChunkCache(layout.cache / kind, size - for_recent, reserve)
             fetcher = Fetcher(repository, cache, storage.outage_seconds)
+            recent = RecentLayers(self._staging, for_recent, reserve)
             return Stacks(LayerReader(self._staging, fetcher, recent), self._lock)
 
         self._disk_stacks = stacks("disk", settings.storage.overlaybd.cache_size_gb)
@@ -98,6 +101,11 @@ class BlockServer:
         with self._lock:
             for reader in self._readers:
                 reader.close()
+
+    def trim_caches(self) -> None:
+        with self._lock:
+            for reader in self._readers:
+                reader.recent.trim()
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
         volume = Volume(await self._open_disk(request), request.size, self._lock, self._report)
@@ -267,7 +275,7 @@ class BlockServer:
 def _count(reader: LayerReader) -> calls.CacheCount:
     fetcher = reader.fetcher
     return calls.CacheCount(
-        hits=fetcher.hits,
+        hits=fetcher.hits + reader.recent.hits,
         misses=fetcher.misses,
         prefetches=fetcher.prefetches,
         fetched_bytes=fetcher.fetched_bytes,
@@ -296,7 +304,10 @@ async def run_block_server(layout: NodeLayout, repository: Repository, settings:
         with closing(BlockServer(mount(layout.exports), layout, repository, settings)) as server:
             threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
             async with serve_locally(server.service(), layout.block_socket):
-                await stopping.wait()
+                while not stopping.is_set():
+                    server.trim_caches()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(stopping.wait(), _TRIM_SECONDS)
             await server.release_all_but(calls.Holders(holders=[]))
     finally:
         stopping.set()

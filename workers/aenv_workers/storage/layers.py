@@ -69,9 +69,9 @@ class _Published:
 class LayerReader:
     """For one thread at a time. It never waits for the repository: it raises `NotYet`."""
 
-    def __init__(self, staging: Staging, fetcher: Fetcher, recent_bytes: int) -> None:
+    def __init__(self, staging: Staging, fetcher: Fetcher, recent: RecentLayers) -> None:
         self.fetcher = fetcher
-        self.recent = RecentLayers(staging, recent_bytes)
+        self.recent = recent
         self._staging = staging
         self._open: OrderedDict[str, _Staged | _Published] = OrderedDict()
         self._opening: dict[str, Future[PublishedLayer]] = {}
@@ -104,7 +104,7 @@ class LayerReader:
 
     def close(self) -> None:
         self.fetcher.close()
-        self.recent.clear()
+        self.recent.close()
 
     def _layer(self, layer: str) -> _Staged | _Published:
         if layer in self._open:

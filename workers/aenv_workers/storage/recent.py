@@ -9,6 +9,7 @@ import logging
 import os
 import shutil
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from xxhash import xxh3_64_digest
@@ -34,7 +35,7 @@ class PlainCopy:
         self.blocks = blocks
         self.file = os.fdopen(fd, "rb", 0)
         data = Extents.from_bytes(blocks.data)
-        self.size = data.size
+        self.size = max(data.size, os.fstat(fd).st_blocks * 512)
         self._packing = Packing(data)
         try:
             self._checksums = b"".join(map(_checksums, cut(fd, data)))
@@ -58,10 +59,12 @@ class PlainCopy:
 class RecentLayers:
     """For one thread at a time. It is only ever a short cut, so no fault of a file is an error."""
 
-    def __init__(self, staging: Staging, capacity: int) -> None:
-        self.used = 0
+    def __init__(self, staging: Staging, capacity: int, reserve: int) -> None:
+        self.used = self.hits = 0
         self._staging = staging
         self._capacity = capacity
+        self._reserve = reserve
+        self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
         self._copies: OrderedDict[str, PlainCopy] = OrderedDict()
 
     def copy_of(self, layer: str) -> PlainCopy | None:
@@ -74,9 +77,13 @@ class RecentLayers:
 
     def add(self, layer: str, copy: PlainCopy) -> None:
         self._drop(layer)
-        room = self._room()
         self._copies[layer] = copy
         self.used += copy.size
+        self.trim()
+
+    def trim(self) -> None:
+        """Call it often, so that they are gone by the time that the disk is full."""
+        room = self._room()
         while self.used > room or len(self._copies) > _MAX_FILES:
             self._drop(next(iter(self._copies)))
 
@@ -94,20 +101,24 @@ class RecentLayers:
             self._drop(layer)
             return False
         self._copies.move_to_end(layer)
+        self.hits += 1
         return True
 
-    def clear(self) -> None:
+    def close(self) -> None:
         for layer in list(self._copies):
             self._drop(layer)
+        self._closer.shutdown()
 
     def _room(self) -> float:
-        spare = shutil.disk_usage(self._staging.folder).free + self.used
-        return min(self._capacity, spare * _SHARE_OF_FREE_SPACE)
+        with suppress(OSError):
+            spare = shutil.disk_usage(self._staging.folder).free + self.used - self._reserve
+            return min(self._capacity, max(spare, 0) * _SHARE_OF_FREE_SPACE)
+        return 0
 
     def _drop(self, layer: str) -> None:
         if copy := self._copies.pop(layer, None):
             self.used -= copy.size
-            copy.file.close()
+            self._closer.submit(copy.file.close)
 
 
 def _checksums(blocks: memoryview) -> bytes:
