@@ -71,12 +71,16 @@ def test_copies_give_way_as_the_disk_fills(reader, add_layer, retire, monkeypatc
     ids=["a bit", "a misplaced block", "cut"],
 )
 @pytest.mark.parametrize("span", [(0, SIZE), (SIZE - 5, SIZE)], ids=["whole", "unaligned"])
-def test_a_damaged_copy_gives_way_to_the_repository(
-    staging, reader, add_layer, retire, damage, span
-):
-    layer = add_layer(CONTENT)
-    with (staging.folder / f"{layer}.data").open("r+b") as file:
-        stack = retire(layer)
-        damage(file.fileno())
+def test_a_damaged_copy_gives_way_to_the_repository(reader, add_layer, retire, damage, span):
+    stack = retire(layer := add_layer(CONTENT))
+    damage(reader.recent._copies[layer].file.fileno())
     assert read(stack, *span) == CONTENT[slice(*span)]
     assert reader.cached_bytes == 0
+
+
+def test_a_copy_does_not_hold_on_to_the_file_that_a_vmm_wrote(staging, reader, add_layer, retire):
+    layer = add_layer(CONTENT)
+    with (staging.folder / f"{layer}.data").open("r+b") as staged:
+        stack = retire(layer)
+        staged.truncate(0)
+    assert (read(stack, 0, SIZE), reader.fetcher.fetched_bytes) == (CONTENT, 0)

@@ -1,8 +1,7 @@
-"""The layers that a node uploaded last, which it goes on reading from their plain files.
+"""Plain copies of the layers that a node uploaded last.
 
 A page then costs a page, and not the chunk around it, which matters most where the pages of a long
-chain lie scattered over its layers. The files have left staging and last only while they are open
-here, so a crash leaves nothing behind.
+chain lie scattered over its layers. The files have no names, so a crash leaves nothing behind.
 """
 
 import logging
@@ -10,15 +9,17 @@ import os
 import shutil
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
 
 from xxhash import xxh3_64_digest
 
 from aenv_broker.errors import StorageError
 from aenv_workers.storage.extents import BLOCK, MAX_READ, Extents, Packing
-from aenv_workers.storage.files import read_fully
+from aenv_workers.storage.files import read_fully, write_fully
 from aenv_workers.storage.formats import LayerMap
-from aenv_workers.storage.packs import cut
+from aenv_workers.storage.packs import CHUNK_BYTES, cut
 from aenv_workers.storage.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -30,18 +31,19 @@ _BLOCK_SLICES = [slice(start, start + BLOCK) for start in range(0, MAX_READ + BL
 
 
 class PlainCopy:
-    def __init__(self, blocks: LayerMap, fd: int) -> None:
-        """It takes over `fd`, and blocks while it reads all of it."""
+    def __init__(self, blocks: LayerMap, staged: int, folder: Path) -> None:
+        """It blocks. The staged file will not do, as its pages count against a VMM's limit."""
         self.blocks = blocks
-        self.file = os.fdopen(fd, "rb", 0)
-        data = Extents.from_bytes(blocks.data)
-        self.size = max(data.size, os.fstat(fd).st_blocks * 512)
+        data, checksums = Extents.from_bytes(blocks.data), bytearray()
+        self.size = data.size
         self._packing = Packing(data)
-        try:
-            self._checksums = b"".join(map(_checksums, cut(fd, data)))
-        except BaseException:
-            self.file.close()
-            raise
+        with ExitStack() as undo:
+            self.file = undo.enter_context(TemporaryFile(buffering=0, dir=folder))
+            for number, piece in enumerate(cut(staged, data)):
+                write_fully(self.file.fileno(), piece, number * CHUNK_BYTES)
+                checksums += _checksums(piece)
+            undo.pop_all()
+        self._checksums = checksums
 
     def read_into(self, into: memoryview, offset: int) -> None:
         if (offset | len(into)) % BLOCK:
@@ -50,9 +52,8 @@ class PlainCopy:
             self.read_into(whole, offset - skip)
             into[:] = whole[skip : skip + len(into)]
             return
-        read_fully(self.file.fileno(), into, offset)
-        place = self._packing.place_of(offset) // BLOCK * _CHECKSUM_BYTES
-        if not self._checksums.startswith(_checksums(into), place):
+        read_fully(self.file.fileno(), into, place := self._packing.place_of(offset))
+        if not self._checksums.startswith(_checksums(into), place // BLOCK * _CHECKSUM_BYTES):
             raise StorageError(f"a checksum is wrong near byte {offset}")
 
 
@@ -72,7 +73,11 @@ class RecentLayers:
         with suppress(OSError, StorageError):
             is_small = self._staging.data_size(layer) <= self._room() / 2
             if is_small and (staged := self._staging.open_layer(layer)):
-                return PlainCopy(*staged)
+                blocks, fd = staged
+                try:
+                    return PlainCopy(blocks, fd, self._staging.folder)
+                finally:
+                    os.close(fd)
         return None
 
     def add(self, layer: str, copy: PlainCopy) -> None:
