@@ -133,7 +133,7 @@ def in_the_lab(folder, *, node=None):
         assert started.returncode == 0, started.stderr
         undo.callback(lambda: (folder / "node.log").write_text(lab.run("cat /lab/node.log").stdout))
         fleet = undo.enter_context(eventually(lambda: _try_to_connect(redis_url)))
-        eventually(lambda: fleet.nodes().get(), 300, 1)
+        eventually(lambda: fleet.nodes().get(), 600, 1)
         yield Target("firecracker", fleet, redis_url, Path("/lab/home"), lab.run, in_lab=True)
 
 
