@@ -51,12 +51,8 @@ def test_variables_hold_lists_and_maps_too(load):
     settings = load("node: {labels: {disk: ssd}}", **environ)
     assert settings.images.allowed_registries == ["a:1", "b"]
     assert settings.node.labels == {"rack": "r"}
-    for text in (
-        "a",
-        "null",
-        "[a",
-        "[2024-13-45]",
-    ):  # none may come to mean that every registry is allowed
+    # None of these may come to mean that every registry is allowed.
+    for text in ("a", "null", "[a", "[2024-13-45]"):
         with pytest.raises(ConfigError, match="AENV_IMAGES_ALLOWED_REGISTRIES must hold a list"):
             load("", AENV_IMAGES_ALLOWED_REGISTRIES=text)
 

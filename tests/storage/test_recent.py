@@ -19,7 +19,7 @@ CONTENT = random.Random(1).randbytes(SIZE)
 
 @pytest.fixture
 def reader(staging, repository):
-    with closing(reader_of(staging, repository, recent_bytes=5 * SIZE // 2)) as reader:
+    with closing(reader_of(staging, repository, recent_bytes=2 * SIZE)) as reader:
         yield reader
 
 
@@ -41,7 +41,7 @@ def test_the_least_recently_read_goes_first_and_is_then_fetched(reader, add_laye
     assert read(first, 1, SIZE - 1) == contents[0][1:-1]
     third = retire(add_layer(contents[2]))
     assert [read(stack, 0, SIZE) for stack in (first, third)] == contents[::2]
-    assert (reader.cached_bytes // SIZE, reader.fetcher.fetched_bytes) == (2, 0)
+    assert (reader.cached_bytes, reader.fetcher.fetched_bytes) == (2 * SIZE, 0)
     assert read(second, 0, SIZE) == contents[1]
     assert reader.fetcher.fetched_bytes >= SIZE
 
@@ -49,7 +49,7 @@ def test_the_least_recently_read_goes_first_and_is_then_fetched(reader, add_laye
 def test_a_large_layer_pushes_nothing_out(reader, add_layer, retire):
     retire(add_layer(CONTENT))
     assert read(retire(add_layer(large := CONTENT * 2)), 0, 2 * SIZE) == large
-    assert reader.cached_bytes // SIZE == 1
+    assert reader.cached_bytes == SIZE
 
 
 def test_copies_give_way_as_the_disk_fills(reader, add_layer, retire, monkeypatch):
@@ -57,7 +57,7 @@ def test_copies_give_way_as_the_disk_fills(reader, add_layer, retire, monkeypatc
     for free, kept in ((4 * SIZE, 1), (2 * SIZE, 0)):
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
         reader.recent.trim()
-        assert reader.cached_bytes // SIZE == kept
+        assert reader.cached_bytes == kept * SIZE
     assert read(stack, 0, SIZE) == CONTENT
 
 

@@ -145,13 +145,13 @@ class Sandbox:
                 await timed("upload", self._host.store.uploaded(snapshot))
         if not snapshot or self.info.saved_as != snapshot:
             raise refusal(self.info, "be uploaded")
-        is_stored = self.info.portable or await self._host.store.has(snapshot)
+        is_stored = self.info.recoverable or await self._host.store.has(snapshot)
         if not is_stored and self.info.saved_as == snapshot:
             await self.end(SandboxFailed("its host rebooted before it was uploaded"))
         if self.info.saved_as != snapshot or self.info.cause:
             raise refusal(self.info, "be uploaded")
         # Several may wait. A second revision would foil a node that is taking it over by then.
-        if self.info.durability != Durability.REPOSITORY:
+        if not self.info.recoverable:
             self._record.change(durability=Durability.REPOSITORY)
         return await self._record.publish()  # even so, as the first may still be on its way
 

@@ -73,14 +73,10 @@ class ChunkCache:
 
     def absorb(self, staging: Staging, layer: str) -> None:
         """Take in a staged layer, unless it would push out too much else."""
-        if staged := staging.open_layer(layer):
-            blocks, fd = staged
-            try:
-                if (data := Extents.from_bytes(blocks.data)).size <= self._capacity / 4:
-                    for content in cut(fd, data):
-                        self.put(blake3(content).digest(), content)
-            finally:
-                os.close(fd)
+        with staging.reading(layer) as staged:
+            if staged and (data := Extents.from_bytes(staged[0].data)).size <= self._capacity / 4:
+                for content in cut(staged[1], data):
+                    self.put(blake3(content).digest(), content)
 
     def _make_room(self, size: int) -> bool:
         try:

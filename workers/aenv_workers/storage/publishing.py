@@ -5,7 +5,6 @@ we write the root and then look for a new announcement, so one of the two sees t
 """
 
 import asyncio
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -82,12 +81,9 @@ def publish_layer(
                 raise NodeUnavailable("the node stopped during an upload")
             yield chunk
 
-    if not (staged := staging.open_layer(layer)):
-        raise StorageError(f"{layer} is neither staged nor in the repository")
-    blocks, fd = staged
-    try:
-        repository.put_layer(
-            layer, blocks, until_abandoned(cut(fd, Extents.from_bytes(blocks.data)))
-        )
-    finally:
-        os.close(fd)
+    with staging.reading(layer) as staged:
+        if not staged:
+            raise StorageError(f"{layer} is neither staged nor in the repository")
+        blocks, fd = staged
+        chunks = cut(fd, Extents.from_bytes(blocks.data))
+        repository.put_layer(layer, blocks, until_abandoned(chunks))

@@ -5,7 +5,6 @@ chain lie scattered over its layers. The files have no names, so a crash leaves 
 """
 
 import logging
-import os
 import shutil
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from tempfile import TemporaryFile
 from xxhash import xxh3_64_digest
 
 from aenv_broker.errors import StorageError
-from aenv_workers.storage.extents import BLOCK, MAX_READ, Extents, Packing
+from aenv_workers.storage.extents import BLOCK, MAX_READ, Extents, Packing, checked_size
 from aenv_workers.storage.files import read_fully, write_fully
 from aenv_workers.storage.formats import LayerMap
 from aenv_workers.storage.packs import CHUNK_BYTES, cut
@@ -70,14 +69,9 @@ class RecentLayers:
 
     def copy_of(self, layer: str) -> PlainCopy | None:
         """Of a staged layer, unless it would push out too much else. Any thread may call it."""
-        with suppress(OSError, StorageError):
-            is_small = self._staging.data_size(layer) <= self._room() / 2
-            if is_small and (staged := self._staging.open_layer(layer)):
-                blocks, fd = staged
-                try:
-                    return PlainCopy(blocks, fd, self._staging.folder)
-                finally:
-                    os.close(fd)
+        with suppress(OSError, StorageError), self._staging.reading(layer) as staged:
+            if staged and checked_size(staged[0].data) <= self._room() / 2:
+                return PlainCopy(*staged, self._staging.folder)
         return None
 
     def add(self, layer: str, copy: PlainCopy) -> None:

@@ -6,7 +6,7 @@ Nothing here is hashed, compressed or synced, so that none of that is on a calle
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_broker.errors import DiskFull
@@ -79,6 +79,16 @@ class Staging:
             return described, fd
         os.close(fd)
         return None
+
+    @contextmanager
+    def reading(self, layer: str) -> Iterator[tuple[StagedLayer, int] | None]:
+        """As `open_layer`, but it closes the file."""
+        staged = self.open_layer(layer)
+        try:
+            yield staged
+        finally:
+            if staged:
+                os.close(staged[1])
 
     def data_size(self, layer: str) -> int:
         described = StagedLayer.decode(self._map_file(layer).read_bytes(), layer)
