@@ -15,6 +15,7 @@ from aenv_workers.sandboxes.lease import uptime
 from aenv_workers.sandboxes.registry import Registry
 
 _BEATS_A_LEASE = 5
+_SLOWEST_BEAT_SECONDS = 2  # a lease that Redis lost must be back before clients give up on it
 
 
 class Heartbeat:
@@ -38,7 +39,9 @@ class Heartbeat:
         async def renew() -> None:
             await self._renew(info, data_key)
 
-        interval = self._host.settings.node.lease_seconds / _BEATS_A_LEASE
+        interval = min(
+            self._host.settings.node.lease_seconds / _BEATS_A_LEASE, _SLOWEST_BEAT_SECONDS
+        )
         await asyncio.gather(repeat(renew, interval), repeat(self._reconcile, 0))
 
     async def _renew(self, info: NodeInfo, data_key: str) -> None:
