@@ -4,6 +4,7 @@ import platform
 import pytest
 from hypothesis import settings
 
+from tests.support import head_start
 from tests.support.s3 import running_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,6 +44,13 @@ def pytest_runtest_makereport():
     if report.skipped and _MUST_NOT_SKIP:
         report.outcome, report.longrepr = "failed", f"skipped on x86-64 CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _head_start(tmp_path_factory, worker_id):
+    ours = tmp_path_factory.getbasetemp()
+    shared = ours if worker_id == "master" else ours.parent
+    os.environ[head_start.FOLDER_VARIABLE] = str(shared / "head-start")
 
 
 @pytest.fixture

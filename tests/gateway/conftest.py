@@ -7,13 +7,14 @@ import httpx
 import pytest
 
 from aenv_client import Fleet
+from tests.support import head_start
 from tests.support.embedded import Embedded
 
 
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
     """It has `api_url`, `api_key` and `redis_url`."""
-    stack = Embedded(tmp_path_factory.mktemp("gateway") / "home")
+    stack = Embedded(head_start.give_to_home(tmp_path_factory.mktemp("gateway") / "home"))
     with stack.running(
         gateway={"port": 0},
         node={"vmm": "qemu", "default_resources": {"memory_mb": 256}},

@@ -15,6 +15,7 @@ import pytest
 import redis
 
 from aenv_client import Fleet
+from tests.support import head_start
 from tests.support.embedded import Embedded
 from tests.support.oci import busybox_image, write_layout
 from tests.support.waiting import eventually
@@ -22,7 +23,7 @@ from tests.support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    stack = Embedded(tmp_path_factory.mktemp("command") / "home")
+    stack = Embedded(head_start.give_to_home(tmp_path_factory.mktemp("command") / "home"))
     with socket.create_server(("127.0.0.1", 0)) as other_server:
         taken = {"port": other_server.getsockname()[1]}  # so the gateway has to move
         with stack.running("--nodes", "2", node={"release_after_seconds": 0.5}, gateway=taken):

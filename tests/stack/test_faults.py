@@ -10,25 +10,27 @@ import pytest
 import redis
 
 from aenv_client import Fleet, State, errors
+from tests.support import head_start
 from tests.support.embedded import Embedded, frozen
 from tests.support.guest import Interpreter, sh
 from tests.support.waiting import eventually
 
 SMALL = {
-    "node": {"default_resources": {"memory_mb": 256}, "lease_seconds": 4},
+    # The lease outlasts a restart of the node, so that it can say what became of its sandboxes.
+    "node": {"default_resources": {"memory_mb": 256}, "lease_seconds": 90},
     "stack": {"flower_enabled": False, "gateway_enabled": False},
 }
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """Shared, so that the template boots once."""
-    return tmp_path_factory.mktemp("faults") / "home"
+    return head_start.give_to_home(tmp_path_factory.mktemp("faults") / "home")
 
 
 @pytest.fixture
-def stack(home):
-    with Embedded(home).running(**SMALL) as stack:
+def stack(home, request):
+    node = SMALL["node"] | getattr(request, "param", {})
+    with Embedded(home).running(**SMALL | {"node": node}) as stack:
         yield stack
     assert (stack.processes(), stack.mounts()) == ([], [])
 
@@ -91,6 +93,7 @@ def test_a_lost_message_is_sent_again_and_lost_records_are_written_again(stack, 
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("stack", [{"lease_seconds": 4}], indirect=True)
 def test_what_a_silent_node_never_began_does_not_happen_later(fleet):
     box = fleet.create().get()
     with frozen(fleet.nodes().get()[0].pid):

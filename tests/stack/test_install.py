@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import head_start
 from tests.support.embedded import Embedded
 
 CHECKOUT = Path(__file__).parents[2]
@@ -67,8 +68,8 @@ def test_an_installed_node_runs_and_forks(source, wheel, repository, tmp_path):
 def test_the_client_alone_drives_a_fleet(wheel, tmp_path):
     client = Embedded(tmp_path / "unused", install(tmp_path / "venv", wheel))
     assert b"`node` extra" in client.aenv("up").stderr
-    with Embedded(tmp_path / "home").running(
-        stack={"flower_enabled": False, "gateway_enabled": False}
+    with Embedded(head_start.give_to_home(tmp_path / "home")).running(
+        node={"default_resources": {"memory_mb": 256}}, stack={"flower_enabled": False}
     ) as stack:
         client.env["AENV_REDIS_URL"] = stack.redis_url
         assert client.output("exec", client.output("run"), "--", "echo", "remote") == "remote"

@@ -20,6 +20,7 @@ from aenv_workers.images.base import ensure_base_image
 from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.supervision.ports import claim_port
 from tests.lab import Lab
+from tests.support import head_start
 from tests.support.embedded import LOOPBACK_IMAGES, Embedded
 from tests.support.internet import NAMESERVER
 from tests.support.waiting import eventually
@@ -29,6 +30,7 @@ NODE = "node-1"
 NODE_SETTINGS = {
     "default_resources": {"memory_mb": 256},
     "release_after_seconds": 3600,
+    "lease_seconds": 30,  # outlasts a restart of the worker, even on a busy host
     "max_microvms": 24,
     "spare_vmms": int(os.environ.get("SPARE_VMMS", 0)),  # many tests count VMMs and their files
 }
@@ -90,6 +92,7 @@ def on_this_host(vmm, folder, env=None, *, node=None, **config):
 
     # An awkward name, too long for a socket's address.
     stack = Embedded(folder / ("a home, with spaces " + "and length " * 8).strip())
+    head_start.give_to_home(stack.home)
     stack.env |= env or {}
     node = {**NODE_SETTINGS, "vmm": vmm, **(node or {})}
     config = {"node": node, "stack": {"flower_enabled": False, "gateway_enabled": False}, **config}
@@ -103,7 +106,8 @@ def in_the_lab(folder, *, node=None):
 
     The lab has no route out. Its guests reach only a stand-in for the internet, inside it.
     """
-    cache = prepare_cache()
+    cache, home = prepare_cache(), head_start.give_to_home(folder / "home")
+    home.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         redis_port, data_port = claim_port(0, undo), claim_port(0, undo)
         lab = undo.enter_context(Lab(folder, cache, ports=(redis_port, data_port)))
@@ -115,7 +119,7 @@ def in_the_lab(folder, *, node=None):
             f"""
             set -e
             setsid python -m tests.support.internet > /lab/internet.log 2>&1 &
-            cd /lab; echo "$CONFIG" > agentenv.yaml
+            cd /lab; echo "$CONFIG" > agentenv.yaml; cp -r "$FIRST_HOME" home
             redis-server --port {redis_port} --requirepass lab-password --save '' --daemonize yes
             AENV_HOME=/lab/home setsid aenv worker > node.log 2>&1 &
             """,
@@ -127,8 +131,10 @@ def in_the_lab(folder, *, node=None):
                         "images": LOOPBACK_IMAGES,
                         "network": {"nameservers": [NAMESERVER], "pool_size": 4},
                     }
-                )
+                ),
+                "FIRST_HOME": str(home),
             },
+            timeout=300,
         )
         assert started.returncode == 0, started.stderr
         undo.callback(lambda: (folder / "node.log").write_text(lab.run("cat /lab/node.log").stdout))
