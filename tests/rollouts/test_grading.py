@@ -132,3 +132,6 @@ def test_a_malformed_grader_is_refused_at_once(tmp_path):
         Grader("true", paths=["/work"], timeout=0)
     with pytest.raises(NotFound, match="absent"):
         Grader("true", paths=["/work"], files={"/tests": tmp_path / "absent"})
+    with pytest.raises(InvalidRequest, match="pass a Path"):
+        Grader("true", paths=["/work"], files={"/tests": str(tmp_path)})
+    Grader("true", paths=["/work"], files={"/long": "x" * 9999, "/odd": "\0", "/name": b"/"})

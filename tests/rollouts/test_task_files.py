@@ -42,7 +42,7 @@ def test_a_file_means_the_same_however_it_was_saved(read, way):
     first, second = tasks = read(SAVED[way])
     assert tasks == read(LINES.encode())
     assert (first.task.id, first.task.variants[0].command) == ("crème", "echo 日本語 🙂")
-    assert (second.task.id, second.task.files["/a"].content) == ("7", "line\r\n")
+    assert (second.task.id, second.task.files["/a"].content) == ("7", b"line\r\n")
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,9 @@ class Grader:
         for content in self.files.values():
             if isinstance(content, os.PathLike) and not Path(content).exists():
                 raise NotFound(f"there is no file or folder {os.fspath(content)}")
+            if isinstance(content, str) and os.path.exists(content):  # noqa: PTH110
+                # Taken as text, it would leave out the tests and give every episode a 0.
+                raise InvalidRequest(f"{content!r} names a file here: pass a Path, or bytes")
         scope_of(self)
         options = {"timeout": self.timeout, "cwd": self.cwd, "user": self.user}
         ExecRequest.checked(sandbox="any", command=self.command, env=self.env or {}, **options)

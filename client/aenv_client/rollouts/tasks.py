@@ -91,7 +91,7 @@ class File(_Declared):
 
     @property
     def content(self) -> Content:
-        return self.local or self.text or ""
+        return self.local or (self.text or "").encode()
 
 
 Files = dict[GuestPath, File]

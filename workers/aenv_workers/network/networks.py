@@ -50,6 +50,7 @@ class Networks:
     def __init__(
         self, settings: Settings, layout: NodeLayout, vmm: VmmName, background: Background
     ) -> None:
+        self.default_egress = Egress(default=settings.network.default_egress)
         self._settings = settings
         self._layout = layout
         self._background = background
@@ -150,12 +151,11 @@ class Networks:
                 await asyncio.to_thread(wires.gate.protect, protected)
 
     async def _keep_pool_full(self) -> None:
-        network = self._settings.network
-        make = partial(self._wiring.make, Egress(default=network.default_egress))
+        make = partial(self._wiring.make, self.default_egress)
         while True:
             self._pool_changed.clear()
             with _logged("fill the pool"), suppress(NoCapacity):
-                while len(self._pool) < network.pool_size:
+                while len(self._pool) < self._settings.network.pool_size:
                     self._pool.append(await self._wire(make))
             await self._pool_changed.wait()
             await asyncio.sleep(_REFILL_AFTER_SECONDS)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from aenv_broker.egress import Egress
 from aenv_broker.locks import FleetLocks
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
@@ -40,7 +39,3 @@ class Host:
     locks: FleetLocks
     builds: BuildRecords
     background: Background
-
-    @property
-    def default_egress(self) -> Egress:
-        return Egress(default=self.settings.network.default_egress)

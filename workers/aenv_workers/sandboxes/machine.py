@@ -71,7 +71,8 @@ class Machine:
     ) -> Self:
         """Restore `state`, or with `boot`, boot its disk. The machine is running on return."""
         require_compatible(host, state)
-        lineage, egress = Lineage() if boot else lineage_of(state), egress or host.default_egress
+        lineage = Lineage() if boot else lineage_of(state)
+        egress = egress or host.networks.default_egress
         if not boot and (spare := await host.spares.take(state, lineage)):
             try:
                 machine = cls(host, owner, descendant_of(state))
@@ -98,7 +99,7 @@ class Machine:
         if handover.spec.balloon:
             await vm.set_balloon(0)  # the earlier worker may have been squeezing it
         if handover.spec.network:
-            slot = await host.networks.adopt(process.pid, egress or host.default_egress)
+            slot = await host.networks.adopt(process.pid, egress or host.networks.default_egress)
         machine = cls(host, handover.owner, handover.state)
         if slot:
             machine._plug(slot)

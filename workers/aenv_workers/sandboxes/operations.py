@@ -237,7 +237,7 @@ class SandboxOperations:
         await self._admit([request.sandbox], shape.resources)
         terms = request.model_dump(include={*requests.INHERITED_TERMS, "parent", "fork"})
         terms["source"] = request.ancestor_source or request.source
-        terms["egress"] = egress or self._host.default_egress
+        terms["egress"] = egress or self._host.networks.default_egress
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()

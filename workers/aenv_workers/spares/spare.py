@@ -4,7 +4,6 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from aenv_broker.egress import Egress
 from aenv_broker.models import new_id
 from aenv_broker.settings import Settings
 from aenv_workers.layout import NodeLayout
@@ -39,8 +38,8 @@ class SpareMaker:
         slot, holder = None, new_id("spare")
         async with AsyncExitStack() as undo:
             if kind.nic and self.networks.provides_nic:
-                usual = Egress(default=self.settings.network.default_egress)
-                undo.push_async_callback((slot := await self.networks.acquire(usual)).release)
+                slot = await self.networks.acquire(self.networks.default_egress)
+                undo.push_async_callback(slot.release)
             undo.push_async_callback(self.exports.release, holder)
             disk = await self.exports.blank_disk(BlankRequest(holder=holder, size=kind.disk_bytes))
             network = slot.namespace if slot else None

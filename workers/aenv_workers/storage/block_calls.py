@@ -67,8 +67,8 @@ class LayerList(Request):
 
 
 class Uploaded(Request):
-    disk: Layers
-    memory: Layers
+    layer: Id
+    is_memory: bool
 
 
 class Holders(Request):
@@ -116,7 +116,7 @@ ABANDON = Method("abandon", Abandon, Done)
 RELEASE = Method("release", Holder, Done)
 RELEASE_ALL_BUT = Method("release_all_but", Holders, Done)
 FORGET_LAYERS = Method("forget_layers", LayerList, Done)
-CACHE_LAYERS = Method("cache_layers", Uploaded, Done)
+CACHE_LAYER = Method("cache_layer", Uploaded, Done)
 """Before their staged copies go, so that the node need not fetch what it has just uploaded."""
 AWAIT_FAULTS = Method("await_faults", Holders, Faults)
 """Waits a while for data to be lost to a holder other than those. Replies with all such."""

@@ -90,7 +90,7 @@ class BlockServer:
         service.on(calls.RELEASE, self.release)
         service.on(calls.RELEASE_ALL_BUT, self.release_all_but)
         service.on(calls.FORGET_LAYERS, self.forget_layers)
-        service.on(calls.CACHE_LAYERS, self.cache_layers)
+        service.on(calls.CACHE_LAYER, self.cache_layer)
         service.on(calls.AWAIT_FAULTS, self.await_faults)
         service.on(calls.TRAFFIC, self.traffic)
         service.on(calls.COUNT_CACHES, self.count_caches)
@@ -109,8 +109,8 @@ class BlockServer:
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
         volume = Volume(await self._open_disk(request), request.size, self._lock, self._report)
-        self._warm(volume, request)
         with about(**request.subject):
+            self._warming.begin(volume, request.lineage)
             return await self._add_disk(request.holder, volume, as_file=request.as_file)
 
     async def export_blank_disk(self, request: calls.BlankRequest) -> calls.Exported:
@@ -196,17 +196,17 @@ class BlockServer:
                 for reader in self._readers:
                     reader.forget(layer)
 
-    async def cache_layers(self, request: calls.Uploaded) -> None:
-        for reader, layers in zip(self._readers, (request.disk, request.memory), strict=True):
-            for layer in layers:
-                if copy := await asyncio.to_thread(reader.recent.copy_of, layer):
-                    with self._lock:
-                        reader.recent.add(layer, copy)
-                if cache := reader.fetcher.cache:
-                    await asyncio.to_thread(cache.absorb, self._staging, layer)
-                    published = await asyncio.wrap_future(reader.fetcher.describe(layer))
-                    with self._lock:
-                        reader.republish(layer, published)
+    async def cache_layer(self, request: calls.Uploaded) -> None:
+        stacks = self._memory_stacks if request.is_memory else self._disk_stacks
+        reader, layer = stacks.reader, request.layer
+        if copy := await asyncio.to_thread(reader.recent.copy_of, layer):
+            with self._lock:
+                reader.recent.add(layer, copy)
+        if cache := reader.fetcher.cache:
+            await asyncio.to_thread(cache.absorb, self._staging, layer)
+            published = await asyncio.wrap_future(reader.fetcher.describe(layer))
+            with self._lock:
+                reader.republish(layer, published)
 
     async def await_faults(self, known: calls.Holders) -> calls.Faults:
         with suppress(TimeoutError):

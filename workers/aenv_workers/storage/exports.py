@@ -79,9 +79,9 @@ class Exports:
     async def forget_layers(self, layers: Layers) -> None:
         await self._server.call(calls.FORGET_LAYERS, calls.LayerList(layers=layers))
 
-    async def cache_layers(self, disk: Layers, memory: Layers) -> None:
-        request = calls.Uploaded(disk=disk, memory=memory)
-        await self._server.call(calls.CACHE_LAYERS, request, _CACHING_SECONDS)
+    async def cache_layer(self, layer: str, *, is_memory: bool) -> None:
+        request = calls.Uploaded(layer=layer, is_memory=is_memory)
+        await self._server.call(calls.CACHE_LAYER, request, _CACHING_SECONDS)
 
     async def cache_counts(self) -> calls.CacheCounts:
         return await self._server.call(calls.COUNT_CACHES, calls.Nothing())

@@ -9,6 +9,7 @@ from functools import partial
 
 from aenv_broker.errors import AenvError, NotFound, RepositoryUnavailable, as_aenv_error
 from aenv_workers.background import Background
+from aenv_workers.shared_work import SharedWork
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.formats import Manifest
 from aenv_workers.storage.pins import Pinboard, Pins
@@ -47,6 +48,7 @@ class SnapshotStore:
         self._background = background
         self._outage_seconds = outage_seconds
         self._publisher = Publisher(staging, repository, background)
+        self._retiring: SharedWork[None] = SharedWork(background)
         self._uploads: dict[str, _Upload] = {}
 
     def save(self, manifest: Manifest) -> None:
@@ -133,12 +135,14 @@ class SnapshotStore:
 
     async def _retire(self, root: Root) -> None:
         """Move an uploaded root's layers from staging, which has no limit, to the cache."""
-        staged = set(filter(self.staging.holds_copy, root.layers))
-        memory = staged.intersection(root.memory if isinstance(root, Manifest) else ())
-        with suppress(AenvError):  # else they stay staged for as long as they are pinned
-            if staged:
-                await self._exports.cache_layers(tuple(staged - memory), tuple(memory))
-            await self._unstage(staged)
+        memory = root.memory if isinstance(root, Manifest) else ()
+        for layer in filter(self.staging.holds_copy, root.layers):
+            await self._retiring.join(layer, partial(self._move_to_cache, layer, layer in memory))
+
+    async def _move_to_cache(self, layer: str, is_memory: bool) -> None:
+        with suppress(AenvError):  # else it stays staged for as long as it is pinned
+            await self._exports.cache_layer(layer, is_memory=is_memory)
+            await self._unstage([layer])
 
     async def _unstage(self, layers: Iterable[str]) -> None:
         # A linked layer costs no space, and is quicker to read than its chunks.
