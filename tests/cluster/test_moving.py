@@ -153,6 +153,19 @@ def test_an_incompatible_node_refuses_by_name_and_loses_nothing(cluster, fleet, 
 
 
 @pytest.mark.long
+def test_a_resume_elsewhere_survives_a_change_to_its_record(cluster, fleet, s3):
+    cluster.add_node()
+    box = fleet.create().get()
+    box.pause(durability="repository").get()
+    second = cluster.add_node()
+    with s3.frozen():
+        resuming = box.resume(node=second.id)
+        eventually(s3.has_unread_request)  # so it has read the record, and now wants the manifest
+        box.set_timeout(900).get()
+    assert (resuming.get().node, resuming.get().timeout) == (second.id, 900)
+
+
+@pytest.mark.long
 def test_a_node_that_is_lost_or_stopped_during_a_resume_loses_nothing(cluster, fleet, busybox, s3):
     first = cluster.add_node()
     box = fleet.create(busybox).get()

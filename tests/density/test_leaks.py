@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import pytest
 import redis
 
 from tests.support.guest import sh_each
@@ -13,6 +14,7 @@ from tests.support.waiting import eventually
 ROUNDS = int(os.environ.get("LEAK_ROUNDS", 3))
 
 
+@pytest.mark.long
 def test_nothing_is_left_behind(tmp_path):
     image = f"oci:{write_layout(tmp_path / 'layout', busybox_image())}"
     # With no pool, every link that exists is a sandbox's.

@@ -97,6 +97,7 @@ def test_an_image_with_no_shell_is_built_and_runs(build):
         box.exec(["/busybox", "id"], user="other").get()
 
 
+@pytest.mark.long
 @pytest.mark.only("qemu")
 def test_files_arrive_as_docker_would_place_them(build, context):
     big = random.Random(1).randbytes(700_000)
@@ -232,6 +233,7 @@ def test_a_fault_in_the_dockerfile_is_found_before_any_step_runs(build):
     assert "RUN" not in built.log
 
 
+@pytest.mark.long
 @pytest.mark.only("qemu")
 def test_a_copy_that_does_not_fit_is_the_callers_fault(build, context):
     (context / "big").write_bytes(b"x" * (70 << 20))

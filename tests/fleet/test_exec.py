@@ -23,7 +23,6 @@ def test_a_result_has_the_exit_code_and_both_streams(box):
     assert (killed.exit_code, killed.signal) == (128 + signal.SIGTERM, signal.SIGTERM)
 
 
-@pytest.mark.lab_in_ci
 def test_output_and_stdin_are_byte_exact(target, box):
     data = bytes(range(256)) + random.Random(1).randbytes(700_000) + b"\xc0\xdb\xdc" * 1000
     command = box.exec("tee /dev/stderr", stdin=data)

@@ -53,7 +53,6 @@ def digest(box):
     return sh(box, f"dd if=/data iflag=direct {_ONE_MIB} | md5sum")
 
 
-@pytest.mark.lab_in_ci
 def test_unsynced_writes_cross_forks_between_ublk_and_fuse_and_no_device_is_left(target, box):
     kind, device = disk_of(target, box)
     assert kind == "block special file"

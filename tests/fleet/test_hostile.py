@@ -43,6 +43,7 @@ def test_a_memory_hog_is_killed_by_its_own_kernel(box, neighbour):
     assert answers(box)
 
 
+@pytest.mark.long
 def test_a_disk_filler_fills_only_its_own_disk(target, fleet, neighbour, tmp_path):
     if target.in_lab:  # where a boot at another size is too slow, so most is just reserved
         box, most = fleet.create().get(), 16 * MIB

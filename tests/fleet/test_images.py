@@ -101,6 +101,7 @@ def test_an_image_without_a_shell_runs_from_a_layout_on_the_client(fleet, tmp_pa
     assert run(box.fork().get()[0], "cat", "note") == "kept"
 
 
+@pytest.mark.long
 @pytest.mark.only("qemu")
 def test_names_and_tags_follow_pulls_and_deleting_one_harms_no_sandbox(fleet, registry, tmp_path):
     versions = [oci.busybox_image(layer(file("version", version))) for version in "12"]
@@ -143,6 +144,7 @@ def test_what_is_wrong_with_an_image_is_named(fleet, registry, tmp_path):
     assert fleet.sandboxes().get() == fleet.templates().get() == []
 
 
+@pytest.mark.long
 @pytest.mark.only("qemu")
 def test_a_template_holds_its_running_service(fleet, registry, tmp_path):
     (tmp_path / "Dockerfile").write_text(f"FROM {registry.push('web:1', oci.busybox_image())}\n")

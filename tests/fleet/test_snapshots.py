@@ -35,7 +35,6 @@ def test_twenty_generations_keep_memory_and_disk_intact(fleet, box):
     assert found.split()[::2] == [hashlib.sha256(c).hexdigest() for c in expected.values()]
 
 
-@pytest.mark.lab_in_ci
 def test_zeros_written_over_data_are_restored_as_zeros(fleet, box):
     ask = Interpreter.start(box)
     ask(f"pages = bytearray(b'\\xff') * {4 * MIB}")

@@ -240,6 +240,7 @@ def test_metrics_are_the_guests_own_and_earlier_ones_are_kept(sandbox, inside):
     assert sandbox.get_metrics(end=began - timedelta(days=1)) == []
 
 
+@pytest.mark.long
 def test_an_image_can_be_the_template_or_come_in_metadata(new_sandbox, inside, fleet, tmp_path):
     with running_registry(tmp_path) as registry:
         image = registry.push("team/app:1", oci.busybox_image(oci.layer(oci.file("mark", "ours"))))

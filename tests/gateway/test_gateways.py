@@ -68,6 +68,7 @@ def test_keys_come_and_go_and_the_first_outlives_redis(host, server, tmp_path):
         ]
 
 
+@pytest.mark.long
 def test_a_configured_key_takes_the_place_of_a_first_one(host, tmp_path):
     key = "configured-by-the-operator"
     with running_gateway(host, tmp_path / "gateway.log", AENV_GATEWAY_API_KEY=key) as gateway:

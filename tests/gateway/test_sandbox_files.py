@@ -262,6 +262,7 @@ def test_the_async_sdk_handles_and_watches_files(sandbox, folder):
     asyncio.run(main())
 
 
+@pytest.mark.long
 def test_a_large_file_is_never_held_even_for_a_reader_that_stalls(stack, sandbox):
     measured = measure(stack, sandbox, size=48 << 20)
     assert measured.intact

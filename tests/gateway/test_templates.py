@@ -100,6 +100,7 @@ def start(api, info, **body):
     return api.post(f"/v2/templates/{info.template_id}/builds/{info.build_id}", json=body)
 
 
+@pytest.mark.long
 def test_every_kind_of_step_has_its_effect(built, fleet, http, new_sandbox):
     assert "user /home/user yes /opt/bin" in built.log
     assert not any("RUN h" in line for line in built.log)
@@ -166,6 +167,7 @@ def test_a_template_builds_on_another_and_force_skips_the_cache(built, http, fle
     assert not [t for t in fleet.templates().get() if t.name.startswith("child:")]
 
 
+@pytest.mark.long
 def test_a_build_outlives_the_gateway_that_started_it(built, stack, context, tmp_path):
     template = (
         Template(file_context_path=context)

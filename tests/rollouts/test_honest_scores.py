@@ -76,6 +76,7 @@ def test_episodes_do_not_inherit_the_set_ups_network(fleet, busybox):
     assert (result.failure, seen) == (None, [wider, Egress(default="open")])  # the node's default
 
 
+@pytest.mark.long
 def test_a_graders_timeout_counts_only_if_it_happens_again(fleet, busybox, tmp_path):
     def hanging_until(times):
         """Its first runs hang, as on a stalled node. The hidden file is uploaded for each."""

@@ -18,6 +18,7 @@ def aenv(tmp_path):
     assert not any((tmp_path / "scratch").iterdir())
 
 
+@pytest.mark.long
 def test_it_prints_saves_and_draws_a_report(aenv, tmp_path):
     printed = aenv.output("bench", *f"memory {SMALL} --json r.json --plot r.svg".split())
     report = json.loads((tmp_path / "r.json").read_text())

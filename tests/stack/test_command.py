@@ -95,6 +95,7 @@ def test_the_data_port_wants_the_nodes_key(stack):
         assert answer in reply if answer else not reply
 
 
+@pytest.mark.long
 def test_flower_needs_a_login_and_shows_outcomes_but_no_command(stack, box):
     status = stack.json("status")
     with Fleet.connect(stack.redis_url) as fleet:
@@ -222,6 +223,7 @@ def test_bad_input_gets_one_line_that_names_the_cause(stack, box):
     assert stack.output("exec", box, "--", "echo", "fine") == "fine"
 
 
+@pytest.mark.long
 def test_help_and_completion(stack, box):
     for command in ("up", "down", "status", "doctor", "worker", "run", "exec", "fork", "snapshot"):
         assert command in stack.output("--help")

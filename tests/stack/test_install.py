@@ -65,6 +65,7 @@ def test_an_installed_node_runs_and_forks(source, wheel, repository, tmp_path):
         ] * 2
 
 
+@pytest.mark.long
 def test_the_client_alone_drives_a_fleet(wheel, tmp_path):
     client = Embedded(tmp_path / "unused", install(tmp_path / "venv", wheel))
     assert b"`node` extra" in client.aenv("up").stderr

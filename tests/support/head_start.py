@@ -1,6 +1,6 @@
 """A repository in which `base` is already uploaded and booted, to copy into each new one.
 
-Doing that again for every stack would take a fifth of the tests' time.
+Doing that again for every stack would take longer than most tests do.
 """
 
 import os

@@ -18,6 +18,7 @@ from aenv_broker.settings import S3Settings
 from aenv_workers.images.tools import tethered_process_group
 from aenv_workers.storage.buckets.s3 import S3Bucket
 from aenv_workers.supervision.ports import claim_port
+from tests.support.embedded import frozen
 from tests.support.waiting import eventually
 
 _KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests"}
@@ -70,6 +71,14 @@ class S3Server:
             yield
         finally:
             self.start()
+
+    def frozen(self):
+        return frozen(self._process.pid)
+
+    def has_unread_request(self):
+        listing = ["ss", "--no-header", "--tcp", "--numeric", "--all", "src", self._address]
+        sockets = subprocess.check_output(listing, text=True, timeout=60).splitlines()
+        return any(int(each.split()[1]) for each in sockets)
 
     def _is_ready(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
