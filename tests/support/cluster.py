@@ -11,7 +11,6 @@ import redis
 import yaml
 
 from aenv_client import Fleet
-from tests.support import head_start
 from tests.support.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.support.redis_server import RedisServer
 from tests.support.s3 import open_bucket
@@ -136,6 +135,4 @@ class Cluster:
 @contextmanager
 def running_cluster(folder, s3):
     with ExitStack() as undo:
-        cluster = Cluster(folder, s3.new_bucket(), undo, s3.host)
-        head_start.give_to_bucket(cluster.bucket)
-        yield cluster
+        yield Cluster(folder, s3.new_bucket(), undo, s3.host)
