@@ -25,10 +25,9 @@ class Extents:
     @classmethod
     def of_blocks(cls, blocks: Blocks) -> "Extents":
         """`blocks` must be sorted."""
-        if not len(blocks):
-            return cls(blocks, blocks)
-        gaps = np.flatnonzero(np.diff(blocks) > 1)
-        return cls(blocks[np.append(0, gaps + 1)], blocks[np.append(gaps, -1)] + 1)
+        is_edge = np.ones(len(blocks) + 1, np.bool_)
+        is_edge[1:-1] = blocks[1:] - blocks[:-1] > 1
+        return cls(blocks[is_edge[:-1]], blocks[is_edge[1:]] + 1)
 
     @classmethod
     def of_sparse_file(cls, fd: int) -> "Extents":

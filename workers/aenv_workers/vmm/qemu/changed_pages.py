@@ -46,18 +46,19 @@ class ChangedPages:
         """Write what changed since the last call to `file`, and make it a layer."""
         base = self._base_address()
         private = np.concatenate(list(self._private_blocks(base)))
-        before, now = self._last_fingerprints(private), np.empty(len(private), _FINGERPRINT)
+        now = (before := self._last_fingerprints(private)).copy()
         buffer = memoryview(bytearray(_BLOCKS_A_BATCH * BLOCK))
         slots = [buffer[start : start + BLOCK] for start in range(0, len(buffer), BLOCK)]
         try:
             with file.open("wb", 0) as out:
-                for first in range(0, len(private), _BLOCKS_A_BATCH):
-                    batch = slice(first, first + _BLOCKS_A_BATCH)
-                    self._read(base, blocks := private[batch], buffer)
-                    digests = b"".join(map(xxh3_128_digest, slots[: len(blocks)]))
-                    now[batch] = found = np.frombuffer(digests, _FINGERPRINT)
-                    wanted = (found != before[batch]) & (found != _ZERO_BLOCK)
-                    _write(out.fileno(), blocks, wanted, buffer)
+                for batch, ranges in _batches(base, private):
+                    count = len(blocks := private[batch])
+                    linux.read_process_memory(self._pid, buffer[: count * BLOCK], ranges)
+                    digests = b"".join(map(xxh3_128_digest, slots[:count]))
+                    if digests != before[batch].tobytes():
+                        now[batch] = found = np.frombuffer(digests, _FINGERPRINT)
+                        wanted = (found != before[batch]) & (found != _ZERO_BLOCK)
+                        _write(out.fileno(), blocks, wanted, buffer)
             changed, zero = now != before, now == _ZERO_BLOCK
             data, zeros = private[changed & ~zero], private[changed & zero]
             layer = staging.add_layer(file, Extents.of_blocks(data), Extents.of_blocks(zeros))
@@ -72,11 +73,6 @@ class ChangedPages:
         _, ours, last = np.intersect1d(blocks, self._captured, True, return_indices=True)
         fingerprints[ours] = self._fingerprints[last]
         return fingerprints
-
-    def _read(self, base: int, blocks: Blocks, buffer: memoryview) -> None:
-        runs = Extents.of_blocks(blocks)
-        ranges = np.column_stack((base + runs.starts * BLOCK, (runs.ends - runs.starts) * BLOCK))
-        linux.read_process_memory(self._pid, buffer[: len(blocks) * BLOCK], ranges.data)
 
     def _base_address(self) -> int:
         file = self._memory.stat()
@@ -98,6 +94,20 @@ class ChangedPages:
                 mapped = np.flatnonzero(entries >= _SWAPPED)  # or present, the one higher bit
                 private = first + mapped[entries[mapped] & _FILE_BACKED == 0]
                 yield (private[:, None] * blocks_a_page + np.arange(blocks_a_page)).ravel()
+
+
+def _batches(base: int, blocks: Blocks) -> Iterator[tuple[slice, memoryview]]:
+    """Each with its runs' addresses and lengths, all worked out at once as that is quicker."""
+    begins_a_run = np.diff(blocks, prepend=-1) > 1
+    begins_a_run[::_BLOCKS_A_BATCH] = True
+    runs = np.flatnonzero(begins_a_run)
+    lengths = np.diff(runs, append=len(blocks))
+    ranges = np.column_stack((base + blocks[runs] * BLOCK, lengths * BLOCK))
+    firsts = range(0, len(blocks), _BLOCKS_A_BATCH)
+    for first, own in zip(
+        firsts, np.split(ranges, np.searchsorted(runs, firsts[1:])), strict=False
+    ):
+        yield slice(first, first + _BLOCKS_A_BATCH), own.data
 
 
 def _write(fd: int, blocks: Blocks, wanted: NDArray[np.bool_], buffer: memoryview) -> None:
