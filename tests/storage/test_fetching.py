@@ -11,6 +11,7 @@ import pytest
 from blake3 import blake3
 
 from aenv_broker.errors import RepositoryUnavailable, StorageError
+from aenv_workers.storage import fetching
 from aenv_workers.storage.cache import ChunkCache
 from aenv_workers.storage.extents import BLOCK, Extents
 from aenv_workers.storage.fetching import NotYet
@@ -112,6 +113,23 @@ def test_rot_in_the_cache_is_fetched_again(remote):
     cached.write_bytes(bytes(CHUNK_BYTES))
     assert_reads(remote.open(), *piece(5))
     assert remote.meter.pack_reads == 2
+
+
+def test_a_cached_chunk_is_read_and_checked_by_the_block(remote, monkeypatch):
+    monkeypatch.setattr(fetching, "_CHUNKS_IN_MEMORY", 1)
+    stack, (start, _) = remote.open(), piece(5)
+    assert_reads(stack, *piece(5))
+    (cached,) = remote.cache.glob("*/*")
+    assert_reads(stack, *piece(50))  # which pushes it out of memory
+    with cached.open("r+b") as file:
+        file.seek(3 * BLOCK)
+        file.write(b"rot")
+
+    assert_reads(stack, start + 100, start + 2 * BLOCK + 1)
+    assert_reads(stack, start + 4 * BLOCK, start + CHUNK_BYTES)
+    assert remote.meter.pack_reads == 2
+    assert_reads(stack, start + 3 * BLOCK + 1, start + 3 * BLOCK + 2)
+    assert remote.meter.pack_reads == 3
 
 
 def test_a_full_cache_disk_only_slows_reads(root, remote, tmp_path):

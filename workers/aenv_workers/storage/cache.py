@@ -1,5 +1,6 @@
 """The node's cache: chunks from S3 on the local disk. The least recently used go first."""
 
+import io
 import logging
 import os
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from aenv_broker.errors import StorageError
+from aenv_workers.storage.checksums import CHECKSUM_BYTES, checksums_of, read_checked
 from aenv_workers.storage.extents import BLOCK, Extents
 from aenv_workers.storage.packs import cut
 from aenv_workers.storage.staging import Staging
@@ -20,6 +23,7 @@ _VERSION = "v1"
 # The folder grows by a name for each chunk, and the cap is on all that the cache takes.
 _ENTRY_BYTES = 256
 _FOLDER_BYTES = 4 * BLOCK
+_CHUNKS_WITH_CHECKSUMS = 32768  # 8 GiB of them, for 22 MiB of memory
 
 
 class ChunkCache:
@@ -33,6 +37,7 @@ class ChunkCache:
         self._reserve = reserve
         self._lock = threading.Lock()
         self._sizes: OrderedDict[bytes, int] = OrderedDict()
+        self._checksums: OrderedDict[bytes, bytes] = OrderedDict()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._take_stock()
 
@@ -48,10 +53,25 @@ class ChunkCache:
         with suppress(OSError):
             content = self._file(digest).read_bytes()
             if blake3(content).digest() == digest:
+                self._keep_checksums(digest, content)
                 return content
         with self._lock:
             self._drop(digest)
         return None
+
+    def read_part(self, digest: bytes, size: int, into: memoryview, offset: int) -> bool:
+        """Returns whether it could, which takes having lately seen all `size` bytes of it."""
+        with self._lock:
+            if len(checksums := self._checksums.get(digest, b"")) != size // BLOCK * CHECKSUM_BYTES:
+                return False
+            self._sizes.move_to_end(digest)
+            self._checksums.move_to_end(digest)
+        # pathlib would take longer than the read does.
+        path = f"{self._folder}/{digest.hex()}"
+        with suppress(OSError, StorageError), io.FileIO(path) as file:
+            read_checked(file.fileno(), into, offset, checksums)
+            return True
+        return False
 
     def put(self, digest: bytes, content: bytes | memoryview) -> None:
         size = _charge(len(content))
@@ -70,6 +90,7 @@ class ChunkCache:
             with self._lock:
                 self.used -= self._sizes.pop(digest, 0)  # another thread wrote it too
                 self._sizes[digest] = size
+            self._keep_checksums(digest, content)
 
     def absorb(self, staging: Staging, layer: str) -> None:
         """Take in a staged layer, unless it would push out too much else."""
@@ -77,6 +98,14 @@ class ChunkCache:
             if staged and (data := Extents.from_bytes(staged[0].data)).size <= self._capacity / 4:
                 for content in cut(staged[1], data):
                     self.put(blake3(content).digest(), content)
+
+    def _keep_checksums(self, digest: bytes, content: bytes | memoryview) -> None:
+        checksums = checksums_of(memoryview(content))
+        with self._lock:
+            if digest in self._sizes:
+                self._checksums[digest] = checksums
+            if len(self._checksums) > _CHUNKS_WITH_CHECKSUMS:
+                self._checksums.popitem(last=False)
 
     def _make_room(self, size: int) -> bool:
         try:
@@ -90,6 +119,7 @@ class ChunkCache:
 
     def _drop(self, digest: bytes) -> None:
         self.used -= self._sizes.pop(digest, 0)
+        self._checksums.pop(digest, None)
         with suppress(OSError):
             self._file(digest).unlink()
 

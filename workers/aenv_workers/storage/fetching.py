@@ -65,6 +65,13 @@ class Fetcher:
                 raise NotYet(fetch)
         return content
 
+    def read_part(self, chunk: Chunk, size: int, into: memoryview, offset: int) -> bool:
+        """From the cache, if that is quicker than asking for the chunk's `content`."""
+        if not self.cache or chunk.digest in self._recent:
+            return False
+        self.hits += (found := self.cache.read_part(chunk.digest, size, into, offset))
+        return found
+
     def prefetch(self, layer: PublishedLayer, indices: Iterable[int]) -> None:
         if len(self._under_way) < _MAX_EARLY_CHUNKS:
             self._start(layer, map(layer.chunk, indices), self._early)

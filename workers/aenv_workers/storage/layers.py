@@ -49,11 +49,7 @@ class _Published:
         while into:
             index, skip = divmod(packed, layer.chunk_bytes)
             size = min(len(into), layer.chunk_bytes - skip)
-            content = self._fetcher.content(layer, index, last)
-            if len(content) != min(layer.chunk_bytes, self._size - index * layer.chunk_bytes):
-                key = layer.packs[layer.chunk(index).pack]
-                raise StorageError(f"a chunk in {key} is not the size that its layer needs")
-            into[:size] = memoryview(content)[skip : skip + size]
+            self._read_chunk(index, last, into[:size], skip)
             if ahead := self._read_ahead.after(index):
                 self._fetcher.prefetch(layer, ahead)
             into, packed = into[size:], packed + size
@@ -64,6 +60,17 @@ class _Published:
 
     def close(self) -> None:
         pass
+
+    def _read_chunk(self, index: int, last: int, into: memoryview, skip: int) -> None:
+        layer = self.blocks
+        chunk = layer.chunk(index)
+        size = min(layer.chunk_bytes, self._size - index * layer.chunk_bytes)
+        if self._fetcher.read_part(chunk, size, into, skip):
+            return
+        if len(content := self._fetcher.content(layer, index, last)) != size:
+            key = layer.packs[chunk.pack]
+            raise StorageError(f"a chunk in {key} is not the size that its layer needs")
+        into[:] = memoryview(content)[skip : skip + len(into)]
 
 
 class LayerReader:

@@ -12,11 +12,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from xxhash import xxh3_64_digest
-
 from aenv_broker.errors import StorageError
-from aenv_workers.storage.extents import BLOCK, MAX_READ, Extents, Packing, checked_size
-from aenv_workers.storage.files import read_fully, write_fully
+from aenv_workers.storage.checksums import checksums_of, read_checked
+from aenv_workers.storage.extents import Extents, Packing, checked_size
+from aenv_workers.storage.files import write_fully
 from aenv_workers.storage.formats import LayerMap
 from aenv_workers.storage.packs import CHUNK_BYTES, cut
 from aenv_workers.storage.staging import Staging
@@ -25,8 +24,6 @@ log = logging.getLogger(__name__)
 
 _MAX_FILES = 1024
 _SHARE_OF_FREE_SPACE = 1 / 4
-_CHECKSUM_BYTES = 8
-_BLOCK_SLICES = [slice(start, start + BLOCK) for start in range(0, MAX_READ + BLOCK, BLOCK)]
 
 
 class PlainCopy:
@@ -40,20 +37,12 @@ class PlainCopy:
             self.file = undo.enter_context(TemporaryFile(buffering=0, dir=folder))
             for number, piece in enumerate(cut(staged, data)):
                 write_fully(self.file.fileno(), piece, number * CHUNK_BYTES)
-                checksums += _checksums(piece)
+                checksums += checksums_of(piece)
             undo.pop_all()
         self._checksums = checksums
 
     def read_into(self, into: memoryview, offset: int) -> None:
-        if (offset | len(into)) % BLOCK:
-            skip = offset % BLOCK
-            whole = memoryview(bytearray(-(-(skip + len(into)) // BLOCK) * BLOCK))
-            self.read_into(whole, offset - skip)
-            into[:] = whole[skip : skip + len(into)]
-            return
-        read_fully(self.file.fileno(), into, place := self._packing.place_of(offset))
-        if not self._checksums.startswith(_checksums(into), place // BLOCK * _CHECKSUM_BYTES):
-            raise StorageError(f"a checksum is wrong near byte {offset}")
+        read_checked(self.file.fileno(), into, self._packing.place_of(offset), self._checksums)
 
 
 class RecentLayers:
@@ -118,8 +107,3 @@ class RecentLayers:
         if copy := self._copies.pop(layer, None):
             self.used -= copy.size
             self._closer.submit(copy.file.close)
-
-
-def _checksums(blocks: memoryview) -> bytes:
-    each = map(blocks.__getitem__, _BLOCK_SLICES[: len(blocks) // BLOCK])
-    return b"".join(map(xxh3_64_digest, each))
