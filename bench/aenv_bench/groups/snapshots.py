@@ -46,7 +46,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         shallow, deep = await _restore_in_turn(rig, pairs)
         for _ in range(options.rounds):
             await _snapshot_bare(rig, bare, full)
-        for _ in range(_CYCLE * -(-options.rounds // _CYCLE)):
+        for _ in range(_CYCLE * options.rounds):
             await run(writer, rig.workload.write_disk())
             await _change_and_snapshot(rig, writer, written, at_once=True)
 
