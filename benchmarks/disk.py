@@ -1,6 +1,7 @@
 """Disk throughput through FUSE and ublk beside a plain file: `python -m benchmarks.disk`.
 
-fio plays the VMM. Each job gets a new disk over one layer of random bytes, cold on the host.
+fio plays the VMM. Each job gets a new disk over one layer of random bytes, cold on the host. The
+layer is a staged file, or with `cached`, chunks in the node's cache.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from tests.support.block_server import block_server
 
 MIB = 1 << 20
 _LAB_MIB = 256
-_LAB_SECONDS = 900
+_LAB_SECONDS = _FILLING_SECONDS = 900
 _CAVEAT = """\
 fio always uses O_DIRECT. Behind an export, layers and FUSE's tops still go through the host's page
 cache, so on a slow disk an export can beat the plain file."""
@@ -82,16 +83,20 @@ def plain_file(folder: Path, content: bytes) -> Iterator[Meter]:
 
 
 @contextmanager
-def exported(export: str, folder: Path, content: bytes) -> Iterator[Meter]:
+def exported(way: str, folder: Path, content: bytes) -> Iterator[Meter]:
     def measure(job: Job, seconds: float) -> float:
-        for file in blocks.layout.staging.iterdir():
+        for file in (*blocks.layout.staging.iterdir(), *blocks.layout.cache.glob("disk/*/*")):
             evict(file)
         rate = run_fio(job, blocks.disk("disk", len(content), layer), len(content), seconds)
         blocks.release("disk")
         return rate
 
-    with block_server(folder / export, export=export) as blocks:
-        layer = blocks.layer(content)
+    export, _, cached = way.partition(", ")
+    with block_server(folder / way, export=export, remote=bool(cached)) as blocks:
+        layer = (blocks.distant_layer if cached else blocks.layer)(content)
+        if cached:
+            blocks.bucket.gate.set()
+            measure(JOBS[0], _FILLING_SECONDS)
         yield measure
 
 
@@ -135,10 +140,10 @@ def main() -> None:
         return
     print(_CAVEAT)
     if reason := why_unavailable():
-        compare(f"On this host, without ublk ({reason})", ["fuse"], *scale)
+        compare(f"On this host, without ublk ({reason})", ["fuse", "fuse, cached"], *scale)
         compare_in_the_lab(arguments.seconds)
     else:
-        compare("On this host", ["fuse", "ublk"], *scale)
+        compare("On this host", ["fuse", "fuse, cached", "ublk", "ublk, cached"], *scale)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,9 @@ class Workload:
         )
         return " && ".join((*pieces, "sync"))
 
+    def read_disk(self) -> str:
+        return f"dd if={_FILE} of=/dev/null bs=1M iflag=direct"
+
     def transfers(self, jobs: list[str]) -> str:
         """On the file that `write_disk` made. It prints each job's rate."""
         return shlex.join(

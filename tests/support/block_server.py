@@ -37,13 +37,14 @@ class GatedBucket(FolderBucket):
 
 
 class Blocks:
-    def __init__(self, folder, storage, undo):
+    def __init__(self, folder, storage, undo, *, remote):
         self.layout = layout = NodeLayout(folder)
         for needed in (layout.exports, layout.tops, layout.devices):
             needed.mkdir(parents=True, exist_ok=True)
         self.staging = Staging(layout.staging)
         self.staging.prepare()
         self.bucket = GatedBucket(folder / "repository")
+        self.bucket.is_remote = remote
         self.bucket.prepare()
 
         self._loop = asyncio.new_event_loop()
@@ -112,9 +113,10 @@ class Blocks:
 
 
 @contextmanager
-def block_server(folder, **storage):
+def block_server(folder, *, remote=False, **storage):
+    """If `remote`, it caches its repository's chunks as it would those of S3."""
     with ExitStack() as undo:
-        yield Blocks(folder, storage, undo)
+        yield Blocks(folder, storage, undo, remote=remote)
 
 
 def opened(path, flags=0):

@@ -33,6 +33,9 @@ async def _compare(
     rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str], case: str = ""
 ) -> list[Row]:
     script, ours, theirs = rig.workload.transfers(jobs), [], []
+    # A host may have dropped either side's files from its page cache, even with memory to spare.
+    await run(box, rig.workload.read_disk())
+    await bare.run(rig.workload.read_disk())
     await rig.settle()
     for _ in range(_TURNS_A_ROUND * rig.options.rounds):
         ours.append((await run(box, script)).split())
