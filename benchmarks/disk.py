@@ -92,7 +92,7 @@ def exported(way: str, folder: Path, content: bytes) -> Iterator[Meter]:
         return rate
 
     export, _, cached = way.partition(", ")
-    with block_server(folder / way, export=export, remote=bool(cached)) as blocks:
+    with block_server(folder / way, export=export) as blocks:
         layer = (blocks.distant_layer if cached else blocks.layer)(content)
         if cached:
             blocks.bucket.gate.set()

@@ -40,11 +40,14 @@ def remote(s3, staging, add_layer, tmp_path):
         readers.append(reader_of(staging, metered, cache, outage_seconds))
         return stack_of(readers[-1], [layer])
 
+    def cached(count):
+        """The newest process's files, once it has that many. They follow its answers."""
+        eventually(lambda: len(readers[-1].fetcher.cache._checksums) == count)
+        return list(tmp_path.glob("cache/*/*"))
+
     with metering(s3) as meter:
         metered = Repository(open_bucket(settings | {"endpoint": meter.endpoint}))
-        yield SimpleNamespace(
-            open=new_process, meter=meter, bucket=direct.bucket, cache=tmp_path / "cache"
-        )
+        yield SimpleNamespace(open=new_process, meter=meter, bucket=direct.bucket, cached=cached)
         for reader in readers:
             reader.fetcher.close()
 
@@ -62,6 +65,7 @@ def test_scattered_reads_fetch_only_their_chunks_and_only_once(remote):
         stack = remote.open()
         for index in (3, 90, 41, 3):
             assert_reads(stack, *piece(index))
+        assert len(remote.cached(3)) == 3
     assert remote.meter.pack_reads == 3
     assert remote.meter.downloaded < 3.2 * CHUNK_BYTES
 
@@ -86,7 +90,7 @@ def test_a_stream_is_read_ahead_in_large_requests(remote):
 def test_a_working_set_is_fetched_before_it_is_read(remote):
     stack, wanted = remote.open(), np.array([10, 11, 12, 70])
     stack.prefetch(Extents.of_blocks(wanted * CHUNK_BYTES // BLOCK))
-    eventually(lambda: len(list(remote.cache.glob("*/*"))) == 4)
+    assert len(remote.cached(4)) == 4
     for index in (12, 70, 10):
         assert_reads(stack, *piece(index))
     assert remote.meter.pack_reads == 2
@@ -109,7 +113,7 @@ def test_a_small_cache_stays_under_its_cap_and_keeps_what_is_in_use(tmp_path):
 
 def test_rot_in_the_cache_is_fetched_again(remote):
     assert_reads(remote.open(), *piece(5))
-    (cached,) = remote.cache.glob("*/*")
+    (cached,) = remote.cached(1)
     cached.write_bytes(bytes(CHUNK_BYTES))
     assert_reads(remote.open(), *piece(5))
     assert remote.meter.pack_reads == 2
@@ -119,7 +123,7 @@ def test_a_cached_chunk_is_read_and_checked_by_the_block(remote, monkeypatch):
     monkeypatch.setattr(fetching, "_CHUNKS_IN_MEMORY", 1)
     stack, (start, _) = remote.open(), piece(5)
     assert_reads(stack, *piece(5))
-    (cached,) = remote.cache.glob("*/*")
+    (cached,) = remote.cached(1)
     assert_reads(stack, *piece(50))  # which pushes it out of memory
     with cached.open("r+b") as file:
         file.seek(3 * BLOCK)

@@ -37,14 +37,13 @@ class GatedBucket(FolderBucket):
 
 
 class Blocks:
-    def __init__(self, folder, storage, undo, *, remote):
+    def __init__(self, folder, storage, undo):
         self.layout = layout = NodeLayout(folder)
         for needed in (layout.exports, layout.tops, layout.devices):
             needed.mkdir(parents=True, exist_ok=True)
         self.staging = Staging(layout.staging)
         self.staging.prepare()
         self.bucket = GatedBucket(folder / "repository")
-        self.bucket.is_remote = remote
         self.bucket.prepare()
 
         self._loop = asyncio.new_event_loop()
@@ -113,10 +112,9 @@ class Blocks:
 
 
 @contextmanager
-def block_server(folder, *, remote=False, **storage):
-    """If `remote`, it caches its repository's chunks as it would those of S3."""
+def block_server(folder, **storage):
     with ExitStack() as undo:
-        yield Blocks(folder, storage, undo, remote=remote)
+        yield Blocks(folder, storage, undo)
 
 
 def opened(path, flags=0):

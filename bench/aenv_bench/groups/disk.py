@@ -25,17 +25,20 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
                 yield row
         await rig.start()  # which leaves the node nothing but the repository
         async with await rig.fleet.create(snapshot.id, timeout=None) as box:
-            for row in await _compare(rig, box, bare, _READS, ", from the repository"):
+            for row in await _compare(rig, box, bare, _READS, ", from the repository", warm=False):
+                yield row
+            for row in await _compare(rig, box, bare, _READS, ", from the cache"):
                 yield row
 
 
 async def _compare(
-    rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str], case: str = ""
+    rig: Rig, box: Sandbox, bare: BareVm, jobs: list[str], case: str = "", *, warm: bool = True
 ) -> list[Row]:
     script, ours, theirs = rig.workload.transfers(jobs), [], []
     # A host may have dropped either side's files from its page cache, even with memory to spare.
-    await run(box, rig.workload.read_disk())
     await bare.run(rig.workload.read_disk())
+    if warm:
+        await run(box, rig.workload.read_disk())
     await rig.settle()
     for _ in range(_TURNS_A_ROUND * rig.options.rounds):
         ours.append((await run(box, script)).split())

@@ -57,17 +57,22 @@ class BlockServer:
         self._direct = self._exports.uses_ublk and settings.storage.ublk.direct_io
         self._warming = Warming(repository)
 
-        def stacks(kind: str, cache_gb: float) -> Stacks:
+        self._is_remote = repository.bucket.is_remote
+
+        def stacks(kind: str, cache_gb: float, *, with_chunks: bool) -> Stacks:
             storage, cache, size = settings.storage, None, int(cache_gb * (1 << 30))
             for_recent, reserve = int(size * _RECENT_SHARE), storage.reserve_mb << 20
-            if repository.bucket.is_remote:
+            if with_chunks:
                 cache = ChunkCache(layout.cache / kind, size - for_recent, reserve)
             fetcher = Fetcher(repository, cache, storage.outage_seconds)
             recent = RecentLayers(self._staging, for_recent, reserve)
             return Stacks(LayerReader(self._staging, fetcher, recent), self._lock)
 
-        self._disk_stacks = stacks("disk", settings.storage.overlaybd.cache_size_gb)
-        self._memory_stacks = stacks("memory", settings.node.snapshot_cache_size_gb)
+        disk_gb = settings.storage.overlaybd.cache_size_gb
+        memory_gb = settings.node.snapshot_cache_size_gb
+        self._disk_stacks = stacks("disk", disk_gb, with_chunks=True)
+        # Every guest reads its disk for itself, but the page cache shares what is read of memory.
+        self._memory_stacks = stacks("memory", memory_gb, with_chunks=self._is_remote)
         self._readers = self._disk_stacks.reader, self._memory_stacks.reader
 
         self._volumes: dict[str, Volume] = {}
@@ -202,7 +207,7 @@ class BlockServer:
         if copy := await asyncio.to_thread(reader.recent.copy_of, layer):
             with self._lock:
                 reader.recent.add(layer, copy)
-        if cache := reader.fetcher.cache:
+        if self._is_remote and (cache := reader.fetcher.cache):
             await asyncio.to_thread(cache.absorb, self._staging, layer)
             published = await asyncio.wrap_future(reader.fetcher.describe(layer))
             with self._lock:

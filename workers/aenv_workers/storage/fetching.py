@@ -139,10 +139,10 @@ class Fetcher:
             except StorageError as error:
                 self._settle(chunk, error)
                 continue
-            if self.cache:
-                self.cache.put(chunk.digest, content)
             self._remember(chunk.digest, content)
             self._settle(chunk, None)
+            if self.cache:  # last, as a guest was waiting
+                self.cache.put(chunk.digest, content)
 
     def _settle(self, chunk: Chunk, error: Exception | None) -> None:
         with self._lock:

@@ -5,11 +5,10 @@ buffer. The few requests that a flat folder gets are short to answer here.
 """
 
 import errno
-import mmap
 import os
+import select
 import stat
 import struct
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from itertools import count
 
 from aenv_workers.storage.extents import BLOCK, MAX_READ
 from aenv_workers.storage.fetching import NotYet
+from aenv_workers.storage.replies import Replies
 from aenv_workers.storage.trails import GUESSING
 from aenv_workers.storage.volume import Parked, Volume
 
@@ -50,7 +50,6 @@ _TRANSFER_IN = struct.Struct("<8xQI12xI4x")  # offset, size, the file's flags
 _SETATTR_IN = struct.Struct("<I72xI")  # which fields are set, uid
 _ATTRIBUTES = struct.Struct("<QQQ36xIIIIIII")
 
-_WORTH_MAPPING = 256 << 10
 _ROOT = 1
 _FOR_EVER = 1 << 30  # seconds for which the kernel may cache a name or attributes
 _ASYNC_READ, _BIG_WRITES, _MAX_PAGES = 1 << 0, 1 << 5, 1 << 22
@@ -69,13 +68,6 @@ class _Export:
     uid: int = field(default_factory=os.geteuid)
 
 
-class _Scratch(threading.local):
-    """A parked request is answered by the thread that fetched its data."""
-
-    def __init__(self) -> None:
-        self.buffer = memoryview(mmap.mmap(-1, MAX_READ, mmap.MAP_PRIVATE))
-
-
 class FuseFolder:
     def __init__(self, device: int, *, fetches_are_quick: bool) -> None:
         """Unless they are, a guess is never parked: a guest could be waiting behind it."""
@@ -84,7 +76,7 @@ class FuseFolder:
         # A file's name is its inode number, and neither is ever reused, so no cache goes stale.
         self._inodes = count(_ROOT + 1)
         self._exports: dict[int, _Export] = {}
-        self._scratch = _Scratch()
+        self._replies = Replies()
         self._handlers: dict[int, Callable[[int, memoryview], _Reply]] = {
             _Op.INIT: self._init,
             _Op.LOOKUP: self._lookup,
@@ -116,7 +108,10 @@ class FuseFolder:
     def serve(self) -> None:
         """Answer requests until the folder is unmounted."""
         buffer = memoryview(bytearray(MAX_READ + BLOCK))
+        (requests := select.poll()).register(self._device, select.POLLIN)
         while True:
+            if self._replies.has_guess and not requests.poll(0):
+                self._replies.prepare_guess()
             try:
                 os.readv(self._device, [buffer])
             except OSError as error:
@@ -196,11 +191,7 @@ class FuseFolder:
         volume, (offset, size, flags) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)
         if volume.trail and not flags & GUESSING:
             volume.trail.note(offset, size)
-        into = self._scratch.buffer[: max(0, min(size, volume.size - offset))]
-        if len(into) >= _WORTH_MAPPING and (mapped := volume.map(offset, len(into))):
-            return memoryview(mapped)
-        volume.read_into(into, offset)
-        return into
+        return self._replies.read(volume, offset, size)
 
     def _write(self, inode: int, body: memoryview) -> _Reply:
         volume, (offset, size, _) = self._export(inode).volume, _TRANSFER_IN.unpack_from(body)

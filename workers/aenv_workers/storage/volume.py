@@ -50,6 +50,8 @@ class Volume:
         self.blank = blank
         """Until it is filled it refuses every request, so that nobody has anything to cache."""
         self.trail: Trail | None = None
+        self.writes = 0
+        """What was read from it is true for as long as this stays the same."""
         self._lock = lock
         self._on_fault = on_fault
         self._parked: set[Parked] = set()
@@ -83,6 +85,7 @@ class Volume:
         """It raises as `read_into` does, and is then safe to repeat."""
         with self._lock:
             self._require_content()
+            self.writes += 1
             try:
                 assert isinstance(self.content, Disk)
                 self.content.write(data, offset)
