@@ -36,7 +36,7 @@ def test_every_group_compares_the_two_sides(aenv, tmp_path):
     compared = [
         row for row in json.loads((tmp_path / "r.json").read_text())["rows"] if row["ratio"]
     ]
-    assert len(compared) == 27
+    assert len(compared) == 29
     for row in compared:
         assert row["ratio"] == row["ours"]["p50"] / row["baseline"]["p50"]
         assert f"| {row['name']} |" in printed
