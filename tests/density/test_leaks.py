@@ -30,7 +30,11 @@ def test_nothing_is_left_behind(tmp_path):
                 "mounts": [
                     m for m in Path("/proc/mounts").read_text().split() if str(tmp_path) in m
                 ],
-                "files": {p for p in target.home.rglob("*") if "appendonly" not in str(p)},
+                "files": {
+                    path
+                    for path in target.home.rglob("*")
+                    if "appendonly" not in str(path) and not path.match("cache/disk/*/*")
+                },
                 # A result, and the record of how a sandbox ended, must last a while.
                 "lasting keys": {key for key in server.scan_iter() if server.ttl(key) == -1},
             }

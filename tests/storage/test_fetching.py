@@ -145,6 +145,22 @@ def test_a_full_cache_disk_only_slows_reads(root, remote, tmp_path):
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+def test_the_cache_leaves_half_of_a_small_disk_free_and_gives_way_as_it_fills(root, tmp_path):
+    (disk := tmp_path / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=10m", "small", disk], check=True)
+    try:
+        cache, rng = ChunkCache(disk, 1 << 30, reserve=2 << 20), random.Random(3)
+        for content in (rng.randbytes(CHUNK_BYTES) for _ in range(40)):
+            cache.put(blake3(content).digest(), content)
+        assert 15 * CHUNK_BYTES <= cache.used <= 16 * CHUNK_BYTES
+        for name, left in (("a snapshot", 7), ("another", 0)):
+            (disk / name).write_bytes(bytes(4 << 20))
+            cache.trim()
+            assert len(list(disk.glob("v1/*"))) == left
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
 def test_a_corrupt_chunk_does_not_spoil_its_neighbours(remote):
     for pack in remote.bucket.list("packs"):
         stored = bytearray(remote.bucket.get(pack.key))

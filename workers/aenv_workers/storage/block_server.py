@@ -108,9 +108,11 @@ class BlockServer:
                 reader.close()
 
     def trim_caches(self) -> None:
-        with self._lock:
-            for reader in self._readers:
+        for reader in self._readers:
+            with self._lock:
                 reader.recent.trim()
+            if reader.fetcher.cache:
+                reader.fetcher.cache.trim()
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
         volume = Volume(await self._open_disk(request), request.size, self._lock, self._report)
@@ -310,7 +312,7 @@ async def run_block_server(layout: NodeLayout, repository: Repository, settings:
             threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
             async with serve_locally(server.service(), layout.block_socket):
                 while not stopping.is_set():
-                    server.trim_caches()
+                    await asyncio.to_thread(server.trim_caches)
                     with suppress(TimeoutError):
                         await asyncio.wait_for(stopping.wait(), _TRIM_SECONDS)
             await server.release_all_but(calls.Holders(holders=[]))

@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import shutil
 import threading
 from collections import OrderedDict
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from aenv_broker.errors import StorageError
+from aenv_workers.storage.allowance import Allowance
 from aenv_workers.storage.checksums import CHECKSUM_BYTES, checksums_of, read_checked
 from aenv_workers.storage.extents import BLOCK, Extents
 from aenv_workers.storage.packs import cut
@@ -23,6 +23,7 @@ _VERSION = "v1"
 # The folder grows by a name for each chunk, and the cap is on all that the cache takes.
 _ENTRY_BYTES = 256
 _FOLDER_BYTES = 4 * BLOCK
+_SHARE_OF_FREE_SPACE = 1 / 2
 _CHUNKS_WITH_CHECKSUMS = 32768  # 8 GiB of them, for 22 MiB of memory
 
 
@@ -30,11 +31,9 @@ class ChunkCache:
     """Any thread may use it. It is only ever a short cut, so no fault of the disk is an error."""
 
     def __init__(self, folder: Path, capacity: int, reserve: int) -> None:
-        """It also gives way when its disk has less than `reserve` bytes free."""
         self.used = 0
         self._folder = folder / _VERSION
-        self._capacity = capacity - _FOLDER_BYTES
-        self._reserve = reserve
+        self._allowance = Allowance(folder, capacity - _FOLDER_BYTES, reserve, _SHARE_OF_FREE_SPACE)
         self._lock = threading.Lock()
         self._sizes: OrderedDict[bytes, int] = OrderedDict()
         self._checksums: OrderedDict[bytes, bytes] = OrderedDict()
@@ -75,16 +74,14 @@ class ChunkCache:
 
     def put(self, digest: bytes, content: bytes | memoryview) -> None:
         size = _charge(len(content))
-        with self._lock:
-            if digest in self._sizes or not self._make_room(size):
-                return
-            self.used += size
+        if digest in self._sizes or not self._make_room(size):
+            return
         try:
             self._file(digest).write_bytes(content)
         except OSError as error:
             log.debug("cannot cache a chunk: %s", error)
             with self._lock:
-                self._sizes[digest] = size
+                self.used -= size
                 self._drop(digest)
         else:
             with self._lock:
@@ -94,10 +91,15 @@ class ChunkCache:
 
     def absorb(self, staging: Staging, layer: str) -> None:
         """Take in a staged layer, unless it would push out too much else."""
+        most = self._allowance.given(self.used) / 4
         with staging.reading(layer) as staged:
-            if staged and (data := Extents.from_bytes(staged[0].data)).size <= self._capacity / 4:
+            if staged and (data := Extents.from_bytes(staged[0].data)).size <= most:
                 for content in cut(staged[1], data):
                     self.put(blake3(content).digest(), content)
+
+    def trim(self) -> None:
+        """Call it often, so that it has given way by the time that the disk is full."""
+        self._make_room(0)
 
     def _keep_checksums(self, digest: bytes, content: bytes | memoryview) -> None:
         checksums = checksums_of(memoryview(content))
@@ -108,14 +110,16 @@ class ChunkCache:
                 self._checksums.popitem(last=False)
 
     def _make_room(self, size: int) -> bool:
-        try:
-            spare = shutil.disk_usage(self._folder).free - self._reserve
-        except OSError:
-            return False
-        limit = min(self._capacity, self.used + spare)
-        while self._sizes and self.used + size > limit:
-            self._drop(next(iter(self._sizes)))
-        return self.used + size <= limit
+        """And take it. The lock is let go between chunks, as readers wait for it."""
+        limit = self._allowance.given(self.used) - size
+        while True:
+            with self._lock:
+                if self.used <= limit:
+                    self.used += size
+                    return True
+                if not self._sizes:
+                    return False
+                self._drop(next(iter(self._sizes)))
 
     def _drop(self, digest: bytes) -> None:
         self.used -= self._sizes.pop(digest, 0)
@@ -130,7 +134,7 @@ class ChunkCache:
                 with suppress(ValueError):
                     self._sizes[bytes.fromhex(entry.name)] = _charge(entry.stat().st_size)
         self.used = sum(self._sizes.values())
-        self._make_room(0)
+        self.trim()
 
     def _file(self, digest: bytes) -> Path:
         return self._folder / digest.hex()

@@ -18,6 +18,7 @@ from aenv_workers.storage.repository import Repository
 T = TypeVar("T")
 
 _CHUNKS_IN_MEMORY = 256  # 64 MiB
+_CHUNKS_A_BATCH = 8  # unpacked and not yet cached, in each thread
 _URGENT_THREADS, _EARLY_THREADS = 16, 4
 _MAX_EARLY_CHUNKS = 4096  # asked for and not yet fetched
 _FIRST_RETRY, _LAST_RETRY = 0.1, 2
@@ -133,16 +134,20 @@ class Fetcher:
             return
         with self._lock:
             self.fetched_bytes += len(fetched)
-        for chunk in group:
-            try:
-                content = packs.unpack(chunk, fetched, group[0].offset, layer.packs[chunk.pack])
-            except StorageError as error:
-                self._settle(chunk, error)
-                continue
-            self._remember(chunk.digest, content)
-            self._settle(chunk, None)
-            if self.cache:  # last, as a guest was waiting
-                self.cache.put(chunk.digest, content)
+        for first in range(0, len(group), _CHUNKS_A_BATCH):
+            sound = {}
+            for chunk in group[first : first + _CHUNKS_A_BATCH]:
+                try:
+                    content = packs.unpack(chunk, fetched, group[0].offset, layer.packs[chunk.pack])
+                except StorageError as error:
+                    self._settle(chunk, error)
+                else:
+                    sound[chunk.digest] = content
+                    self._remember(chunk.digest, content)
+                    self._settle(chunk, None)
+            if self.cache:  # last, as a guest may have been waiting
+                for digest, content in sound.items():
+                    self.cache.put(digest, content)
 
     def _settle(self, chunk: Chunk, error: Exception | None) -> None:
         with self._lock:

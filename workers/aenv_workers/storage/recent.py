@@ -5,7 +5,6 @@ chain lie scattered over its layers. The files have no names, so a crash leaves 
 """
 
 import logging
-import shutil
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from aenv_broker.errors import StorageError
+from aenv_workers.storage.allowance import Allowance
 from aenv_workers.storage.checksums import checksums_of, read_checked
 from aenv_workers.storage.extents import Extents, Packing, checked_size
 from aenv_workers.storage.files import write_fully
@@ -51,15 +51,14 @@ class RecentLayers:
     def __init__(self, staging: Staging, capacity: int, reserve: int) -> None:
         self.used = self.hits = 0
         self._staging = staging
-        self._capacity = capacity
-        self._reserve = reserve
+        self._allowance = Allowance(staging.folder, capacity, reserve, _SHARE_OF_FREE_SPACE)
         self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
         self._copies: OrderedDict[str, PlainCopy] = OrderedDict()
 
     def copy_of(self, layer: str) -> PlainCopy | None:
         """Of a staged layer, unless it would push out too much else. Any thread may call it."""
         with suppress(OSError, StorageError), self._staging.reading(layer) as staged:
-            if staged and checked_size(staged[0].data) <= self._room() / 2:
+            if staged and checked_size(staged[0].data) <= self._allowance.given(self.used) / 2:
                 return PlainCopy(*staged, self._staging.folder)
         return None
 
@@ -71,7 +70,7 @@ class RecentLayers:
 
     def trim(self) -> None:
         """Call it often, so that they are gone by the time that the disk is full."""
-        room = self._room()
+        room = self._allowance.given(self.used)
         while self.used > room or len(self._copies) > _MAX_FILES:
             self._drop(next(iter(self._copies)))
 
@@ -96,12 +95,6 @@ class RecentLayers:
         for layer in list(self._copies):
             self._drop(layer)
         self._closer.shutdown()
-
-    def _room(self) -> float:
-        with suppress(OSError):
-            spare = shutil.disk_usage(self._staging.folder).free + self.used - self._reserve
-            return min(self._capacity, max(spare, 0) * _SHARE_OF_FREE_SPACE)
-        return 0
 
     def _drop(self, layer: str) -> None:
         if copy := self._copies.pop(layer, None):

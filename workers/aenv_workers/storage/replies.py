@@ -33,15 +33,17 @@ class Replies(threading.local):
     def read(self, volume: Volume, offset: int, size: int) -> memoryview:
         """Valid until the next call. It raises as `Volume.read_into` does."""
         asked = _Read(ref(volume), volume.writes, offset, size)
-        is_ready, self._in_buffer = asked == self._in_buffer, None
-        self.has_guess = asked == self._next and size >= _LARGE and volume.writable
+        ready, expected = self._in_buffer, self._next
+        self._in_buffer, self._next, self.has_guess = None, None, False
+        reply = self._room_for(volume, asked)
+        if asked != ready:
+            if len(reply) >= _LARGE and (mapped := volume.map(offset, len(reply))):
+                reply = memoryview(mapped)
+            else:
+                volume.read_into(reply, offset)
         self._next = asked._replace(offset=offset + size)
-        into = self._room_for(volume, asked)
-        if not is_ready:
-            if len(into) >= _LARGE and (mapped := volume.map(offset, len(into))):
-                return memoryview(mapped)
-            volume.read_into(into, offset)
-        return into
+        self.has_guess = asked == expected and size >= _LARGE and volume.writable
+        return reply
 
     def prepare_guess(self) -> None:
         """For when there is nothing else to do."""

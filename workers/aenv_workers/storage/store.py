@@ -136,13 +136,14 @@ class SnapshotStore:
     async def _retire(self, root: Root) -> None:
         """Move an uploaded root's layers from staging, which has no limit, to the cache."""
         memory = root.memory if isinstance(root, Manifest) else ()
-        for layer in filter(self.staging.holds_copy, root.layers):
-            await self._retiring.join(layer, partial(self._move_to_cache, layer, layer in memory))
+        with suppress(AenvError):  # the rest then stay staged for as long as they are pinned
+            for layer in filter(self.staging.holds_copy, root.layers):
+                move = partial(self._move_to_cache, layer, layer in memory)
+                await self._retiring.join(layer, move)
 
     async def _move_to_cache(self, layer: str, is_memory: bool) -> None:
-        with suppress(AenvError):  # else it stays staged for as long as it is pinned
-            await self._exports.cache_layer(layer, is_memory=is_memory)
-            await self._unstage([layer])
+        await self._exports.cache_layer(layer, is_memory=is_memory)
+        await self._unstage([layer])
 
     async def _unstage(self, layers: Iterable[str]) -> None:
         # A linked layer costs no space, and is quicker to read than its chunks.
