@@ -21,6 +21,7 @@ from aenv_tasks.benchmarking import BenchOptions
 from aenv_workers.density.readings import idle_cpus
 from aenv_workers.images.base import ensure_base_image
 from aenv_workers.images.boot_files import ensure_boot_files
+from aenv_workers.layout import NodeLayout
 from aenv_workers.templates.settling import WARM_UP
 from aenv_workers.vmm.firecracker.release import fetched_releases
 
@@ -68,6 +69,12 @@ class Rig:
         self.fleet = await self._stack.enter_async_context(Fleet.connect(self.redis_url))
         (self.node,) = await self.fleet.nodes()
         self.log = NodeLog(self._home.logs / f"{self.node.id}.log")
+
+    async def restart_cold(self) -> None:
+        """Leave the node nothing but the repository."""
+        await self.stop()
+        shutil.rmtree(NodeLayout.of(self._home, self.node.id).cache)
+        await self.start()
 
     async def stop(self) -> None:
         await self._stack.aclose()

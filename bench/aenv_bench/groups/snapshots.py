@@ -101,8 +101,8 @@ async def _restore_in_turn(
     both = Series(), Series()
     for turn, pair in enumerate(pairs):
         for side in (0, 1) if turn % 2 else (1, 0):
-            if restarting:  # which leaves the node nothing but the repository
-                await rig.start()
+            if restarting:
+                await rig.restart_cold()
             await _restore(rig, pair[side], both[side])
     return both
 
