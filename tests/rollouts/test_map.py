@@ -174,6 +174,7 @@ def test_a_lost_sandbox_is_retried_afresh_however_the_function_takes_it(target, 
         return lines
 
     results = list(fleet.map(act, [0], source=busybox, setup=prepare, forks=3, grader=SAYS_YES))
+    assert [r.failure for r in results] == [None] * 3
     assert [(r.value, r.reward, len(r.retried)) for r in results] == [("1", 1.0, 1)] * 3
 
 

@@ -8,7 +8,7 @@ import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,7 @@ from aenv_workers.storage.ublk import control, disks
 from aenv_workers.vmm.protocol import VmSpec
 from aenv_workers.vmm.qemu import command_line
 from tests.support.block_server import SECONDS, block_server, opened, read_uncached, write_uncached
+from tests.support.embedded import frozen
 from tests.support.waiting import eventually
 
 __test__ = disks.why_unavailable() is None
@@ -52,15 +53,6 @@ def attribute(path, name):
 
 def in_flight(path):
     return sum(map(int, attribute(path, "inflight")))
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_the_host_does_not_look_for_partitions_in_what_a_guest_wrote(serve):
@@ -191,7 +183,7 @@ def test_a_creation_that_hangs_times_out_backs_off_and_leaves_nothing(serve, mon
     blocks = serve()
     blocks.disk("first", MIB)
     before = set(control.numbers())
-    with stopped(blocks.custodian), monkeypatch.context() as patch:
+    with frozen(blocks.custodian), monkeypatch.context() as patch:
         patch.setattr(disks, "_ADD_SECONDS", 0.2)
         patch.setattr(disks, "_BACK_OFF_SECONDS", 2)
         with pytest.raises(StorageError, match="device: timed out"):

@@ -107,7 +107,15 @@ def frozen(*pids):
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
     try:
+        # Other threads run on until the main one has had a turn on a CPU.
+        eventually(lambda: all(map(_stands_still, pids)), interval=0.002)
         yield
     finally:
         for pid in pids:
             os.kill(pid, signal.SIGCONT)
+
+
+def _stands_still(pid):
+    """One that waits in the kernel, as on a frozen block server, may never get to stop."""
+    state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return state in "TDZ"

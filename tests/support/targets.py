@@ -61,7 +61,9 @@ class Target:
         return done.stdout.strip()
 
     def vm_folder(self, box):
-        return Path(self.sh(f'grep -l \'"owner":"{box.id}"\' "$NODE"/vms/*/handover.json')).parent
+        search = f'grep -l \'"owner":"{box.id}"\' "$NODE"/vms/*/handover.json'
+        # The first grep fails, even with a match, if another VMM's folder goes meanwhile.
+        return Path(self.sh(f"{search} | grep .")).parent
 
     def vmm_pid(self, box):
         return json.loads(self.sh(f"cat {shlex.quote(str(self.vm_folder(box)))}/traces.json"))[
