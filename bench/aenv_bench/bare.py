@@ -21,6 +21,7 @@ from aenv_broker.errors import GuestError
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import Streams
 from aenv_tasks.requests import ExecRequest
+from aenv_workers import linux
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.local_socket import connect_now, connect_when_listening
@@ -104,7 +105,7 @@ class BareQemu(BareVm):
         boot = command_line.boot_arguments(
             self.guest.platform, self.guest.files, "AENV_LINK=serial"
         )
-        memory = os.memfd_create("memory")  # which, unlike a file's pages, is never written back
+        memory = linux.memory_file("memory")  # unlike a file's pages, never written back
         self._undo.callback(os.close, memory)
         self._memory = Path(f"/proc/{os.getpid()}/fd/{memory}")
         await self._start(self._memory, "on", boot)

@@ -12,6 +12,7 @@ from typing import Any
 
 from aenv_broker.errors import IllegalState, SetupError
 from aenv_broker.home import Home, StackInfo, cache_from_environment
+from aenv_broker.pidfd import open_pidfd
 from aenv_broker.settings import OverlaybdSettings, Settings, StackSettings
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines
@@ -151,7 +152,7 @@ def stop(home: Home) -> bool:
 
 def await_exit(supervisor: int, seconds: float | None) -> bool:
     with suppress(ProcessLookupError):
-        pidfd = os.pidfd_open(supervisor)
+        pidfd = open_pidfd(supervisor)
         try:
             with selectors.DefaultSelector() as selector:
                 selector.register(pidfd, selectors.EVENT_READ)

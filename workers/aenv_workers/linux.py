@@ -1,4 +1,4 @@
-"""The few Linux calls and /proc readings that Python 3.11 has no wrapper for."""
+"""The few Linux calls and /proc readings that some supported Python has no wrapper for."""
 
 import ctypes
 import errno
@@ -13,6 +13,7 @@ _PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
 _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
 _SECCOMP_MODE_FILTER = 2
 _MNT_DETACH = 2
+_MFD_CLOEXEC = 1
 
 PUNCH_HOLE_KEEPING_SIZE = 3
 
@@ -87,6 +88,13 @@ def filter_system_calls(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), header), "seccomp")
+
+
+def memory_file(name: str) -> int:
+    """A Python built for an older C library, as conda-forge's is, has no `os.memfd_create`."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    _check(fd, "memfd_create")
+    return fd
 
 
 def punch_hole(fd: int, offset: int, length: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from aenv_broker.pidfd import open_pidfd
 from aenv_workers import linux
 from aenv_workers.confinement import memory_guard, namespaces, tap, uids
 from aenv_workers.confinement.abilities import host_abilities
@@ -48,7 +49,7 @@ def spawn(
         for mark, value in {UID: uid, **reserved}.items():
             argv = [word.replace(mark, str(value)) for word in argv]
         keeper = os.getpid()
-        keeper_exit = closed_later(os.pidfd_open(keeper))
+        keeper_exit = closed_later(open_pidfd(keeper))
 
         def prepare() -> None:
             cgroups.join()

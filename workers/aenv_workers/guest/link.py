@@ -151,7 +151,7 @@ class GuestLink:
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
                     _settle(self._identified, await self._handshake(replies, writer))
                 self._writer, self._connected_at = writer, time.monotonic()
-                writer.writelines(frame for frame, _ in self._pending.values())
+                writer.write(b"".join(frame for frame, _ in self._pending.values()))
                 self._resent_bytes = self._pending_bytes
                 async for reply in replies:
                     if (pending := self._pending.get(reply.request)) and not pending[1].done():

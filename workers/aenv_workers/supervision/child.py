@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aenv_broker.pidfd import open_pidfd
 from aenv_workers import linux
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def own_command(role: str) -> list[str]:
 
 
 def on_exit(pid: int, callback: Callable[[], None]) -> None:
-    loop, pidfd = asyncio.get_running_loop(), os.pidfd_open(pid)
+    loop, pidfd = asyncio.get_running_loop(), open_pidfd(pid)
 
     def exited() -> None:
         loop.remove_reader(pidfd)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_broker.errors import SetupError
+from aenv_workers import linux
 from aenv_workers.images.tools import tethered_process_group
 
 _MAX_OUTPUT = 16 << 20
@@ -39,7 +40,7 @@ class Child:
 @contextmanager
 def memory_file(content: bytes = b"") -> Iterator[int]:
     """It never reaches a disk, so it may hold a secret, and a full disk cannot lose it."""
-    fd = os.memfd_create("aenv")
+    fd = linux.memory_file("aenv")
     try:
         os.pwrite(fd, content, 0)
         yield fd
