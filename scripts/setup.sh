@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs whatever is missing: Debian packages, then .venv with this checkout in it.
 # With --tests, also what the tests and benchmarks need.
+# PYTHON names the interpreter, or is `newest` for conda-forge's. .venv remembers the choice.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -52,26 +53,56 @@ if $for_tests && ! command -v systemd-analyze >/dev/null; then
     install_packages systemd
 fi
 
-stamp=.venv/installed-for
-wanted="$PWD $(sha256sum <pyproject.toml)"
-[[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] || python3 -m venv --clear .venv
-
-install_aenv() {
-    if [[ ! -e $stamp ]]; then
-        echo "Installing aenv into .venv"
-        .venv/bin/python -m pip install --quiet --editable '.[dev]'
-        echo "$wanted" >"$stamp"
-    fi
-    # Or, where Python may not cache bytecode itself, each of a node's processes compiles it anew.
-    .venv/bin/python -m compileall -q broker tasks workers client gateway bench
-}
-
 # What Debian 12 lacks, or has too old a version of, goes into .venv/FOLDER.
 conda=$(type -P micromamba || type -P mamba || type -P conda || true)
 from_conda_forge() { # FOLDER PACKAGE...
-    echo "Installing ${*:2} into .venv"
+    echo "Installing ${*:2} into .venv/$1"
     rm -rf ".venv/$1"
     "$conda" create --quiet --yes --prefix "$PWD/.venv/$1" --override-channels -c conda-forge "${@:2}"
+}
+
+python=${PYTHON:-$(cat .venv/made-with 2>/dev/null || echo python3)}
+if [[ $python == newest && -z $conda ]]; then
+    echo "The newest Python comes from conda-forge: put micromamba on the PATH, or set PYTHON." >&2
+    exit 1
+elif [[ $python != newest ]]; then
+    # Its real path, in case it is the one in the .venv that is about to be replaced.
+    interpreter=$("$python" -c 'import os, sys; print(os.path.realpath(sys.executable))')
+fi
+
+stamp=.venv/installed-for
+wanted="$PWD $python $(sha256sum <pyproject.toml)"
+if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+    rm -rf .venv
+    if [[ $python == newest ]]; then
+        from_conda_forge newest python
+        interpreter=.venv/newest/bin/python
+    fi
+    "$interpreter" -m venv .venv
+    echo "$python" >.venv/made-with
+fi
+
+compile_aenv() { # PYTHON
+    # Or, where Python may not cache bytecode itself, each of a node's processes compiles it anew.
+    "$1" -m compileall -q broker tasks workers client gateway bench
+}
+
+install_aenv() {
+    if [[ ! -e $stamp ]]; then
+        echo "Installing aenv into .venv, on $(.venv/bin/python --version)"
+        .venv/bin/python -m pip install --quiet --editable '.[dev]'
+        echo "$wanted" >"$stamp"
+    fi
+    compile_aenv .venv/bin/python
+}
+
+install_on_another_python() { # FOLDER VERSION EXTRAS [OPTION...]
+    # uv is far quicker than pip at so many packages, but does not read pip's settings.
+    from_conda_forge "$1" "python=$2" uv
+    pip_setting() { .venv/bin/python -m pip config get "global.$1" 2>/dev/null; }
+    index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
+    cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
+    ".venv/$1/bin/uv" pip install --quiet --python ".venv/$1/bin/python" "${@:4}" --editable ".[$3]"
 }
 
 install_test_tools() {
@@ -86,15 +117,13 @@ install_test_tools() {
     node_version=$(command -v npm >/dev/null && node -p 'parseInt(process.versions.node)' || echo 0)
     ((node_version >= 20)) || [[ -x .venv/node/bin/npm ]] || from_conda_forge node 'nodejs>=22'
 
-    if [[ ! -x .venv/integrations/bin/harbor ]]; then
-        # uv is far quicker than pip at so many packages, but does not read pip's settings.
-        from_conda_forge integrations python=3.12 uv
-        pip_setting() { .venv/bin/python -m pip config get "global.$1" 2>/dev/null; }
-        index=${PIP_INDEX_URL:-$(pip_setting index-url)} && export UV_DEFAULT_INDEX=$index
-        cert=${PIP_CERT:-$(pip_setting cert)} && export SSL_CERT_FILE=$cert
-        .venv/integrations/bin/uv pip install --quiet --python .venv/integrations/bin/python \
-            --editable '.[harbor,mini-swe-agent]'
-    fi
+    [[ -x .venv/integrations/bin/harbor ]] ||
+        install_on_another_python integrations 3.12 harbor,mini-swe-agent
+
+    oldest=$(sed -n 's/^requires-python = ">=\(.*\)"$/\1/p' pyproject.toml)
+    [[ -x .venv/oldest/bin/aenv ]] ||
+        install_on_another_python oldest "$oldest" dev --compile-bytecode
+    compile_aenv .venv/oldest/bin/python
 }
 
 install_aenv &

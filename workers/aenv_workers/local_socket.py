@@ -52,13 +52,14 @@ async def connect_when_listening(path: Path) -> socket.socket:
 async def serve_locally(service: Service, path: Path) -> AsyncIterator[None]:
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
+    # Held to the end: since Python 3.13 the server looks its name up as it starts and as it closes.
     with _short_name(path) as name:
         listener.bind(name)
-    with closing(await asyncio.start_unix_server(service.serve, sock=listener, backlog=1024)):
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+        with closing(await asyncio.start_unix_server(service.serve, sock=listener, backlog=1024)):
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

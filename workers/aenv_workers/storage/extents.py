@@ -63,7 +63,8 @@ class Extents:
     def blocks(self) -> Blocks:
         lengths = self.ends - self.starts
         skipped = np.repeat(self.ends - np.cumsum(lengths), lengths)
-        return np.arange(len(skipped)) + skipped
+        blocks: Blocks = np.arange(len(skipped)) + skipped
+        return blocks
 
     def contains(self, blocks: Blocks) -> NDArray[np.bool_]:
         begun = np.searchsorted(self.starts, blocks, side="right")
@@ -79,7 +80,7 @@ class Packing:
     def __init__(self, data: Extents) -> None:
         # Memoryviews, as indexing one is several times quicker than indexing an array.
         self._starts = (data.starts * BLOCK).data
-        self._shifts = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
+        self._shifts: memoryview = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
 
     def place_of(self, offset: int) -> int:
         return offset - self._shifts[bisect_right(self._starts, offset) - 1]
