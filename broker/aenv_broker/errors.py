@@ -4,7 +4,10 @@ An error is its class and one message, so it crosses Redis and sockets unchanged
 """
 
 import errno
+import logging
 from typing import ClassVar, Literal
+
+log = logging.getLogger(__name__)
 
 Blame = Literal["caller", "guest", "infrastructure"]
 
@@ -270,9 +273,12 @@ def error_from_code(code: str, message: str) -> AenvError:
 
 
 def as_aenv_error(error: BaseException) -> AenvError:
-    """Give anything that went wrong on a node the type that its caller should see."""
+    """Give anything that went wrong the type that its caller should see, and log a surprise."""
     if isinstance(error, AenvError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return DiskFull(f"the node's disk is full: {error}")
-    return AenvError(f"{type(error).__name__}: {error}")
+    log.error("an unexpected error: %s", type(error).__name__, exc_info=error)
+    typed = AenvError(f"{type(error).__name__}: {error}")
+    typed.__cause__ = error
+    return typed

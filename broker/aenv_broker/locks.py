@@ -8,6 +8,7 @@ from typing import Any
 
 from redis import RedisError
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.connection import reaching_redis
 
 _POLL_SECONDS = 0.1
@@ -31,7 +32,7 @@ class FleetLocks:
             if not await lock.acquire(blocking=False):
                 on_wait()
                 await lock.acquire()
-        renewing = asyncio.create_task(self._renew(lock))
+        renewing = start_task(self._renew(lock))
         try:
             yield
         finally:

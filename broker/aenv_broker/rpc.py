@@ -5,7 +5,6 @@ name, a JSON message and raw data. A reply's name is `ok` or `error`.
 """
 
 import asyncio
-import logging
 import struct
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,11 +12,9 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import Field, ValidationError
 
-from aenv_broker.errors import AenvError, InvalidRequest, as_aenv_error
+from aenv_broker.errors import InvalidRequest, as_aenv_error
 from aenv_broker.models import Fault
 from aenv_broker.schema import Model, Request
-
-log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 2 << 20
 MAX_DATA_BYTES = 1 << 20
@@ -98,9 +95,7 @@ class Service:
                 raise InvalidRequest(f"there is no call named {name!r}")
             request_type, handler = self._handlers[name]
             reply = await handler(_with_data(request_type.from_json(text), data))
-        except Exception as error:
-            if not isinstance(error, AenvError):
-                log.exception("%s failed", name)
+        except Exception as error:  # noqa: BLE001
             await _send(writer, "error", Fault.of(as_aenv_error(error)))
             return False
         await _send(writer, "ok", reply or Done())

@@ -6,7 +6,6 @@ that misses, a check once a second finds: a lost message, a lost result, a dead 
 
 import asyncio
 import json
-import logging
 import secrets
 import time
 from collections import defaultdict
@@ -23,6 +22,7 @@ from pydantic import ValidationError
 from aenv_broker import errors
 from aenv_broker.app import PROGRESS, RESULT_PREFIX, node_queue
 from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
+from aenv_broker.concurrency import cancel_all, start_task
 from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
 from aenv_broker.errors import (
     AenvError,
@@ -41,10 +41,9 @@ from aenv_client._patience import OUTAGE_SECONDS
 from aenv_client._routing import Router
 from aenv_client._sent import Sent
 
-log = logging.getLogger(__name__)
-
 _BULKY_BYTES = 16 << 10
 _CHECK_SECONDS = 1
+_FAILING_CHECK_SECONDS = 5
 _LAST_RESEND_SECONDS = 30
 _DEADLINE_GRACE = 5  # lets the node report the deadline itself, and say more
 
@@ -86,14 +85,12 @@ class Dispatcher:
         subscription = await self._subscribe()
         self._outbox.start()
         self._tasks = [
-            asyncio.create_task(self._listen(subscription)),
-            asyncio.create_task(self._watch()),
+            start_task(self._listen(subscription)),
+            start_task(self._watch()),
         ]
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        await cancel_all(self._tasks)
         self._outbox.close()
         await asyncio.sleep(0)  # for the errors of what it could not send
         with suppress(BrokerUnavailable):
@@ -148,6 +145,12 @@ class Dispatcher:
             return
         if len(stored) > _BULKY_BYTES:
             self._bulky.append(RESULT_PREFIX + sent.id)
+        try:
+            self._take_in(sent, meta)
+        except Exception as error:  # noqa: BLE001
+            self._fail(sent, errors.as_aenv_error(error))
+
+    def _take_in(self, sent: Sent, meta: dict[str, Any]) -> None:
         if meta["status"] == PROGRESS:
             sent.operation.progress = meta["result"]
             sent.report(meta["result"])
@@ -167,8 +170,8 @@ class Dispatcher:
                 self._nudge.set()
 
     def _succeed(self, sent: Sent, result: Any) -> None:
-        self._open.pop(sent.id, None)
         sent.operation._succeed(sent.convert(result))
+        self._open.pop(sent.id, None)
 
     def _fail(self, sent: Sent, error: AenvError) -> None:
         self._open.pop(sent.id, None)
@@ -185,12 +188,13 @@ class Dispatcher:
                 await self._drop_bulky_results()
                 await self._check_open_operations()
                 last_contact = time.monotonic()
-            except BrokerUnavailable as error:
+            except Exception as error:  # noqa: BLE001 (it ends every wait, so it must go on)
+                cause = errors.as_aenv_error(error)
+                is_outage = isinstance(cause, BrokerUnavailable)
+                patience = OUTAGE_SECONDS if is_outage else _FAILING_CHECK_SECONDS
                 for sent in list(self._open.values()):
-                    if time.monotonic() - max(last_contact, sent.sent_at) > OUTAGE_SECONDS:
-                        self._fail(sent, error)
-            except Exception:  # this task is what ends every wait, so it must not end itself
-                log.exception("cannot check the open operations")
+                    if time.monotonic() - max(last_contact, sent.sent_at) > patience:
+                        self._fail(sent, cause)
 
     async def _drop_bulky_results(self) -> None:
         """Once they have arrived, so that commands' output does not pile up in Redis."""

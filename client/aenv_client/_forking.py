@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.errors import AenvError, InvalidRequest, NoCapacity, NodeUnavailable
 from aenv_broker.models import SandboxInfo, SnapshotInfo, new_id
 from aenv_broker.records.placement import Demand
@@ -108,7 +109,7 @@ class Fork(Generic[T]):
             search.start(CreateRequest(sandbox=child, **terms), demand, snapshot, node)
             for child, node in zip(ids, nodes, strict=True)
         )
-        outcomes = await asyncio.gather(*starts, return_exceptions=True)
+        outcomes = await outcomes_of(starts)
         children = [outcome for outcome in outcomes if isinstance(outcome, SandboxInfo)]
         for failure in outcomes:
             if isinstance(failure, BaseException):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, BrokerUnavailable, JobEnded, as_aenv_error
 from aenv_broker.models import new_id
 from aenv_broker.records.jobs import JobRecords
@@ -54,8 +55,8 @@ class Line:
             try:
                 behind = await self._try(first)
                 self.trouble = None
-            except Exception as error:
-                self._bear(first, as_aenv_error(error))
+            except Exception as error:  # noqa: BLE001
+                self._bear(first, as_aenv_error(error), may_pass=isinstance(error, AenvError))
                 behind = last_behind
             if first.outcome.done() or behind != last_behind:
                 pause, last_behind = _SHORTEST_PAUSE, behind
@@ -94,7 +95,7 @@ class Line:
             if waiter.job in endings and not waiter.outcome.done():
                 waiter.outcome.set_exception(JobEnded(f"job {waiter.job} {endings[waiter.job]}"))
 
-    def _bear(self, first: Waiter, error: AenvError) -> None:
+    def _bear(self, first: Waiter, error: AenvError, *, may_pass: bool) -> None:
         """Redis may be restarting, or its nodes may not all have renewed their leases yet."""
         now, outage = time.monotonic(), isinstance(error, BrokerUnavailable)
         if not self.trouble or outage != isinstance(self.trouble, BrokerUnavailable):
@@ -107,7 +108,7 @@ class Line:
             give_up_at = max(
                 self._troubled_since + ABSENCE_SECONDS, self._last_outage + REGATHERING_SECONDS
             )
-        if now >= give_up_at and not first.outcome.done():
+        if (now >= give_up_at or not may_pass) and not first.outcome.done():
             first.outcome.set_exception(error)
 
 
@@ -122,7 +123,7 @@ class Lines:
         kind = waiter.demand.kind
         if not (line := self._lines.get(kind)):
             line = self._lines[kind] = Line(kind, self._placement, self._jobs)
-            self._serving.add(task := asyncio.create_task(self._serve(kind, line)))
+            self._serving.add(task := start_task(self._serve(kind, line)))
             task.add_done_callback(self._serving.discard)
         insort(line.waiters, waiter, key=lambda each: each.ticket)
         return line

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO
 from weakref import WeakValueDictionary
 
-from aenv_broker.errors import AenvError, FileError, NotFound
+from aenv_broker.concurrency import start_task
+from aenv_broker.errors import AenvError, FileError, InvalidRequest, NotFound
 from aenv_broker.models import TemplateInfo, new_id
 from aenv_client._build_context import packed_context
 from aenv_client._local_images import LocalImage
@@ -60,7 +61,7 @@ class Maker:
     ) -> TemplateInfo:
         session, node = self._session, await self._session.nodes.any()
         await self._send(node, request.parcel, packed_context(context, dockerfile), report)
-        building = asyncio.create_task(
+        building = start_task(
             session.ask(catalog.BUILD, request, node, extra_seconds=request.timeout, report=report)
         )
         try:
@@ -102,7 +103,10 @@ class Maker:
                     text = f"\n[{skipped} bytes of the log were dropped]\n" if skipped else ""
                     text, offset = text + decoder.decode(piece.data), piece.start + len(piece.data)
             if text is not None:
-                await asyncio.to_thread(on_log, text)
+                try:
+                    await asyncio.to_thread(on_log, text)
+                except Exception as error:
+                    raise InvalidRequest(f"on_log raised {error!r}") from error
             elif ended:
                 return
             else:

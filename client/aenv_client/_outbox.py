@@ -14,7 +14,7 @@ from celery import Celery
 
 from aenv_broker.app import SENT_AT, node_queue
 from aenv_broker.connection import reaching_redis
-from aenv_broker.errors import BrokerUnavailable, IllegalState
+from aenv_broker.errors import BrokerUnavailable, IllegalState, as_aenv_error
 from aenv_client._patience import NEW_CALL_SECONDS, RETRY_SECONDS
 from aenv_client._sent import Sent
 
@@ -53,8 +53,8 @@ class Outbox:
         for sent, queued_at, published in iter(self._queue.get, None):
             try:
                 self._publish_patiently(sent, queued_at)
-            except Exception as error:
-                published.set_exception(error)
+            except Exception as error:  # noqa: BLE001
+                published.set_exception(as_aenv_error(error))
             else:
                 published.set_result(None)
             sent.sent_at, sent.in_outbox = time.monotonic(), False

@@ -8,8 +8,9 @@ from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from aenv_broker.app import make_app
+from aenv_broker.concurrency import cancel_all
 from aenv_broker.connection import check_redis_url, connect
-from aenv_broker.errors import IllegalState
+from aenv_broker.errors import IllegalState, as_aenv_error
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
@@ -153,7 +154,7 @@ class Session:
             self._work.discard(task)
             operation._withdraw = _nothing
             if error := IllegalState(_CLOSED) if task.cancelled() else task.exception():
-                operation._fail(error)
+                operation._fail(as_aenv_error(error))
             else:
                 operation._succeed(task.result())
 
@@ -182,9 +183,7 @@ class Session:
             operation.get()
 
     async def _wind_down(self) -> None:
-        for task in self._work:
-            task.cancel()
-        await asyncio.gather(*self._work, return_exceptions=True)
+        await cancel_all(self._work)
         await self.lines.close()
         await self._dispatcher.stop()
         self.data.close()

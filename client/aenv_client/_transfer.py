@@ -5,7 +5,6 @@ folder is merged into one that exists. Modes and symbolic links are kept; pipes,
 devices inside a folder are left out.
 """
 
-import asyncio
 import os
 import posixpath
 import secrets
@@ -15,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.errors import AenvError, FileError, NotFound
 from aenv_client._remote_files import RemoteFiles
 from aenv_tasks.data_port import Entry
@@ -135,7 +135,7 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> 
             waiting.clear()
 
     turns = (take_turns() for _ in range(_FILES_AT_ONCE))
-    for failure in await asyncio.gather(*turns, return_exceptions=True):
+    for failure in await outcomes_of(turns):
         if failure:
             raise failure
 

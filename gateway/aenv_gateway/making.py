@@ -1,10 +1,10 @@
 """What both APIs mind when they make sandboxes."""
 
-import asyncio
 from collections.abc import Sequence
 
 from starlette.requests import Request
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.errors import InvalidRequest, Revoked
 from aenv_client import Sandbox
 from aenv_client._local_images import LocalImage
@@ -20,5 +20,5 @@ def remote(source: str) -> str:
 async def kill_if_abandoned(request: Request, made: Sequence[Sandbox]) -> None:
     """A caller that has hung up will never learn their ids."""
     if await request.is_disconnected():
-        await asyncio.gather(*(box.kill() for box in made), return_exceptions=True)
+        await outcomes_of(box.kill() for box in made)
         raise Revoked("the caller hung up")

@@ -1,5 +1,6 @@
 """Task events for Flower. They go in batches, as each message costs as much as a short call."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -9,6 +10,11 @@ from typing import Any
 from celery import Celery
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
+
+from aenv_broker.connection import reaching_redis
+from aenv_broker.errors import BrokerUnavailable
+
+log = logging.getLogger(__name__)
 
 _GATHERING_SECONDS = 0.1
 _MAX_UNSENT = 10_000  # beyond which the oldest are dropped
@@ -72,9 +78,15 @@ class Announcer:
             time.sleep(_GATHERING_SECONDS)
             self._has_news.clear()
             is_last = self._closing
-            with suppress(Exception):  # monitoring is not worth more
-                self._dispatcher.flush()  # what an outage left, so that it never holds more
-                for _ in range(len(self._unsent)):
-                    event, fields = self._unsent.popleft()
-                    self._dispatcher.send(event, **fields)
-                self._dispatcher.flush()
+            try:
+                with suppress(BrokerUnavailable, OSError), reaching_redis():
+                    self._send()
+            except Exception:  # monitoring is not worth stopping for
+                log.exception("cannot send the tasks' events")
+
+    def _send(self) -> None:
+        self._dispatcher.flush()  # what an outage left, so that it never holds more
+        for _ in range(len(self._unsent)):
+            event, fields = self._unsent.popleft()
+            self._dispatcher.send(event, **fields)
+        self._dispatcher.flush()

@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery
 
 from aenv_broker.app import PROGRESS
-from aenv_broker.errors import AenvError, NodeUnavailable, Revoked
+from aenv_broker.errors import AenvError, NodeUnavailable, Revoked, as_aenv_error
 from aenv_broker.schema import Model
 from aenv_tasks.catalog import Task
 from aenv_tasks.events import Announcer
@@ -93,7 +93,12 @@ class Reporter:
         elif isinstance(outcome.result, AenvError):
             self._app.backend.mark_as_failure(outcome.id, outcome.result)
         else:
-            self._app.backend.mark_as_done(outcome.id, outcome.result.model_dump(mode="json"))
+            try:
+                result = outcome.result.model_dump(mode="json")
+            except Exception as error:  # noqa: BLE001 (or its caller would wait for the deadline)
+                self._app.backend.mark_as_failure(outcome.id, as_aenv_error(error))
+            else:
+                self._app.backend.mark_as_done(outcome.id, result)
 
     def _announce(self, outcome: Outcome) -> None:
         # Only the type: output and paths may hold secrets, and Flower shows events to operators.

@@ -5,7 +5,6 @@ commands can be open without holding up a pause or a kill. The loop reports the 
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
@@ -19,6 +18,7 @@ from redis import RedisError
 
 from aenv_broker.app import RESULT_PREFIX, SENT_AT
 from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
+from aenv_broker.concurrency import log_failure
 from aenv_broker.errors import (
     AenvError,
     DeadlineExceeded,
@@ -35,8 +35,6 @@ from aenv_tasks.catalog import Task
 from aenv_tasks.events import HandedOver
 from aenv_tasks.node import Call, Node
 from aenv_tasks.outcomes import Outcome, Reporter
-
-log = logging.getLogger(__name__)
 
 _CLAIM_RETRIES: dict[str, Any] = {"max_retries": 60, "interval_start": 0.5, "interval_step": 0}
 
@@ -84,7 +82,10 @@ class TaskRunner:
             # The client shows the id of the sandbox, or else of the snapshot, for the arguments.
             kind = "sandbox" if "sandbox" in task.request.model_fields else "snapshot"
             with about(operation=sent.id, **{kind: sent.get("argsrepr")}):
-                self._start(_Message(task, sent.id, request, deadline, sent.get(SENT_AT)))
+                try:
+                    self._start(_Message(task, sent.id, request, deadline, sent.get(SENT_AT)))
+                except Exception as error:  # noqa: BLE001 (Celery would tell the caller nothing)
+                    self._reporter.report(Outcome(task, sent.id, as_aenv_error(error)))
 
         # Raising Ignore would do what HandedOver does, but formats two tracebacks each time.
         self._app.task(
@@ -114,6 +115,7 @@ class TaskRunner:
             )
             self._open[operation] = running = asyncio.run_coroutine_threadsafe(work, self._loop)
             running.add_done_callback(lambda _: self._open.pop(operation))
+            running.add_done_callback(log_failure)
 
     def _claim_patiently(self, operation: str, deadline: float) -> str | None:
         try:
@@ -143,9 +145,7 @@ class TaskRunner:
         try:
             with timing(stages):
                 result = await self._perform(task, task.request.from_json(message.request), call)
-        except Exception as error:
-            if not isinstance(error, AenvError):
-                log.exception("%s met an unexpected error", task.method)
+        except Exception as error:  # noqa: BLE001
             result = Fault.of(as_aenv_error(error)).as_error()  # which holds on to no frames
         seconds = time.monotonic() - started
         self._reporter.report(

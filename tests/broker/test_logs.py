@@ -53,7 +53,8 @@ def test_only_the_infrastructures_errors_are_quoted(error, account):
         raise ExceptionGroup("hunter2", [ValueError("hunter2")]) from error
     except ExceptionGroup as raised:
         *causes, frame, last = line("aenv_workers.x", "failed", error=raised)["traceback"]
-    assert (causes, last) == (["ValueError", account], "ExceptionGroup")
+    assert (causes[0], causes[-1], last) == ("ValueError", account, "ExceptionGroup")
+    assert "hunter2" not in str(causes)
     assert frame.startswith(__file__)
 
 

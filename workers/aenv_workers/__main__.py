@@ -4,8 +4,10 @@ Each imports only what it needs, as most of a process's start-up is imports.
 """
 
 import asyncio
+import logging
 import os
 import sys
+import threading
 
 from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_broker.home import Home, cache_from_environment
@@ -54,7 +56,14 @@ def run(role: str, settings: Settings) -> None:
             print(fetch_release(cache_from_environment()))
 
 
+def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """Without it the process would only seem alive, and guests would hang. It is restarted."""
+    logging.getLogger(__package__).error("a thread failed", exc_info=failure.exc_value)
+    os._exit(1)
+
+
 def main() -> None:
+    threading.excepthook = _die_with_thread
     role = sys.argv[1]
     try:
         settings = Settings.from_json(os.environ["AENV_SETTINGS"])

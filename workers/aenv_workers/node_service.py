@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.connection import connect
 from aenv_broker.errors import (
     AenvError,
@@ -36,6 +37,7 @@ from aenv_workers.network.networks import Networks
 from aenv_workers.recovery.adopting import recover
 from aenv_workers.recovery.heartbeat import Heartbeat
 from aenv_workers.recovery.indexing import index_repository
+from aenv_workers.recovery.repeating import repeat
 from aenv_workers.recovery.sweeper import Sweeper
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.journal import Journal
@@ -141,8 +143,8 @@ class NodeService:
             log.warning("%s", error)
             self._redis_may_have_forgotten.set()
         self._data_port = await self._open_data_port()
-        host.background.start(host.exports.watch_for_faults())
-        host.background.start(self._keep_indexed())
+        host.background.start(repeat(host.exports.watch_for_faults, 0))
+        host.background.start(repeat(self._keep_indexed, 0))
         host.background.start(host.spares.keep_full())
         host.background.start(Relief(host, self._registry).watch())
         host.background.start(
@@ -162,9 +164,9 @@ class NodeService:
             async with asyncio.timeout(_SAVING_SECONDS):
                 await asyncio.gather(*map(self._put_away, self._registry))
                 lasting = [m.id for m in store.uploading() if not m.id.startswith(BOOTED)]
-                await asyncio.gather(*map(store.uploaded, lasting), return_exceptions=True)
+                await outcomes_of(map(store.uploaded, lasting))
                 paused = (sandbox.await_upload() for sandbox in self._registry)
-                await asyncio.gather(*paused, return_exceptions=True)  # so that others may resume
+                await outcomes_of(paused)  # so that others may resume
         store.abandon_uploads()
 
     async def abandon(self) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 from contextlib import suppress
 
+from aenv_broker import errors
 from aenv_client._fleet import Fleet, find_redis_url
 
 _fleets: dict[str, Fleet] = {}
@@ -21,10 +22,13 @@ def shared_fleet() -> Fleet:
 
 @atexit.register
 def _close_all() -> None:
+    # Python now starts no thread, so a job's kills may not be sent. That is no surprise to log: it
+    # has been marked as ended by then, and the nodes see to the rest.
+    errors.log.addFilter(
+        lambda record: not (record.exc_info and record.exc_info[0] is RuntimeError)
+    )
     for fleet in _fleets.values():
-        # Python now starts no thread, so a job's kills cannot be sent. It has been marked as ended
-        # by then, and the nodes see to the rest.
-        with suppress(RuntimeError):
+        with suppress(errors.AenvError):
             fleet.close()
 
 

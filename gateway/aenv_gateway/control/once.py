@@ -9,6 +9,7 @@ from typing import Any, Literal
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import BrokerUnavailable, DeadlineExceeded, NodeUnavailable
 from aenv_broker.schema import Model
@@ -78,7 +79,7 @@ async def _leased(redis: Any, name: str) -> AsyncIterator[None]:
             with suppress(BrokerUnavailable), reaching_redis():
                 await redis.expire(name, _LEASE_SECONDS)
 
-    renewing = asyncio.create_task(renew())
+    renewing = start_task(renew())
     try:
         yield
     except Exception:

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Receive
 
+from aenv_broker.concurrency import cancel_all, start_task
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.schema import MAX_SECONDS
 from aenv_client import Sandbox
@@ -70,12 +71,10 @@ async def until_disconnected(receive: Receive, work: Coroutine[Any, Any, None]) 
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(await_disconnect())
+    working, watching = start_task(work), start_task(await_disconnect())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.wait([working, watching])
+        await cancel_all([working, watching])
     if not working.cancelled():
         working.result()

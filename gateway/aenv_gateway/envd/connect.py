@@ -12,6 +12,7 @@ from pydantic.alias_generators import to_camel
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, DeadlineExceeded, InvalidRequest
 from aenv_broker.schema import Model, explain
 from aenv_gateway.envd.call import STALL_SECONDS, Call, until_disconnected
@@ -112,7 +113,7 @@ class _Stream:
 
     async def _relay(self, send: Send) -> None:
         ending: Json = {}
-        pinging = asyncio.create_task(self._ping(send))
+        pinging = start_task(self._ping(send))
         try:
             async with _deadline(self._call), aclosing(self._messages):
                 async for message in self._messages:

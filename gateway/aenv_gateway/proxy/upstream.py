@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 import h11
+from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from aenv_broker.errors import GuestError, GuestUnresponsive, InvalidRequest, PortClosed
+from aenv_broker.concurrency import cancel_all, start_task
+from aenv_broker.errors import AenvError, GuestError, GuestUnresponsive, InvalidRequest, PortClosed
 from aenv_client import Connection
 from aenv_gateway.proxy.headers import Fields
 
@@ -28,17 +30,17 @@ class Upstream:
 
     async def run(self, *directions: Coroutine[Any, Any, None]) -> None:
         """Until one of them ends, or all are idle."""
-        tasks = list(map(asyncio.create_task, directions))
+        tasks = [start_task(each, expected=(ClientDisconnect, OSError)) for each in directions]
         try:
             async with self._idle:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             next(task for task in tasks if task.done()).result()
+        except AenvError:  # of which one is a TimeoutError, and no fault of the guest's
+            raise
         except TimeoutError:
             raise GuestUnresponsive("the server in the guest has stalled") from None
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all(tasks)
 
     async def read(self) -> bytes:
         data = await self._connection.read(_READ_BYTES)

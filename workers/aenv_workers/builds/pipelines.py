@@ -2,9 +2,19 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from aenv_broker.concurrency import cancel_all, start_task
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,11 +37,11 @@ async def finish_in_thread(work: Iterator[None]) -> None:
 
 async def pipeline(
     items: Iterable[T] | AsyncIterable[T],
-    call: Callable[[T], Awaitable[R]],
+    call: Callable[[T], Coroutine[Any, Any, R]],
     receive: Callable[[T, R], Awaitable[None]] | None = None,
 ) -> None:
     """Calls start in order without waiting for each other, and are received in order."""
-    under_way: deque[tuple[T, asyncio.Future[R]]] = deque()
+    under_way: deque[tuple[T, asyncio.Task[R]]] = deque()
 
     async def receive_oldest() -> None:
         item, answer = under_way.popleft()
@@ -41,15 +51,13 @@ async def pipeline(
 
     try:
         async for item in items if isinstance(items, AsyncIterable) else _as_async(items):
-            under_way.append((item, asyncio.ensure_future(call(item))))
+            under_way.append((item, start_task(call(item))))
             if len(under_way) == _WINDOW:
                 await receive_oldest()
         while under_way:
             await receive_oldest()
     finally:
-        for _, answer in under_way:
-            answer.cancel()
-        await asyncio.gather(*(answer for _, answer in under_way), return_exceptions=True)
+        await cancel_all(answer for _, answer in under_way)
 
 
 async def _as_async(items: Iterable[T]) -> AsyncIterator[T]:

@@ -1,5 +1,6 @@
 """Finding out, by trying, how far this host lets us confine a process."""
 
+import logging
 import os
 import signal
 import stat
@@ -9,11 +10,15 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from aenv_broker.errors import AenvError
 from aenv_workers import linux
 from aenv_workers.confinement import namespaces, uids
 
+log = logging.getLogger(__name__)
+
 _CHOWN, _DAC_OVERRIDE, _KILL, _SYS_PTRACE = (1 << bit for bit in (0, 1, 5, 19))
 _TRIAL_SECONDS = 60
+_REFUSED, _BROKEN = 1, 2
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,18 @@ def _capable(wanted: int) -> bool:
 def works(*steps: Callable[[], None]) -> bool:
     """Whether a throwaway child gets through the steps."""
     if pid := os.fork():
-        return os.waitpid(pid, 0)[1] == 0
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status == _BROKEN:  # which says nothing about the host
+            raise AenvError("a trial of this host's confinement met an unexpected error")
+        return status == 0
     try:
         signal.alarm(_TRIAL_SECONDS)
         for step in steps:
             step()
         os._exit(0)
+    except (AenvError, OSError):
+        os._exit(_REFUSED)
+    except Exception:
+        log.exception("a trial of confinement failed")
     finally:
-        os._exit(1)
+        os._exit(_BROKEN)

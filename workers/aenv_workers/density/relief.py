@@ -9,6 +9,7 @@ from aenv_broker.errors import AenvError
 from aenv_broker.lifecycle import State
 from aenv_workers.density.balloons import Balloons
 from aenv_workers.density.evictions import Evictions
+from aenv_workers.recovery.repeating import repeat
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
@@ -80,10 +81,12 @@ class Relief:
 
 
 async def _every(seconds: float, act: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(seconds)
+    async def relieve() -> None:
         with suppress(AenvError, OSError):
             await act()
+
+    await asyncio.sleep(seconds)
+    await repeat(relieve, seconds)
 
 
 def _memory_of(sandbox: Sandbox) -> int:

@@ -12,7 +12,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from itertools import count
 
-from aenv_broker.errors import AenvError, GuestError, GuestUnresponsive
+from aenv_broker.concurrency import start_task
+from aenv_broker.errors import AenvError, GuestError, GuestUnresponsive, as_aenv_error
 from aenv_broker.rpc import Streams
 from aenv_workers.guest import protocol
 from aenv_workers.guest.junk import JunkAllowance
@@ -26,10 +27,15 @@ _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
 _STALL_SECONDS = 20  # longer than any request asks envd to wait
 _HANDSHAKE_SECONDS = 20
 _FIRST_RETRY, _LAST_RETRY = 0.005, 0.2
+_HOST_TROUBLE_SECONDS = 10  # for which a lack of descriptors, say, is given time to pass
+_OVERSLEPT_SECONDS = 5
 _SEED_BYTES = 32
 _READ_BYTES = 64 << 10  # decoded in one turn of the event loop
 _MAX_UNREAD_BYTES = 8 << 20  # of requests that nobody waits for any more
 _RESENT_BYTES_PER_SECOND = 32 << 20
+
+# All that a guest can do to a connection: refuse it, drop it, ignore it, or let its backlog fill.
+_HANG_UPS = (ConnectionError, TimeoutError, BlockingIOError)
 
 Connect = Callable[[], Awaitable[Streams]]
 
@@ -47,6 +53,7 @@ class GuestLink:
         self._junk = JunkAllowance()
         self._room = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._connection: asyncio.Task[None] | None = None
+        self._connect: Connect | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._identified: asyncio.Future[Reply | AenvError] | None = None
         self._last_heard = self._connected_at = 0.0
@@ -58,12 +65,12 @@ class GuestLink:
 
         `starved_seconds` counts the VMM's waiting for a CPU, which is not the guest's silence.
         """
-        self._starved_seconds = starved_seconds
-        if not self._closed and not self._connection:
+        self._connect, self._starved_seconds = connect, starved_seconds
+        if not self._closed and (not self._connection or self._connection.done()):
             self._last_heard, self._resent_bytes = time.monotonic(), 0
             if not self._identified or self._identified.done():
                 self._identified = asyncio.get_running_loop().create_future()
-            self._connection = asyncio.create_task(self._stay_connected(connect))
+            self._connection = start_task(self._stay_connected(connect))
 
     async def ready(self) -> None:
         """Wait until the guest has its identity."""
@@ -82,13 +89,14 @@ class GuestLink:
         self._closed = cause
         if self._connection:
             self._connection.cancel()
-        for answer in (self._identified, *(answer for _, answer in self._pending.values())):
-            _settle(answer, cause)
+        self._fail_all(cause)
 
     async def call(self, operation: Op, *fields: Field) -> Reply:
         async with self._room:
             if self._closed:
                 raise self._closed
+            if self._connect and self._connection and self._connection.done():  # it gave up
+                self.open(self._connect, self._starved_seconds)
             request = next(self._ids)
             frame = encode_request(request, operation, *fields)
             answer = asyncio.get_running_loop().create_future()
@@ -100,6 +108,10 @@ class GuestLink:
             finally:
                 del self._pending[request]
                 self._pending_bytes -= len(frame)
+
+    def _fail_all(self, cause: AenvError) -> None:
+        for answer in (self._identified, *(answer for _, answer in self._pending.values())):
+            _settle(answer, cause)
 
     def _send(self, frame: bytes) -> None:
         if self._writer and not self._writer.is_closing():
@@ -125,19 +137,29 @@ class GuestLink:
             if stalled and self._writer:  # the fault may be the VMM's, so try a new connection
                 self._writer.transport.abort()
             seconds = min(max(SILENCE_SECONDS - silence, 1), _STALL_SECONDS)
+            overslept_at = time.monotonic() + seconds + _OVERSLEPT_SECONDS
             await asyncio.wait([answer], timeout=seconds)
+            if time.monotonic() > overslept_at:  # we stood still, and could not have heard it
+                asked = time.monotonic()
         if isinstance(outcome := answer.result(), AenvError):
             raise outcome
         return outcome
 
     async def _stay_connected(self, connect: Connect) -> None:
-        delay = _FIRST_RETRY
+        """A failure of our own ends it, and the requests that wait. The next starts it again."""
+        delay, give_up_at = _FIRST_RETRY, None
         while True:
             try:
-                with suppress(OSError):
+                with suppress(*_HANG_UPS):
                     await self._converse(connect)
+                give_up_at = None
             except GuestError as error:
                 _settle(self._identified, error)
+            except Exception as error:  # noqa: BLE001
+                self._last_heard = now = time.monotonic()  # the silence is not the guest's
+                give_up_at = give_up_at or now + _HOST_TROUBLE_SECONDS
+                if now >= give_up_at or not isinstance(error, OSError):
+                    return self._fail_all(as_aenv_error(error))
             # Hanging up must not be a cheap way to make us send everything again.
             resent, self._resent_bytes = self._resent_bytes, 0
             await asyncio.sleep(delay + resent / _RESENT_BYTES_PER_SECOND)

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from aenv_broker.concurrency import log_failure
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, NoCapacity, NodeUnavailable
 from aenv_broker.models import VmmName
@@ -167,6 +168,7 @@ class Networks:
                 async with asyncio.timeout(_MAKING_SECONDS):
                     wires = await asyncio.wrap_future(making)
         except BaseException:
+            making.add_done_callback(log_failure)
             making.add_done_callback(_undo_unwanted)  # since a thread cannot be stopped
             raise
         self._all.add(wires)

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from aenv_broker.concurrency import cancel_all, start_task
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.answers import Answers
 from aenv_workers.network.pace import Pace
@@ -40,16 +41,14 @@ class Resolver:
         self._start(self._serve_streams())
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     def close(self) -> None:
         self._udp.close()
         self._tcp.close()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+        task = start_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

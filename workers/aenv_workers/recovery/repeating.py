@@ -12,16 +12,16 @@ _RETRY_SECONDS = 0.5
 
 
 async def repeat(step: Callable[[], Awaitable[None]], interval: float) -> None:
-    """Only the first of a run of failures is logged."""
-    failing = False
+    """Of a run of failures, only the first of each kind is logged."""
+    failures: set[type[Exception]] = set()
     while True:
         try:
             await step()
         except Exception as error:
-            if not failing:
+            if type(error) not in failures:
                 unexpected = not isinstance(error, BrokerUnavailable)
                 log.warning("%s: %s", step.__qualname__, error, exc_info=unexpected)
-            failing = True
+            failures.add(type(error))
         else:
-            failing = False
-        await asyncio.sleep(_RETRY_SECONDS if failing else interval)
+            failures.clear()
+        await asyncio.sleep(_RETRY_SECONDS if failures else interval)

@@ -31,5 +31,5 @@ class Alarm:
         while True:
             try:
                 return await self._background.finish(action())
-            except Exception:  # the background has logged it
+            except Exception:  # noqa: BLE001 (the background has logged it)
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -10,6 +10,7 @@ from typing import Any
 
 from blake3 import blake3
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     BrokerUnavailable,
@@ -281,7 +282,7 @@ def _with_defaults(origin: Manifest, request: requests.CreateRequest) -> Manifes
 async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:
     await asyncio.gather(*(child.announce() for child in children))
     starts = (child.start(origin) for child in children)
-    outcomes = await asyncio.gather(*starts, return_exceptions=True)
+    outcomes = await outcomes_of(starts)
     for failure in outcomes:
         if isinstance(failure, BaseException):
             cause = SandboxKilled("another child of the same fork did not start")

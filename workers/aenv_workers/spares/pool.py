@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.errors import AenvError
 from aenv_broker.models import new_id
 from aenv_workers.background import Background
@@ -173,7 +174,7 @@ class SparePool:
         shared = [group for group in self._groups_of(kind) if kind.shares_a_file and group.alive]
         group = shared[0] if shared and not shared[0].filling else await self._new_group(kind)
         adding = (add_one() for _ in range(count))
-        for failure in filter(None, await asyncio.gather(*adding, return_exceptions=True)):
+        for failure in filter(None, await outcomes_of(adding)):
             raise failure
 
     async def _new_group(self, kind: Kind) -> _Group:

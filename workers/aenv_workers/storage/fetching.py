@@ -1,5 +1,6 @@
 """Getting chunks from the repository without ever making a reader wait."""
 
+import logging
 import random
 import threading
 import time
@@ -9,11 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from aenv_broker.errors import AenvError, RepositoryUnavailable, StorageError
+from aenv_broker.concurrency import log_failure
+from aenv_broker.errors import AenvError, RepositoryUnavailable, as_aenv_error
 from aenv_workers.storage import packs
 from aenv_workers.storage.cache import ChunkCache
 from aenv_workers.storage.formats import Chunk, PublishedLayer
 from aenv_workers.storage.repository import Repository
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -122,15 +126,17 @@ class Fetcher:
             else:
                 self.prefetches += len(new)
         for group in packs.neighbours(new):
-            threads.submit(self._fetch, layer, group, self._deadline())
+            fetching = threads.submit(self._fetch, layer, group, self._deadline())
+            fetching.add_done_callback(log_failure)
         return fetches
 
     def _fetch(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
         try:
             fetched = self._patiently(partial(self._repository.fetch, layer, group), deadline)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
+            cause = as_aenv_error(error)
             for chunk in group:
-                self._settle(chunk, error)
+                self._settle(chunk, cause)
             return
         with self._lock:
             self.fetched_bytes += len(fetched)
@@ -139,15 +145,18 @@ class Fetcher:
             for chunk in group[first : first + _CHUNKS_A_BATCH]:
                 try:
                     content = packs.unpack(chunk, fetched, group[0].offset, layer.packs[chunk.pack])
-                except StorageError as error:
-                    self._settle(chunk, error)
+                except Exception as error:  # noqa: BLE001 (or its readers would wait for ever)
+                    self._settle(chunk, as_aenv_error(error))
                 else:
                     sound[chunk.digest] = content
                     self._remember(chunk.digest, content)
                     self._settle(chunk, None)
             if self.cache:  # last, as a guest may have been waiting
-                for digest, content in sound.items():
-                    self.cache.put(digest, content)
+                try:
+                    for digest, content in sound.items():
+                        self.cache.put(digest, content)
+                except Exception:  # the next batch's readers must still be served
+                    log.exception("cannot cache a chunk")
 
     def _settle(self, chunk: Chunk, error: Exception | None) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from aenv_broker.concurrency import log_failure
 from aenv_broker.errors import StorageError
 from aenv_workers.storage.allowance import Allowance
 from aenv_workers.storage.checksums import checksums_of, read_checked
@@ -99,4 +100,4 @@ class RecentLayers:
     def _drop(self, layer: str) -> None:
         if copy := self._copies.pop(layer, None):
             self.used -= copy.size
-            self._closer.submit(copy.file.close)
+            self._closer.submit(copy.file.close).add_done_callback(log_failure)

@@ -172,15 +172,16 @@ class SnapshotStore:
         self._background.start(self._upload(upload))
 
     async def _upload(self, upload: _Upload) -> None:
-        snapshot = upload.manifest.id
+        snapshot, last_error = upload.manifest.id, None
         while True:
             try:
                 await self._attempt(upload)
                 upload.failure = None
-            except (AenvError, OSError) as error:
+            except Exception as error:  # noqa: BLE001 (those who wait for it must be told)
                 if not upload.failure:
                     log.warning("cannot upload %s, and will retry: %s", snapshot, error)
-                upload.failure = as_aenv_error(error)
+                if repr(error) != last_error:  # so that it is logged once
+                    upload.failure, last_error = as_aenv_error(error), repr(error)
             if not upload.failure or upload.removed.is_set():
                 break
             await _announce(upload)

@@ -74,8 +74,10 @@ class Volume:
                 self._recorder.note(offset, len(into))
             try:
                 self.content.read_into(into, offset)
-            except AenvError as error:
-                raise NotYet.failed(error) from None
+            except NotYet:
+                raise
+            except Exception as error:  # noqa: BLE001 (an I/O error would pass for the guest's)
+                raise NotYet.failed(as_aenv_error(error)) from None
 
     def map(self, offset: int, size: int) -> mmap.mmap | None:
         with self._lock:
@@ -89,8 +91,12 @@ class Volume:
             try:
                 assert isinstance(self.content, Disk)
                 self.content.write(data, offset)
-            except AenvError as error:
-                raise NotYet.failed(error) from None
+            except NotYet:
+                raise
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise NotYet.failed(as_aenv_error(error)) from None
 
     def park(self, missing: NotYet, request: Parked) -> None:
         """If the data never comes, the guest is not told: its VM is ended, with the true cause."""
@@ -101,7 +107,10 @@ class Volume:
             elif error := fetch.exception():
                 self._on_fault(self, as_aenv_error(error))
             elif self._unpark(lambda parked: parked is request):
-                request.retry()
+                try:
+                    request.retry()
+                except Exception as failure:  # noqa: BLE001
+                    self.park(NotYet.failed(as_aenv_error(failure)), request)
 
         with self._lock:
             self._parked.add(request)

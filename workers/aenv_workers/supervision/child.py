@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.pidfd import open_pidfd
 from aenv_workers import linux
 
@@ -54,6 +56,9 @@ class Child:
             except OSError as error:
                 os.write(2, f"cannot prepare {argv[0]}: {error}\n".encode())
                 os._exit(125)
+            except Exception:  # noqa: BLE001 (subprocess would keep nothing of it)
+                os.write(2, traceback.format_exc().encode())
+                os._exit(125)
 
         # A session of its own, so that Ctrl-C reaches only the parent, which stops things in order.
         self.process = subprocess.Popen(
@@ -93,7 +98,7 @@ class Supervised:
 
     async def __aenter__(self) -> "Supervised":
         self.child = self._start()
-        self._restarting = asyncio.create_task(self._restart_on_exit())
+        self._restarting = start_task(self._restart_on_exit())
         return self
 
     async def __aexit__(self, *_: object) -> None:

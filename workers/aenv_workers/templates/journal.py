@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
 from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
+from aenv_broker.concurrency import start_task
 from aenv_broker.errors import (
     BrokerUnavailable,
     BuildFailed,
@@ -111,7 +112,7 @@ async def kept_journal(records: BuildRecords, info: BuildInfo) -> AsyncIterator[
 
     try:
         async with asyncio.timeout(None) as wanted:
-            keeping = asyncio.create_task(keep())
+            keeping = start_task(keep())
             try:
                 yield journal
             finally:

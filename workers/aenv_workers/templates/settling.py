@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.errors import BuildFailed, FileError, NotFound
 from aenv_broker.models import BASE_TEMPLATE, ExecResult
 from aenv_tasks.collecting import split
@@ -66,8 +67,8 @@ async def _start(commands: GuestCommands, startup: Startup) -> None:
             max_output=_START_OUTPUT_BYTES,
         )
         await commands.spawn(START_PROCESS, request)
-    watching = asyncio.create_task(_watch_start(commands) if startup.start else asyncio.sleep(0))
-    checking = asyncio.create_task(_await_ready(commands, startup))
+    watching = start_task(_watch_start(commands) if startup.start else asyncio.sleep(0))
+    checking = start_task(_await_ready(commands, startup))
     try:
         await asyncio.wait([watching, checking], return_when=asyncio.FIRST_COMPLETED)
         if watching.done():

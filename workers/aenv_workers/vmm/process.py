@@ -1,18 +1,22 @@
 """The worker's handle on one VMM process, whose parent is the keeper."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
-from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError
+from aenv_broker.concurrency import start_task
+from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError, as_aenv_error
 from aenv_broker.models import MemoryUsage
 from aenv_workers import linux
 from aenv_workers.confinement.plan import Plan
 from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.supervision import launch_calls as calls
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -45,12 +49,12 @@ class VmmProcess:
 
     def watch(self, pid: int) -> None:
         self.pid = pid
-        self.exited = asyncio.create_task(self._await_exit())
+        self.exited = start_task(self._await_exit())
         self.undo.callback(self.exited.cancel)
 
     async def attempt(self, what: str, work: Coroutine[Any, Any, T]) -> T:
         """Do `work` under a deadline. If the VMM dies meanwhile, say so and say why."""
-        task = asyncio.create_task(work)
+        task = start_task(work, expected=(Exception,))  # judged below
         try:
             either = (task, self.exited)
             await asyncio.wait(either, timeout=_REQUEST_SECONDS, return_when="FIRST_COMPLETED")
@@ -62,6 +66,8 @@ class VmmProcess:
                 return task.result()
             problem = str(error) or repr(error)
             await asyncio.wait([self.exited], timeout=_LAST_WORDS_SECONDS)
+            if not (self.exited.done() or isinstance(error, AenvError)):
+                log.error("cannot %s", what, exc_info=error)
         if self.exited.done() and not self.exited.cancelled():
             problem = _describe(self.exited.result())
         raise VmmError(f"cannot {what}: {problem}")
@@ -84,8 +90,9 @@ class VmmProcess:
     async def _await_exit(self) -> calls.Exit:
         try:
             return await self._keeper.call(calls.AWAIT_EXIT, self._request, seconds=None)
-        except VmmError as error:
-            return calls.Exit(status=-signal.SIGKILL, console="", log="", reason=str(error))
+        except Exception as error:  # noqa: BLE001 (a VMM that nobody watches is as good as lost)
+            reason = str(as_aenv_error(error))
+            return calls.Exit(status=-signal.SIGKILL, console="", log="", reason=reason)
 
 
 def exit_cause(ending: calls.Exit) -> AenvError:

@@ -68,7 +68,7 @@ class Queue:
                 result = self._transfer(tag, operation, buffer[:size], first * SECTOR)
             except NotYet as missing:
                 self._park(tag, missing)
-            except Exception as error:  # one thread serves every disk, so it must go on
+            except Exception as error:  # noqa: BLE001 (one thread serves every disk)
                 self._fail(tag, error)
             else:
                 self._answer(tag, result)

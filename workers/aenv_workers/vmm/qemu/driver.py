@@ -19,6 +19,8 @@ from aenv_workers.vmm.qemu import command_line, needs
 from aenv_workers.vmm.qemu.changed_pages import ChangedPages
 from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
 
+log = logging.getLogger(__name__)
+
 # Every capture reads all of a VM's private pages, changed or not. Beyond this many it is cheaper to
 # restart the VM on its own snapshot, which also lets it share those pages with its forks.
 _RESTART_BYTES = 64 << 20
@@ -105,8 +107,11 @@ class QemuVm:
         return await self._monitor.execute(command, arguments)
 
     async def _detach(self) -> None:
-        with suppress(Exception):  # it re-raises whatever ended the connection
-            await self._monitor.disconnect()
+        try:
+            with suppress(OSError, EOFError):  # it re-raises whatever ended the connection
+                await self._monitor.disconnect()
+        except Exception:
+            log.exception("the connection to QEMU's monitor had failed")
 
 
 class Qemu:

@@ -3,6 +3,7 @@
 import json
 import resource
 import sys
+import traceback
 from collections.abc import Callable
 
 from aenv_broker.errors import AenvError, InvalidImage, as_aenv_error
@@ -20,14 +21,16 @@ def main(job: str, arguments: str) -> None:
     if allowed == resource.RLIM_INFINITY or allowed > _MAX_MEMORY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     failure: AenvError
+    frames = []
     try:
         print(json.dumps({"result": _JOBS[job](**json.loads(arguments))}))
         return
     except MemoryError:
         failure = InvalidImage(f"its list of files needs over {_MAX_MEMORY >> 30} GiB of memory")
-    except (AenvError, OSError) as error:
-        failure = as_aenv_error(error)
-    print(json.dumps({"code": failure.code, "message": str(failure)}))
+    except Exception as error:  # noqa: BLE001
+        if (failure := as_aenv_error(error)).__cause__ is error:  # a surprise, for the worker's log
+            frames = traceback.format_tb(error.__traceback__)
+    print(json.dumps({"code": failure.code, "message": str(failure), "frames": frames}))
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ class Ext4:
                 name_at = ctypes.addressof(entry) + ctypes.sizeof(entry)
                 name = ctypes.string_at(name_at, entry.name_length)
                 found.append((name, Node(entry.inode, KINDS[entry.file_type])))
-            except Exception as error:  # ctypes would only print it, and lose the entry
+            except Exception as error:  # noqa: BLE001 (ctypes would print it, and lose the entry)
                 failures.append(error)
             return 0
 

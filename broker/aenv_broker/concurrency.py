@@ -1,0 +1,52 @@
+"""Work that runs beside its caller, and whose unexpected failure is always logged.
+
+Python says nothing of a task that fails and is then cancelled, of a pool's future that nobody
+reads, or of the errors that `gather` returns.
+"""
+
+import asyncio
+import concurrent.futures
+import logging
+from collections.abc import Awaitable, Coroutine, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+from aenv_broker.errors import AenvError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Expected = tuple[type[Exception], ...]
+
+
+def start_task(work: Coroutine[Any, Any, T], *, expected: Expected = ()) -> asyncio.Task[T]:
+    """An `AenvError`, or one of the `expected` errors, is left to whoever awaits the task."""
+    task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))  # noqa: TID251
+    task.add_done_callback(partial(log_failure, expected=expected))
+    return task
+
+
+async def outcomes_of(work: Iterable[Awaitable[T]]) -> list[T | BaseException]:
+    """Run all to their ends, and return each one's result or error."""
+    futures = [asyncio.ensure_future(each) for each in work]  # noqa: TID251
+    for future in futures:
+        future.add_done_callback(log_failure)
+    return await asyncio.gather(*futures, return_exceptions=True)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Of tasks that log their own failure. They have ended on return."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def log_failure(
+    future: asyncio.Future[Any] | concurrent.futures.Future[Any], expected: Expected = ()
+) -> None:
+    """A callback for when a future is done."""
+    error = None if future.cancelled() else future.exception()
+    if error and not isinstance(error, (AenvError, *expected)):
+        name = future.get_name() if isinstance(future, asyncio.Task) else "work in the background"
+        log.error("%s failed", name, exc_info=error)
