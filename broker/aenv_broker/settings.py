@@ -32,6 +32,8 @@ HostPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 class NodeSettings(Request):
     id: Id | None = None
     vmm: VmmName | Literal["auto"] = "auto"
+    emulate: bool = False
+    """Use QEMU without KVM, even on a host that has it."""
     labels: dict[str, str] = Field(default_factory=dict)
     """A sandbox can ask for a node that has certain ones."""
     max_microvms: PositiveInt = 64

@@ -257,3 +257,18 @@ def test_a_large_read_of_the_top_sees_the_latest_writes(blocks):
             os.pwrite(file.fileno(), half := os.urandom(MIB // 2), 0)
             assert os.pread(file.fileno(), MIB // 2, 0) == half
             assert os.pread(file.fileno(), MIB, 0) == half + below[MIB // 2 :]
+
+
+@on_every_export
+@pytest.mark.parametrize("error", [KeyError(), OSError(errno.EMFILE, "")], ids=["a bug", "EMFILE"])
+def test_a_chunk_that_we_fail_to_unpack_is_a_fault(blocks, threads, monkeypatch, caplog, error):
+    def unpack(*_):
+        raise error
+
+    path = blocks.disk("doomed", MIB, blocks.distant_layer(os.urandom(BLOCK)))
+    monkeypatch.setattr("aenv_workers.storage.packs.unpack", unpack)
+    blocks.bucket.gate.set()
+    parked = threads.submit(read_uncached, path, BLOCK, 0)
+    assert blocks.faults()["doomed"].as_error().blame == "infrastructure"
+    assert not parked.done()
+    assert "in unpack" in caplog.text

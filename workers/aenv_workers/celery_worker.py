@@ -33,7 +33,8 @@ _REPORTING_SECONDS = 5
 def run_worker(configuration: NodeConfiguration) -> None:
     settings, cache = configuration.settings, configuration.cache
     boot_files = partial(ensure_boot_files, cache, settings.guest)
-    choice = Selector(cache, configuration.layout.folder, boot_files).choose(settings.node.vmm)
+    selector = Selector(cache, configuration.layout.folder, boot_files, settings.node.emulate)
+    choice = selector.choose(settings.node.vmm)
     log.info("using %s. %s", choice.vmm.platform, choice.reason)
 
     loop = asyncio.new_event_loop()

@@ -32,7 +32,8 @@ _BUILD_TOOLS = {
 def examine(settings: Settings) -> Report:
     home, cache = Home.from_environment().path, cache_from_environment()
     nearest = next(folder for folder in (home, *home.parents) if folder.is_dir())
-    selector = Selector(cache, nearest, partial(ensure_boot_files, cache, settings.guest))
+    boot_files = partial(ensure_boot_files, cache, settings.guest)
+    selector = Selector(cache, nearest, boot_files, settings.node.emulate)
     try:
         choice = selector.choose(settings.node.vmm)
         platform = choice.vmm.platform

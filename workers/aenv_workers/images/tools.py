@@ -15,6 +15,12 @@ _TAIL_LINES = 20
 _REAP_TIMEOUT = 30
 
 
+class ToolFailed(SetupError):
+    """Its message has only the end of `output`."""
+
+    output = ""
+
+
 def find_tool(name: str, package: str) -> str:
     """Return the path of a program, which the Debian package `package` would provide."""
     # Debian keeps mke2fs and chroot off an ordinary user's PATH, though anyone may run them.
@@ -49,9 +55,12 @@ def run_tool(
             if status == 0:
                 return _text(stdout)
             problem = f"exited with status {status}"
-        tail = (_text(stdout) + _text(stderr)).splitlines()[-_TAIL_LINES:]
+        output = _text(stdout) + _text(stderr)
     headline = f"cannot {purpose}: `{Path(command[0]).name}` {problem}"
-    raise SetupError("\n".join(filter(None, [headline, *tail, advice])))
+    tail = output.splitlines()[-_TAIL_LINES:]
+    failure = ToolFailed("\n".join(filter(None, [headline, *tail, advice])))
+    failure.output = output
+    raise failure
 
 
 @contextmanager

@@ -1,8 +1,15 @@
-"""Finding out what a host can really do. Each probe raises `SetupError` with the remedy."""
+"""Finding out what a host can really do.
 
+A probe raises `Unsuitable` when it has found that the host cannot. Any other error means that it
+could not find out.
+"""
+
+import errno
 import json
+import logging
 import os
 import platform
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,30 +17,50 @@ from pathlib import Path
 from aenv_broker.errors import SetupError
 from aenv_broker.models import Platform
 from aenv_workers import linux
-from aenv_workers.images.tools import run_tool
+from aenv_workers.images.tools import ToolFailed, run_tool
 from aenv_workers.storage.extents import BLOCK, Extents
 from aenv_workers.vmm.firecracker.driver import BOOT_ARGUMENTS
 from aenv_workers.vmm.protocol import BootFiles
 from aenv_workers.vmm.qemu import command_line
 
+log = logging.getLogger(__name__)
+
+_KVM = Path("/dev/kvm")
 _BOOT_SECONDS = 60
 _MEMORY_MB = 192
 # With no link named on the kernel's command line, envd says this and exits, and the guest resets.
 _SIGN_OF_LIFE = "envd runs only"
+# What QEMU and Firecracker say when KVM itself gives up on a guest.
+_KVM_FAULT = re.compile(
+    r"KVM internal error|KVM: entry failed|KVM_EXIT_(INTERNAL_ERROR|FAIL_ENTRY)"
+)
+
+
+class Unsuitable(SetupError):
+    """A lasting fact about the host rules a driver or KVM out, so another may be used."""
 
 
 def require_kvm() -> None:
     """Only the first hurdle: some hosts have a /dev/kvm on which a stock kernel cannot boot."""
     flags = linux.read_cpu_field("flags").split()
     if platform.machine() == "x86_64" and not {"vmx", "svm"}.intersection(flags):
-        raise SetupError(
+        raise Unsuitable(
             "the CPU offers neither VT-x nor AMD-V, so KVM cannot work. Turn on virtualisation in "
             "the firmware, or nested virtualisation if this host is a VM"
         )
-    if not Path("/dev/kvm").exists():
-        raise SetupError("there is no /dev/kvm: load the kvm module, or pass the device through")
-    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
-        raise SetupError("/dev/kvm is not accessible: join the `kvm` group")
+    try:
+        _KVM.open("r+b", buffering=0).close()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV, errno.ENXIO):
+            raise Unsuitable(
+                f"there is no {_KVM}: load the kvm module, or pass the device through"
+            ) from None
+        advice = (
+            ": join the `kvm` group, or set node.emulate"
+            if isinstance(error, PermissionError)
+            else ""
+        )
+        raise SetupError(f"cannot open {_KVM} ({error.strerror}){advice}") from None
 
 
 def require_exact_holes(folder: Path) -> None:
@@ -45,7 +72,7 @@ def require_exact_holes(folder: Path) -> None:
         os.fsync(file.fileno())
         found = list(Extents.of_sparse_file(file.fileno()).byte_ranges())
     if found != [(BLOCK, BLOCK), (3 * BLOCK, BLOCK)]:
-        raise SetupError(
+        raise Unsuitable(
             f"the filesystem of {folder} does not keep 4 KiB holes exactly, which would corrupt "
             "snapshots: put AENV_HOME on ext4 or XFS"
         )
@@ -75,6 +102,21 @@ def boot_qemu(binary: Path, target: Platform, files: BootFiles) -> None:
 
 
 def _boot(command: Sequence[str | Path]) -> None:
-    console = run_tool(command, purpose="boot a guest with KVM", timeout=_BOOT_SECONDS)
+    try:
+        _boot_once(command)
+    except Unsuitable:
+        raise
+    except SetupError as error:  # the host may only be busy
+        log.warning("trying again: %s", error)
+        _boot_once(command)
+
+
+def _boot_once(command: Sequence[str | Path]) -> None:
+    try:
+        console = run_tool(command, purpose="boot a guest with KVM", timeout=_BOOT_SECONDS)
+    except ToolFailed as failure:
+        if fault := _KVM_FAULT.search(failure.output):
+            raise Unsuitable(f"this host's KVM cannot run a stock kernel ({fault[0]})") from None
+        raise
     if _SIGN_OF_LIFE not in console:
         raise SetupError(f"a guest did not boot with KVM: {console[-300:]}")
