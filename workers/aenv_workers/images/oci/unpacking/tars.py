@@ -19,9 +19,13 @@ _END_MARKER = 2 * tarfile.BLOCKSIZE
 class _Headers(io.BufferedReader):
     """An archive from which only headers are read, and no oversized one."""
 
+    room = _MAX_HEADER
+    """For the rest of one entry's headers, which newer Pythons read in pieces."""
+
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _MAX_HEADER:
+        if size is None or not 0 <= size <= self.room:
             raise tarfile.ReadError("a header is too large")
+        self.room -= size
         return super().read(size)
 
 
@@ -71,7 +75,7 @@ def _members(file: _Headers, limit: int) -> Iterator[tarfile.TarInfo]:
     # Some tools write no end marker, nor pad the last file. Docker accepts that.
     while end < size and (member := tar.next()):
         tar.members.clear()  # type: ignore[attr-defined]
-        end, count = tar.offset, count + 1
+        end, count, file.room = tar.offset, count + 1, _MAX_HEADER
         if count > limit:
             raise InvalidImage(f"it has more than {limit} entries")
         if not member.offset_data <= member.offset_data + _stored_size(member) <= min(size, end):
