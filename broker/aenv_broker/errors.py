@@ -242,10 +242,18 @@ class SandboxMoved(NodeUnavailable):
 
 
 class DeadlineExceeded(AenvError, TimeoutError):
-    """The operation, or the wait for it, ran out of time."""
+    """The operation ran out of time."""
 
     code = "deadline_exceeded"
     retryable = True
+
+
+class WaitTimeout(DeadlineExceeded):
+    """The time that the caller chose for its own wait has passed."""
+
+    code = "wait_timeout"
+    retryable = False
+    blame = "caller"
 
 
 class JobEnded(AenvError):

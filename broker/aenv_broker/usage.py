@@ -21,6 +21,8 @@ class SandboxUsage(Usage):
 
     id: str
     state: State
+    delayed_seconds: float = 0
+    """How long the host has kept it waiting, since its VM was last started or restored."""
 
 
 class NodeLoad(Usage):

@@ -9,7 +9,7 @@ from celery import exceptions, states
 from celery.result import AsyncResult
 
 from aenv_broker.app import PROGRESS
-from aenv_broker.errors import DeadlineExceeded
+from aenv_broker.errors import WaitTimeout
 
 if TYPE_CHECKING:
     _AsyncResult = AsyncResult[Any]
@@ -19,7 +19,7 @@ else:
 T = TypeVar("T")
 
 
-class _WaitTimeout(DeadlineExceeded, exceptions.TimeoutError):
+class _WaitTimeout(WaitTimeout, exceptions.TimeoutError):
     """Also what code written for Celery expects of `get(timeout=...)`."""
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aenv_broker.errors import DeadlineExceeded
+from aenv_broker.errors import WaitTimeout
 from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Method, Q, R
 from aenv_client._operation import Operation
@@ -125,10 +125,12 @@ class Process:
 
         async def write() -> None:
             try:
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(timeout) as wait:
                     await self._write(data.encode() if isinstance(data, str) else data)
             except TimeoutError:
-                raise DeadlineExceeded("the process did not read its input in time") from None
+                if not wait.expired():
+                    raise
+                raise WaitTimeout("the process did not read its input in time") from None
 
         return self._session.run(write())
 

@@ -38,6 +38,7 @@ from aenv_broker.errors import (
     StorageError,
     UnknownUser,
     VmmError,
+    WaitTimeout,
     WrongArchitecture,
 )
 
@@ -79,5 +80,6 @@ __all__ = [
     "StorageError",
     "UnknownUser",
     "VmmError",
+    "WaitTimeout",
     "WrongArchitecture",
 ]

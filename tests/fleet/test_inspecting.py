@@ -172,7 +172,7 @@ def test_any_client_finds_the_running_processes_and_their_unread_output(fleet, b
     first.process.close_stdin().get()
     assert b"".join(chunk.data for chunk in first.process.stream()) == b"seen too"
     assert box.processes(pid=echo.pid).get() == []
-    with pytest.raises(errors.DeadlineExceeded):
+    with pytest.raises(errors.WaitTimeout):
         box.spawn(["sleep", "999"], stdin=True).get().write(bytes(1 << 20), timeout=1).get()
 
     flood = "head -c 1000000 /dev/zero; touch /done; read; head -c 1000000 /dev/zero"

@@ -32,7 +32,7 @@ async def shake_hands(reader, writer):
     raise ConnectionResetError
 
 
-def linked_to(guest, use, starved_seconds=float):
+def linked_to(guest, use, delayed_seconds=float):
     """Run `use(link)`, with `guest(reader, writer)` serving each of the link's connections."""
 
     async def serve(connection):
@@ -50,7 +50,7 @@ def linked_to(guest, use, starved_seconds=float):
             return await asyncio.open_unix_connection(sock=ours)
 
         link = GuestLink()
-        link.open(connect, starved_seconds)
+        link.open(connect, delayed_seconds)
         async with asyncio.timeout(20):
             await link.ready()
             return await use(link)
@@ -58,7 +58,7 @@ def linked_to(guest, use, starved_seconds=float):
     return asyncio.run(main())
 
 
-def against(answers, use, starved_seconds=float):
+def against(answers, use, delayed_seconds=float):
     """The guest answers only these operations: with these fields, or with this error number."""
     answers = HANDSHAKE | answers
 
@@ -69,4 +69,4 @@ def against(answers, use, starved_seconds=float):
             elif answer is not None:
                 writer.write(encode_reply(request, *answer))
 
-    return linked_to(guest, use, starved_seconds)
+    return linked_to(guest, use, delayed_seconds)

@@ -112,5 +112,5 @@ def test_a_guest_that_gets_no_cpu_is_excused_for_a_while(monkeypatch):
         monkeypatch.setattr(link, f"{name}_SECONDS", seconds)
     asked = time.monotonic()
     with pytest.raises(GuestUnresponsive):
-        against({}, run_command, starved_seconds=time.monotonic)
+        against({}, run_command, delayed_seconds=time.monotonic)
     assert time.monotonic() - asked >= 3

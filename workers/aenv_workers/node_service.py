@@ -30,6 +30,7 @@ from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
 from aenv_workers.data_port import data_port_service
 from aenv_workers.density.admission import Admission
+from aenv_workers.density.delays import DelayMeter
 from aenv_workers.density.relief import Relief
 from aenv_workers.local_node import LocalNode
 from aenv_workers.monitoring.metrics import NodeMetrics
@@ -98,6 +99,7 @@ class NodeService:
             store,
             networks,
             admission,
+            DelayMeter(exports),
             SparePool(SpareMaker(settings, layout, vmm, exports, networks), admission, background),
             Placement(self._redis),
             ledger,
@@ -130,6 +132,7 @@ class NodeService:
         self._library.parcels.prepare()
         await _once_redis_answers(self._nodes.all)
         host.background.start(self._sweeper.run())
+        host.background.start(host.delays.run())
         await host.networks.start()
         await recover(host, self._registry)
         self._sweeper.recovered = True

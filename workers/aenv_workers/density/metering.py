@@ -23,6 +23,7 @@ def measure_sandbox(sandbox: Sandbox) -> SandboxUsage:
         memory_used_bytes=machine.private_bytes(),
         disk_bytes=machine.disk_bytes,
         disk_used_bytes=machine.layers.sealed_bytes + machine.unsealed_bytes(),
+        delayed_seconds=machine.delayed_seconds(),
     )
 
 

@@ -5,10 +5,23 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from aenv_workers import linux
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class ThreadTimes(NamedTuple):
+    """Seconds on a CPU, and in the queue for one."""
+
+    ran: float
+    waited: float
+
+    def since(self, earlier: "ThreadTimes | None") -> "ThreadTimes":
+        return (
+            ThreadTimes(self.ran - earlier.ran, self.waited - earlier.waited) if earlier else self
+        )
 
 
 def private_bytes(pid: int) -> int:
@@ -26,13 +39,22 @@ def cpu_seconds(pid: int) -> float:
     return 0
 
 
-def starved_seconds(pid: int) -> float:
-    """How long its most neglected thread has waited for a CPU."""
-    waits = [0]
+def thread_times(pid: int) -> dict[str, ThreadTimes]:
+    """By the thread's id."""
+    times = {}
     with suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
-            waits.append(int((thread / "schedstat").read_text().split()[1]))
-    return max(waits) / 1e9
+            with suppress(FileNotFoundError, ProcessLookupError):
+                ran, waited, _ = (thread / "schedstat").read_bytes().split()
+                times[thread.name] = ThreadTimes(int(ran) / 1e9, int(waited) / 1e9)
+    return times
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal or a debugger."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+    return False
 
 
 def allocated_bytes(file: Path) -> int:

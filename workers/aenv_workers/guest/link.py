@@ -58,14 +58,14 @@ class GuestLink:
         self._identified: asyncio.Future[Reply | AenvError] | None = None
         self._last_heard = self._connected_at = 0.0
         self._closed: AenvError | None = None
-        self._starved_seconds: Callable[[], float] = float
+        self._delayed_seconds: Callable[[], float] = float
 
-    def open(self, connect: Connect, starved_seconds: Callable[[], float] = float) -> None:
+    def open(self, connect: Connect, delayed_seconds: Callable[[], float] = float) -> None:
         """Keep a connection open from now on. Each new one resets the guest's clock and entropy.
 
-        `starved_seconds` counts the VMM's waiting for a CPU, which is not the guest's silence.
+        `delayed_seconds` counts the time that the host takes, which is not the guest's silence.
         """
-        self._connect, self._starved_seconds = connect, starved_seconds
+        self._connect, self._delayed_seconds = connect, delayed_seconds
         if not self._closed and (not self._connection or self._connection.done()):
             self._last_heard, self._resent_bytes = time.monotonic(), 0
             if not self._identified or self._identified.done():
@@ -96,7 +96,7 @@ class GuestLink:
             if self._closed:
                 raise self._closed
             if self._connect and self._connection and self._connection.done():  # it gave up
-                self.open(self._connect, self._starved_seconds)
+                self.open(self._connect, self._delayed_seconds)
             request = next(self._ids)
             frame = encode_request(request, operation, *fields)
             answer = asyncio.get_running_loop().create_future()
@@ -128,7 +128,7 @@ class GuestLink:
             if silence < _STALL_SECONDS:
                 starved_before = None
             else:  # and only now, as it is slow to read
-                starved = self._starved_seconds()
+                starved = self._delayed_seconds()
                 starved_before = starved if starved_before is None else starved_before
                 silence -= min(max(starved - starved_before, 0), _MAX_EXCUSED_SECONDS)
             if silence >= SILENCE_SECONDS:

@@ -51,7 +51,7 @@ class Body:
         self._hold(machine)
         if running:
             await machine.resume()
-            self.guest.link.open(machine.connect, machine.starved_seconds)
+            self.guest.link.open(machine.connect, machine.delayed_seconds)
         else:
             await machine.pause()
 
@@ -66,7 +66,7 @@ class Body:
         except AenvError as error:
             self._on_loss(SandboxFailed(str(error)))  # unless its loss has said why already
             raise
-        self.guest.link.open(self.live.connect, self.live.starved_seconds)
+        self.guest.link.open(self.live.connect, self.live.delayed_seconds)
 
     async def capture(self, snapshot: str, pins: Pins) -> Manifest:
         """Of a running machine, which runs on."""
@@ -156,4 +156,4 @@ class Body:
 
     def _run(self, machine: Machine) -> None:
         self._hold(machine)
-        self.guest.link.open(machine.connect, machine.starved_seconds)
+        self.guest.link.open(machine.connect, machine.delayed_seconds)

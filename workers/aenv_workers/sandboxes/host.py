@@ -9,6 +9,7 @@ from aenv_broker.records.placement import Placement
 from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.density.admission import Admission
+from aenv_workers.density.delays import DelayMeter
 from aenv_workers.layout import NodeLayout
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.kernel import Kernel
@@ -31,6 +32,7 @@ class Host:
     store: SnapshotStore
     networks: Networks
     admission: Admission
+    delays: DelayMeter
     spares: SparePool
     placement: Placement
     ledger: Ledger

@@ -58,6 +58,8 @@ class Machine:
         self._undo = AsyncExitStack()
         self._undo.push_async_callback(self.layers.pins.release)
         self._undo.push_async_callback(host.exports.release, owner)
+        cpus = state.resources.vcpu * host.settings.limits.cpu_percent / 100
+        self._delays = self._undo.enter_context(host.delays.watching(owner, cpus))
         host.exports.on_fault(owner, self.fail)
 
     @classmethod
@@ -124,8 +126,8 @@ class Machine:
     def cpu_seconds(self) -> float:
         return self._earlier_cpu_seconds + readings.cpu_seconds(self.process.pid)
 
-    def starved_seconds(self) -> float:
-        return readings.starved_seconds(self.process.pid)
+    def delayed_seconds(self) -> float:
+        return self._delays.seconds()
 
     def unsealed_bytes(self) -> int:
         return readings.allocated_bytes(self._host.layout.tops / self._owner)
@@ -279,6 +281,7 @@ class Machine:
                 self._lost.set_result(exit_cause(process.exited.result()))
 
         self.process, self._vm, self._spec = process, vm, spec
+        self._delays.follow(process)
         self._host.admission.tenants.add(self)
         process.exited.add_done_callback(on_exit)
         self._write_handover()

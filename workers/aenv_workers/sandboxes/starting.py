@@ -74,7 +74,7 @@ async def _boot(host: Host, owner: str, state: Manifest, egress: Egress | None) 
 async def _linked(machine: Machine, hostname: str = "") -> AsyncIterator[GuestLink]:
     link = GuestLink(hostname)
     machine.when_lost(link.close)
-    link.open(machine.connect, machine.starved_seconds)
+    link.open(machine.connect, machine.delayed_seconds)
     try:
         await link.ready()
         yield link

@@ -79,6 +79,11 @@ class Faults(Model):
     faults: dict[Id, Fault]
 
 
+class Waits(Model):
+    seconds: dict[Id, float]
+    """By holder. Those that have not waited are left out."""
+
+
 class Nothing(Request):
     pass
 
@@ -120,5 +125,7 @@ CACHE_LAYER = Method("cache_layer", Uploaded, Done)
 """Before their staged copies go, so that the node need not fetch what it has just uploaded."""
 AWAIT_FAULTS = Method("await_faults", Holders, Faults)
 """Waits a while for data to be lost to a holder other than those. Replies with all such."""
+TAKE_WAITS = Method("take_waits", Nothing, Waits)
+"""For how long exports have had a request parked, since the last such call."""
 TRAFFIC = Method("traffic", Nothing, Traffic)
 COUNT_CACHES = Method("count_caches", Nothing, CacheCounts)

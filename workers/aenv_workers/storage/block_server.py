@@ -97,6 +97,7 @@ class BlockServer:
         service.on(calls.FORGET_LAYERS, self.forget_layers)
         service.on(calls.CACHE_LAYER, self.cache_layer)
         service.on(calls.AWAIT_FAULTS, self.await_faults)
+        service.on(calls.TAKE_WAITS, self.take_waits)
         service.on(calls.TRAFFIC, self.traffic)
         service.on(calls.COUNT_CACHES, self.count_caches)
         return service
@@ -222,6 +223,14 @@ class BlockServer:
                     self._new_fault.clear()
                     await self._new_fault.wait()
         return calls.Faults(faults=self._faults)
+
+    async def take_waits(self, _: calls.Nothing) -> calls.Waits:
+        """All who share a memory file wait together: only the first to miss a page asks for it."""
+        with self._lock:
+            waits = {volume: volume.take_wait() for volume in set(self._volumes.values())}
+        return calls.Waits(
+            seconds={holder: waits[held] for holder, held in self._volumes.items() if waits[held]}
+        )
 
     async def traffic(self, _: calls.Nothing) -> calls.Traffic:
         return calls.Traffic(

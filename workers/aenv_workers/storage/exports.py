@@ -62,6 +62,9 @@ class Exports:
             for holder in faults.keys() & self._on_fault.keys():
                 self._on_fault.pop(holder)(faults[holder].as_error())
 
+    async def take_waits(self, seconds: float) -> dict[str, float]:
+        return (await self._server.call(calls.TAKE_WAITS, calls.Nothing(), seconds)).seconds
+
     async def seal(self, holder: str) -> Layers:
         sealing = self._server.call(calls.SEAL, calls.Holder(holder=holder))
         return (await timed("seal", sealing)).layers

@@ -6,6 +6,7 @@ A request whose data must first be fetched is parked, so that it holds up no oth
 import errno
 import mmap
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -55,6 +56,7 @@ class Volume:
         self._lock = lock
         self._on_fault = on_fault
         self._parked: set[Parked] = set()
+        self._waited = self._counted_to = 0.0
         self._closed = False
         self._recorder: Recorder | None = Recorder()
 
@@ -113,8 +115,16 @@ class Volume:
                     self.park(NotYet.failed(as_aenv_error(failure)), request)
 
         with self._lock:
+            self._count_wait()
             self._parked.add(request)
         self.abandon() if self._closed else missing.fetch.add_done_callback(arrived)
+
+    def take_wait(self) -> float:
+        """For how long some request has been parked, since this was last called."""
+        with self._lock:
+            self._count_wait()
+            waited, self._waited = self._waited, 0
+        return waited
 
     def abandon(self, chosen: Callable[[Parked], bool] = lambda _: True) -> None:
         """Refuse parked requests. A process cannot die while it waits for one."""
@@ -141,8 +151,14 @@ class Volume:
         if self.blank:
             raise OSError(errno.EIO, "the export is blank")
 
+    def _count_wait(self) -> None:
+        since, self._counted_to = self._counted_to, time.monotonic()
+        if any(not request.is_guess for request in self._parked):
+            self._waited += self._counted_to - since
+
     def _unpark(self, chosen: Callable[[Parked], bool]) -> set[Parked]:
         with self._lock:
+            self._count_wait()
             taken = set(filter(chosen, self._parked))
             self._parked -= taken
         return taken
