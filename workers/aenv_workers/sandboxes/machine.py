@@ -201,7 +201,7 @@ class Machine:
             cause = self._lost.result() if self._lost.done() else None
             await self.close()
             if isinstance(cause, StorageError) and isinstance(error, Exception):
-                raise cause from error
+                raise cause from as_aenv_error(error)
             raise
 
     async def _acquire_slot(self, egress: Egress) -> Slot:

@@ -245,8 +245,9 @@ class Sandbox:
             try:
                 yield
             except Exception as error:
-                if self._ending:
-                    raise refusal(self.info, action) from error
+                if self._ending:  # which explains a failed system call, but not a bug
+                    cause = error if isinstance(error, OSError) else as_aenv_error(error)
+                    raise refusal(self.info, action) from cause
                 raise
 
     async def _resume(self, timeout: float | None, reboot: Resources | None) -> SandboxInfo:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from aenv_broker.errors import AenvError
+from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_broker.models import Resources, new_id
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.block_calls import ExportRequest
@@ -101,7 +101,7 @@ class Workshop:
             yield ScratchDisk(await host.exports.disk(request), seal)
         except Exception as error:
             if faults:
-                raise faults[0] from error
+                raise faults[0] from as_aenv_error(error)
             raise
         finally:
             await host.background.finish(host.exports.release(holder))

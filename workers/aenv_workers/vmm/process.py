@@ -1,11 +1,12 @@
 """The worker's handle on one VMM process, whose parent is the keeper."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
+
+from qemu.qmp import QMPError
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError, as_aenv_error
@@ -16,10 +17,9 @@ from aenv_workers.layout import NodeLayout
 from aenv_workers.local_socket import LocalPeer
 from aenv_workers.supervision import launch_calls as calls
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
+_VMM_FAILURES = (OSError, EOFError, QMPError)  # how one that dies or refuses is heard
 _REQUEST_SECONDS = 120
 _LAST_WORDS_SECONDS = 0.2
 _LAST_WORDS_CHARACTERS = 600
@@ -54,7 +54,7 @@ class VmmProcess:
 
     async def attempt(self, what: str, work: Coroutine[Any, Any, T]) -> T:
         """Do `work` under a deadline. If the VMM dies meanwhile, say so and say why."""
-        task = start_task(work, expected=(Exception,))  # judged below
+        task = start_task(work, expected=_VMM_FAILURES)
         try:
             either = (task, self.exited)
             await asyncio.wait(either, timeout=_REQUEST_SECONDS, return_when="FIRST_COMPLETED")
@@ -66,8 +66,6 @@ class VmmProcess:
                 return task.result()
             problem = str(error) or repr(error)
             await asyncio.wait([self.exited], timeout=_LAST_WORDS_SECONDS)
-            if not (self.exited.done() or isinstance(error, AenvError)):
-                log.error("cannot %s", what, exc_info=error)
         if self.exited.done() and not self.exited.cancelled():
             problem = _describe(self.exited.result())
         raise VmmError(f"cannot {what}: {problem}")

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from qemu.qmp import QMPClient
+from qemu.qmp import QMPClient, QMPError
 
 from aenv_broker.errors import VmmError
 from aenv_broker.models import Platform
@@ -108,7 +108,7 @@ class QemuVm:
 
     async def _detach(self) -> None:
         try:
-            with suppress(OSError, EOFError):  # it re-raises whatever ended the connection
+            with suppress(OSError, EOFError, QMPError):  # it re-raises what ended the connection
                 await self._monitor.disconnect()
         except Exception:
             log.exception("the connection to QEMU's monitor had failed")
