@@ -1,10 +1,18 @@
 """The pydantic bases and field types that every boundary uses."""
 
+import re
+from itertools import accumulate
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from aenv_broker.errors import InvalidRequest
+
+MAX_JSON_DEPTH = 64
+
+_FAULTS_NAMED = 10
+_ALL_BUT_BRACKETS = re.compile(rb'(?:"(?:[^"\\]++|\\.)*+"?|[^][{}"]++)++', re.DOTALL)
+_DEPTH_CHANGES = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 class Model(BaseModel):
@@ -43,7 +51,7 @@ class Request(Model):
 def explain(error: ValidationError) -> str:
     """Name each wrong field and its fault. Only numbers are quoted: text may be a secret."""
     faults = []
-    for fault in error.errors():
+    for fault in error.errors()[:_FAULTS_NAMED]:
         where = ".".join(map(str, fault["loc"]))
         what = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
@@ -51,7 +59,16 @@ def explain(error: ValidationError) -> str:
         elif isinstance(fault["input"], int | float):
             what += f", not {fault['input']}"
         faults.append(f"{where}: {what}" if where else what)
+    if more := error.error_count() - len(faults):
+        faults.append(f"and {more} more")
     return "; ".join(faults)
+
+
+def require_shallow(json_text: bytes) -> None:
+    """Call it before parsing, which recurses."""
+    brackets = _ALL_BUT_BRACKETS.sub(b"", json_text)
+    if max(accumulate(map(_DEPTH_CHANGES.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
+        raise InvalidRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} deep")
 
 
 def _without_nul(text: str) -> str:

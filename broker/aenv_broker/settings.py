@@ -1,8 +1,8 @@
 """`agentenv.yaml`, and the `AENV_*` variables that override it."""
 
+import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -17,16 +17,30 @@ from pydantic import (
     field_validator,
 )
 
+from aenv_broker import safe_yaml
 from aenv_broker.errors import ConfigError
 from aenv_broker.home import Home
 from aenv_broker.models import Resources, VmmName
 from aenv_broker.schema import Id, Request, Seconds, explain
 
 FILE_NAME = "agentenv.yaml"
+MAX_FILE_BYTES = 256 << 10
+MAX_JSON_BYTES = 96 << 10
+"""Processes are handed their settings in one variable, which Linux limits to 128 KiB."""
 _CACHE_GB = 100
 
+
+def _expanded(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("must not contain a NUL character")
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("starts with the home of an unknown user") from None
+
+
 Port = Annotated[int, Field(ge=0, le=65535)]
-HostPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+HostPath = Annotated[Path, AfterValidator(_expanded)]
 
 
 class NodeSettings(Request):
@@ -217,23 +231,14 @@ def _find_file(environ: Mapping[str, str]) -> Path | None:
     return next(filter(Path.is_file, usual), None)
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, whose first value would otherwise be silently lost."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is repeated", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _read(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:  # as bytes, so that YAML honours a byte order mark
-            values = yaml.load(stream, _Loader)
-    except (OSError, ValueError, yaml.YAMLError) as error:  # ValueError for a bad date
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ConfigError(f"{file} is larger than {MAX_FILE_BYTES >> 10} KiB")
+        values = safe_yaml.load(io.BytesIO(content))  # from a stream, errors quote no secret
+    except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read {file}: {error}") from None
     if not isinstance(values, dict | None):
         raise ConfigError(f"{file} must hold keys and values, as in `node: {{max_microvms: 8}}`")
@@ -246,9 +251,15 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _validate(values: dict[str, Any], origin: str) -> Settings:
     try:
-        return Settings.model_validate(values)
+        settings = Settings.model_validate(values)
+        size = len(settings.model_dump_json().encode())
     except ValidationError as error:
         raise ConfigError(f"in {origin}: {explain(error)}") from None
+    except ValueError:
+        raise ConfigError(f"in {origin}: some text is not valid Unicode") from None
+    if size > MAX_JSON_BYTES:
+        raise ConfigError(f"in {origin}: the settings take more than {MAX_JSON_BYTES >> 10} KiB")
+    return settings
 
 
 def _override(values: dict[str, Any], environ: Mapping[str, str]) -> None:
@@ -280,7 +291,11 @@ def _is_collection(kind: object) -> bool:
 
 
 def _parse(variable: str, text: str) -> object:
-    with suppress(ValueError, yaml.YAMLError):
-        if isinstance(value := yaml.load(text, _Loader), list | dict):
+    try:
+        if isinstance(value := safe_yaml.load(text), list | dict):
             return value
+    except safe_yaml.OverLimit as error:
+        raise ConfigError(f"cannot read {variable}: {error.problem}") from None
+    except yaml.YAMLError:
+        pass  # its message would quote the text
     raise ConfigError(f'{variable} must hold a list or a map, as in ["a", "b"] or {{"a": "b"}}')

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from aenv_broker.errors import FileError, ImageNotFound, InvalidImage, InvalidRequest
+from aenv_broker.schema import require_shallow
 
 _FORMS = ("oci", "oci-archive", "docker-archive")
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -191,9 +192,10 @@ def _read_document(path: Path) -> Any:
     if path.stat().st_size > _MAX_DOCUMENT:
         raise InvalidImage(f"{path.name} is too large to be a manifest")
     try:
-        return json.loads(path.read_bytes())
+        require_shallow(document := path.read_bytes())
+        return json.loads(document)
     except ValueError as error:
-        raise InvalidImage(f"{path.name} is not JSON: {error}") from None
+        raise InvalidImage(f"{path.name} is not JSON that can be read: {error}") from None
 
 
 def _append(tar: tarfile.TarFile, name: str, content: IO[bytes]) -> None:

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_broker.errors import AenvError
+from aenv_broker.schema import require_shallow
 from aenv_gateway.context import Gateway
 from aenv_gateway.errors import TooLarge, TooSlow, Unauthorized, response_for
 from aenv_gateway.keys import key_in
@@ -84,7 +85,8 @@ async def _with_whole_body(receive: Receive) -> Receive:
                     raise TooLarge(f"a request's body may have {MAX_BODY_BYTES} bytes")
     except TimeoutError:
         raise TooSlow(f"the request's body did not arrive in {_BODY_SECONDS} s") from None
-    unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+    require_shallow(whole := bytes(body))
+    unread: list[Message] = [{"type": "http.request", "body": whole}]
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from aenv_broker.connection import check_redis_url
@@ -61,6 +63,11 @@ def test_variables_hold_lists_and_maps_too(load):
     ("content", "environ", "cause"),
     [
         ("node: {id: 2024-13-45}", {}, "cannot read"),
+        ("node: !!bool maybe", {}, "type that it claims"),
+        ("node: !!map [a]", {}, "cannot read"),
+        ('node: {labels: {a: "\\ud800"}}', {}, "(?i)unicode"),
+        ("storage: {repository: ~nobody-here/x}", {}, "storage.repository: .* unknown user"),
+        ('storage: {repository: "a\\0"}', {}, "storage.repository: .* NUL"),
         ("node: {max_microvm: 8}", {}, "node.max_microvm: unknown key"),
         ("node:\n  max_microvm:\n", {}, "node.max_microvm: unknown key"),
         ("nodes: {}", {}, "nodes: unknown key"),
@@ -78,6 +85,42 @@ def test_variables_hold_lists_and_maps_too(load):
 def test_a_mistake_is_named(load, content, environ, cause):
     with pytest.raises(ConfigError, match=cause):
         load(content, **environ)
+
+
+def bomb(first, doubled):
+    rest = (f"a{n + 1}: &a{n + 1} {doubled.replace('X', f'*a{n}')}" for n in range(60))
+    return "{" + ", ".join([f"a0: &a0 {first}", *rest]) + "}"
+
+
+OVER_A_LIMIT = {
+    "brackets": ("[" * 2000 + "]" * 2000, "nested more than 32 deep"),
+    "unclosed braces": ("{a: " * 20_000, "nested more than 32 deep"),
+    "dashes": ("- " * 2000, "nested more than 32 deep"),
+    "aliases": (bomb("[x]", "[X, X]"), "more than 65536 characters"),
+    "merges": (bomb("{k: v}", "{<<: [X, X]}"), "more than 65536 characters"),
+    "a cycle": ("&a [*a]", "an alias is inside what it stands for"),
+    "a long number": (f"[0x{'f' * 5000}]", "more than 2048 characters"),
+}
+
+
+@pytest.mark.parametrize("case", OVER_A_LIMIT)
+def test_yaml_over_a_limit_is_refused_by_that_limit(load, case):
+    text, limit = OVER_A_LIMIT[case]
+    with pytest.raises(ConfigError, match=limit):
+        load(text)
+    with pytest.raises(ConfigError, match=f"AENV_NODE_LABELS: .*{limit}"):
+        load("", AENV_NODE_LABELS=text)
+
+
+def test_settings_are_limited_in_size_and_may_use_aliases(load):
+    with pytest.raises(ConfigError, match="larger than 256 KiB"):
+        load_settings(Path("/dev/zero"), {})
+    with pytest.raises(ConfigError, match="more than 96 KiB"):
+        load("", AENV_REDIS_URL="x" * 100_000)
+    with pytest.raises(ConfigError, match=r"k9: unknown key; and 990 more$"):
+        load("".join(f"k{number}: 1\n" for number in range(1000)))
+    images = load("images: {insecure_registries: &ours [a], allowed_registries: *ours}").images
+    assert images.allowed_registries == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -161,3 +161,9 @@ def test_no_pattern_can_stall_a_node():
 )
 def test_chmod(mode, change, changed):
     assert changed_mode(mode, change) == stat.S_IFMT(mode) | changed
+
+
+@pytest.mark.parametrize("keyword", ["RUN", "COPY"])
+def test_a_json_form_that_is_nested_deeply_is_refused(keyword):
+    with pytest.raises(InvalidRequest, match=r"line 2.*more than 64 deep"):
+        parse(f"FROM base\n{keyword} {'[' * 20_000}{']' * 20_000}")

@@ -98,6 +98,15 @@ def test_a_bad_request_names_its_fault_and_no_value(api, body, words):
     assert "secret" not in reply.text
 
 
+@pytest.mark.parametrize("path", ["/v1/sandboxes", "/sandboxes"])
+def test_a_body_that_is_nested_deeply_is_refused_by_the_limit(api, path):
+    reply = api.post(path, content='{"metadata":' + "[" * 100_000)
+    assert (reply.status_code, reply.json()["message"]) == (
+        400,
+        "the JSON is nested more than 64 deep",
+    )
+
+
 def test_errors_have_one_form_wherever_they_arise(api, http):
     assert problem(http.get("/v1/nodes")) == (401, "unauthorized", "caller")
     assert problem(api.get("/v1/sandboxes/sb-0")) == (404, "not_found", "caller")

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, DeadlineExceeded, InvalidRequest
-from aenv_broker.schema import Model, explain
+from aenv_broker.schema import Model, explain, require_shallow
 from aenv_gateway.envd.call import STALL_SECONDS, Call, until_disconnected
 from aenv_gateway.envd.failures import rpc_failure, status_of
 from aenv_gateway.errors import TooLarge, Unsupported
@@ -44,6 +44,7 @@ class Message(Model):
 
     @classmethod
     def parse(cls, text: bytes) -> Self:
+        require_shallow(text)
         try:
             return cls.model_validate_json(text or b"{}")
         except ValidationError as error:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from aenv_broker.errors import InvalidRequest
+from aenv_broker.schema import require_shallow
 
 MAX_INSTRUCTIONS = 2000
 WITHOUT_EFFECT = {
@@ -191,11 +192,14 @@ def _unquote(word: str) -> str:
 
 
 def _json_form(text: str) -> list[str] | None:
-    try:
-        words = json.loads(text) if text.startswith("[") else None
-    except (ValueError, RecursionError):
+    if not text.startswith("["):
         return None
-    for word in words or ():
+    require_shallow(text.encode())
+    try:
+        words: list[str] = json.loads(text)
+    except ValueError:
+        return None
+    for word in words:
         if not isinstance(word, str) or re.search("[\0\ud800-\udfff]", word):
             raise InvalidRequest("a JSON array may hold only strings, of text without NUL")
     return words
