@@ -7,6 +7,8 @@ import errno
 import logging
 from typing import ClassVar, Literal
 
+from aenv_broker.text import printable
+
 log = logging.getLogger(__name__)
 
 Blame = Literal["caller", "guest", "infrastructure"]
@@ -20,6 +22,10 @@ class AenvError(Exception):
     blame: ClassVar[Blame] = "infrastructure"
 
     _by_code: ClassVar[dict[str, type["AenvError"]]] = {}
+
+    def __init__(self, *args: object) -> None:
+        """Messages quote guests and users, and are printed by programs that do not expect that."""
+        super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
 
     def __init_subclass__(cls) -> None:
         AenvError._by_code.setdefault(cls.code, cls)

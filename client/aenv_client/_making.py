@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from weakref import WeakValueDictionary
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, FileError, InvalidRequest, NotFound
 from aenv_broker.models import TemplateInfo, new_id
+from aenv_broker.text import printable
 from aenv_client._build_context import packed_context
 from aenv_client._local_images import LocalImage
 from aenv_client._session import Report, Session
@@ -92,7 +94,8 @@ class Maker:
         building: asyncio.Task[TemplateInfo],
         on_log: Callable[[str], object],
     ) -> None:
-        decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder, offset = io.IncrementalNewlineDecoder(utf8, translate=True), 0
         while True:
             ended, text = building.done(), None
             with suppress(AenvError):  # the build's own result says what is wrong
@@ -104,7 +107,7 @@ class Maker:
                     text, offset = text + decoder.decode(piece.data), piece.start + len(piece.data)
             if text is not None:
                 try:
-                    await asyncio.to_thread(on_log, text)
+                    await asyncio.to_thread(on_log, printable(text))
                 except Exception as error:
                     raise InvalidRequest(f"on_log raised {error!r}") from error
             elif ended:

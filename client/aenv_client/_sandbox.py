@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.models import Durability, MemoryUsage, OnTimeout, SandboxInfo
 from aenv_broker.rpc import Q, R
+from aenv_broker.text import printable
 from aenv_broker.usage import SandboxUsage
 from aenv_client._diff import FileChange, diff
 from aenv_client._forking import Fork
@@ -202,7 +203,7 @@ class Sandbox(Guest):
                     self.info.node, data_port.READ_CONSOLE, request
                 )
                 console = reply.data
-            return "\n".join((*history, *console.decode(errors="replace").splitlines()))
+            return printable("\n".join((*history, *console.decode(errors="replace").splitlines())))
 
         return self._session.run(read())
 

@@ -144,11 +144,15 @@ def test_a_flood_of_output_is_cut_short_and_the_failure_still_told(with_build):
         with pytest.raises(BuildFailed):
             async with kept_journal(records, info) as journal:
                 journal.at(3)
-                for piece in (b"caf\xc3", b"\xa9\r\n\xff\n", *[b"\0" * 100_000, b"\n" * 9999] * 50):
+                for piece in (
+                    b"caf\xc3",
+                    b"\xa9\r\n\xff\x1b[2J\n",
+                    *[b"\0" * 100_000, b"\n" * 9999] * 50,
+                ):
                     journal.output(piece)
                 raise BuildFailed("it broke")
         log = await records.log("b", 0, 1 << 20)
-        assert [line.text for line in log[:2]] == ["caf\xe9", "\ufffd"]
+        assert [line.text for line in log[:2]] == ["caf\xe9", "\ufffd\\x1b[2J"]
         assert sum(len(line.model_dump_json()) for line in log) < MAX_OUTPUT_BYTES + 1000
         assert "the log is full" in log[-2].text
         assert (log[-1].text, log[-1].is_error) == ("it broke", True)

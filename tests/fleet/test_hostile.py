@@ -81,7 +81,12 @@ def test_a_flood_of_output_and_of_the_console_is_cut_short(target, box, neighbou
 
 @pytest.mark.lab_in_ci
 def test_a_kernel_panic_ends_only_its_own_sandbox(box):
-    with pytest.raises(errors.GuestCrashed, match="Kernel panic"):
+    console = "/dev/$(cut -d' ' -f1 /proc/consoles | head -1)"
+    sh(box, rf"printf '\033]0;title\a\n' > {console}")
+    eventually(lambda: r"\x1b]0;title\x07" in box.logs().get())
+    with pytest.raises(errors.GuestCrashed, match="Kernel panic") as crash:
         box.exec("echo c > /proc/sysrq-trigger").get()
+    assert r"\x1b]0;title\x07" in str(crash.value)
+    assert "\x1b" not in str(crash.value)
     info = box.refresh().get()
     assert (info.state, info.cause.code) == (State.FAILED, "guest_crashed")

@@ -181,6 +181,17 @@ def test_snapshots_and_copies(stack, box, tmp_path):
 
 
 @pytest.mark.long
+def test_a_diff_shows_each_name_on_one_line_and_as_text(stack, box):
+    snapshot = stack.output("snapshot", "create", box)
+    names = ["/opt/a\nadded\tb", "/opt/a\\n", "/opt/b  é\x1b[2J", "/opt/\u202etxt.exe"]
+    stack.output("exec", box, "--", "touch", *names)
+    assert stack.output("diff", box, snapshot, "/opt").split("\n") == [
+        f"added\t/opt/{name}"
+        for name in (r"a\nadded\tb", r"a\\n", r"b  é\x1b[2J", r"\u202etxt.exe")
+    ]
+    stack.output("snapshot", "rm", snapshot)
+
+
 def test_images_are_pulled_built_tagged_and_run(stack, tmp_path):
     pulled = stack.output("pull", f"oci:{write_layout(tmp_path / 'layout', busybox_image())}")
     (tmp_path / "note").write_text("copied")

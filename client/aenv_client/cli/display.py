@@ -1,7 +1,6 @@
 """What the command prints: results on stdout, and everything else on stderr."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from aenv_broker.errors import AenvError, DeadlineExceeded
 from aenv_broker.schema import Model
+from aenv_broker.text import one_line, printable
 from aenv_client._operation import Operation
 
 if TYPE_CHECKING:
@@ -19,16 +19,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _REFRESH_SECONDS = 0.3
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def harmless(text: str) -> str:
-    """Guests write parts of errors and logs, and must not drive the user's terminal."""
-    return _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def note(text: str) -> None:
-    print(f"aenv: {harmless(text)}", file=sys.stderr)
+    print(f"aenv: {printable(text)}", file=sys.stderr)
 
 
 def complain(error: AenvError) -> None:
@@ -45,7 +39,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         _console().print(_table(headings, rows))
     else:
         for row in rows:
-            print(*(" ".join(_text(cell).split()) for cell in row), sep="\t")
+            print(*map(_text, row), sep="\t")
 
 
 def show_live(headings: Sequence[str], tables: Iterable[Iterable[Sequence[object]]]) -> None:
@@ -58,7 +52,7 @@ def show_live(headings: Sequence[str], tables: Iterable[Iterable[Sequence[object
 
 
 def _text(cell: object) -> str:
-    return harmless("-" if cell is None else str(cell))
+    return one_line("-" if cell is None else str(cell))
 
 
 def _console() -> "Console":
@@ -88,7 +82,7 @@ def busy(text: str) -> Iterator[Callable[[str], None]]:
     from rich.text import Text
 
     with Console(stderr=True).status(Text(text)) as status:
-        yield lambda new_text: status.update(Text(new_text))
+        yield lambda new_text: status.update(Text(one_line(new_text)))
 
 
 def follow(operation: Operation[T], doing: str) -> T:

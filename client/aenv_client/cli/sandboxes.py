@@ -198,7 +198,7 @@ def rm(sandboxes: SandboxIds) -> None:
 def logs(sandbox: SandboxId) -> None:
     """Show a sandbox's changes of state, and its kernel's console."""
     with Fleet.connect() as fleet:
-        print(display.harmless(fleet.sandbox(sandbox).get().logs().get()))
+        print(fleet.sandbox(sandbox).get().logs().get())
 
 
 @app.command(rich_help_panel=_PANEL)

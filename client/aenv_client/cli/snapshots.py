@@ -1,6 +1,5 @@
 """aenv snapshot ..., and the commands that look back to a snapshot."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -97,5 +96,6 @@ def diff(
     """List the files that have changed since a snapshot."""
     with Fleet.connect() as fleet:
         changes = display.follow(fleet.sandbox(sandbox).get().diff(snapshot, folder), "comparing")
-    rows = ((each.kind, os.fsencode(each.path).decode(errors="replace")) for each in changes)
+    # So that a backslash in a name is not taken for one of the table's escapes.
+    rows = ((each.kind, each.path.replace("\\", "\\\\")) for each in changes)
     display.print_table(("CHANGE", "PATH"), rows)

@@ -76,7 +76,10 @@ def doctor(
     if as_json:
         display.print_json(report)
     else:
-        rows = ((found.subject, found.level, found.detail) for found in report.findings)
+        rows = (
+            (found.subject, found.level, " ".join(found.detail.split()))
+            for found in report.findings
+        )
         display.print_table(("CHECK", "RESULT", "DETAIL"), rows)
     raise typer.Exit(any(found.level == "problem" for found in report.findings))
 

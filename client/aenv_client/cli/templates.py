@@ -112,4 +112,4 @@ def _parse_arguments(given: list[str]) -> dict[str, str]:
 
 
 def _show_log(text: str) -> None:
-    print(display.harmless(text.replace("\r", "")), end="", file=sys.stderr, flush=True)
+    print(text, end="", file=sys.stderr, flush=True)

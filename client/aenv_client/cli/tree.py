@@ -8,6 +8,7 @@ import typer
 
 from aenv_broker.errors import NotFound
 from aenv_broker.models import SandboxInfo, SnapshotInfo
+from aenv_broker.text import one_line
 from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Json, new_app
@@ -47,7 +48,7 @@ def tree(
         rows = ({k: getattr(m, k) for k in ("id", "kind", "parent")} for _, m in _walk(roots))
         return display.print_json(list(rows))
     for branches, member in _walk(roots):
-        print(display.harmless(f"{branches}{member.id}  {member.detail}".rstrip()))
+        print(one_line(f"{branches}{member.id}  {member.detail}".rstrip()))
     return None
 
 

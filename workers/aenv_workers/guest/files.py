@@ -5,6 +5,7 @@ import posixpath
 from contextlib import suppress
 
 from aenv_broker.errors import FileError, GuestDiskFull, NotAFolder, NotFound
+from aenv_broker.text import one_line
 from aenv_tasks import data_port
 from aenv_tasks.data_port import PRIVILEGED, Description, Entry, FileRequest, FoldersPage, Listing
 from aenv_workers.guest.accounts import call_as, find_ids
@@ -130,7 +131,7 @@ class GuestFiles:
 def require_success(reply: Reply, path: bytes) -> Reply:
     if not require_known(reply, "do that with files").error:
         return reply
-    where = f"{path.decode(errors='backslashreplace')} in the guest"
+    where = f"{one_line(path.decode(errors='backslashreplace'))} in the guest"
     if reply.error == errno.ENOSPC:
         raise GuestDiskFull(f"cannot write {where}: the sandbox's disk is full")
     if reply.error == errno.EINVAL:

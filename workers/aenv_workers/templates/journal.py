@@ -18,6 +18,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.models import Fault
 from aenv_broker.records.builds import LEASE_SECONDS, BuildRecords
+from aenv_broker.text import printable
 
 MAX_OUTPUT_BYTES = 1 << 20
 """Of commands' output in one build's log, as it is stored."""
@@ -45,6 +46,7 @@ class Journal:
         self._place = place
 
     def say(self, text: str, *, is_error: bool = False) -> None:
+        text = printable(text)
         line = BuildLine(at=datetime.now(UTC), place=self._place, text=text, is_error=is_error)
         self._unsent.append(line)
 

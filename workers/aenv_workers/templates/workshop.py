@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_broker.models import Resources, new_id
+from aenv_broker.text import printable
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.block_calls import ExportRequest
 from aenv_workers.storage.formats import Filesystem, Image, Layers
@@ -56,7 +57,7 @@ class Workshop:
 
     def say(self, line: str) -> None:
         """One line of progress, which goes to the log too."""
-        self._report(line := line.encode(errors="replace").decode())
+        self._report(line := printable(line))
         self._note(line)
 
     async def find(self, key: str) -> Filesystem | None:
