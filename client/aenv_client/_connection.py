@@ -35,7 +35,7 @@ class Connection:
         """The next bytes as soon as there are any, or `b""` once the server has sent its last."""
         if max_bytes < 1:
             raise InvalidRequest(f"max_bytes must be at least 1, not {max_bytes}")
-        return self._session.run(self._stream.read(max_bytes))
+        return self._session.wait(self._stream.read(max_bytes))
 
     def write(self, data: bytes | str) -> Operation[None]:
         """It ends when the guest has taken it all. Writes arrive in the order of the calls."""

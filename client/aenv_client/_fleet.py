@@ -82,17 +82,22 @@ class Fleet(RolloutCalls):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
+            self._session.abandon()
         self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await asyncio.to_thread(self.close)
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        await asyncio.to_thread(self.__exit__, _, error, __)
 
     def close(self) -> None:
-        """Its open jobs are closed. Other sandboxes of a shared fleet live on."""
+        """Its open jobs are closed. Other sandboxes of a shared fleet live on.
+
+        Operations that still need this process get a few seconds to end.
+        """
         self._undo.close()
 
     def create(

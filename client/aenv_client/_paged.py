@@ -33,4 +33,4 @@ class Paged(Generic[T]):
         async def fetch() -> Sequence[T] | None:
             return await anext(self._pages, None)
 
-        return self._session.run(fetch())
+        return self._session.wait(fetch())

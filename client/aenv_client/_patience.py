@@ -17,6 +17,8 @@ ABSENCE_SECONDS = 3
 """For which a node may have no lease, as when Redis has lost it."""
 REGATHERING_SECONDS = 7
 """For which nodes may have no lease after an outage, as their own calls may have hung."""
+CLOSING_SECONDS = 20
+"""How long closing waits for the operations that this process has yet to carry out."""
 RETRY_SECONDS = 0.1
 
 

@@ -1,10 +1,11 @@
 """One connection to a fleet. Its waiting all happens on one event loop, in a thread of its own."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from aenv_broker.app import make_app
@@ -16,14 +17,17 @@ from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
 from aenv_broker.rpc import Q, R
+from aenv_client import _exit
 from aenv_client._data_link import DataLink
 from aenv_client._dispatch import Dispatcher
 from aenv_client._lines import Lines
 from aenv_client._operation import Operation
-from aenv_client._patience import despite_restart
+from aenv_client._patience import CLOSING_SECONDS, despite_restart
 from aenv_client._routing import Router
 from aenv_client._sent import Sent
 from aenv_tasks.catalog import Task
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -64,6 +68,8 @@ class Session:
         self.data = DataLink(self.nodes, self.router)
         self._dispatcher = Dispatcher(self._app, self._redis, self.router)
         self._work: set[asyncio.Task[Any]] = set()
+        self._owed: set[Future[Any]] = set()
+        """What would be lost if this process ended now."""
         self._closed = False
 
         self._loop = asyncio.new_event_loop()
@@ -74,6 +80,7 @@ class Session:
         except BaseException:
             self._stop_loop()
             raise
+        _exit.register(self.flush)
 
     def submit(
         self,
@@ -122,7 +129,7 @@ class Session:
         deadline = time.time() + task.seconds + extra_seconds
         node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
         sent = Sent(operation, task, request, node, deadline, convert, report, detours)
-        published = self._dispatcher.send(sent)
+        self._owe(published := self._dispatcher.send(sent))
         if _may_block():
             wait([published])
 
@@ -134,6 +141,14 @@ class Session:
         if self._closed:
             work.close()
         return self.run_reporting(lambda _: work)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
+        """As `run`, for what has no end of its own, or only waits. Closing cuts it short."""
+        if self._closed:
+            work.close()
+        operation: Operation[T] = self.new_operation()
+        self._start(operation, work)
+        return operation
 
     def read(self, ask: Callable[[], Awaitable[T]]) -> Operation[T]:
         """As `run`, for what only reads Redis, and so can be repeated while that restarts."""
@@ -150,6 +165,12 @@ class Session:
         work: Coroutine[Any, Any, T],
         revoke: Callable[[], Coroutine[Any, Any, None]] | None = None,
     ) -> None:
+        if revoke:
+            operation._withdraw = lambda: self._see_through(revoke())
+        self._owe(operation._outcome)
+        self._start(operation, work)
+
+    def _start(self, operation: Operation[T], work: Coroutine[Any, Any, T]) -> None:
         def ended(task: asyncio.Task[T]) -> None:
             self._work.discard(task)
             operation._withdraw = _nothing
@@ -162,8 +183,6 @@ class Session:
             self._work.add(task := self._loop.create_task(work))
             task.add_done_callback(ended)
 
-        if revoke:
-            operation._withdraw = lambda: self._see_through(revoke())
         self._loop.call_soon_threadsafe(start)
 
     def new_operation(self, operation_id: str | None = None) -> Operation[Any]:
@@ -171,11 +190,36 @@ class Session:
             raise IllegalState(_CLOSED)
         return Operation(operation_id or self._dispatcher.next_id(), self._app, self._backend)
 
+    def flush(self) -> None:
+        """Wait until each task is on its queue, and each operation of several steps has ended."""
+        owed = self._owed.copy()
+        ended, unended = wait(owed, CLOSING_SECONDS)
+        self._owed -= owed
+        failures = [as_aenv_error(error) for each in ended if (error := each.exception())]
+        for failure in {str(each) for each in failures if each.blame == "infrastructure"}:
+            log.warning("an operation failed as the fleet was closing: %s", failure)
+        if unended:
+            text = "closing the fleet after %d s, with %d operations unfinished"
+            log.warning(text, CLOSING_SECONDS, len(unended))
+
+    def abandon(self) -> None:
+        """Closing need not wait for what is under way now."""
+        self._owed.clear()
+
     def close(self) -> None:
-        if not self._closed:
+        if self._closed:
+            return
+        try:
+            self.flush()
+        finally:
             self._closed = True
+            _exit.unregister(self.flush)
             asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
             self._stop_loop()
+
+    def _owe(self, outcome: Future[Any]) -> None:
+        self._owed.add(outcome)
+        outcome.add_done_callback(self._owed.discard)
 
     def _see_through(self, work: Coroutine[Any, Any, None]) -> None:
         operation = self.run(work)
