@@ -72,7 +72,7 @@ class Fault(Model):
 
     @classmethod
     def of(cls, error: AenvError) -> "Fault":
-        return cls(code=error.code, message=str(error).encode(errors="backslashreplace").decode())
+        return cls(code=error.code, message=str(error))
 
     def as_error(self) -> AenvError:
         return error_from_code(self.code, self.message)
@@ -241,6 +241,8 @@ class ExecResult(Model):
     """The guest's kernel killed one of the command's processes for lack of memory."""
     stdout_truncated: bool = False
     stderr_truncated: bool = False
+    left_open: bool = False
+    """Something that the command left behind still held its output, and may write more to it."""
     duration: float = 0
     """Seconds, not counting pauses."""
 

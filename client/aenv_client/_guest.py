@@ -12,8 +12,9 @@ from aenv_client._forward import Forward
 from aenv_client._guest_files import AnyPath as AnyPath
 from aenv_client._guest_files import GuestFiles
 from aenv_client._operation import Operation
+from aenv_client._pinned_link import PinnedLink
 from aenv_client._port_stream import PortStream
-from aenv_client._process import Process, ProcessInfo
+from aenv_client._process import Position, Process, ProcessInfo
 from aenv_client._session import unchanged
 from aenv_tasks import catalog, data_port
 from aenv_tasks.data_port import GuestMetrics
@@ -96,11 +97,9 @@ class Guest(GuestFiles):
         request = data_port.ListProcesses.checked(sandbox=self.id, pid=pid)
 
         async def gather(request: data_port.ListProcesses) -> list[ProcessInfo]:
-            link, found = self._session.data, list[ProcessInfo]()
-            while page := (
-                await link.call(self.info.node, data_port.LIST_PROCESSES, request)
-            ).processes:
-                found += map(self._process_info, page)
+            link, found = PinnedLink(self._session.data, self.info.node), list[ProcessInfo]()
+            while page := (await link.call(data_port.LIST_PROCESSES, request)).processes:
+                found += (self._process_info(running, link.generation) for running in page)
                 if pid:
                     break
                 if len(found) > _MAX_PROCESSES:
@@ -146,16 +145,16 @@ class Guest(GuestFiles):
         cwd = cwd and os.fspath(cwd)
         return {"sandbox": self.id, "command": command, "env": env or {}, "cwd": cwd, "user": user}
 
-    def _process_info(self, running: data_port.RunningProcess) -> ProcessInfo:
+    def _process_info(
+        self, running: data_port.RunningProcess, generation: int | None
+    ) -> ProcessInfo:
         launch = running.launch.model_dump(exclude={"format"})
-        process = self._process(running.id, running.pid, running.read_offsets)
+        process = self._process(running.id, running.pid, Position(running.read_offsets, generation))
         return ProcessInfo(process, running.pid, running.terminal, **launch)
 
-    def _process(
-        self, process_id: str, pid: int | None, offsets: tuple[int, int] = (0, 0)
-    ) -> Process:
+    def _process(self, process_id: str, pid: int | None, start: Position | None = None) -> Process:
         address = data_port.ProcessRequest.checked(sandbox=self.id, process=process_id)
-        return Process(self._session, self.info.node, address, pid, offsets)
+        return Process(self._session, self.info.node, address, pid, start)
 
     def _streams_to(self, port: int) -> Callable[[], PortStream]:
         def new_request() -> data_port.Connect:

@@ -7,7 +7,8 @@ import asyncio
 from contextlib import suppress
 
 from aenv_broker.errors import AenvError, GuestUnresponsive, IllegalState, NotFound, SandboxPaused
-from aenv_broker.rpc import Method, Q, R
+from aenv_broker.rpc import Method
+from aenv_client._pinned_link import PinnedLink, Q, R
 from aenv_client._session import Session
 from aenv_tasks import data_port
 from aenv_tasks.data_port import CHUNK_BYTES
@@ -25,7 +26,7 @@ class PortStream:
     def __init__(self, session: Session, node: str, request: data_port.Connect) -> None:
         self.received = 0
         self._session = session
-        self._node = node
+        self._link = PinnedLink(session.data, node)
         self._request = request
         self._address = request.model_dump(include={"sandbox", "connection"})
         self._unread = b""
@@ -38,8 +39,8 @@ class PortStream:
         self._closed = asyncio.Event()
 
     async def open(self) -> None:
-        await self._session.data.call(self._node, data_port.CONNECT, self._request)
-        self._session.run(self._hold())
+        await self._link.call(data_port.CONNECT, self._request)
+        self._session.wait(self._hold())
 
     async def read(self, max_bytes: int = CHUNK_BYTES) -> bytes:
         async with self._read_order:
@@ -97,8 +98,8 @@ class PortStream:
                 except TimeoutError:
                     await self._renew()
             if self._farewell and not self._released:
-                await self._session.data.call_patiently(
-                    self._node, data_port.DISCONNECT, self._farewell, repeatable=True
+                await self._link.call_patiently(
+                    data_port.DISCONNECT, self._farewell, repeatable=True
                 )
         except AenvError:
             pass  # it has gone, or will when its lease runs out
@@ -111,7 +112,7 @@ class PortStream:
     async def _renew(self) -> None:
         nothing = data_port.Send(**self._address, offset=0)
         try:
-            await self._session.data.call(self._node, data_port.SEND, nothing)
+            await self._link.call(data_port.SEND, nothing)
         except AenvError as error:
             if not (error.retryable or isinstance(error, SandboxPaused | GuestUnresponsive)):
                 raise
@@ -119,14 +120,13 @@ class PortStream:
     async def _try_to_release(self, farewell: data_port.Disconnect) -> None:
         with suppress(AenvError, TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
-                await self._session.data.call(self._node, data_port.DISCONNECT, farewell)
+                await self._link.call(data_port.DISCONNECT, farewell)
             self._released = True
 
     async def _call(self, method: Method[Q, R], request: Q) -> R:
         self._require_open()
         try:
-            link = self._session.data
-            return await link.call_patiently(self._node, method, request, repeatable=True)
+            return await self._link.call_patiently(method, request, repeatable=True)
         except NotFound:
             self._require_open()
             raise

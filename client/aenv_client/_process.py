@@ -4,12 +4,14 @@ import asyncio
 import signal
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 from aenv_broker.errors import WaitTimeout
 from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Method, Q, R
 from aenv_client._operation import Operation
+from aenv_client._pinned_link import PinnedLink
 from aenv_client._session import Session
 from aenv_tasks import data_port
 from aenv_tasks.collecting import collect, split
@@ -43,12 +45,23 @@ class ProcessInfo:
     tag: str | None
 
 
+class Position(NamedTuple):
+    """In a process's stdout and stderr."""
+
+    offsets: tuple[int, int] = (0, 0)
+    generation: int | None = None
+
+
 class OutputStream:
-    """Iterate over it with `for` or `async for`. It ends when the process has."""
+    """Iterate over it with `for` or `async for`. It ends when the process has.
+
+    Once it has been read from, a rollback or a reboot makes it raise `SandboxReset`.
+    """
 
     def __init__(self, process: "Process") -> None:
         self._process = process
-        self._offsets = dict(zip(_STREAMS, process._first_offsets, strict=True))
+        self._offsets = dict(zip(_STREAMS, process._start.offsets, strict=True))
+        self._link = process._pinned(process._start.generation)
         self.exit: ExecResult | None = None
         """How the process ended, without its output, once the stream has."""
 
@@ -62,8 +75,8 @@ class OutputStream:
                 yield chunk
 
     def _request(self) -> Operation[Output]:
-        read = self._process._read(self._offsets["stdout"], self._offsets["stderr"], "output")
-        return self._process._session.run(read)
+        offsets = self._offsets["stdout"], self._offsets["stderr"]
+        return self._process._session.wait(self._process._read(self._link, "output", *offsets))
 
     def _chunks(self, output: Output) -> Iterator[Chunk]:
         spans = output.stdout, output.stderr
@@ -85,7 +98,7 @@ class Process:
         node: str,
         address: ProcessRequest,
         pid: int | None = None,
-        first_offsets: tuple[int, int] = (0, 0),
+        start: Position | None = None,
     ) -> None:
         self.id = address.process
         self.pid = pid
@@ -93,7 +106,7 @@ class Process:
         self._session = session
         self._node = node
         self._address = address.model_dump()
-        self._first_offsets = first_offsets
+        self._start = start or Position()
         self._output: OutputStream | None = None
         self._input_order = asyncio.Lock()
 
@@ -111,11 +124,8 @@ class Process:
         Unless `stream` has been called, unread output no longer holds the process up.
         """
         until: Until = "exit" if self._output else "exit, draining"
-
-        async def read(stdout_offset: int, stderr_offset: int) -> Output:
-            return await self._read(stdout_offset, stderr_offset, until)
-
-        return self._session.run(collect(read, MAX_OUTPUT_BYTES))
+        read = partial(self._read, self._pinned(), until)
+        return self._session.wait(collect(read, MAX_OUTPUT_BYTES))
 
     def write(self, data: bytes | str, *, timeout: float | None = None) -> Operation[None]:
         """Send to its stdin or terminal. Writes arrive in the order of the calls.
@@ -150,29 +160,31 @@ class Process:
         request = data_port.Resize.checked(**self._address, size={"rows": rows, "columns": columns})
         return self._session.run(self._tell(data_port.RESIZE, request))
 
-    async def _read(self, stdout_offset: int, stderr_offset: int, until: Until) -> Output:
+    def _pinned(self, generation: int | None = None) -> PinnedLink:
+        return PinnedLink(self._session.data, self._node, generation)
+
+    async def _read(
+        self, link: PinnedLink, until: Until, stdout_offset: int, stderr_offset: int
+    ) -> Output:
         offsets = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
         request = data_port.ReadOutput(**self._address, **offsets, until=until)
-        link = self._session.data
-        return await link.call_patiently(
-            self._node, data_port.READ_OUTPUT, request, repeatable=True
-        )
+        return await link.call_patiently(data_port.READ_OUTPUT, request, repeatable=True)
 
     async def _write(self, data: bytes) -> None:
         async with self._input_order:
-            offset = 0
+            link, offset = self._pinned(), 0
             while offset < len(data):
                 # No more than a pipe holds, as whatever is not taken must be sent again.
                 piece = data[offset : offset + CHUNK_BYTES // 4]
-                offset += await self._send_input(data_port.WriteInput(**self._address, data=piece))
+                offset += await self._send_input(link, data=piece)
 
     async def _close_input(self) -> None:
         async with self._input_order:
-            await self._send_input(data_port.WriteInput(**self._address, close=True))
+            await self._send_input(self._pinned(), close=True)
 
-    async def _send_input(self, request: data_port.WriteInput) -> int:
-        link, method = self._session.data, data_port.WRITE_INPUT
-        return (await link.call_patiently(self._node, method, request, repeatable=False)).size
+    async def _send_input(self, link: PinnedLink, data: bytes = b"", close: bool = False) -> int:
+        request = data_port.WriteInput(**self._address, data=data, close=close)
+        return (await link.call_patiently(data_port.WRITE_INPUT, request, repeatable=False)).size
 
     async def _tell(self, method: Method[Q, R], request: Q) -> None:
         await self._session.data.call(self._node, method, request)

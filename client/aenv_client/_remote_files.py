@@ -2,21 +2,25 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO
 
 from aenv_broker.errors import AenvError
 from aenv_broker.models import new_id
-from aenv_broker.rpc import Method, Q, R
+from aenv_broker.rpc import Method
 from aenv_client._data_link import DataLink
 from aenv_client._file_info import FileInfo, absolute, file_info
+from aenv_client._pinned_link import PinnedLink, Q, R
 from aenv_tasks import data_port
 from aenv_tasks.data_port import CHUNK_BYTES, Entry, FoldersPage
 
 
 class RemoteFiles:
+    """For one operation, which a rollback or a reboot ends with `SandboxReset`."""
+
     def __init__(self, link: DataLink, node: str, sandbox: str, user: str | None) -> None:
-        self._link = link
-        self._node = node
+        self._link = PinnedLink(link, node)
+        self._unpinned = partial(link.call, node)
         self._address = {"sandbox": sandbox, "user": user}
 
     async def stat(self, path: bytes) -> Entry:
@@ -37,7 +41,7 @@ class RemoteFiles:
     async def list_folders(self, paths: list[bytes], cursor: int, detailed: bool) -> FoldersPage:
         fields = {"paths": paths, "cursor": cursor, "detailed": detailed}
         request = data_port.ListFolders.checked(**self._address, **fields)
-        return await self._link.call(self._node, data_port.LIST_FOLDERS, request)
+        return await self._link.call(data_port.LIST_FOLDERS, request)
 
     async def chunks(self, path: bytes, offset: int = 0) -> AsyncIterator[bytes]:
         """The last is short, and may be empty."""
@@ -77,7 +81,8 @@ class RemoteFiles:
 
     async def discard_draft(self, path: bytes, draft: str) -> None:
         with suppress(AenvError):  # it follows a failure, which is the one to report
-            await self._call(data_port.DISCARD_DRAFT, path, draft=draft)
+            request = data_port.DiscardDraft.checked(**self._address, path=path, draft=draft)
+            await self._unpinned(data_port.DISCARD_DRAFT, request)  # a snapshot may hold it too
 
     async def write_in_place(self, path: bytes, offset: int, data: bytes) -> None:
         await self._call(data_port.WRITE_IN_PLACE, path, offset=offset, data=data)
@@ -105,4 +110,4 @@ class RemoteFiles:
 
     async def _call(self, method: Method[Q, R], path: bytes, **fields: Any) -> R:
         request = method.request.checked(**self._address, path=path, **fields)
-        return await self._link.call(self._node, method, request)
+        return await self._link.call(method, request)

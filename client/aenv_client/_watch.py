@@ -10,6 +10,7 @@ from typing import Self
 from aenv_broker.errors import IllegalState, NotFound
 from aenv_client._file_info import absolute
 from aenv_client._operation import Operation
+from aenv_client._pinned_link import PinnedLink
 from aenv_client._session import Session
 from aenv_tasks import data_port
 from aenv_tasks.data_port import ChangeKind, WatchRequest
@@ -34,6 +35,7 @@ class Watch:
         self.id = address.watch
         self._session = session
         self._node = node
+        self._link = PinnedLink(session.data, node)
         self._address = address
         self._offset = 0
         self._unseen: deque[FileEvent] = deque()
@@ -61,23 +63,23 @@ class Watch:
             if self._unseen:
                 yield self._unseen.popleft()
             else:
-                self._session.run(self._wait()).get()
+                self._session.wait(self._wait()).get()
 
     async def __aiter__(self) -> AsyncIterator[FileEvent]:
         while self._unseen or not self._closed:
             if self._unseen:
                 yield self._unseen.popleft()
             else:
-                await self._session.run(self._wait())
+                await self._session.wait(self._wait())
 
     def poll(self) -> Operation[list[FileEvent]]:
         """What has happened since any handle last polled, without waiting."""
 
         async def poll() -> list[FileEvent]:
-            link, method = self._session.data, data_port.READ_CHANGES
-            self._take(offset := self._offset, await link.call(self._node, method, self._ask()))
+            link, method = self._link, data_port.READ_CHANGES
+            self._take(offset := self._offset, await link.call(method, self._ask()))
             if self._offset != offset:  # frees them; what this returns stays for the next call
-                await link.call(self._node, method, self._ask())
+                await link.call(method, self._ask())
             return [self._unseen.popleft() for _ in range(len(self._unseen))]
 
         return self._session.run(poll())
@@ -90,12 +92,10 @@ class Watch:
         return self._session.run(close())
 
     async def _wait(self) -> None:
-        link, offset = self._session.data, self._offset
+        offset = self._offset
         try:
             request = self._ask(wait=True)
-            page = await link.call_patiently(
-                self._node, data_port.READ_CHANGES, request, repeatable=True
-            )
+            page = await self._link.call_patiently(data_port.READ_CHANGES, request, repeatable=True)
         except NotFound:
             if not self._closed:
                 raise

@@ -4,10 +4,13 @@ from collections.abc import Awaitable, Callable
 
 from aenv_broker.errors import GuestError
 from aenv_broker.models import ExecResult
-from aenv_tasks.data_port import CHUNK_BYTES, Output
+from aenv_tasks.data_port import CHUNK_BYTES, Output, Span
 
 Read = Callable[[int, int], Awaitable[Output]]
 """Waits a while for the exit, then reads from these offsets of stdout and stderr."""
+
+CUT_NOTICE = b"\n[aenv: output is cut short: the command left a process that was still writing]\n"
+"""Ends the output of a truncated stream, where there is no flag to say so."""
 
 
 def split(output: Output) -> tuple[bytes, bytes]:
@@ -30,11 +33,16 @@ async def collect(read: Read, limit: int, first: Output | None = None) -> ExecRe
             kept += more
 
     del stdout[limit:], stderr[limit:]
+    ending = output.exit or ending
     return ending.model_copy(
         update={
             "stdout": bytes(stdout),
             "stderr": bytes(stderr),
-            "stdout_truncated": len(stdout) < output.stdout.total or not output.stdout.complete,
-            "stderr_truncated": len(stderr) < output.stderr.total or not output.stderr.complete,
+            "stdout_truncated": ending.stdout_truncated or _is_partial(stdout, output.stdout),
+            "stderr_truncated": ending.stderr_truncated or _is_partial(stderr, output.stderr),
         }
     )
+
+
+def _is_partial(kept: bytearray, last: Span) -> bool:
+    return len(kept) < last.total or not last.complete

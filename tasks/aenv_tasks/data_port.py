@@ -52,7 +52,17 @@ class Greeting(Request):
     key: str
 
 
-class ProcessRequest(SandboxRequest):
+class GuestRequest(SandboxRequest):
+    generation: int | None = None
+    """That of the replies which it relies on. In any other it is refused with `SandboxReset`."""
+
+
+class GuestReply(Model):
+    generation: int | None = None
+    """It changes with each rollback and reboot, which make every position in the guest wrong."""
+
+
+class ProcessRequest(GuestRequest):
     process: Id
 
 
@@ -76,20 +86,20 @@ class Span(Model):
     """All that the command has written, kept or not."""
 
 
-class Output(WithData):
+class Output(GuestReply, WithData):
     """`data` is stdout's span followed by stderr's."""
 
     stdout: Span
     stderr: Span
     exit: ExecResult | None
-    """Without output, once the command has ended."""
+    """Without output, once the command has ended. A stream is truncated if its end was cut off."""
 
 
 class WriteInput(ProcessRequest, WithData):
     close: bool = False
 
 
-class Written(Model):
+class Written(GuestReply):
     size: int
     """May be less than was sent, if the process or server is not reading."""
 
@@ -102,7 +112,7 @@ class Resize(ProcessRequest):
     size: TerminalSize
 
 
-class ConnectionRequest(SandboxRequest):
+class ConnectionRequest(GuestRequest):
     connection: Id
     """Chosen by the client, so that every call about it can be repeated."""
 
@@ -119,7 +129,7 @@ class Receive(ConnectionRequest):
     offset: Offset
 
 
-class Received(WithData):
+class Received(GuestReply, WithData):
     ended: bool
     """Nothing will follow."""
 
@@ -135,12 +145,12 @@ class Disconnect(ConnectionRequest):
     reset: bool = False
 
 
-class FileRequest(SandboxRequest):
+class FileRequest(GuestRequest):
     path: GuestPath
     user: User | None = None
 
 
-class Entry(Model):
+class Entry(GuestReply):
     name: bytes = b""
     mode: int
     size: int
@@ -151,7 +161,7 @@ class ListFolder(FileRequest):
     cursor: Cursor = 0
 
 
-class Listing(Model):
+class Listing(GuestReply):
     """A page of a folder. The last page is empty."""
 
     entries: list[Entry]
@@ -160,6 +170,10 @@ class Listing(Model):
 
 class ReadFile(FileRequest):
     offset: Offset
+
+
+class FilePiece(GuestReply, WithData):
+    pass
 
 
 class WriteFile(FileRequest, WithData):
@@ -222,13 +236,13 @@ class Inode(Model):
     attributes: list[tuple[bytes, bytes]]
 
 
-class Description(Model):
+class Description(GuestReply):
     home: bytes
     """Where relative paths start."""
     inode: Inode
 
 
-class ListFolders(SandboxRequest):
+class ListFolders(GuestRequest):
     paths: Annotated[list[GuestPath], Field(min_length=1, max_length=FOLDERS_AT_ONCE)]
     user: User | None = None
     cursor: Cursor = 0
@@ -236,7 +250,7 @@ class ListFolders(SandboxRequest):
     detailed: bool = False
 
 
-class FoldersPage(Model):
+class FoldersPage(GuestReply):
     """An error is always the first folder's. That of a later one only ends the page."""
 
     home: bytes
@@ -248,7 +262,7 @@ class FoldersPage(Model):
     """Within the next."""
 
 
-class WatchRequest(SandboxRequest):
+class WatchRequest(GuestRequest):
     watch: Id
     """Chosen by the client, so that every call about it can be repeated."""
 
@@ -267,14 +281,14 @@ class ReadChanges(WatchRequest):
     """For a few seconds at most."""
 
 
-class Changes(Model):
+class Changes(GuestReply):
     root: bytes
     changes: list[tuple[ChangeKind, bytes]]
     """Each with its path from the root."""
     end: Offset
 
 
-class ListProcesses(SandboxRequest):
+class ListProcesses(GuestRequest):
     before: Cursor = (1 << 64) - 1
     pid: Annotated[int, Field(ge=1, lt=1 << 32)] | None = None
 
@@ -300,7 +314,7 @@ class RunningProcess(Model):
     launch: Launch
 
 
-class Processes(Model):
+class Processes(GuestReply):
     """A page, newest first. The last page is empty."""
 
     processes: list[RunningProcess]
@@ -342,34 +356,34 @@ READ_CONSOLE = Method("read_console", SandboxRequest, WithData)
 
 READ_OUTPUT = Method("read_output", ReadOutput, Output)
 WRITE_INPUT = Method("write_input", WriteInput, Written)
-SIGNAL = Method("signal", Signal, Done)
-RESIZE = Method("resize", Resize, Done)
+SIGNAL = Method("signal", Signal, GuestReply)
+RESIZE = Method("resize", Resize, GuestReply)
 LIST_PROCESSES = Method("list_processes", ListProcesses, Processes)
 
-CONNECT = Method("connect", Connect, Done)
+CONNECT = Method("connect", Connect, GuestReply)
 RECEIVE = Method("receive", Receive, Received)
 SEND = Method("send", Send, Written)
-DISCONNECT = Method("disconnect", Disconnect, Done)
+DISCONNECT = Method("disconnect", Disconnect, GuestReply)
 
 STAT = Method("stat", FileRequest, Entry)
 LIST_FOLDER = Method("list_folder", ListFolder, Listing)
-READ_FILE = Method("read_file", ReadFile, WithData)
-WRITE_FILE = Method("write_file", WriteFile, Done)
-DISCARD_DRAFT = Method("discard_draft", DiscardDraft, Done)
-MAKE_FOLDERS = Method("make_folders", FileRequest, Done)
-MAKE_SYMLINK = Method("make_symlink", MakeSymlink, Done)
-CHANGE_MODE = Method("change_mode", ChangeMode, Done)
-CHANGE_OWNER = Method("change_owner", ChangeOwner, Done)
-WRITE_IN_PLACE = Method("write_in_place", WriteInPlace, Done)
+READ_FILE = Method("read_file", ReadFile, FilePiece)
+WRITE_FILE = Method("write_file", WriteFile, GuestReply)
+DISCARD_DRAFT = Method("discard_draft", DiscardDraft, GuestReply)
+MAKE_FOLDERS = Method("make_folders", FileRequest, GuestReply)
+MAKE_SYMLINK = Method("make_symlink", MakeSymlink, GuestReply)
+CHANGE_MODE = Method("change_mode", ChangeMode, GuestReply)
+CHANGE_OWNER = Method("change_owner", ChangeOwner, GuestReply)
+WRITE_IN_PLACE = Method("write_in_place", WriteInPlace, GuestReply)
 DESCRIBE = Method("describe", FileRequest, Description)
 LIST_FOLDERS = Method("list_folders", ListFolders, FoldersPage)
-MOVE = Method("move", Move, Done)
-REMOVE = Method("remove", FileRequest, Done)
-SET_ATTRIBUTES = Method("set_attributes", SetAttributes, Done)
+MOVE = Method("move", Move, GuestReply)
+REMOVE = Method("remove", FileRequest, GuestReply)
+SET_ATTRIBUTES = Method("set_attributes", SetAttributes, GuestReply)
 
-START_WATCH = Method("start_watch", StartWatch, Done)
+START_WATCH = Method("start_watch", StartWatch, GuestReply)
 READ_CHANGES = Method("read_changes", ReadChanges, Changes)
-STOP_WATCH = Method("stop_watch", WatchRequest, Done)
+STOP_WATCH = Method("stop_watch", WatchRequest, GuestReply)
 
 WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)

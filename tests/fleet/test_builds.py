@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 import os
 import random
 import shutil
@@ -226,6 +227,12 @@ def test_output_streams_and_a_failing_step_says_where_and_why(build, fleet):
 
 
 @pytest.mark.only("qemu")
+def test_a_steps_log_is_whole_and_stays_text(build):
+    step = r"exec > >(tee /log); printf '\033[2Jlast\r\n'"
+    built = build(f"FROM base\nRUN {json.dumps(['bash', '-c', step])}", disk_mb=None).finish()
+    assert "\n\\x1b[2Jlast\n" in built.log
+
+
 def test_a_fault_in_the_dockerfile_is_found_before_any_step_runs(build):
     built = build(f"{BUSYBOX}RUN true\nCOPY absent /")
     with pytest.raises(InvalidRequest, match="line 5: 'absent' is not in the build's context"):

@@ -236,3 +236,26 @@ def test_hundreds_of_streams_leave_room_for_short_calls(sandbox):
         cat.send_stdin("all")
         assert [next(events)["event"] for events in readers] == [{"data": {"stdout": "YWxs"}}] * 600
     assert cat.kill()
+
+
+def test_output_at_a_commands_exit_is_whole_or_says_that_it_is_not(sandbox):
+    filtered = sandbox.commands.run("exec > >(tee /tmp/log) 2>&1; echo PASSED", timeout=600)
+    assert (filtered.stdout, filtered.stderr) == ("PASSED\n", "")
+    chatty = sandbox.commands.run("timeout 30 yes & echo $! >&2", timeout=600)
+    assert "output is cut short" in chatty.stderr
+    sandbox.commands.run(f"kill {chatty.stderr.split()[0]} || true", timeout=600)
+
+
+def test_a_pid_from_before_a_rollback_names_no_later_process(fleet, new_sandbox):
+    sandbox = new_sandbox()
+    box = fleet.sandbox(sandbox.sandbox_id).get()
+    sandbox.commands.run("true", **PLAIN_SHELL)
+    snapshot = box.snapshot().get()
+    lost = sandbox.commands.run("exec sleep 999", background=True, **PLAIN_SHELL)
+    box.rollback(snapshot).get()
+    with pytest.raises(e2b.SandboxException, match="rolled back"):
+        lost.wait()
+    later = sandbox.commands.run("exec sleep 999", background=True, **PLAIN_SHELL)
+    assert not lost.kill()
+    assert later.kill()
+    snapshot.delete().get()

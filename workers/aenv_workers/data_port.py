@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aenv_broker.errors import NodeUnavailable
+from aenv_broker.errors import NodeUnavailable, NotFound
 from aenv_broker.rpc import Method, R, Service, WithData
 from aenv_broker.usage import NodeLoad, SandboxUsage
 from aenv_tasks import data_port as calls
@@ -36,11 +36,22 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
             raise NodeUnavailable("the node refused the key to its data port")
 
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
-        async def handle(request: Q) -> R | None:
+        async def handle(request: Q) -> R:
             find = registry.get_to_watch if method in _LET_SLEEP else registry.awake
             sandbox = await find(request.sandbox)
-            async with sandbox.guest.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
-                return await handler(sandbox, request)
+            generation = sandbox.guest.generation
+            if isinstance(request, calls.GuestRequest):
+                sandbox.guest.require_generation(request.generation)
+            try:
+                async with sandbox.guest.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
+                    reply = await handler(sandbox, request) or method.reply()
+            except NotFound:
+                if isinstance(request, calls.ProcessRequest):
+                    sandbox.guest.require_not_lost(request.process)
+                raise
+            if isinstance(reply, calls.GuestReply):
+                return reply.model_copy(update={"generation": generation})
+            return reply
 
         service.on(method, handle)
 
@@ -123,5 +134,5 @@ async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Wri
     return calls.Written(size=await commands.write(request.process, request.data))
 
 
-async def _read_file(sandbox: Sandbox, request: calls.ReadFile) -> WithData:
-    return WithData(data=await sandbox.guest.files().read(request))
+async def _read_file(sandbox: Sandbox, request: calls.ReadFile) -> calls.FilePiece:
+    return calls.FilePiece(data=await sandbox.guest.files().read(request))

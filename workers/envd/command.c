@@ -24,7 +24,7 @@
 #define DYING_TIME_MS 5000
 
 static struct command *newest;
-static struct command *live; /* those that still have a process */
+static struct command *live; /* those that still have a process, or output to come */
 static bool children_changed;
 
 static void reap(struct watch *signals) {
@@ -34,6 +34,7 @@ static void reap(struct watch *signals) {
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
         children_changed = true;
         for (struct command *command = live; command; command = command->next_live) {
+            if (command->session_leader == pid) command->session_leader = 0;
             if (command->reaped || command->pid != pid) continue;
             command->reaped = true;
             command->wait_status = status;
@@ -82,13 +83,16 @@ int start_command(const char *id, const struct recipe *recipe, const struct term
     mkdir(cgroup_path(command), 0755);
     command->cgroup = open(cgroup_path(command), O_DIRECTORY | O_CLOEXEC);
 
-    int streams[3];
-    int error = command->cgroup < 0 ? errno : spawn(recipe, command->cgroup, &command->pid, streams);
+    struct spawned spawned;
+    int error = command->cgroup < 0 ? errno : spawn(recipe, command->cgroup, &spawned);
     if (error) {
         remove_cgroup(command);
         free(command);
         return error;
     }
+    const int *streams = spawned.streams;
+    command->pid = spawned.pid;
+    command->session_leader = spawned.session_leader;
     command->terminal = recipe->input_kind == INPUT_TERMINAL;
     command->input = (struct watch){.fd = streams[0], .ready = stop_watching};
     if (streams[0] >= 0) fcntl(streams[0], F_SETFL, O_NONBLOCK);
@@ -118,6 +122,12 @@ static uint64_t check_patience(struct command *command, uint64_t now) {
     command->impatient = true;
     for (int i = 0; i < 2; i++) output_stop_blocking(&command->outputs[i]);
     return NEVER;
+}
+
+bool has_result(const struct command *command) {
+    for (int i = 0; i < 2; i++)
+        if (!command->outputs[i].complete && !output_is_blocked(&command->outputs[i])) return false;
+    return command->finished;
 }
 
 void kill_command(struct command *command) {
@@ -155,8 +165,14 @@ static void finish(struct command *command) {
     command->oom_killed = read_counter(command->cgroup, "memory.events", "oom_kill ");
     free(command->note.data);
     command->note = (struct buffer){0};
+    drain_begin(&command->drain, command->outputs, command->input.fd);
     watch_close(&command->input);
-    for (int i = 0; i < 2; i++) output_finish(&command->outputs[i]);
+}
+
+/* Its leader's exit hangs up on whatever is left in a terminal's foreground. */
+static void note_drained(struct command *command) {
+    command->drained = true;
+    if (command->session_leader) kill(command->session_leader, SIGKILL);
 }
 
 static bool has_processes(const struct command *command) {
@@ -185,7 +201,15 @@ uint64_t tend_commands(void) {
         /* Even with no timeout: its duration is measured on a clock that needs its ticks. */
         if (!command->finished) next = MIN(next, MIN(command->deadline_ms, NEVER - 1));
 
-        if (command->finished && (children_changed || any_finished) && !has_processes(command)) {
+        if (command->finished && !command->drained) {
+            uint64_t next_look = drain_tend(&command->drain, command->outputs, command->cgroup);
+            next = MIN(next, next_look);
+            if (command->outputs[0].complete && command->outputs[1].complete) {
+                note_drained(command);
+                any_finished = true;
+            }
+        }
+        if (command->drained && (children_changed || any_finished) && !has_processes(command)) {
             remove_cgroup(command);
             *link = command->next_live;
         } else {

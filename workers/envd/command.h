@@ -1,7 +1,7 @@
 /* The life of a command: its process tree, its timeout, and its result, remembered by id. */
 #pragma once
 
-#include "output.h"
+#include "drain.h"
 #include "spawn.h"
 
 #define MAX_COMMAND_ID 64
@@ -19,13 +19,15 @@ struct command {
     struct buffer note;
     char id[MAX_COMMAND_ID + 1];
     pid_t pid;
+    pid_t session_leader; /* of its terminal, or 0 */
     int cgroup; /* -1 once its last process has gone */
     struct watch input;
     struct output outputs[2];
+    struct drain drain;
     uint64_t started_ms, deadline_ms, finished_ms;
     uint64_t patience_ms, read_ms;
     int wait_status;
-    bool terminal, reaped, tree_killed, finished, timed_out, oom_killed;
+    bool terminal, reaped, tree_killed, finished, drained, timed_out, oom_killed;
     bool impatient;   /* it is dropping output only until the next read */
     bool collected;   /* the host has read all of its output */
     unsigned waiters; /* requests that point at it */
@@ -34,12 +36,14 @@ struct command {
 
 void commands_start(void);
 struct command *find_command(const char *id);
-/* The newest of those that still have a process. */
+/* The newest of those that still have a process, or output to come. */
 struct command *live_commands(void);
 /* Returns an error number, or 0. */
 int start_command(const char *id, const struct recipe *recipe, const struct terms *terms);
 /* Its output is being read, so it waits for the reader again if it had lost patience. */
 void note_reader(struct command *command);
+/* It has finished, and no more of its output will be kept unless some is read first. */
+bool has_result(const struct command *command);
 void kill_command(struct command *command);
 /* Enforces timeouts and notices endings. Returns when it must next be called. */
 uint64_t tend_commands(void);

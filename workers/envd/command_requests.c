@@ -63,13 +63,13 @@ static bool has_news(const struct waiter *waiter) {
     const struct command *command = waiter->subject;
     for (int i = 0; waiter->kind == FOR_OUTPUT && i < 2; i++)
         if (output_end(&command->outputs[i]) > waiter->offsets[i]) return true;
-    return command->finished;
+    return has_result(command);
 }
 
 static int report_output(const struct waiter *waiter, struct buffer *reply) {
     struct command *command = waiter->subject;
     if (waiter->kind == FOR_OUTPUT) note_reader(command);
-    put_number(reply, command->finished);
+    put_number(reply, has_result(command));
     put_number(reply, command->reaped ? command->wait_status : SIGKILL);
     put_number(reply, command->timed_out);
     put_number(reply, command->oom_killed);
@@ -80,6 +80,8 @@ static int report_output(const struct waiter *waiter, struct buffer *reply) {
         output_read(output, waiter->offsets[i], waiter->limit, reply);
         all_read &= output->complete && waiter->offsets[i] + waiter->limit >= output_end(output);
     }
+    put_number(reply, command->outputs[0].left_open || command->outputs[1].left_open);
+    for (int i = 0; i < 2; i++) put_number(reply, command->outputs[i].cut);
     command->collected |= all_read;
     return 0;
 }

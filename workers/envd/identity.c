@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/random.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <time.h>
@@ -9,8 +10,10 @@
 
 #include "connection.h"
 #include "requests.h"
+#include "system.h"
 
 #define SEED_BYTES 32
+#define MOST_PIDS "4194304"
 
 /* Writing to the device would mix the seed in, but not make the generator use it at once. */
 static int reseed(const char *seed) {
@@ -25,13 +28,23 @@ static int reseed(const char *seed) {
     return ioctl(device, RNDADDENTROPY, &entropy) || ioctl(device, RNDRESEEDCRNG) ? errno : 0;
 }
 
+/* Clients may still hold the pids of processes that a rollback or a reboot did away with. */
+static void number_processes_after(uint64_t pid) {
+    char text[24];
+    snprintf(text, sizeof text, "%u", (unsigned)pid);
+    write_text(AT_FDCWD, "/proc/sys/kernel/pid_max", MOST_PIDS);
+    write_text(AT_FDCWD, "/proc/sys/kernel/ns_last_pid", text);
+}
+
 int identify(struct request *request, struct buffer *reply) {
     (void)reply;
     uint64_t time_ns = take_number(request);
     struct bytes seed = take_bytes(request);
     const char *hostname = take_text(request); /* empty keeps the one it has */
+    uint64_t last_pid = request->rest.size ? take_number(request) : 0; /* 0 keeps it */
     if (request->malformed || seed.size != SEED_BYTES) return EPROTO;
     if (*hostname) reset_all_connections(); /* a new sandbox: their clients are its parent's */
+    if (last_pid) number_processes_after(last_pid);
 
     struct timespec now = {.tv_sec = time_ns / 1000000000, .tv_nsec = time_ns % 1000000000};
     if (clock_settime(CLOCK_REALTIME, &now)) return errno;

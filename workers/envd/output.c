@@ -8,9 +8,6 @@
 
 #include "system.h"
 
-/* No more than this can have been waiting in a pipe when its writer exited. */
-#define LARGEST_PIPE (1 << 20)
-
 static bool keeps_more(const struct output *output) {
     if (output->complete || !output->ring) return false;
     return output->overflow != KEEP_FIRST || output->total < output->capacity;
@@ -35,11 +32,14 @@ static bool read_source(struct output *output) {
     ssize_t count = read(output->source.fd, into, size);
     if (count > 0) {
         if (!output->complete) output->total += count;
-        output->complete |= output->total >= output->last_offset;
+        output->written_ms = awake_ms();
+        if (output->total >= output->last_offset || output->complete)
+            output->complete = output->left_open = output->cut = true;
     } else if (count < 0 && errno == EAGAIN) {
-        output->complete |= output->last_offset != NEVER;
+        if (output->last_offset != NEVER) output->complete = output->left_open = true;
     } else {
         watch_close(&output->source);
+        output->cut &= output->complete; /* if its end came first, nothing was lost after all */
         output->complete = true;
         output->failed = count < 0;
     }
@@ -97,6 +97,8 @@ void output_resume_blocking(struct output *output) {
     output->overflow = BLOCK_WRITER;
     output_acknowledge(output, output->total - output_held(output));
 }
+
+bool output_is_blocked(const struct output *output) { return keeps_more(output) && !room(output); }
 
 uint64_t output_end(const struct output *output) {
     return output->overflow == KEEP_FIRST ? MIN(output->total, output->capacity) : output->total;

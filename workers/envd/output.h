@@ -5,6 +5,9 @@
 #include "loop.h"
 #include "protocol.h"
 
+/* No more than this can be waiting in a pipe. */
+#define LARGEST_PIPE (1 << 20)
+
 struct output {
     struct watch source; /* first, so that its callback finds the rest */
     enum overflow overflow;
@@ -12,18 +15,23 @@ struct output {
     size_t capacity;
     uint64_t total;        /* bytes that the command wrote */
     uint64_t acknowledged; /* bytes that BLOCK_WRITER may overwrite */
-    uint64_t last_offset;  /* where the stream ends at the latest, once the command has exited */
+    uint64_t last_offset;  /* where the stream ends at the latest, once it is being ended */
+    uint64_t written_ms;
     bool complete;
-    bool failed; /* it ended with an error */
+    bool failed;    /* it ended with an error */
+    bool left_open; /* it was ended while something could still write to it */
+    bool cut;       /* and that had more to write */
 };
 
 /* Takes over `fd`; -1 makes a stream that is complete and empty. */
 void output_open(struct output *output, int fd, enum overflow overflow, size_t capacity);
-/* The command has exited: keep what it wrote, and discard what its orphans write later. */
+/* Keep what has been written so far, and discard what is written later. */
 void output_finish(struct output *output);
 void output_acknowledge(struct output *output, uint64_t offset);
 void output_stop_blocking(struct output *output);
 void output_resume_blocking(struct output *output);
+/* Nothing more can be kept until some is acknowledged. */
+bool output_is_blocked(const struct output *output);
 /* The offset just past the last byte that was kept. */
 uint64_t output_end(const struct output *output);
 size_t output_held(const struct output *output);

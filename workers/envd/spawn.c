@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -63,9 +64,7 @@ static _Noreturn void become(const struct recipe *recipe, const struct account *
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     setpriority(PRIO_PROCESS, 0, 0);
-    setsid();
     for (int i = 0; i < 3; i++) dup2(streams[i], i);
-    if (recipe->input_kind == INPUT_TERMINAL) ioctl(STDIN_FILENO, TIOCSCTTY, 0);
 
     environ = recipe->env;
     setenv("HOME", account->home, false);
@@ -86,22 +85,67 @@ static void close_all(int fds[3]) {
         if (fds[i] >= 0) close(fds[i]);
 }
 
-int spawn(const struct recipe *recipe, int cgroup, pid_t *pid, int ours[3]) {
+/* Born in its cgroup: joining one later waits for an RCU grace period. */
+static pid_t fork_into(int cgroup) {
+    struct clone_args how = {.flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = cgroup};
+    return syscall(SYS_clone3, &how, sizeof how);
+}
+
+static pid_t fork_session(int cgroup) {
+    pid_t pid = fork_into(cgroup);
+    if (!pid) setsid();
+    return pid;
+}
+
+/* Returns only in a sibling, which has the terminal's foreground and whose pid goes to `report`. */
+static void lead_terminal(int terminal, int report) {
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, NULL);
+    ioctl(terminal, TIOCSCTTY, 0);
+    struct clone_args how = {.flags = CLONE_PARENT};
+    pid_t pid = syscall(SYS_clone3, &how, sizeof how);
+    if (!pid) {
+        setpgid(0, 0);
+        tcsetpgrp(terminal, getpid());
+        return;
+    }
+    if (pid < 0 || write(report, &pid, sizeof pid) < 0) _exit(1);
+    prctl(PR_SET_NAME, "terminal");
+    syscall(SYS_close_range, 0, ~0U, 0);
+    for (;;) pause();
+}
+
+/* As fork. Were the command the session's leader, its exit would kill the filters of its output. */
+static pid_t fork_in_terminal(int cgroup, int terminal, pid_t *leader) {
+    int report[2];
+    if (pipe2(report, O_CLOEXEC)) return -1;
+    if (!(*leader = fork_session(cgroup))) {
+        lead_terminal(terminal, report[1]);
+        return 0;
+    }
+    pid_t pid = -1;
+    close(report[1]);
+    if (*leader > 0 && read(report[0], &pid, sizeof pid) <= 0) errno = EAGAIN;
+    close(report[0]);
+    return pid;
+}
+
+int spawn(const struct recipe *recipe, int cgroup, struct spawned *spawned) {
     struct account account;
     if (!find_account(recipe->user, &account)) return ERROR_NO_USER;
     int cwd = open_cwd(recipe, &account);
     if (cwd < 0) return ERROR_BAD_CWD;
 
-    int theirs[3] = {-1, -1, -1};
-    ours[0] = ours[1] = ours[2] = -1;
+    *spawned = (struct spawned){.streams = {-1, -1, -1}};
+    int theirs[3] = {-1, -1, -1}, *ours = spawned->streams;
     int error = open_streams(recipe, &account, ours, theirs);
     if (!error) {
-        /* Born in its cgroup: joining one later waits for an RCU grace period. */
-        struct clone_args how = {
-            .flags = CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = cgroup};
-        *pid = syscall(SYS_clone3, &how, sizeof how);
-        if (*pid == 0) become(recipe, &account, cwd, theirs);
-        if (*pid < 0) error = errno;
+        spawned->pid = recipe->input_kind == INPUT_TERMINAL
+                           ? fork_in_terminal(cgroup, theirs[0], &spawned->session_leader)
+                           : fork_session(cgroup);
+        if (spawned->pid == 0) become(recipe, &account, cwd, theirs);
+        if (spawned->pid < 0) error = errno;
     }
     close(cwd);
     close_all(theirs);

@@ -16,6 +16,12 @@ struct recipe {
     struct winsize terminal_size;
 };
 
-/* Returns an error number, or 0 with our ends of stdin, stdout and stderr in `ours` (-1 for none).
+struct spawned {
+    pid_t pid;
+    pid_t session_leader; /* of its terminal, or 0. It does nothing until it is killed */
+    int streams[3];       /* our ends of stdin, stdout and stderr; -1 for none */
+};
+
+/* Returns an error number, or 0.
  * A program that cannot be run exits with 126 or 127, as it would under a shell. */
-int spawn(const struct recipe *recipe, int cgroup, pid_t *pid, int ours[3]);
+int spawn(const struct recipe *recipe, int cgroup, struct spawned *spawned);

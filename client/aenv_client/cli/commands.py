@@ -86,6 +86,8 @@ def _stand_in(
         raise typer.Exit(_OUR_FAILURE) from None
     if result.oom_killed:
         display.note("the guest ran out of memory, and killed a process of this command")
+    if result.truncated:
+        display.note("output is cut short: the command left a process that was still writing")
     if result.timed_out:
         display.note("the command timed out")
     raise typer.Exit(_TIMED_OUT if result.timed_out else result.exit_code)

@@ -31,6 +31,7 @@ from aenv_client._sandbox import Sandbox
 from aenv_client.integrations._connecting import shared_fleet
 from aenv_client.integrations._episode import Episode
 from aenv_client.integrations._transcript import KEPT_BYTES, Transcript
+from aenv_tasks.collecting import CUT_NOTICE
 
 __all__ = ["AenvEnvironment", "AenvEnvironmentConfig"]
 
@@ -182,6 +183,8 @@ class AenvEnvironment:
             process.kill()
             raise
         assert stream.exit
+        if stream.exit.truncated:
+            output.add(CUT_NOTICE)
         if stream.exit.timed_out:
             raise TimeoutExpired(command, timeout)
         return stream.exit.exit_code

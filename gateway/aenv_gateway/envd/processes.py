@@ -13,6 +13,7 @@ from aenv_client import ExecResult, Process, ProcessInfo
 from aenv_gateway.envd.call import STALL_SECONDS, Call, guest_path
 from aenv_gateway.envd.connect import Json, Message, client_stream, server_stream, unary
 from aenv_gateway.envd.environment import prepare, variables_of
+from aenv_tasks.collecting import CUT_NOTICE
 
 PATIENCE_SECONDS = 30
 """How long a process with a full buffer waits for a reader, before its oldest output is dropped."""
@@ -123,6 +124,8 @@ async def _events(process: Process, *, terminal: bool) -> AsyncIterator[Json]:
         if chunk.data:
             yield _data("pty" if terminal else chunk.stream, chunk.data)
     assert output.exit
+    if output.exit.truncated:
+        yield _data("pty" if terminal else "stderr", CUT_NOTICE)
     if output.exit.timed_out:
         raise DeadlineExceeded("the process was killed, as its timeout had run out")
     yield {"end": _ending(output.exit)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from aenv_broker.errors import BuildFailed
 from aenv_broker.models import ExecResult, new_id
-from aenv_tasks.collecting import split
+from aenv_tasks.collecting import CUT_NOTICE, split
 from aenv_tasks.data_port import CHUNK_BYTES, FileRequest, WriteFile
 from aenv_tasks.requests import SpawnRequest
 from aenv_workers.builds.copying import make_folder
@@ -70,7 +70,9 @@ async def _stream(
         spans = output.stdout, output.stderr
         offsets = [span.start + span.size for span in spans]
         if output.exit and all(span.complete and span.exhausted for span in spans):
-            if not at_line_start:
+            if output.exit.truncated:
+                log(CUT_NOTICE)
+            elif not at_line_start:
                 log(b"\n")
             return output.exit, tail
 

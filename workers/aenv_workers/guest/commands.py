@@ -55,6 +55,9 @@ class GuestCommands:
         reply = await self._call(Op.READ_OUTPUT, command, stdout_offset, stderr_offset, *limits)
         ending = _take_ending(reply)
         (stdout, out), (stderr, err) = take_span(reply), take_span(reply)
+        if ending and reply.has_more():  # older agents do not say
+            flags = ("left_open", "stdout_truncated", "stderr_truncated")
+            ending = ending.model_copy(update={flag: bool(reply.number()) for flag in flags})
         if until == "output":
             over = all(span.complete and span.exhausted for span in (stdout, stderr))
             await poll.pace(fruitful=bool(out or err or (ending and over)))

@@ -41,9 +41,9 @@ Connect = Callable[[], Awaitable[Streams]]
 
 
 class GuestLink:
-    def __init__(self, hostname: str = "") -> None:
-        """`hostname` is set at the first connection. Empty keeps the guest's own."""
-        self._hostname = hostname
+    def __init__(self, hostname: str = "", last_pid: int = 0) -> None:
+        """Both are set at the first connection. By default the guest keeps its own."""
+        self._identity = hostname, last_pid
         self.account_lock = asyncio.Lock()
         """Held while the guest's accounts are being changed."""
         # A random start, so that no id repeats one that the guest saw from an earlier link.
@@ -199,10 +199,12 @@ class GuestLink:
 
         if (version := (await ask(Op.HELLO)).number()) != protocol.VERSION:
             raise GuestError(f"the guest's agent speaks protocol {version}, which is unknown here")
-        identified = await ask(Op.IDENTIFY, time.time_ns(), os.urandom(_SEED_BYTES), self._hostname)
+        identified = await ask(
+            Op.IDENTIFY, time.time_ns(), os.urandom(_SEED_BYTES), *self._identity
+        )
         if identified.error:
             raise GuestError(f"the guest refused its clock or entropy: errno {identified.error}")
-        self._hostname = ""
+        self._identity = "", 0
         return identified
 
 

@@ -1,6 +1,7 @@
 """The way into a sandbox's guest, for as long as the sandbox's state allows it."""
 
 import asyncio
+import secrets
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -18,6 +19,8 @@ from aenv_workers.storage.store import SnapshotStore
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
 _FLUSH_SECONDS = 5
 _REMEMBERED_COMMANDS = 1024
+# E2B's clients name a process by its pid, so after a reset the guest counts on from one of these.
+_FRESH_PIDS = range(100_000, 4_000_000)
 
 
 class GuestAccess:
@@ -29,6 +32,16 @@ class GuestAccess:
         self._store = store
         self._begun: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
         self._begun_before_reset: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
+
+    @property
+    def generation(self) -> int:
+        """It comes from the record, so it is the same after a restart and on another node."""
+        reset_at = self._record.info.reset_at
+        return round(reset_at.timestamp() * 1e6) if reset_at else 0
+
+    def require_generation(self, generation: int | None) -> None:
+        if generation not in (None, self.generation):
+            raise self._loss()
 
     def commands(self) -> GuestCommands:
         return GuestCommands(self.link, self._require_awake("run commands"))
@@ -48,9 +61,12 @@ class GuestAccess:
 
     def note_command(self, command: str) -> None:
         """Refuses one that the agent has forgotten, which comes again if Redis has too."""
+        self.require_not_lost(command)
+        self._begun.append(command)
+
+    def require_not_lost(self, command: str) -> None:
         if command in self._begun_before_reset:
             raise self._loss()
-        self._begun.append(command)
 
     def files(self) -> GuestFiles:
         return GuestFiles(self.link, self._require_awake("use files").user)
@@ -75,7 +91,7 @@ class GuestAccess:
     def reset(self) -> None:
         """Its processes are gone, so no request of theirs may reach their successors."""
         self.link.close(self._loss())
-        self.link = GuestLink(hostname=self._record.info.id)
+        self.link = GuestLink(hostname=self._record.info.id, last_pid=secrets.choice(_FRESH_PIDS))
         self._begun_before_reset += self._begun
         self._begun.clear()
 

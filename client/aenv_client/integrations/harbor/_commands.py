@@ -11,6 +11,7 @@ from aenv_client._operation import Operation
 from aenv_client._process import Process
 from aenv_client.integrations._episode import Episode, EpisodeLost
 from aenv_client.integrations._transcript import Transcript
+from aenv_tasks.collecting import CUT_NOTICE
 
 _STREAMS = ("stdout", "stderr")
 
@@ -39,6 +40,8 @@ async def _follow(process: Process, on_output: OutputCallback | None) -> ExecRes
     assert stream.exit
     if stream.exit.timed_out:
         return None
+    if stream.exit.truncated:
+        kept["stderr"].add(CUT_NOTICE)
     return ExecResult(
         stdout=str(kept["stdout"]), stderr=str(kept["stderr"]), return_code=stream.exit.exit_code
     )
