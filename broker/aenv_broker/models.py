@@ -241,8 +241,8 @@ class ExecResult(Model):
     """The guest's kernel killed one of the command's processes for lack of memory."""
     stdout_truncated: bool = False
     stderr_truncated: bool = False
-    left_open: bool = False
-    """Something that the command left behind still held its output, and may write more to it."""
+    left_open: bool | None = None
+    """Something that it left behind still held its output. None if the guest's envd cannot tell."""
     duration: float = 0
     """Seconds, not counting pauses."""
 

@@ -87,7 +87,7 @@ def test_nodes_and_the_gateways_own_notes(api, sandbox):
         ('{"metadata": {"aenv.gateway": "{}"}}', "reserved"),
         ('{"image": "oci:no-such-folder"}', "image on disk"),
         ("{secret", "not JSON"),
-        pytest.param("[" * 100_000, "body", id="deep"),
+        pytest.param("[" * 100_000, "nested more than 64 deep", id="deep"),
     ],
 )
 def test_a_bad_request_names_its_fault_and_no_value(api, body, words):
@@ -96,15 +96,6 @@ def test_a_bad_request_names_its_fault_and_no_value(api, body, words):
     assert problem(reply) == (400, "invalid_request", "caller")
     assert re.search(words, reply.json()["message"])
     assert "secret" not in reply.text
-
-
-@pytest.mark.parametrize("path", ["/v1/sandboxes", "/sandboxes"])
-def test_a_body_that_is_nested_deeply_is_refused_by_the_limit(api, path):
-    reply = api.post(path, content='{"metadata":' + "[" * 100_000)
-    assert (reply.status_code, reply.json()["message"]) == (
-        400,
-        "the JSON is nested more than 64 deep",
-    )
 
 
 def test_errors_have_one_form_wherever_they_arise(api, http):

@@ -131,7 +131,7 @@ class Outcome(_Reply):
     oom_killed: bool
     stdout_truncated: bool
     stderr_truncated: bool
-    left_open: bool
+    left_open: bool | None
     """Something that it left behind still held its output. What that writes later is discarded."""
     duration: float
     """In seconds."""
