@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aenv_broker.errors import GuestError, GuestUnresponsive, IncompatibleSnapshot
+from aenv_broker.errors import DeadlineExceeded, GuestError, GuestUnresponsive, IncompatibleSnapshot
 from aenv_tasks import data_port
 from aenv_tasks.requests import ExecRequest, SpawnRequest
 from aenv_workers.guest import link
@@ -107,10 +107,8 @@ def test_a_silent_guest_is_given_up_on(monkeypatch):
         against({}, run_command)
 
 
-def test_a_guest_that_gets_no_cpu_is_excused_for_a_while(monkeypatch):
-    for name, seconds in (("SILENCE", 1), ("_STALL", 0.2), ("_MAX_EXCUSED", 2)):
+def test_a_guest_that_the_host_holds_up_is_not_blamed(monkeypatch):
+    for name, seconds in (("SILENCE", 2), ("_STALL", 0.2), ("_MAX_EXCUSED", 3)):
         monkeypatch.setattr(link, f"{name}_SECONDS", seconds)
-    asked = time.monotonic()
-    with pytest.raises(GuestUnresponsive):
+    with pytest.raises(DeadlineExceeded, match="held the guest up"):
         against({}, run_command, delayed_seconds=time.monotonic)
-    assert time.monotonic() - asked >= 3

@@ -1,6 +1,7 @@
 """The node's data port: streams, terminals, files and ports, for clients with the node's key."""
 
 import hmac
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -37,13 +38,15 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
 
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
         async def handle(request: Q) -> R:
+            ends_at = time.monotonic() + calls.CALL_SECONDS  # the client counts a wake-up too
             find = registry.get_to_watch if method in _LET_SLEEP else registry.awake
             sandbox = await find(request.sandbox)
             generation = sandbox.guest.generation
             if isinstance(request, calls.GuestRequest):
                 sandbox.guest.require_generation(request.generation)
+            seconds = ends_at - time.monotonic()
             try:
-                async with sandbox.guest.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
+                async with sandbox.guest.deadline(seconds, f"answer {method.name}"):
                     reply = await handler(sandbox, request) or method.reply()
             except NotFound:
                 if isinstance(request, calls.ProcessRequest):

@@ -3,11 +3,10 @@
 import asyncio
 import errno
 import stat
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from aenv_broker.errors import GuestError, GuestUnresponsive
+from aenv_broker.errors import GuestError
 from aenv_workers.guest.files import require_success
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.listings import take_listing
@@ -88,14 +87,13 @@ class GuestDisk:
             *(*inode.device, offset, data, *attributes),
         )
 
-    async def close(self) -> None:
+    async def close(self, seconds: float = _CLOSE_SECONDS) -> None:
         """Kill every process, and leave the filesystem written out, clean and read-only."""
-        deadline, delay = time.monotonic() + _CLOSE_SECONDS, _FIRST_POLL
-        while (error := (await self._link.call(Op.DISK_CLOSE)).error) == errno.EAGAIN:
-            if time.monotonic() > deadline:
-                raise GuestUnresponsive(f"the guest's disk is still busy after {_CLOSE_SECONDS} s")
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LAST_POLL)
+        delay = _FIRST_POLL
+        async with self._link.deadline(seconds, "write its disk out"):
+            while (error := (await self._link.call(Op.DISK_CLOSE)).error) == errno.EAGAIN:
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, _LAST_POLL)
         if error:
             raise GuestError(f"the guest cannot write its disk out: {describe_errno(error)}")
 

@@ -9,11 +9,17 @@ import os
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from itertools import count
 
 from aenv_broker.concurrency import start_task
-from aenv_broker.errors import AenvError, GuestError, GuestUnresponsive, as_aenv_error
+from aenv_broker.errors import (
+    AenvError,
+    DeadlineExceeded,
+    GuestError,
+    GuestUnresponsive,
+    as_aenv_error,
+)
 from aenv_broker.rpc import Streams
 from aenv_workers.guest import protocol
 from aenv_workers.guest.junk import JunkAllowance
@@ -23,6 +29,7 @@ SILENCE_SECONDS = 60
 """How long a running guest may answer nothing at all while a request waits."""
 
 _MAX_EXCUSED_SECONDS = 240
+_UNTIMED_SHARE = 1 / 4  # of a deadline, so that a call that ends in good time reads no delay
 _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
 _STALL_SECONDS = 20  # longer than any request asks envd to wait
 _HANDSHAKE_SECONDS = 20
@@ -59,13 +66,20 @@ class GuestLink:
         self._last_heard = self._connected_at = 0.0
         self._closed: AenvError | None = None
         self._delayed_seconds: Callable[[], float] = float
+        self._earlier_delays = 0.0
+        self._suspended_at: float | None = time.monotonic()
+        self._suspended_seconds = 0.0
 
     def open(self, connect: Connect, delayed_seconds: Callable[[], float] = float) -> None:
         """Keep a connection open from now on. Each new one resets the guest's clock and entropy.
 
         `delayed_seconds` counts the time that the host takes, which is not the guest's silence.
         """
-        self._connect, self._delayed_seconds = connect, delayed_seconds
+        if delayed_seconds != self._delayed_seconds:  # it is on another machine
+            self._earlier_delays = self._delays()
+        if self._suspended_at is not None:
+            self._suspended_seconds += time.monotonic() - self._suspended_at
+        self._connect, self._delayed_seconds, self._suspended_at = connect, delayed_seconds, None
         if not self._closed and (not self._connection or self._connection.done()):
             self._last_heard, self._resent_bytes = time.monotonic(), 0
             if not self._identified or self._identified.done():
@@ -81,7 +95,7 @@ class GuestLink:
     async def suspend(self) -> None:
         """Drop the connection. Requests wait, without running out of time, until `open`."""
         if connection := self._connection:
-            self._connection = None
+            self._connection, self._suspended_at = None, time.monotonic()
             connection.cancel()
             await asyncio.wait([connection])
 
@@ -109,6 +123,41 @@ class GuestLink:
                 del self._pending[request]
                 self._pending_bytes -= len(frame)
 
+    @asynccontextmanager
+    async def deadline(self, seconds: float, action: str, asked: float = 0) -> AsyncIterator[None]:
+        """For a wait on the guest, of which it was `asked` to take so many seconds.
+
+        The guest is blamed if it then ran for as long as it may be silent, and for longer than the
+        host delayed it. Otherwise the failure is ours.
+        """
+        began, untimed = self._running_time(), max(asked, seconds * _UNTIMED_SHARE)
+        delays_before: float | None = None
+
+        def start_timing() -> None:
+            nonlocal delays_before
+            delays_before = self._delays()
+
+        timer = asyncio.get_running_loop().call_later(untimed, start_timing)
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            delayed = self._delays() - (delays_before or 0)
+            if self._running_time() - began - untimed - delayed >= max(SILENCE_SECONDS, delayed):
+                raise GuestUnresponsive(f"the guest did not {action} in {seconds:.0f} s") from None
+            raise DeadlineExceeded(f"the guest was held up, and did not {action} in time") from None
+        finally:
+            timer.cancel()
+
+    def _running_time(self) -> float:
+        """A clock that stands still while the link is suspended."""
+        return (self._suspended_at or time.monotonic()) - self._suspended_seconds
+
+    def _delays(self) -> float:
+        return self._earlier_delays + self._delayed_seconds()
+
     def _fail_all(self, cause: AenvError) -> None:
         for answer in (self._identified, *(answer for _, answer in self._pending.values())):
             _settle(answer, cause)
@@ -122,15 +171,17 @@ class GuestLink:
                 self._writer.transport.abort()
 
     async def _await(self, answer: asyncio.Future[Reply | AenvError]) -> Reply:
-        asked, starved_before = time.monotonic(), None
+        asked, delays_before = time.monotonic(), None
         while not answer.done():
             silence = time.monotonic() - max(asked, self._last_heard) if self._connection else 0
             if silence < _STALL_SECONDS:
-                starved_before = None
+                delays_before = None
             else:  # and only now, as it is slow to read
-                starved = self._delayed_seconds()
-                starved_before = starved if starved_before is None else starved_before
-                silence -= min(max(starved - starved_before, 0), _MAX_EXCUSED_SECONDS)
+                delays = self._delays()
+                delays_before = delays if delays_before is None else delays_before
+                if (excused := delays - delays_before) >= _MAX_EXCUSED_SECONDS:
+                    raise DeadlineExceeded(f"the host has held the guest up for {excused:.0f} s")
+                silence -= excused
             if silence >= SILENCE_SECONDS:
                 raise GuestUnresponsive(f"the guest has answered nothing for {SILENCE_SECONDS} s")
             stalled = min(silence, time.monotonic() - self._connected_at) >= _STALL_SECONDS

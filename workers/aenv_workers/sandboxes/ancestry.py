@@ -4,7 +4,7 @@ from aenv_broker.errors import IncompatibleSnapshot
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.block_calls import Lineage
 from aenv_workers.storage.formats import Manifest
-from aenv_workers.storage.repository import BOOTED, PAUSED, TAKEN
+from aenv_workers.storage.repository import BOOTED, FORKED, PAUSED, TAKEN
 
 
 def require_compatible(host: Host, state: Manifest) -> None:
@@ -12,6 +12,11 @@ def require_compatible(host: Host, state: Manifest) -> None:
         raise IncompatibleSnapshot(
             f"{state.id} was made by {state.platform}, and this node runs {host.vmm.platform}"
         )
+
+
+def was_used(state: Manifest) -> bool:
+    """It is of a sandbox, so its guest may have been left in no state to start."""
+    return state.purpose in (TAKEN, PAUSED, FORKED)
 
 
 def lineage_of(state: Manifest) -> Lineage:

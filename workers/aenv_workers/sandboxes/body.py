@@ -64,7 +64,7 @@ class Body:
         try:
             await self.live.resume()
         except AenvError as error:
-            self._on_loss(SandboxFailed(str(error)))  # unless its loss has said why already
+            self._lose(error, "it could not run on")
             raise
         self.guest.link.open(self.live.connect, self.live.delayed_seconds)
 
@@ -113,7 +113,7 @@ class Body:
             async with self._host.admission.turn_to_start(self._id):
                 await self.start(state)
         except Exception as error:
-            self._on_loss(SandboxFailed(f"it was not rolled back: {as_aenv_error(error)}"))
+            self._lose(as_aenv_error(error), "it was not rolled back")
             raise
 
     async def drop(self) -> None:
@@ -149,6 +149,10 @@ class Body:
 
     async def _new_machine(self, state: Manifest) -> Machine:
         return await start_machine(self._host, self._id, state, self._record.info.egress)
+
+    def _lose(self, error: AenvError, what: str) -> None:
+        """Unless the machine's loss has said why already."""
+        self._on_loss(error if error.blame == "guest" else SandboxFailed(f"{what}: {error}"))
 
     def _hold(self, machine: Machine) -> None:
         self.machine, self.guest.defaults = machine, machine.defaults

@@ -72,15 +72,15 @@ class GuestAccess:
         return GuestFiles(self.link, self._require_awake("use files").user)
 
     @asynccontextmanager
-    async def deadline(self, seconds: float, action: str) -> AsyncIterator[None]:
-        """For waits on the guest. One that a pause has outlasted is not our failure."""
+    async def deadline(self, seconds: float, action: str, asked: float = 0) -> AsyncIterator[None]:
+        """As the link's. A wait that a pause has outlasted is not our failure."""
         try:
-            async with asyncio.timeout(seconds):
+            async with self.link.deadline(seconds, action, asked):
                 yield
-        except TimeoutError:
+        except DeadlineExceeded:
             if (info := self._record.info).state == State.PAUSED:
                 raise refusal(info, action) from None
-            raise DeadlineExceeded(f"sandbox {info.id} did not {action} in time") from None
+            raise
 
     async def flush(self) -> None:
         """Hear the answers to what it was sent, which another node could not safely send again."""

@@ -164,14 +164,14 @@ class SandboxOperations:
     async def exec(self, request: requests.ExecRequest, call: Call) -> ExecResult:
         sandbox = await self._registry.awake(request.sandbox)
         commands = await self._commands(sandbox, call, catalog.EXEC.seconds + request.timeout)
-        seconds = call.deadline - time.time() - _DEADLINE_MARGIN
-        async with sandbox.guest.deadline(seconds, "end exec"):
+        async with sandbox.guest.deadline(_seconds_left(call), "end exec", request.timeout):
             return await commands.run(call.id, request)
 
     async def spawn(self, request: requests.SpawnRequest, call: Call) -> requests.Spawned:
         sandbox = await self._registry.awake(request.sandbox)
         commands = await self._commands(sandbox, call, catalog.SPAWN.seconds)
-        return requests.Spawned(process=call.id, pid=await commands.spawn(call.id, request))
+        async with sandbox.guest.deadline(_seconds_left(call), "start a process"):
+            return requests.Spawned(process=call.id, pid=await commands.spawn(call.id, request))
 
     async def snapshot(self, request: requests.SnapshotRequest, call: Call) -> SnapshotInfo:
         sandbox = await self._registry.awake(request.sandbox)
@@ -271,6 +271,10 @@ class SandboxOperations:
             raise
         finally:
             await pins.release()
+
+
+def _seconds_left(call: Call) -> float:
+    return call.deadline - time.time() - _DEADLINE_MARGIN
 
 
 def _with_defaults(origin: Manifest, request: requests.CreateRequest) -> Manifest:

@@ -34,6 +34,7 @@ from aenv_broker.models import (
 from aenv_broker.schema import Request
 from aenv_broker.tracing import spanning, timed
 from aenv_workers.sandboxes.alarm import Alarm
+from aenv_workers.sandboxes.ancestry import was_used
 from aenv_workers.sandboxes.body import Body
 from aenv_workers.sandboxes.countdown import Countdown
 from aenv_workers.sandboxes.host import Host
@@ -60,6 +61,8 @@ class Sandbox:
         self._lock = asyncio.Lock()
         self._countdown = Countdown(self._record, host.background, self._lock, self._expire)
         self._release_alarm = Alarm(host.background)
+        self._is_fresh = True
+        """It starts from a template, and so its guest has done nothing yet."""
         self._ending: asyncio.Task[SandboxInfo] | None = None
 
     @property
@@ -78,6 +81,7 @@ class Sandbox:
         await self._record.publish()
 
     async def start(self, origin: Manifest) -> SandboxInfo:
+        self._is_fresh = not was_used(origin)
         try:
             async with (
                 self._host.admission.turn_to_start(self.id),
@@ -333,7 +337,7 @@ class Sandbox:
 
     def _begin_ending(self, cause: AenvError) -> asyncio.Task[SandboxInfo]:
         if not self._ending:
-            if cause.blame == "guest" and self.info.state in (State.CREATING, State.RESUMING):
+            if cause.blame == "guest" and self.info.state == State.CREATING and self._is_fresh:
                 cause = SandboxFailed(f"it was not restored: {cause}")  # it had no time to err
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
             if self.info.state != State.KILLING:  # as the node that was lost had left it

@@ -9,12 +9,15 @@ from aenv_broker.errors import GuestError, SandboxFailed
 from aenv_broker.models import new_id
 from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.link import GuestLink
+from aenv_workers.sandboxes.ancestry import was_used
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
 from aenv_workers.storage.formats import Manifest
 from aenv_workers.storage.pins import Pins
 
 log = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 200  # well within the deadline of any task, which could not say whose fault
 
 
 async def start_machine(host: Host, owner: str, state: Manifest, egress: Egress | None) -> Machine:
@@ -27,7 +30,9 @@ async def start_machine(host: Host, owner: str, state: Manifest, egress: Egress 
         log.warning("booting again: %s", error)
     try:
         return await _boot(host, owner, state, egress)
-    except GuestError as error:  # no code of the caller's has run yet
+    except GuestError as error:
+        if was_used(state):
+            raise
         raise SandboxFailed(f"the guest did not boot: {error}") from error
 
 
@@ -53,7 +58,7 @@ async def without_memory(host: Host, state: Manifest, pins: Pins) -> Manifest:
         return state
     copy = state.model_copy(update={"id": new_id("copy")})
     async with scratch_guest(host, copy, Egress(default="closed")) as (machine, link):
-        await GuestDisk(link).close()
+        await GuestDisk(link).close(_SHUTDOWN_SECONDS)
         pins.add(disk := await machine.seal_disk())
     return state.model_copy(update={"disk": disk, "memory": (), "device_state": b""})
 

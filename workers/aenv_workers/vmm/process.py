@@ -21,9 +21,11 @@ T = TypeVar("T")
 
 _VMM_FAILURES = (OSError, EOFError, QMPError)  # how one that dies or refuses is heard
 _REQUEST_SECONDS = 120
-_LAST_WORDS_SECONDS = 0.2
+_LAST_WORDS_SECONDS = 3  # a VMM hangs up some time before it has exited
 _LAST_WORDS_CHARACTERS = 600
 _CONSOLE_CHARACTERS = 6000  # room for a whole oops
+# Firecracker's words for a triple fault, and for an instruction that KVM cannot carry out.
+_VCPU_FAULTS = ("exit reason on vcpu run: Shutdown", "KVM_EXIT_INTERNAL_ERROR")
 
 
 def keeper_of(layout: NodeLayout) -> LocalPeer:
@@ -67,7 +69,9 @@ class VmmProcess:
             problem = str(error) or repr(error)
             await asyncio.wait([self.exited], timeout=_LAST_WORDS_SECONDS)
         if self.exited.done() and not self.exited.cancelled():
-            problem = _describe(self.exited.result())
+            if isinstance(cause := exit_cause(self.exited.result()), GuestCrashed):
+                raise cause
+            problem = str(cause)
         raise VmmError(f"cannot {what}: {problem}")
 
     async def console(self) -> bytes:
@@ -94,13 +98,20 @@ class VmmProcess:
 
 
 def exit_cause(ending: calls.Exit) -> AenvError:
-    """A VMM exits cleanly when its guest resets. So does QEMU on a signal, but it says so."""
-    if ending.status == 0 and "terminating on signal" not in ending.log:
+    if _is_guests_doing(ending):
         panics = [line for line in ending.console.splitlines() if "Kernel panic" in line]
         detail = panics[-1][-_LAST_WORDS_CHARACTERS:] if panics else "it rebooted or powered off"
         console = ending.console[-_CONSOLE_CHARACTERS:].replace("\r", "")
         return GuestCrashed(f"the guest's kernel stopped: {detail}\n{console}".strip())
     return SandboxFailed(_describe(ending))
+
+
+def _is_guests_doing(ending: calls.Exit) -> bool:
+    """A VMM exits cleanly when its guest resets. So does QEMU on a signal, but it says so."""
+    if ending.status == 0:
+        return "terminating on signal" not in ending.log
+    last_words = ending.console[-_CONSOLE_CHARACTERS:]  # where Firecracker logs
+    return ending.status > 0 and not ending.reason and any(f in last_words for f in _VCPU_FAULTS)
 
 
 def _describe(ending: calls.Exit) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
 
-from aenv_broker.errors import VmmError
+from aenv_broker.errors import GuestCrashed, VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
 from aenv_workers.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Budget, Cell, Plan
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # Every capture reads all of a VM's private pages, changed or not. Beyond this many it is cheaper to
 # restart the VM on its own snapshot, which also lets it share those pages with its forks.
 _RESTART_BYTES = 64 << 20
+_NEEDS_RESET = "Resetting the Virtual Machine is required"
 _INCOMING_SOCKET = "incoming.sock"
 # QEMU aborts if it cannot start a thread, and may want 64 for a file and 128 for io_uring.
 _SPARE_THREADS = 224
@@ -46,7 +47,12 @@ class QemuVm:
         await self._process.attempt("pause", self._execute("stop"))
 
     async def resume(self) -> None:
-        await self._process.attempt("resume", self._execute("cont"))
+        try:
+            await self._process.attempt("resume", self._execute("cont"))
+        except VmmError as error:
+            if _NEEDS_RESET in str(error):
+                raise GuestCrashed("the guest's CPU did what KVM cannot carry out") from error
+            raise
 
     async def capture(self, staging: Staging) -> Capture:
         device_state = await self._process.attempt("save the devices", self._save_devices())
