@@ -33,7 +33,7 @@ from aenv_client._store import Store
 from aenv_client._template import Template
 from aenv_client._watch import FileEvent, Watch
 from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, SandboxSpec
-from aenv_client.rollouts.grading import Grade, Grader
+from aenv_client.rollouts.grading.grader import Grade, Grader
 from aenv_client.rollouts.mapping import Rollouts
 from aenv_tasks.data_port import GuestMetrics
 

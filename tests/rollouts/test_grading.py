@@ -103,10 +103,13 @@ def test_links_devices_and_set_id_bits_are_no_way_to_the_grader(work):
 def test_too_much_is_the_guests_fault(work):
     box, grade = work
     run(box, "truncate -s 1000G /work/sparse; mkdir /work/many; cd /work/many; touch $(seq 50)")
-    with pytest.raises(GuestError, match="max_bytes"):
-        grade("true", max_bytes=1 << 20)
-    with pytest.raises(GuestError, match="more than 40 entries"):
-        grade("true", max_entries=40)
+    for limit, message in (
+        ({"max_bytes": 1 << 20}, "max_bytes"),
+        ({"max_entries": 40}, "40 entries"),
+    ):
+        refused = grade("true", reward_range=(-1, 1), **limit)
+        assert (refused.reward, type(refused.error)) == (-1, GuestError)
+        assert message in str(refused.error)
     assert grade("true", max_entries=40, exclude=["many/", "/work/sp*"]).reward == 1
 
 
@@ -120,14 +123,128 @@ def test_rewards_are_read_as_declared_in_a_sandbox_with_no_network(fleet, work):
     assert grade("true", reward=egress).reward == 1
     assert grade("echo 1; echo 0.25; echo; false", reward="last_line").reward == 0.25
     assert grade("echo 1; sleep 60", reward="last_line", timeout=0.5).reward == 0
-    with pytest.raises(GuestError, match="not a number"):
+    assert grade("echo 7", reward="last_line", reward_range=(0, 10)).reward == 7
+    with pytest.raises(InvalidRequest, match="not a number"):
         grade("echo nan", reward="last_line")
+    run(box, "echo 1e9 > /work/one")
+    outside = grade("cat /work/one", reward="last_line")
+    assert (outside.reward, "outside reward_range" in str(outside.error)) == (0, True)
+
+
+def test_a_missing_program_is_the_callers_error_unless_the_agent_should_make_it(work):
+    _, grade = work
+    for command in ("pytest -q", ["/usr/bin/grade"]):
+        with pytest.raises(InvalidRequest, match="untouched set-up: it cannot run"):
+            grade(command)
+    assert grade("/work/solution").reward == 0
+
+
+JUNIT = """cd /work; echo '<testsuites><testsuite>' > report.xml
+case=$(cat one); for test in $(cat cases); do
+  echo "<testcase classname='suite' name='$test'>"
+  [ $test = slow -o "$test" = "$(cat skip)" ] && echo '<skipped/>'
+  [ $test = sum -a $case != 3 ] && echo '<failure/>'
+  echo '</testcase>'
+done >> report.xml; echo '</testsuite></testsuites>' >> report.xml"""
+
+
+def test_junit_xml_gives_another_runners_outcomes(fleet, busybox):
+    ways = {
+        "right": "echo 3 > one",
+        "wrong": "true",
+        "drops a test": "echo zero slow > cases",
+        "skips a test": "echo sum > skip",
+    }
+    options = {
+        "all": {},
+        "fraction": {"reward": "fraction"},
+        "listed": {"must_pass": ["suite::zero"]},
+    }
+
+    def setup(box, _):
+        run(box, "mkdir /work; cd /work; echo 1 > one; echo zero sum slow > cases; touch skip")
+
+    def act(episode):
+        run(episode.box, f"cd /work; {list(ways.values())[episode.fork]}")
+
+    def grader(task):
+        return Grader(JUNIT, paths=["/work"], junit="/work/report.xml", **options[task])
+
+    results = fleet.map(act, options, source=busybox, setup=setup, forks=len(ways), grader=grader)
+    grades = {(result.task, list(ways)[result.fork]): result.grade for result in results}
+    assert {task: [grades[task, way].reward for way in ways] for task in options} == {
+        "all": [1, 0, 0, 0],
+        "fraction": [1, 0.5, 0.5, 0.5],
+        "listed": [1, 1, 1, 1],
+    }
+    assert grades["all", "drops a test"].tests == {
+        "suite::zero": "passed",
+        "suite::slow": "skipped",
+        "suite::sum": "missing",
+    }
+
+
+RUNNER = """
+mkdir -p /repo/tests /repo/pkg/__pycache__ /repo/env/bin; cd /repo
+echo 'pytest -q' > run.sh; echo 'gcc x.c' > build.sh; echo 'def test_a(): 0' > pkg/test_a.py
+echo '@pytest.fixture' > pkg/plugin.py; echo old | tee tests/util.py env/bin/python pkg/a.py
+touch env/pyvenv.cfg; printf '[tool:pytest]\nx = 1\n' > setup.cfg; echo 'a = 1' > pyproject.toml
+"""
+
+
+def test_changes_to_the_runner_count_only_if_the_very_file_is_declared(fleet, busybox):
+    kept = "env/bin/python pkg/plugin.py pkg/test_a.py run.sh setup.cfg tests/util.py"
+    new = "conftest.py pkg/conftest.py pytest.ini sitecustomize.py tests/new.py"
+    counting = "build.sh pkg/a.py pkg/ab_test.py pyproject.toml"
+    with fleet.job() as job:
+        box = fleet.create(busybox, job=job).get()
+        run(box, RUNNER)
+        trusted = box.snapshot(job=job).get()
+        changed = f"{kept} {new} {counting} pkg/__pycache__/a.pyc"
+        run(box, f"cd /repo; for file in {changed}; do echo '# new' > $file; done")
+
+        def grade(*declared):
+            hidden = {"/repo/tests/test_b.py": ""}
+            paths = ["/repo", *(f"/repo/{name}" for name in declared)]
+            grader = Grader("grep -rl '# new' . | sort", cwd="/repo", paths=paths, files=hidden)
+            graded = fleet.grade(box, grader, source=trusted).get()
+            return graded.result.stdout.decode().replace("./", "").split(), graded.ignored
+
+        ignored = tuple(f"/repo/{name}" for name in sorted(f"{kept} {new}".split()))
+        assert grade() == (counting.split(), ignored)
+        declared = ["conftest.py", "run.sh", "tests/util.py"]
+        assert grade(*declared)[0] == sorted(counting.split() + declared)
+
+
+def test_pytest_is_watched_however_a_script_starts_it(fleet):
+    scripts = {
+        "no environment": "env -i /usr/bin/python3 -I -m pytest -q /tests",
+        "a new one": "python3 -m venv --without-pip /tmp/v; export PYTHONPATH=$PYTHONPATH:"
+        "/usr/lib/python3/dist-packages; /tmp/v/bin/python -m pytest -q /tests",
+    }
+    test = "import sys; sys.path.append('/repo')\nimport add\ndef test(): assert add.RIGHT"
+
+    def act(episode):
+        work = "RIGHT = 1" if episode.fork else "import os; os._exit(0)"
+        episode.box.write_file("/repo/add.py", work).get()
+
+    def grader(task):
+        files = {"/tests/run.sh": scripts[task], "/tests/test_add.py": test}
+        return Grader("sh /tests/run.sh", paths=["/repo"], files=files, user="user")
+
+    results = fleet.map(act, scripts, forks=2, grader=grader, concurrency=2)
+    assert sorted((r.task, r.fork, r.reward) for r in results) == sorted(
+        (task, fork, fork) for task in scripts for fork in (0, 1)
+    )
 
 
 def test_a_malformed_grader_is_refused_at_once(tmp_path):
     for wrong in (["work"], ["/work/../etc"], ["//"], "/work"):
         with pytest.raises(InvalidRequest):
             Grader("true", paths=wrong)
+    for wrong in ({"reward_range": (1, 0)}, {"isolate": "a"}, {"isolate": ["a.py"]}):
+        with pytest.raises(InvalidRequest, match=next(iter(wrong))):
+            Grader("true", paths=["/work"], **wrong)
     with pytest.raises(InvalidRequest, match="timeout"):
         Grader("true", paths=["/work"], timeout=0)
     with pytest.raises(NotFound, match="absent"):

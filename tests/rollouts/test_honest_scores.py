@@ -1,14 +1,21 @@
 """Ways in which an agent could dodge its score, or be given one that it did not earn."""
 
 import asyncio
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
 
 import pytest
 
-from aenv_client import Egress, Grader, SandboxSpec
+from aenv_client import AenvError, Egress, Grader, SandboxSpec
 from aenv_client._file_info import FileInfo
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
 from aenv_client.integrations._episode import Episode, EpisodeLost
-from aenv_client.rollouts._trees import Scope, Tree, changes_between
+from aenv_client.rollouts import _watching
+from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between
+from tests.support.embedded import frozen
 from tests.support.guest import sh
 
 FOLDER, FILE = 0o40755, 0o100644
@@ -76,26 +83,36 @@ def test_episodes_do_not_inherit_the_set_ups_network(fleet, busybox):
     assert (result.failure, seen) == (None, [wider, Egress(default="open")])  # the node's default
 
 
-@pytest.mark.long
-def test_a_graders_timeout_counts_only_if_it_happens_again(fleet, busybox, tmp_path):
-    def hanging_until(times):
-        """Its first runs hang, as on a stalled node. The hidden file is uploaded for each."""
-        script.write_text("sleep 60")
+def test_a_graders_timeout_is_a_0_at_once_unless_the_host_took_the_time(target, fleet, busybox):
+    def graded(script, while_it_runs):
+        seen, grader = set(), Grader(script, paths=["/work"], timeout=4)
+        grading = fleet.grade(box, grader, source=busybox)
+        while not grading.ready():
+            for fresh in fleet.sandboxes().get():
+                with suppress(AenvError):
+                    if fresh.id not in {box.id, *seen} and fresh.stat("/began").get():
+                        seen.add(fresh.id)
+                        while_it_runs(fresh, len(seen))
+        return grading.get().reward, len(seen)
 
-        def reward(result):
-            runs.append(result.timed_out)
-            if len(runs) == times:
-                script.write_text("true")
-            return float(not result.timed_out)
+    def freeze_the_first(fresh, number):
+        if number == 1:
+            with frozen(target.vmm_pid(fresh)):
+                time.sleep(5)
 
-        runs.clear()
-        return Grader(
-            "sh /grade", paths=["/work"], files={"/grade": script}, reward=reward, timeout=3
-        )
-
-    script, runs = tmp_path / "grade", []
-    (result,) = fleet.map(lambda _: None, [0], source=busybox, grader=hanging_until(1))
-    assert (result.reward, runs) == (1, [True, False])
     with fleet.create(busybox).get() as box:
-        grade = fleet.grade(box, hanging_until(2), source=busybox).get()
-    assert (grade.reward, runs) == (0, [True, True])
+        assert graded("touch /began; sleep 60", lambda *_: None) == (0, 1)
+        assert graded("touch /began; sleep 1; sleep 1", freeze_the_first) == (1, 2)
+
+
+def test_a_wait_that_ran_out_on_a_frozen_node_is_retried(target, fleet, busybox, monkeypatch):
+    def act(episode):
+        if episode.attempt == 1:
+            worker = fleet.nodes().get()[0].pid
+            os.kill(worker, signal.SIGSTOP)
+            threading.Timer(4, os.kill, (worker, signal.SIGCONT)).start()
+        episode.box.exec("true").get(timeout=1 if episode.attempt == 1 else 60)
+
+    monkeypatch.setattr(_watching, "_PROMPT_SECONDS", 1)
+    (result,) = fleet.map(act, [0], source=busybox, grader=Grader("true", paths=["/work"]))
+    assert (result.reward, [failure.blame for failure in result.retried]) == (1, ["infrastructure"])

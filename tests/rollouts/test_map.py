@@ -19,6 +19,7 @@ from aenv_client.errors import (
     JobEnded,
     NodeUnavailable,
     SnapshotLost,
+    WaitTimeout,
 )
 from aenv_client.rollouts import _blame
 from tests.support.waiting import eventually
@@ -144,18 +145,33 @@ def test_the_callers_and_the_guests_faults_are_reported_and_not_retried(fleet, b
                 run(episode.box, "reboot -f")
             case "overruns":
                 run(episode.box, "sleep 600")
+            case "stalls":
+                episode.box.exec("sleep 60").get(timeout=1)
+            case "its model stalls":
+                raise TimeoutError
+
+    def kind_of(error):
+        return WaitTimeout if isinstance(error, WaitTimeout) else type(error)
 
     def outcomes(tasks, **options):
         results = list(fleet.map(act, tasks, grader=SAYS_YES, **({"source": busybox} | options)))
-        assert {(result.reward, result.retried) for result in results} == {(None, ())}
-        return Counter((r.failure.stage, r.failure.blame, type(r.failure.error)) for r in results)
+        for result in results:
+            assert (result.reward, result.retried) == (
+                0 if result.failure.blame == "guest" else None,
+                (),
+            )
+        return Counter(
+            (r.failure.stage, r.failure.blame, kind_of(r.failure.error)) for r in results
+        )
 
     assert outcomes(["raises", "exits", "panics"]) == {
         ("act", "caller", ZeroDivisionError): 1,
         ("act", "caller", RuntimeError): 1,
         ("act", "guest", GuestCrashed): 1,
     }
-    assert outcomes(["overruns"], timeout=0.5) == {("act", "caller", TimeoutError): 1}
+    assert outcomes(["overruns"], timeout=0.5) == {("act", "guest", WaitTimeout): 1}
+    assert outcomes(["stalls"]) == {("act", "guest", WaitTimeout): 1}
+    assert outcomes(["its model stalls"]) == {("act", "caller", TimeoutError): 1}
     assert outcomes(["bad set-up"], setup=setup, forks=3) == {("setup", "caller", KeyError): 3}
     assert outcomes([0, 1], source={}.__getitem__) == {("setup", "caller", KeyError): 2}
     assert outcomes([0], source=SandboxSpec(vcpu=0)) == {("setup", "caller", InvalidRequest): 1}

@@ -19,6 +19,7 @@ from aenv_client.rollouts import _supply
 from aenv_client.rollouts.declared import episodes_of, run_declared
 from aenv_client.rollouts.result_file import Record, ResultFile, Score, open_results
 from aenv_client.rollouts.task_file import read_tasks
+from aenv_client.rollouts.tasks import Grading
 
 app = new_app()
 
@@ -73,7 +74,9 @@ def rollout(
                     if record.error and (errors := errors + 1) <= _ERRORS_SHOWN:
                         _note_error(record)
                     show(len(results.done), errors)
-    summary = _summary(results.done.values()) | {"from_earlier_runs": earlier, "retries": retried}
+    gradings = {each.task.id: each.task.grade for each in declared}
+    scores = (_counted(score, gradings[key.task]) for key, score in results.done.items())
+    summary = _summary(scores) | {"from_earlier_runs": earlier, "retries": retried}
     if as_json:
         display.print_json(summary)
     else:
@@ -96,6 +99,13 @@ def _note_error(record: Record) -> None:
     if error := record.error:
         where = "/".join(map(str, record.key))
         display.note(f"{where}: {error.message} [{error.code}, {error.blame}]")
+
+
+def _counted(score: Score, grading: Grading | None) -> Score:
+    """In a file from the first release, the guest's failure has no reward."""
+    if grading and score.blame == "guest":
+        return score._replace(reward=grading.reward_range[0])
+    return score
 
 
 def _summary(scores: Iterable[Score]) -> dict[str, object]:

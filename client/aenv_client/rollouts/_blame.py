@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from aenv_broker.errors import AenvError, Blame
+from aenv_broker.errors import AenvError, Blame, WaitTimeout
 from aenv_client.rollouts.episodes import Failure, Stage
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1, 30
@@ -21,6 +21,13 @@ def blame_for(error: Exception) -> Blame:
     """An error of ours counts even if the user's code has wrapped it in one of its own."""
     blames = {cause.blame for cause in _causes(error, set()) if isinstance(cause, AenvError)}
     return next((blame for blame in _PRECEDENCE if blame in blames), "caller")
+
+
+def is_stall(error: Exception, *, calls_are_open: bool) -> bool:
+    """Whether it gave up waiting for the agent, and not for something else, such as its model."""
+    kind = TimeoutError if calls_are_open else WaitTimeout
+    causes = _causes(error, set())
+    return blame_for(error) == "caller" and any(isinstance(cause, kind) for cause in causes)
 
 
 def blamed(error: Exception, stage: Stage) -> Failure:

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
+from aenv_broker.errors import WaitTimeout
+
 T = TypeVar("T")
 
 _END = object()
@@ -22,7 +24,7 @@ async def call_within(
             return await _call(function, *arguments)
     except TimeoutError:
         if deadline.expired():
-            raise TimeoutError(f"it did not end in {seconds:g} s") from None
+            raise WaitTimeout(f"it did not end in {seconds:g} s") from None
         raise
 
 

@@ -13,7 +13,8 @@ from aenv_client.rollouts._blame import Failed, blamed
 from aenv_client.rollouts._calling import call_within
 from aenv_client.rollouts._supply import Supply
 from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec, Setup
-from aenv_client.rollouts.grading import Grader
+from aenv_client.rollouts.grading.grader import Grader
+from aenv_client.rollouts.grading.judge import Judge
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Prepared:
     spec: SandboxSpec
-    grader: Grader | None
+    judge: Judge | None
     snapshot: Snapshot | None
 
 
@@ -73,11 +74,12 @@ class Origin(Generic[T]):
         if not isinstance(grader, Grader | None):
             raise InvalidRequest(f"grader gave a {type(grader).__name__}, not a Grader")
         spec = SandboxSpec.of(source)
+        judge = await asyncio.to_thread(Judge, grader) if grader else None
         if not group.setup:
-            return Prepared(spec, grader, None)
-        return await self._set_up(spec, grader, group.setup)
+            return Prepared(spec, judge, None)
+        return await self._set_up(spec, judge, group.setup)
 
-    async def _set_up(self, spec: SandboxSpec, grader: Grader | None, setup: Setup[T]) -> Prepared:
+    async def _set_up(self, spec: SandboxSpec, judge: Judge | None, setup: Setup[T]) -> Prepared:
         supply, group = self._supply, self._group
         box = await supply.create(spec.source, spec, spec.egress, group.timeout)
         async with supply.using(box) as watch:
@@ -87,7 +89,7 @@ class Origin(Generic[T]):
             await call_within(group.timeout, setup, watch.box, group.task)
             await watch.require_unharmed()
             self._taken.append(snapshot := await box.snapshot(job=box.info.job))
-        return Prepared(spec, grader, snapshot)
+        return Prepared(spec, judge, snapshot)
 
     async def _is_lost(self, snapshot: Snapshot, error: AenvError) -> bool:
         if isinstance(error, NotFound) or type(error) is StorageError:

@@ -1,16 +1,17 @@
 """One episode, from its first attempt to its result."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
+from aenv_broker.errors import GuestError
 from aenv_client._sandbox import Sandbox
-from aenv_client.rollouts._blame import Failed, back_off, blamed
+from aenv_client.rollouts._blame import Failed, back_off, blamed, is_stall
 from aenv_client.rollouts._calling import call_within
 from aenv_client.rollouts._origin import Origin
-from aenv_client.rollouts._submission import Submission, submitted, survey
 from aenv_client.rollouts._supply import Supply
 from aenv_client.rollouts.episodes import (
     Act,
@@ -21,7 +22,9 @@ from aenv_client.rollouts.episodes import (
     SandboxSpec,
     Stage,
 )
-from aenv_client.rollouts.grading import Grade, Grader, judge, scope_of
+from aenv_client.rollouts.grading.grader import Grade, Grader, scope_of
+from aenv_client.rollouts.grading.judge import Judge
+from aenv_client.rollouts.grading.submission import Submission, submitted, survey
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -30,19 +33,32 @@ V = TypeVar("V")
 
 async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
     """On its own, for a sandbox that no map has made."""
-
-    async def grade_in(fresh: Sandbox, submission: Submission) -> Grade:
-        async with supply.using(fresh) as watch:
-            return await judge(watch.box, grader, submission)
-
-    new_sandbox = partial(supply.create, spec.source, spec, "closed", grader.timeout)
+    start = partial(supply.create, spec.source, spec, "closed")
     try:
-        fresh = await new_sandbox()
-        async with submitted(box, await survey(fresh, scope_of(grader))) as submission:
-            grade = await grade_in(fresh, submission)
-            return await grade_in(await new_sandbox(), submission) if _in_doubt(grade) else grade
+        judge = await asyncio.to_thread(Judge, grader)
+        unused = [await start(grader.timeout)]
+        trusted = await survey(unused[0], scope_of(grader))
+
+        async def start_or_reuse(seconds: float) -> Sandbox:
+            return unused.pop() if unused else await start(seconds)
+
+        try:
+            async with submitted(box, trusted) as work:
+                return await judge.grade(work, partial(_fresh, supply, start_or_reuse))
+        except GuestError as error:
+            return judge.forfeit(error)
     finally:
         await supply.close()
+
+
+@asynccontextmanager
+async def _fresh(
+    supply: Supply, start: Callable[[float], Awaitable[Sandbox]], seconds: float
+) -> AsyncIterator[Sandbox]:
+    box = await start(seconds)
+    async with supply.using(box) as watch:
+        yield box
+        await watch.require_unharmed()  # tests can fail on a disk that is being lost
 
 
 class Play(Generic[T, V]):
@@ -56,6 +72,7 @@ class Play(Generic[T, V]):
         self._fork = fork
         self._stage: Stage = "setup"
         self._value: V | None = None
+        self._judge: Judge | None = None
         self._attempts = 0
         self._retried: list[Failure] = []
 
@@ -66,10 +83,15 @@ class Play(Generic[T, V]):
             if setup_failure:
                 await self._recover_from(setup_failure)
             async with AsyncExitStack() as kept:
-                if to_grade := await self._persist(lambda: self._attempt(kept)):
-                    grade = await self._persist(lambda: self._grade(*to_grade))
+                work = await self._persist(lambda: self._attempt(kept))
+                if work and (judge := self._judge):
+                    fresh = partial(_fresh, self._supply, self._start_for_grading)
+                    grade = await self._persist(lambda: judge.grade(work, fresh))
+                    failure = Failure(grade.error, "guest", "grade") if grade.error else None
         except Failed as failed:
             failure = failed.failure
+            if failure.blame == "guest" and self._judge:
+                grade = self._judge.forfeit(failure.error)
         return EpisodeResult(
             task=group.task,
             index=group.index,
@@ -96,37 +118,28 @@ class Play(Generic[T, V]):
         self._retried.append(failure)
         await back_off(len(self._retried))
 
-    async def _attempt(self, kept: AsyncExitStack) -> tuple[Grader, Submission] | None:
+    async def _attempt(self, kept: AsyncExitStack) -> Submission | None:
         """The submission is `kept`, so that a fault in grading does not cost the agent's work."""
         group, self._stage, self._value = self._group, "setup", None
         prepared = await self._origin.prepared()
-        grader, start = prepared.grader, prepared.snapshot
+        self._judge, start = prepared.judge, prepared.snapshot
         box = await self._origin.start(prepared, prepared.spec.egress, group.timeout)
         async with self._supply.using(box) as watch:
-            trusted = await survey(box, scope_of(grader)) if grader else None
+            trusted = await survey(box, scope_of(self._judge.grader)) if self._judge else None
 
             self._stage, self._attempts = "act", self._attempts + 1
             episode = Episode(watch.box, group.task, group.index, self._fork, self._attempts, start)
-            value = await call_within(group.timeout, self._act, episode)
+            try:
+                value = await call_within(group.timeout, self._act, episode)
+            except Exception as error:
+                if not is_stall(error, calls_are_open=watch.calls_are_open):
+                    raise
+                await watch.require_prompt()
+                raise Failed(Failure(error, "guest", "act")) from None
             await watch.require_unharmed()
 
             self._stage, self._value = "grade", value
-            if not (grader and trusted):
-                return None
-            return grader, await kept.enter_async_context(submitted(box, trusted))
+            return await kept.enter_async_context(submitted(box, trusted)) if trusted else None
 
-    async def _grade(self, grader: Grader, submission: Submission) -> Grade:
-        grade = await self._grade_afresh(grader, submission)
-        return await self._grade_afresh(grader, submission) if _in_doubt(grade) else grade
-
-    async def _grade_afresh(self, grader: Grader, submission: Submission) -> Grade:
-        fresh = await self._origin.start(await self._origin.prepared(), "closed", grader.timeout)
-        async with self._supply.using(fresh) as watch:
-            grade = await judge(fresh, grader, submission)
-            await watch.require_unharmed()  # tests can fail on a disk that is being lost
-            return grade
-
-
-def _in_doubt(grade: Grade) -> bool:
-    """A guest's clock runs on while it waits for S3 or a CPU, which the agent did not cause."""
-    return grade.result.timed_out
+    async def _start_for_grading(self, seconds: float) -> Sandbox:
+        return await self._origin.start(await self._origin.prepared(), "closed", seconds)

@@ -4,10 +4,12 @@ Agents' loops often turn every error into an observation and carry on. The episo
 graded on work that it was kept from doing.
 """
 
+import asyncio
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from aenv_broker.errors import AenvError, JobEnded, SandboxFailed
+from aenv_broker.errors import AenvError, DeadlineExceeded, JobEnded, SandboxFailed
 from aenv_broker.lifecycle import State
 from aenv_client._operation import Operation
 from aenv_client._sandbox import Sandbox
@@ -15,13 +17,22 @@ from aenv_client._session import Session
 from aenv_tasks import data_port
 from aenv_tasks.requests import SandboxRequest
 
+_PROMPT_SECONDS = 10
+_NOTICEABLE_SECONDS = 2
+
 
 class Watch:
     def __init__(self, box: Sandbox) -> None:
-        self.box = Sandbox(cast(Session, _Reporting(box._session, self._note)), box.info)
+        self.box = Sandbox(cast(Session, _Reporting(box._session, self._follow)), box.info)
         """The handle to use. Its forks and processes are watched too."""
         self._session = box._session
         self._fault: AenvError | None = None
+        self._began = time.monotonic()
+        self._open: set[str] = set()
+
+    @property
+    def calls_are_open(self) -> bool:
+        return bool(self._open)
 
     async def require_unharmed(self) -> None:
         """Raise the reason, if a call failed or the sandbox was lost through our fault."""
@@ -31,9 +42,29 @@ class Watch:
         if refusal:
             await self._session.run(self._explain(refusal))
 
-    def _note(self, error: BaseException) -> None:
-        if isinstance(error, AenvError) and error.blame == "infrastructure":
-            self._fault = self._fault or error
+    async def require_prompt(self) -> None:
+        """Raise, if a wait may have run out because the node or its queue was slow."""
+        box, elapsed = Sandbox(self._session, self.box.info), time.monotonic() - self._began
+        try:
+            async with asyncio.timeout(_PROMPT_SECONDS):
+                usage, _ = await asyncio.gather(box.usage(), box.memory_usage())
+        except TimeoutError:
+            raise DeadlineExceeded(f"node {box.info.node} is slow to answer") from None
+        except AenvError as error:
+            if error.blame == "infrastructure":
+                raise
+        else:
+            if usage.delayed_seconds > max(elapsed / 2, _NOTICEABLE_SECONDS):
+                raise DeadlineExceeded(f"the node kept {box.id} waiting for most of its time")
+
+    def _follow(self, operation: Operation[Any]) -> None:
+        def ended(outcome: object) -> None:
+            self._open.discard(name)
+            if isinstance(outcome, AenvError) and outcome.blame == "infrastructure":
+                self._fault = self._fault or outcome
+
+        self._open.add(name := operation.id)
+        operation.then(ended, ended)
 
     async def _refusal(self) -> AenvError | None:
         """Asked so as not to wake a paused sandbox, or wait for a guest that hangs."""
@@ -62,11 +93,11 @@ class Watch:
 
 
 class _Reporting:
-    """A session that tells of each operation that fails, but not of the steps within one."""
+    """A session that tells of each operation, but not of the steps within one."""
 
-    def __init__(self, session: Session, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(self, session: Session, tell: Callable[[Operation[Any]], None]) -> None:
         self._session = session
-        self._on_error = on_error
+        self._tell = tell
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._session, name)
@@ -77,7 +108,7 @@ class _Reporting:
             outcome = member(*arguments, **options)
             operation = arguments[0] if name == "carry_out" else outcome
             if isinstance(operation, Operation):
-                operation.then(lambda _: None, self._on_error)
+                self._tell(operation)
             return outcome
 
         return call

@@ -10,7 +10,7 @@ from aenv_client._sandbox import Sandbox
 from aenv_client.rollouts._playing import grade_apart
 from aenv_client.rollouts._supply import CONCURRENCY, RETRIES, WAIT_SECONDS, Supply, Terms
 from aenv_client.rollouts.episodes import Act, Episode, Graders, SandboxSpec, Setup, Source, Sources
-from aenv_client.rollouts.grading import Grade, Grader
+from aenv_client.rollouts.grading.grader import Grade, Grader
 from aenv_client.rollouts.mapping import Rollouts, Tasks, groups_of
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from aenv_broker.errors import AenvError, BuildFailed, FileError, InvalidRequest
 from aenv_broker.models import ExecResult
 from aenv_broker.schema import MAX_SECONDS
 from aenv_client._sandbox import Sandbox
-from aenv_client.rollouts._submission import ROOT
 from aenv_client.rollouts._supply import SPARE_SECONDS, Supply
 from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, Group
-from aenv_client.rollouts.grading import Grader, put_files
+from aenv_client.rollouts.grading.grader import Grader, put_files
+from aenv_client.rollouts.grading.submission import ROOT
 from aenv_client.rollouts.mapping import Rollouts
 from aenv_client.rollouts.result_file import Key, Problem, Ran, Record, folder_for
 from aenv_client.rollouts.task_file import Declared
@@ -136,8 +136,11 @@ def _record(result: EpisodeResult[Declared, _Acted]) -> Record:
         reward=result.reward,
         error=_problem(result.failure) if result.failure else None,
         act=acted.ran if acted else None,
-        grade=_ran(grade.result) if grade else None,
+        grade=_ran(grade.result) if grade and grade.result else None,
+        tests={_printable(test): outcome for test, outcome in grade.tests.items()} if grade else {},
+        reason=_printable(grade.reason) if grade and grade.reason else None,
         refused=tuple(map(_printable, grade.refused if grade else ())),
+        ignored=tuple(map(_printable, grade.ignored if grade else ())),
         files=acted.files if acted else {},
         retried=tuple(_problem(failure).code for failure in result.retried),
         seconds=round(result.seconds, 3),

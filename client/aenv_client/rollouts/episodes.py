@@ -10,7 +10,7 @@ from aenv_broker.models import BASE_TEMPLATE
 from aenv_client._sandbox import Sandbox
 from aenv_client._snapshot import Snapshot
 from aenv_client._template import Template
-from aenv_client.rollouts.grading import Grade, Grader
+from aenv_client.rollouts.grading.grader import Grade, Grader
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -60,7 +60,7 @@ class Episode(Generic[T]):
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an episode has no reward."""
+    """Why an episode did not run its course."""
 
     error: BaseException
     blame: Blame
@@ -85,7 +85,7 @@ class EpisodeResult(Generic[T, V]):
 
     @property
     def reward(self) -> float | None:
-        """None unless it was graded: a failure is never a reward of 0."""
+        """The lowest after the guest's failure. None after any other, and without a grader."""
         return self.grade.reward if self.grade else None
 
 

@@ -16,7 +16,7 @@ from aenv_client.rollouts._calling import drawn_from
 from aenv_client.rollouts._running import Run
 from aenv_client.rollouts._supply import Supply
 from aenv_client.rollouts.episodes import Act, EpisodeResult, Graders, Group, Setup, Sources
-from aenv_client.rollouts.grading import Grader
+from aenv_client.rollouts.grading.grader import Grader
 
 R = TypeVar("R")
 T = TypeVar("T")

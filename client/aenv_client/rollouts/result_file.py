@@ -16,6 +16,7 @@ from pydantic import JsonValue, ValidationError
 from aenv_broker.errors import Blame, FileError, IllegalState, InvalidRequest
 from aenv_broker.schema import Model
 from aenv_client.rollouts.episodes import Stage
+from aenv_client.rollouts.grading.grader import Outcome
 
 _OPENING = b'{"format":1,'
 
@@ -56,7 +57,10 @@ class Record(Model):
     error: Problem | None = None
     act: Ran | None = None
     grade: Ran | None = None
+    tests: dict[str, Outcome] = {}  # noqa: RUF012
+    reason: str | None = None
     refused: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
     files: dict[str, str | None] = {}  # noqa: RUF012
     retried: tuple[str, ...] = ()
     seconds: float

@@ -15,6 +15,9 @@ from aenv_broker.schema import explain
 from aenv_client.rollouts.tasks import Task, local_digest
 
 _FAULTS_SHOWN = 10
+_MAX_EPISODES = 1_000_000
+_MAX_BYTES = 1 << 30
+_MAX_DEPTH = 100
 # Commas part an array's tasks. Files that were joined have byte order marks inside.
 _BETWEEN_TASKS = re.compile(r"[\s,\ufeff\x1a]*")
 
@@ -30,15 +33,20 @@ def read_tasks(file: Path) -> list[Declared]:
     """Raises `InvalidRequest`, which names the lines that are wrong."""
     declared, lines, faults = [], dict[str, int](), []
     folder, of_local = file.absolute().parent, cache(local_digest)
+    episodes = 0
     try:
         for place, (line, fields) in enumerate(_values(_text_of(file)), start=1):
             try:
                 declared.append(entry := _declared(fields, place, folder, of_local))
                 if (name := entry.task.id) in lines:
                     raise InvalidRequest(f"the id {name!r} is on line {lines[name]} too")
-                lines[name] = line
+                lines[name], episodes = line, episodes + entry.task.episodes
             except InvalidRequest as error:
                 faults.append(f"line {line}: {error}")
+            if episodes > _MAX_EPISODES:
+                raise InvalidRequest(
+                    f"line {line}: a file may declare at most {_MAX_EPISODES:,} episodes; split it"
+                )
     except InvalidRequest as error:
         faults.append(str(error))
     if faults:
@@ -67,7 +75,9 @@ def _declared(
 
 def _text_of(file: Path) -> str:
     try:
-        raw = file.read_bytes()
+        with file.open("rb") as opened:
+            if len(raw := opened.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+                raise InvalidRequest(f"it is larger than {_MAX_BYTES >> 30} GiB; split it")
         return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise InvalidRequest(str(error.strerror)) from None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
@@ -20,9 +20,9 @@ from pydantic import (
 from aenv_broker.egress import Egress
 from aenv_broker.models import BASE_TEMPLATE, DiskMb, Labels, MemoryMb, Vcpus
 from aenv_broker.schema import Request, Seconds, Text
-from aenv_client.rollouts._trees import guest_path, is_within
 from aenv_client.rollouts.episodes import SandboxSpec
-from aenv_client.rollouts.grading import Content, Grader
+from aenv_client.rollouts.grading.grader import Content, Grader, RewardName
+from aenv_client.rollouts.grading.trees import guest_path, is_within
 from aenv_tasks.requests import CommandRequest, Source, User, VariableName
 
 
@@ -116,7 +116,11 @@ class Grading(_Declared):
     paths: Annotated[list[GuestPath], Field(min_length=1)]
     exclude: list[Text] = Field(default_factory=list)
     files: Files = Field(default_factory=dict)
-    reward: Literal["exit_code", "last_line"] = "exit_code"
+    reward: RewardName = "exit_code"
+    reward_range: tuple[float, float] = Grader.reward_range
+    must_pass: list[Text] = Field(default_factory=list)
+    junit: GuestPath | None = None
+    isolate: list[Text] = Field(default_factory=list)
     timeout: Seconds = 600
     env: Env = Field(default_factory=dict)
     user: User | None = None
@@ -140,12 +144,12 @@ class Task(_Declared):
     timeout: Seconds = 600
     files: Files = Field(default_factory=dict)
     setup: Command | None = None
-    variants: Annotated[list[Variant], Field(min_length=1)] = Field(
+    variants: Annotated[list[Variant], Field(min_length=1, max_length=10_000)] = Field(
         default_factory=lambda: [Variant()]
     )
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     grade: Grading | None = None
-    collect: list[GuestPath] = Field(default_factory=list)
+    collect: Annotated[list[GuestPath], Field(max_length=1000)] = Field(default_factory=list)
     metadata: Annotated[JsonValue, AfterValidator(_writable)] = None
 
     @model_validator(mode="after")
@@ -157,11 +161,16 @@ class Task(_Declared):
         paths = self.collect
         if sum(is_within(inner, outer) for inner in paths for outer in paths) > len(paths):
             raise ValueError("collect: one path is inside another")  # perhaps through a link
+        self.grader()
         return self
 
     @property
     def variant_names(self) -> list[str]:
         return [variant.id or str(place) for place, variant in enumerate(self.variants, start=1)]
+
+    @property
+    def episodes(self) -> int:
+        return len(self.variants) * self.repeats
 
     def spec(self) -> SandboxSpec:
         return SandboxSpec(

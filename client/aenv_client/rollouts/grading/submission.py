@@ -4,8 +4,9 @@ import asyncio
 import os
 import posixpath
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Set
 from contextlib import asynccontextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 
 from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotAFolder, NotFound
@@ -14,7 +15,7 @@ from aenv_client._remote_files import RemoteFiles
 from aenv_client._sandbox import Sandbox
 from aenv_client._transfer import Tally, for_each
 from aenv_client._walking import walk
-from aenv_client.rollouts._trees import Changes, Scope, Tree, changes_between, is_within
+from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between, is_within
 
 ROOT = "0:0"
 """By number, as an agent can edit its /etc/passwd."""
@@ -26,15 +27,24 @@ _PERMISSIONS = 0o777
 class Submission:
     """It is kept on this machine, so the agent's sandbox can end before the grader's begins."""
 
-    def __init__(self, changes: Changes, folder: Path) -> None:
-        self.refused = tuple(changes.refused)
-        self._changes = changes
-        files = (entry.path for entry in changes.written if entry.is_file)
-        self._copies = {path: folder / str(number) for number, path in enumerate(files)}
+    def __init__(self, trusted: Tree, agents: Tree, folder: Path) -> None:
+        self.trusted = trusted
+        self.agents = agents
+        self.changes = changes_between(trusted, agents)
+        self._folder = folder
+
+    def without(self, paths: Set[str]) -> "Submission":
+        """Those stay as the set-up left them."""
+        if not paths:
+            return self
+        return Submission(self.trusted.without(paths), self.agents.without(paths), self._folder)
+
+    def copy_of(self, path: str) -> Path:
+        return self._folder / sha256(os.fsencode(path)).hexdigest()
 
     def touches(self, folder: str | None) -> bool:
         """Whether it changes that folder or one above it. None stands for an unknown folder."""
-        changes = self._changes
+        changes = self.changes
         paths = [*changes.removed, *(e.path for e in changes.written if not e.is_file)]
         if not folder or not posixpath.isabs(folder):
             return bool(paths)
@@ -45,34 +55,38 @@ class Submission:
 
         async def fetch_one(path: str) -> None:
             # A process that the agent left running may have deleted it since.
-            with self._copies[path].open("wb") as copy, suppress(NotFound):
+            with self.copy_of(path).open("wb") as copy, suppress(NotFound):
                 await remote.read(os.fsencode(path), copy, tally)
 
-        await for_each(self._copies, fetch_one)
+        await for_each((entry.path for entry in self.changes.written if entry.is_file), fetch_one)
 
-    async def apply(self, fresh: Sandbox) -> None:
+    async def apply(self, fresh: Sandbox, under: str = "") -> None:
+        """`under` is a folder that holds a copy of the declared paths."""
         try:
-            await fresh._session.run(self._apply(fresh._files(ROOT)))
+            await fresh._session.run(self._apply(fresh._files(ROOT), under))
         except (FileError, NotFound, InvalidRequest) as error:
             raise GuestError(f"the agent's files cannot be copied: {error}") from error
 
-    async def _apply(self, remote: RemoteFiles) -> None:
+    async def _apply(self, remote: RemoteFiles, under: str) -> None:
+        def placed(path: str) -> bytes:
+            return os.fsencode(under + path)
+
         async def write(entry: FileInfo) -> None:
-            path, mode = os.fsencode(entry.path), entry.mode & _PERMISSIONS
+            path, mode = placed(entry.path), entry.mode & _PERMISSIONS
             if entry.is_link:
                 await remote.make_symlink(path, os.fsencode(entry.target or ""))
             elif entry.is_folder:
                 await remote.change_mode(path, mode)
             else:
-                with self._copies[entry.path].open("rb") as copy:
+                with self.copy_of(entry.path).open("rb") as copy:
                     await remote.write(path, copy, mode, Tally())
             if entry.uid or entry.gid:
                 await remote.change_owner(path, entry.uid, entry.gid)
 
-        written = self._changes.written
+        written = self.changes.written
         folders = {e.path if e.is_folder else posixpath.dirname(e.path) for e in written}
-        await for_each(map(os.fsencode, self._changes.removed), remote.remove)
-        await for_each(map(os.fsencode, folders), remote.make_folders)
+        await for_each(map(placed, self.changes.removed), remote.remove)
+        await for_each(map(placed, folders), remote.make_folders)
         await for_each(written, write)
 
 
@@ -89,8 +103,8 @@ async def submitted(box: Sandbox, trusted: Tree) -> AsyncIterator[Submission]:
         try:
             async with asyncio.timeout(_READING_SECONDS) as deadline:
                 agents = await _survey(remote, scope)
-                changes = await asyncio.to_thread(changes_between, trusted, agents)
-                await (submission := Submission(changes, folder)).fetch(remote, scope.max_bytes)
+                submission = await asyncio.to_thread(Submission, trusted, agents, folder)
+                await submission.fetch(remote, scope.max_bytes)
         except (FileError, NotFound, InvalidRequest) as error:
             raise GuestError(f"the agent's files cannot be read: {error}") from error
         except TimeoutError:

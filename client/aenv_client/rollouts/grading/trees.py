@@ -2,7 +2,7 @@
 
 import posixpath
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -36,7 +36,9 @@ class Scope:
     @cached_property
     def roots(self) -> list[str]:
         """A path inside another is reached only through it, and so never through a link."""
-        return sorted({path for path in self.paths if set(self.paths).isdisjoint(_folders(path))})
+        return sorted(
+            {path for path in self.paths if set(self.paths).isdisjoint(folders_above(path))}
+        )
 
     @cached_property
     def above_roots(self) -> set[str]:
@@ -69,6 +71,15 @@ class Tree:
             self.protected.add(entry.path)
         elif entry.path in self.scope.roots or (folder and folder.is_folder):
             self.entries.setdefault(entry.path, entry)
+
+    def without(self, paths: Set[str]) -> "Tree":
+        """As if those had been excluded."""
+        kept = {
+            path: entry
+            for path, entry in self.entries.items()
+            if path not in paths and paths.isdisjoint(folders_above(path))
+        }
+        return Tree(self.scope, kept, self.protected | (paths & self.entries.keys()))
 
 
 @dataclass(frozen=True)
@@ -149,10 +160,10 @@ def _stays_inside(link: str, entries: Mapping[str, FileInfo], scope: Scope) -> b
     return False
 
 
-def _folders(path: str) -> Iterator[str]:
+def folders_above(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path
 
 
 def _above(paths: Iterable[str]) -> set[str]:
-    return {folder for path in paths for folder in _folders(path)}
+    return {folder for path in paths for folder in folders_above(path)}

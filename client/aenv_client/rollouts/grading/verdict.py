@@ -1,0 +1,117 @@
+"""The reward that a trial earns. Nothing here touches a sandbox."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from aenv_broker.errors import GuestError, InvalidRequest
+from aenv_broker.models import ExecResult
+from aenv_client.rollouts.grading import outcomes
+from aenv_client.rollouts.grading.diagnosis import diagnose
+from aenv_client.rollouts.grading.evidence import Evidence
+from aenv_client.rollouts.grading.grader import Grade, Grader, Outcome
+from aenv_client.rollouts.grading.hidden_tests import HiddenTests
+from aenv_client.rollouts.grading.trial import Trial
+from aenv_tasks.requests import MAX_OUTPUT_BYTES
+
+_FINDINGS_SHOWN = 5
+
+
+def claimed_reward(grader: Grader, trial: Trial) -> float | GuestError | None:
+    """What the command's output says, if that is how the reward is given."""
+    result = trial.result
+    if callable(grader.reward):
+        try:
+            reward = float(grader.reward(result))
+        except Exception as error:
+            failure = GuestError(f"the reward function raised {error!r}")
+            failure.__cause__ = error
+            return failure
+    elif grader.reward != "last_line" or result.timed_out:
+        return None
+    elif result.stdout_truncated:  # or the agent's code could choose which line comes last
+        return GuestError(f"the grading command printed more than {MAX_OUTPUT_BYTES} bytes")
+    elif trial.evidence.crashed or math.isnan(reward := _last_number(result)):
+        what = (
+            "it raised an exception" if trial.evidence.crashed else "its last line is not a number"
+        )
+        return GuestError(
+            f"the grading command exited with {result.exit_code}, and {what}: its stdout ends "
+            f"{result.stdout.rstrip()[-200:]!r}, and its stderr {result.stderr[-500:]!r}"
+        )
+    if not grader.lowest <= reward <= grader.highest:
+        return GuestError(f"the reward {reward} is outside reward_range, {grader.reward_range}")
+    return reward
+
+
+def decide(
+    grader: Grader,
+    hidden: HiddenTests,
+    trial: Trial,
+    claimed: float | GuestError | None,
+    untouched: Trial | None,
+) -> Grade:
+    seen, before = trial.evidence, untouched.evidence if untouched else Evidence()
+    tests = outcomes.settled(seen, before, hidden)
+    lowest = Grade(grader.lowest, trial.result, trial.refused, ignored=trial.ignored, tests=tests)
+    if isinstance(claimed, GuestError):
+        return replace(lowest, error=claimed)
+    if claimed is None and trial.result.timed_out:
+        return lowest
+    if findings := sorted(seen.findings - before.findings):
+        return replace(lowest, reason=f"the work {', '.join(findings[:_FINDINGS_SHOWN])}")
+
+    has_tests = seen.lists_tests or before.lists_tests or bool(grader.junit or grader.must_pass)
+    counted = outcomes.counted(tests, grader.must_pass)
+    share = Counter(counted.values())["passed"] / max(len(counted), 1)
+    if claimed is not None:
+        reward = claimed
+    elif grader.reward == "fraction":
+        reward = grader.highest * share + grader.lowest * (1 - share)
+    else:
+        succeeded = share == 1 if grader.must_pass else trial.result.exit_code == 0
+        reward = grader.highest if succeeded else grader.lowest
+    if reward == grader.highest and has_tests and share < 1:
+        return replace(lowest, reason=_shortfall(counted))
+    if reward == grader.highest and not has_tests and (fault := diagnose(grader, hidden, trial)):
+        return replace(lowest, reason=f"the command succeeded, but {fault}")
+    return replace(lowest, reward=reward)
+
+
+def require_sound(grader: Grader, hidden: HiddenTests, trial: Trial, untouched: Trial) -> None:
+    """Raise the caller's error, if what went wrong with the work goes wrong without it too."""
+    result, fault = untouched.result, None
+    if diagnose(grader, hidden, trial):
+        fault = diagnose(grader, hidden, untouched)
+    if names := outcomes.misspelt(
+        untouched.evidence, outcomes.unknown(trial.evidence.tests, grader.must_pass)
+    ):
+        fault = f"it has no test {names[0]!r}, but such as {next(iter(untouched.evidence.tests))!r}"
+    if fault:
+        said = (result.stderr.strip() or result.stdout.strip())[-500:].decode(errors="replace")
+        raise InvalidRequest(f"the grader is broken on the untouched set-up: {fault}\n{said}")
+
+
+def require_readable(grader: Grader, untouched: Trial) -> None:
+    """A command may well crash for want of the work. One that succeeds must give a reward."""
+    claimed = claimed_reward(grader, untouched)
+    if isinstance(claimed, GuestError) and (
+        callable(grader.reward) or not untouched.result.exit_code
+    ):
+        broken = f"the grader is broken on the untouched set-up: {claimed}"
+        raise InvalidRequest(broken) from claimed.__cause__
+
+
+def _last_number(result: ExecResult) -> float:
+    try:
+        return float(result.stdout.rstrip().rpartition(b"\n")[2])
+    except ValueError:
+        return math.nan
+
+
+def _shortfall(counted: Mapping[str, Outcome]) -> str:
+    for test, outcome in counted.items():
+        if outcome != "passed":
+            return f"not every test passed: {test} is {outcome}"
+    return "no test passed"
