@@ -55,6 +55,15 @@ class Endpoint:
                 loop, abort = asyncio.get_running_loop(), self._writer.transport.abort
                 sentinels.watch(self, primary, partial(loop.call_soon_threadsafe, abort))
 
+            async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
+                """It uses `wait_for`, which in Python 3.11 can swallow a task's cancellation."""
+                task: Any = asyncio.current_task()
+                cancellations = task.cancelling()
+                await super().send_packed_command(*arguments, **options)
+                if task.cancelling() > cancellations:
+                    await self.disconnect(nowait=True)  # or its reply would go to the next caller
+                    raise asyncio.CancelledError
+
         self.connection_class: Any = Connection
         self.async_connection_class: Any = AsyncConnection
 

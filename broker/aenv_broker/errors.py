@@ -281,6 +281,24 @@ class SetupError(AenvError):
     code = "setup_error"
 
 
+class FleetConflict(SetupError):
+    """A node's Redis and its repository are not those of one fleet, so it does not run."""
+
+    code = "fleet_conflict"
+
+
+class RepositoryInUse(FleetConflict):
+    """Another fleet is using the repository, or has taken it over."""
+
+    code = "repository_in_use"
+
+
+class WrongRepository(FleetConflict):
+    """The fleet that has this Redis has another repository."""
+
+    code = "wrong_repository"
+
+
 def error_from_code(code: str, message: str) -> AenvError:
     """Rebuild an error that another process sent. An unknown code gives the base class."""
     return AenvError._by_code.get(code, AenvError)(message)

@@ -48,6 +48,11 @@ class Home:
         return self.path / "stack.lock"
 
     @property
+    def refusal_file(self) -> Path:
+        """Why the last stack would not run."""
+        return self.path / "refusal.json"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -13,6 +13,7 @@ from typing import Any
 from aenv_broker.errors import IllegalState, SetupError
 from aenv_broker.home import Home, StackInfo, cache_from_environment
 from aenv_broker.pidfd import open_pidfd
+from aenv_broker.refusals import read_refusal
 from aenv_broker.settings import OverlaybdSettings, Settings, StackSettings
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines
@@ -45,7 +46,7 @@ def adjusted(settings: Settings, **changes: Any) -> Settings:
 def private(settings: Settings, *, keep_repository: bool) -> Settings:
     """For a stack that serves one process.
 
-    A second fleet on one repository would take the first one's sandboxes for its own.
+    It keeps out of the usual repository, which only one fleet at a time may use.
     """
     own = {} if keep_repository else {"repository": None, "overlaybd": OverlaybdSettings()}
     settings = settings.model_copy(update={"storage": settings.storage.model_copy(update=own)})
@@ -111,6 +112,7 @@ def start(home: Home, settings: Settings, *, owner: int | None = None) -> StackI
     try:
         home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         home.logs.mkdir(mode=0o700, exist_ok=True)
+        home.refusal_file.unlink(missing_ok=True)
         with log_file.open("ab") as log:
             already_logged = log.tell()
             supervisor = subprocess.Popen(
@@ -131,6 +133,8 @@ def start(home: Home, settings: Settings, *, owner: int | None = None) -> StackI
             if (stack := home.running_stack()) and stack.ready:
                 return stack
             time.sleep(_POLL_SECONDS)
+        if refusal := read_refusal(home.refusal_file):
+            raise refusal
         last_words = log_file.read_bytes()[already_logged:].decode(errors="replace").strip()
         raise SetupError(f"the stack did not start: {last_words[-4000:]}")
     except BaseException:

@@ -8,6 +8,7 @@ from aenv_broker.errors import (
     DeadlineExceeded,
     DiskFull,
     FileError,
+    FleetConflict,
     GuestCrashed,
     GuestDiskFull,
     GuestError,
@@ -26,6 +27,7 @@ from aenv_broker.errors import (
     NotFound,
     PortClosed,
     RegistryUnavailable,
+    RepositoryInUse,
     RepositoryUnavailable,
     Revoked,
     SandboxFailed,
@@ -40,6 +42,7 @@ from aenv_broker.errors import (
     VmmError,
     WaitTimeout,
     WrongArchitecture,
+    WrongRepository,
 )
 
 __all__ = [
@@ -50,6 +53,7 @@ __all__ = [
     "DeadlineExceeded",
     "DiskFull",
     "FileError",
+    "FleetConflict",
     "GuestCrashed",
     "GuestDiskFull",
     "GuestError",
@@ -68,6 +72,7 @@ __all__ = [
     "NotFound",
     "PortClosed",
     "RegistryUnavailable",
+    "RepositoryInUse",
     "RepositoryUnavailable",
     "Revoked",
     "SandboxFailed",
@@ -82,4 +87,5 @@ __all__ = [
     "VmmError",
     "WaitTimeout",
     "WrongArchitecture",
+    "WrongRepository",
 ]

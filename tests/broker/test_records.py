@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from aenv_broker.connection import connect
+from aenv_broker.errors import SandboxFailed
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import NodeInfo, Platform, Resources, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords
@@ -81,5 +82,51 @@ def test_any_other_sandbox_is_taken_only_from_a_node_that_is_down(with_redis):
         assert not await records.take_over(running, "b")
         await nodes.withdraw("a")
         assert (await records.take_over(running, "b")).node == "b"
+
+    with_redis(scenario)
+
+
+def test_a_failure_gives_way_only_to_a_saved_pause_that_is_no_older(with_redis):
+    def saved(epoch, **fields):
+        return sandbox(state="paused", durability="node", saved_as="p", epoch=epoch, **fields)
+
+    async def scenario(client):
+        records, loss = SandboxRecords(client), SandboxFailed("its node was lost")
+        await records.put(running := sandbox(state="running", epoch=2))
+        await records.write_off(running, loss)
+        assert not await records.put(saved(1))  # it has run on since
+        assert not await records.put(sandbox(state="paused", durability="memory", epoch=2))
+        await records.put(paused := saved(2, revision=3))
+        assert await records.all(ended=True) == await records.owned_by("a") == [paused]
+        assert await client.ttl("aenv:sandbox:box") == -1
+
+        await records.write_off(paused, loss)
+        await records.give_up("box")
+        assert not await records.put(paused)
+
+        # Its owner found this very state to be missing, but knew of no later one.
+        await records.put(saved(1, id="two").model_copy(update={"state": State.FAILED}))
+        await records.put(saved(1, id="two"))
+        assert await records.all() == []
+        await records.put(later := saved(3, id="two", node="b"))
+        assert await records.all() == [later]
+
+    with_redis(scenario)
+
+
+def test_a_task_can_be_cancelled_at_any_step_of_a_request(with_redis):
+    async def scenario(client):
+        async def ask_for_a_while():
+            for _ in range(1000):
+                await client.ping()
+
+        for steps in range(12):
+            assert await client.echo("in step") == "in step"
+            asking = asyncio.create_task(ask_for_a_while())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            asking.cancel()
+            await asyncio.wait([asking])
+            assert asking.cancelled()
 
     with_redis(scenario)

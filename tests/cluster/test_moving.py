@@ -100,7 +100,7 @@ def test_a_sandbox_runs_on_one_node_at_a_time(cluster, fleet, busybox):
 
 
 def test_all_that_is_durable_is_listed_again_after_redis_is_emptied(cluster, fleet, busybox):
-    first = cluster.add_node()
+    first = cluster.add_node(lost_after_seconds=6)
     box = fleet.create(fleet.pull(busybox, name="tools:1").get()).get()
     for content, name in (("old", "ready"), ("new", "ready"), ("kept", "gone"), ("lost", "gone")):
         sh(box, f"echo {content} > /file")

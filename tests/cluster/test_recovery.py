@@ -164,14 +164,15 @@ def test_a_dead_node_is_cleared_up_after_unasked(cluster, fleet, steady, frail, 
     job = python(EMPLOYER, cluster.redis_url)
     running = fleet.create(busybox, node=frail.id).get()
     sh(running, "echo kept > /dev/shm/note")
-    unsaved, wanted, retained = running.fork(3).get()
+    unsaved, given_up, wanted, retained = running.fork(4).get()
     employed = fleet.create(busybox, node=frail.id, job=job.stdout.readline().strip()).get()
     for box in (wanted, retained, employed):
         box.pause(durability="repository").get()
     command = begin_waiting(running)
     with s3.down():
         snapshot = running.snapshot("unfinished").get()
-        unsaved.pause(durability="node").get()
+        for box in (unsaved, given_up):
+            box.pause(durability="node").get()
         retained.update(paused_retention=LOST_AFTER).get()
         frail.crash()
         job.communicate(timeout=60)
@@ -188,6 +189,8 @@ def test_a_dead_node_is_cleared_up_after_unasked(cluster, fleet, steady, frail, 
             assert_final(attempt, errors.SnapshotLost, "never uploaded")
 
         eventually(steady.info)
+        eventually(lambda: state_of(given_up) == State.FAILED)
+        given_up.kill().get()
         assert wanted.resume().get().node == steady.id
         assert sh(wanted, "cat /dev/shm/note") == "kept"
         eventually(lambda: state_of(retained) == State.KILLED)
@@ -197,8 +200,10 @@ def test_a_dead_node_is_cleared_up_after_unasked(cluster, fleet, steady, frail, 
     finally:
         frail.start()
 
-    # It comes back with its disk: the snapshot is found again, and what was failed stays so.
+    # It comes back with its disk. What was saved there is found again, unless it was killed since.
     assert snapshot.uploaded().get().durability == Durability.REPOSITORY
     assert sh(fleet.create("unfinished").get(), "cat /dev/shm/note") == "kept"
+    unsaved.resume().get()
+    assert sh(unsaved, "cat /dev/shm/note") == "kept"
     eventually(lambda: cluster.saved() == {snapshot.id})
-    assert state_of(running) == state_of(unsaved) == State.FAILED
+    assert state_of(running) == state_of(given_up) == State.FAILED

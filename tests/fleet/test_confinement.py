@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -150,10 +151,11 @@ def test_a_vmm_that_is_killed_for_memory_says_so(target, box):
 @pytest.mark.long
 def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, box, tmp_path):
     (snapshot := box.snapshot().get()).uploaded().get()
+    for kind in ("packs", "layers", "snapshots"):
+        shutil.copytree(target.home / "repository" / kind, tmp_path / "home/repository" / kind)
     config = {
         "node": {**NODE_SETTINGS, "vmm": "qemu"},
         "stack": {"flower_enabled": False, "gateway_enabled": False},
-        "storage": {"repository": str(target.home / "repository")},
         "limits": {"cpu_percent": 40, "io_weight": 250, "disk_mb_per_second": 1, "disk_iops": 40},
     }
     with (

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
@@ -37,11 +38,18 @@ class Node(Embedded):
         (home / "agentenv.yaml").write_text(yaml.safe_dump(settings))
 
     def start(self):
+        self.launch()
+        eventually(self.info)
+
+    def launch(self):
         with (self.home.parent / f"{self.id}.log").open("ab") as log:
             self._keeper = subprocess.Popen(
                 [self.program, "worker"], cwd=self.home, env=self.env, stdout=log, stderr=log
             )
-        eventually(self.info)
+
+    @property
+    def has_exited(self):
+        return self._keeper.poll() is not None
 
     def info(self):
         assert self._keeper.poll() is None, (self.home.parent / f"{self.id}.log").read_text()
@@ -65,6 +73,13 @@ class Node(Embedded):
 
     def await_exit(self):
         self._keeper.wait(120)
+
+    def stop(self):
+        """Returns the seconds that it took."""
+        began = time.monotonic()
+        self.terminate()
+        self.await_exit()
+        return time.monotonic() - began
 
     def destroy(self):
         """With no warning, and with its disk."""
@@ -94,7 +109,7 @@ class Cluster:
     def __init__(self, folder, bucket_settings, undo, host="127.0.0.1"):
         self.bucket_settings = bucket_settings
         self.bucket = open_bucket(bucket_settings)
-        server = RedisServer(folder, undo, host)
+        self.redis_server = server = RedisServer(folder, undo, host)
         self.redis_url, self.redis_down = server.url, server.down
         self.redis = undo.enter_context(redis.Redis.from_url(self.redis_url))
         self.fleet = undo.enter_context(Fleet.connect(self.redis_url))

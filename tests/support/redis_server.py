@@ -7,6 +7,7 @@ import redis
 
 from aenv_workers.images.tools import tethered_process_group
 from aenv_workers.supervision.ports import claim_port
+from tests.support.embedded import frozen
 from tests.support.waiting import eventually
 
 
@@ -17,8 +18,8 @@ class RedisServer:
         self._options = {"bind": host, "port": str(port), "requirepass": "test", "save": ""}
         self._folder = folder
         self._group = undo.enter_context(tethered_process_group())
-        self._start()
-        undo.callback(self._kill)
+        self.start()
+        undo.callback(self.kill)
 
     @contextmanager
     def down(self, *, keep_data=True):
@@ -26,13 +27,16 @@ class RedisServer:
         if keep_data:
             with redis.Redis.from_url(self.url) as client:
                 client.shutdown(save=True)
-        self._kill()
+        self.kill()
         try:
             yield
         finally:
-            self._start()
+            self.start()
 
-    def _start(self):
+    def frozen(self):
+        return frozen(self._process.pid)
+
+    def start(self):
         options = (word for key, value in self._options.items() for word in (f"--{key}", value))
         self._process = subprocess.Popen(
             ["redis-server", *options],
@@ -43,7 +47,7 @@ class RedisServer:
         eventually(self._answers, interval=0.02)
         (self._folder / "dump.rdb").unlink(missing_ok=True)
 
-    def _kill(self):
+    def kill(self):
         self._process.kill()
         self._process.wait(60)
 

@@ -6,7 +6,7 @@ import platform
 import shlex
 import subprocess
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from aenv_workers.images.boot_files import ensure_boot_files
 from aenv_workers.supervision.ports import claim_port
 from tests.lab import Lab
 from tests.support import head_start
-from tests.support.embedded import LOOPBACK_IMAGES, Embedded
+from tests.support.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.support.internet import NAMESERVER
 from tests.support.waiting import eventually
 
@@ -43,6 +43,8 @@ class Target:
     redis_url: str
     home: Path
     run_on_host: Callable[[str], subprocess.CompletedProcess]
+    restarting: Callable[[], AbstractContextManager]
+    """Within it Redis and the node stay down once they are ended. Afterwards both start again."""
     in_lab: bool = False
 
     @property
@@ -99,7 +101,9 @@ def on_this_host(vmm, folder, env=None, *, node=None, **config):
     node = {**NODE_SETTINGS, "vmm": vmm, **(node or {})}
     config = {"node": node, "stack": {"flower_enabled": False, "gateway_enabled": False}, **config}
     with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
-        yield Target(vmm, fleet, stack.redis_url, stack.home, run)
+        yield Target(
+            vmm, fleet, stack.redis_url, stack.home, run, lambda: frozen(stack.pid_of("stack"))
+        )
 
 
 @contextmanager
@@ -117,13 +121,25 @@ def in_the_lab(folder, *, node=None):
         reachable = {"listen": "0.0.0.0", "advertise": "127.0.0.1", "data_port": data_port}
         own = {"id": NODE, "vmm": "firecracker", "lease_seconds": 90}
         node = NODE_SETTINGS | reachable | own | (node or {})
+        start_both = f"""
+            cd /lab
+            redis-server --port {redis_port} --requirepass lab-password --save '' --daemonize yes
+            AENV_HOME=/lab/home setsid aenv worker >> node.log 2>&1 &
+        """
+
+        @contextmanager
+        def restarting():
+            try:
+                yield
+            finally:
+                lab.run(start_both)
+
         started = lab.run(
             f"""
             set -e
             setsid python -m tests.support.internet > /lab/internet.log 2>&1 &
             cd /lab; echo "$CONFIG" > agentenv.yaml; cp -r "$FIRST_HOME" home
-            redis-server --port {redis_port} --requirepass lab-password --save '' --daemonize yes
-            AENV_HOME=/lab/home setsid aenv worker > node.log 2>&1 &
+            {start_both}
             """,
             env={
                 "CONFIG": json.dumps(
@@ -142,7 +158,9 @@ def in_the_lab(folder, *, node=None):
         undo.callback(lambda: (folder / "node.log").write_text(lab.run("cat /lab/node.log").stdout))
         fleet = undo.enter_context(eventually(lambda: _try_to_connect(redis_url)))
         eventually(lambda: fleet.nodes().get(), 600, 1)
-        yield Target("firecracker", fleet, redis_url, Path("/lab/home"), lab.run, in_lab=True)
+        yield Target(
+            "firecracker", fleet, redis_url, Path("/lab/home"), lab.run, restarting, in_lab=True
+        )
 
 
 def qemu(folder, **options):

@@ -8,10 +8,12 @@ import logging
 import os
 import sys
 import threading
+from typing import NoReturn
 
-from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_broker.errors import AenvError, FleetConflict, as_aenv_error
 from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.logs import log_as_json
+from aenv_broker.refusals import noting_refusal
 from aenv_broker.settings import Settings
 from aenv_workers.configuration import NodeConfiguration
 
@@ -37,11 +39,14 @@ def run(role: str, settings: Settings) -> None:
             from aenv_workers.storage.opening import open_repository
 
             layout = NodeConfiguration.of(settings).layout
-            asyncio.run(run_block_server(layout, open_repository(settings.storage), settings))
+            serving = run_block_server(layout, open_repository(settings.storage), settings)
+            asyncio.new_event_loop().run_until_complete(serving)  # `run` would await its threads
         case "celery":
             from aenv_workers.celery_worker import run_worker
 
-            run_worker(NodeConfiguration.of(settings))
+            configuration = NodeConfiguration.of(settings)
+            with noting_refusal(configuration.layout.refusal_file):
+                run_worker(configuration)
         case "flower":
             from aenv_workers.monitoring.flower import run_flower
 
@@ -62,6 +67,13 @@ def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
     os._exit(1)
 
 
+def _exit(status: int) -> NoReturn:
+    """Without awaiting the threads that are still trying to reach Redis or S3."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def main() -> None:
     threading.excepthook = _die_with_thread
     role = sys.argv[1]
@@ -73,7 +85,14 @@ def main() -> None:
             log_as_json(role)
         run(role, settings)
     except (AenvError, OSError) as error:
-        sys.exit(str(as_aenv_error(error)))
+        failure = as_aenv_error(error)
+        is_for_user = role == "node" and isinstance(failure, FleetConflict)  # of `aenv worker`
+        print(f"{failure} [{failure.code}]" if is_for_user else failure, file=sys.stderr)
+        _exit(1)
+    except Exception:
+        logging.getLogger(__package__).exception("%s failed", role)
+        _exit(1)
+    _exit(0)
 
 
 if __name__ == "__main__":

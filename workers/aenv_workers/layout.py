@@ -19,6 +19,11 @@ class NodeLayout:
         return self.folder / "node.lock"
 
     @property
+    def refusal_file(self) -> Path:
+        """Why the node has no place in its fleet. It is not started again."""
+        return self.folder / "refusal.json"
+
+    @property
     def keeper_socket(self) -> Path:
         return self.folder / "keeper.sock"
 

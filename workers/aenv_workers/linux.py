@@ -127,6 +127,10 @@ def read_cpu_field(name: str) -> str:
     return ""
 
 
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
 def process_start_time(pid: int) -> int | None:
     """With the pid, it tells a process from a later one that was given the same pid."""
     try:

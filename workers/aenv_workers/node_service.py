@@ -9,22 +9,22 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from aenv_broker.concurrency import outcomes_of
+from aenv_broker.concurrency import cancel_all
 from aenv_broker.connection import connect
 from aenv_broker.errors import (
     AenvError,
     BrokerUnavailable,
+    FleetConflict,
     RepositoryUnavailable,
-    SandboxFailed,
     SetupError,
 )
-from aenv_broker.lifecycle import State
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
+from aenv_broker.records.sweeps import SweepRecords
 from aenv_tasks.metrics import READ_METRICS
 from aenv_workers.background import Background
 from aenv_workers.configuration import NodeConfiguration
@@ -37,8 +37,11 @@ from aenv_workers.monitoring.metrics import NodeMetrics
 from aenv_workers.network.networks import Networks
 from aenv_workers.recovery.adopting import recover
 from aenv_workers.recovery.heartbeat import Heartbeat
-from aenv_workers.recovery.indexing import index_repository
+from aenv_workers.recovery.indexing import Indexer
+from aenv_workers.recovery.membership import Membership
 from aenv_workers.recovery.repeating import repeat
+from aenv_workers.recovery.stopping import lasting_uploads, put_away
+from aenv_workers.recovery.survey import BEAT_SECONDS
 from aenv_workers.recovery.sweeper import Sweeper
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.journal import Journal
@@ -46,13 +49,11 @@ from aenv_workers.sandboxes.kernel import Kernel
 from aenv_workers.sandboxes.lease import Lease
 from aenv_workers.sandboxes.ledger import Ledger
 from aenv_workers.sandboxes.registry import Registry
-from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.spares.pool import SparePool
 from aenv_workers.spares.spare import SpareMaker
 from aenv_workers.storage.exports import Exports
-from aenv_workers.storage.opening import open_repository, repository_folder
-from aenv_workers.storage.repository import BOOTED
+from aenv_workers.storage.opening import repository_folder
 from aenv_workers.storage.staging import Staging
 from aenv_workers.storage.store import SnapshotStore
 from aenv_workers.supervision.launch_calls import READY, Nothing
@@ -67,8 +68,10 @@ from aenv_workers.vmm.protocol import Vmm
 log = logging.getLogger(__name__)
 
 _REDIS_TRIES = 30
+_RETRY_SECONDS = 2
 _BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _SAVING_SECONDS = 240  # within the keeper's grace
+_LEAVING_SECONDS = 3
 
 
 class NodeService:
@@ -81,7 +84,8 @@ class NodeService:
         self._nodes = NodeRecords(self._redis)
 
         exports = Exports(layout, background := Background())
-        staging, repository = Staging(layout.staging), open_repository(settings.storage)
+        self._membership = Membership(configuration, self._redis)
+        staging, repository = Staging(layout.staging), self._membership.repository
         store = SnapshotStore(
             staging, repository, exports, background, settings.storage.outage_seconds
         )
@@ -114,18 +118,37 @@ class NodeService:
         ingredients = Ingredients(host, configuration.cache)
         self._boots = Boots(host)
         self._library = Library(host, ingredients, self._boots)
-        self._upkeep = Upkeep(host, self._redis)
+        self._indexer = Indexer(host, self._membership, self._redis)
+        self._upkeep = Upkeep(host, self._redis, self._indexer.run)
         self._redis_may_have_forgotten = asyncio.Event()
         self._heartbeat = Heartbeat(
             host, self._registry, self._redis, on_doubt=self._redis_may_have_forgotten.set
         )
-        self._sweeper = Sweeper(host, self._registry, self._snapshots, self._redis)
+        self._sweeper = Sweeper(host, self._registry, self._snapshots, self._indexer, self._redis)
+        self._data_port: asyncio.Server | None = None
+        self._is_advertised = self._is_heard = False
+        self.stopping = asyncio.Event()
+        self.refusal: FleetConflict | None = None
+        """Why it is stopping, if nobody asked it to."""
         self.metrics = NodeMetrics(host, self._registry)
         self.node = LocalNode(
             host, self._registry, self._snapshots, self._library, self._boots, self._upkeep
         )
 
     async def start(self) -> None:
+        """It returns early if `stopping` is set. If it raises, the VMs are left as they are."""
+        start = self._host.background.start
+        starting, stopping = start(self._start()), start(self.stopping.wait())
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not starting.done():
+            await cancel_all([starting])
+        elif error := starting.exception():
+            await self._host.background.cancel_all()
+            if not any(self._registry):
+                await self._leave()
+            raise error
+
+    async def _start(self) -> None:
         host = self._host
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
         host.store.staging.prepare()
@@ -133,17 +156,21 @@ class NodeService:
         await _once_redis_answers(self._nodes.all)
         host.background.start(self._sweeper.run())
         host.background.start(host.delays.run())
+        outage: Exception | None = None
+        try:
+            await self._membership.join()
+        except (RepositoryUnavailable, OSError) as error:
+            outage = error
+        host.background.start(repeat(self._keep_membership, BEAT_SECONDS))
         await host.networks.start()
+        outage = outage or await self._try(self._read_repository)
         await recover(host, self._registry)
         self._sweeper.recovered = True
-        try:
-            await asyncio.to_thread(host.store.repository.bucket.prepare)
-            await self._carry_over_folder()
-            await self._index()
-        except RepositoryUnavailable as error:
-            if not any(self._registry):  # then it is likely a mistake, and nothing needs us
-                raise
-            log.warning("%s", error)
+        await self._snapshots.recover()
+        if outage := outage or await self._try(self._indexer.run):
+            if not (any(self._registry) or lasting_uploads(host)):
+                raise outage  # it is likely a mistake, and nothing needs us
+            log.warning("%s", outage)
             self._redis_may_have_forgotten.set()
         self._data_port = await self._open_data_port()
         host.background.start(repeat(host.exports.watch_for_faults, 0))
@@ -157,43 +184,59 @@ class NodeService:
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
         await keeper_of(self._host.layout).call(READY, Nothing())
-        self._host.background.start(self._heartbeat.run(self._describe(), self._data_key))
+        if not self.stopping.is_set():
+            self._is_advertised = True
+            self._host.background.start(self._heartbeat.run(self._describe(), self._data_key))
 
-    async def stop(self) -> None:
-        """Running sandboxes are killed. Paused ones and snapshots are uploaded, and so kept."""
-        store = self._host.store
-        self._data_port.close()
+    async def stop(self) -> bool:
+        """Running sandboxes end, and paused ones are kept. Returns whether Redis heard of it."""
+        host = self._host
+        host.ledger.begin_stopping()
+        if self._data_port:
+            self._data_port.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(_SAVING_SECONDS):
-                await asyncio.gather(*map(self._put_away, self._registry))
-                lasting = [m.id for m in store.uploading() if not m.id.startswith(BOOTED)]
-                await outcomes_of(map(store.uploaded, lasting))
-                paused = (sandbox.await_upload() for sandbox in self._registry)
-                await outcomes_of(paused)  # so that others may resume
-        store.abandon_uploads()
-
-    async def abandon(self) -> None:
-        """Leave the VMs as they are."""
-        await self._host.background.cancel_all()
+                await put_away(host, self._registry, self._membership)
+        host.store.abandon_uploads()
+        with suppress(BrokerUnavailable):
+            await host.ledger.catch_up()
+            self._is_heard = True
+        return self._is_heard
 
     async def close(self) -> None:
-        await self.abandon()
-        await self._host.spares.clear()
-        await self._host.networks.close()
-        with suppress(BrokerUnavailable):
-            await self._host.ledger.catch_up()
-            await self._nodes.withdraw(self._id)
-        await self._redis.aclose()
+        host = self._host
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LEAVING_SECONDS):
+                await host.background.cancel_all()
+        await asyncio.gather(self._leave(), self._withdraw())
+        if any(host.store.staging.manifests()) or host.store.staging.discards():
+            await asyncio.to_thread(host.store.staging.sync)
+        await host.spares.clear()
+        await host.networks.close()
 
-    async def _put_away(self, sandbox: Sandbox) -> None:
-        cause = "its node was stopped"
-        if sandbox.info.state in (State.PAUSING, State.PAUSED, State.RESUMING):
-            try:
-                await self._host.background.finish(sandbox.pause_and_release())
-                return
-            except (AenvError, OSError) as error:
-                cause += f", and it could not be saved: {error}"
-        await sandbox.end(SandboxFailed(cause))
+    async def _leave(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LEAVING_SECONDS):
+                await self._membership.leave()
+
+    async def _withdraw(self) -> None:
+        """A node that is stopped with something that only it has is awaited, and not given up."""
+        if not (self._is_advertised and self._is_heard):
+            return
+        with suppress(BrokerUnavailable, TimeoutError):
+            async with asyncio.timeout(_LEAVING_SECONDS):
+                await self._host.ledger.catch_up()
+                await self._nodes.withdraw(self._id)
+                if lasting_uploads(self._host) and all(b.info.saved_as for b in self._registry):
+                    await SweepRecords(self._redis).unwatch(self._id)
+
+    async def _keep_membership(self) -> None:
+        try:
+            if not self.refusal:
+                await self._membership.renew()
+        except FleetConflict as refusal:
+            self.refusal = refusal
+            self.stopping.set()
 
     async def _open_data_port(self) -> asyncio.Server:
         node = self._host.settings.node
@@ -205,29 +248,36 @@ class NodeService:
         except OSError as error:
             raise SetupError(f"cannot listen on {node.listen}:{node.data_port}: {error}") from None
 
-    async def _carry_over_folder(self) -> None:
+    async def _try(self, step: Callable[[], Awaitable[None]]) -> RepositoryUnavailable | None:
+        try:
+            await step()
+        except RepositoryUnavailable as outage:
+            return outage
+        return None
+
+    async def _read_repository(self) -> None:
         host = self._host
         folder, bucket = repository_folder(host.settings.storage), host.store.repository.bucket
+        has_copied = False
         if bucket.is_remote and folder.is_dir():
             async with host.locks.hold(f"carry over {folder}"):
-                await asyncio.to_thread(carry_over, folder, bucket)
-
-    async def _index(self) -> None:
-        await self._host.store.finish_discards()
-        await self._snapshots.recover()
-        await index_repository(self._host, SnapshotRecords(self._redis))
+                has_copied = await asyncio.to_thread(carry_over, folder, bucket)
+        await host.store.finish_discards()
+        await self._indexer.run(even_if_done=has_copied)
 
     async def _keep_indexed(self) -> None:
         while await self._redis_may_have_forgotten.wait():
             self._redis_may_have_forgotten.clear()
             try:
-                await self._index()
+                await self._snapshots.recover()
+                await self._read_repository()
             except (AenvError, OSError) as error:
                 log.warning("cannot list the repository yet: %s", error)
-                await asyncio.sleep(self._host.settings.node.lease_seconds)
+                await asyncio.sleep(_RETRY_SECONDS)
                 self._redis_may_have_forgotten.set()
 
     def _describe(self) -> NodeInfo:
+        assert self._data_port
         node = self._host.settings.node
         everywhere = node.listen in ("0.0.0.0", "::")
         return NodeInfo(

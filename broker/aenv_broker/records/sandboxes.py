@@ -12,19 +12,34 @@ from aenv_broker.models import Fault, SandboxInfo
 from aenv_broker.records.clock import ENDED_SECONDS
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
 from aenv_broker.records.rooms import LUA_NOTE_LOAD, Load
+from aenv_broker.records.snapshots import LISTING
 
 _HISTORY_LINES = 200
 _TAKEN_AT_ONCE = 1000
 _BEYOND_EVERY_EPOCH = 1 << 40
 _CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_([a-z0-9-]+)")
 
+# A failure may only be what a node made of an old record, or of another node's silence. So it gives
+# way to a saved pause of the epoch that failed or a later one, unless that is known to be `spent`.
 _PUT = f"""
 {LUA_NOW}
 {LUA_MEMBERSHIP}
 local id, node, epoch, revision, json, final, event, load, created, job, retained = unpack(ARGV)
 local key, history = 'aenv:sandbox:' .. id, 'aenv:history:' .. id
-local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json', 'fence')
-local owner = stored[3] and cjson.decode(stored[3]).node
+local stored = redis.call('HMGET', key, 'epoch', 'revision', 'json', 'fence', 'spent')
+local old, new = stored[3] and cjson.decode(stored[3]), cjson.decode(json)
+local owner, has_saved_state = old and old.node, type(new.saved_as) == 'string'
+if old and old.state == 'failed' and has_saved_state and final == '0' then
+  local is_written_off = tonumber(stored[4]) == {_BEYOND_EVERY_EPOCH}
+  local failed_in = old.epoch - (is_written_off and 1 or 0)
+  if new.epoch >= failed_in and new.epoch > (tonumber(stored[5]) or 0) then
+    redis.call('HSET', key, 'fence', epoch)
+    redis.call('PERSIST', key)
+    redis.call('PERSIST', history)
+    redis.call('ZREM', 'aenv:ended', id)
+    owner, stored[4] = nil, nil
+  end
+end
 if stored[4] and tonumber(epoch) < tonumber(stored[4]) then return 0 end
 if owner == node then
   if tonumber(epoch) < tonumber(stored[1]) then return 1 end
@@ -45,6 +60,10 @@ if retained == '' then
   redis.call('ZREM', 'aenv:retained', id)
 else
   redis.call('ZADD', 'aenv:retained', retained, id)
+end
+if new.state == 'failed' then
+  if has_saved_state then redis.call('HSET', key, 'spent', epoch) end
+  redis.call('SET', '{LISTING}', 'due', 'XX')
 end
 if final == '1' then
   leave_job(job, 'sandboxes', id)
@@ -77,12 +96,18 @@ if must_be_down ~= '' then redis.call('HSET', 'aenv:sandbox:' .. ARGV[1], 'fence
 return 1
 """
 
+_GIVE_UP = f"""
+local key = 'aenv:sandbox:' .. ARGV[1]
+if redis.call('TTL', key) >= 0 then redis.call('HSET', key, 'spent', {_BEYOND_EVERY_EPOCH}) end
+"""
+
 
 class SandboxRecords:
     def __init__(self, redis: Any) -> None:
         self._redis = redis
         self._put = redis.register_script(_PUT)
         self._take_over = redis.register_script(_TAKE_OVER)
+        self._give_up = redis.register_script(_GIVE_UP)
 
     async def put(self, info: SandboxInfo, node_load: Load | None = None) -> bool:
         """Store it, unless a later revision is stored. False means that the node has lost it."""
@@ -107,6 +132,11 @@ class SandboxRecords:
         state = State.KILLED if seen.state == State.KILLING else State.FAILED
         gone = dict.fromkeys(("expires_at", "durability", "saved_as"))
         return await self._overrule(seen, state=state, cause=seen.cause or Fault.of(cause), **gone)
+
+    async def give_up(self, sandbox: str) -> None:
+        """One that has failed stays so, even if its node comes back with a saved pause."""
+        with reaching_redis():
+            await self._give_up(args=(sandbox,))
 
     async def taken_from(self, node: str) -> list[str]:
         """Those that other nodes have taken over since the last call."""

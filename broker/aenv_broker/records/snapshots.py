@@ -8,6 +8,15 @@ from aenv_broker.models import Durability, SnapshotInfo
 from aenv_broker.records.clock import ENDED_SECONDS
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
 
+LISTING = "aenv:listing"
+"""`begun`, `due`, or the occasion for which the repository was last listed."""
+
+_END_LISTING = f"""
+local stage = redis.call('GET', '{LISTING}')
+if stage then redis.call('SADD', 'aenv:indexed', ARGV[1]) end
+if stage == 'begun' then redis.call('SET', '{LISTING}', ARGV[2]) end
+"""
+
 # One that goes before it is uploaded leaves word of its fate, as its node may yet upload it.
 _STEPS = f"""
 {LUA_MEMBERSHIP}
@@ -38,7 +47,13 @@ if name ~= '' then redis.call('HSET', 'aenv:snapshot-names', name, id) end
 _REINSTATE = """
 if fate == 'deleted' then return 0 end
 if not stored then store() end
-if name ~= '' then redis.call('HSETNX', 'aenv:snapshot-names', name, id) end
+if name ~= '' and redis.call('HSETNX', 'aenv:snapshot-names', name, id) == 0 then
+  local named = redis.call('HGET', 'aenv:snapshot-names', name)
+  local holder = redis.call('HGET', 'aenv:snapshots', named)
+  if not stored and holder and cjson.decode(holder).created_at < cjson.decode(json).created_at then
+    redis.call('HSET', 'aenv:snapshot-names', name, id)
+  end
+end
 return 1
 """
 
@@ -63,6 +78,7 @@ class SnapshotRecords:
 
     def __init__(self, redis: Any) -> None:
         self._redis = redis
+        self._end_listing = redis.register_script(_END_LISTING)
         self._scripts = {
             script: redis.register_script(_STEPS + script)
             for script in (_ADD, _REINSTATE, _UPDATE, _DROP, _WRITE_OFF)
@@ -72,7 +88,7 @@ class SnapshotRecords:
         await self._run(_ADD, info)
 
     async def reinstate(self, info: SnapshotInfo) -> bool:
-        """Put back one that Redis has lost. It displaces no record, and takes no other's name.
+        """Put back one that Redis has lost. It displaces no record, and takes no newer one's name.
 
         False means that it was deleted before it was uploaded.
         """
@@ -105,16 +121,26 @@ class SnapshotRecords:
             texts = await self._redis.hmget("aenv:snapshots", ids) if ids else []
         return [SnapshotInfo.model_validate_json(text) for text in texts if text]
 
-    async def is_indexed(self, repository: str | None = None) -> bool:
-        """Whether that repository, or any, has been read since Redis last lost its data."""
-        with reaching_redis():
-            if repository is None:
-                return bool(await self._redis.exists("aenv:indexed"))
-            return bool(await self._redis.sismember("aenv:indexed", repository))
+    async def is_indexed(self) -> bool:
+        """Whether the repository has been read since Redis was last empty."""
+        return bool(await self.indexed_repositories())
 
-    async def mark_indexed(self, repository: str) -> None:
+    async def indexed_repositories(self) -> set[str]:
         with reaching_redis():
-            await self._redis.sadd("aenv:indexed", repository)
+            return set(await self._redis.smembers("aenv:indexed"))
+
+    async def is_listed_for(self, occasion: str) -> bool:
+        with reaching_redis():
+            return bool(await self._redis.get(LISTING) == occasion)
+
+    async def begin_listing(self) -> None:
+        with reaching_redis():
+            await self._redis.set(LISTING, "begun")
+
+    async def end_listing(self, repository: str, occasion: str) -> None:
+        """It does not count if another fell due meanwhile, or if Redis lost its data."""
+        with reaching_redis():
+            await self._end_listing(args=(repository, occasion))
 
     async def all(self) -> list[SnapshotInfo]:
         transaction = self._redis.pipeline().hvals("aenv:snapshots").hvals("aenv:snapshot-names")

@@ -10,6 +10,7 @@ import typer
 from aenv_broker.findings import Report
 from aenv_broker.home import Home
 from aenv_broker.redis_address import RedisAddress
+from aenv_broker.refusals import read_refusal
 from aenv_broker.settings import Settings, load_settings
 from aenv_client import _stack
 from aenv_client._fleet import Fleet, find_redis_url
@@ -36,6 +37,8 @@ def up(
         if not detach:
             display.note("running; Ctrl-C stops it")
             _stack.await_exit(stack.pid, None)
+            if refusal := read_refusal(home.refusal_file):
+                raise refusal
     except KeyboardInterrupt:
         down()
 

@@ -23,8 +23,8 @@ _WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
 
 
 async def recover(host: Host, registry: Registry) -> None:
+    await _review_saved_states(host, await host.ledger.replay(host.id))
     infos = await host.ledger.replay(host.id)
-    infos += await _review_saved_states(host, {info.id: info for info in infos})
     # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
     broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
     adoptable = {
@@ -52,7 +52,7 @@ async def recover(host: Host, registry: Registry) -> None:
 
 async def close_record(host: Host, info: SandboxInfo, cause: AenvError) -> None:
     """Of a sandbox of which this node has nothing else left."""
-    if info.saved_as:
+    if info.saved_as and info.state == State.KILLING:  # else it may be uploaded, and wanted
         host.store.discard_soon(info.saved_as)
     record = Record(info, host.ledger)
     state = State.KILLED if info.state == State.KILLING else State.FAILED
@@ -61,20 +61,24 @@ async def close_record(host: Host, info: SandboxInfo, cause: AenvError) -> None:
     await record.publish()
 
 
-async def _review_saved_states(host: Host, owned: dict[str, SandboxInfo]) -> list[SandboxInfo]:
-    """Returns the paused sandboxes that are known only from what is staged.
+async def _review_saved_states(host: Host, owned: list[SandboxInfo]) -> None:
+    """A staged pause stands unless something later is known of its sandbox.
 
     A state that its sandbox has left must not be uploaded, or it could bring that back.
     """
-    found = []
+    ledger, own = host.ledger, {info.id: info for info in owned}
     for manifest in list(host.store.staging.manifests()):
         if not (paused := manifest.sandbox):
             continue
-        if not (known := owned.get(paused.id) or await host.ledger.records.find(paused.id)):
-            found.append(paused.model_copy(update={"durability": Durability.NODE}))
-        elif known.state.is_final or known.saved_as != manifest.id:
+        changes = {"durability": Durability.NODE, "revision": paused.revision + 1}
+        staged, known = paused.model_copy(update=changes), own.get(paused.id)
+        if not known or (known.epoch, known.revision) < (staged.epoch, staged.revision):
+            await ledger.commit(staged)
+            known = await ledger.records.find(paused.id) or staged
+        if known.state.is_final or known.saved_as != manifest.id:
             host.store.discard_soon(manifest.id)
-    return found
+            if paused.id not in own:
+                ledger.forget(paused.id)
 
 
 async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[str, Machine]:

@@ -1,25 +1,20 @@
-"""Filling Redis from the repository, after Redis has lost its data or when it is new."""
+"""Filling Redis from the repository, whenever Redis may know less than the repository does."""
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from aenv_broker.errors import IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_broker.models import Durability
 from aenv_broker.records import SnapshotRecords
+from aenv_broker.records.sweeps import SweepRecords
+from aenv_workers.recovery.membership import Membership
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.snapshots import describe
 from aenv_workers.storage.formats import Manifest
-from aenv_workers.storage.repository import (
-    IDENTITY,
-    PAUSED,
-    SNAPSHOTS,
-    TAKEN,
-    Naming,
-    Repository,
-)
+from aenv_workers.storage.repository import PAUSED, SNAPSHOTS, TAKEN, Naming, Repository
 
 log = logging.getLogger(__name__)
 
@@ -27,29 +22,51 @@ _READS_AT_ONCE = 16
 _TIME_FOR_OWNERS = timedelta(minutes=1)
 
 
-async def index_repository(host: Host, records: SnapshotRecords) -> None:
-    """Of all the nodes that share the repository, one does it."""
-    repository = host.store.repository
-    identity = await asyncio.to_thread(_identity, repository)
-    async with host.locks.hold(f"index {identity}"):
-        if await records.is_indexed(identity):
-            return
-        known = await records.all()
-        for info in known:  # version 1 kept names in Redis alone
-            if info.name and info.durability == Durability.REPOSITORY:
-                await asyncio.to_thread(repository.add_naming, Naming.of(info))
-        last_uses = {use.name: use.snapshot for use in await asyncio.to_thread(repository.namings)}
-        names = {snapshot: name for name, snapshot in last_uses.items()}
-        listed = await asyncio.to_thread(lambda: set(_recorded_snapshots(repository)))
-        unread = listed - {info.id for info in known}
+class Indexer:
+    def __init__(self, host: Host, membership: Membership, redis: Any) -> None:
+        self._host = host
+        self._membership = membership
+        self._records, self._sweeps = SnapshotRecords(redis), SweepRecords(redis)
 
-        async def reinstate_some() -> None:
-            while unread:
-                if manifest := await asyncio.to_thread(_read, repository, unread.pop()):
-                    await _reinstate(host, records, manifest, names.get(manifest.id))
+    async def run(self, *, even_if_done: bool = False) -> None:
+        """It is due in each term, after each start of Redis, and after a sandbox has failed.
 
-        await asyncio.gather(*(reinstate_some() for _ in range(_READS_AT_ONCE)))
-        await records.mark_indexed(identity)
+        Redis may have lost only its last writes, or never have heard of an upload. Of all the nodes
+        that ask, one does it.
+        """
+        claim = self._membership.require_claim()
+        occasion = f"{claim.term} {await self._sweeps.redis_run()}"
+
+        async def is_due() -> bool:
+            return even_if_done or not await self._records.is_listed_for(occasion)
+
+        if await is_due():
+            async with self._host.locks.hold(f"index {claim.repository}"):
+                if await is_due():
+                    await self._records.begin_listing()
+                    await _list(self._host, self._records)
+                    await self._records.end_listing(claim.repository, occasion)
+
+
+async def _list(host: Host, records: SnapshotRecords) -> None:
+    repository, known = host.store.repository, await records.all()
+    uses = set(await asyncio.to_thread(repository.namings))
+    for info in known:  # version 1 kept names in Redis alone
+        if info.name and info.durability == Durability.REPOSITORY and Naming.of(info) not in uses:
+            await asyncio.to_thread(repository.add_naming, Naming.of(info))
+            uses.add(Naming.of(info))
+    last_uses = {use.name: use.snapshot for use in sorted(uses)}
+    names = {snapshot: name for name, snapshot in last_uses.items()}
+    unread = await asyncio.to_thread(lambda: set(_recorded_snapshots(repository)))
+    unread -= {info.id for info in known}
+    unread -= {info.saved_as for info in await host.ledger.records.all()}
+
+    async def reinstate_some() -> None:
+        while unread:
+            if manifest := await asyncio.to_thread(_read, repository, unread.pop()):
+                await _reinstate(host, records, manifest, names.get(manifest.id))
+
+    await asyncio.gather(*(reinstate_some() for _ in range(_READS_AT_ONCE)))
 
 
 async def _reinstate(
@@ -65,12 +82,6 @@ async def _reinstate(
         info = manifest.snapshot or describe(manifest, name=None, sandbox="", node=host.id)
         changes = {"name": name, "durability": Durability.REPOSITORY}
         await records.reinstate(info.model_copy(update=changes))
-
-
-def _identity(repository: Repository) -> str:
-    if not (identity := repository.bucket.get(IDENTITY)):
-        repository.bucket.put(IDENTITY, identity := secrets.token_hex(16).encode())
-    return identity.decode(errors="replace")
 
 
 def _recorded_snapshots(repository: Repository) -> Iterator[str]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from aenv_broker.errors import BrokerUnavailable
+from aenv_broker.errors import BrokerUnavailable, RepositoryUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ async def repeat(step: Callable[[], Awaitable[None]], interval: float) -> None:
             await step()
         except Exception as error:
             if type(error) not in failures:
-                unexpected = not isinstance(error, BrokerUnavailable)
+                unexpected = not isinstance(error, BrokerUnavailable | RepositoryUnavailable)
                 log.warning("%s: %s", step.__qualname__, error, exc_info=unexpected)
             failures.add(type(error))
         else:

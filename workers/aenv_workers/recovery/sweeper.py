@@ -7,10 +7,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from aenv_broker.errors import NotFound, SandboxFailed, SandboxKilled, SandboxMoved
+from aenv_broker.errors import NotFound, SandboxFailed, SandboxKilled, SandboxMoved, StorageError
+from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records.clock import TICK_SECONDS
 from aenv_broker.records.sweeps import SweepRecords
+from aenv_workers.recovery.indexing import Indexer
 from aenv_workers.recovery.repeating import repeat
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.registry import Registry
@@ -22,10 +24,14 @@ T = TypeVar("T")
 
 _MEMBERS_A_TURN = 1000
 _AT_ONCE = 8
+_LOOKING_SECONDS = 5
 
 
 class Sweeper:
-    def __init__(self, host: Host, registry: Registry, snapshots: Snapshots, redis: Any) -> None:
+    def __init__(
+        self, host: Host, registry: Registry, snapshots: Snapshots, indexer: Indexer, redis: Any
+    ) -> None:
+        self._indexer = indexer
         self._host = host
         self._registry = registry
         self._snapshots = snapshots
@@ -70,10 +76,16 @@ class Sweeper:
                 self._host.background.start(sandbox.end(SandboxKilled(f"its job {reason}")))
 
     async def _sweep_node(self, node: str) -> None:
+        """It may have uploaded more than Redis heard. What is found later is listed again."""
+        if not all(seen.portable for seen in await self._records.owned_by(node)):
+            with suppress(StorageError, OSError):  # which a timeout is
+                async with asyncio.timeout(_LOOKING_SECONDS):
+                    await self._indexer.run(even_if_done=True)
         settled = True
         for seen in await self._records.owned_by(node):
             if not seen.portable:
                 settled &= await self._write_off(seen)
+        await self._indexer.run()
         await self._snapshots.settle_those_of(node)
         if settled:
             await self._sweeps.unwatch(node)
@@ -84,7 +96,8 @@ class Sweeper:
             return False
         if info.state.is_final:
             log.warning("%s is %s, as node %s is lost", info.id, info.state, info.node)
-            for saved in filter(None, (seen.saved_as, seen.resumed_from)):
+            unwanted = seen.saved_as if info.state == State.KILLED else None
+            for saved in filter(None, (unwanted, seen.resumed_from)):
                 self._host.store.discard_soon(saved)
         return True
 

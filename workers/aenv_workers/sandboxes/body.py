@@ -156,7 +156,11 @@ class Body:
 
     def _hold(self, machine: Machine) -> None:
         self.machine, self.guest.defaults = machine, machine.defaults
-        machine.when_lost(self._on_loss)
+        machine.when_lost(self._lose)
+
+    def _lose(self, cause: AenvError) -> None:
+        if not self._record.info.saved_as:  # or the machine was about to be dropped anyway
+            self._on_loss(cause)
 
     def _run(self, machine: Machine) -> None:
         self._hold(machine)

@@ -1,6 +1,6 @@
 """The node's own copy of its sandboxes' records, for a worker that finds Redis behind or empty.
 
-It lasts only as long as the VMMs do, so nothing is synced.
+Nothing is synced. What a reboot takes from it is made good from the saved states themselves.
 """
 
 import os

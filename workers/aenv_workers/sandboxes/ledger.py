@@ -1,12 +1,15 @@
 """Telling Redis about the node's sandboxes, now or once it is back."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 
-from aenv_broker.errors import BrokerUnavailable
+from aenv_broker.errors import BrokerUnavailable, NodeUnavailable
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records import SandboxRecords
 from aenv_workers.density.admission import Admission
 from aenv_workers.sandboxes.journal import Journal
+
+_LAST_WORD_SECONDS = 3
 
 
 class Ledger:
@@ -17,13 +20,25 @@ class Ledger:
         self._admission = admission
         self._journal = journal
         self._unwritten: dict[str, SandboxInfo] = {}
+        self._is_stopping = self._is_unheard = False
 
     async def write(self, info: SandboxInfo) -> None:
         """Sandboxes carry on through an outage of Redis; `catch_up` tells it afterwards."""
+        self._journal.note(info)
         try:
-            await self.commit(info)
+            if not self._is_unheard:
+                return await self._put(info)
         except BrokerUnavailable:
-            self.write_later([info])
+            self._is_unheard = self._is_stopping
+        return self.write_later([info])
+
+    def begin_stopping(self) -> None:
+        """From now on, once Redis has kept one write waiting, the rest only go to the journal."""
+        self._is_stopping = True
+
+    def require_not_stopping(self) -> None:
+        if self._is_stopping:
+            raise NodeUnavailable("the node is stopping")
 
     def write_later(self, infos: Iterable[SandboxInfo]) -> None:
         for info in infos:
@@ -32,9 +47,8 @@ class Ledger:
 
     async def catch_up(self) -> None:
         for info in list(self._unwritten.values()):
-            await self._put(info)
             if self._unwritten.get(info.id) is info:
-                del self._unwritten[info.id]
+                await self._put(info)
 
     async def replay(self, node: str) -> list[SandboxInfo]:
         """Tell Redis what the worker before this one knew. Returns the node's sandboxes."""
@@ -55,7 +69,14 @@ class Ledger:
         self._unwritten.pop(sandbox, None)
 
     async def _put(self, info: SandboxInfo) -> None:
-        if not await self.records.put(info, self._admission.load):
+        try:
+            async with asyncio.timeout(_LAST_WORD_SECONDS if self._is_stopping else None):
+                is_ours = await self.records.put(info, self._admission.load)
+        except TimeoutError:
+            raise BrokerUnavailable("Redis does not answer") from None
+        if self._unwritten.get(info.id, info).revision <= info.revision:
+            self._unwritten.pop(info.id, None)
+        if not is_ours:
             self.forget(info.id)
             self.on_taken(info.id)
         elif info.state.is_final:

@@ -142,6 +142,7 @@ class SandboxOperations:
         if not (sandbox := await self._registry.find_if_still_ours(request.sandbox)):
             stored = await self._host.ledger.records.get(request.sandbox)
             if stored.state.is_final:
+                await self._host.ledger.records.give_up(stored.id)
                 return stored
             sandbox = await self._registry.take_over(stored)
         info = await self._registry.kill(sandbox)

@@ -42,12 +42,14 @@ class Record:
         return info
 
     async def begin_resuming(self, **changes: Any) -> None:
+        self._ledger.require_not_stopping()
         self.move(State.RESUMING, epoch=self._settled_epoch + 1, **changes)
         await self._agree(contested=self.info.recoverable)
         self._settled_epoch = self.info.epoch
 
     async def leave_saved_state(self, **changes: Any) -> None:
         """From here on the sandbox fails with its node, rather than go back to where it paused."""
+        self._ledger.require_not_stopping()
         before = self.info
         changes |= {"saved_as": None, "durability": None, "disk_only": False}
         self.change(**changes, resumed_from=before.saved_as)

@@ -105,7 +105,8 @@ class Sandbox:
             self._release_when_idle()
         else:
             self._record.change(state=State.PAUSED)
-            self._host.background.start(self._note_upload())
+            check = self._require_stored if self.info.portable else self._note_upload
+            self._host.background.start(check())
         self._countdown.carry_on()
         await self._record.publish()
 
@@ -316,6 +317,16 @@ class Sandbox:
             await self._host.store.uploaded(snapshot, patient=True)
             with suppress(RepositoryUnavailable):
                 await self.await_upload()
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _require_stored(self) -> None:
+        """Another node may have resumed it while this one was down, and Redis have forgotten."""
+        snapshot = self.info.saved_as
+        while snapshot and self.info.saved_as == snapshot:
+            with suppress(RepositoryUnavailable):
+                if not await self._host.store.has(snapshot) and self.info.saved_as == snapshot:
+                    await self.end(SandboxFailed("its saved state has gone from the repository"))
                 return
             await asyncio.sleep(_RETRY_SECONDS)
 

@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError
 
 from aenv_broker.errors import IncompatibleSnapshot, StorageError
 from aenv_broker.models import Platform, Resources, SandboxInfo, SnapshotInfo
+from aenv_broker.records.fleet import Claim, Presence
 from aenv_broker.schema import Id, Model, explain
 from aenv_workers.storage.extents import BLOCK, checked_size
 
@@ -269,3 +270,13 @@ class Sweep(Document):
     layers: frozenset[str] = frozenset()
     until: float = 0
     """In Unix seconds. It deletes nothing after that."""
+
+
+class StoredClaim(Document):
+    kind = b"aenvFLET"
+    claim: Claim
+
+
+class StoredPresence(Document):
+    kind = b"aenvNODE"
+    presence: Presence

@@ -23,7 +23,8 @@ PACKS, LOOSE_CHUNKS, LAYERS = "packs", "chunks", "layers"
 SNAPSHOTS, TEMPLATES, FILESYSTEMS = "snapshots", "templates", "filesystems"
 NAMES, WORKING_SETS = "names", "working-sets"
 UPKEEP = "upkeep"
-SWEEP, IDENTITY = f"{UPKEEP}/sweep", f"{UPKEEP}/identity"
+SWEEP, IDENTITY, CLAIM = f"{UPKEEP}/sweep", f"{UPKEEP}/identity", f"{UPKEEP}/fleet"
+PRESENCES = "presences"
 
 # How the ids of manifests begin.
 TAKEN, PAUSED, BOOTED, FORKED = "snap", "paused", "template", "fork"
@@ -73,6 +74,9 @@ class Repository:
 
     def manifest(self, snapshot: str) -> Manifest | None:
         return self.get(Manifest, snapshot_key(snapshot))
+
+    def identity(self) -> str | None:
+        return (self.bucket.get(IDENTITY) or b"").decode(errors="replace") or None
 
     def sweep(self) -> Sweep:
         return self.get(Sweep, SWEEP) or Sweep()

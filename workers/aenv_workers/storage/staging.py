@@ -11,24 +11,38 @@ from pathlib import Path
 
 from aenv_broker.errors import DiskFull
 from aenv_broker.models import new_id
+from aenv_workers import linux
 from aenv_workers.storage.extents import NO_EXTENTS, Extents
-from aenv_workers.storage.files import replace_file
+from aenv_workers.storage.files import replace_file, sync_folder
 from aenv_workers.storage.formats import Manifest, StagedLayer
 
-_HOST_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_SYNCED = b"synced\n"
 
 
 class Staging:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._stamp = folder / "boot_id"
 
     def prepare(self) -> None:
         """Create it, empty if the host has rebooted: unsynced files may then hold anything."""
-        stamp, boot_id = self.folder / "boot_id", _HOST_BOOT_ID.read_bytes()
-        if not stamp.exists() or stamp.read_bytes() != boot_id:
+        boot_id = linux.boot_id().encode()
+        if (stamp := self._stamp.read_bytes() if self._stamp.exists() else None) == boot_id:
+            return
+        if stamp != _SYNCED:
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir(parents=True)
-            replace_file(stamp, boot_id)
+        replace_file(self._stamp, boot_id, durable=True)
+        sync_folder(self.folder)
+
+    def sync(self) -> None:
+        """Make it outlast a reboot. Nothing may be added until the next `prepare`."""
+        for path in list(self.folder.iterdir()):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                os.fsync(file.fileno())
+        sync_folder(self.folder)
+        replace_file(self._stamp, _SYNCED, durable=True)
+        sync_folder(self.folder)
 
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.folder).free

@@ -111,6 +111,16 @@ class SnapshotStore:
             if upload.failure and not (patient or may_pass):
                 raise upload.failure
 
+    async def give_time(self, snapshot: str, failing_seconds: float) -> bool:
+        """Wait for its upload to end. False means that it did nothing but fail for that long."""
+        loop, deadline = asyncio.get_running_loop(), None
+        while upload := self._uploads.get(snapshot):
+            async with upload.attempted:
+                await upload.attempted.wait()
+            if loop.time() > (deadline := deadline or loop.time() + failing_seconds):
+                break
+        return snapshot not in self._uploads
+
     async def publish(self, key: str, root: Root) -> None:
         """Upload it now, riding out a short outage. Its layers must be pinned."""
         deadline = None

@@ -77,6 +77,7 @@ class Child:
         for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _DYING_SECONDS)):
             if seconds and not self._status.done():
                 self.process.send_signal(number)
+                self.process.send_signal(signal.SIGCONT)  # a frozen one would never hear it
                 await asyncio.wait([self._status], timeout=seconds)
 
 

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 
 from aenv_broker.errors import SetupError
 from aenv_broker.home import Home
+from aenv_broker.refusals import read_refusal
 from aenv_workers.confinement.cgroups import usable_hierarchies
 from aenv_workers.confinement.hierarchies import vacated_own_cgroup
 from aenv_workers.confinement.watchdog import watchdog
@@ -34,7 +35,8 @@ async def run_keeper(layout: NodeLayout) -> None:
         served.set()
 
     def part_exited() -> None:
-        if not served.is_set():  # then restarting it would only hide why
+        # Restarting it would only hide why.
+        if not served.is_set() or read_refusal(layout.refusal_file):
             stillborn.set()
             stopping.set()
 
@@ -47,9 +49,10 @@ async def run_keeper(layout: NodeLayout) -> None:
 
     async with AsyncExitStack() as undo:
         undo.enter_context(sole_owner(layout.lock_file, "this node"))
+        layout.refusal_file.unlink(missing_ok=True)
         await _clear(layout)
         layout.vms.mkdir()
-        layout.records.mkdir(mode=0o700)
+        layout.records.mkdir(mode=0o700, exist_ok=True)
         undo.push_async_callback(_clear, layout)
         undo.enter_context(vacated_own_cgroup())  # before it has any child
         undo.enter_context(watchdog(layout.vms))
@@ -62,7 +65,7 @@ async def run_keeper(layout: NodeLayout) -> None:
         await undo.enter_async_context(worker)
         await stopping.wait()
     if stillborn.is_set():
-        raise SetupError("the node did not start")
+        raise read_refusal(layout.refusal_file) or SetupError("the node did not start")
 
 
 async def sweep(home: Home) -> None:
@@ -74,11 +77,12 @@ async def sweep(home: Home) -> None:
 
 
 async def _clear(layout: NodeLayout) -> None:
+    """Staging and the records stay: they may be all that is known of a paused sandbox."""
     await Launcher(layout.vms).remove_all()
     unmount(layout.exports)
     sweep_devices(layout.devices)
     sweep_network(layout)
-    for folder in (layout.tops, layout.vms, layout.work, layout.records):
+    for folder in (layout.tops, layout.vms, layout.work):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import BrokerUnavailable, SetupError
+from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
 from aenv_broker.home import Home, StackInfo, local_host, local_url
 from aenv_broker.records import NodeRecords
+from aenv_broker.refusals import noting_refusal, read_refusal
 from aenv_broker.settings import Settings
 from aenv_workers.images.tools import find_tool
+from aenv_workers.layout import NodeLayout
 from aenv_workers.storage.files import replace_file
 from aenv_workers.supervision.child import Child, Supervised, on_exit, own_command, stop_event
 from aenv_workers.supervision.keeper import WORKER_GRACE
@@ -43,6 +45,7 @@ class Stack:
         self._nodes = [f"{prefix}-{number + 1}" for number in range(settings.stack.nodes)]
         self._redis_pid: int | None = None
         self._ready = False
+        self.refusal: AenvError | None = None
 
     async def run(self, stopping: asyncio.Event) -> None:
         self._home.logs.mkdir(exist_ok=True)
@@ -54,7 +57,7 @@ class Stack:
             for node in self._nodes:  # a lease may be left from a stack that crashed
                 await records.withdraw(node)
 
-            nodes = {node: self._supervise_node(node) for node in self._nodes}
+            nodes = {node: self._supervise_node(node, stopping) for node in self._nodes}
             for node_keeper in nodes.values():
                 await node_keeper.__aenter__()
             undo.push_async_callback(_stop_together, list(nodes.values()))
@@ -128,7 +131,7 @@ class Stack:
         self._describe()
         return child
 
-    def _supervise_node(self, node: str) -> Supervised:
+    def _supervise_node(self, node: str, stopping: asyncio.Event) -> Supervised:
         settings = self._settings.model_copy(
             update={
                 "redis_url": self._redis_url,
@@ -144,7 +147,12 @@ class Stack:
                 node, argv, self._home.path, AENV_SETTINGS=settings.model_dump_json()
             )
 
-        return Supervised(node, start, grace=WORKER_GRACE + 60)
+        def exited() -> None:
+            if refusal := read_refusal(NodeLayout.of(self._home, node).refusal_file):
+                self.refusal = refusal
+                stopping.set()
+
+        return Supervised(node, start, WORKER_GRACE + 60, exited)
 
     def _data_port(self, node: str) -> int:
         first = self._settings.node.data_port
@@ -173,10 +181,15 @@ async def run_stack(home: Home, settings: Settings, owner: int | None = None) ->
     stopping = stop_event()
     if owner:
         on_exit(owner, stopping.set)
-    with ExitStack() as held, suppress(_Interrupted):
+    with ExitStack() as held:
         held.enter_context(sole_owner(home.lock_file, "a stack"))
+        held.enter_context(noting_refusal(home.refusal_file))
         home.stack_file.unlink(missing_ok=True)
-        await Stack(home, settings, held).run(stopping)
+        stack = Stack(home, settings, held)
+        with suppress(_Interrupted):
+            await stack.run(stopping)
+        if stack.refusal:
+            raise stack.refusal
 
 
 class _Interrupted(Exception):

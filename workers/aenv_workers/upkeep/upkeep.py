@@ -1,7 +1,7 @@
 """The operations behind `aenv store`."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aenv_broker.models import Durability
@@ -16,7 +16,8 @@ from aenv_workers.upkeep.verifying import verify
 
 
 class Upkeep:
-    def __init__(self, host: Host, redis: Any) -> None:
+    def __init__(self, host: Host, redis: Any, index: Callable[[], Awaitable[None]]) -> None:
+        self._index = index
         self.roll_call = RollCall(redis)
         self._host = host
         self._redis = redis
@@ -45,6 +46,7 @@ class Upkeep:
 
     async def collect(self, report: Callable[[str], None], *, caches: bool) -> Collection:
         async with self._host.locks.hold("gc", lambda: report("waiting for another collection")):
+            await self._index()  # or a pause that Redis has yet to hear of would pass for stale
             collector = Collector(self._repository, self._redis)
             return await collector.run(report, caches=caches)
 
