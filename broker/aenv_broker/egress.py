@@ -12,6 +12,8 @@ from aenv_broker.schema import Request, explain
 
 MAX_ENTRIES = 1024
 
+Default = Literal["open", "closed", "node"]
+
 _EVERYWHERE = IPv4Network("0.0.0.0/0")
 _RANGE = re.compile(r"[0-9./]+")
 _NAME = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*(?![0-9]+\Z)[a-z0-9_-]{1,63}")
@@ -43,15 +45,18 @@ class Egress(Request):
 
     allow: _Entries = ()
     deny: _Entries = ()
-    default: Literal["open", "closed"] | None = None
-    """For all else. Unless it is given, an allow list alone closes it."""
+    default: Default | None = None
+    """For all else. `node` is the node's `network.default_egress`, and so is an empty policy.
+
+    Unless it is given, an allow list alone closes it, and a deny list opens it.
+    """
 
     def __init__(
         self,
         *,
         allow: Iterable[str] = (),
         deny: Iterable[str] = (),
-        default: Literal["open", "closed"] | None = None,
+        default: Default | None = None,
         **unknown: Any,
     ) -> None:
         """Raises `InvalidRequest`."""
@@ -66,10 +71,21 @@ class Egress(Request):
         """Whether what neither list mentions may be looked up and reached."""
         if _EVERYWHERE in ranges_among(self.deny):
             return False
-        return self.default == "open" if self.default else bool(self.deny or not self.allow)
+        return self.default != "closed" if self.default else bool(self.deny or not self.allow)
+
+    @property
+    def needs_network(self) -> bool:
+        """Whether it lets anything out, or may."""
+        return self.otherwise_open or bool(self.allow)
+
+    def given(self, nodes_default: Literal["open", "closed"]) -> "Egress":
+        """What it means on a node."""
+        if self.default == "node" or not (self.default or self.allow or self.deny):
+            return self.model_copy(update={"default": nodes_default})
+        return self
 
 
-EgressLike = Egress | Literal["open", "closed"]
+EgressLike = Egress | Default
 
 
 def as_egress(given: EgressLike) -> Egress:

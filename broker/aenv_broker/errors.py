@@ -220,6 +220,13 @@ class NoCapacity(AenvError):
     retryable = True
 
 
+class NoNetwork(AenvError):
+    """The work needs a network, and its node is meant to give it one but cannot."""
+
+    code = "no_network"
+    retryable = True
+
+
 class BrokerUnavailable(AenvError):
     """Redis cannot be reached, or refuses the request."""
 

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from enum import StrEnum
 
+TIMED_OUT = "its timeout ran out"
+"""The cause of a kill that nobody had to ask for."""
+
 
 class State(StrEnum):
     CREATING = "creating"

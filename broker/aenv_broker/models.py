@@ -225,9 +225,14 @@ class NodeInfo(Model):
     microvms: int = 0
     allocated_mb: int = 0
     """The memory of those microVMs."""
+    memory_mb: int | None = None
+    """What its microVMs can really use together."""
+    default_resources: Resources = Field(default_factory=Resources)
     labels: dict[str, str] = Field(default_factory=dict)
     draining: bool = False
     """It is given no new sandboxes."""
+    network_fault: str | None = None
+    """Why its guests lack the way out that they are meant to have."""
 
 
 class ExecResult(Model):

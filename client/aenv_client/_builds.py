@@ -9,6 +9,7 @@ from aenv_broker.builds import BuildInfo, BuildLine, Upload
 from aenv_broker.errors import InvalidRequest, NodeUnavailable
 from aenv_broker.models import NodeInfo, new_id
 from aenv_broker.records.builds import UPLOAD_SECONDS
+from aenv_broker.records.nodes import unfitness_to_build
 from aenv_client._making import PIECE_BYTES, write_parcel
 from aenv_client._operation import Operation
 from aenv_client._session import Session, unchanged
@@ -143,7 +144,11 @@ class Uploader:
 
 async def _builder(session: Session, template: str) -> NodeInfo:
     for replace in (False, True):
-        chosen = await session.builds.builder(template, await session.nodes.any(), replace=replace)
-        if (node := await session.nodes.find(chosen)) and (replace or not node.draining):
+        best = await session.nodes.builder()
+        chosen = await session.builds.builder(template, best, replace=replace)
+        found = await session.nodes.find_all([chosen, best])
+        if (node := found.get(chosen)) and (
+            unfitness_to_build(node) <= unfitness_to_build(found.get(best, node))
+        ):
             return node
     raise NodeUnavailable(f"node {chosen} is down")

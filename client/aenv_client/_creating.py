@@ -10,6 +10,7 @@ from aenv_client._local_images import LocalImage
 from aenv_client._making import Maker
 from aenv_client._operation import Operation
 from aenv_client._patience import despite_restart
+from aenv_client._routing import may_use_network
 from aenv_client._sandbox import Sandbox
 from aenv_client._search import Search
 from aenv_client._session import Session
@@ -69,6 +70,8 @@ class Creator:
 def _demand(request: CreateRequest, snapshot: SnapshotInfo | None, node: str | None) -> Demand:
     source = "" if request.source == BASE_TEMPLATE else request.source  # which every node has
     demand = Demand([request.sandbox], request.memory_mb, None, request.labels, node, source)
+    egress = request.egress or (snapshot.egress if snapshot else None)
+    demand = replace(demand, networked=request.needs_network or may_use_network(egress))
     if not snapshot:
         return demand
     uploaded = snapshot.durability == Durability.REPOSITORY

@@ -31,6 +31,7 @@ from aenv_broker.errors import (
     NoCapacity,
     NoCompatibleNode,
     NodeUnavailable,
+    NoNetwork,
     SandboxMoved,
     SnapshotLost,
 )
@@ -163,7 +164,10 @@ class Dispatcher:
                 self._succeed(sent, result)
         elif meta["status"] in states.READY_STATES:
             failure = _stored_error(meta["result"])
-            if not isinstance(failure, SandboxMoved | NoCapacity) or not sent.may_detour:
+            if (
+                not isinstance(failure, SandboxMoved | NoCapacity | NoNetwork)
+                or not sent.may_detour
+            ):
                 self._fail(sent, failure)
             elif not sent.bounced:
                 sent.bounced = failure

@@ -6,7 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from aenv_broker.errors import AenvError, IllegalState, NoCapacity, NodeUnavailable, SandboxMoved
+from aenv_broker.errors import (
+    AenvError,
+    IllegalState,
+    NoCapacity,
+    NodeUnavailable,
+    NoNetwork,
+    SandboxMoved,
+)
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, SandboxInfo
 from aenv_broker.schema import Model
@@ -87,7 +94,7 @@ class Drain:
                     return await self._tell(catalog.TAKE_IN, info, target)
                 except SandboxMoved:
                     raise
-                except (NoCapacity, NodeUnavailable):
+                except (NoCapacity, NodeUnavailable, NoNetwork):
                     tried.append(target)
                 target = await self._choose(info, tried)
         except AenvError:

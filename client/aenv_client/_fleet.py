@@ -112,6 +112,7 @@ class Fleet(RolloutCalls):
         auto_resume: bool = False,
         paused_retention: float | None = None,
         egress: EgressLike | None = None,
+        needs_network: bool = False,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -126,7 +127,8 @@ class Fleet(RolloutCalls):
         if `on_timeout` says so. With `auto_resume`, a call to a paused sandbox resumes it; one that
         stays paused for `paused_retention` seconds is killed. `env` and `user` are its commands'
         defaults. It runs on a lightly loaded node that has all of `labels`. If those are full, it
-        waits its turn for up to `wait` seconds.
+        waits its turn for up to `wait` seconds. If its `egress` is closed only for now, say that it
+        `needs_network`, so that its node can give it one.
         """
         may_pull = not isinstance(source, Template)
         if isinstance(source, Snapshot | Template):
@@ -148,6 +150,7 @@ class Fleet(RolloutCalls):
             labels=labels or {},
             job=job_id(job),
             egress=None if egress is None else as_egress(egress),
+            needs_network=needs_network,
         )
         return self._creator.create(request, node, wait)
 

@@ -13,7 +13,7 @@ from aenv_broker.records.placement import Demand
 from aenv_client._job import Jobs
 from aenv_client._operation import Operation
 from aenv_client._patience import despite_restart
-from aenv_client._routing import ending_of
+from aenv_client._routing import ending_of, may_use_network
 from aenv_client._search import Search
 from aenv_client._session import Session
 from aenv_tasks import catalog
@@ -95,7 +95,9 @@ class Fork(Generic[T]):
 
     async def _spread(self, snapshot: SnapshotInfo) -> list[SandboxInfo]:
         search, parent, ids = self._search, await self._read_parent(), self._new_ids()
-        demand = Demand(ids, snapshot.resources.memory_mb, snapshot.platform, parent.labels)
+        networked = may_use_network(self._request.egress or snapshot.egress)
+        size = snapshot.resources.memory_mb
+        demand = Demand(ids, size, snapshot.platform, parent.labels, networked=networked)
         nodes = await search.reserve(demand)
         terms = parent.model_dump(include=INHERITED_TERMS) | {
             "source": snapshot.id,

@@ -61,7 +61,7 @@ class Maker:
         report: Report,
         on_log: Callable[[str], object] | None,
     ) -> TemplateInfo:
-        session, node = self._session, await self._session.nodes.any()
+        session, node = self._session, await self._session.nodes.builder()
         await self._send(node, request.parcel, packed_context(context, dockerfile), report)
         building = start_task(
             session.ask(catalog.BUILD, request, node, extra_seconds=request.timeout, report=report)

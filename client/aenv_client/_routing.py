@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, SandboxKilled
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, SandboxInfo
@@ -66,7 +67,7 @@ class Router:
         return None
 
     async def roomier_than(self, node: str, task: Task[Any, Any], request: Request) -> str | None:
-        """A node that can resume the sandbox, for which `node` has no room."""
+        """A node that can resume the sandbox, for which `node` has no room or no network."""
         if (info := await self._record_for(request)) and info.portable and _takes_over(task, info):
             return await self._placement.reserve_now(demand_of(info), avoid=[node])
         return None
@@ -97,7 +98,12 @@ class Router:
 
 def demand_of(info: SandboxInfo) -> Demand:
     """What it takes to resume the sandbox."""
-    return Demand([info.id], info.resources.memory_mb, info.platform, info.labels)
+    size, networked = info.resources.memory_mb, may_use_network(info.egress)
+    return Demand([info.id], size, info.platform, info.labels, networked=networked)
+
+
+def may_use_network(egress: Egress | None) -> bool:
+    return not egress or egress.needs_network
 
 
 def ending_of(info: SandboxInfo) -> AenvError:

@@ -173,6 +173,16 @@ class Sandbox(Guest):
         """Replace the policy of a running sandbox. It also cuts the connections that it forbids."""
         return self._submit(catalog.SET_EGRESS, self._remember, egress=as_egress(egress))
 
+    def check_network(self) -> Operation[None]:
+        """Fails with `NoNetwork` if its node has lacked a network since its policy needed one."""
+        request, link = SandboxRequest(sandbox=self.id), self._session.data
+
+        async def check() -> None:
+            node = self.info.node
+            await link.call_patiently(node, data_port.CHECK_NETWORK, request, repeatable=True)
+
+        return self._session.run(check())
+
     def kill(self) -> Operation[SandboxInfo]:
         """It works in every state, and again after that."""
         return self._submit(catalog.KILL, self._remember)

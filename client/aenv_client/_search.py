@@ -9,7 +9,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import Field
 
-from aenv_broker.errors import BrokerUnavailable, NoCapacity, NodeUnavailable, Revoked
+from aenv_broker.errors import BrokerUnavailable, NoCapacity, NodeUnavailable, NoNetwork, Revoked
 from aenv_broker.models import Durability, SandboxInfo, SnapshotInfo, new_id
 from aenv_broker.records.placement import Demand, no_room
 from aenv_broker.rpc import Q, R
@@ -43,6 +43,7 @@ class Search(Generic[T]):
         self._deadline: float | None = None
         self._ticket: int | None = None
         self._refused_at: dict[str, float] = {}
+        self._offline: set[str] = set()
         self._refusal: NoCapacity | NotBegun | None = None
         self._step: Operation[Any] | None = None
         self._waiters: set[Waiter] = set()
@@ -72,6 +73,8 @@ class Search(Generic[T]):
             answer = await despite_restart(
                 lambda: placement.ask(demand, self._ticket, self._shunned())
             )
+        except NoNetwork:  # anywhere, and only a node knows what a policy means there
+            return await self.reserve(replace(demand, networked=False))
         except NodeUnavailable:
             if time.monotonic() >= deadline or isinstance(self._refusal, NotBegun):
                 raise
@@ -90,6 +93,8 @@ class Search(Generic[T]):
             return await step()
         except Exception as error:
             await self.give_back(demand.sandboxes)
+            if isinstance(error, NoNetwork) and await self._has_other_than(node, demand):
+                return None
             if not isinstance(error, NoCapacity | NotBegun):
                 raise
             self._refusal, self._refused_at[node] = error, time.monotonic()
@@ -151,11 +156,19 @@ class Search(Generic[T]):
         error = trouble or self._refusal or no_room(waiter.demand)
         raise type(error)(f"after {self._wait:g} s of waiting: {error}") if self._wait else error
 
+    async def _has_other_than(self, offline: str, demand: Demand) -> bool:
+        """That node's lease may not tell of its fault yet."""
+        self._offline.add(offline)
+        nodes = await despite_restart(self._session.nodes.all)
+        demand = replace(demand, networked=True)
+        return any(demand.suits(node) and node.id not in self._offline for node in nodes)
+
     def _shunned(self) -> list[str]:
         """Once the wait is over, no node gets a second chance."""
         now = time.monotonic()
         over = now >= (self._deadline or 0)
-        return [n for n, at in self._refused_at.items() if over or now - at < _SHUNNED_SECONDS]
+        lately = (n for n, at in self._refused_at.items() if over or now - at < _SHUNNED_SECONDS)
+        return [*self._offline, *lately]
 
     async def _await_upload(self, snapshot: SnapshotInfo) -> None:
         upload = StoredSnapshotRequest(snapshot=snapshot.id)

@@ -388,6 +388,7 @@ STOP_WATCH = Method("stop_watch", WatchRequest, GuestReply)
 WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)
 
+CHECK_NETWORK = Method("check_network", SandboxRequest, Done)
 READ_USAGE = Method("read_usage", SandboxRequest, SandboxUsage)
 READ_METRICS = Method("measure_guest", SandboxRequest, GuestMetrics)
 READ_LOAD = Method("read_load", NoArguments, NodeLoad)

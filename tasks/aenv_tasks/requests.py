@@ -74,6 +74,8 @@ class CreateRequest(SandboxRequest):
     memory_mb: MemoryMb | None = None
     disk_mb: DiskMb | None = None
     egress: Egress | None = None
+    needs_network: bool = False
+    """Whatever `egress` is now."""
     env: dict[VariableName, Text] = Field(default_factory=dict)
     user: User | None = None
     metadata: Metadata = Field(default_factory=dict)

@@ -20,6 +20,7 @@ SWITCHES = {
 
 class Frameworks:
     def __init__(self, target, home):
+        self.target = target
         self.fleet = target.fleet
         self.home = home
         self.env = SWITCHES | {

@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.networked import another_node
+from tests.support.waiting import eventually
+
 ON_AENV = "--env", "aenv_client.integrations.harbor:AenvEnvironment"
 EXAMPLE_TASK = Path(__file__).parents[2] / "examples" / "harbor_task"
 GRADE = """#!/bin/bash
@@ -10,11 +13,11 @@ rm -f /tmp/alive; sleep 0.5
 [[ $(cat /tmp/answer) == 42 && ! -e /tmp/alive ]] && reward=1 || reward=0
 echo $reward >/logs/verifier/reward.txt
 """
-PREBUILT = '[environment]\ndocker_image = "base"\n'
+UNSIZED = '[environment]\ndocker_image = "base"\n'
+PREBUILT = f"{UNSIZED}cpus = 1\nmemory_mb = 256\n"
 GRADED_APART = f'artifacts = ["/tmp/answer"]\n{PREBUILT}[verifier]\nenvironment_mode = "separate"'
 FURNISHED = f"""{PREBUILT}
 workdir = "/srv/not there yet"
-memory_mb = 256
 storage_mb = 64
 network_mode = "no-network"
 env = {{GREETING = "hello"}}
@@ -30,6 +33,27 @@ TASKS = {
     "unawares": ("lose_it_unawares", GRADED_APART, {}),
     "compose": ("solve", "", {"docker-compose.yaml": "services: {}"}),
     "unbuildable": ("solve", "", {"Dockerfile": "FROM base\nCOPY missing /"}),
+    "late": ("stall_and_lose_it", f"{PREBUILT}[agent]\ntimeout_sec = 10", {}),
+    "delayed": ("be_kept_waiting", f"{PREBUILT}[agent]\ntimeout_sec = 20", {}),
+    "unsized": ("measure", UNSIZED, {}),
+}
+FILL = "$ for size in 1G 32M 1M 4K; do while fallocate -l $size /fill$((++n)); do :; done; done"
+CRASH = "$ echo b >/proc/sysrq-trigger"
+BROKEN_RM = "$ rm /bin/rm; printf '#!/bin/sh\\n%s' >/bin/rm; chmod +x /bin/rm"
+SABOTAGE = {
+    "crash": (CRASH, PREBUILT, "GuestCrashed"),
+    "crash, graded apart": (CRASH, GRADED_APART, "GuestCrashed"),
+    "full disk": (FILL, PREBUILT, "AddTestsDirError"),
+    "stall": ("$ sleep 999", PREBUILT, "Command timed out"),
+    "no room for tests": ("$ touch /tests", PREBUILT, "AddTestsDirError"),
+    "no reward": ("$ rm -r /logs/verifier", PREBUILT, "DownloadVerifierDirError"),
+    "empty reward": (BROKEN_RM % "echo {} >/logs/verifier/reward.json", PREBUILT, "no error"),
+    "no shell": ("$ rm /bin/bash", PREBUILT, "Failed to remove"),
+    "endless tests": (
+        "$ mkfifo /tmp/answer",
+        f"{PREBUILT}[verifier]\ntimeout_sec = 10",
+        "timed out",
+    ),
 }
 
 
@@ -116,13 +140,74 @@ def test_a_separate_verifier_gets_the_agents_files(trials):
 
 def test_a_lost_machine_is_never_scored(job):
     stats, trials = job
-    for name in ("lost", "unawares"):
+    for name in ("lost", "unawares", "hidden", "late"):
         assert outcome(trials[name]) == (None, "RuntimeRequestError")
         policy = {"should_retry": True, "should_grade": False, "has_valid_reward": False}
         assert trials[name]["exception_info"]["policy"] == policy
         assert "SandboxFailed" in trials[name]["exception_info"]["exception_message"]
-    assert outcome(trials["hidden"]) == (None, "ValueError")
     assert [evaluation["metrics"] for evaluation in stats["evals"].values()] == [[{"mean": 1}]]
+
+
+def test_a_timeout_that_the_host_caused_is_not_scored(trials):
+    assert outcome(trials["delayed"]) == (None, "RuntimeRequestError")
+    assert "waiting for" in trials["delayed"]["exception_info"]["exception_message"]
+
+
+def test_a_task_that_gives_no_size_has_room_for_a_test_suite(trials):
+    seen = trials["unsized"]["agent_result"]["metadata"]
+    cpus, _, memory_kb, _ = seen["size"]
+    assert (cpus, seen["web"]) == ("2", "reached")
+    assert 3.7 < int(memory_kb) / 2**20 < 4
+
+
+def test_what_an_agent_breaks_is_counted_as_0_and_never_retried(frameworks, tmp_path):
+    write_task(tmp_path / "tasks" / "honest", "solve", PREBUILT, {})
+    for number, (command, config, _) in enumerate(SABOTAGE.values()):
+        write_task(tmp_path / "tasks" / f"task-{number}", command, config, {})
+    options = "--agent", "harbor_agent:Agent", "--max-retries", 2
+    stats, trials = run_job(frameworks, tmp_path / "tasks", tmp_path, *options)
+    for number, (name, (_, _, reason)) in enumerate(SABOTAGE.items()):
+        error = (trial := trials[f"task-{number}"])["exception_info"]
+        assert outcome(trial)[0] == 0, (name, error)
+        assert reason in (error["exception_message"] if error else "no error"), name
+    (evaluation,) = stats["evals"].values()
+    assert evaluation["metrics"] == [{"mean": pytest.approx(1 / len(trials))}]
+    assert stats["n_retries"] == 0
+
+
+def test_a_closed_default_stays_closed_unless_the_task_says_otherwise(frameworks, tmp_path):
+    configs = {
+        "silent": PREBUILT,
+        "public": f'{PREBUILT}network_mode = "public"',
+        "legacy": f"{PREBUILT}allow_internet = true",
+        "agent": f'{PREBUILT}[agent]\nnetwork_mode = "public"',
+        "verifier": f'{PREBUILT}[verifier]\nnetwork_mode = "public"',
+    }
+    for name, config in configs.items():
+        write_task(tmp_path / "tasks" / name, "measure", config, {})
+        (tmp_path / "tasks" / name / "tests" / "test.sh").write_text(
+            "#!/bin/bash\n(: </dev/tcp/web.test/80); echo $((!$?)) >/logs/verifier/reward.txt"
+        )
+    options = "--agent", "harbor_agent:Agent", "--ek", 'labels={"pool": "strict"}'
+    network, labels = {"default_egress": "closed"}, {"pool": "strict"}
+    with another_node(frameworks.target, "strict", network=network, labels=labels):
+        _, trials = run_job(frameworks, tmp_path / "tasks", tmp_path, *options)
+    seen = {n: (t["agent_result"]["metadata"]["web"], outcome(t)[0]) for n, t in trials.items()}
+    assert seen == {
+        "silent": ("refused", 0),
+        "public": ("reached", 1),
+        "legacy": ("reached", 1),
+        "agent": ("reached", 0),
+        "verifier": ("refused", 1),
+    }
+
+
+def test_a_trial_whose_network_fails_is_not_scored(frameworks, tmp_path):
+    write_task(tmp_path / "task", "lose_the_network", PREBUILT, {})
+    _, trials = run_job(frameworks, tmp_path / "task", tmp_path, "--agent", "harbor_agent:Agent")
+    assert outcome(trials["task"]) == (None, "RuntimeRequestError")
+    assert "NoNetwork" in trials["task"]["exception_info"]["exception_message"]
+    eventually(lambda: not frameworks.fleet.nodes().get()[0].network_fault)
 
 
 @pytest.mark.parametrize(

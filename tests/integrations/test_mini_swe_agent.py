@@ -3,7 +3,9 @@ import signal
 
 import pytest
 
+from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import Transcript
+from tests.support.networked import another_node
 from tests.support.waiting import eventually
 
 CLASS = "aenv_client.integrations.mini_swe_agent.AenvEnvironment"
@@ -97,6 +99,36 @@ def test_a_lost_machine_ends_the_run_and_is_named_in_its_trajectory(seen):
 
 def test_a_crash_of_its_own_making_is_the_agents(seen):
     assert seen["crashed"]["exit_status"] == "GuestCrashed"
+
+
+def test_stalling_until_the_sandbox_is_killed_earns_no_retry(seen):
+    assert seen["stalled"]["exit_status"] == "SandboxKilled"
+
+
+def test_the_default_size_has_room_for_a_test_suite(seen):
+    assert seen["size"] == "2 vCPU and 4096 MiB"
+
+
+def test_a_size_is_the_tasks_then_the_sources_then_what_a_node_can_back(frameworks, tmp_path):
+    fleet = frameworks.fleet
+
+    def size(source, vcpu=None, memory_mb=None, **labels):
+        return tuple(
+            fleet._session.run(size_for(fleet, Size(vcpu, memory_mb), source, labels)).get()
+        )
+
+    (tmp_path / "Dockerfile").write_text("FROM base")
+    template = fleet.build(tmp_path, name="sized", memory_mb=320).get()
+    assert (size("sized"), size("sized", 1, 640)) == ((2, 320), (1, 640))
+    template.delete().get()
+    assert size("127.0.0.1:1/never/pulled:1", 4) == (4, 4096)
+    with fleet.create().get() as box:
+        snapshot = box.snapshot().get()
+    assert size(snapshot.id) == (None, None)
+    snapshot.delete().get()
+    small = {"labels": {"pool": "small"}, "memory_limit_mb": 1000}
+    with another_node(frameworks.target, "small", network={}, **small):
+        assert (size("base", pool="small"), size("base")) == ((2, 896), (2, 4096))
 
 
 def test_a_wrong_config_is_refused(seen):

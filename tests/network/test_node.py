@@ -1,11 +1,13 @@
 """Real guests, on a node that has a stand-in for the internet."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from aenv_client import Egress
-from aenv_client.errors import BuildFailed, NoCapacity
+from aenv_client.errors import BuildFailed, NoCapacity, NoNetwork
+from aenv_workers.network.namespace import Namespace
 from tests.support.internet import GREETING, OTHER, PACKAGE, WEB, sh
 from tests.support.network_checks import (
     check_forks_and_policy,
@@ -55,6 +57,22 @@ def test_a_build_step_has_the_default_policy(fleet, tmp_path):
     (tmp_path / "Dockerfile").write_text(f"FROM base\nRUN {step}\n")
     with pytest.raises(BuildFailed, match=GREETING.decode()):
         fleet.build(tmp_path, name="fetched").get()
+
+
+def test_a_build_step_whose_network_fails_is_neither_blamed_nor_kept(fleet, tmp_path):
+    fetch = f"timeout 2 bash -c ': </dev/tcp/{WEB}/80'"
+    until_cut = f"echo fetching; for try in $(seq 60); do {fetch} || break; done"
+    (tmp_path / "Dockerfile").write_text(f"FROM base\nRUN {until_cut}\n")
+
+    def block(text):
+        if "fetching" in text.splitlines():
+            with closing(Namespace(f"/proc/{node.pid}/ns/net")) as host, host.entered():
+                sh("nft flush ruleset")
+
+    (node,) = fleet.nodes().get()
+    with pytest.raises(NoNetwork):
+        fleet.build(tmp_path, name="unfetched", on_log=block).get()
+    eventually(lambda: not fleet.nodes().get()[0].network_fault)
 
 
 def test_connections_and_policy_outlast_a_snapshot_and_the_worker(target, fleet):

@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 
 import dns.message
+import dns.name
 import dns.rcode
 import dns.rrset
 
@@ -58,6 +59,7 @@ class Internet:
         assert not sh("ip route show default"), "this namespace has a way out"
         self.questions = []
         self.datagrams = []
+        self.names_fail = False
         self.namespace = undo.enter_context(closing(Namespace.new()))
         sh(f"""
             ip link add outside type veth peer name inside netns {self.namespace.path}
@@ -129,7 +131,12 @@ class _Names(socketserver.BaseRequestHandler):
         data, port = self.request
         query = dns.message.from_wire(data)
         reply, name = dns.message.make_response(query), query.question[0].name.to_text(True)
-        self.server.internet.questions.append(name)
+        if self.server.internet.names_fail:
+            reply.set_rcode(dns.rcode.SERVFAIL)
+            port.sendto(reply.to_wire(), self.client_address)
+            return
+        if query.question[0].name != dns.name.root:  # a node's own check
+            self.server.internet.questions.append(name)
         if target := _ALIASES.get(name):
             reply.answer.append(dns.rrset.from_text(f"{name}.", 300, "IN", "CNAME", f"{target}."))
             name = target

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cluster import Node
+from tests.support.embedded import LOOPBACK_IMAGES
 from tests.support.internet import NAMESERVER, Internet, sealed_namespace, sh
-from tests.support.targets import on_this_host
+from tests.support.targets import NODE_SETTINGS, on_this_host
 
 
 @contextmanager
@@ -30,6 +32,26 @@ def networked_node(vmm, folder, *, network=None, **config):
         with on_this_host(vmm, folder, switch, network=network, **config) as target:
             yield target
         assert host_state() == before
+
+
+@contextmanager
+def another_node(target, name, *, network, **node):
+    """Beside a `networked_node`, on its host and with its repository."""
+    settings = {
+        "redis_url": target.redis_url,
+        "node": NODE_SETTINGS | {"vmm": target.vmm, "id": name} | node,
+        "storage": {"repository": str(target.home / "repository")},
+        "images": LOOPBACK_IMAGES,
+        "network": {"nameservers": [NAMESERVER], "pool_size": 0} | network,
+    }
+    added = Node(target, target.home.parent / name, settings)
+    added.env["AENV_NETWORK_ENABLED"] = "true"
+    try:
+        added.start()
+        yield added
+    finally:
+        added.terminate()
+        added.await_exit()
 
 
 def host_state():

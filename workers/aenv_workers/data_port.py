@@ -23,7 +23,7 @@ Q = TypeVar("Q", bound=SandboxRequest)
 
 # Watching a sandbox, or tidying up after a call, is no reason to resume it.
 _LET_SLEEP = (
-    *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT),
+    *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT, calls.CHECK_NETWORK),
     *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT),
     *(calls.READ_METRICS, calls.READ_CHANGES, calls.STOP_WATCH),
 )
@@ -64,6 +64,7 @@ def data_port_service(host: Host, registry: Registry, library: Library, key: str
     service.on(calls.GREET, greet)
     service.on(calls.READ_LOAD, read_load)
     on(calls.READ_USAGE, _read_usage)
+    on(calls.CHECK_NETWORK, lambda box, _: box.check_network())
     service.on(calls.WRITE_PARCEL, library.parcels.write)
     service.on(calls.READ_LOG, library.logs.read)
     on(calls.READ_CONSOLE, _read_console)

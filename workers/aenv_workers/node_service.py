@@ -279,6 +279,7 @@ class NodeService:
     def _describe(self) -> NodeInfo:
         assert self._data_port
         node = self._host.settings.node
+        memory = self._host.admission.memory()
         everywhere = node.listen in ("0.0.0.0", "::")
         return NodeInfo(
             id=self._id,
@@ -288,6 +289,8 @@ class NodeService:
             data_host=node.advertise or (socket.gethostname() if everywhere else node.listen),
             data_port=self._data_port.sockets[0].getsockname()[1],
             max_microvms=node.max_microvms,
+            memory_mb=(memory.total - memory.reserve) >> 20,
+            default_resources=node.default_resources,
             labels=node.labels,
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 from aenv_broker.connection import LUA_NOW, reaching_redis
 from aenv_broker.errors import NodeUnavailable, NotFound
 from aenv_broker.models import NodeInfo
-from aenv_broker.records.rooms import EVERY_NODE, LUA_ROOMS, Load, tags_of
+from aenv_broker.records.rooms import EVERY_NODE, LUA_ROOMS, OFFLINE, Load, tags_of
 
 _RENEW = f"""
 {LUA_NOW}
@@ -60,7 +60,8 @@ class NodeRecords:
 
     async def renew(self, info: NodeInfo, data_key: str, load: Load, lease: float) -> bool:
         """Returns whether the previous lease still stood."""
-        tags = json.dumps(dict.fromkeys(tags_of(info.platform, info.labels), True))
+        offline = [OFFLINE] if info.network_fault else []
+        tags = json.dumps(dict.fromkeys(tags_of(info.platform, info.labels) + offline, True))
         record = info.id, info.model_dump_json(), data_key, int(lease * 1000)
         with reaching_redis():
             return bool(await self._renew(args=(*record, info.max_microvms, tags, load.encode())))
@@ -122,6 +123,17 @@ class NodeRecords:
         if nodes := await self.all():
             return random.choice([info for info in nodes if not info.draining] or nodes).id
         raise NodeUnavailable("no node is running")
+
+    async def builder(self) -> str:
+        """For a build, whose steps may use the network."""
+        if nodes := await self.all():
+            best = min(map(unfitness_to_build, nodes))
+            return random.choice([info.id for info in nodes if unfitness_to_build(info) == best])
+        raise NodeUnavailable("no node is running")
+
+
+def unfitness_to_build(node: NodeInfo) -> tuple[bool, bool]:
+    return bool(node.network_fault), node.draining
 
 
 def _described(text: str, room_text: str | None) -> NodeInfo:

@@ -7,7 +7,7 @@ wants other nodes.
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from aenv_broker.errors import (
     NoCapacity,
     NoCompatibleNode,
     NodeUnavailable,
+    NoNetwork,
 )
 from aenv_broker.models import NodeInfo, Platform
 from aenv_broker.records.nodes import NodeRecords
-from aenv_broker.records.rooms import FULL, LUA_ROOMS, tags_of
+from aenv_broker.records.rooms import FULL, LUA_ROOMS, OFFLINE, tags_of
 
 RESERVATION_SECONDS = 30
 STANDING_SECONDS = 3
@@ -39,6 +40,7 @@ local function has_all(tags, wanted)
 end
 
 local function wants(kind, room)
+  if kind.shuns and room.tags[kind.shuns] then return false end
   return (kind.node == '' or kind.node == room.node) and has_all(room.tags, kind.tags)
 end
 
@@ -119,7 +121,8 @@ local function consider(room)
   for _, other in ipairs(ahead) do
     if wants(other, room) then
       behind = other.ticket
-      return other.node == '' and has_all(kind.tags, other.tags)
+      local shuns_no_more = not other.shuns or other.shuns == kind.shuns
+      return other.node == '' and shuns_no_more and has_all(kind.tags, other.tags)
     end
   end
   table.insert(candidates, room)
@@ -210,15 +213,20 @@ class Demand:
     """So is this one."""
     prefer: str = ""
     """This one is chosen if it has room."""
+    networked: bool = False
+    """It may use the network, so a node with a network fault does not suit it."""
 
     @cached_property
     def kind(self) -> str:
         """The same for all demands that the same nodes suit."""
         tags = dict.fromkeys(tags_of(self.platform, self.labels), True)
-        return json.dumps({"format": 1, "node": self.node or "", "tags": tags})
+        shuns = {"shuns": OFFLINE} if self.networked else {}
+        return json.dumps({"format": 1, "node": self.node or "", "tags": tags, **shuns})
 
     def suits(self, node: NodeInfo) -> bool:
         """Whether or not it has room."""
+        if self.networked and node.network_fault:
+            return False
         right_kind = self.platform in (None, node.platform) and self.node in (None, node.id)
         return right_kind and self.labels.items() <= node.labels.items() and not node.draining
 
@@ -273,8 +281,12 @@ class Placement:
 
     async def reserve_now(self, demand: Demand, avoid: Collection[str] = ()) -> str:
         """For one sandbox that exists already, and so goes before those that wait to begin."""
-        if nodes := (await self.ask(demand, FRONT, avoid)).nodes:
-            return nodes[0]
+        try:
+            answer = await self.ask(demand, FRONT, avoid)
+        except NoNetwork:  # a node can tell whether the sandbox ever had one
+            answer = await self.ask(replace(demand, networked=False), FRONT, avoid)
+        if answer.nodes:
+            return answer.nodes[0]
         raise no_room(demand)
 
     async def new_ticket(self) -> int:
@@ -324,6 +336,8 @@ class Placement:
             )
         if all(info.draining for info in compatible):
             return NodeUnavailable(f"node {compatible[0].id} is draining, and no other will do")
+        if demand.networked and (offline := [n for n in compatible if n.network_fault]):
+            return NoNetwork(f"node {offline[0].id} has no network: {offline[0].network_fault}")
         return NodeUnavailable("no suitable node was running")
 
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from aenv_broker.models import Platform
 
 EVERY_NODE = "all"
+OFFLINE = "offline"
+"""The tag of a node that has a network fault."""
 FULL = 2
 """The score of a node that runs all the microVMs that it may. Others score from 0 to 1."""
 

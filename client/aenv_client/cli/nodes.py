@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from aenv_broker.errors import AenvError
+from aenv_broker.models import NodeInfo
 from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Json, new_app
@@ -22,6 +23,10 @@ def _node_ids(incomplete: str) -> list[str]:
 NodeId = Annotated[str, typer.Argument(metavar="ID", autocompletion=_node_ids)]
 
 
+def _state_of(node: NodeInfo) -> str:
+    return "draining" if node.draining else "no network" if node.network_fault else "ready"
+
+
 @app.command("list")
 def list_nodes(as_json: Json = False) -> None:
     """List the running nodes."""
@@ -33,7 +38,7 @@ def list_nodes(as_json: Json = False) -> None:
         ("ID", "STATE", "MICROVMS", "MIB", "VMM", "LABELS"),
         (
             (
-                *(node.id, "draining" if node.draining else "ready"),
+                *(node.id, _state_of(node)),
                 *(f"{node.microvms}/{node.max_microvms}", node.allocated_mb, node.platform.vmm),
                 ",".join(map("=".join, node.labels.items())) or None,
             )

@@ -11,25 +11,27 @@ import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from subprocess import TimeoutExpired
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from minisweagent.exceptions import Submitted
 from minisweagent.utils.serialize import recursive_merge
 from pydantic import Field, model_validator
 
-from aenv_broker.egress import Egress
+from aenv_broker.egress import EgressLike
 from aenv_broker.errors import (
     AenvError,
     GuestCrashed,
     GuestError,
     GuestUnresponsive,
     InvalidRequest,
+    NotFound,
 )
 from aenv_broker.schema import Request, Seconds
 from aenv_client._fleet import Fleet
 from aenv_client._sandbox import Sandbox
 from aenv_client.integrations._connecting import shared_fleet
 from aenv_client.integrations._episode import Episode
+from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import KEPT_BYTES, Transcript
 from aenv_tasks.collecting import CUT_NOTICE
 
@@ -62,7 +64,7 @@ class AenvEnvironmentConfig(Request):
     vcpu: int | None = None
     memory_mb: int | None = None
     disk_mb: int | None = None
-    egress: Egress | Literal["open", "closed"] | None = None
+    egress: EgressLike | None = None
     labels: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -112,16 +114,27 @@ class AenvEnvironment:
             with self._episode.watching():
                 code = self._run(command, cwd, timeout or self.config.timeout, output)
             _submit_if_asked(code, output)
+        except Submitted:
+            self._review()
+            raise
         except (GuestCrashed, GuestUnresponsive):
             raise
-        except (GuestError, InvalidRequest, TimeoutExpired) as error:
+        except (GuestError, InvalidRequest, NotFound, TimeoutExpired) as error:
+            self._review()
             return {
                 "output": str(output),
                 "returncode": -1,
                 "exception_info": f"The command did not run to its end: {error}",
                 "extra": {"exception_type": type(error).__name__, "exception": str(error)},
             }
+        if code:
+            self._review()
         return {"output": str(output), "returncode": code, "exception_info": ""}
+
+    def _review(self) -> None:
+        """Raises `EpisodeLost` if the fleet has failed the run, even in a way that no call met."""
+        self.sandbox._session.run(self._episode.review(self.sandbox)).get()
+        self._episode.require_intact()
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
         """`system`, `machine` and the like describe the guest."""
@@ -136,7 +149,9 @@ class AenvEnvironment:
 
     def _start(self, fleet: Fleet) -> Sandbox:
         config = self.config
-        sizes = config.model_dump(include={"vcpu", "memory_mb", "disk_mb"})
+        sizing = size_for(fleet, Size(config.vcpu, config.memory_mb), config.image, config.labels)
+        size = fleet._session.run(sizing).get()
+        sizes: dict[str, Any] = {**size._asdict(), "disk_mb": config.disk_mb}
         source = config.image or ""
         if config.dockerfile:
             file = config.dockerfile.absolute()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from aenv_broker.egress import EgressLike
+from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.errors import AenvError, JobEnded, SandboxFailed, SandboxKilled
 from aenv_broker.schema import MAX_SECONDS, Request, Seconds, Text
 from aenv_client._job import Job
@@ -60,6 +60,7 @@ class Supply:
     async def create(
         self, source: Source, spec: SandboxSpec, egress: EgressLike | None, seconds: float
     ) -> Sandbox:
+        later = spec.setup_egress if source is spec.source else None  # and not the set-up's result
         try:
             return await self.fleet.create(
                 source,
@@ -72,6 +73,7 @@ class Supply:
                 metadata=spec.metadata,
                 auto_resume=spec.auto_resume,
                 egress=egress,
+                needs_network=bool(later and as_egress(later).needs_network),
                 timeout=min(seconds + SPARE_SECONDS, MAX_SECONDS),
                 on_timeout="kill",
                 job=self.job(),

@@ -75,6 +75,7 @@ class Watch:
             )
             if usage.state in (State.KILLING, State.FAILED):
                 await self.box._files(None).stat(b"/")  # which is refused with the cause
+            await Sandbox(self._session, self.box.info).check_network()
         except AenvError as error:
             return error
         return None

@@ -24,7 +24,7 @@ async def create(gateway: Context, request: Request, body: NewSandbox) -> Respon
     _check(body)
 
     async def make() -> Json:
-        return (await _hand_over(gateway, request, [await _create(gateway, body)]))[0]
+        return (await _hand_over(gateway, request, [await _create(gateway, request, body)]))[0]
 
     return await once(gateway, request, make)
 
@@ -55,7 +55,7 @@ def _check(body: NewSandbox) -> None:
         raise InvalidRequest("autoResume cannot be combined with autoPauseMemory: false")
 
 
-async def _create(gateway: Gateway, body: NewSandbox) -> Sandbox:
+async def _create(gateway: Gateway, request: Request, body: NewSandbox) -> Sandbox:
     template, image = (
         body.template_id,
         body.metadata.get(gateway.settings.gateway.image_metadata_key),
@@ -72,7 +72,9 @@ async def _create(gateway: Gateway, body: NewSandbox) -> Sandbox:
         network=network.as_written(body.network),
         allow_internet_access=body.allow_internet_access,
     )
-    has_policy = notes.network or body.allow_internet_access is not None
+    # The SDKs that know no /v2, such as 2.45, send `true` unless told otherwise.
+    is_unasked = body.allow_internet_access and not request.url.path.startswith("/v2/")
+    internet = None if is_unasked else body.allow_internet_access
     return await gateway.fleet.create(
         source.name,
         vcpu=body.cpu_count or source.vcpu,
@@ -81,7 +83,7 @@ async def _create(gateway: Gateway, body: NewSandbox) -> Sandbox:
         on_timeout=body.on_timeout,
         auto_resume=body.auto_resume.enabled,
         paused_retention=body.paused_retention_seconds,
-        egress=network.egress_of(body.network, body.allow_internet_access) if has_policy else None,
+        egress=network.egress_at_start(body.network, internet),
         user=source.user,
         env=body.env_vars,
         metadata=body.metadata | notes.as_metadata(),

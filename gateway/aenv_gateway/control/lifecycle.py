@@ -72,7 +72,7 @@ async def set_retention(gateway: Context, sandbox: str, body: bodies.NewRetentio
 @router.put("/sandboxes/{sandbox}/network", status_code=204)
 async def set_network(gateway: Context, sandbox: str, body: bodies.NetworkUpdate) -> None:
     box = await gateway.sandbox(sandbox)
-    await box.set_egress(network.egress_of(body, body.allow_internet_access))
+    await box.set_egress(network.egress_after(body))
     said = {
         "network": network.as_written(body),
         "allow_internet_access": body.allow_internet_access,

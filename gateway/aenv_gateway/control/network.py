@@ -2,22 +2,33 @@
 
 from typing import Any
 
-from aenv_broker.egress import Egress, names_among, ranges_among
+from aenv_broker.egress import Default, Egress, names_among, ranges_among
 from aenv_broker.errors import InvalidRequest
-from aenv_gateway.control.bodies import EgressRules
+from aenv_gateway.control.bodies import EgressRules, NetworkUpdate
 
 _EVERYWHERE = "0.0.0.0/0"
 _EVERYWHERE_IN_IPV6 = "::/0"  # which guests do not have
 
 
-def egress_of(rules: EgressRules, allow_internet_access: bool | None) -> Egress:
-    """To E2B, an allow list alone closes nothing."""
+def egress_at_start(rules: EgressRules, allow_internet_access: bool | None) -> Egress | None:
+    """Programs pass on `true` as a default of their own, so it opens nothing that is closed."""
+    if allow_internet_access is None and not (rules.allow_out or rules.deny_out):
+        return None
+    return egress_of(rules, "closed" if allow_internet_access is False else "node")
+
+
+def egress_after(update: NetworkUpdate) -> Egress:
+    defaults: dict[bool | None, Default] = {True: "open", False: "closed", None: "node"}
+    return egress_of(update, defaults[update.allow_internet_access])
+
+
+def egress_of(rules: EgressRules, default: Default) -> Egress:
+    """To E2B, an allow list alone closes nothing. Here it opens nothing else, either."""
     deny = [entry for entry in rules.deny_out or () if entry != _EVERYWHERE_IN_IPV6]
-    egress = Egress(
-        allow=rules.allow_out or (),
-        deny=deny,
-        default="closed" if allow_internet_access is False else "open",
-    )
+    allow = rules.allow_out or ()
+    if default == "node" and _EVERYWHERE in allow:
+        default = "open"  # so that names resolve too
+    egress = Egress(allow=allow, deny=deny, default=default)
     if not names_among(egress.allow):
         return egress
     if egress.otherwise_open and not egress.deny:

@@ -46,12 +46,13 @@ def summary(info: SandboxInfo) -> Json:
 def details(gateway: Gateway, request: Request, info: SandboxInfo) -> Json:
     notes = Notes.of(info)
     mask = {"maskRequestHost": notes.mask_host} if notes.mask_host else {}
+    is_shut = bool(info.egress and info.egress.default == "closed")
     mode = {"pauseMode": "filesystem" if info.disk_only else "full"}
     return {
         **summary(info),
         **handle(gateway, request, info),
         **(mode if info.state == State.PAUSED else {}),
-        "allowInternetAccess": notes.allow_internet_access,
+        "allowInternetAccess": notes.allow_internet_access and not is_shut,
         "network": {**notes.network, **mask, "allowPublicTraffic": notes.public},
         "lifecycle": {
             "onTimeout": "kill" if info.on_timeout == "kill" else "pause",

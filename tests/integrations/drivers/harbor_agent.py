@@ -1,5 +1,8 @@
-"""A task's instruction names one of these scripts. What it saw ends up in the trial's result."""
+"""A task's instruction is a command, or names a script whose findings end up in the result."""
 
+import asyncio
+import signal
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +28,10 @@ class Agent(BaseAgent):
 
     async def run(self, instruction, environment, context):
         context.metadata = {}
-        await globals()[instruction.strip()](environment, context.metadata)
+        if instruction.startswith("$ "):
+            await environment.exec(instruction[2:], timeout_sec=1 if "sleep" in instruction else 0)
+        else:
+            await globals()[instruction.strip()](environment, context.metadata)
 
 
 async def look_around(environment, seen):
@@ -58,6 +64,30 @@ async def hide_the_loss(environment, seen):
 async def lose_it_unawares(environment, seen):
     await solve(environment, seen)
     kill_vmm(environment.sandbox)
+
+
+async def stall_and_lose_it(environment, seen):
+    await lose_it_unawares(environment, seen)
+    await asyncio.sleep(600)
+
+
+async def be_kept_waiting(environment, seen):
+    kill_vmm(environment.sandbox, signal.SIGSTOP)
+    try:
+        await asyncio.sleep(600)
+    finally:
+        kill_vmm(environment.sandbox, signal.SIGCONT)
+
+
+async def lose_the_network(environment, seen):
+    await solve(environment, seen)
+    await asyncio.to_thread(subprocess.run, ["nft", "flush", "ruleset"], check=True)
+
+
+async def measure(environment, seen):
+    seen["size"] = (await environment.exec("nproc; grep MemTotal /proc/meminfo")).stdout.split()
+    seen["web"] = (await environment.exec(FETCH.format("web.test"))).stdout.strip()
+    await solve(environment, seen)
 
 
 async def _commands(environment, seen):

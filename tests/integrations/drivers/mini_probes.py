@@ -23,7 +23,8 @@ COMMANDS = {
 
 
 def new(**config):
-    return get_environment({"environment_class": CLASS, "interpreter": ["bash", "-c"], **config})
+    usual = {"interpreter": ["bash", "-c"], "vcpu": 1, "memory_mb": 256}
+    return get_environment({"environment_class": CLASS, **usual, **config})
 
 
 def attempt(work, *arguments, **options):
@@ -67,6 +68,8 @@ seen["lost"] = run_agent(environment, SUBMIT)
 seen["no image"] = attempt(new)
 seen["docker's key"] = attempt(new, image="base", run_args=["--network=none"])
 seen["crashed"] = run_agent(new(image="base"), "echo b >/proc/sysrq-trigger")
+seen["stalled"] = run_agent(new(image="base", sandbox_timeout=15), "sleep 999")
+seen["size"] = str(new(image="base", vcpu=None, memory_mb=None).sandbox.info.resources)
 seen["dropped"] = final_state(new(image="base").sandbox)
 seen["held"] = (held := new(image="base")).sandbox.id
 print(json.dumps(seen), flush=True)

@@ -53,8 +53,11 @@ class Layer:
         return self._parent.model_copy(update={"filesystem": filesystem})
 
     async def run(self, step: Run) -> Filesystem:
-        log = self._workshop.log
-        return await self._once(step, "", lambda: self._change(lambda link: run(link, step, log)))
+        async def make() -> Filesystem:
+            async with self._workshop.using_network():
+                return await self._change(lambda link: run(link, step, self._workshop.log))
+
+        return await self._once(step, "", make)
 
     async def make_folder(self, step: MakeFolder) -> Filesystem:
         return await self._once(

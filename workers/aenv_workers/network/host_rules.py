@@ -19,6 +19,11 @@ def install(footprint: Footprint, settings: NetworkSettings) -> None:
     apply_rules(f"""
         {_removal(footprint)}
         table inet {footprint.name} {{
+            counter probes {{}}
+            chain probed {{
+                type filter hook postrouting priority srcnat - 1
+                iifname "{footprint.name}" counter name probes drop
+            }}
             chain refuse {{
                 meta l4proto tcp reject with tcp reset
                 reject with icmpx type admin-prohibited

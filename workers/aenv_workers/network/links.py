@@ -2,10 +2,11 @@
 
 import errno
 import fcntl
+import io
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from aenv_workers.network.namespace import Namespace, set_sysctl
 from aenv_workers.vmm.protocol import GUEST_MAC
 
 _TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
-_IFF_TAP_NO_PI_VNET_HDR, _IFF_MULTI_QUEUE = 0x5002, 0x0100
+_IFF_TAP_NO_PI_VNET_HDR, _IFF_TUN_NO_PI, _IFF_MULTI_QUEUE = 0x5002, 0x1001, 0x0100
 _LOOPBACK, _SCOPE_HOST, _NUD_PERMANENT = 1, 254, 0x80
 _SMALLEST_BURST, _QUEUE_SECONDS = 16 << 10, 0.1
 
@@ -63,6 +64,22 @@ def make_tap(multi_queue: bool) -> None:
         ip.link("set", index=_LOOPBACK, state="up")
         ip.link("set", index=tap, address=GATEWAY_MAC, state="up")
         _address(ip, tap, GATEWAY, INNER_PREFIX, GUEST, GUEST_MAC)
+
+
+def open_tun(name: str, sources: IPv4Network, metric: int) -> io.FileIO:
+    """A link on which the IP packets that are written arrive. It goes when it is closed."""
+    with ExitStack() as undo, _netlink() as ip:
+        device = undo.enter_context(io.FileIO("/dev/net/tun", "r+"))
+        fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TUN_NO_PI))
+        set_sysctl(f"ipv6/conf/{name}/disable_ipv6", 1)
+        # A loose check of the source, as a slot may have it too. That takes an address and a route.
+        set_sysctl(f"ipv4/conf/{name}/rp_filter", 2)
+        link = socket.if_nametoindex(name)
+        ip.link("set", index=link, state="up")
+        ip.addr("add", index=link, address=GATEWAY, prefixlen=32, scope=_SCOPE_HOST)
+        ip.route("add", dst=str(sources), oif=link, priority=metric)
+        undo.pop_all()
+        return device
 
 
 def make_dead_end() -> None:

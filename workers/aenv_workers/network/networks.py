@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,11 +18,14 @@ from aenv_broker.settings import Settings
 from aenv_workers.background import Background
 from aenv_workers.layout import NodeLayout
 from aenv_workers.network import firewalls, host, host_rules
+from aenv_workers.network.addresses import LINK_PREFIX
 from aenv_workers.network.answers import Answers
 from aenv_workers.network.footprint import Footprint
 from aenv_workers.network.pace import Pace
+from aenv_workers.network.probe import Probe
 from aenv_workers.network.protected import Survey
 from aenv_workers.network.upstream import Upstream
+from aenv_workers.network.way_out import WayOut
 from aenv_workers.network.wiring import Wires, Wiring
 
 log = logging.getLogger(__name__)
@@ -51,7 +56,7 @@ class Networks:
     def __init__(
         self, settings: Settings, layout: NodeLayout, vmm: VmmName, background: Background
     ) -> None:
-        self.default_egress = Egress(default=settings.network.default_egress)
+        self.way_out = WayOut(settings.network)
         self._settings = settings
         self._layout = layout
         self._background = background
@@ -65,9 +70,25 @@ class Networks:
         self._pool: deque[Wires] = deque()
         self._pool_changed = asyncio.Event()
         self._knows_its_slots = False
+        self._probe: Probe | None = None
+        self._examining = asyncio.Lock()
+        self._examined_at = -math.inf
+
+    @property
+    def default_egress(self) -> Egress:
+        return self.way_out.default_egress
 
     async def start(self) -> None:
-        await asyncio.to_thread(self._prepare_host)
+        obstacle = await asyncio.to_thread(self._prepare_host)
+        if self._settings.network.enabled:
+            self.way_out.note(obstacle)
+        await self._examine()
+
+    async def require_unbroken(self, since: float) -> None:
+        """Raises `NoNetwork` if there has been a fault since that monotonic time, however new."""
+        self.way_out.require(since)
+        await self._examine()
+        self.way_out.require(since)
 
     async def adopt(self, pid: int, egress: Egress) -> Slot:
         return self._hand_over(await self._wire(partial(self._wiring.find, pid, egress)))
@@ -101,6 +122,8 @@ class Networks:
         await asyncio.to_thread(self._makers.shutdown, cancel_futures=True)
         await asyncio.gather(*map(self._unwire, self._pool))
         self._pool.clear()
+        if self._probe:
+            self._probe.close()
         await asyncio.gather(*(wires.resolver.stop() for wires in self._all))
         for wires in self._all:
             wires.resolver.close()
@@ -108,7 +131,8 @@ class Networks:
         if self._knows_its_slots and not self._all:
             await asyncio.to_thread(host.sweep, self._layout)
 
-    def _prepare_host(self) -> None:
+    def _prepare_host(self) -> str | None:
+        """Returns what keeps it from giving slots an uplink."""
         obstacle = host.why_no_nic()
         self.provides_nic = not obstacle
         if not (obstacle := obstacle or host.why_no_uplinks(self._settings)):
@@ -116,15 +140,12 @@ class Networks:
                 self._footprint.folder.mkdir(exist_ok=True)
                 host_rules.install(self._footprint, self._settings.network)
                 self._tend_host()
-                with _logged("examine the host's other firewalls"):
-                    if blocked := firewalls.why_blocked():
-                        log.warning("guests may have no way out: %s", blocked)
-                return
+                self._probe = Probe(self._footprint, self._settings.network.address_range)
+                return None
             except OSError as error:
                 obstacle, self._wiring.protected = str(error), None
         host.sweep(self._layout)
-        if self._settings.network.enabled:
-            log.warning("guests have no way out: %s", obstacle)
+        return obstacle
 
     def _tend_host(self) -> None:
         self._wiring.protected = self._survey.take()
@@ -135,12 +156,29 @@ class Networks:
         with _logged("pass Docker's firewall"):
             firewalls.pass_docker(self._footprint)
 
+    async def _examine(self, *, tending: bool = False) -> None:
+        """Those who ask meanwhile share the next examination."""
+        asked_at, loop = time.monotonic(), asyncio.get_running_loop()
+        async with self._examining:
+            if not (probe := self._probe) or (self._examined_at > asked_at and not tending):
+                return
+            self._examined_at = time.monotonic()
+            blocked = await loop.run_in_executor(self._makers, _why_blocked, probe)
+            if blocked:
+                self.way_out.note(blocked)  # even if it is mended now, guests have felt it
+            if blocked or tending:
+                with _logged("look after the host's rules"):
+                    await loop.run_in_executor(self._makers, self._tend_host)
+            if blocked:
+                blocked = await loop.run_in_executor(self._makers, _why_blocked, probe)
+            if not (silent := await self._upstream.why_silent()):
+                self.way_out.expect()
+            self.way_out.note(blocked or silent)
+
     async def _watch_host(self) -> None:
-        loop = asyncio.get_running_loop()
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            with _logged("look after the host's rules"):
-                await loop.run_in_executor(self._makers, self._tend_host)
+            await self._examine(tending=True)
             for wires in list(self._all):
                 with _logged("update a slot"):
                     await self._protect(wires)
@@ -152,8 +190,8 @@ class Networks:
                 await asyncio.to_thread(wires.gate.protect, protected)
 
     async def _keep_pool_full(self) -> None:
-        make = partial(self._wiring.make, self.default_egress)
         while True:
+            make = partial(self._wiring.make, self.default_egress)
             self._pool_changed.clear()
             with _logged("fill the pool"), suppress(NoCapacity):
                 while len(self._pool) < self._settings.network.pool_size:
@@ -184,6 +222,18 @@ class Networks:
         with _logged("remove a slot"):
             await asyncio.to_thread(wires.undo.close)
         self._pool_changed.set()
+
+
+def _why_blocked(probe: Probe) -> str | None:
+    try:
+        if probe.is_forwarded():
+            return None
+        return firewalls.why_blocked() or (
+            "the host does not forward guests' packets: check its routes, "
+            f"and that its firewall accepts the links {LINK_PREFIX}*"
+        )
+    except OSError as error:
+        return f"the node's own rules or links were disturbed: {error}"
 
 
 def _undo_unwanted(making: Future[Wires]) -> None:

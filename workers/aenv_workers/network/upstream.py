@@ -13,6 +13,7 @@ import dns.name
 import dns.rcode
 from dns.rdatatype import RdataType
 
+from aenv_broker.concurrency import cancel_all, start_task
 from aenv_broker.settings import NetworkSettings
 
 _SECONDS_EACH_ROUND = (2, 5)  # first to pass a dead server soon, then to wait for a slow one
@@ -41,6 +42,31 @@ class Upstream:
                         self._last_to_answer = server
                         return answer
         return None
+
+    async def why_silent(self) -> str | None:
+        """It waits for no turn, so that guests' lookups cannot make the servers seem dead."""
+        servers = self._configured or _hosts_nameservers()
+        asking = [start_task(_is_serving(*server)) for server in servers]
+        try:
+            for is_serving in asyncio.as_completed(asking):
+                if await is_serving:
+                    return None
+        finally:
+            await cancel_all(asking)
+        addresses = ", ".join(address for address, _ in servers)
+        return f"no nameserver answers ({addresses}): mend the host's, or set network.nameservers"
+
+
+async def _is_serving(address: str, port: int) -> bool:
+    """One that serves only some names may well refuse the root's."""
+    question = dns.message.make_query(dns.name.root, RdataType.SOA)
+    backend = dns.asyncbackend.get_backend("asyncio")
+    for seconds in _SECONDS_EACH_ROUND:
+        with suppress(dns.exception.DNSException, OSError):
+            answer = await dns.asyncquery.udp(question, address, seconds, port, backend=backend)
+            if answer.rcode() != dns.rcode.SERVFAIL:
+                return True
+    return False
 
 
 def _hosts_nameservers() -> list[tuple[str, int]]:

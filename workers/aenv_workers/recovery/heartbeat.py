@@ -47,6 +47,7 @@ class Heartbeat:
     async def _renew(self, info: NodeInfo, data_key: str) -> None:
         host, seconds = self._host, self._host.settings.node.lease_seconds
         asked_at = uptime()  # so that the lease ends here before it does in Redis
+        info = info.model_copy(update={"network_fault": host.networks.way_out.fault})
         stood = await self._nodes.renew(info, data_key, host.admission.load, seconds)
         if not stood or uptime() >= self._renewed_until:
             self._doubt()

@@ -1,5 +1,6 @@
 """What a machine needs from, and inherits from, the snapshot that it starts as."""
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import IncompatibleSnapshot
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.storage.block_calls import Lineage
@@ -17,6 +18,20 @@ def require_compatible(host: Host, state: Manifest) -> None:
 def was_used(state: Manifest) -> bool:
     """It is of a sandbox, so its guest may have been left in no state to start."""
     return state.purpose in (TAKEN, PAUSED, FORKED)
+
+
+def grant_egress(host: Host, asked: Egress | None, *, has_nic: bool) -> Egress:
+    """The policy that a request means for a machine that exists, or is saved."""
+    egress = host.networks.way_out.grant(asked)
+    if asked and egress.needs_network and host.settings.network.enabled and not has_nic:
+        raise IncompatibleSnapshot("it began on a node without root, and so has no network card")
+    return egress
+
+
+def require_network(host: Host, kept: Egress | None, *, has_nic: bool) -> None:
+    """For a policy that is carried over. A machine with no network card has nothing to lose."""
+    if has_nic:
+        host.networks.way_out.grant(kept)
 
 
 def lineage_of(state: Manifest) -> Lineage:

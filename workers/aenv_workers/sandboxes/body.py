@@ -19,6 +19,7 @@ from aenv_broker.models import (
     new_id,
 )
 from aenv_broker.tracing import timed
+from aenv_workers.sandboxes.ancestry import require_network
 from aenv_workers.sandboxes.guest_access import GuestAccess
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.machine import Machine
@@ -96,6 +97,8 @@ class Body:
         """With `reboot` it leaves its memory behind, and boots at that size."""
         async with self._host.store.pin() as pins:
             state = await timed("manifest", self._host.store.load(saved, pins))
+            if not (info := self._record.info).move:  # or one that cannot move would not run on
+                require_network(self._host, info.egress, has_nic=state.nic)
             if reboot:
                 state = await without_memory(self._host, state, pins)
                 state = state.model_copy(update={"resources": reboot})

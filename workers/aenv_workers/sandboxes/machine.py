@@ -46,6 +46,7 @@ class Machine:
         self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
         self.defaults = state.defaults
         self.has_balloon = state.balloon
+        self.has_nic = state.nic
         self.balloon = Balloon(lambda: self._vm, host.background)
         self.disk_bytes = state.disk_bytes
         self.layers = Layering(host.store, state)

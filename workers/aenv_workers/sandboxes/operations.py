@@ -28,7 +28,7 @@ from aenv_broker.tracing import timed
 from aenv_tasks import catalog, requests
 from aenv_tasks.node import Call
 from aenv_workers.guest.commands import GuestCommands
-from aenv_workers.sandboxes.ancestry import require_compatible
+from aenv_workers.sandboxes.ancestry import grant_egress, require_compatible, require_network
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.moving import Moves
 from aenv_workers.sandboxes.registry import Registry
@@ -58,6 +58,7 @@ class SandboxOperations:
 
     async def create(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
         self._boots.require_room(request.memory_mb)
+        egress = self._host.networks.way_out.grant(request.egress)
         async with self._host.store.pin() as pins:
             template = await timed(
                 "template",
@@ -65,7 +66,7 @@ class SandboxOperations:
             )
             shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
             origin = partial(self._boots.snapshot, template, shape, pins, call.report)
-            return await self._start(request, shape, request.egress, origin)
+            return await self._start(request, shape, egress, origin)
 
     async def restore(self, request: requests.CreateRequest, call: Call) -> SandboxInfo:
         async with self._host.store.pin() as pins:  # against its being deleted meanwhile
@@ -82,13 +83,18 @@ class SandboxOperations:
                 raise IncompatibleSnapshot(
                     f"{origin.id} has {shape}, and cannot be restored with {asked}"
                 )
-            egress = request.egress or (origin.snapshot.egress if origin.snapshot else None)
+            kept = origin.snapshot.egress if origin.snapshot else None
+            egress = self._egress_of_copy(request.egress, kept, has_nic=origin.nic)
             return await self._start(request, shape, egress, lambda: asyncio.sleep(0, origin))
 
     async def fork(self, request: requests.ForkRequest, call: Call) -> requests.Forked:
         if request.count > (most := self._host.settings.node.fork_max_count):
             raise InvalidRequest(f"count is {request.count}, above node.fork_max_count ({most})")
         parent = await self._registry.awake(request.sandbox)
+        if parent.machine:  # or else it cannot fork at all
+            has_nic = parent.machine.has_nic
+            egress = self._egress_of_copy(request.egress, parent.info.egress, has_nic=has_nic)
+            request = request.model_copy(update={"egress": request.egress and egress})
         if not request.children:
             await self._give_way()
         # Named after the operation, so that doing it twice would be noticed.
@@ -192,6 +198,7 @@ class SandboxOperations:
         async with self._host.store.pin() as pins:
             state = await timed("manifest", self._host.store.load(snapshot, pins))
             require_compatible(self._host, state)
+            require_network(self._host, sandbox.info.egress, has_nic=state.nic)
             return await sandbox.rollback(state)
 
     async def _commands(self, sandbox: Sandbox, call: Call, seconds: float) -> GuestCommands:
@@ -202,6 +209,14 @@ class SandboxOperations:
             commands = sandbox.guest.commands()
         sandbox.guest.note_command(call.id)
         return commands
+
+    def _egress_of_copy(
+        self, asked: Egress | None, kept: Egress | None, *, has_nic: bool
+    ) -> Egress:
+        if asked or not kept:
+            return grant_egress(self._host, asked, has_nic=has_nic)
+        require_network(self._host, kept, has_nic=has_nic)
+        return kept
 
     def _abandon(self, sandboxes: list[str]) -> None:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
@@ -229,17 +244,19 @@ class SandboxOperations:
         self,
         request: requests.CreateRequest,
         shape: Shape,
-        egress: Egress | None,
+        egress: Egress,
         origin: Callable[[], Awaitable[Manifest]],
     ) -> SandboxInfo:
         if existing := self._registry.find(request.sandbox):
             return existing.info  # Redis lost both the claim and the result
+        if request.needs_network:
+            self._host.networks.way_out.require()
         if request.job:
             await self._host.jobs.require_open(request.job)
         await self._admit([request.sandbox], shape.resources)
         terms = request.model_dump(include={*requests.INHERITED_TERMS, "parent", "fork"})
         terms["source"] = request.ancestor_source or request.source
-        terms["egress"] = egress or self._host.networks.default_egress
+        terms["egress"] = egress
         sandbox = self._add(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()

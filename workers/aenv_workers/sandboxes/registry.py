@@ -6,7 +6,7 @@ from contextlib import suppress
 from aenv_broker.errors import BrokerUnavailable, NotFound, SandboxKilled, SandboxMoved
 from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
-from aenv_workers.sandboxes.ancestry import require_compatible
+from aenv_workers.sandboxes.ancestry import require_compatible, require_network
 from aenv_workers.sandboxes.host import Host
 from aenv_workers.sandboxes.record import refusal
 from aenv_workers.sandboxes.sandbox import Sandbox
@@ -57,7 +57,9 @@ class Registry:
         ):
             raise SandboxMoved(f"node {self._host.id} is draining; {sandbox} is on {stored.node}")
         async with self._host.store.pin() as pins:
-            require_compatible(self._host, await self._host.store.load(stored.saved_as, pins))
+            state = await self._host.store.load(stored.saved_as, pins)
+        require_compatible(self._host, state)
+        require_network(self._host, stored.egress, has_nic=state.nic)
         try:
             return await self.take_over(stored)
         except SandboxMoved:  # or its owner has only revised its record while we read its state

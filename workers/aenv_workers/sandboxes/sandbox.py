@@ -5,6 +5,7 @@ Ending does not wait its turn. It kills the VMM, so that the change in progress 
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -21,7 +22,7 @@ from aenv_broker.errors import (
     SandboxMoved,
     as_aenv_error,
 )
-from aenv_broker.lifecycle import State
+from aenv_broker.lifecycle import TIMED_OUT, State
 from aenv_broker.models import (
     Durability,
     Fault,
@@ -34,7 +35,7 @@ from aenv_broker.models import (
 from aenv_broker.schema import Request
 from aenv_broker.tracing import spanning, timed
 from aenv_workers.sandboxes.alarm import Alarm
-from aenv_workers.sandboxes.ancestry import was_used
+from aenv_workers.sandboxes.ancestry import grant_egress, require_network, was_used
 from aenv_workers.sandboxes.body import Body
 from aenv_workers.sandboxes.countdown import Countdown
 from aenv_workers.sandboxes.host import Host
@@ -64,6 +65,8 @@ class Sandbox:
         self._is_fresh = True
         """It starts from a template, and so its guest has done nothing yet."""
         self._ending: asyncio.Task[SandboxInfo] | None = None
+        needs_network = info.egress and info.egress.needs_network
+        self._networked_since = time.monotonic() if needs_network else None
 
     @property
     def info(self) -> SandboxInfo:
@@ -229,9 +232,16 @@ class Sandbox:
 
     async def set_egress(self, egress: Egress) -> SandboxInfo:
         async with self._turn(State.PAUSING, "change its egress"):
+            egress = grant_egress(self._host, egress, has_nic=self._body.live.has_nic)
             await self._body.live.set_egress(egress)
+            if egress.needs_network:
+                self._networked_since = self._networked_since or time.monotonic()
             self._record.change(egress=egress)
             return await self._record.publish()
+
+    async def check_network(self) -> None:
+        if self._networked_since and (not self.machine or self.machine.has_nic):
+            await self._host.networks.require_unbroken(self._networked_since)
 
     async def end(self, cause: AenvError) -> SandboxInfo:
         """`SandboxKilled` kills it; any other cause fails it. Only the first cause counts."""
@@ -261,6 +271,7 @@ class Sandbox:
         if saved := self.info.saved_as:
             await self._body.restore(saved, reboot)
         else:
+            require_network(self._host, self.info.egress, has_nic=self._body.live.has_nic)
             await self._record.begin_resuming()
             await self._body.thaw()
         self._record.change(timeout=timeout or self.info.timeout)
@@ -336,7 +347,7 @@ class Sandbox:
                 await self._host.ledger.commit(self.info)
             self._begin_ending(SandboxKilled("it stayed paused for longer than its retention"))
         elif self.info.on_timeout == "kill":
-            self._begin_ending(SandboxKilled("its timeout ran out"))
+            self._begin_ending(SandboxKilled(TIMED_OUT))
         else:
             await self._pause()
             if self.info.on_timeout == "pause_disk":

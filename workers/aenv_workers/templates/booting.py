@@ -1,10 +1,12 @@
 """Booting a microVM from an image, for the node's own purposes."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from aenv_broker.errors import BuildFailed
 from aenv_broker.models import Resources, new_id
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.sandboxes.host import Host
@@ -49,3 +51,20 @@ async def booted(
     )
     async with scratch_guest(host, unbooted, None, _HOSTNAME) as (machine, link):
         yield BootedGuest(machine, link, pins)
+
+
+@asynccontextmanager
+async def using_network(host: Host) -> AsyncIterator[None]:
+    """For a user's commands in such a guest. What they make without their network is not kept."""
+    networks, began = host.networks, time.monotonic()
+    egress, fault = networks.way_out.grant(None), networks.way_out.fault
+    try:
+        yield
+    except BuildFailed as error:
+        if egress.needs_network:
+            await networks.require_unbroken(began)
+        if fault:
+            raise BuildFailed(f"{error}\nIt had no network: {fault}") from error
+        raise
+    if egress.needs_network:
+        await networks.require_unbroken(began)

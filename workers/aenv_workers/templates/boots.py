@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -14,7 +15,7 @@ from aenv_workers.shared_work import SharedWork
 from aenv_workers.storage.formats import Manifest, Template
 from aenv_workers.storage.pins import Pins
 from aenv_workers.storage.repository import BOOTED
-from aenv_workers.templates.booting import booted
+from aenv_workers.templates.booting import booted, using_network
 from aenv_workers.templates.settling import settle
 
 _RECIPE_VERSION = 4  # raise it when guests are booted or settled differently
@@ -98,7 +99,9 @@ class Boots:
     async def _boot(self, snapshot: str, template: Template, shape: Shape, pins: Pins) -> Manifest:
         image = template.image.model_copy(update={"disk_bytes": shape.disk_mb << 20})
         async with booted(self._host, image, shape.resources, pins) as guest:
-            defaults = await settle(guest.link, template)
+            starts = template.startup.start or template.startup.ready
+            async with using_network(self._host) if starts else nullcontext():
+                defaults = await settle(guest.link, template)
             await guest.link.suspend()
             await guest.machine.pause()
             manifest = await guest.machine.capture(snapshot)

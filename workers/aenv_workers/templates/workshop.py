@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from aenv_workers.storage.formats import Filesystem, Image, Layers
 from aenv_workers.storage.pins import Pins
 from aenv_workers.storage.repository import filesystem_key
 from aenv_workers.templates.base import DEFAULT_DISK_BYTES
-from aenv_workers.templates.booting import BootedGuest, booted
+from aenv_workers.templates.booting import BootedGuest, booted, using_network
 
 _GIB = 1 << 30
 
@@ -111,6 +111,9 @@ class Workshop:
     async def guest(self, image: Image, resources: Resources) -> AsyncIterator[BootedGuest]:
         async with booted(self._host, image, resources, self.pins) as guest:
             yield guest
+
+    def using_network(self) -> AbstractAsyncContextManager[None]:
+        return using_network(self._host)
 
 
 def default_disk_bytes(filesystem: Filesystem) -> int:

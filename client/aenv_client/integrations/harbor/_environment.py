@@ -5,9 +5,12 @@ import re
 import shlex
 import sys
 import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 from weakref import WeakValueDictionary
 
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
@@ -24,7 +27,7 @@ from harbor.environments.tar_transfer import copy_via_tar
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 from pydantic import Field
 
-from aenv_broker.egress import Egress
+from aenv_broker.egress import Default, Egress
 from aenv_broker.errors import AenvError, IllegalState
 from aenv_broker.schema import MAX_SECONDS
 from aenv_client._fleet import Fleet
@@ -34,6 +37,7 @@ from aenv_client._sandbox import Sandbox
 from aenv_client._template import Template
 from aenv_client.integrations._connecting import shared_fleet
 from aenv_client.integrations._episode import Episode
+from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations.harbor._commands import finish
 from aenv_client.integrations.harbor._scoring import episode_of
 
@@ -48,6 +52,9 @@ class AenvOptions(EnvironmentOptions):
     labels: dict[str, str] = Field(
         default_factory=dict, description="Run only on nodes that have all of these."
     )
+    egress: Default = Field(
+        default="node", description="The network of a task that has no network_mode."
+    )
 
 
 class AenvEnvironment(BaseEnvironment):
@@ -59,6 +66,16 @@ class AenvEnvironment(BaseEnvironment):
     _job: Job | None = None
     _sandbox: Sandbox | None = None
     _build: Operation[Template] | None = None
+    _context_id: UUID | None = None
+
+    @property
+    def context_id(self) -> UUID | None:
+        return self._context_id
+
+    @context_id.setter
+    def context_id(self, trial: UUID | None) -> None:
+        """Holds the episode for the whole trial, even a regrade, which never starts this."""
+        self._context_id, self._episode = trial, episode_of(trial)
 
     @staticmethod
     def type() -> str:
@@ -100,6 +117,13 @@ class AenvEnvironment(BaseEnvironment):
 
     async def start(self, force_build: bool) -> None:
         self._episode.require_intact()
+        try:
+            await self._start(force_build)
+        except BaseException as error:  # Harbor's timeout too: no agent has had a hand in it
+            self._episode.lose(error)
+            raise
+
+    async def _start(self, force_build: bool) -> None:
         # Not in the constructor, where one such task would end every trial of the job.
         if any((self.environment_dir / name).exists() for name in _COMPOSE_FILES):
             raise SandboxBuildFailedError(
@@ -122,10 +146,14 @@ class AenvEnvironment(BaseEnvironment):
         self._job = self._sandbox = self._build = None
         if not job:
             return
-        async with job:
-            if sandbox and not delete:
-                await self._keep(sandbox)
-        self._episode.require_intact()  # so that Harbor records a loss that was swallowed
+        try:
+            async with job:
+                if sandbox:
+                    await self._episode.review(sandbox)
+                if sandbox and not delete:
+                    await self._keep(sandbox)
+        except AenvError as error:  # the job's lease sees to it
+            self.logger.warning("Could not close %s: %s", job.id, error)
 
     async def exec(
         self,
@@ -149,7 +177,7 @@ class AenvEnvironment(BaseEnvironment):
         raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        async with self._episode.watching_files(self.sandbox):
+        with self._episode.watching():
             await self.sandbox.upload(source_path, target_path, user="root")
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
@@ -160,7 +188,7 @@ class AenvEnvironment(BaseEnvironment):
         target = Path(target_path).absolute()
         with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
             copy = Path(folder, target.name)
-            async with self._episode.watching_files(self.sandbox):
+            with self._episode.watching():
                 await self.sandbox.download(source_path, copy, user="root")
             for refusal in await asyncio.to_thread(copy_via_tar, copy, target.parent):
                 self.logger.warning("Left out of %s: %s", source_path, refusal)
@@ -175,6 +203,16 @@ class AenvEnvironment(BaseEnvironment):
         shell = await asyncio.create_subprocess_exec(*aenv, "shell", *cwd, self.sandbox.id)
         await shell.wait()
 
+    @asynccontextmanager
+    async def phase(self, *, opened: bool) -> AsyncIterator[None]:
+        """It is `opened` if it asks for the public network, which the task as a whole may not."""
+        async with AsyncExitStack() as undo:
+            if opened:
+                await self._set_egress(Egress(default="open"))
+                undo.push_async_callback(self._set_egress, self._egress(self.network_policy))
+            async with self._episode.timing(self.sandbox):
+                yield
+
     def _validate_definition(self) -> None:
         image = self.task_env_config.docker_image
         require_agent_environment_definition(self.environment_dir, docker_image=image)
@@ -182,19 +220,27 @@ class AenvEnvironment(BaseEnvironment):
             raise ValueError("aenv cannot mount this machine's folders in a sandbox")
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        await self._set_egress(self._egress(network_policy))
+
+    async def _set_egress(self, egress: Egress) -> None:
         with self._episode.watching():
-            await self.sandbox.set_egress(_egress(network_policy))
+            await self.sandbox.set_egress(egress)
+
+    def _egress(self, policy: NetworkPolicy) -> Egress:
+        if policy.network_mode != NetworkMode.PUBLIC:
+            return Egress(allow=policy.allowed_hosts, default="closed")
+        is_written = "network_mode" in self.task_env_config.model_fields_set
+        return Egress(default="open" if is_written else self.options.egress)
 
     @cached_property
     def _episode(self) -> Episode:
-        return episode_of(self.context_id)  # which Harbor sets after the constructor
+        return episode_of(self.context_id)
 
-    @property
-    def _sizes(self) -> dict[str, Any]:
+    async def _sizes(self, fleet: Fleet, source: str | None) -> dict[str, Any]:
         cpus, disk_mb = self._effective_cpus, self._effective_storage_mb or 0
+        asked = Size(int(cpus) if cpus else None, self._effective_memory_mb)
         return {
-            "vcpu": cpus and int(cpus),
-            "memory_mb": self._effective_memory_mb,
+            **(await size_for(fleet, asked, source, self.options.labels))._asdict(),
             # Unwritten space is free, and a small figure may leave no room for the image itself.
             "disk_mb": disk_mb if disk_mb > _USUAL_DISK_MB else None,
         }
@@ -205,11 +251,12 @@ class AenvEnvironment(BaseEnvironment):
             return str(image)
         content = await asyncio.to_thread(lambda: self.environment_id)
         name = f"harbor/{_as_name(self.environment_name)}:{content}"
-        key = fleet, name, force_build, *self._sizes.values()
+        sizes = await self._sizes(fleet, None)
+        key = fleet, name, force_build, *sizes.values()
         self._build = _builds.get(key)
         if self._build is None or self._build.failed():
             self._build = _builds[key] = fleet.build(
-                folder, name=name, cache=not force_build, on_log=self._log_build, **self._sizes
+                folder, name=name, cache=not force_build, on_log=self._log_build, **sizes
             )
         return await self._build
 
@@ -217,11 +264,13 @@ class AenvEnvironment(BaseEnvironment):
         self.logger.debug(text.rstrip())
 
     async def _create(self, fleet: Fleet, source: str | Template) -> Sandbox:
+        phases = (phase for phase in self._phase_network_policies if phase != self.network_policy)
         return await fleet.create(
             source,
-            **self._sizes,
+            **await self._sizes(fleet, source if isinstance(source, str) else None),
             timeout=None,
-            egress=_egress(self.network_policy),
+            egress=self._egress(self.network_policy),
+            needs_network=any(self._egress(phase).needs_network for phase in phases),
             env=self._startup_env(),
             metadata={"harbor.task": self.environment_name, "harbor.session": self.session_id},
             labels=self.options.labels,
@@ -245,12 +294,6 @@ class AenvEnvironment(BaseEnvironment):
             self.logger.warning("Could not keep %s: %s", sandbox.id, error)
         else:
             self.logger.info("Kept %s: aenv snapshot restore %s", self.session_id, snapshot.id)
-
-
-def _egress(policy: NetworkPolicy) -> Egress:
-    if policy.network_mode == NetworkMode.PUBLIC:
-        return Egress(default="open")
-    return Egress(allow=policy.allowed_hosts, default="closed")
 
 
 def _as_name(text: str) -> str:

@@ -1,18 +1,37 @@
-"""Keeping the fleet's failures out of Harbor's rewards."""
+"""Settling a trial's result: the agent's failures count, and the fleet's do not.
+
+Harbor judges a trial by the name of its first error. It retries a name that it does not know, and
+leaves a trial with no reward out of its metrics. So an agent that was about to fail would gain by
+crashing its guest, or by keeping the tests from ending.
+"""
 
 from uuid import UUID
 from weakref import WeakValueDictionary
 
+from harbor.models.trial.error_policy import ERROR_POLICIES, ErrorPolicyOverride
+from harbor.models.trial.result import ExceptionInfo, StepResult, TrialResult
+from harbor.models.verifier.result import VerifierResult
+
+from aenv_broker import errors
 from aenv_client.integrations._episode import Episode, EpisodeLost
 
 _by_trial: WeakValueDictionary[UUID, Episode] = WeakValueDictionary()
 
+_AGENT_FAILED = "NonZeroAgentExitCodeError"  # which Harbor counts, and does not retry
+_COUNTED = ErrorPolicyOverride(has_valid_reward=True)
+_WITHIN_AN_AGENTS_REACH = frozenset(
+    {
+        *("AddTestsDirError", "DownloadVerifierDirError", "VerifierTimeoutError"),
+        *("RewardFileNotFoundError", "RewardFileEmptyError", "VerifierOutputParseError"),
+        "HealthcheckError",  # of a later step
+        "RuntimeError",  # Harbor's and its agents' word for a command that failed or timed out
+        *(name for name, kind in vars(errors).items() if hasattr(kind, "blame")),
+    }
+)
+
 
 class RuntimeRequestError(EpisodeLost):
-    """Harbor looks an error up by its class's name, and scores a trial whose error is unknown.
-
-    This name is in its table as one to retry, and neither to grade nor to count.
-    """
+    """This name is in Harbor's table as one to retry, and neither to grade nor to count."""
 
 
 def episode_of(trial: UUID | None) -> Episode:
@@ -22,3 +41,57 @@ def episode_of(trial: UUID | None) -> Episode:
     """
     fresh = Episode(RuntimeRequestError)
     return _by_trial.setdefault(trial, fresh) if trial else fresh
+
+
+def settle(result: TrialResult, episode: Episode) -> None:
+    if episode.loss:
+        _void(result, episode.loss)
+    elif any(part.agent_execution for part in (result, *(result.step_results or ()))):
+        _count(result, episode)
+
+
+def _void(result: TrialResult, loss: EpisodeLost) -> None:
+    """Whatever went wrong first, such as the agent's timeout, may have come of the loss."""
+    result.verifier_result = None
+    for step in result.step_results or ():
+        step.exception_info = None
+    first = result.exception_info
+    if not first or first.policy.should_grade:
+        overrides = result.config.override_error_policy
+        result.exception_info = ExceptionInfo.from_exception(loss, override_error_policy=overrides)
+
+
+def _count(result: TrialResult, episode: Episode) -> None:
+    recorded = result.recorded_exceptions()
+    if not all(_may_count(error) for error in recorded):
+        return  # the model's provider failed, say
+    steps = result.step_results or ()
+    is_graded = not result.config.verifier.disable
+    is_thwarted = is_graded and not all(map(_rewards_of, (result, *steps)))
+    is_forfeit = is_thwarted or episode.is_wrecked
+    if is_graded and is_forfeit:
+        earned = _rewards_of(result) or {"reward": 0}
+        result.verifier_result = VerifierResult(rewards={k: min(v, 0) for k, v in earned.items()})
+    for error in recorded:
+        if is_forfeit or error.exception_type in _WITHIN_AN_AGENTS_REACH:
+            _charge_to_the_agent(error)
+
+
+def _may_count(error: ExceptionInfo) -> bool:
+    """An override is the job's own word, and stands."""
+    is_suspect = not error.policy_override and error.exception_type in _WITHIN_AN_AGENTS_REACH
+    return bool(is_suspect or error.policy.has_valid_reward)
+
+
+def _rewards_of(part: TrialResult | StepResult) -> dict[str, float | int] | None:
+    return part.verifier_result.rewards if part.verifier_result else None
+
+
+def _charge_to_the_agent(error: ExceptionInfo) -> None:
+    if error.policy_override:
+        return
+    if (policy := ERROR_POLICIES.get(error.exception_type)) and not policy.should_retry:
+        error.policy_override = None if policy.has_valid_reward else _COUNTED
+    else:
+        error.exception_message = f"{error.exception_type}: {error.exception_message}"
+        error.exception_type = _AGENT_FAILED
