@@ -46,6 +46,16 @@ def test_the_example_rewards_each_variant_rightly(command, tmp_path):
     assert "unicodedata" in (tmp_path / collected).read_text()
 
 
+def test_the_guests_failure_counts_in_the_mean(command, busybox, tmp_path):
+    grade = {"command": "true", "paths": ["/work"], "reward_range": [-1, 3]}
+    crash = "echo 1 > /proc/sys/kernel/sysrq; echo c > /proc/sysrq-trigger"
+    write_tasks(tmp_path, {"template": busybox.name, "variants": ["true", crash], "grade": grade})
+    summary = command.json("rollout", "tasks.jsonl")
+    assert (summary["graded"], summary["mean_reward"], summary["guest_errors"]) == (2, 1, 1)
+    crashed = results_in(tmp_path)["1", "2", 1]
+    assert (crashed["reward"], crashed["error"]["code"]) == (-1, "guest_crashed")
+
+
 def test_an_interrupted_run_carries_on(command, fleet, busybox, tmp_path):
     task = {"id": "../é", "template": busybox.name, "collect": ["/made", "/absent"]}
     quick = "hostname | tee /made"

@@ -66,6 +66,9 @@ def test_a_file_means_the_same_however_it_was_saved(read, way):
         (b'{"metadata": ["\\ud800"]}', "metadata"),
         (b'{"files": {"/a": null}}', "must be the text of the file"),
         (b'{"egress": "shut"}', "egress"),
+        (b'{"metadata": %s}' % (b"[" * 64 + b"]" * 64), "nested more than 64"),
+        (b'{"metadata": %s}' % (b"[" * 10**6), "more than 64 deep"),
+        (b'{"grade": {"command": "a", "paths": ["/a"], "reward_range": [1, 0]}}', "lower first"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -79,6 +82,13 @@ def test_an_empty_file_or_an_unfinished_array_is_refused(read):
         read(b"")
     with pytest.raises(InvalidRequest, match="cut short"):
         read(b'[{"id": 1},\n')
+
+
+def test_too_many_episodes_are_refused_before_any_is_listed(read):
+    line = json.dumps({"variants": ["true"] * 10, "repeats": 10_000}).encode() + b"\n"
+    assert len(read(line * 10)) == 10
+    with pytest.raises(InvalidRequest, match=r"line 11: .* at most 1,000,000 episodes"):
+        read(line * 200)
 
 
 def test_a_digest_changes_with_what_the_episode_depends_on(read, tmp_path):

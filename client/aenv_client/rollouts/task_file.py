@@ -11,13 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from aenv_broker.errors import InvalidRequest
-from aenv_broker.schema import explain
+from aenv_broker.schema import MAX_JSON_DEPTH, explain, require_shallow
 from aenv_client.rollouts.tasks import Task, local_digest
 
 _FAULTS_SHOWN = 10
 _MAX_EPISODES = 1_000_000
 _MAX_BYTES = 1 << 30
-_MAX_DEPTH = 100
+_TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} deep"
 # Commas part an array's tasks. Files that were joined have byte order marks inside.
 _BETWEEN_TASKS = re.compile(r"[\s,\ufeff\x1a]*")
 
@@ -96,14 +96,18 @@ def _values(text: str) -> Iterator[tuple[int, object]]:
             in_array, position = not in_array, position + 1
             continue
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, end = decoder.raw_decode(text, position)
+            require_shallow(text[position:end].encode())
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
             what = error.msg.removesuffix(" at")
             raise InvalidRequest(f"line {line}: it is not JSON: {what} at {where}") from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise InvalidRequest(f"line {line}: {_TOO_DEEP}") from None
+        except ValueError as error:
             raise InvalidRequest(f"line {line}: {error}") from None
         yield line, value
+        position = end
     if in_array:
         raise InvalidRequest(f"line {line}: the array is not closed, so the file may be cut short")
 
