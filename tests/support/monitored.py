@@ -28,7 +28,7 @@ class Monitored:
         self.untouched_runs = 0
 
     def grade(self, hidden, before, after, command="python -m pytest -q /tests", **options):
-        """`before` and `after` are the set-up's files and the agent's changes, relative to /repo."""
+        """`before` and `after` are the set-up's files and the agent's changes, under /repo."""
         self._before = before
         files = {self._moved(path): self._moved(text).encode() for path, text in hidden.items()}
         repo = self._moved("/repo")
@@ -60,7 +60,8 @@ class Monitored:
             "PYTHONPATH": self._moved(f"{plan.FOLDER}/lib"),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
-        done = subprocess.run(
+        done = await asyncio.to_thread(
+            subprocess.run,
             ["/bin/sh", "-c", grader.command],
             cwd=repo,
             env=env,

@@ -65,7 +65,7 @@ class Body:
         try:
             await self.live.resume()
         except AenvError as error:
-            self._lose(error, "it could not run on")
+            self._fail(error, "it could not run on")
             raise
         self.guest.link.open(self.live.connect, self.live.delayed_seconds)
 
@@ -116,7 +116,7 @@ class Body:
             async with self._host.admission.turn_to_start(self._id):
                 await self.start(state)
         except Exception as error:
-            self._lose(as_aenv_error(error), "it was not rolled back")
+            self._fail(as_aenv_error(error), "it was not rolled back")
             raise
 
     async def drop(self) -> None:
@@ -153,7 +153,7 @@ class Body:
     async def _new_machine(self, state: Manifest) -> Machine:
         return await start_machine(self._host, self._id, state, self._record.info.egress)
 
-    def _lose(self, error: AenvError, what: str) -> None:
+    def _fail(self, error: AenvError, what: str) -> None:
         """Unless the machine's loss has said why already."""
         self._on_loss(error if error.blame == "guest" else SandboxFailed(f"{what}: {error}"))
 

@@ -42,10 +42,8 @@ def counted(tests: Mapping[str, Outcome], must_pass: Sequence[str]) -> dict[str,
     """A test that is named in full must pass. Others may be skipped."""
     if not must_pass:
         return {test: tests[test] for test in tests if tests[test] != "skipped"}
-    named, chosen = (
-        set(must_pass),
-        dict[str, Outcome].fromkeys(unknown(tests, must_pass), "missing"),
-    )
+    named = set(must_pass)
+    chosen: dict[str, Outcome] = dict.fromkeys(unknown(tests, must_pass), "missing")
     for test, outcome in tests.items():
         if test in named or (outcome != "skipped" and not named.isdisjoint(_names(test))):
             chosen[test] = outcome
