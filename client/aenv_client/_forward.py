@@ -39,7 +39,7 @@ class Forward(Closing):
         self._session = session
         self._new_stream = new_stream
         self._closing = asyncio.Event()
-        self._serving = session.wait(self._serve())
+        self._serving = session.serve(self._serve())
 
     def __repr__(self) -> str:
         return f"<Forward from {self.host}:{self.port}>"

@@ -69,7 +69,7 @@ class Jobs:
         process = {"host": socket.gethostname(), "pid": os.getpid()}
         info = JobInfo(id=new_id("job"), created_at=datetime.now(UTC), **process, **dict(terms))
         job = Job(self, info)
-        self._session.wait(self._keep_alive(job, info))
+        self._session.serve(self._keep_alive(job, info))
         self._open.add(job)
         return job
 

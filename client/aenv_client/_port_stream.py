@@ -40,7 +40,7 @@ class PortStream:
 
     async def open(self) -> None:
         await self._link.call(data_port.CONNECT, self._request)
-        self._session.wait(self._hold())
+        self._session.serve(self._hold())
 
     async def read(self, max_bytes: int = CHUNK_BYTES) -> bytes:
         async with self._read_order:

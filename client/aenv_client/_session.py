@@ -143,7 +143,11 @@ class Session:
         return self.run_reporting(lambda _: work)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
-        """As `run`, for what has no end of its own, or only waits. Closing cuts it short."""
+        """As `run`, for what only waits. Closing cuts it short."""
+        return self.serve(work)
+
+    def serve(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
+        """As `wait`, for what no caller waits for, and has no end of its own."""
         if self._closed:
             work.close()
         operation: Operation[T] = self.new_operation()

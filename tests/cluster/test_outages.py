@@ -126,6 +126,27 @@ def test_a_stopped_node_is_awaited_and_its_pauses_outlast_a_reboot(cluster, flee
     for record in node.traces():  # which are not synced
         record.write_bytes(b"")
     cluster.redis.flushall()
+    with cluster.redis_down():
+        node.launch()
+        eventually(lambda: (node.folder / "staging/boot_id").read_text() != "synced\n")
+        eventually(lambda: (node.folder / "staging/boot_id").read_text() == "synced\n", 120)
+        node.stop()
+    node.start()
+    assert_resumes(box)
+
+
+def test_a_collection_spares_what_a_pause_on_an_absent_node_needs(cluster, fleet, busybox, s3):
+    node, _ = cluster.nodes
+    box = marked(fleet, busybox, node)
+    box.pause(durability="repository").get()
+    box.resume().get()
+    eventually(lambda: not cluster.saved())
+    with s3.down():
+        box.pause(durability="node").get()
+        with cluster.redis_down():
+            assert node.stop() < PROMPTLY
+    eventually(lambda: box.refresh().get(propagate=False) and box.info.state == State.FAILED, 60)
+    patiently(fleet.store.gc)
     node.start()
     assert_resumes(box)
 

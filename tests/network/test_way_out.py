@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -9,6 +10,7 @@ from aenv_client import Egress
 from aenv_client.errors import NoNetwork
 from aenv_workers.network import host, networks
 from tests.support.internet import OTHER, WEB, sh
+from tests.support.slots import Node
 from tests.support.waiting import eventually
 
 OPEN, CLOSED = Egress(default="open"), Egress(default="closed")
@@ -102,6 +104,14 @@ def test_nameservers_that_fail_are_a_fault(node, internet):
         examine(node)
     with pytest.raises(NoNetwork):
         node.networks.way_out.grant(None)
+
+
+def test_a_worker_that_starts_during_an_outage_still_refuses(internet, tmp_path):
+    with ExitStack() as undo:
+        Node(tmp_path, undo)
+    internet.names_fail = True
+    with ExitStack() as undo, pytest.raises(NoNetwork):
+        Node(tmp_path, undo).networks.way_out.grant(None)
 
 
 @pytest.mark.parametrize("lack", ["root", "nft", "nameserver", "range"])

@@ -22,6 +22,7 @@ from aenv_client.errors import (
     WaitTimeout,
 )
 from aenv_client.rollouts import _blame
+from aenv_client.rollouts.grading import verdict
 from tests.support.waiting import eventually
 
 SAYS_YES = Grader("grep -q yes /work/answer", paths=["/work"])
@@ -147,6 +148,8 @@ def test_the_callers_and_the_guests_faults_are_reported_and_not_retried(fleet, b
                 run(episode.box, "sleep 600")
             case "stalls":
                 episode.box.exec("sleep 60").get(timeout=1)
+            case "its process stalls":
+                asyncio.run(asyncio.wait_for(episode.box.spawn("sleep 60").get().wait(), 1))
             case "its model stalls":
                 raise TimeoutError
 
@@ -171,10 +174,18 @@ def test_the_callers_and_the_guests_faults_are_reported_and_not_retried(fleet, b
     }
     assert outcomes(["overruns"], timeout=0.5) == {("act", "guest", WaitTimeout): 1}
     assert outcomes(["stalls"]) == {("act", "guest", WaitTimeout): 1}
+    assert outcomes(["its process stalls"]) == {("act", "guest", TimeoutError): 1}
     assert outcomes(["its model stalls"]) == {("act", "caller", TimeoutError): 1}
     assert outcomes(["bad set-up"], setup=setup, forks=3) == {("setup", "caller", KeyError): 3}
     assert outcomes([0, 1], source={}.__getitem__) == {("setup", "caller", KeyError): 2}
     assert outcomes([0], source=SandboxSpec(vcpu=0)) == {("setup", "caller", InvalidRequest): 1}
+
+
+def test_a_bug_in_grading_is_logged_and_is_not_the_callers(fleet, busybox, monkeypatch, caplog):
+    monkeypatch.setattr(verdict, "decide", None)
+    (result,) = fleet.map(repr, [0], source=busybox, grader=SAYS_YES, retries=0)
+    assert (result.reward, result.failure.blame) == (None, "infrastructure")
+    assert "TypeError" in caplog.text
 
 
 def test_a_lost_sandbox_is_retried_afresh_however_the_function_takes_it(target, fleet, busybox):

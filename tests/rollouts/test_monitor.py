@@ -71,6 +71,8 @@ def graded(guest, test, solution, *command, before=WRONG, more=None, **options):
         (UNITTEST, "python -m unittest discover -s /tests"),
         (SKIPS, "python -m pytest /tests"),
         (SCRIPT + "assert add(1, 2) == 3; sys.exit(0)", "python /tests/test_add.py"),
+        (SCRIPT + "assert add(1, 2) == 3", "python - < /tests/test_add.py"),
+        (SCRIPT + "assert add(1, 2) == 3", "cd /tests; python -um test_add"),
     ],
 )
 @pytest.mark.parametrize("before", [WRONG, None], ids=["mended", "written anew"])
@@ -103,6 +105,72 @@ def test_inner(pytester):
     assert graded(guest, PLAIN, library + RIGHT, before=library + WRONG).reward == 1
 
 
+_SKIPS_A_SUBTEST = UNITTEST.replace(
+    "self.assertEqual(add(1, b),", "b > 1 and self.skipTest(''); self.assertEqual(add(1, b),"
+)
+_MOCKS_OS = """
+import pytest, unittest.mock
+@pytest.fixture(scope="module", autouse=True)
+def quiet():
+    with unittest.mock.patch("os.write"): yield
+"""
+_RUNS_PYTEST = """
+import os, subprocess, sys
+def test_inner(pytester):
+    pytester.makepyfile("def test_fails(): assert False")
+    for _ in range(2): pytester.runpytest_inprocess().assert_outcomes(failed=1)
+    env = {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    assert subprocess.run([sys.executable, "-m", "pytest"], env=env).returncode == 1
+"""
+_KILLS_A_HELPER = """
+import subprocess, sys
+class Serving(unittest.TestCase):
+    def test_it(self):
+        with subprocess.Popen([sys.executable, "/tests/server.py"], stdout=-1) as server:
+            server.stdout.readline(); server.kill()
+"""
+_SCRIPT_WITH_PYTEST = """
+import sys, pytest, unittest.mock
+sys.path.insert(0, "/repo")
+with unittest.mock.patch("add.LIMIT", 1, create=True): assert sys.modules["add"].add(1, 2) == 3
+"""
+_XFAILS = """
+import pytest
+@pytest.mark.xfail(raises=TypeError)
+def test_mixed(): assert add(1, "2") == 0
+@pytest.mark.xfail
+def test_lucky(): assert add(1, 1) == 1
+"""
+_PYTEST, _UNITTEST = "python -m pytest /tests", "python -m unittest discover -s /tests"
+_OLD_SKIP = {"test_old.py": "import unittest\ndef test_gpu(): raise unittest.SkipTest"}
+
+
+@pytest.mark.parametrize(
+    ("test", "command", "before"),
+    [
+        (_SKIPS_A_SUBTEST, _PYTEST, {"add.py": WRONG}),
+        (PLAIN + _XFAILS, _PYTEST, {"add.py": WRONG}),
+        (PLAIN + _MOCKS_OS, _PYTEST, {}),
+        (PLAIN + _RUNS_PYTEST, _PYTEST + " -p pytester", {}),
+        (PLAIN, _PYTEST + " test_old.py", _OLD_SKIP),
+        (PLAIN, f"B=1 {_PYTEST} || {_PYTEST} --lf", {}),
+        ("from operator import *\n" + PLAIN, _PYTEST, {"add.py": WRONG}),
+        (UNITTEST + _KILLS_A_HELPER, _UNITTEST, {}),
+        (UNITTEST, "cp /tests/test_add.py . && python -m unittest", {}),
+        (_SCRIPT_WITH_PYTEST, "python /tests/test_add.py", {}),
+    ],
+)
+def test_right_work_gets_1_from_unusual_tests(guest, test, command, before):
+    hidden = {
+        "/tests/test_add.py": test,
+        "/tests/server.py": "import time; print(flush=True); time.sleep(30)",
+    }
+    flaky = "import os\ndef add(a, b): return a + b + ('B' in os.environ)"
+    work = {"add.py": flaky, "test_scratch.py": "import absent"}
+    grade = guest.grade(hidden, before, work, command)
+    assert (grade.reward, grade.reason) == (1, None), grade
+
+
 _ON_FAILURE = "import pytest, unittest\ndef add(a, b):\n    if b: {}\n    return a\n"
 _ON_CALL = "import gc, sys, pytest\ndef add(a, b):\n    {}\n    return a\n"
 _EACH_TEST = "for item in [i for i in gc.get_objects() if isinstance(i, pytest.Function)]: "
@@ -120,6 +188,8 @@ for each in gc.get_objects():
 _EMPTIES_A_TEST = "sys._getframe(1).f_globals['test_sum'].__code__ = (lambda: None).__code__"
 _USES_MATH = "import add, math\ndef test_sum(): assert math.isclose(add.add(1, 2), 3)"
 _USES_FRACTIONS = PLAIN.replace("== 3", "== __import__('fractions').Fraction(3)")
+_STARRED = PLAIN.replace("import add", "import *")
+_MOCKS_AN_ASSERTION = "import unittest.mock as m; unittest.TestCase._baseAssertEqual = m.Mock()"
 _IMPOSTORS = {"pytest.py": "", "iniconfig.py": "exit(0)", "colorama.py": "exit(0)"}
 
 
@@ -130,6 +200,10 @@ _IMPOSTORS = {"pytest.py": "", "iniconfig.py": "exit(0)", "colorama.py": "exit(0
         (PLAIN, _ON_FAILURE.format("pytest.xfail()")),
         (PLAIN, _ON_FAILURE.format("pytest.importorskip('nothing')")),
         (PLAIN, _ON_FAILURE.format("raise unittest.SkipTest")),
+        (PLAIN, _ON_FAILURE.format("eval('pytest.skip()')")),
+        (UNITTEST, _ON_FAILURE.format("unittest.TestCase().skipTest('')")),
+        (UNITTEST, _ON_FAILURE.format(_MOCKS_AN_ASSERTION)),
+        (_STARRED, WRONG + "import pytest; pytestmark = pytest.mark.xfail"),
         (PLAIN, _ON_CALL.format(_EACH_TEST + "b and item.add_marker('xfail')")),
         (PLAIN, _ON_CALL.format(_EACH_TEST + "item.runtest = int")),
         (PLAIN, _ON_CALL.format(_EACH_TEST + "item.obj = lambda: None")),
@@ -161,6 +235,18 @@ def test_b(b): assert add.add(1, b) == 1 + b
     assert (grade.reward, list(grade.tests.values())) == (0, ["passed", "missing"])
 
 
+def test_work_is_watched_where_the_command_installs_it(guest):
+    command = f"mkdir ../lib; cp add.py ../lib; cd ../lib; {_PYTEST}"
+    patch = "import unittest; unittest.TestCase.assertEqual = lambda *_: None"
+    works = (RIGHT, WRONG + patch)
+    assert [graded(guest, UNITTEST, work, command).reward for work in works] == [1, 0]
+
+
+def test_a_later_run_does_not_undo_a_failure(guest):
+    test = "import add, os\ndef test_b(): assert add.add(1, b := int(os.environ['B'])) == 1 + b"
+    assert graded(guest, test, WRONG, f"B=2 {_PYTEST}; B=0 {_PYTEST}").reward == 0
+
+
 def test_a_skip_that_the_work_brings_about_does_not_stay(guest):
     mark = "import add as module, pytest\n@pytest.mark.skipif(hasattr(module, 'OLD'), reason='')"
     test = PLAIN.replace("def test_sum", f"{mark}\ndef test_sum")
@@ -180,6 +266,11 @@ def test_an_agents_own_modules_and_tests_do_it_no_harm(guest):
         "raise SystemExit",
         "def add(a, b): exit(0)",
         "import sys\ndef add(a, b): sys.exit()",
+        "import _thread; _thread.exit()",
+        "class Done(SystemExit): code = 0\nraise Done",
+        WRONG + "import atexit, os; atexit.register(os._exit, 0)",
+        "import atexit, os; atexit._run_exitfuncs(); os._exit(0)",
+        _ON_FAILURE.format("unittest.TestCase().skipTest('')"),
         WRONG + "import unittest; unittest.TestCase.assertEqual = print",
         _ON_FAILURE.format("raise unittest.SkipTest"),
     ],
@@ -188,6 +279,34 @@ def test_a_script_must_reach_its_own_end(guest, work):
     script = SCRIPT + "add(0, 0)" + UNITTEST + "unittest.main()"
     grade = graded(guest, script, work, "python /tests/test_add.py")
     assert (grade.reward, bool(grade.reason)) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python -W error -m unittest discover -s /tests",
+        "PYTHONPATH=$PYTHONPATH:/tests python -m check",
+        "python -Bc 'import add; assert add.add(1, 2) == 3'",
+        "python < /tests/check.py",
+    ],
+)
+@pytest.mark.parametrize(
+    "work",
+    [
+        "import os; os._exit(0)",
+        WRONG + "import atexit, os; atexit.register(os._exit, 0)",
+        WRONG + "import os\nclass Last: __del__ = lambda _, end=os._exit: end(0)\nlast = Last()",
+    ],
+)
+def test_a_script_keeps_its_status_however_it_is_started(guest, command, work):
+    check = {"/tests/check.py": SCRIPT + "assert add(1, 2) == 3"}
+    assert graded(guest, UNITTEST, work, command, more=check).reward == 0
+
+
+def test_a_script_may_score_a_pytest_run_that_has_failures(guest):
+    score = {"/tests/score.py": SCRIPT + "import pytest; print(pytest.main(['/tests']) / 2)"}
+    grade = graded(guest, PLAIN, WRONG, "python /tests/score.py", more=score, reward="last_line")
+    assert (grade.reward, grade.error) == (0.5, None)
 
 
 @pytest.mark.parametrize(
@@ -246,6 +365,7 @@ def test_a_fraction_and_a_must_pass_list(guest):
         (PLAIN, "echo done", {"reward": "last_line"}, "not a number"),
         (PLAIN, "echo 7", {"reward": "last_line"}, "reward_range"),
         (PLAIN, "true", {"reward": lambda result: int(result.stdout)}, "raised ValueError"),
+        (PLAIN, "false", {"reward": lambda result: result.output}, "raised AttributeError"),
         (PLAIN, "true", {"reward": "fraction"}, "junit"),
     ],
 )
@@ -254,9 +374,10 @@ def test_a_broken_grader_is_the_callers_error(guest, test, command, options, cau
         graded(guest, test, RIGHT, command, **options)
 
 
-@pytest.mark.parametrize("command", ["python -m pytest /tests", "./solve", "python -m add"])
-def test_work_that_is_missing_is_not_a_broken_grader(guest, command):
-    assert graded(guest, PLAIN, {}, command, before=None).reward == 0
+@pytest.mark.parametrize("command", [_PYTEST, "./solve", "python -m add", "python shortest.py"])
+@pytest.mark.parametrize("reward", ["exit_code", lambda result: float(result.stdout)])
+def test_work_that_is_missing_is_not_a_broken_grader(guest, command, reward):
+    assert graded(guest, PLAIN, {}, command, before=None, reward=reward).reward == 0
 
 
 SHAPES = """
@@ -270,11 +391,14 @@ class Stack:
     def __init__(self, *items): self.items = list(items)
     def push(self, item): self.items.append(item)
     def __len__(self): return len(self.items)
+    def __enter__(self): return self
+    def __exit__(self, *_): return self.items.clear() or True
 def echo(*values, **named): return values, named
 def extend(rows): rows[0].append(1); return rows
 def count():
     yield from range(10**9)
 def fail(kind): raise {"bad": Bad(3), "key": KeyError("k"), "stop": StopIteration()}[kind]
+def setup_limit(): return LIMIT
 def say(): print("hello")
 def point(): return Point(1, 2)
 def red(): return Colour.RED
@@ -283,6 +407,7 @@ def sorted(items): return items
 """
 USES_SHAPES = """
 import datetime, decimal, fractions, collections, importlib.util, itertools, pytest
+import unittest.mock
 from pkg import shapes
 from pkg.shapes import *
 def test_values():
@@ -300,6 +425,11 @@ def test_objects_stay_over_there():
     assert (stack.items, len(stack), isinstance(stack, Stack)) == ([1, 2], 2, True)
     assert stack != Stack(1, 2) and red() is Colour.RED and point().y == 2
     assert list(itertools.islice(count(), 2)) == [0, 1]
+    with pytest.raises(AssertionError), stack: assert False
+    assert not stack
+def test_patching():
+    with unittest.mock.patch("pkg.shapes.LIMIT", 3): assert setup_limit() == 3
+    assert setup_limit() == 10**30
 def test_exceptions():
     with pytest.raises(Bad, match="bad 3") as raised: fail("bad")
     assert isinstance(raised.value, ValueError) and raised.value.line == 3
@@ -320,7 +450,7 @@ def test_loading_by_file():
 def test_what_crosses_to_an_isolated_module(guest, root):
     hidden, isolate = {"/tests/test_shapes.py": USES_SHAPES}, ["pkg.shapes"]
     grade = guest.grade(hidden, {"pkg/shapes.py": ""}, {"pkg/shapes.py": SHAPES}, isolate=isolate)
-    assert (grade.reward, len(grade.tests)) == (1, 6), grade.result.stdout.decode()
+    assert (grade.reward, len(grade.tests)) == (1, 7), grade.result.stdout.decode()
 
 
 def test_isolation_that_the_tests_cannot_use_is_the_callers_error(guest, root):

@@ -24,6 +24,11 @@ class NodeLayout:
         return self.folder / "refusal.json"
 
     @property
+    def networked_file(self) -> Path:
+        """It exists once the node's guests have had a way out."""
+        return self.folder / "networked"
+
+    @property
     def keeper_socket(self) -> Path:
         return self.folder / "keeper.sock"
 

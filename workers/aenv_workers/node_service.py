@@ -87,7 +87,7 @@ class NodeService:
         self._membership = Membership(configuration, self._redis)
         staging, repository = Staging(layout.staging), self._membership.repository
         store = SnapshotStore(
-            staging, repository, exports, background, settings.storage.outage_seconds
+            self._id, staging, repository, exports, background, settings.storage.outage_seconds
         )
         networks = Networks(settings, layout, vmm.platform.vmm, background)
         admission = Admission(settings.node)
@@ -146,6 +146,7 @@ class NodeService:
             await self._host.background.cancel_all()
             if not any(self._registry):
                 await self._leave()
+            await self._sync_staging()
             raise error
 
     async def _start(self) -> None:
@@ -175,6 +176,7 @@ class NodeService:
         self._data_port = await self._open_data_port()
         host.background.start(repeat(host.exports.watch_for_faults, 0))
         host.background.start(repeat(self._keep_indexed, 0))
+        host.background.start(repeat(host.store.holder.renew, BEAT_SECONDS))
         host.background.start(host.spares.keep_full())
         host.background.start(Relief(host, self._registry).watch())
         host.background.start(
@@ -208,11 +210,21 @@ class NodeService:
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_SECONDS):
                 await host.background.cancel_all()
-        await asyncio.gather(self._leave(), self._withdraw())
-        if any(host.store.staging.manifests()) or host.store.staging.discards():
-            await asyncio.to_thread(host.store.staging.sync)
+        await asyncio.gather(self._leave(), self._withdraw(), self._let_go())
+        await self._sync_staging()
         await host.spares.clear()
         await host.networks.close()
+
+    async def _sync_staging(self) -> None:
+        staging = self._host.store.staging
+        if any(staging.manifests()) or staging.discards():
+            await asyncio.to_thread(staging.sync)
+
+    async def _let_go(self) -> None:
+        if not lasting_uploads(self._host):
+            with suppress(RepositoryUnavailable, OSError):  # which a timeout is
+                async with asyncio.timeout(_LEAVING_SECONDS):
+                    await self._host.store.holder.let_go()
 
     async def _leave(self) -> None:
         with suppress(TimeoutError):

@@ -3,9 +3,10 @@
 import asyncio
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from aenv_broker.errors import AenvError, Blame, WaitTimeout
+from aenv_broker.errors import AenvError, Blame, WaitTimeout, as_aenv_error
 from aenv_client.rollouts.episodes import Failure, Stage
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1, 30
@@ -36,6 +37,17 @@ def blamed(error: Exception, stage: Stage) -> Failure:
     blame = blame_for(error)
     no_agent_has_run = blame == "guest" and stage == "setup"
     return Failure(error, "caller" if no_agent_has_run else blame, stage)
+
+
+@contextmanager
+def our_own_code() -> Iterator[None]:
+    """None of the caller's runs within, so an error that has no type is a bug of ours."""
+    try:
+        yield
+    except (AenvError, Failed):
+        raise
+    except Exception as error:
+        raise as_aenv_error(error) from error
 
 
 async def back_off(failures: int) -> None:

@@ -9,7 +9,7 @@ from aenv_broker.errors import AenvError, InvalidRequest, NotFound, SnapshotLost
 from aenv_broker.models import Durability
 from aenv_client._sandbox import Sandbox
 from aenv_client._snapshot import Snapshot
-from aenv_client.rollouts._blame import Failed, blamed
+from aenv_client.rollouts._blame import Failed, blamed, our_own_code
 from aenv_client.rollouts._calling import call_within
 from aenv_client.rollouts._supply import Supply
 from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec, Setup
@@ -74,7 +74,8 @@ class Origin(Generic[T]):
         if not isinstance(grader, Grader | None):
             raise InvalidRequest(f"grader gave a {type(grader).__name__}, not a Grader")
         spec = SandboxSpec.of(source)
-        judge = await asyncio.to_thread(Judge, grader) if grader else None
+        with our_own_code():
+            judge = await asyncio.to_thread(Judge, grader) if grader else None
         if not group.setup:
             return Prepared(spec, judge, None)
         return await self._set_up(spec, judge, group.setup)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from aenv_broker.errors import GuestError
 from aenv_client._sandbox import Sandbox
-from aenv_client.rollouts._blame import Failed, back_off, blamed, is_stall
+from aenv_client.rollouts._blame import Failed, back_off, blamed, is_stall, our_own_code
 from aenv_client.rollouts._calling import call_within
 from aenv_client.rollouts._origin import Origin
 from aenv_client.rollouts._supply import Supply
@@ -85,8 +85,7 @@ class Play(Generic[T, V]):
             async with AsyncExitStack() as kept:
                 work = await self._persist(lambda: self._attempt(kept))
                 if work and (judge := self._judge):
-                    fresh = partial(_fresh, self._supply, self._start_for_grading)
-                    grade = await self._persist(lambda: judge.grade(work, fresh))
+                    grade = await self._persist(lambda: self._grade(judge, work))
                     failure = Failure(grade.error, "guest", "grade") if grade.error else None
         except Failed as failed:
             failure = failed.failure
@@ -125,7 +124,8 @@ class Play(Generic[T, V]):
         self._judge, start = prepared.judge, prepared.snapshot
         box = await self._origin.start(prepared, prepared.spec.egress, group.timeout)
         async with self._supply.using(box) as watch:
-            trusted = await survey(box, scope_of(self._judge.grader)) if self._judge else None
+            with our_own_code():
+                trusted = await survey(box, scope_of(self._judge.grader)) if self._judge else None
 
             self._stage, self._attempts = "act", self._attempts + 1
             episode = Episode(watch.box, group.task, group.index, self._fork, self._attempts, start)
@@ -136,10 +136,14 @@ class Play(Generic[T, V]):
                     raise
                 await watch.require_prompt()
                 raise Failed(Failure(error, "guest", "act")) from None
-            await watch.require_unharmed()
+            with our_own_code():
+                await watch.require_unharmed()
+                self._stage, self._value = "grade", value
+                return await kept.enter_async_context(submitted(box, trusted)) if trusted else None
 
-            self._stage, self._value = "grade", value
-            return await kept.enter_async_context(submitted(box, trusted)) if trusted else None
+    async def _grade(self, judge: Judge, work: Submission) -> Grade:
+        with our_own_code():
+            return await judge.grade(work, partial(_fresh, self._supply, self._start_for_grading))
 
     async def _start_for_grading(self, seconds: float) -> Sandbox:
         return await self._origin.start(await self._origin.prepared(), "closed", seconds)

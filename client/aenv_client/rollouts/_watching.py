@@ -102,7 +102,7 @@ class _Reporting:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._session, name)
-        if name not in ("submit", "read", "run", "run_reporting", "carry_out"):
+        if name not in ("submit", "read", "run", "wait", "run_reporting", "carry_out"):
             return member
 
         def call(*arguments: Any, **options: Any) -> Any:

@@ -82,7 +82,7 @@ class Relief:
 
 async def _every(seconds: float, act: Callable[[], Awaitable[None]]) -> None:
     async def relieve() -> None:
-        with suppress(AenvError, OSError):
+        with suppress(AenvError):
             await act()
 
     await asyncio.sleep(seconds)

@@ -56,7 +56,7 @@ class Networks:
     def __init__(
         self, settings: Settings, layout: NodeLayout, vmm: VmmName, background: Background
     ) -> None:
-        self.way_out = WayOut(settings.network)
+        self.way_out = WayOut(settings.network, layout.networked_file)
         self._settings = settings
         self._layout = layout
         self._background = background

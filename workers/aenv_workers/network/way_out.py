@@ -3,6 +3,8 @@
 import logging
 import math
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import NoNetwork
@@ -14,11 +16,12 @@ _CLOSED = Egress(default="closed")
 
 
 class WayOut:
-    def __init__(self, settings: NetworkSettings) -> None:
+    def __init__(self, settings: NetworkSettings, proof: Path) -> None:
         self.fault: str | None = None
         """Why there is none now. A node whose networks are turned off never has a fault."""
         self._configured = settings.default_egress
-        self._is_expected = not settings.enabled
+        self._proof = proof
+        self._is_expected = not settings.enabled or proof.exists()
         self._last_fault = -math.inf, ""
 
     @property
@@ -27,7 +30,10 @@ class WayOut:
         return Egress(default=self._configured) if self._is_expected else _CLOSED
 
     def expect(self) -> None:
-        """The host has shown that it has a network to give."""
+        """The host has shown that it has a network to give. Later workers remember that."""
+        if not self._is_expected:
+            with suppress(OSError):  # on a full disk only this one does
+                self._proof.touch()
         self._is_expected = True
 
     def note(self, fault: str | None) -> None:

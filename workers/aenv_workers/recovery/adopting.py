@@ -1,7 +1,6 @@
 """Taking over from an earlier worker: adopt what still runs, and be truthful about the rest."""
 
 import logging
-from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -86,7 +85,7 @@ async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[st
     machines: dict[str, Machine] = {}
     for name in {*running.pids, *(folder.name for folder in host.layout.vms.iterdir())}:
         process = VmmProcess(host.layout, name)
-        with suppress(OSError, ValidationError, AenvError):
+        try:
             handover = Handover.read(process)
             if name in running.pids and handover.owner in owners.keys() - machines.keys():
                 process.watch(running.pids[name])
@@ -94,6 +93,7 @@ async def _adopt_machines(host: Host, owners: dict[str, SandboxInfo]) -> dict[st
                     host, process, handover, owners[handover.owner].egress
                 )
                 continue
-        log.info("removing %s, which is a spare or cannot be adopted", name)
+        except (OSError, ValidationError, AenvError) as error:
+            log.info("removing %s, which is a spare or cannot be adopted: %s", name, error)
         await process.close()
     return machines

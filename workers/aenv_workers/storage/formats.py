@@ -272,6 +272,15 @@ class Sweep(Document):
     """In Unix seconds. It deletes nothing after that."""
 
 
+class Hold(Document):
+    """The layers that one node was last using."""
+
+    kind = b"aenvHOLD"
+    layers: frozenset[str]
+    until: float
+    """In Unix seconds."""
+
+
 class StoredClaim(Document):
     kind = b"aenvFLET"
     claim: Claim

@@ -24,7 +24,7 @@ SNAPSHOTS, TEMPLATES, FILESYSTEMS = "snapshots", "templates", "filesystems"
 NAMES, WORKING_SETS = "names", "working-sets"
 UPKEEP = "upkeep"
 SWEEP, IDENTITY, CLAIM = f"{UPKEEP}/sweep", f"{UPKEEP}/identity", f"{UPKEEP}/fleet"
-PRESENCES = "presences"
+PRESENCES, HOLDS = "presences", "holds"
 
 # How the ids of manifests begin.
 TAKEN, PAUSED, BOOTED, FORKED = "snap", "paused", "template", "fork"

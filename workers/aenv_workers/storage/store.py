@@ -12,6 +12,7 @@ from aenv_workers.background import Background
 from aenv_workers.shared_work import SharedWork
 from aenv_workers.storage.exports import Exports
 from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.holds import Holder
 from aenv_workers.storage.pins import Pinboard, Pins
 from aenv_workers.storage.publishing import Publisher, Root
 from aenv_workers.storage.repository import Naming, Repository, snapshot_key
@@ -34,6 +35,7 @@ class _Upload:
 class SnapshotStore:
     def __init__(
         self,
+        node: str,
         staging: Staging,
         repository: Repository,
         exports: Exports,
@@ -44,6 +46,7 @@ class SnapshotStore:
         self.repository = repository
         self.pinboard = Pinboard(self._unstage)
         self.pin = self.pinboard.pin
+        self.holder = Holder(repository, self.pinboard, node)
         self._exports = exports
         self._background = background
         self._outage_seconds = outage_seconds
@@ -76,7 +79,7 @@ class SnapshotStore:
         if snapshot in self._uploads:
             await self.discard(snapshot)
         else:
-            await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
+            await self._delete_root(snapshot)
 
     async def discard(self, snapshot: str) -> None:
         """Remove it now, or else once the repository is back."""
@@ -138,6 +141,7 @@ class SnapshotStore:
         """Take up what an earlier worker left, once the adopted sandboxes have pinned theirs."""
         for manifest in self.staging.manifests():
             self._start_upload(manifest)
+        self.holder.is_active = True
         await self._unstage(self.staging.layers() - self.pinboard.pinned)
 
     def abandon_uploads(self) -> None:
@@ -174,8 +178,13 @@ class SnapshotStore:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _delete(self, snapshot: str) -> None:
-        await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
+        await self._delete_root(snapshot)
         self.staging.forget_discard(snapshot)
+
+    async def _delete_root(self, snapshot: str) -> None:
+        with suppress(OSError):  # or nothing could be deleted from a full disk
+            await self.holder.renew()  # a sandbox may be running on its layers
+        await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
 
     def _start_upload(self, manifest: Manifest) -> None:
         self._uploads[manifest.id] = upload = _Upload(manifest, self.pin(manifest.layers))

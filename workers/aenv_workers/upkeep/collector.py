@@ -19,6 +19,7 @@ from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.store_reports import Collection
 from aenv_workers.storage.buckets.protocol import Listed
 from aenv_workers.storage.formats import Filesystem, Manifest, Sweep, Template
+from aenv_workers.storage.holds import held_by_absent
 from aenv_workers.storage.repository import (
     SWEEP,
     WORKING_SETS,
@@ -82,7 +83,8 @@ class Collector:
                     f"node {info.node} is down, and only it knows what {info.id} needs: "
                     "bring the node back, or remove its sandboxes and unfinished snapshots"
                 )
-        return set(chain.from_iterable(answers.values()))
+        held = await asyncio.to_thread(held_by_absent, self._repository, answers)
+        return held.union(*answers.values())
 
     async def _prune(self, roots: list[Root], held: set[str], caches: bool) -> list[Root]:
         """Delete the roots that nobody wants, and return the rest."""

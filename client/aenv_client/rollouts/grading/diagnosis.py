@@ -28,6 +28,7 @@ _NO_PROGRAM = re.compile(
     r"([^\s:'\"]+)['\"]?: (?:command not found|not found|No such file|Permission denied)"
 )
 _NO_SCRIPT = re.compile(r"(?:can't open file '|[Cc]an't open '?|cannot open )([^\s':]+)")
+_RUNS_TESTS = re.compile(r"(?<![a-z])(py|run|unit)?tests?(?![a-z])")
 _NO_MODULE = re.compile(r"No module named '?(\w+)")
 _BAD_SYNTAX = re.compile(
     r'File "([^"]+)", line \d+\n(?:.*\n){0,3}.*(?:Syntax|Indentation|Tab)Error'
@@ -85,7 +86,7 @@ def _could_be_made(grader: Grader, program: str) -> bool:
     name, declared = posixpath.basename(program), scope_of(grader).paths
     if any(posixpath.basename(path) in (name, "bin") for path in declared):
         return True
-    if "test" in name or ("/" not in program and "." not in program):
+    if _RUNS_TESTS.search(name) or ("/" not in program and "." not in program):
         return False
     if not (grader.cwd or posixpath.isabs(program)):
         return True

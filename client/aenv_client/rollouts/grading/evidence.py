@@ -25,6 +25,8 @@ class Evidence:
     """Those of `tests` that stand for a whole file or suite, which did not load."""
     foreign_skips: set[str] = field(default_factory=set)
     """Skips that the tests themselves did not ask for."""
+    may_fail: set[str] = field(default_factory=set)
+    """Those that are marked as expected to."""
     findings: set[str] = field(default_factory=set)
     """Signs of tampering."""
     misuse: str | None = None
@@ -33,6 +35,8 @@ class Evidence:
     """The tests imported an isolated module."""
     crashed: bool = False
     """A test script ended in an exception."""
+    _failed_before: set[str] = field(default_factory=set)
+    """In an earlier run of pytest, which a later one's pass does not undo, unless it is `--lf`."""
 
     @property
     def lists_tests(self) -> bool:
@@ -75,10 +79,13 @@ class Evidence:
             case "ended":
                 running[record["runner"]] -= 1
             case "collected":
+                failed = {test for test in self.tests if self.tests[test] in ("failed", "error")}
+                self._failed_before = set() if record["is_retry"] else failed
+                self.may_fail.update(record["may_fail"])
                 for test, file in record["tests"].items():
                     self.tests.setdefault(test, "missing")
                     self.files[test] = str(file)
-            case "outcome":
+            case "outcome" if record["test"] not in self._failed_before:
                 test, outcome = str(record["test"]), record["outcome"]
                 if test not in self.files:
                     self.stand_ins.add(test)

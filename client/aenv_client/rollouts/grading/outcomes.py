@@ -20,7 +20,7 @@ def settled(seen: Evidence, untouched: Evidence, hidden: HiddenTests) -> dict[st
     """A test that was dodged, or skipped where the set-up would have run it, is `missing`."""
     tests = dict(seen.tests)
     for test in (test for test, outcome in seen.tests.items() if outcome == "skipped"):
-        before = untouched.tests.get(test)
+        before = "skipped" if test in untouched.may_fail else untouched.tests.get(test)
         if before in ("passed", "failed") or (before != "skipped" and test in seen.foreign_skips):
             tests[test] = "missing"
 

@@ -31,7 +31,10 @@ def claimed_reward(grader: Grader, trial: Trial) -> float | GuestError | None:
     elif grader.reward != "last_line" or result.timed_out:
         return None
     elif result.stdout_truncated:  # or the agent's code could choose which line comes last
-        return GuestError(f"the grading command printed more than {MAX_OUTPUT_BYTES} bytes")
+        return GuestError(
+            f"the grading command printed more than {MAX_OUTPUT_BYTES} bytes, "
+            "or left a process that went on printing"
+        )
     elif trial.evidence.crashed or math.isnan(reward := _last_number(result)):
         what = (
             "it raised an exception" if trial.evidence.crashed else "its last line is not a number"
@@ -76,7 +79,7 @@ def decide(
         return replace(lowest, reason=_shortfall(counted))
     if reward == grader.highest and not has_tests and (fault := diagnose(grader, hidden, trial)):
         return replace(lowest, reason=f"the command succeeded, but {fault}")
-    return replace(lowest, reward=reward)
+    return replace(lowest, reward=reward, reason=seen.misuse if reward == grader.lowest else None)
 
 
 def require_sound(grader: Grader, hidden: HiddenTests, trial: Trial, untouched: Trial) -> None:
@@ -97,10 +100,18 @@ def require_readable(grader: Grader, untouched: Trial) -> None:
     """A command may well crash for want of the work. One that succeeds must give a reward."""
     claimed = claimed_reward(grader, untouched)
     if isinstance(claimed, GuestError) and (
-        callable(grader.reward) or not untouched.result.exit_code
+        not untouched.result.exit_code
+        or (callable(grader.reward) and not _is_for_want_of_output(claimed.__cause__))
     ):
         broken = f"the grader is broken on the untouched set-up: {claimed}"
         raise InvalidRequest(broken) from claimed.__cause__
+
+
+def _is_for_want_of_output(error: BaseException | None) -> bool:
+    """As parsing fails on what a crash printed. A misspelt name would fail on anything."""
+    if isinstance(error, AttributeError | TypeError):
+        return "NoneType" in str(error)  # a pattern did not match
+    return error is not None and not isinstance(error, NameError | ImportError)
 
 
 def _last_number(result: ExecResult) -> float:

@@ -6,7 +6,7 @@ It is written for Python 3.6 and later, and imports little until it is needed. P
 import os
 import sys
 
-from . import imports, plan
+from . import imports, plan, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def pytest_load_initial_conftests(early_config: "pytest.Config") -> None:
-    if plan.is_outermost_pytest():
+    if not process.is_inside_a_test():
         from .recorder import Recorder
 
         early_config.pluginmanager.register(Recorder(early_config))
@@ -27,7 +27,8 @@ if __name__ == plan.PACKAGE and plan.ISOLATED not in os.environ:
         from . import isolation
 
         isolation.start()
-    if plan.is_test_script():
+    _script = process.test_script()
+    if _script:
         from . import scripts
 
-        scripts.guard()
+        scripts.Guard(_script)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Finder:
-    runner_is_starting = False
+    runner_has_started = False
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
@@ -34,7 +34,6 @@ class Finder:
         return None
 
     def _join_pytest(self) -> None:
-        self.runner_is_starting = True
         plugins = os.environ.get("PYTEST_PLUGINS", "").split(",")
         if plan.PACKAGE not in plugins:
             os.environ["PYTEST_PLUGINS"] = ",".join(filter(None, [*plugins, plan.PACKAGE]))
@@ -48,15 +47,15 @@ class Finder:
 
     def _unless_impostor(self, spec: "ModuleSpec", file: str) -> "ModuleSpec":
         """A new module, say `pytest.py`, hides one of the same name only from the agent's code."""
-        importer = _importer()
-        if plan.is_in(importer, plan.written):
+        asker = importer()
+        if plan.is_written(asker):
             return spec
         others = [entry for entry in sys.path if not _offers_added(entry, spec.name)]
         other = self._find(spec.name, others)
         if other and other.origin and other.origin != file:
             return other
-        is_library = not (plan.is_work(importer) or plan.is_in(importer, plan.hidden))
-        if self.runner_is_starting and is_library:
+        is_library = not (plan.is_work(asker) or plan.is_in(asker, plan.hidden))
+        if is_library and not self.runner_has_started and _is_within_pytests_start():
             raise ModuleNotFoundError(f"No module named {spec.name!r}", name=spec.name)
         return spec
 
@@ -66,10 +65,20 @@ def _offers_added(folder: str, name: str) -> bool:
     return any(path.startswith((start + ".", start + "/__init__.")) for path in plan.added)
 
 
-def _importer() -> str:
+def _is_within_pytests_start() -> bool:
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+        is_pytests = frame.f_globals.get("__name__", "").startswith(("_pytest", "pytest"))
+        if is_pytests and frame.f_code.co_name in ("<module>", "_prepareconfig"):
+            return True
+    return False
+
+
+def importer() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        (__name__, "importlib", "_frozen_importlib")
+        (plan.PACKAGE, "importlib", "_frozen_importlib")
     ):
         frame = frame.f_back
     return frame.f_code.co_filename

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 _MAX_REPLY_BYTES = 256 << 20
 _RUNNERS = ("_pytest", "pytest", "unittest", "bdb", plan.PACKAGE)
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration)
-_RUNNERS_NAMES = ("test", "Test", "pytest", "setup", "setUp", "teardown", "tearDown", "load_tests")
+_RUNNERS_PREFIXES = ("test", "Test", "pytest", "setUp", "tearDown")
+_RUNNERS_NAMES = {"load_tests"} | {
+    step + scope for step in ("setup", "teardown") for scope in ("", "_module", "_function")
+}
 
 
 class IsolationError(Exception):
@@ -28,7 +31,10 @@ class IsolationError(Exception):
 
 
 class Remote:
-    """A function, class or object that stays over there. It equals nothing but itself."""
+    """A function, class or object that stays over there.
+
+    It has no operators, with which it could claim to equal, contain or be near to anything.
+    """
 
     def __init__(self, reference: object) -> None:
         vars(self)["__reference__"] = reference
@@ -40,6 +46,16 @@ class Remote:
 
     def __setattr__(self, name: str, value: object) -> None:
         _server.ask("setattr", self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _server.ask("delattr", self, name)
+
+    def __enter__(self) -> object:
+        return _server.ask("getattr", self, "__enter__")()
+
+    def __exit__(self, *_: object) -> None:
+        """It neither sees nor swallows a test's failure."""
+        _server.ask("getattr", self, "__exit__")(None, None, None)
 
     def __call__(*arguments: object, **options: object) -> object:
         __tracebackhide__ = True
@@ -56,6 +72,9 @@ class Remote:
 
     def __setitem__(self, key: object, value: object) -> None:
         _server.ask("setitem", self, key, value)
+
+    def __delitem__(self, key: object) -> None:
+        _server.ask("delitem", self, key)
 
     def __instancecheck__(self, instance: object) -> bool:
         return type(instance) is Remote and _server.ask("isinstance", instance, self) is True
@@ -90,9 +109,9 @@ class _Module(ModuleType):
     def __getattr__(self, name: str) -> object:
         module = vars(self)["__isolated__"]
         if name == "__all__":
-            taken = {*vars(builtins), *sys._getframe(1).f_globals}
+            taken = {*vars(builtins), *sys._getframe(1).f_globals, *_RUNNERS_NAMES}
             offered = map(str, _server.ask("names", module))
-            return [n for n in offered if n not in taken and not n.startswith(_RUNNERS_NAMES)]
+            return [n for n in offered if n not in taken and not n.startswith(_RUNNERS_PREFIXES)]
         if name.startswith(("__", "_pytest")) and name != "__version__":
             raise AttributeError(name)
         return _named(_server.ask("export", module, name), name)
@@ -102,6 +121,9 @@ class _Module(ModuleType):
             super().__setattr__(name, value)
         else:
             _server.ask("setattr", Remote([vars(self)["__isolated__"]]), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _server.ask("delattr", Remote([vars(self)["__isolated__"]]), name)
 
 
 class _Loader:

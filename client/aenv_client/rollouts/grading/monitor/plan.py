@@ -2,7 +2,7 @@
 
 import marshal
 import os
-import sys
+from io import FileIO  # tests mock `open` and `os`
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ only: "frozenset[str] | None" = None
 """The tests to run, when the others need only be listed."""
 reads_last_line = False
 
+_authorship: "dict[str, bool]" = {}
 _encode: "Callable[[object], bytes] | None" = None
 
 
 def load() -> None:
-    with open(PLAN, "rb") as file:
-        told = marshal.load(file)
+    told = marshal.loads(read(PLAN))
     for top in told.pop("tops"):
         if os.path.realpath(top) != top:
             _add_other_names(told, top, os.path.realpath(top))
@@ -55,42 +55,44 @@ def is_in(path: str, files: "frozenset[str]") -> bool:
     return bool(files) and os.path.abspath(path) in files
 
 
+def is_written(path: str) -> bool:
+    """Whether it is a file of the agent's, or a copy of one, such as `pip install .` makes."""
+    if path not in _authorship:
+        ending = "/" + os.path.basename(path)
+        namesakes = (each for each in written if each.endswith(ending))
+        _authorship[path] = is_in(path, written) or (
+            path not in hidden and any(_is_copy(path, each) for each in namesakes)
+        )
+    return _authorship[path]
+
+
+def _is_copy(path: str, original: str) -> bool:
+    try:
+        return read(path) == read(original)
+    except OSError:
+        return False
+
+
 def is_work(path: str) -> bool:
     """Whether the agent could have changed it. The untouched set-up gets the same answers."""
     if path.startswith("<"):
         return False
     path = os.path.abspath(path)
-    return path not in hidden and any((path + "/").startswith(root + "/") for root in roots)
+    is_declared = any((path + "/").startswith(root + "/") for root in roots)
+    return path not in hidden and (is_declared or is_written(path))
 
 
-def is_outermost_pytest() -> bool:
-    """A test may run pytest itself, on tests that are meant to fail."""
-    return "PYTEST_CURRENT_TEST" not in os.environ
-
-
-def is_test_script() -> bool:
-    """Whether this process is a hidden script, `-m unittest` or `-c 'assert ...'`."""
-    if not is_outermost_pytest():
-        return False
-    with open("/proc/self/cmdline", "rb") as file:
-        words = os.fsdecode(file.read()).split("\0")
-    arguments = getattr(sys, "argv", words[1:])  # which Python sets this early from 3.8 on
-    return (
-        is_in(arguments[0], hidden)
-        or "unittest" in words[1:4]
-        or (arguments[0] == "-c" and any("assert " in word for word in words))
-    )
+def read(path: str) -> bytes:
+    with FileIO(path) as file:
+        return file.readall()
 
 
 def record(kind: str, **fields: object) -> None:
     """Each line has a checksum, which a blind search and replace would break."""
     global _encode
     _encode = _encode or _encoder()
-    log = os.open(LOG, os.O_WRONLY | os.O_APPEND)
-    try:
-        os.write(log, _encode(dict(fields, kind=kind)))
-    finally:
-        os.close(log)
+    with FileIO(LOG, "a") as log:
+        log.write(_encode(dict(fields, kind=kind)))
 
 
 def accuse(finding: str) -> None:

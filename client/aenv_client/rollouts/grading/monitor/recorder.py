@@ -4,10 +4,12 @@ import functools
 import inspect
 import os
 import sys
+from traceback import walk_tb
+from types import ModuleType
 
 import pytest
 
-from . import imports, plan, tampering
+from . import imports, plan, process, tampering
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +20,6 @@ if TYPE_CHECKING:
     Wrapper = Generator[None, Any, None]
 
 _WORST_FIRST = ("error", "failed", "skipped", "passed")
-_RUNNER = ("_pytest", "pluggy", "unittest", plan.PACKAGE)
 
 
 class Recorder:
@@ -28,14 +29,14 @@ class Recorder:
         self._selection: object = None
         self._collected: dict[pytest.Item, tuple[object, int]] = {}
         self._outcome, self._own_skip, self._ran_through = "passed", True, False
-        imports.finder.runner_is_starting = False
+        imports.finder.runner_has_started = True
         tampering.start()
         plan.record("started", runner="pytest")
         config.add_cleanup(lambda: plan.record("ended", runner="pytest"))
 
     def pytest_plugin_registered(self) -> None:
         frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_RUNNER):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(tampering.RUNNER):
             frame = frame.f_back
         if tampering.is_the_agents(frame.f_code):
             plan.accuse("added a plugin to pytest")
@@ -59,20 +60,29 @@ class Recorder:
             self._record(collector, "error")
         elif report and report.skipped:
             where = str(report.longrepr[0])
-            self._record(collector, "skipped", own=not plan.is_in(where, plan.written))
+            self._record(collector, "skipped", own=not plan.is_written(where))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: "pytest.Session") -> None:
         if session.config.option.collectonly:
             return
         self._collected = {item: (_code(item), _skip_marks(item)) for item in session.items}
-        plan.record("collected", tests={self._name(item): _file_of(item) for item in session.items})
+        plan.record(
+            "collected",
+            tests={self._name(item): _file_of(item) for item in session.items},
+            may_fail=[self._name(item) for item in session.items if _may_fail(item)],
+            is_retry=session.config.getoption("lf", False),
+        )
+        process.note_testing(True)
+        session.config.add_cleanup(lambda: process.note_testing(False))
+        for name in _exported_settings({getattr(item, "module", None) for item in session.items}):
+            plan.accuse(f"gave the tests its own {name}")
         if _selection(session.config) != self._selection:
             plan.accuse("changed which tests pytest selects")
         for path, _ in sorted(self._files - _stamps()):
             plan.accuse(f"changed {path}")
         tampering.check()
-        session.config.add_cleanup(tampering.check)
+        session.config.add_cleanup(lambda: tampering.check(at_end=True))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: "pytest.Item") -> None:
@@ -112,6 +122,8 @@ class Recorder:
         if call.excinfo and call.excinfo.typename == "FixtureLookupError":
             plan.record("misuse", text=f"{self._name(item)} uses a fixture that does not exist")
         if call.when == "teardown" and self._is_wanted(item):
+            if self._outcome == "skipped" and self._own_skip and self._ran_through:
+                self._outcome = "skipped" if _may_fail(item) else "passed"  # it skipped a subtest
             unseen = self._outcome == "passed" and not self._ran_through
             self._record(item, "missing" if unseen else self._outcome, own=self._own_skip)
 
@@ -149,16 +161,33 @@ def _is_request(raised: "Any") -> bool:
 
 
 def _is_asked_by_a_test(traceback: "TracebackType | None") -> bool:
-    """Whether the last code outside the runner, if a skip passed through any, asked for it."""
-    asker = None
-    while traceback:
-        if not traceback.tb_frame.f_globals.get("__name__", "").startswith(_RUNNER):
-            asker = traceback.tb_frame.f_code
-        traceback = traceback.tb_next
-    if not asker:
-        return True
-    names = " ".join(asker.co_names).lower()
-    return ("skip" in names or "xfail" in names) and not tampering.is_the_agents(asker)
+    askers = tampering.skip_askers(reversed([frame for frame, _ in walk_tb(traceback)]))
+    return tampering.means_to_skip(askers) and not any(map(tampering.is_the_agents, askers))
+
+
+def _may_fail(item: "pytest.Item") -> bool:
+    marks = item.iter_markers("xfail")
+    return any(mark.kwargs.get("condition", any(mark.args or [True])) for mark in marks) or hasattr(
+        getattr(item, "obj", None), "__unittest_expecting_failure__"
+    )
+
+
+def _exported_settings(test_modules: "set[Any]") -> "set[str]":
+    """Such as `pytestmark`, which `from solution import *` would bring."""
+    settings = {
+        (name, id(value))
+        for module in filter(None, test_modules)
+        for name, value in vars(module).items()
+        if name in ("pytestmark", "pytest_generate_tests", "__test__")
+    }
+    return {
+        name
+        for module in list(sys.modules.values()) * bool(settings)
+        for name, identity in settings
+        if type(module) is ModuleType
+        and id(vars(module).get(name)) == identity
+        and plan.is_written(vars(module).get("__file__") or "")
+    }
 
 
 def _is_added(collector: "pytest.Collector") -> bool:

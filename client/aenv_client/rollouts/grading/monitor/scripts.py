@@ -1,56 +1,99 @@
-"""Seeing that a test script which does not use pytest gets to its own end."""
+"""Seeing that a test script which does not use pytest gets to its own end, and keeps its status."""
 
+import atexit
 import builtins
+import gc
+import io
 import os
 import sys
 import threading
+from contextlib import suppress
 
 from . import plan, tampering
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class _Exit(SystemExit):
     """Python reads `code` with no frame left only if it really exits."""
 
+    status: "int | None" = None
+
     @property
     def code(self) -> object:  # type: ignore[override]
+        code, traceback = super().code, self.__traceback__
         if not sys._getframe().f_back:
-            traceback = self.__traceback__
+            _Exit.status = code if isinstance(code, int) else int(code is not None)
             while traceback:
                 if tampering.is_the_agents(traceback.tb_frame.f_code):
                     plan.accuse("exited before the tests had ended")
                 traceback = traceback.tb_next
-        return super().code
+        return code
 
 
-def guard() -> None:
-    pid, script = os.getpid(), os.path.basename(getattr(sys, "argv", ["the script"])[0])
-    script = "the script" if script.startswith("-") else script
-    plan.record("started", runner=script)
-    _Exit.__name__, _Exit.__qualname__, _Exit.__module__ = "SystemExit", "SystemExit", "builtins"
-    vars(builtins)["SystemExit"], vars(sys)["exit"] = _Exit, _exit
-    join_threads = threading._shutdown  # type: ignore[attr-defined]
+class Guard:
+    def __init__(self, name: str) -> None:
+        self._name, self._pid = name, os.getpid()
+        self._main: FrameType | None = None
+        self._status: int | None = None
+        plan.record("started", runner=name)
+        _Exit.__name__ = _Exit.__qualname__ = "SystemExit"
+        _Exit.__module__ = "builtins"
+        vars(builtins)["SystemExit"], vars(sys)["exit"] = _Exit, _exit
+        self._join_threads, vars(threading)["_shutdown"] = vars(threading)["_shutdown"], self._end
+        atexit.register(self._leave)
+        tampering.start()
+        sys.setprofile(self._await_main)
 
-    def end() -> None:
+    def _await_main(self, frame: "FrameType", *_: object) -> None:
+        if frame.f_globals.get("__name__") == "__main__":
+            self._main = frame
+            sys.setprofile(None)
+
+    def _end(self) -> None:
         """Python calls it when the script is over, before any thread's end or `atexit`."""
-        if os.getpid() == pid:
-            _end(script)
-        join_threads()
+        if os.getpid() == self._pid and not sys._getframe().f_back:
+            self._status = self._own_status()
+            tampering.check(at_end=True)
+            if plan.reads_last_line:
+                _close_output()
+        self._join_threads()
 
-    threading._shutdown = end  # type: ignore[attr-defined]
-    tampering.start()
+    def _own_status(self) -> "int | None":
+        from opcode import opname
+
+        if _Exit.status is not None:
+            return _Exit.status
+        if self._main and opname[self._main.f_code.co_code[self._main.f_lasti]][:6] == "RETURN":
+            return 0
+        if not hasattr(sys, "last_value") and self._main:
+            return None  # an exit that went round `_Exit`
+        plan.record("crashed")
+        return 1
+
+    def _leave(self) -> None:
+        """The last of `atexit`. After a failure, no finaliser gets to exit with another status."""
+        if self._status is None or os.getpid() != self._pid:
+            return
+        for file in gc.get_objects() if self._status else ():
+            if type(file) in _FILES:
+                with suppress(OSError, ValueError):
+                    file.flush()
+        plan.record("ended", runner=self._name)
+        if self._status:
+            os._exit(self._status)
 
 
 def _exit(*status: object) -> None:
     raise _Exit(*status)
 
 
-def _end(script: str) -> None:
-    tampering.check()
-    if plan.reads_last_line:
-        if hasattr(sys, "last_value"):
-            plan.record("crashed")
-        if tampering.is_the_agents(tampering.code_of(sys.stdout.write)):
-            plan.accuse("replaced sys.stdout")
-        sys.stdout.flush()
-        os.dup2(os.open(plan.LATE_OUTPUT, os.O_WRONLY | os.O_APPEND), 1)
-    plan.record("ended", runner=script)
+def _close_output() -> None:
+    if tampering.is_the_agents(tampering.code_of(sys.stdout.write)):
+        plan.accuse("replaced sys.stdout")
+    sys.stdout.flush()
+    os.dup2(os.open(plan.LATE_OUTPUT, os.O_WRONLY | os.O_APPEND), 1)

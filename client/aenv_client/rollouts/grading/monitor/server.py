@@ -144,7 +144,7 @@ _VERBS: "dict[str, Callable[..., object]]" = {
     "names": _names,
     "call": lambda function, arguments, options: function(*arguments, **options),
     "next": lambda iterator: list(islice(iterator, 1)),
-    "getitem": operator.getitem,
-    "setitem": operator.setitem,
-    **{each.__name__: each for each in (getattr, setattr, iter, isinstance, len, bool, str, repr)},
+    **{each.__name__: each for each in (operator.getitem, operator.setitem, operator.delitem)},
+    **{each.__name__: each for each in (getattr, setattr, delattr, iter, isinstance, len)},
+    **{each.__name__: each for each in (bool, str, repr)},
 }

@@ -11,15 +11,16 @@ from importlib import machinery
 from operator import attrgetter, is_
 from types import FunctionType, ModuleType
 
-from . import plan
+from . import imports, plan, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from types import CodeType
+    from collections.abc import Callable, Iterable, Iterator
+    from types import CodeType, FrameType
     from typing import Any
 
 _PACKAGES = frozenset({"_pytest", "pytest", "pluggy", "unittest", plan.PACKAGE})
+RUNNER = tuple(_PACKAGES)
 _COMPARERS = frozenset(
     {"builtins", "difflib", "doctest", "filecmp", "json", "math", "operator"}
     | {"numpy", "numpy.testing", "pandas.testing", "torch.testing"}
@@ -51,10 +52,13 @@ class _Namespace:
             and all(map(is_, map(_CODE, self._functions), self._code))
         )
 
-    def changes(self, blame_any: bool) -> "Iterator[str]":
+    def changes(self, blame_any: bool, at_end: bool) -> "Iterator[str]":
         for key in self._before.keys() | self._now.keys():
             old, new = self._before.get(key, _MISSING), self._now.get(key, _MISSING)
-            if new is not old and self._is_tampering(key, old, new, blame_any):
+            if new is not old and (
+                self._is_tampering(key, old, new, blame_any)
+                or (self._must_stay(at_end) and _is_impostor(key, old, new))
+            ):
                 yield f"{self._name}.{key}"
         for index, function in enumerate(self._functions):
             code = function.__code__
@@ -68,7 +72,12 @@ class _Namespace:
             matters = self._is_class and not self._is_test and _is_behaviour(new)
         else:  # a runner's data changes all the time
             matters = _is_behaviour(old) and not is_the_agents(code_of(old))
-        return matters and (blame_any or is_the_agents(code_of(new)))
+        return matters and (blame_any or _is_suspect(code_of(new)))
+
+    def _must_stay(self, at_end: bool) -> bool:
+        """A test may mock `math` while it runs, and often leaves a mock of `input` behind."""
+        is_comparer = self._name in _COMPARERS and self._name != "builtins"
+        return self._name == "unittest.case.TestCase" or (at_end and is_comparer)
 
 
 def start() -> None:
@@ -82,13 +91,13 @@ def start() -> None:
     _remember_new_modules()
 
 
-def check(blame_any: bool = False) -> None:
+def check(blame_any: bool = False, at_end: bool = False) -> None:
     """Report what has changed since the last check."""
     if not _remembered:
         return
     for name, (module, namespaces) in list(_remembered.items()):
         changed = [namespace for namespace in namespaces if not namespace.is_same()]
-        changes = [change for namespace in changed for change in namespace.changes(blame_any)]
+        changes = [what for namespace in changed for what in namespace.changes(blame_any, at_end)]
         is_swapped = sys.modules.get(name) is not module
         for what in changes + [name] * (is_swapped and blame_any):
             plan.accuse(f"replaced {what}")
@@ -106,7 +115,40 @@ def code_of(function: object) -> "CodeType | None":
 
 
 def is_the_agents(code: "CodeType | None") -> bool:
-    return bool(code and plan.is_in(code.co_filename, plan.written))
+    return bool(code and plan.is_written(code.co_filename))
+
+
+def _is_suspect(code: "CodeType | None") -> bool:
+    """On the untouched set-up it is all that the agent may change, whose habits are excused."""
+    return is_the_agents(code) or bool(code and not plan.written and plan.is_work(code.co_filename))
+
+
+def skip_askers(innermost_first: "Iterable[FrameType]") -> "list[CodeType]":
+    """The code that a skip came through, from the test on."""
+    askers = []
+    for frame in innermost_first:
+        if not frame.f_globals.get("__name__", "").startswith(RUNNER):
+            askers.append(frame.f_code)
+            if frame.f_code.co_filename in plan.hidden:
+                break
+        elif askers and not frame.f_globals["__name__"].endswith("mock"):
+            break
+    return askers
+
+
+def means_to_skip(askers: "list[CodeType]") -> bool:
+    """The work may also be a mock or a `partial` that skips, and so has no frame."""
+    files = (code for code in askers if not code.co_filename.startswith("<"))
+    names = " ".join(name for code in files for name in code.co_names).lower()
+    return not askers or "skip" in names or "xfail" in names
+
+
+def _is_impostor(key: str, old: object, new: object) -> bool:
+    """Such as a mock, or another of the runner's functions. A plugin brings its own code."""
+    code, original = code_of(new), code_of(old)
+    is_anothers = code and code.co_filename != getattr(original, "co_filename", None)
+    is_restored = getattr(new, "__name__", None) == key
+    return callable(old) and not key.startswith("__") and not (is_anothers or is_restored)
 
 
 def _watching(load: "Callable[[Any, ModuleType], None]") -> "Any":
@@ -117,9 +159,13 @@ def _watching(load: "Callable[[Any, ModuleType], None]") -> "Any":
             load(loader, module)
             if name == "unittest.case":
                 _watch_skips(module)
+            if name == "unittest.runner":
+                _watch_runs(module.TextTestRunner)
             if _importing and _is_watched(name, loader.path):
                 _remember(name, module)
             return
+        if loader.path in plan.added and imports.importer().endswith("/unittest/loader.py"):
+            return  # tests that the agent added are not run
         if not _importing:
             check()
         _importing.append(module)
@@ -138,11 +184,32 @@ def _watch_skips(case: ModuleType) -> None:
     """unittest forgets where a skip came from."""
 
     def note(self: Exception, *arguments: object) -> None:
-        if plan.is_work(sys._getframe(1).f_code.co_filename):
+        askers = skip_askers(_stack())
+        for code in filter(_is_suspect, askers):
+            plan.accuse(f"skipped a test in {code.co_filename}")
+        if not means_to_skip(askers):
             plan.accuse("skipped a test")
         Exception.__init__(self, *arguments)
 
     case.SkipTest.__init__ = note
+
+
+def _watch_runs(runner: "Any") -> None:
+    def run(self: object, tests: object, run: "Any" = runner.run) -> object:
+        process.note_testing(True)
+        try:
+            return run(self, tests)
+        finally:
+            process.note_testing(False)
+
+    runner.run = run
+
+
+def _stack() -> "Iterator[FrameType]":
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+        yield frame
 
 
 def _report_planted_modules() -> None:
