@@ -277,14 +277,12 @@ class Dispatcher:
             other = error
         except (NodeUnavailable, errors.NotFound, errors.InvalidRequest):
             pass
-        if isinstance(other, AenvError):
-            for sent in alike:
-                self._fail(sent, other)
-            return
         if not (other or give_up):
             return
         for sent, withdrawn in zip(alike, await self._withdraw(alike), strict=True):
-            if other and (withdrawn or sent.task.repeatable):
+            if isinstance(other, AenvError):
+                self._fail(sent, other)
+            elif other and (withdrawn or sent.task.repeatable):
                 self._detour(sent, other)
             elif give_up:
                 self._fail(sent, _node_down(sent, withdrawn, obstacle))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from aenv_broker.app import make_app
 from aenv_broker.concurrency import cancel_all
 from aenv_broker.connection import check_redis_url, connect
-from aenv_broker.errors import IllegalState, as_aenv_error
+from aenv_broker.errors import IllegalState, JobEnded, as_aenv_error
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
@@ -200,7 +200,8 @@ class Session:
         ended, unended = wait(owed, CLOSING_SECONDS)
         self._owed -= owed
         failures = [as_aenv_error(error) for each in ended if (error := each.exception())]
-        for failure in {str(each) for each in failures if each.blame == "infrastructure"}:
+        ours = (each for each in failures if each.blame == "infrastructure")
+        for failure in {str(each) for each in ours if not isinstance(each, JobEnded)}:
             log.warning("an operation failed as the fleet was closing: %s", failure)
         if unended:
             text = "closing the fleet after %d s, with %d operations unfinished"

@@ -203,7 +203,7 @@ def test_a_dead_node_is_cleared_up_after_unasked(cluster, fleet, steady, frail, 
     # It comes back with its disk. What was saved there is found again, unless it was killed since.
     assert snapshot.uploaded().get().durability == Durability.REPOSITORY
     assert sh(fleet.create("unfinished").get(), "cat /dev/shm/note") == "kept"
-    unsaved.resume().get()
+    unsaved.resume().get()  # the resume that failed is not carried out now
     assert sh(unsaved, "cat /dev/shm/note") == "kept"
     eventually(lambda: cluster.saved() == {snapshot.id})
     assert state_of(running) == state_of(given_up) == State.FAILED

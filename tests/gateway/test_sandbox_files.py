@@ -254,7 +254,8 @@ def test_the_async_sdk_handles_and_watches_files(sandbox, folder):
         assert (await files.get_info(folder)).type == FileType.DIR
 
         ended = asyncio.Queue()
-        await files.watch_dir(folder, events.put, on_exit=ended.put, timeout=3)
+        # If the SDK's own timer wins the race, it cancels the task that began the watch.
+        await asyncio.create_task(files.watch_dir(folder, events.put, on_exit=ended.put, timeout=3))
         assert isinstance(await ended.get(), e2b.TimeoutException)
         for _ in range(70):  # more than a guest holds, were they not closed with their streams
             await (await files.watch_dir(folder, events.put)).stop()

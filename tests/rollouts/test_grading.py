@@ -5,6 +5,7 @@ import pytest
 from aenv_client import Egress, Grader
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
 from tests.support.guest import sh
+from tests.support.waiting import eventually
 
 HIDDEN_TEST = "import sys; sys.path[0] = '/work'; from add import add; assert add(2, 3) == 5"
 ADDS = Grader(
@@ -113,14 +114,23 @@ def test_too_much_is_the_guests_fault(work):
     assert grade("true", max_entries=40, exclude=["many/", "/work/sp*"]).reward == 1
 
 
-def test_rewards_are_read_as_declared_in_a_sandbox_with_no_network(fleet, work):
+def test_rewards_are_read_as_declared_in_a_sandbox_with_no_network(fleet, busybox, work):
     box, grade = work
 
-    def egress(_):
-        (fresh,) = (other for other in fleet.sandboxes().get() if other.id != box.id)
-        return float(fresh.info.egress == Egress(default="closed"))
+    def says_yes(result):
+        return result.stdout == b"yes\n"
 
-    assert grade("true", reward=egress).reward == 1
+    def is_another(other):
+        return other.id != box.id and other.info.state == "running"
+
+    grader = Grader(
+        "until [ -e /go ]; do sleep 0.1; done; echo yes", paths=["/work"], reward=says_yes
+    )
+    grading = fleet.grade(box, grader, source=busybox)
+    (fresh,) = eventually(lambda: [b for b in fleet.sandboxes().get() if is_another(b)])
+    assert fresh.info.egress == Egress(default="closed")
+    fresh.write_file("/go", "").get()
+    assert grading.get().reward == 1
     assert grade("echo 1; echo 0.25; echo; false", reward="last_line").reward == 0.25
     assert grade("echo 1; sleep 60", reward="last_line", timeout=0.5).reward == 0
     assert grade("echo 7", reward="last_line", reward_range=(0, 10)).reward == 7

@@ -62,10 +62,13 @@ def test_a_sandbox_that_nobody_knows_is_not_graded_as_one_without_files(fleet, b
 
 def test_an_adapter_tells_a_missing_file_from_a_missing_sandbox(fleet, busybox):
     async def read(box):
-        async with Episode().watching_files(box):
+        episode = Episode()
+        with pytest.raises(NotFound), episode.watching():
             await box.read_file("/missing")
+        await episode.review(box)
+        episode.require_intact()
 
-    with fleet.create(busybox).get() as box, pytest.raises(NotFound):
+    with fleet.create(busybox).get() as box:
         asyncio.run(read(box))
     unknown = type(box)(box._session, box.info.model_copy(update={"id": "sb-" + "0" * 16}))
     with pytest.raises(EpisodeLost, match="no sandbox"):
@@ -99,10 +102,13 @@ def test_a_graders_timeout_is_a_0_at_once_unless_the_host_took_the_time(target, 
         if number == 1:
             with frozen(target.vmm_pid(fresh)):
                 time.sleep(5)
+        else:
+            fresh.write_file("/go", "").get()
 
     with fleet.create(busybox).get() as box:
-        assert graded("touch /began; sleep 60", lambda *_: None) == (0, 1)
-        assert graded("touch /began; sleep 1; sleep 1", freeze_the_first) == (1, 2)
+        waits = "touch /began; until [ -e /go ]; do sleep 0.1; done"
+        assert graded(waits, lambda *_: None) == (0, 1)
+        assert graded(waits, freeze_the_first) == (1, 2)
 
 
 def test_a_wait_that_ran_out_on_a_frozen_node_is_retried(target, fleet, busybox, monkeypatch):

@@ -28,6 +28,9 @@ class Judge:
         self.grader = grader
         self._hidden = HiddenTests(grader.files)
         self._trials = Trials(grader, self._hidden)
+        self._has_python_tests = "pytest" in self._trials.command or any(
+            self._hidden.cases.values()
+        )
         self._untouched: dict[frozenset[str] | None, Trial | None] = {}
         self._asking = asyncio.Lock()
 
@@ -81,11 +84,7 @@ class Judge:
         if "pytest" in evidence.runners:
             skips = "skipped" in evidence.tests.values()
             return skips or not outcomes.are_all_there(evidence, hidden)
-        could_be_pytest = (
-            "pytest" in self._trials.command
-            or any(hidden.cases.values())
-            or any(map(is_test_file, work.trusted.entries))
-        )
+        could_be_pytest = self._has_python_tests or any(map(is_test_file, work.trusted.entries))
         return could_be_pytest and alone.reward != self.grader.lowest
 
     def _is_beyond_hope(self, trial: Trial) -> bool:
@@ -118,7 +117,9 @@ class Judge:
 
         allowed, reached_new_ones = self.grader.timeout, self._trials.makes_environments
         trial = await run(allowed)
-        if ran_pytest_unseen(trial) and not reached_new_ones:
+        succeeded_unseen = trial.result.exit_code == 0 and not trial.evidence.runners
+        missed_tests = ran_pytest_unseen(trial) or (succeeded_unseen and self._has_python_tests)
+        if missed_tests and not reached_new_ones:
             self._trials.makes_environments = True
             trial = await run(allowed)
 

@@ -43,7 +43,6 @@ async def runner_files(
     written = {entry.path for entry in submission.changes.written}
     changed = written | (before.keys() - after.keys()) | set(submission.changes.refused)
     folders = {*_test_folders(hidden), *_environments([*before, *after])}
-    folders -= {*declared, *(above for path in declared for above in folders_above(path))}
     words, found = set(map(posixpath.basename, re.findall(r"[\w./+-]+", command))), set()
 
     def is_marked(path: str) -> bool:
