@@ -72,7 +72,8 @@ def _seconds(fleet: Fleet, test: str, style: str) -> list[float]:
 
 
 def main() -> None:
-    rounds, seconds = int(sys.argv[1]) if sys.argv[1:] else 3, defaultdict(list)
+    rounds = int(sys.argv[1]) if sys.argv[1:] else 3
+    seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, targets.qemu(Path(folder)) as target:
         _seconds(target.fleet, _SUITES["cases in the test"], "checked")  # warms the caches
         for _ in range(rounds):

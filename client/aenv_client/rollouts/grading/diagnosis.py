@@ -21,7 +21,8 @@ _LIBRARIES = frozenset(
     "pytest requests scipy sklearn sympy torch yaml".split()
 )
 _PYTEST_SUMMARY = re.compile(
-    r"^=* ?(\d+ \w+, )*\d+ (passed|failed|errors?|skipped)\b.* in [\d.]+ ?s|^=+ test session starts",
+    r"^=* ?(\d+ \w+, )*\d+ (passed|failed|errors?|skipped)\b.* in [\d.]+ ?s"
+    r"|^=+ test session starts",
     re.MULTILINE,
 )
 _NO_PROGRAM = re.compile(
