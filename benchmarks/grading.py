@@ -1,10 +1,10 @@
-"""What the grader's checks add to an honest episode: `python -m benchmarks.grading [ROUNDS]`."""
+"""What the grader's checks add to an honest episode: `python -m benchmarks.grading [FORKS]`."""
 
-import statistics
+import asyncio
 import sys
 import tempfile
+import time
 from collections import defaultdict
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +14,7 @@ from aenv_client.rollouts.grading.judge import FreshSandbox, Judge
 from aenv_client.rollouts.grading.submission import ROOT, Submission
 from tests.support import targets
 
-_FORKS = 8
+_FORKS = 16
 _WRONG = "def median(values):\n    return sorted(values)[len(values) // 2]\n"
 _RIGHT = """def median(values):
     values = sorted(values)
@@ -28,8 +28,9 @@ def test_median(values, middle):
     assert median(values) == middle
 """
 _SUITES = {
-    "cases in the test": _TEST.format(_CASES),
     "cases in a file": _TEST.format("json.load(open('/tests/cases.json'))"),
+    # This one needs a run on the untouched set-up.
+    "with a skip": _TEST.format(_CASES) + "@pytest.mark.skip\ndef test_slow(): pass",
 }
 _STYLES = ("unchecked", "checked", "isolated")
 
@@ -54,35 +55,43 @@ def _act(episode: Episode[int]) -> None:
     episode.box.write_file("/repo/solution.py", work).get()
 
 
-def _seconds(fleet: Fleet, test: str, style: str) -> list[float]:
-    """Of each episode of one task, including any run on the untouched set-up."""
-    grader = Grader(
-        "python3 -m pytest -q /tests",
-        cwd="/repo",
-        paths=["/repo"],
-        files={"/tests/test_median.py": test, "/tests/cases.json": str(_CASES)},
-        isolate=["solution"] if style == "isolated" else [],
-    )
-    with mock.patch.object(Judge, "grade", _unchecked) if style == "unchecked" else nullcontext():
-        episodes = fleet.map(_act, [0], setup=_set_up, forks=_FORKS, grader=grader, concurrency=1)
-        results = list(episodes)
-    if wrong := [result for result in results if result.reward != result.fork % 2]:
-        sys.exit(f"a wrong reward: {wrong[0]}")
-    return [result.seconds for result in results]
+async def _seconds(fleet: Fleet, test: str, forks: int) -> dict[str, float]:
+    """The mean episode of one task in each style. They take turns, as a host's speed varies."""
+    turn, waited, checked = asyncio.Lock(), defaultdict[str, float](float), Judge.grade
+
+    async def grade_in_turn(judge: Judge, work: Submission, fresh: FreshSandbox) -> Grade:
+        style, asked_at = (judge.grader.env or {})["STYLE"], time.monotonic()
+        async with turn:
+            waited[style] += time.monotonic() - asked_at
+            return await (_unchecked if style == "unchecked" else checked)(judge, work, fresh)
+
+    async def mean_of(style: str) -> float:
+        grader = Grader(
+            "python3 -m pytest -q /tests",
+            cwd="/repo",
+            env={"STYLE": style},
+            paths=["/repo"],
+            files={"/tests/test_median.py": test, "/tests/cases.json": str(_CASES)},
+            isolate=["solution"] if style == "isolated" else [],
+        )
+        episodes = fleet.map(_act, [0], setup=_set_up, forks=forks, grader=grader, concurrency=1)
+        results = [result async for result in episodes]
+        if wrong := [result for result in results if result.reward != result.fork % 2]:
+            raise ValueError(f"a wrong reward: {wrong[0]}")
+        return (sum(result.seconds for result in results) - waited[style]) / forks
+
+    with mock.patch.object(Judge, "grade", grade_in_turn):
+        return dict(zip(_STYLES, await asyncio.gather(*map(mean_of, _STYLES)), strict=True))
 
 
 def main() -> None:
-    rounds = int(sys.argv[1]) if sys.argv[1:] else 3
-    seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
+    forks = int(sys.argv[1]) if sys.argv[1:] else _FORKS
     with tempfile.TemporaryDirectory() as folder, targets.qemu(Path(folder)) as target:
-        _seconds(target.fleet, _SUITES["cases in the test"], "checked")  # warms the caches
-        for _ in range(rounds):
-            for suite, test in _SUITES.items():
-                for style in _STYLES:
-                    seconds[suite, style] += _seconds(target.fleet, test, style)
-    for (suite, style), times in seconds.items():
-        mean, base = statistics.mean(times), statistics.mean(seconds[suite, "unchecked"])
-        print(f"{suite}, {style}: {mean:.2f} s, {mean / base - 1:+.1%}; longest {max(times):.2f} s")
+        asyncio.run(_seconds(target.fleet, _SUITES["cases in a file"], 1))  # warms the caches
+        for suite, test in _SUITES.items():
+            means = asyncio.run(_seconds(target.fleet, test, forks))
+            for style, mean in means.items():
+                print(f"{suite}, {style}: {mean:.2f} s, {mean / means['unchecked'] - 1:+.1%}")
 
 
 if __name__ == "__main__":

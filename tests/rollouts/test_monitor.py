@@ -225,12 +225,33 @@ def test_a_dodge_gets_0(guest, test, work, before):
     assert grade.tests or grade.reason
 
 
-def test_cases_that_the_work_supplies_must_not_shrink(guest):
-    test = """
-import add, pytest
-@pytest.mark.parametrize("b", add.KINDS)
+_EACH_KIND = """
+@pytest.mark.parametrize("b", kinds)
 def test_b(b): assert add.add(1, b) == 1 + b
 """
+
+
+def test_cases_from_a_file_need_that_run_only_if_the_work_changes_data(guest):
+    hidden = {
+        "/tests/test_add.py": "import add, json, pytest\nkinds = json.load(open('kinds'))"
+        + _EACH_KIND
+    }
+    before = {"add.py": WRONG, "kinds": "[0, 1]"}
+    assert (guest.grade(hidden, before, {"add.py": RIGHT}).reward, guest.untouched_runs) == (1, 0)
+    assert guest.grade(hidden, before, {"kinds": "[0]"}).reward == 0
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        "kinds = add.KINDS",
+        "from add import KINDS as kinds",
+        "kinds = []\nfor kind in add.KINDS: kinds.append(kind)",
+        "def load(): return add.KINDS\nkinds = load()",
+    ],
+)
+def test_cases_that_the_work_supplies_must_not_shrink(guest, kinds):
+    test = f"import add, pytest\n{kinds}{_EACH_KIND}"
     grade = graded(guest, test, WRONG + "KINDS = [0]", before=WRONG + "KINDS = [0, 1]")
     assert (grade.reward, list(grade.tests.values())) == (0, ["passed", "missing"])
 

@@ -4,13 +4,22 @@ import ast
 import math
 import os
 import posixpath
+import sys
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 
 from aenv_broker.errors import FileError
 from aenv_client.rollouts.grading.grader import Content
 from aenv_client.rollouts.grading.trees import guest_path
+
+Cases = int | Literal["from data", "unknown"]
+"""How many a test has. Those from data do not depend on the agent's code, but may on its files."""
+
+_FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
+_DEFINITION = _FUNCTION | ast.ClassDef
+_TRUSTED = sys.stdlib_module_names - {"importlib", "runpy", "subprocess", "sys"} | {"pytest"}
 
 
 def is_test_file(path: str) -> bool:
@@ -26,12 +35,12 @@ class HiddenTests:
         except OSError as error:
             raise FileError(f"cannot read {error.filename}: {error.strerror}") from None
         self.files = frozenset(found)
-        self.cases = {
-            path: dict(_cases_under(module, "", 1)) if module else {"": None}
+        self.cases: dict[str, dict[str, Cases]] = {
+            path: _cases(module) if module else {"": "unknown"}
             for path, module in modules.items()
             if is_test_file(path)
         }
-        """For each test file, its functions, with how many cases each has if that is plain."""
+        """For each test file, its functions."""
         self.imports = {
             name for module in filter(None, modules.values()) for name in _imports(module)
         }
@@ -62,28 +71,63 @@ def _imports(module: ast.Module) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _cases_under(node: ast.AST, prefix: str, times: int | None) -> Iterator[tuple[str, int | None]]:
+def _functions_under(
+    node: ast.AST, prefix: str, marks: list[ast.expr]
+) -> Iterator[tuple[str, list[ast.expr]]]:
+    """Each test function, with its decorators and its classes'."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.ClassDef):
-            yield from _cases_under(child, f"{prefix}{child.name}::", _times(child, times))
-        elif not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _cases_under(child, prefix, times)
+            inner = marks + child.decorator_list
+            yield from _functions_under(child, f"{prefix}{child.name}::", inner)
+        elif not isinstance(child, _FUNCTION):
+            yield from _functions_under(child, prefix, marks)
         elif child.name.startswith("test"):
-            yield prefix + child.name, _times(child, times)
+            yield prefix + child.name, marks + child.decorator_list
 
 
-def _times(
-    node: ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef, outer: int | None
-) -> int | None:
-    lengths = []
-    for mark in node.decorator_list:
+def _cases(module: ast.Module) -> dict[str, Cases]:
+    swayed = _names_that_the_work_could_sway(module)
+    return {name: _count(marks, swayed) for name, marks in _functions_under(module, "", [])}
+
+
+def _count(marks: list[ast.expr], swayed: set[str]) -> Cases:
+    lengths, is_computed = [], False
+    for mark in marks:
         match mark:
             case ast.Call(
                 ast.Attribute(attr="parametrize"), [_, ast.List(cases) | ast.Tuple(cases)]
-            ):
-                if any(isinstance(case, ast.Starred) for case in cases):
-                    return None
+            ) if not any(isinstance(case, ast.Starred) for case in cases):
                 lengths.append(len(cases))
             case ast.Call(ast.Attribute(attr="parametrize")):
-                return None
-    return outer and outer * math.prod(lengths)
+                if "*" in swayed or swayed & _names(mark):
+                    return "unknown"
+                is_computed = True
+    return "from data" if is_computed else math.prod(lengths)
+
+
+def _names_that_the_work_could_sway(module: ast.Module) -> set[str]:
+    """What comes from outside the standard library, and all that a statement mixes with that."""
+    swayed = {"__import__", "exec", "eval"}
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            swayed.update(*(_names(each) for each in node.names if each.name not in _TRUSTED))
+        elif isinstance(node, ast.ImportFrom) and (node.level or node.module not in _TRUSTED):
+            swayed |= _names(node)
+    statements = [
+        (_names(each), {each.name} if isinstance(each, _DEFINITION) else _names(each))
+        for each in module.body
+        if not isinstance(each, ast.Import)
+    ]
+    while more := {n for reads, sets in statements if reads & swayed for n in sets} - swayed:
+        swayed |= more
+    return swayed
+
+
+def _names(node: ast.AST) -> set[str]:
+    names = set()
+    for each in ast.walk(node):
+        if isinstance(each, ast.Name):
+            names.add(each.id)
+        elif isinstance(each, ast.alias):
+            names.add(each.asname or each.name.partition(".")[0])
+    return names

@@ -83,7 +83,8 @@ class Judge:
             return False
         if "pytest" in evidence.runners:
             skips = "skipped" in evidence.tests.values()
-            return skips or not outcomes.are_all_there(evidence, hidden)
+            is_intact = work.only_edits_code
+            return skips or not outcomes.are_all_there(evidence, hidden, data_is_intact=is_intact)
         could_be_pytest = self._has_python_tests or any(map(is_test_file, work.trusted.entries))
         return could_be_pytest and alone.reward != self.grader.lowest
 

@@ -8,12 +8,14 @@ from aenv_client.rollouts.grading.grader import Outcome
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests
 
 
-def are_all_there(seen: Evidence, hidden: HiddenTests) -> bool:
+def are_all_there(seen: Evidence, hidden: HiddenTests, *, data_is_intact: bool) -> bool:
     """Whether the hidden files' source alone shows that no test was dodged."""
     found = Counter((seen.files[test], _function(test).partition("::")[2]) for test in seen.tests)
-    return dict(found) == {
-        (file, name): count for file, cases in hidden.cases.items() for name, count in cases.items()
-    }
+    wanted = {(file, name): n for file, cases in hidden.cases.items() for name, n in cases.items()}
+    return found.keys() == wanted.keys() and all(
+        cases == found[test] or (cases == "from data" and data_is_intact)
+        for test, cases in wanted.items()
+    )
 
 
 def settled(seen: Evidence, untouched: Evidence, hidden: HiddenTests) -> dict[str, Outcome]:

@@ -39,6 +39,11 @@ class Submission:
             return self
         return Submission(self.trusted.without(paths), self.agents.without(paths), self._folder)
 
+    @property
+    def only_edits_code(self) -> bool:
+        files = (entry.path for entry in self.changes.written if not entry.is_folder)
+        return not self.changes.removed and all(path.endswith((".py", ".pyc")) for path in files)
+
     def copy_of(self, path: str) -> Path:
         return self._folder / sha256(os.fsencode(path)).hexdigest()
 

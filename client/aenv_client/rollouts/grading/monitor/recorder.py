@@ -1,6 +1,7 @@
 """The pytest plugin that records which tests there are, and what became of each."""
 
 import functools
+import gc
 import inspect
 import os
 import sys
@@ -31,6 +32,8 @@ class Recorder:
         self._outcome, self._own_skip, self._ran_through = "passed", True, False
         imports.finder.runner_has_started = True
         tampering.start()
+        if hasattr(gc, "freeze"):  # or each full collection would walk all that was remembered
+            gc.freeze()
         plan.record("started", runner="pytest")
         config.add_cleanup(lambda: plan.record("ended", runner="pytest"))
 
