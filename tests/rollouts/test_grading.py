@@ -262,3 +262,12 @@ def test_a_malformed_grader_is_refused_at_once(tmp_path):
     with pytest.raises(InvalidRequest, match="pass a Path"):
         Grader("true", paths=["/work"], files={"/tests": str(tmp_path)})
     Grader("true", paths=["/work"], files={"/long": "x" * 9999, "/odd": "\0", "/name": b"/"})
+
+
+def test_the_monitor_is_compiled_once_for_all_of_a_tasks_episodes(fleet):
+    grader = Grader(
+        "python3 -B -v -c pass 2>&1 | grep 'code object from.*aenv_monitor'", paths=["/w"]
+    )
+    results = fleet.map(lambda _: None, [0], forks=2, grader=grader, concurrency=1)
+    first, second = (result.grade.result.stdout for result in results)
+    assert (first.count(b".pyc"), second.count(b".pyc")) == (0, first.count(b"\n"))

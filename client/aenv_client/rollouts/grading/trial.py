@@ -1,5 +1,6 @@
 """One run of the grading command in a fresh sandbox, on an agent's work or on none."""
 
+import asyncio
 import io
 import os
 import posixpath
@@ -16,7 +17,7 @@ from aenv_client.rollouts.grading.evidence import Evidence
 from aenv_client.rollouts.grading.grader import Grader, put_files, scope_of
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests
 from aenv_client.rollouts.grading.monitor import plan
-from aenv_client.rollouts.grading.pythons import Pythons
+from aenv_client.rollouts.grading.pythons import CACHE, Pythons
 from aenv_client.rollouts.grading.runner_files import runner_files
 from aenv_client.rollouts.grading.submission import ROOT, Submission
 from aenv_tasks.requests import MAX_OUTPUT_BYTES
@@ -49,6 +50,7 @@ class Trials:
     makes_environments: bool = False
     """Whether the command runs pytest in a Python that the set-up does not have."""
     command: str = field(init=False)
+    _learning: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __post_init__(self) -> None:
         command = self.grader.command
@@ -59,7 +61,7 @@ class Trials:
     ) -> Trial:
         """With `only`, pytest's other tests are listed and not run."""
         grader, ignored = self.grader, set[str]()
-        self.pythons = pythons = self.pythons or await Pythons.of(fresh)
+        pythons = await self._learn_pythons(fresh)
         if grader.isolate and not pythons.site_folders:
             raise InvalidRequest("isolate needs Python and `find` in the set-up")
         if work:
@@ -85,6 +87,15 @@ class Trials:
             ignored=tuple(sorted(filter(_is_worth_naming, ignored))),
             delayed_seconds=after.delayed_seconds - before.delayed_seconds,
         )
+
+    async def _learn_pythons(self, untouched: Sandbox) -> Pythons:
+        """Bytecode is made for the second trial, as a single one would gain nothing by it."""
+        async with self._learning:
+            if not self.pythons:
+                self.pythons = await Pythons.of(untouched)
+            elif self.pythons.site_folders and self.pythons.bytecode is None:
+                self.pythons = await self.pythons.with_bytecode(untouched, self.grader.env)
+            return self.pythons
 
     async def _place(self, fresh: Sandbox, work: Submission | None) -> None:
         grader = self.grader
@@ -171,7 +182,7 @@ async def _write_all(fresh: Sandbox, files: list[tuple[str, bytes, int]]) -> Non
         await remote.write(os.fsencode(path), io.BytesIO(content), mode, Tally())
 
     async def write_all() -> None:
-        await remote.make_folders(os.fsencode(f"{plan.FOLDER}/lib/{plan.PACKAGE}"))
+        await remote.make_folders(os.fsencode(CACHE))
         await for_each(files, write)
 
     try:
