@@ -12,6 +12,7 @@ from tests.support.embedded import Embedded
 from tests.support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/rollout/tasks.jsonl"
+CRASH = "echo 1 > /proc/sys/kernel/sysrq; echo c > /proc/sysrq-trigger"
 
 
 @pytest.fixture
@@ -48,12 +49,27 @@ def test_the_example_rewards_each_variant_rightly(command, tmp_path):
 
 def test_the_guests_failure_counts_in_the_mean(command, busybox, tmp_path):
     grade = {"command": "true", "paths": ["/work"], "reward_range": [-1, 3]}
-    crash = "echo 1 > /proc/sys/kernel/sysrq; echo c > /proc/sysrq-trigger"
-    write_tasks(tmp_path, {"template": busybox.name, "variants": ["true", crash], "grade": grade})
+    write_tasks(tmp_path, {"template": busybox.name, "variants": ["true", CRASH], "grade": grade})
     summary = command.json("rollout", "tasks.jsonl")
     assert (summary["graded"], summary["mean_reward"], summary["guest_errors"]) == (2, 1, 1)
     crashed = results_in(tmp_path)["1", "2", 1]
     assert (crashed["reward"], crashed["error"]["code"]) == (-1, "guest_crashed")
+
+    as_first_released = results_in(tmp_path) | {("1", "2", 1): crashed | {"reward": None}}
+    lines = (json.dumps(result) + "\n" for result in as_first_released.values())
+    (tmp_path / "results.jsonl").write_text("".join(lines))
+    assert command.json("rollout", "tasks.jsonl") == summary | {"from_earlier_runs": 2}
+
+
+def test_a_kernel_that_the_work_crashes_after_a_score_was_printed_earns_nothing(
+    command, busybox, tmp_path
+):
+    grade = {"command": "echo 1; sh /work/it", "paths": ["/work"], "reward": "last_line"}
+    variants = [{"files": {"/work/it": script}} for script in ("true", CRASH)]
+    write_tasks(tmp_path, {"template": busybox.name, "variants": variants, "grade": grade})
+    done = command.aenv("rollout", "tasks.jsonl")
+    assert [results_in(tmp_path)["1", variant, 1]["reward"] for variant in "12"] == [1, 0]
+    assert (b"Kernel panic" in done.stderr, b"Call Trace" in done.stderr) == (True, False)
 
 
 def test_an_interrupted_run_carries_on(command, fleet, busybox, tmp_path):

@@ -180,7 +180,6 @@ def test_snapshots_and_copies(stack, box, tmp_path):
     assert stack.json("snapshot", "list") == []
 
 
-@pytest.mark.long
 def test_a_diff_shows_each_name_on_one_line_and_as_text(stack, box):
     snapshot = stack.output("snapshot", "create", box)
     names = ["/opt/a\nadded\tb", "/opt/a\\n", "/opt/b  é\x1b[2J", "/opt/\u202etxt.exe"]

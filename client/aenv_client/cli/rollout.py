@@ -98,7 +98,8 @@ def _note_earlier_run(results: ResultFile) -> None:
 def _note_error(record: Record) -> None:
     if error := record.error:
         where = "/".join(map(str, record.key))
-        display.note(f"{where}: {error.message} [{error.code}, {error.blame}]")
+        cause = error.message.partition("\n")[0]  # the results file has the rest, such as a console
+        display.note(f"{where}: {cause} [{error.code}, {error.blame}]")
 
 
 def _counted(score: Score, grading: Grading | None) -> Score:
