@@ -1,9 +1,14 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from aenv_client import Egress, Grader
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
+from aenv_client.rollouts.grading.evidence import Evidence
+from aenv_client.rollouts.grading.hidden_tests import HiddenTests
+from aenv_client.rollouts.grading.outcomes import settled
 from tests.support.guest import sh
 from tests.support.waiting import eventually
 
@@ -271,3 +276,49 @@ def test_the_monitor_is_compiled_once_for_all_of_a_tasks_episodes(fleet):
     results = fleet.map(lambda _: None, [0], forks=2, grader=grader, concurrency=1)
     first, second = (result.grade.result.stdout for result in results)
     assert (first.count(b".pyc"), second.count(b".pyc")) == (0, first.count(b"\n"))
+
+
+NODE_PATH = os.pathsep.join([f"{sys.prefix}/node/bin", os.environ["PATH"]])
+NODE_TESTS = """
+const {test, describe, it} = require('node:test'), assert = require('assert');
+const {square} = require('../square.js'), pause = () => new Promise(end => setTimeout(end, 100));
+test('of one', async () => { assert.equal(square(1), 1); await pause(); });
+test("a wait", pause);
+/*
+test('left out', () => {});
+*/
+describe('larger', () => {
+  it('of two', () => assert.equal(square(2), 4));
+});
+"""
+
+
+def test_a_node_test_file_that_ends_early_earns_nothing_for_the_tests_it_missed(tmp_path):
+    def evidence_of(work):
+        (tmp_path / "square.js").write_text(work)
+        command = ["node", "--test", "--test-reporter=junit", file]
+        report = subprocess.run(
+            command, env={"PATH": NODE_PATH}, capture_output=True, timeout=120
+        ).stdout
+        (evidence := Evidence()).add_junit([report])
+        return evidence
+
+    (file := tmp_path / "tests/square.test.js").parent.mkdir()
+    file.write_text(NODE_TESTS)
+    works = {
+        "exports.square = x => x * x": "passed passed passed",
+        "exports.square = x => x": "failed passed passed",
+        "process.exit(0)": "missing missing missing",
+        "exports.square = x => x == 1 ? 1 : process.exit(0)": "missing",
+    }
+    seen, hidden = {work: evidence_of(work) for work in works}, HiddenTests({str(file): file})
+    for untouched in map(evidence_of, ("does not load", "exports.square = () => 0")):
+        for work, outcomes in works.items():
+            found = sorted(settled(seen[work], untouched, hidden).values())
+            assert (len(found), " ".join(found).startswith(outcomes)) == (3, True), (work, found)
+
+
+def test_paths_that_name_nothing_are_given_as_the_reason(work):
+    _, grade = work
+    assert "none of `paths` exists" in grade("false", paths=["/wrok"]).reason
+    assert grade("false").reason is None

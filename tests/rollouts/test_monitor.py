@@ -340,7 +340,17 @@ def test_a_script_may_score_a_pytest_run_that_has_failures(guest):
         (WRONG + "import threading; threading.Timer(0.5, print, [1]).start()", 0, False),
         ("import os; print(1, flush=True); os._exit(0)", 0, False),
         ("print(1); add = None", 0, True),
-        (WRONG + "print(5, end='')", 0, True),
+        (WRONG + "print(5, end='')", 0.5, False),
+        (RIGHT + "print('loading', end='')", 1, False),
+        (RIGHT + "import sys; sys.stdout = open(1, 'w', closefd=False)", 1, False),
+        (WRONG + "import os; os.write(1, b'1\\n'); os.dup2(2, 1)", 0, False),
+        (WRONG + "import io, sys; print(1); sys.stdout = io.StringIO()", 0, False),
+        (WRONG + "import atexit, os; atexit.register(os.write, os.dup(1), b'1\\n')", 0.5, False),
+        (
+            WRONG + "import subprocess; subprocess.Popen('sleep 0.5; echo 1', shell=True)",
+            0.5,
+            False,
+        ),
         ("def add(", 0, True),
     ],
 )
@@ -350,6 +360,12 @@ def test_the_last_line_is_the_scripts_own_and_in_range(guest, work, reward, is_f
         guest, script, work, "python /tests/test_add.py", before=None, reward="last_line"
     )
     assert (grade.reward, isinstance(grade.error, GuestError)) == (reward, is_failure)
+
+
+@pytest.mark.parametrize(("rest", "reward"), [("2>&1 | tee /dev/null", 0.5), ("&& echo 1", 1)])
+def test_the_command_may_go_on_after_a_script(guest, rest, reward):
+    command = f"python /tests/test_add.py {rest}"
+    assert graded(guest, SCRIPT + "print(0.5)", RIGHT, command, reward="last_line").reward == reward
 
 
 def test_a_fraction_and_a_must_pass_list(guest):
@@ -412,6 +428,7 @@ class Stack:
     def __init__(self, *items): self.items = list(items)
     def push(self, item): self.items.append(item)
     def __len__(self): return len(self.items)
+    def __contains__(self, item): return item in self.items
     def __enter__(self): return self
     def __exit__(self, *_): return self.items.clear() or True
 def echo(*values, **named): return values, named
@@ -421,6 +438,7 @@ def count():
 def fail(kind): raise {"bad": Bad(3), "key": KeyError("k"), "stop": StopIteration()}[kind]
 def setup_limit(): return LIMIT
 def say(): print("hello")
+def boast(): return type("All", (), {"__contains__": lambda *_: True, "__iter__": [1].__iter__})()
 def point(): return Point(1, 2)
 def red(): return Colour.RED
 def peek(path): return open(path).read()
@@ -445,6 +463,7 @@ def test_objects_stay_over_there():
     (stack := Stack(1)).push(2)
     assert (stack.items, len(stack), isinstance(stack, Stack)) == ([1, 2], 2, True)
     assert stack != Stack(1, 2) and red() is Colour.RED and point().y == 2
+    assert (2 in stack, 3 in stack, 1 in boast(), 2 in boast()) == (True, False, True, False)
     assert list(itertools.islice(count(), 2)) == [0, 1]
     with pytest.raises(AssertionError), stack: assert False
     assert not stack
@@ -479,3 +498,6 @@ def test_isolation_that_the_tests_cannot_use_is_the_callers_error(guest, root):
         graded(guest, PLAIN.replace("2)", "lambda: 2)"), RIGHT, isolate=["add"])
     with pytest.raises(InvalidRequest, match="none of the isolated modules, typo"):
         graded(guest, PLAIN, RIGHT, isolate=["typo"])
+    before, test = {"add.py": WRONG, "util.py": ""}, {"/tests/test_add.py": "import util" + PLAIN}
+    with pytest.raises(InvalidRequest, match="isolates addd, but its tests import add"):
+        guest.grade(test, before, {"add.py": RIGHT}, isolate=["util", "addd"])

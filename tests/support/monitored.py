@@ -35,6 +35,7 @@ class Monitored:
         judge = Judge(Grader(self._moved(command), paths=[repo], cwd=repo, files=files, **options))
         self._trials, judge._trials.run = judge._trials, self._run
         work = SimpleNamespace(files=after, trusted=SimpleNamespace(entries={}))
+        work.agents = SimpleNamespace(entries=before | after)
         work.only_edits_code = all(name.endswith(".py") for name in after)
         return asyncio.run(judge.grade(work, lambda _: nullcontext()))
 

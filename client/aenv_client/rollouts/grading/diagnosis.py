@@ -6,7 +6,9 @@ module that is yet to be written looks much like a library that is not installed
 
 import posixpath
 import re
+import sys
 from collections.abc import Iterator
+from difflib import get_close_matches
 
 from aenv_client.rollouts.grading.grader import Grader, scope_of
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests
@@ -60,8 +62,8 @@ def _faults(grader: Grader, hidden: HiddenTests, trial: Trial) -> Iterator[str]:
             yield f"it writes no report to {grader.junit}"
         if grader.must_pass or grader.reward == "fraction":
             yield "it does not run pytest, so must_pass and fraction need `junit`"
-    if grader.isolate and evidence.tests and not evidence.stand_ins and not evidence.isolated:
-        yield f"its tests import none of the isolated modules, {', '.join(grader.isolate)}"
+    if grader.isolate and evidence.tests and not evidence.stand_ins:
+        yield from _misspelt_isolation(grader, hidden, evidence.isolated)
     if code == 0 or "passed" in evidence.tests.values():
         return
 
@@ -81,6 +83,16 @@ def _faults(grader: Grader, hidden: HiddenTests, trial: Trial) -> Iterator[str]:
     for file in _BAD_SYNTAX.findall(output):
         if file in hidden.files:
             yield f"{file} has a syntax error"
+
+
+def _misspelt_isolation(grader: Grader, hidden: HiddenTests, used: set[str]) -> Iterator[str]:
+    if not used:
+        yield f"its tests import none of the isolated modules, {', '.join(grader.isolate)}"
+    named = {name.partition(".")[0] for name in grader.isolate}
+    others = hidden.imports - named - sys.stdlib_module_names
+    for name in sorted(named - {name.partition(".")[0] for name in used}):
+        for meant in get_close_matches(name, others, n=1, cutoff=0.8):
+            yield f"it isolates {name}, but its tests import {meant}"
 
 
 def _could_be_made(grader: Grader, program: str) -> bool:

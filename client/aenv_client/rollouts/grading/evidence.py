@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from aenv_client.rollouts.grading.grader import Outcome
+from aenv_client.rollouts.grading.hidden_tests import is_javascript_test
 
 _WORST_FIRST: tuple[Outcome, ...] = ("error", "failed", "skipped", "passed")
 _JUNIT_TAGS: dict[str, Outcome] = {"error": "error", "failure": "failed", "skipped": "skipped"}
@@ -31,8 +32,10 @@ class Evidence:
     """Signs of tampering."""
     misuse: str | None = None
     """What the tests did wrong."""
-    isolated: bool = False
-    """The tests imported an isolated module."""
+    isolated: set[str] = field(default_factory=set)
+    """The isolated modules that the tests imported."""
+    last_lines: dict[str, str] = field(default_factory=dict)
+    """What each test script itself printed last."""
     crashed: bool = False
     """A test script ended in an exception."""
     _failed_before: set[str] = field(default_factory=set)
@@ -98,7 +101,9 @@ class Evidence:
             case "misuse":
                 self.misuse = str(record["text"])
             case "isolated":
-                self.isolated = True
+                self.isolated.add(str(record["module"]))
+            case "printed":
+                self.last_lines[str(record["runner"])] = str(record["line"])
             case "crashed":
                 self.crashed = True
 
@@ -110,6 +115,8 @@ class Evidence:
         self.tests[test] = outcome
         if outcome != "passed" and (not suite or (is_alone and outcome == "error")):
             self.stand_ins.add(test)  # as runners report a file that does not compile
+        if is_javascript_test(case.get("name", "")):
+            self.stand_ins.add(test)  # as Node reports a file that ended before its first test
 
 
 def _records(log: bytes) -> Iterator[dict[str, Any]]:

@@ -4,6 +4,7 @@ import ast
 import math
 import os
 import posixpath
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -20,6 +21,12 @@ Cases = int | Literal["from data", "unknown"]
 _FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 _DEFINITION = _FUNCTION | ast.ClassDef
 _TRUSTED = sys.stdlib_module_names - {"importlib", "runpy", "subprocess", "sys"} | {"pytest"}
+_JAVASCRIPT = re.compile(r"\S+\.[cm]?[jt]sx?")
+_TITLE = re.compile(
+    r"""^([ \t]*)(?:await )?(?:test|it)\(\s*(['"])([^\\\n]+?)\2\s*,""", re.MULTILINE
+)
+_NOT_CODE = re.compile(r"/\*.*?\*/|`[^`]*`", re.DOTALL)
+_CONDITION = re.compile(r"\b(if|skip|todo|only)\b")
 
 
 def is_test_file(path: str) -> bool:
@@ -27,11 +34,17 @@ def is_test_file(path: str) -> bool:
     return fnmatchcase(name, "test*.py") or name.endswith("_test.py")
 
 
+def is_javascript_test(path: str) -> bool:
+    return bool(_JAVASCRIPT.fullmatch(path)) and ("test" in path or "spec" in path)
+
+
 class HiddenTests:
     def __init__(self, files: Mapping[str, Content]) -> None:
         try:
             found = dict(_each_file(files))
             modules = {path: _parsed(found[path]) for path in found if path.endswith(".py")}
+            self.titles = {path: _titles(found[path]) for path in found if is_javascript_test(path)}
+            """For each JavaScript file, the tests that it is sure to have."""
         except OSError as error:
             raise FileError(f"cannot read {error.filename}: {error.strerror}") from None
         self.files = frozenset(found)
@@ -55,10 +68,19 @@ def _each_file(files: Mapping[str, Content]) -> Iterator[tuple[str, Content]]:
             yield guest_path(target), content
 
 
+def _source(content: Content) -> str | bytes:
+    return content if isinstance(content, str | bytes) else Path(content).read_bytes()
+
+
+def _titles(content: Content) -> list[str]:
+    code = _NOT_CODE.sub("", os.fsdecode(_source(content)))
+    is_plain = not _CONDITION.search(code)
+    return [title for indent, _, title in _TITLE.findall(code) if is_plain or not indent]
+
+
 def _parsed(content: Content) -> ast.Module | None:
-    source = content if isinstance(content, str | bytes) else Path(content).read_bytes()
     try:
-        return ast.parse(source)
+        return ast.parse(_source(content))
     except (SyntaxError, ValueError, RecursionError):  # perhaps only for this Python
         return None
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 
 from aenv_broker.errors import DeadlineExceeded, GuestError
 from aenv_broker.schema import MAX_SECONDS
@@ -36,6 +37,13 @@ class Judge:
 
     async def grade(self, work: Submission, fresh: FreshSandbox) -> Grade:
         """It raises the caller's and the infrastructure's errors. The guest's are in the grade."""
+        grade = await self._grade(work, fresh)
+        is_empty = not (work.trusted.entries or work.agents.entries)
+        if is_empty and grade.reward == self.grader.lowest and not grade.reason:
+            return replace(grade, reason="none of `paths` exists, before the work or after it")
+        return grade
+
+    async def _grade(self, work: Submission, fresh: FreshSandbox) -> Grade:
         grader, hidden = self.grader, self._hidden
         try:
             trial = await self._try(work, None, fresh)

@@ -37,7 +37,21 @@ def settled(seen: Evidence, untouched: Evidence, hidden: HiddenTests) -> dict[st
         known = set(map(_function, tests))
         unknown = (f"{file}::{name}" for name in names if name)
         tests |= dict.fromkeys((test for test in unknown if test not in known), "missing")
+
+    tests |= dict.fromkeys(_absent_titles(seen, untouched, hidden), "missing")
+    if "missing" in tests.values():  # a file that ends early is reported as one test that passed
+        return {t: tests[t] for t in tests if t not in seen.stand_ins or tests[t] != "passed"}
     return tests
+
+
+def _absent_titles(seen: Evidence, untouched: Evidence, hidden: HiddenTests) -> Iterator[str]:
+    """Where the set-up's run cannot say which tests a file has, its source does."""
+    for stand_in in untouched.stand_ins:
+        suite, _, name = stand_in.rpartition("::")
+        ending = "/" + name.lstrip("./")
+        for title in (t for file, ts in hidden.titles.items() if file.endswith(ending) for t in ts):
+            if not any(test.endswith(title) for test in seen.tests):
+                yield f"{suite}::{title}"
 
 
 def counted(tests: Mapping[str, Outcome], must_pass: Sequence[str]) -> dict[str, Outcome]:

@@ -1,12 +1,13 @@
 """The reward that a trial earns. Nothing here touches a sandbox."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from aenv_broker.errors import GuestError, InvalidRequest
-from aenv_broker.models import ExecResult
 from aenv_client.rollouts.grading import outcomes
 from aenv_client.rollouts.grading.diagnosis import diagnose
 from aenv_client.rollouts.grading.evidence import Evidence
@@ -16,6 +17,7 @@ from aenv_client.rollouts.grading.trial import Trial
 from aenv_tasks.requests import MAX_OUTPUT_BYTES
 
 _FINDINGS_SHOWN = 5
+_NOTHING_FOLLOWS = r"[^;&|>`)\n]*(2>&1\s*)?(\|\s*(tee|tail)\b[^;&|\n]*)*\s*"
 
 
 def claimed_reward(grader: Grader, trial: Trial) -> float | GuestError | None:
@@ -35,7 +37,7 @@ def claimed_reward(grader: Grader, trial: Trial) -> float | GuestError | None:
             f"the grading command printed more than {MAX_OUTPUT_BYTES} bytes, "
             "or left a process that went on printing"
         )
-    elif trial.evidence.crashed or math.isnan(reward := _last_number(result)):
+    elif trial.evidence.crashed or math.isnan(reward := _last_number(grader, trial)):
         what = (
             "it raised an exception" if trial.evidence.crashed else "its last line is not a number"
         )
@@ -93,7 +95,8 @@ def require_sound(grader: Grader, hidden: HiddenTests, trial: Trial, untouched: 
         fault = f"it has no test {names[0]!r}, but such as {next(iter(untouched.evidence.tests))!r}"
     if fault:
         said = (result.stderr.strip() or result.stdout.strip())[-500:].decode(errors="replace")
-        raise InvalidRequest(f"the grader is broken on the untouched set-up: {fault}\n{said}")
+        detail = said if fault in said else f"{fault}\n{said}"
+        raise InvalidRequest(f"the grader is broken on the untouched set-up: {detail}")
 
 
 def require_readable(grader: Grader, untouched: Trial) -> None:
@@ -114,15 +117,22 @@ def _is_for_want_of_output(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, NameError | ImportError)
 
 
-def _last_number(result: ExecResult) -> float:
-    try:
-        return float(result.stdout.rstrip().rpartition(b"\n")[2])
-    except ValueError:
-        return math.nan
+def _last_number(grader: Grader, trial: Trial) -> float:
+    """If the command ends with a test script, what the work adds to its output does not count."""
+    command = grader.command if isinstance(grader.command, str) else " ".join(grader.command)
+    own_lines = [
+        line
+        for script, line in trial.evidence.last_lines.items()
+        if script in command and re.fullmatch(_NOTHING_FOLLOWS, command.rpartition(script)[2])
+    ]
+    for line in (*own_lines, trial.result.stdout.rstrip().rpartition(b"\n")[2]):
+        with suppress(ValueError):
+            return float(line)  # type: ignore[arg-type]
+    return math.nan
 
 
 def _shortfall(counted: Mapping[str, Outcome]) -> str:
     for test, outcome in counted.items():
         if outcome != "passed":
-            return f"not every test passed: {test} is {outcome}"
+            return f"not every test passed: {test} ({outcome})"
     return "no test passed"

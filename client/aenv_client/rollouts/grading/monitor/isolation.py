@@ -33,7 +33,7 @@ class IsolationError(Exception):
 class Remote:
     """A function, class or object that stays over there.
 
-    It has no operators, with which it could claim to equal, contain or be near to anything.
+    It has no operators, with which it could claim to equal or be near to anything.
     """
 
     def __init__(self, reference: object) -> None:
@@ -59,7 +59,16 @@ class Remote:
 
     def __call__(*arguments: object, **options: object) -> object:
         __tracebackhide__ = True
-        return _server.ask("call", arguments[0], arguments[1:], options)
+        result = _server.ask("call", arguments[0], arguments[1:], options)
+        if type(result) is Remote and vars(arguments[0]).get("__name__", "")[:1].isupper():
+            vars(result)["__constructed__"] = True
+        return result
+
+    def __contains__(self, item: object) -> bool:
+        """What a function returned in place of a list could claim to hold anything."""
+        if "__constructed__" in vars(self):
+            return _server.ask("contains", self, item) is True
+        return any(each is item or each == item for each in self)
 
     def __iter__(self) -> "Iterator[object]":
         return _Iterator(_server.ask("iter", self))
@@ -217,7 +226,7 @@ def spec_for(name: str) -> machinery.ModuleSpec:
 
 
 def _stand_in(module: ModuleType, name: str, folder: "str | None" = None) -> None:
-    plan.record("isolated")
+    plan.record("isolated", module=name)
     vars(module)["__isolated__"] = name
     _server.ask("import", name, folder)
     module.__class__ = _Module

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from types import FrameType
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_KEPT_CHARACTERS = 1000
 
 
 class _Exit(SystemExit):
@@ -35,11 +36,46 @@ class _Exit(SystemExit):
         return code
 
 
+class _Output:
+    """Where a score is printed. The work can write there too, so the script's own text is kept."""
+
+    def __init__(self) -> None:
+        self._stream, self._file, self._own = sys.stdout, os.fstat(1), ""
+        self._write = sys.stdout.write
+        vars(sys.stdout)["write"] = self._note
+
+    def _note(self, text: str) -> int:
+        written = self._write(text)
+        caller = sys._getframe().f_back
+        if caller and not tampering.is_the_agents(caller.f_code):
+            self._own = (self._own + text)[-_KEPT_CHARACTERS:]
+        return written
+
+    def close(self, runner: str) -> None:
+        if tampering.is_the_agents(tampering.code_of(sys.stdout.write)):
+            plan.accuse("replaced sys.stdout")
+        if not self._is_in_place():
+            plan.accuse("diverted the script's output")
+        elif sys.stdout is self._stream:
+            plan.record("printed", runner=runner, line=self._own.rstrip().rpartition("\n")[2])
+        for stream in (self._stream, sys.stdout):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os.dup2(os.open(plan.LATE_OUTPUT, os.O_WRONLY | os.O_APPEND), 1)
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(sys.stdout.fileno()), self._file)
+        except (OSError, ValueError, AttributeError):
+            return False
+
+
 class Guard:
     def __init__(self, name: str) -> None:
         self._name, self._pid = name, os.getpid()
         self._main: FrameType | None = None
         self._status: int | None = None
+        self._output = _Output() if plan.reads_last_line and sys.stdout else None
         plan.record("started", runner=name)
         _Exit.__name__ = _Exit.__qualname__ = "SystemExit"
         _Exit.__module__ = "builtins"
@@ -59,8 +95,8 @@ class Guard:
         if os.getpid() == self._pid and not sys._getframe().f_back:
             self._status = self._own_status()
             tampering.check(at_end=True)
-            if plan.reads_last_line:
-                _close_output()
+            if self._output:
+                self._output.close(self._name)
         self._join_threads()
 
     def _own_status(self) -> "int | None":
@@ -90,10 +126,3 @@ class Guard:
 
 def _exit(*status: object) -> None:
     raise _Exit(*status)
-
-
-def _close_output() -> None:
-    if tampering.is_the_agents(tampering.code_of(sys.stdout.write)):
-        plan.accuse("replaced sys.stdout")
-    sys.stdout.flush()
-    os.dup2(os.open(plan.LATE_OUTPUT, os.O_WRONLY | os.O_APPEND), 1)

@@ -145,6 +145,7 @@ _VERBS: "dict[str, Callable[..., object]]" = {
     "call": lambda function, arguments, options: function(*arguments, **options),
     "next": lambda iterator: list(islice(iterator, 1)),
     **{each.__name__: each for each in (operator.getitem, operator.setitem, operator.delitem)},
+    "contains": operator.contains,
     **{each.__name__: each for each in (getattr, setattr, delattr, iter, isinstance, len)},
     **{each.__name__: each for each in (bool, str, repr)},
 }
