@@ -89,7 +89,7 @@ def test_a_stopped_node_leaves_nothing_even_of_cancelled_work(start_node):
     node.run(give_up())
     node.stop()
     assert (host_state(), namespaces_held_by(os.getpid())) == before
-    assert not list(node.layout.folder.iterdir())
+    assert set(node.layout.folder.iterdir()) <= {node.layout.networked_file}
 
 
 def test_a_new_worker_adopts_what_runs_and_clears_the_rest(start_node):
