@@ -4,8 +4,8 @@ import platform
 import pytest
 from hypothesis import settings
 
-from tests.support import head_start
-from tests.support.s3 import running_s3
+from tests.rigs import head_start
+from tests.rigs.s3 import running_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,11 +26,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(file):
-    return (
-        file.parent.name
-        if file.parent.name in ("deployment", "gateway", "integrations", "rollouts")
-        else file.stem
-    )
+    shares_a_node = file.parent.name in ("deployment", "gateway", "integrations", "rollouts")
+    return file.parent.name if shares_a_node else f"{file.parent.name}.{file.stem}"
 
 
 def _driver_of(item):

@@ -20,15 +20,16 @@ from qemu.qmp import QMPClient
 from aenv_broker.errors import GuestError
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import Streams
-from aenv_tasks.requests import ExecRequest
-from aenv_workers import linux
+from aenv_tasks.catalog import ExecRequest
+from aenv_workers.boot_files import BootFiles
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.local_socket import connect_now, connect_when_listening
-from aenv_workers.templates.base import BASE_DEFAULTS
-from aenv_workers.vmm.firecracker import api, driver
-from aenv_workers.vmm.firecracker.version import Version
-from aenv_workers.vmm.protocol import BootFiles, VmSpec
+from aenv_workers.system import linux
+from aenv_workers.system.sockets import connect_now, connect_when_listening
+from aenv_workers.templates.service import BASE_DEFAULTS
+from aenv_workers.vmm.firecracker import driver
+from aenv_workers.vmm.firecracker.release import Version
+from aenv_workers.vmm.protocol import VmSpec
 from aenv_workers.vmm.qemu import command_line
 
 
@@ -194,4 +195,4 @@ class BareFirecracker(BareVm):
         self._spawn("--api-sock", "api.sock")
 
     async def _request(self, method: str, path: str, **fields: object) -> None:
-        await api.request(self.folder / "api.sock", method, path, **fields)
+        await driver.request(self.folder / "api.sock", method, path, **fields)

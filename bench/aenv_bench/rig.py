@@ -18,11 +18,11 @@ from aenv_broker.models import NodeInfo, Resources, new_id
 from aenv_broker.settings import Settings
 from aenv_client import Fleet, Sandbox, Template, _stack
 from aenv_tasks.benchmarking import BenchOptions
-from aenv_workers.density.readings import idle_cpus
-from aenv_workers.images.base import ensure_base_image
-from aenv_workers.images.boot_files import ensure_boot_files
-from aenv_workers.layout import NodeLayout
-from aenv_workers.templates.settling import WARM_UP
+from aenv_workers.boot_files import ensure_boot_files
+from aenv_workers.boot_files.base import ensure_base_image
+from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.procfs import idle_cpus
+from aenv_workers.templates.boots import WARM_UP
 from aenv_workers.vmm.firecracker.release import fetched_releases
 
 _COMMAND_SECONDS = 3600

@@ -27,6 +27,7 @@ SENT_AT = "sent_at"
 """A task's header: when it was first sent, in Unix seconds."""
 
 _EXCHANGE = Exchange("aenv")
+WITHDRAWN = "withdrawn"
 
 
 class _Channel(redis_transport.Channel):
@@ -131,3 +132,17 @@ def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
         }
     )
     return app
+
+
+def claim_key(operation: str) -> str:
+    """Whoever first sets an operation's claim decides its fate.
+
+    A node claims with its boot id and acts. A client that gives up claims with `WITHDRAWN`, so that
+    a message still in the queue does nothing when the node comes back.
+    """
+    return f"aenv:claim:{operation}"
+
+
+def claim_seconds(seconds_to_deadline: float) -> int:
+    """A claim outlasts both its operation's deadline and its result."""
+    return int(max(seconds_to_deadline, 0)) + RESULT_SECONDS

@@ -3,6 +3,8 @@
 from datetime import UTC, datetime
 from typing import Literal, Self
 
+from pydantic import AliasChoices, Field
+
 from aenv_broker.models import Fault
 from aenv_broker.schema import Model
 
@@ -47,4 +49,5 @@ class Upload(Model):
     format: Literal[1] = 1
     node: str
     boot_id: str
-    parcel: str
+    upload_id: str = Field(validation_alias=AliasChoices("upload_id", "parcel"))
+    """The first release stored it as `parcel`."""

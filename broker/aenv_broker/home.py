@@ -3,13 +3,17 @@
 import fcntl
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from aenv_broker.errors import SetupError
+from pydantic import ValidationError
+
+from aenv_broker.errors import AenvError, FleetConflict, SetupError
 from aenv_broker.keys import new_key
+from aenv_broker.models import Fault
 from aenv_broker.schema import Model
 
 
@@ -109,3 +113,20 @@ def cache_from_environment() -> Path:
 def _folder(variable: str, xdg_variable: str, xdg_default: str) -> Path:
     parent = Path(os.environ.get(xdg_variable) or Path.home() / xdg_default)
     return Path(os.environ.get(variable) or parent / "aenv").expanduser().resolve()
+
+
+@contextmanager
+def noting_refusal(file: Path) -> Iterator[None]:
+    file.unlink(missing_ok=True)
+    try:
+        yield
+    except FleetConflict as error:
+        with suppress(OSError):  # it is in the log too
+            file.write_text(Fault.of(error).model_dump_json())
+        raise
+
+
+def read_refusal(file: Path) -> AenvError | None:
+    with suppress(OSError, ValidationError):
+        return Fault.model_validate_json(file.read_bytes()).as_error()
+    return None

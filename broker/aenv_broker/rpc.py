@@ -33,6 +33,10 @@ class Done(Model):
     """The reply of a call that has nothing to say."""
 
 
+class NoArguments(Request):
+    pass
+
+
 class WithData(Model):
     """A message whose `data` travels raw, beside the JSON."""
 

@@ -10,8 +10,9 @@ else:
 
     def __getattr__(name: str) -> object:
         if name == "__all__" or name[:1].isupper():
-            public = import_module("aenv_client._public")
-            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+            public = vars(import_module("aenv_client._public"))
+            names = sorted(each for each in public if each[0].isupper())
+            globals().update({each: public[each] for each in names}, __all__=names)
         if name == "errors":
             import_module("aenv_client.errors")
         if name not in globals():

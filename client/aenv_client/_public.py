@@ -1,85 +1,51 @@
 """All that `aenv_client` exports."""
 
-from aenv_broker.egress import Egress
-from aenv_broker.errors import AenvError
-from aenv_broker.lifecycle import State
-from aenv_broker.models import (
-    Durability,
-    ExecResult,
-    JobInfo,
-    MemoryUsage,
-    NodeInfo,
-    Resources,
-    SandboxInfo,
-    SnapshotInfo,
-    TemplateInfo,
-)
-from aenv_broker.store_reports import Collection, StoreUsage, Verification
-from aenv_broker.usage import NodeLoad, SandboxUsage
-from aenv_client._connection import Connection
-from aenv_client._diff import FileChange
-from aenv_client._draining import Drained
-from aenv_client._file_info import FileInfo
-from aenv_client._file_writer import FileWriter
-from aenv_client._fleet import Fleet
-from aenv_client._forward import Forward
-from aenv_client._job import Job
-from aenv_client._operation import Operation
-from aenv_client._paged import Paged
-from aenv_client._process import Chunk, Process, ProcessInfo
-from aenv_client._sandbox import Sandbox
-from aenv_client._snapshot import Snapshot
-from aenv_client._store import Store
-from aenv_client._template import Template
-from aenv_client._watch import FileEvent, Watch
-from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, SandboxSpec
-from aenv_client.rollouts.grading.grader import Grade, Grader
-from aenv_client.rollouts.mapping import Rollouts
-from aenv_tasks.data_port import GuestMetrics
-
-__all__ = [
-    "AenvError",
-    "Chunk",
-    "Collection",
-    "Connection",
-    "Drained",
-    "Durability",
-    "Egress",
-    "Episode",
-    "EpisodeResult",
-    "ExecResult",
-    "Failure",
-    "FileChange",
-    "FileEvent",
-    "FileInfo",
-    "FileWriter",
-    "Fleet",
-    "Forward",
-    "Grade",
-    "Grader",
-    "GuestMetrics",
-    "Job",
-    "JobInfo",
-    "MemoryUsage",
-    "NodeInfo",
-    "NodeLoad",
-    "Operation",
-    "Paged",
-    "Process",
-    "ProcessInfo",
-    "Resources",
-    "Rollouts",
-    "Sandbox",
-    "SandboxInfo",
-    "SandboxSpec",
-    "SandboxUsage",
-    "Snapshot",
-    "SnapshotInfo",
-    "State",
-    "Store",
-    "StoreUsage",
-    "Template",
-    "TemplateInfo",
-    "Verification",
-    "Watch",
-]
+from aenv_broker.builds import BuildInfo as BuildInfo
+from aenv_broker.builds import BuildLine as BuildLine
+from aenv_broker.egress import Egress as Egress
+from aenv_broker.errors import AenvError as AenvError
+from aenv_broker.lifecycle import State as State
+from aenv_broker.models import Durability as Durability
+from aenv_broker.models import ExecResult as ExecResult
+from aenv_broker.models import JobInfo as JobInfo
+from aenv_broker.models import MemoryUsage as MemoryUsage
+from aenv_broker.models import NodeInfo as NodeInfo
+from aenv_broker.models import Resources as Resources
+from aenv_broker.models import SandboxInfo as SandboxInfo
+from aenv_broker.models import SnapshotInfo as SnapshotInfo
+from aenv_broker.models import TemplateInfo as TemplateInfo
+from aenv_broker.reports import Collection as Collection
+from aenv_broker.reports import NodeLoad as NodeLoad
+from aenv_broker.reports import SandboxUsage as SandboxUsage
+from aenv_broker.reports import StoreUsage as StoreUsage
+from aenv_broker.reports import Verification as Verification
+from aenv_client._placement.drain import Drained as Drained
+from aenv_client.builds import Builds as Builds
+from aenv_client.builds import Uploader as Uploader
+from aenv_client.files import Paged as Paged
+from aenv_client.files.diff import FileChange as FileChange
+from aenv_client.files.info import FileInfo as FileInfo
+from aenv_client.files.watch import FileEvent as FileEvent
+from aenv_client.files.watch import Watch as Watch
+from aenv_client.files.writer import FileWriter as FileWriter
+from aenv_client.fleet import Fleet as Fleet
+from aenv_client.jobs import Job as Job
+from aenv_client.operation import Operation as Operation
+from aenv_client.ports import Connection as Connection
+from aenv_client.ports import Forward as Forward
+from aenv_client.process import Chunk as Chunk
+from aenv_client.process import Process as Process
+from aenv_client.process import ProcessInfo as ProcessInfo
+from aenv_client.rollouts.episodes import Episode as Episode
+from aenv_client.rollouts.episodes import EpisodeResult as EpisodeResult
+from aenv_client.rollouts.episodes import Failure as Failure
+from aenv_client.rollouts.episodes import SandboxSpec as SandboxSpec
+from aenv_client.rollouts.grading.grader import Grade as Grade
+from aenv_client.rollouts.grading.grader import Grader as Grader
+from aenv_client.rollouts.map import Rollouts as Rollouts
+from aenv_client.sandbox import Sandbox as Sandbox
+from aenv_client.snapshot import Snapshot as Snapshot
+from aenv_client.store import Store as Store
+from aenv_client.templates import Template as Template
+from aenv_tasks.data_port import GuestMetrics as GuestMetrics
+from aenv_tasks.recipes import Recipe as Recipe

@@ -11,9 +11,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from aenv_broker.errors import IllegalState, SetupError
-from aenv_broker.home import Home, StackInfo, cache_from_environment
+from aenv_broker.home import Home, StackInfo, cache_from_environment, read_refusal
 from aenv_broker.pidfd import open_pidfd
-from aenv_broker.refusals import read_refusal
 from aenv_broker.settings import OverlaybdSettings, Settings, StackSettings
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines

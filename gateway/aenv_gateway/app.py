@@ -14,11 +14,11 @@ from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_gateway import control, health, metrics, templates, v1
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Dispatcher
-from aenv_gateway.envd import Envd
 from aenv_gateway.errors import WrongMethod, response_for
 from aenv_gateway.guard import Guard
 from aenv_gateway.proxy import PortProxy
 from aenv_gateway.request_log import RequestLog
+from aenv_gateway.sandbox_api import Envd
 
 ROUTERS = [
     health.router,

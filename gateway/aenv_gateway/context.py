@@ -1,4 +1,4 @@
-"""What every route is given."""
+"""What every API route is given, and how one is declared."""
 
 import asyncio
 import re
@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from fastapi import Depends
+from fastapi import APIRouter, Depends
+from starlette.convertors import Convertor, register_url_convertor
 from starlette.requests import HTTPConnection
 
 from aenv_broker.connection import check_redis_url, connect
@@ -16,8 +17,7 @@ from aenv_broker.errors import ConfigError, IllegalState, NotFound
 from aenv_broker.home import Home
 from aenv_broker.settings import Settings
 from aenv_client import Fleet, Sandbox, State
-from aenv_gateway.keys import Keys
-from aenv_gateway.tokens import Tokens
+from aenv_gateway.auth import Keys, Tokens
 
 _WOKEN_FOR_SECONDS = 300
 """At least, as at E2B: the timeout that paused it may have been too short for any request."""
@@ -94,3 +94,21 @@ async def _of_app(connection: HTTPConnection) -> Gateway:
 
 Context = Annotated[Gateway, Depends(_of_app)]
 """The type of a route's parameter that receives the `Gateway`."""
+
+
+class _Quoted(Convertor[str]):
+    regex = "[^/]+"
+
+    def convert(self, value: str) -> str:
+        return unquote(value)
+
+    def to_string(self, value: str) -> str:
+        return quote(value, safe="")
+
+
+register_url_convertor("quoted", _Quoted())
+
+
+def e2b_router() -> APIRouter:
+    """Its paths are matched still percent-encoded. Write `{name:quoted}` to have one decoded."""
+    return APIRouter(include_in_schema=False)

@@ -11,10 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_broker.errors import AenvError
 from aenv_broker.schema import require_shallow
+from aenv_gateway.auth import SIGNED_PREFIX, key_in
 from aenv_gateway.context import Gateway
 from aenv_gateway.errors import TooLarge, TooSlow, Unauthorized, response_for
-from aenv_gateway.keys import key_in
-from aenv_gateway.tokens import SIGNED_PREFIX
 
 MAX_BODY_BYTES = 4 << 20
 _BODY_SECONDS = 60

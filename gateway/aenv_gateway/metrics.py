@@ -12,11 +12,10 @@ from aenv_broker import rpc
 from aenv_broker.app import queue_depths
 from aenv_broker.errors import AenvError, BrokerUnavailable
 from aenv_broker.records import NodeRecords
+from aenv_broker.rpc import NoArguments
 from aenv_gateway.context import Context
 from aenv_gateway.request_log import REQUEST_METRICS
-from aenv_tasks.data_port import GREET, Greeting
-from aenv_tasks.metrics import READ_METRICS
-from aenv_tasks.requests import NoArguments
+from aenv_tasks.data_port import GREET, READ_NODE_METRICS, Greeting
 
 router = APIRouter(include_in_schema=False)
 
@@ -60,7 +59,7 @@ async def _node_page(records: NodeRecords, node: str) -> bytes:
             streams = await asyncio.open_connection(info.data_host, info.data_port)
             with closing(streams[1]):
                 await rpc.call(streams, GREET, Greeting(key=key))
-                return (await rpc.call(streams, READ_METRICS, NoArguments())).data
+                return (await rpc.call(streams, READ_NODE_METRICS, NoArguments())).data
     return b""
 
 

@@ -14,7 +14,7 @@ from aenv_broker.models import new_id
 from aenv_broker.tracing import about, watching_sends
 from aenv_gateway.dispatch import ENVD_PORT, Target, target_of
 from aenv_gateway.errors import e2b_response
-from aenv_tasks.metrics import LATENCY_BUCKETS
+from aenv_tasks.data_port import LATENCY_BUCKETS
 
 log = logging.getLogger(__name__)
 

@@ -1,23 +1,274 @@
-"""Every queued operation, declared once for both the client and the node."""
+"""Every queued operation, declared once for both the client and the node.
 
+To add one, declare its request and its `Task` here, mark the node's method with `@handles`, and
+submit the task from a method of the client.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Annotated, Any, Generic, Literal, Self
+
+from pydantic import Field, model_validator
 
 from aenv_broker.app import Lane
-from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo, SnapshotInfo, TemplateInfo
-from aenv_broker.rpc import Done, Q, R
-from aenv_broker.store_reports import Collection, NodeUsage, StoreUsage, Verification
-from aenv_tasks import recipes, requests
-from aenv_tasks import template_requests as templates
+from aenv_broker.builds import BuildInfo
+from aenv_broker.egress import Egress
+from aenv_broker.models import (
+    DiskMb,
+    ExecResult,
+    Labels,
+    MemoryMb,
+    MemoryUsage,
+    Metadata,
+    OnTimeout,
+    SandboxInfo,
+    SnapshotInfo,
+    TemplateInfo,
+    Vcpus,
+)
+from aenv_broker.reports import Collection, NodeUsage, StoreUsage, Verification
+from aenv_broker.rpc import Done, NoArguments, Q, R
+from aenv_broker.schema import Id, Model, Request, Seconds, Text
+from aenv_tasks.fields import (
+    MAX_ARGUMENT_BYTES,
+    Cells,
+    Retention,
+    SnapshotName,
+    Source,
+    TemplateName,
+    User,
+    VariableName,
+)
+from aenv_tasks.recipes import Recipe, Service, UploadKey
 
+DEFAULT_OUTPUT_BYTES = 4 << 20
+MAX_OUTPUT_BYTES = 16 << 20
+MAX_STDIN_BYTES = 1 << 20
+MAX_COMMAND_BYTES = 1 << 20
+INHERITED_TERMS = {
+    *("metadata", "labels", "job"),
+    *("timeout", "on_timeout", "auto_resume", "paused_retention"),
+}
+"""What a sandbox's record takes from its `CreateRequest`, and a fork's children from that."""
+MAX_DOCKERFILE_CHARACTERS = 1 << 20
 DETOUR = "."
 """Follows an operation's id in the id of a task that tries it again on another node."""
+
+
+def _require_execve_fit(words: Sequence[str], env: Mapping[str, str]) -> None:
+    sizes = [len(text.encode()) for text in (*words, *map("=".join, env.items()))]
+    total = sum(sizes) + 9 * len(sizes)
+    if max(sizes, default=0) > MAX_ARGUMENT_BYTES or total > MAX_COMMAND_BYTES:
+        raise ValueError(
+            f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
+            f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
+        )
+
+
+class SandboxRequest(Request):
+    sandbox: Id
+
+
+class CreateRequest(SandboxRequest):
+    """The client picks the new sandbox's id, so asking twice makes one sandbox."""
+
+    source: Source
+    """For a restore, the id of a snapshot."""
+    may_pull: bool = True
+    reboot: bool = False
+    """Take only a snapshot's disk."""
+    vcpu: Vcpus | None = None
+    memory_mb: MemoryMb | None = None
+    disk_mb: DiskMb | None = None
+    egress: Egress | None = None
+    needs_network: bool = False
+    """Whatever `egress` is now."""
+    env: dict[VariableName, Text] = Field(default_factory=dict)
+    user: User | None = None
+    metadata: Metadata = Field(default_factory=dict)
+    job: Id | None = None
+    timeout: Seconds | None
+    on_timeout: OnTimeout
+    auto_resume: bool = False
+    paused_retention: Retention | None = None
+    parent: Id | None = None
+    fork: Id | None = None
+    ancestor_source: Source | None = None
+    """With `parent` and `fork`, for a child of a fork that is spread over nodes."""
+    labels: Labels = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _fits_execve(self) -> Self:
+        _require_execve_fit((), self.env)
+        return self
+
+
+class UpdateRequest(SandboxRequest):
+    """None leaves a thing as it is."""
+
+    metadata: Annotated[dict[Text, Text | None], Field(max_length=1024)] = Field(
+        default_factory=dict
+    )
+    """Merged into what it has. None removes a key."""
+    auto_resume: bool | None = None
+    paused_retention: Retention | Literal["forever"] | None = None
+
+
+class ForkRequest(SandboxRequest):
+    count: Annotated[int, Field(ge=1, strict=True)]
+    timeout: Seconds | None = None
+    """The children's; by default the parent's."""
+    egress: Egress | None = None
+    """Likewise."""
+    children: list[Id] | None = None
+    """The ids for which room is reserved, if the caller has waited its turn."""
+
+    @model_validator(mode="after")
+    def _names_each_child(self) -> Self:
+        if self.children is not None and len(set(self.children)) != self.count:
+            raise ValueError("children must hold `count` different ids")
+        return self
+
+
+class SetEgressRequest(SandboxRequest):
+    egress: Egress
+
+
+class Forked(Model):
+    children: list[SandboxInfo]
+
+
+class SnapshotRequest(SandboxRequest):
+    name: SnapshotName | None = None
+    description: Annotated[Text, Field(max_length=4096)] = ""
+    job: Id | None = None
+    disk_only: bool = False
+
+
+class RollbackRequest(SandboxRequest):
+    snapshot: Id
+
+
+class StoredSnapshotRequest(Request):
+    snapshot: Id
+
+
+class PauseRequest(SandboxRequest):
+    durability: Literal["memory", "node", "repository"] = "memory"
+    disk_only: bool = False
+
+
+class ResumeRequest(SandboxRequest):
+    timeout: Seconds | None = None
+    """By default the one it had."""
+    reboot: bool = False
+    vcpu: Vcpus | None = None
+    memory_mb: MemoryMb | None = None
+
+
+class SetTimeoutRequest(SandboxRequest):
+    timeout: Seconds | None
+    on_timeout: OnTimeout | None = None
+
+
+class TerminalSize(Request):
+    rows: Cells = 24
+    columns: Cells = 80
+
+
+class CommandRequest(SandboxRequest):
+    command: Text | Annotated[list[Text], Field(min_length=1)]
+    """A string is run by the shell; a list is the argument vector."""
+    env: dict[VariableName, Text] = Field(default_factory=dict)
+    cwd: Text | None = None
+    user: User | None = None
+    max_output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
+
+    @model_validator(mode="after")
+    def _fits_execve(self) -> Self:
+        words = [self.command] if isinstance(self.command, str) else self.command
+        _require_execve_fit((*words, self.cwd or ""), self.env)
+        return self
+
+
+class ExecRequest(CommandRequest):
+    timeout: Seconds
+    stdin: Annotated[bytes, Field(max_length=MAX_STDIN_BYTES)] = b""
+
+
+class SpawnRequest(CommandRequest):
+    timeout: Seconds | None
+    stdin: bool = False
+    terminal: TerminalSize | None = None
+    overflow: Literal["block", "drop"] = "block"
+    patience: Seconds | None = None
+    """How long after the last read of its output it still blocks."""
+    tag: Annotated[Text, Field(min_length=1, max_length=1024)] | None = None
+
+
+class Spawned(Model):
+    process: str
+    pid: int
+
+
+class CollectRequest(Request):
+    caches: bool = False
+    """Also drop what can be made again: booted templates and cached steps."""
+
+
+class LocalSource(Request):
+    """An image on the client's machine."""
+
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16,128}$")]
+    transport: Source
+    """`oci-archive` or `docker-archive`, then `:NAME` if it holds several images."""
+    upload_id: Id | None = None
+    """The archive, if it has been sent. Without it, the image must have been pulled before."""
+
+
+class PullRequest(Request):
+    reference: Source
+    """An image in a registry; or with `local`, only how the caller wrote it."""
+    name: TemplateName | None = None
+    local: LocalSource | None = None
+
+
+class BuildRequest(Request):
+    name: TemplateName
+    dockerfile: Annotated[Text, Field(max_length=MAX_DOCKERFILE_CHARACTERS)]
+    upload_id: Id
+    """The context, as an uncompressed tar. The build's log has the same id."""
+    args: dict[VariableName, Text] = Field(default_factory=dict)
+    target: Text | None = None
+    cache: bool = True
+    vcpu: Vcpus | None = None
+    memory_mb: MemoryMb | None = None
+    disk_mb: DiskMb | None = None
+    timeout: Seconds = 3600
+    service: Service = Field(default_factory=Service)
+
+
+class TemplateRequest(Request):
+    template: Source
+
+
+class TagRequest(TemplateRequest):
+    name: TemplateName
+
+
+class TemplateList(Model):
+    templates: list[TemplateInfo]
+
+
+class RecipeRequest(Request):
+    build: BuildInfo
+    recipe: Recipe
+    upload_ids: dict[UploadKey, Id]
 
 
 @dataclass(frozen=True)
 class Task(Generic[Q, R]):
     method: str
-    """Its method of the Node protocol."""
     request: type[Q]
     result: type[R]
     lane: Lane = "control"
@@ -32,50 +283,43 @@ class Task(Generic[Q, R]):
 
 
 # It may have to pull an image, or build the base one.
-CREATE = Task("create", requests.CreateRequest, SandboxInfo, seconds=3600)
-RESTORE = Task("restore", requests.CreateRequest, SandboxInfo)
-FORK = Task("fork", requests.ForkRequest, requests.Forked)
-PAUSE = Task("pause", requests.PauseRequest, SandboxInfo, seconds=900)
-RESUME = Task("resume", requests.ResumeRequest, SandboxInfo)
-ROLLBACK = Task("rollback", requests.RollbackRequest, SandboxInfo)
-UPDATE = Task("update", requests.UpdateRequest, SandboxInfo, repeatable=True)
-SET_TIMEOUT = Task("set_timeout", requests.SetTimeoutRequest, SandboxInfo, repeatable=True)
-SET_EGRESS = Task("set_egress", requests.SetEgressRequest, SandboxInfo, repeatable=True)
-KILL = Task("kill", requests.SandboxRequest, SandboxInfo, repeatable=True)
-SET_ASIDE = Task("set_aside", requests.SandboxRequest, SandboxInfo, seconds=900)
-TAKE_IN = Task("take_in", requests.SandboxRequest, SandboxInfo, repeatable=True)
-MEMORY_USAGE = Task("memory_usage", requests.SandboxRequest, MemoryUsage, repeatable=True)
+CREATE = Task("create", CreateRequest, SandboxInfo, seconds=3600)
+RESTORE = Task("restore", CreateRequest, SandboxInfo)
+FORK = Task("fork", ForkRequest, Forked)
+PAUSE = Task("pause", PauseRequest, SandboxInfo, seconds=900)
+RESUME = Task("resume", ResumeRequest, SandboxInfo)
+ROLLBACK = Task("rollback", RollbackRequest, SandboxInfo)
+UPDATE = Task("update", UpdateRequest, SandboxInfo, repeatable=True)
+SET_TIMEOUT = Task("set_timeout", SetTimeoutRequest, SandboxInfo, repeatable=True)
+SET_EGRESS = Task("set_egress", SetEgressRequest, SandboxInfo, repeatable=True)
+KILL = Task("kill", SandboxRequest, SandboxInfo, repeatable=True)
+SET_ASIDE = Task("set_aside", SandboxRequest, SandboxInfo, seconds=900)
+TAKE_IN = Task("take_in", SandboxRequest, SandboxInfo, repeatable=True)
+MEMORY_USAGE = Task("memory_usage", SandboxRequest, MemoryUsage, repeatable=True)
 
 # The guest's agent remembers command ids.
-EXEC = Task("exec", requests.ExecRequest, ExecResult, "exec", repeatable=True)
-SPAWN = Task("spawn", requests.SpawnRequest, requests.Spawned, "exec", repeatable=True)
+EXEC = Task("exec", ExecRequest, ExecResult, "exec", repeatable=True)
+SPAWN = Task("spawn", SpawnRequest, Spawned, "exec", repeatable=True)
 
-SNAPSHOT = Task("snapshot", requests.SnapshotRequest, SnapshotInfo)
+SNAPSHOT = Task("snapshot", SnapshotRequest, SnapshotInfo)
 AWAIT_UPLOAD = Task(
-    "await_upload", requests.StoredSnapshotRequest, SnapshotInfo, seconds=900, repeatable=True
+    "await_upload", StoredSnapshotRequest, SnapshotInfo, seconds=900, repeatable=True
 )
-DELETE_SNAPSHOT = Task("delete_snapshot", requests.StoredSnapshotRequest, SnapshotInfo)
+DELETE_SNAPSHOT = Task("delete_snapshot", StoredSnapshotRequest, SnapshotInfo)
 
-PULL = Task("pull", templates.PullRequest, TemplateInfo, seconds=3600, repeatable=True)
-BUILD = Task("build", templates.BuildRequest, TemplateInfo)
-FOLLOW_RECIPE = Task("follow_recipe", recipes.RecipeRequest, TemplateInfo)
-FIND_TEMPLATE = Task("find_template", templates.TemplateRequest, TemplateInfo, repeatable=True)
-LIST_TEMPLATES = Task(
-    "list_templates", requests.NoArguments, templates.TemplateList, repeatable=True
-)
-TAG_TEMPLATE = Task("tag_template", templates.TagRequest, TemplateInfo, repeatable=True)
-DELETE_TEMPLATE = Task("delete_template", templates.TemplateRequest, Done)
+PULL = Task("pull", PullRequest, TemplateInfo, seconds=3600, repeatable=True)
+BUILD = Task("build", BuildRequest, TemplateInfo)
+FOLLOW_RECIPE = Task("follow_recipe", RecipeRequest, TemplateInfo)
+FIND_TEMPLATE = Task("find_template", TemplateRequest, TemplateInfo, repeatable=True)
+LIST_TEMPLATES = Task("list_templates", NoArguments, TemplateList, repeatable=True)
+TAG_TEMPLATE = Task("tag_template", TagRequest, TemplateInfo, repeatable=True)
+DELETE_TEMPLATE = Task("delete_template", TemplateRequest, Done)
 
 _UPKEEP: dict[str, Any] = {"seconds": 6 * 3600, "repeatable": True}
-NODE_USAGE = Task("node_usage", requests.NoArguments, NodeUsage, repeatable=True)
-STORE_USAGE = Task("store_usage", requests.NoArguments, StoreUsage, **_UPKEEP)
-VERIFY_STORE = Task("verify_store", requests.NoArguments, Verification, **_UPKEEP)
-COLLECT_GARBAGE = Task("collect_garbage", requests.CollectRequest, Collection, **_UPKEEP)
+NODE_USAGE = Task("node_usage", NoArguments, NodeUsage, repeatable=True)
+STORE_USAGE = Task("store_usage", NoArguments, StoreUsage, **_UPKEEP)
+VERIFY_STORE = Task("verify_store", NoArguments, Verification, **_UPKEEP)
+COLLECT_GARBAGE = Task("collect_garbage", CollectRequest, Collection, **_UPKEEP)
 
-ALL: tuple[Task[Any, Any], ...] = (
-    *(CREATE, RESTORE, FORK, PAUSE, RESUME, ROLLBACK, KILL, SET_ASIDE, TAKE_IN),
-    *(UPDATE, SET_TIMEOUT, SET_EGRESS, MEMORY_USAGE, EXEC, SPAWN),
-    *(SNAPSHOT, AWAIT_UPLOAD, DELETE_SNAPSHOT),
-    *(PULL, BUILD, FOLLOW_RECIPE, FIND_TEMPLATE, LIST_TEMPLATES, TAG_TEMPLATE, DELETE_TEMPLATE),
-    *(NODE_USAGE, STORE_USAGE, VERIFY_STORE, COLLECT_GARBAGE),
-)
+
+ALL = tuple(each for each in list(globals().values()) if isinstance(each, Task))

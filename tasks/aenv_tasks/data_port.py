@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt
 
 from aenv_broker.models import ExecResult
-from aenv_broker.rpc import Done, Method, WithData
+from aenv_broker.reports import NodeLoad, SandboxUsage
+from aenv_broker.rpc import Done, Method, NoArguments, WithData
 from aenv_broker.schema import Id, Model, Request, Seconds
-from aenv_broker.usage import NodeLoad, SandboxUsage
-from aenv_tasks.requests import NoArguments, SandboxRequest, TerminalSize, User
+from aenv_tasks.catalog import SandboxRequest, TerminalSize
+from aenv_tasks.fields import User
 
 CHUNK_BYTES = 256 << 10
 """The most data that a call carries for one file or stream."""
@@ -18,6 +19,10 @@ CALL_SECONDS = 300
 PRIVILEGED = "+"
 """Before a user, or alone for the default one: files are handled with root's rights, but from that
 user's home, and those that are written become that user's."""
+READ_NODE_METRICS = Method("read_metrics", NoArguments, WithData)
+"""Replies in Prometheus's text format. Each series has the label `node`."""
+
+LATENCY_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 
 
 def _check_path(path: bytes) -> bytes:
@@ -334,15 +339,15 @@ class GuestMetrics(Model):
     disk_used_bytes: int
 
 
-class WriteParcel(Request, WithData):
-    """A parcel is a file that a pull or a build will need. Its pieces arrive in order."""
+class WriteUpload(Request, WithData):
+    """A piece of a file that a pull or a build will need. The pieces arrive in order."""
 
-    parcel: Id
+    upload_id: Id
     offset: Offset
 
 
 class ReadLog(Request):
-    parcel: Id
+    upload_id: Id
     offset: Offset
 
 
@@ -385,7 +390,7 @@ START_WATCH = Method("start_watch", StartWatch, GuestReply)
 READ_CHANGES = Method("read_changes", ReadChanges, Changes)
 STOP_WATCH = Method("stop_watch", WatchRequest, GuestReply)
 
-WRITE_PARCEL = Method("write_parcel", WriteParcel, Done)
+WRITE_UPLOAD = Method("write_upload", WriteUpload, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)
 
 CHECK_NETWORK = Method("check_network", SandboxRequest, Done)

@@ -5,11 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from aenv_broker.builds import BuildInfo
 from aenv_broker.models import MemoryMb, Vcpus
-from aenv_broker.schema import Id, Request, Seconds, Text
-from aenv_tasks.requests import Source, VariableName
-from aenv_tasks.template_requests import Script, Service, TemplateName
+from aenv_broker.schema import Request, Seconds, Text
+from aenv_tasks.fields import Script, Source, TemplateName, VariableName
 
 RECIPE = "recipe"
 """The `source` of a template that was built from one."""
@@ -72,6 +70,15 @@ class Login(Request):
     password: Annotated[Text, Field(max_length=64 << 10, repr=False)]
 
 
+class Service(Request):
+    """What runs in a template before it is frozen, and so in each of its sandboxes."""
+
+    start: Script | None = None
+    ready: Script | None = None
+    """Tried again and again until it exits with 0."""
+    ready_timeout: Seconds = 120
+
+
 class Recipe(Request):
     base: Source
     inherits: bool = False
@@ -93,9 +100,3 @@ class BuildOrder(Request):
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
     free_disk_mb: Annotated[int, Field(ge=0, le=1 << 20)] = 0
-
-
-class RecipeRequest(Request):
-    build: BuildInfo
-    recipe: Recipe
-    parcels: dict[UploadKey, Id]

@@ -6,18 +6,17 @@ commands can be open without holding up a pause or a kill. The loop reports the 
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from celery import Celery
 from kombu.utils.functional import retry_over_time
 from redis import RedisError
 
-from aenv_broker.app import RESULT_PREFIX, SENT_AT
-from aenv_broker.claims import WITHDRAWN, claim_key, claim_seconds
+from aenv_broker.app import RESULT_PREFIX, SENT_AT, WITHDRAWN, claim_key, claim_seconds
 from aenv_broker.concurrency import log_failure
 from aenv_broker.errors import (
     AenvError,
@@ -33,10 +32,36 @@ from aenv_broker.tracing import Stages, about, timing
 from aenv_tasks import catalog
 from aenv_tasks.catalog import Task
 from aenv_tasks.events import HandedOver
-from aenv_tasks.node import Call, Node
 from aenv_tasks.outcomes import Outcome, Reporter
 
+S = TypeVar("S")
+
 _CLAIM_RETRIES: dict[str, Any] = {"max_retries": 60, "interval_start": 0.5, "interval_step": 0}
+
+
+@dataclass(frozen=True)
+class Call:
+    """The operation that a request arrived in."""
+
+    id: str
+    deadline: float
+    """In Unix seconds."""
+    taken_over: bool
+    """An earlier worker, or another node, may have begun it."""
+    report: Callable[[str], None]
+    """Tells the caller what a long operation is doing."""
+
+
+Handler = Callable[[S, Q, Call], Coroutine[Any, Any, R]]
+_HANDLERS: dict[Task[Any, Any], Handler[Any, Any, Any]] = {}
+
+
+def handles(task: Task[Q, R]) -> Callable[[Handler[S, Q, R]], Handler[S, Q, R]]:
+    """Marks the node's method for a task.
+
+    It is cancelled at its operation's deadline, and must then leave the sandbox sound.
+    """
+    return lambda method: _HANDLERS.setdefault(task, method)
 
 
 @dataclass(frozen=True)
@@ -52,13 +77,17 @@ class TaskRunner:
     def __init__(
         self,
         app: Celery,
-        node: Node,
+        services: Iterable[object],
         loop: asyncio.AbstractEventLoop,
         reporter: Reporter,
         boot_id: str,
     ) -> None:
+        """Each task's handler must be a method of one of the `services`."""
         self._app: Any = app
-        self._node = node
+        owners = {member: each for each in services for member in _methods_of(each)}
+        self._handlers = {
+            task: partial(_HANDLERS[task], owners[_HANDLERS[task]]) for task in catalog.ALL
+        }
         self._loop = loop
         self._reporter = reporter
         self._boot_id = boot_id
@@ -155,11 +184,15 @@ class TaskRunner:
     async def _perform(self, task: Task[Q, R], request: Q, call: Call) -> R:
         if (seconds := call.deadline - time.time()) <= 0:
             raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
-        method: Callable[[Q, Call], Awaitable[R]] = getattr(self._node, task.method)
+        handle: Callable[[Q, Call], Awaitable[R]] = self._handlers[task]
         try:
             async with asyncio.timeout(seconds):
-                return await method(request, call)
+                return await handle(request, call)
         except DeadlineExceeded:
             raise
         except TimeoutError:
             raise DeadlineExceeded(f"{task.method} did not end within {seconds:.0f} s") from None
+
+
+def _methods_of(service: object) -> Iterator[object]:
+    return filter(callable, vars(type(service)).values())

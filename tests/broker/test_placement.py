@@ -15,8 +15,8 @@ from aenv_broker.errors import (
 )
 from aenv_broker.records import placement
 from aenv_broker.records.placement import Demand
-from tests.support.paper_fleet import PLATFORM, PaperFleet, sandbox_ids
-from tests.support.redis_server import running_redis
+from tests.rigs.paper_fleet import PLATFORM, PaperFleet, sandbox_ids
+from tests.rigs.redis_server import running_redis
 
 
 @pytest.fixture(scope="module")

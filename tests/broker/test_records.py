@@ -9,7 +9,7 @@ from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import NodeInfo, Platform, Resources, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords
 from aenv_broker.records.rooms import Load
-from tests.support.redis_server import running_redis
+from tests.rigs.redis_server import running_redis
 
 PLATFORM = Platform(vmm="qemu", version="7.2", accelerator="tcg", architecture="any", cpu="any")
 

@@ -7,7 +7,7 @@ import pytest
 from aenv_broker.errors import BrokerUnavailable, ConfigError
 from aenv_broker.redis_address import RedisAddress
 from aenv_client import Fleet
-from tests.support.sentinels import SecureRedis, make_certificate
+from tests.rigs.sentinels import SecureRedis, make_certificate
 
 
 @pytest.mark.parametrize(

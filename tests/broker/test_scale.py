@@ -2,8 +2,8 @@
 
 import asyncio
 
-from tests.support.redis_server import running_redis
-from tests.support.simulation import WORKLOADS, Simulation
+from tests.rigs.redis_server import running_redis
+from tests.rigs.simulation import WORKLOADS, Simulation
 
 
 def test_no_call_takes_more_commands_in_a_fleet_ten_times_the_size(tmp_path):

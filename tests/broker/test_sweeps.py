@@ -17,7 +17,7 @@ from aenv_broker.models import (
 from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.sweeps import SweepRecords
-from tests.support.redis_server import running_redis
+from tests.rigs.redis_server import running_redis
 
 NOW = datetime.now(UTC)
 JOB = JobInfo(id="job", host="here", pid=1, created_at=NOW, lease=30)

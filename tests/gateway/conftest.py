@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from aenv_client import Fleet
-from tests.support import head_start
-from tests.support.embedded import Embedded
+from tests.rigs import head_start
+from tests.rigs.embedded import Embedded
 
 
 @pytest.fixture(scope="session")

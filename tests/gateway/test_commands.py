@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import e2b
 import pytest
 
-from tests.support.envd import envd_client, frame, frames_in
-from tests.support.waiting import eventually
+from tests.rigs.sandbox_api import frame, frames_in, sandbox_client
+from tests.rigs.waiting import eventually
 
 PLAIN_SHELL = {"shell": ["/bin/sh", "-c"], "timeout": 600}
 
@@ -117,7 +117,7 @@ def test_a_slow_reader_holds_up_only_its_own_command_and_loses_nothing(sandbox):
         {"process": {"cmd": "dd", "args": ["if=/dev/zero", "bs=64K", "count=256", "status=none"]}}
     )
     with (
-        envd_client(sandbox) as envd,
+        sandbox_client(sandbox) as envd,
         envd.stream("POST", "/process.Process/Start", **start) as slow,
     ):
         events, progress = frames_in(slow), [None]
@@ -151,7 +151,7 @@ def test_keepalives_follow_the_start_and_a_tag_selects_a_process(sandbox):
     start = frame({"process": {"cmd": "sleep", "args": ["999"]}, "tag": "tagged", "pty": None})
     start["headers"] |= {"Keepalive-Ping-Interval": "1"}
     with (
-        envd_client(sandbox) as envd,
+        sandbox_client(sandbox) as envd,
         envd.stream("POST", "/process.Process/Start", **start) as reply,
     ):
         events = frames_in(reply)
@@ -164,7 +164,7 @@ def test_keepalives_follow_the_start_and_a_tag_selects_a_process(sandbox):
 
 
 def test_bad_requests_are_refused_in_the_protocols_own_terms(sandbox):
-    with envd_client(sandbox) as envd:
+    with sandbox_client(sandbox) as envd:
         for method, request, code in [
             (
                 "List",
@@ -189,7 +189,7 @@ def test_bad_requests_are_refused_in_the_protocols_own_terms(sandbox):
 
 def test_a_token_opens_only_its_own_sandbox_and_one_that_has_gone_says_so(sandbox, new_sandbox):
     other = new_sandbox()
-    with envd_client(sandbox) as envd:
+    with sandbox_client(sandbox) as envd:
         envd.headers["E2b-Sandbox-Id"] = other.sandbox_id
         for method, path in [
             ("GET", "/health"),
@@ -224,7 +224,7 @@ def test_a_token_opens_only_its_own_sandbox_and_one_that_has_gone_says_so(sandbo
 
 def test_hundreds_of_streams_leave_room_for_short_calls(sandbox):
     cat = sandbox.commands.run("cat", background=True, stdin=True, **PLAIN_SHELL)
-    with envd_client(sandbox) as envd, ExitStack() as streams:
+    with sandbox_client(sandbox) as envd, ExitStack() as streams:
         connect = frame({"process": {"pid": cat.pid}})
         readers = [
             frames_in(

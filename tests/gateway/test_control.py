@@ -13,11 +13,11 @@ from e2b import AsyncSandbox, Sandbox, SandboxQuery, SandboxState
 from e2b.exceptions import SandboxException, SandboxNotFoundException
 
 from aenv_client import Egress
-from tests.support import oci
-from tests.support.embedded import frozen
-from tests.support.guest import sh
-from tests.support.registry import running_registry
-from tests.support.waiting import eventually
+from tests.rigs import oci
+from tests.rigs.embedded import frozen
+from tests.rigs.guest import sh
+from tests.rigs.registry import running_registry
+from tests.rigs.waiting import eventually
 
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 

@@ -9,10 +9,10 @@ import pytest
 import redis
 from e2b import Sandbox
 
-from tests.support.embedded import Embedded
-from tests.support.gateways import running_gateway
-from tests.support.redis_server import RedisServer
-from tests.support.waiting import eventually
+from tests.rigs.embedded import Embedded
+from tests.rigs.gateways import running_gateway
+from tests.rigs.redis_server import RedisServer
+from tests.rigs.waiting import eventually
 
 
 @pytest.fixture

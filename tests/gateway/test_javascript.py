@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from aenv_broker.home import cache_from_environment
-from tests.support import oci
-from tests.support.registry import running_registry
+from tests.rigs import oci
+from tests.rigs.registry import running_registry
 
 SUITE = Path(__file__).with_name("sdk.test.mjs")
 PATH = os.pathsep.join([f"{sys.prefix}/node/bin", os.environ["PATH"]])

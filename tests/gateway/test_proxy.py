@@ -11,7 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.waiting import eventually
+from tests.rigs.waiting import eventually
 
 PORT, CLOSED = 7300, 7301
 SERVER = Path(__file__).with_name("guest_server.py").read_text()

@@ -10,8 +10,8 @@ import e2b
 import pytest
 from e2b import FileType
 
-from benchmarks.transfer import measure
-from tests.support.envd import envd_client
+from tests.rigs.sandbox_api import sandbox_client
+from tests.rigs.transfer import measure
 
 CONTENT = random.Random(5).randbytes(600_000)
 
@@ -153,7 +153,7 @@ def test_a_malformed_upload_is_refused_and_keeps_the_old_file(sandbox, folder):
     sandbox.files.write(path := f"{folder}/file", "old")
     packed = gzip.compress(b"new")
     part = b'--b\r\nContent-Disposition: form-data; name="file"; filename="x"\r\n\r\nnew'
-    with envd_client(sandbox) as envd:
+    with sandbox_client(sandbox) as envd:
         for headers, content in [
             ({"Content-Encoding": "gzip"}, packed[:-3]),
             ({"Content-Encoding": "gzip"}, b"not gzip"),

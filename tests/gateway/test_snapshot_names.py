@@ -4,8 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from aenv_broker.models import SnapshotInfo
-from aenv_gateway.control.snapshot_names import encode, public_name
-from aenv_tasks.requests import SnapshotRequest
+from aenv_gateway.control.sources import encode, public_name
+from aenv_tasks.catalog import SnapshotRequest
 
 WORD = "(snap-|e2b[.]|a)[st_.-]{0,4}"
 

@@ -9,11 +9,11 @@ import pytest
 from e2b import AsyncTemplate, Template, TemplateBuildStatus
 from e2b.exceptions import BuildException, TemplateException, TemplateNotFoundException
 
-from tests.support import oci
-from tests.support.embedded import Embedded
-from tests.support.gateways import running_gateway
-from tests.support.registry import running_registry
-from tests.support.waiting import eventually
+from tests.rigs import oci
+from tests.rigs.embedded import Embedded
+from tests.rigs.gateways import running_gateway
+from tests.rigs.registry import running_registry
+from tests.rigs.waiting import eventually
 
 LOGIN = ("someone", "a: password")
 AWKWARD = "a 'b' \"c\" \\d $(e) `f` $$ <<EOF #g\nRUN h"
@@ -273,7 +273,7 @@ def test_tags_move_and_a_build_can_be_named_by_its_id(built, fleet, new_sandbox)
 
     # What the repository holds is enough, once Redis has forgotten the builds.
     for build in (old, new):
-        fleet._builds.forget(build.build_id).get()
+        fleet.builds.forget(build.build_id).get()
     assert Template.get_build_status(old).status == "ready"
     assert Template.get_info("tagged").default_build.build_id == new.build_id
     assert Template.delete("tagged")

@@ -11,11 +11,10 @@ import threading
 from typing import NoReturn
 
 from aenv_broker.errors import AenvError, FleetConflict, as_aenv_error
-from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.home import Home, cache_from_environment, noting_refusal
 from aenv_broker.logs import log_as_json
-from aenv_broker.refusals import noting_refusal
 from aenv_broker.settings import Settings
-from aenv_workers.configuration import NodeConfiguration
+from aenv_workers.system.configuration import NodeConfiguration
 
 _NODE_PARTS = {"node": "keeper", "blocks": "blocks", "celery": "worker"}
 
@@ -23,32 +22,34 @@ _NODE_PARTS = {"node": "keeper", "blocks": "blocks", "celery": "worker"}
 def run(role: str, settings: Settings) -> None:
     match role:
         case "stack":
-            from aenv_workers.supervision.stack import run_stack
+            from aenv_workers.keeper.stack import run_stack
 
             asyncio.run(run_stack(Home.from_environment(), settings, *map(int, sys.argv[2:])))
         case "sweep":
-            from aenv_workers.supervision.keeper import sweep
+            from aenv_workers.keeper.node import sweep
+            from aenv_workers.network import host
 
-            asyncio.run(sweep(Home.from_environment()))
+            asyncio.run(sweep(Home.from_environment(), host.sweep))
         case "node":
-            from aenv_workers.supervision.keeper import run_keeper
+            from aenv_workers.keeper.node import run_keeper
+            from aenv_workers.network import host
 
-            asyncio.run(run_keeper(NodeConfiguration.of(settings).layout))
+            asyncio.run(run_keeper(NodeConfiguration.of(settings).layout, host.sweep))
         case "blocks":
-            from aenv_workers.storage.block_server import run_block_server
-            from aenv_workers.storage.opening import open_repository
+            from aenv_workers.blockserver.server import run_block_server
+            from aenv_workers.store.repository import open_repository
 
             layout = NodeConfiguration.of(settings).layout
             serving = run_block_server(layout, open_repository(settings.storage), settings)
             asyncio.new_event_loop().run_until_complete(serving)  # `run` would await its threads
         case "celery":
-            from aenv_workers.celery_worker import run_worker
+            from aenv_workers.worker.consumer import run_worker
 
             configuration = NodeConfiguration.of(settings)
             with noting_refusal(configuration.layout.refusal_file):
                 run_worker(configuration)
         case "flower":
-            from aenv_workers.monitoring.flower import run_flower
+            from aenv_workers.flower_server import run_flower
 
             asyncio.run(run_flower(settings))
         case "doctor":

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from aenv_broker.errors import AenvError, SetupError
-from aenv_broker.findings import Finding, Report
 from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.reports import Finding, Report
 from aenv_broker.settings import Settings
-from aenv_workers.confinement.gaps import confinement_gaps
-from aenv_workers.images.boot_files import ensure_boot_files
-from aenv_workers.images.tools import find_tool
+from aenv_workers.blockserver.exports import why_not_ublk
+from aenv_workers.blockserver.fuse import mount, unmount
+from aenv_workers.boot_files import ensure_boot_files
+from aenv_workers.keeper.confinement.gaps import confinement_gaps
 from aenv_workers.network.host import why_no_way_out
-from aenv_workers.storage.disk_exports import why_not_ublk
-from aenv_workers.storage.mounting import mount, unmount
-from aenv_workers.storage.opening import open_repository
+from aenv_workers.store.repository import open_repository
+from aenv_workers.system.tools import find_tool
 from aenv_workers.vmm.selection import Selector
 
 _BUILD_TOOLS = {

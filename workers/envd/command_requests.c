@@ -36,10 +36,8 @@ int spawn_command(struct request *request, struct buffer *reply) {
     terms.timeout_ms = take_number(request);
     terms.overflow = take_number(request);
     terms.output_capacity = take_number(request);
-    if (request->rest.size) { /* an older node sends neither */
-        terms.patience_ms = take_number(request);
-        terms.note = take_bytes(request);
-    }
+    terms.patience_ms = take_number(request);
+    terms.note = take_bytes(request);
 
     int error = 0;
     if (request->malformed || strlen(id) > MAX_COMMAND_ID || !recipe.argv[0] || !terms.output_capacity)

@@ -79,7 +79,6 @@ static const struct {
     [OP_WATCH] = {watch_folder, 0},
     [OP_READ_CHANGES] = {read_changes, 0},
     [OP_UNWATCH] = {stop_watching_folder, ONCE},
-    [OP_SPAWN_WITH_TERMS] = {spawn_command, 0},
     [OP_LIST_COMMANDS] = {list_commands, 0},
     [OP_MEASURE] = {measure, 0},
 };

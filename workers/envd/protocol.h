@@ -1,5 +1,5 @@
 /* The wire protocol. aenv_workers/guest/protocol.py is the other half; docs/formats.md describes it.
- * Snapshots keep old agents alive, so a number here is never reused or given a new meaning. */
+ * Snapshots keep their own envd running, so a number here is never reused or given a new meaning. */
 #pragma once
 
 #include <stdint.h>
@@ -60,8 +60,7 @@ enum operation {
     OP_WATCH,
     OP_READ_CHANGES,
     OP_UNWATCH,
-    OP_SPAWN_WITH_TERMS, /* OP_SPAWN, refused by the agents that would ignore its last fields */
-    OP_LIST_COMMANDS,
+    OP_LIST_COMMANDS = 39, /* 38 is retired */
     OP_MEASURE,
     OP_COUNT,
 };

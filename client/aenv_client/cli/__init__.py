@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 _HELP = "Forkable microVM sandboxes for agentic reinforcement learning."
 _GROUPS = (
-    *("stack", "gateway", "flower", "top", "bench", "sandboxes", "tree", "commands", "rollout"),
-    *("snapshots:history", "templates:making"),
+    *("stack", "gateway", "nodes:monitoring", "bench", "sandboxes", "tree", "commands", "rollout"),
+    *("snapshots:history", "templates:pull_and_build"),
 )
 _SCRIPTED_GROUPS = ("commands", "sandboxes", "stack")
 _NOUNS = {

@@ -8,7 +8,7 @@ import typer
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, InvalidRequest
-from aenv_client._fleet import Fleet
+from aenv_client.fleet import Fleet
 
 
 def new_app(help_text: str | None = None, *, completion: bool = False) -> typer.Typer:

@@ -16,11 +16,11 @@ import typer
 
 from aenv_broker.errors import AenvError, BrokerUnavailable, InvalidRequest
 from aenv_broker.models import ExecResult
-from aenv_client._fleet import Fleet
-from aenv_client._process import Process
-from aenv_client._routing import ending_of
+from aenv_client._transport.routing import ending_of
 from aenv_client.cli import display
 from aenv_client.cli.arguments import SandboxId, User, new_app
+from aenv_client.fleet import Fleet
+from aenv_client.process import Process
 
 app = new_app()
 _PANEL = "Sandboxes"

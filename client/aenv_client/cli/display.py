@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from aenv_broker.errors import AenvError, DeadlineExceeded
 from aenv_broker.schema import Model
 from aenv_broker.text import one_line, printable
-from aenv_client._operation import Operation
+from aenv_client.operation import Operation
 
 if TYPE_CHECKING:
     from rich.console import Console

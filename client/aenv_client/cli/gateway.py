@@ -14,9 +14,9 @@ from aenv_broker.home import Home, local_url
 from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id, new_key
 from aenv_broker.settings import GatewaySettings, load_settings
 from aenv_client import _stack
-from aenv_client._fleet import find_redis_url
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Config, Json, new_app
+from aenv_client.fleet import find_redis_url
 
 T = TypeVar("T")
 

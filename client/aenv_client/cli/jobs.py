@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Json, new_app
+from aenv_client.fleet import Fleet
 
 app = new_app("See and cancel the jobs that sandboxes belong to.")
 

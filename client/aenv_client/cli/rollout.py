@@ -12,9 +12,9 @@ from typing import Annotated
 
 import typer
 
-from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Json, new_app
+from aenv_client.fleet import Fleet
 from aenv_client.rollouts import _supply
 from aenv_client.rollouts.declared import episodes_of, run_declared
 from aenv_client.rollouts.result_file import Record, ResultFile, Score, open_results

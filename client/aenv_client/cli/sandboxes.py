@@ -7,8 +7,7 @@ import typer
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE
-from aenv_client._fleet import Fleet
-from aenv_client._search import DEFAULT_WAIT
+from aenv_client._placement.reserve import DEFAULT_WAIT
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
     Allow,
@@ -32,6 +31,7 @@ from aenv_client.cli.arguments import (
     labels_from,
     new_app,
 )
+from aenv_client.fleet import Fleet
 
 app = new_app()
 _PANEL = "Sandboxes"

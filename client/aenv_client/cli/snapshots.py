@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
     DiskOnly,
@@ -17,6 +16,7 @@ from aenv_client.cli.arguments import (
     SnapshotNames,
     new_app,
 )
+from aenv_client.fleet import Fleet
 
 history = new_app()
 app = new_app("Save sandboxes, and start new ones from what was saved.")

@@ -1,4 +1,4 @@
-"""aenv up, down, status, doctor and worker."""
+"""aenv up, down, status and doctor, and the processes of a stack: aenv worker and flower."""
 
 import os
 import signal
@@ -7,15 +7,14 @@ from typing import Annotated
 
 import typer
 
-from aenv_broker.findings import Report
-from aenv_broker.home import Home
+from aenv_broker.home import Home, read_refusal
 from aenv_broker.redis_address import RedisAddress
-from aenv_broker.refusals import read_refusal
+from aenv_broker.reports import Report
 from aenv_broker.settings import Settings, load_settings
 from aenv_client import _stack
-from aenv_client._fleet import Fleet, find_redis_url
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Config, Json, new_app
+from aenv_client.fleet import Fleet, find_redis_url
 
 app = new_app()
 _PANEL = "The stack"
@@ -128,3 +127,10 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
             (node.id, node.pid, f"{platform.vmm} {platform.version} ({platform.accelerator})")
         )
     return display.print_table(("PART", "PID", "DETAIL"), rows)
+
+
+@app.command(rich_help_panel="The stack")
+def flower(config: Config = None) -> None:
+    """Run Flower for a fleet whose Redis is elsewhere. It needs FLOWER_BASIC_AUTH=USER:PASSWORD."""
+    argv, environment = _stack.command("flower", Home.from_environment(), load_settings(config))
+    os.execve(argv[0], argv, environment)

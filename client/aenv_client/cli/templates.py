@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Cpu, Disk, Json, Memory, new_app
+from aenv_client.fleet import Fleet
 
-making = new_app()
+pull_and_build = new_app()
 app = new_app("List, name and delete templates, pulled images among them.")
 _PANEL = "Templates"
 
 
-@making.command(rich_help_panel=_PANEL)
+@pull_and_build.command(rich_help_panel=_PANEL)
 def pull(
     reference: Annotated[
         str, typer.Argument(metavar="REF", help="An image, oci:DIR or docker-archive:FILE.")
@@ -30,7 +30,7 @@ def pull(
     display.print_json(template.info) if as_json else print(template.name)
 
 
-@making.command(rich_help_panel=_PANEL)
+@pull_and_build.command(rich_help_panel=_PANEL)
 def build(
     name: Annotated[str, typer.Option("--name", "-t", metavar="NAME[:TAG]")],
     context: Annotated[

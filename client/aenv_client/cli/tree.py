@@ -9,9 +9,9 @@ import typer
 from aenv_broker.errors import NotFound
 from aenv_broker.models import SandboxInfo, SnapshotInfo
 from aenv_broker.text import one_line
-from aenv_client._fleet import Fleet
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Json, new_app
+from aenv_client.fleet import Fleet
 
 app = new_app()
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.models import NodeInfo, Resources
-from aenv_client._fleet import Fleet
+from aenv_client import Fleet
 
 _AMPLE = Resources(vcpu=2, memory_mb=4096)
 _STEP_MB = 128

@@ -4,14 +4,17 @@ mini --environment-class aenv_client.integrations.mini_swe_agent.AenvEnvironment
     -c mini.yaml -c environment.image=python:3.12
 """
 
+import asyncio
 import hashlib
 import os
 import socket
 import weakref
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from subprocess import TimeoutExpired
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from minisweagent.exceptions import Submitted
 from minisweagent.utils.serialize import recursive_merge
@@ -27,13 +30,14 @@ from aenv_broker.errors import (
     NotFound,
 )
 from aenv_broker.schema import Request, Seconds
-from aenv_client._fleet import Fleet
-from aenv_client._sandbox import Sandbox
-from aenv_client.integrations._connecting import shared_fleet
-from aenv_client.integrations._episode import Episode
+from aenv_client import Fleet, Sandbox
+from aenv_client.integrations._fleet import shared_fleet
+from aenv_client.integrations._losses import LossTracker
 from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import KEPT_BYTES, Transcript
 from aenv_tasks.collecting import CUT_NOTICE
+
+T = TypeVar("T")
 
 __all__ = ["AenvEnvironment", "AenvEnvironmentConfig"]
 
@@ -81,7 +85,7 @@ class AenvEnvironment:
         self, *, config_class: type[AenvEnvironmentConfig] = AenvEnvironmentConfig, **config: Any
     ) -> None:
         self.config = config_class.checked(**config)
-        self._episode = Episode()
+        self._episode = LossTracker()
         try:
             with ExitStack() as undo:
                 fleet = shared_fleet()
@@ -133,7 +137,7 @@ class AenvEnvironment:
 
     def _review(self) -> None:
         """Raises `EpisodeLost` if the fleet has failed the run, even in a way that no call met."""
-        self.sandbox._session.run(self._episode.review(self.sandbox)).get()
+        _run(self._episode.review(self.sandbox))
         self._episode.require_intact()
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
@@ -150,7 +154,7 @@ class AenvEnvironment:
     def _start(self, fleet: Fleet) -> Sandbox:
         config = self.config
         sizing = size_for(fleet, Size(config.vcpu, config.memory_mb), config.image, config.labels)
-        size = fleet._session.run(sizing).get()
+        size = _run(sizing)
         sizes: dict[str, Any] = {**size._asdict(), "disk_mb": config.disk_mb}
         source = config.image or ""
         if config.dockerfile:
@@ -203,6 +207,12 @@ class AenvEnvironment:
         if stream.exit.timed_out:
             raise TimeoutExpired(command, timeout)
         return stream.exit.exit_code
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    """In another thread, as this one may have an event loop of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 def _digest(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from minisweagent.run.benchmarks import swebench
 
-from aenv_client.integrations._episode import EpisodeLost
+from aenv_client.integrations._losses import EpisodeLost
 from aenv_client.integrations.mini_swe_agent import AenvEnvironment
 
 _run_instance = swebench.process_instance

@@ -1,16 +1,34 @@
-"""Deciding whose fault an episode's failure was, and trying again when it was ours."""
+"""Deciding whose fault an episode's failure was."""
 
 import asyncio
 import random
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, cast
 
-from aenv_broker.errors import AenvError, Blame, WaitTimeout, as_aenv_error
+from aenv_broker.errors import (
+    AenvError,
+    Blame,
+    DeadlineExceeded,
+    JobEnded,
+    SandboxFailed,
+    WaitTimeout,
+    as_aenv_error,
+)
+from aenv_broker.lifecycle import State
+from aenv_client._transport.session import Session
+from aenv_client.operation import Operation
 from aenv_client.rollouts.episodes import Failure, Stage
+from aenv_client.sandbox import Sandbox
+from aenv_tasks import data_port
+from aenv_tasks.catalog import SandboxRequest
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1, 30
 _PRECEDENCE: tuple[Blame, ...] = ("infrastructure", "guest")
+_PROMPT_SECONDS = 10
+_NOTICEABLE_SECONDS = 2
 
 
 @dataclass
@@ -66,3 +84,103 @@ def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseExcepti
         context = None if error.__suppress_context__ else error.__context__
         for inner in (*members, error.__cause__, context):
             yield from _causes(inner, seen)
+
+
+class FaultWatcher:
+    """Noticing the infrastructure's failures, even those that the user's function catches.
+
+    Agents' loops often turn every error into an observation and carry on. The episode would then be
+    graded on work that it was kept from doing.
+    """
+
+    def __init__(self, box: Sandbox) -> None:
+        self.box = Sandbox(cast(Session, _Reporting(box._session, self._follow)), box.info)
+        """The handle to use. Its forks and processes are watched too."""
+        self._session = box._session
+        self._fault: AenvError | None = None
+        self._began = time.monotonic()
+        self._open: set[str] = set()
+
+    @property
+    def calls_are_open(self) -> bool:
+        return bool(self._open)
+
+    async def require_unharmed(self) -> None:
+        """Raise the reason, if a call failed or the sandbox was lost through our fault."""
+        refusal = self._fault or await self._session.run(self._refusal())
+        if self._fault:
+            raise self._fault
+        if refusal:
+            await self._session.run(self._explain(refusal))
+
+    async def require_prompt(self) -> None:
+        """Raise, if a wait may have run out because the node or its queue was slow."""
+        box, elapsed = Sandbox(self._session, self.box.info), time.monotonic() - self._began
+        try:
+            async with asyncio.timeout(_PROMPT_SECONDS):
+                usage, _ = await asyncio.gather(box.usage(), box.memory_usage())
+        except TimeoutError:
+            raise DeadlineExceeded(f"node {box.info.node} is slow to answer") from None
+        except AenvError as error:
+            if error.blame == "infrastructure":
+                raise
+        else:
+            if usage.delayed_seconds > max(elapsed / 2, _NOTICEABLE_SECONDS):
+                raise DeadlineExceeded(f"the node kept {box.id} waiting for most of its time")
+
+    def _follow(self, operation: Operation[Any]) -> None:
+        def ended(outcome: object) -> None:
+            self._open.discard(name)
+            if isinstance(outcome, AenvError) and outcome.blame == "infrastructure":
+                self._fault = self._fault or outcome
+
+        self._open.add(name := operation.id)
+        operation.then(ended, ended)
+
+    async def _refusal(self) -> AenvError | None:
+        """Asked so as not to wake a paused sandbox, or wait for a guest that hangs."""
+        node, request = self.box.info.node, SandboxRequest(sandbox=self.box.id)
+        try:
+            usage = await self._session.data.call_patiently(
+                node, data_port.READ_USAGE, request, repeatable=True
+            )
+            if usage.state in (State.KILLING, State.FAILED):
+                await self.box._files(None).stat(b"/")  # which is refused with the cause
+            await Sandbox(self._session, self.box.info).check_network()
+        except AenvError as error:
+            return error
+        return None
+
+    async def _explain(self, refusal: AenvError) -> None:
+        """It returns if the caller or the guest ended the sandbox."""
+        try:
+            info = await self._session.sandboxes.get(self.box.id)
+            endings = await self._session.jobs.endings(filter(None, [info.job]))
+        except AenvError as error:
+            raise SandboxFailed(f"sandbox {self.box.id} is unaccounted for: {error}") from error
+        if endings:
+            raise JobEnded(f"job {info.job} {endings.popitem()[1]}")
+        if (cause := info.cause.as_error() if info.cause else refusal).blame == "infrastructure":
+            raise cause
+
+
+class _Reporting:
+    """A session that tells of each operation, but not of the steps within one."""
+
+    def __init__(self, session: Session, tell: Callable[[Operation[Any]], None]) -> None:
+        self._session = session
+        self._tell = tell
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._session, name)
+        if name not in ("submit", "read", "run", "wait", "run_reporting", "carry_out"):
+            return member
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            outcome = member(*arguments, **options)
+            operation = arguments[0] if name == "carry_out" else outcome
+            if isinstance(operation, Operation):
+                self._tell(operation)
+            return outcome
+
+        return call

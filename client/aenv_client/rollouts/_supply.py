@@ -3,22 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Protocol
 
 from pydantic import Field
 
 from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.errors import AenvError, JobEnded, SandboxFailed, SandboxKilled
+from aenv_broker.models import NodeInfo
 from aenv_broker.schema import MAX_SECONDS, Request, Seconds, Text
-from aenv_client._job import Job
-from aenv_client._sandbox import Sandbox
-from aenv_client._snapshot import Snapshot
-from aenv_client.rollouts._blame import back_off, blame_for
-from aenv_client.rollouts._watching import Watch
+from aenv_client.jobs import Job
+from aenv_client.operation import Operation
+from aenv_client.rollouts._blame import FaultWatcher, back_off, blame_for
 from aenv_client.rollouts.episodes import SandboxSpec, Source
-
-if TYPE_CHECKING:
-    from aenv_client._fleet import Fleet
+from aenv_client.sandbox import Sandbox
+from aenv_client.snapshot import Snapshot
 
 CONCURRENCY, RETRIES, WAIT_SECONDS = 16, 8, 3600
 """The defaults."""
@@ -36,8 +34,21 @@ class Terms(Request):
     name: Annotated[Text, Field(max_length=256)]
 
 
+class FleetCalls(Protocol):
+    """What a run needs of its `Fleet`."""
+
+    @property
+    def create(self) -> Callable[..., Operation[Sandbox]]: ...
+
+    def job(self, name: str, *, lease: float) -> Job: ...
+
+    def snapshot(self, id_or_name: str) -> Operation[Snapshot]: ...
+
+    def nodes(self) -> Operation[list[NodeInfo]]: ...
+
+
 class Supply:
-    def __init__(self, fleet: "Fleet", terms: Terms) -> None:
+    def __init__(self, fleet: FleetCalls, terms: Terms) -> None:
         self.fleet = fleet
         self.terms = terms
         self._jobs: list[Job] = []
@@ -86,9 +97,9 @@ class Supply:
             raise
 
     @asynccontextmanager
-    async def using(self, box: Sandbox) -> AsyncIterator[Watch]:
+    async def using(self, box: Sandbox) -> AsyncIterator[FaultWatcher]:
         """It is killed afterwards. If we failed it meanwhile, that explains whatever was raised."""
-        watch = Watch(box)
+        watch = FaultWatcher(box)
         try:
             yield watch
         except Exception as error:

@@ -7,18 +7,25 @@ from collections.abc import AsyncIterator, Collection, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aenv_broker.errors import AenvError, BuildFailed, FileError, InvalidRequest, NotFound
+from aenv_broker.errors import (
+    AenvError,
+    BuildFailed,
+    FileError,
+    InvalidRequest,
+    NodeUnavailable,
+    NotFound,
+)
 from aenv_broker.models import ExecResult
 from aenv_broker.schema import MAX_SECONDS
-from aenv_client._sandbox import Sandbox
 from aenv_client.rollouts._supply import SPARE_SECONDS, Supply
 from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, Group
 from aenv_client.rollouts.grading.grader import Grader, put_files
 from aenv_client.rollouts.grading.submission import ROOT
-from aenv_client.rollouts.mapping import Rollouts
+from aenv_client.rollouts.map import Rollouts
 from aenv_client.rollouts.result_file import Key, Problem, Ran, Record, folder_for
 from aenv_client.rollouts.task_file import Declared
 from aenv_client.rollouts.tasks import Task, contents
+from aenv_client.sandbox import Sandbox
 
 _KEPT_OUTPUT_BYTES = 16 << 10
 _COLLECTED_BYTES = 1 << 30
@@ -61,8 +68,8 @@ def run_declared(
         folder = folder_for(out, _key(task, episode.fork))
         return _Acted(ran, await _collect(episode.box, task.collect, out.parent, folder))
 
-    session = supply.fleet._session
-    session.run(session.nodes.any()).get()  # rather than wait in silence for a first node
+    if not supply.fleet.nodes().get():  # rather than wait in silence for a first node
+        raise NodeUnavailable("no node is running")
     with Rollouts[Declared, _Acted](supply, groups(), act) as results:
         yield from map(_record, results)
 
@@ -75,7 +82,7 @@ async def _set_up(box: Sandbox, declared: Declared) -> None:
     task = declared.task
     await put_files(box, contents(task.files), task.user)
     if task.cwd:
-        await box._session.run(box._files(task.user).make_folders(task.cwd.encode()))
+        await box.make_folder(task.cwd, user=task.user)
     if task.setup:
         result = await box.exec(task.setup, timeout=task.timeout, cwd=task.cwd, user=task.user)
         if result.exit_code or result.timed_out:

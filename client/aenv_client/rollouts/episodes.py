@@ -7,10 +7,10 @@ from typing import Generic, Literal, TypeVar
 from aenv_broker.egress import EgressLike
 from aenv_broker.errors import Blame
 from aenv_broker.models import BASE_TEMPLATE
-from aenv_client._sandbox import Sandbox
-from aenv_client._snapshot import Snapshot
-from aenv_client._template import Template
 from aenv_client.rollouts.grading.grader import Grade, Grader
+from aenv_client.sandbox import Sandbox
+from aenv_client.snapshot import Snapshot
+from aenv_client.templates import Template
 
 T = TypeVar("T")
 V = TypeVar("V")

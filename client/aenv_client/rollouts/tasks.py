@@ -23,7 +23,8 @@ from aenv_broker.schema import Request, Seconds, Text
 from aenv_client.rollouts.episodes import SandboxSpec
 from aenv_client.rollouts.grading.grader import Content, Grader, RewardName
 from aenv_client.rollouts.grading.trees import guest_path, is_within
-from aenv_tasks.requests import CommandRequest, Source, User, VariableName
+from aenv_tasks.catalog import CommandRequest
+from aenv_tasks.fields import Source, User, VariableName
 
 
 def _runnable(command: object) -> object:

@@ -4,16 +4,15 @@ from fastapi import Request, Response
 
 from aenv_broker.errors import InvalidRequest, SandboxPaused
 from aenv_client import Sandbox
-from aenv_gateway.context import Context, Gateway
-from aenv_gateway.control import network, replies, snapshot_names
+from aenv_gateway.context import Context, Gateway, e2b_router
+from aenv_gateway.control import bodies, replies, sources
 from aenv_gateway.control.bodies import Fork, NewSandbox
-from aenv_gateway.control.once import once
+from aenv_gateway.control.idempotency import once
 from aenv_gateway.control.replies import Json
 from aenv_gateway.control.sources import find_or_pull
 from aenv_gateway.errors import Unsupported
-from aenv_gateway.making import kill_if_abandoned
 from aenv_gateway.notes import Notes, refuse_reserved
-from aenv_gateway.routing import e2b_router
+from aenv_gateway.sandboxes import kill_if_abandoned
 
 router = e2b_router()
 
@@ -61,7 +60,7 @@ async def _create(gateway: Gateway, request: Request, body: NewSandbox) -> Sandb
         body.metadata.get(gateway.settings.gateway.image_metadata_key),
     )
     # Callers give a restored sandbox the metadata that they gave the original.
-    if image and not await snapshot_names.find(gateway.fleet, template):
+    if image and not await sources.find(gateway.fleet, template):
         template = image
     source = await find_or_pull(gateway, template)
     notes = Notes(
@@ -69,7 +68,7 @@ async def _create(gateway: Gateway, request: Request, body: NewSandbox) -> Sandb
         mask_host=body.network.mask_request_host or None,
         template=source.template_id,
         alias=template,
-        network=network.as_written(body.network),
+        network=bodies.as_written(body.network),
         allow_internet_access=body.allow_internet_access,
     )
     # The SDKs that know no /v2, such as 2.45, send `true` unless told otherwise.
@@ -83,7 +82,7 @@ async def _create(gateway: Gateway, request: Request, body: NewSandbox) -> Sandb
         on_timeout=body.on_timeout,
         auto_resume=body.auto_resume.enabled,
         paused_retention=body.paused_retention_seconds,
-        egress=network.egress_at_start(body.network, internet),
+        egress=bodies.egress_at_start(body.network, internet),
         user=source.user,
         env=body.env_vars,
         metadata=body.metadata | notes.as_metadata(),

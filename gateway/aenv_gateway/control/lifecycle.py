@@ -9,11 +9,10 @@ from fastapi.responses import JSONResponse
 
 from aenv_broker.errors import GuestUnresponsive, IllegalState, NotFound
 from aenv_client import Sandbox
-from aenv_gateway.context import Context, resume_if_paused
-from aenv_gateway.control import bodies, network, replies
+from aenv_gateway.context import Context, e2b_router, resume_if_paused
+from aenv_gateway.control import bodies, replies
 from aenv_gateway.errors import e2b_response
 from aenv_gateway.notes import Notes
-from aenv_gateway.routing import e2b_router
 
 router = e2b_router()
 
@@ -72,9 +71,9 @@ async def set_retention(gateway: Context, sandbox: str, body: bodies.NewRetentio
 @router.put("/sandboxes/{sandbox}/network", status_code=204)
 async def set_network(gateway: Context, sandbox: str, body: bodies.NetworkUpdate) -> None:
     box = await gateway.sandbox(sandbox)
-    await box.set_egress(network.egress_after(body))
+    await box.set_egress(bodies.egress_after(body))
     said = {
-        "network": network.as_written(body),
+        "network": bodies.as_written(body),
         "allow_internet_access": body.allow_internet_access,
     }
     await box.update(metadata=Notes.of(box.info).model_copy(update=said).as_metadata())

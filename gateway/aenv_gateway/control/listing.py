@@ -10,14 +10,12 @@ from fastapi.responses import JSONResponse
 
 from aenv_broker.errors import InvalidRequest
 from aenv_client import SandboxInfo, State
-from aenv_gateway.context import Context
+from aenv_gateway.context import Context, e2b_router
 from aenv_gateway.control import replies
 from aenv_gateway.control.replies import E2bState, Json
-from aenv_gateway.control.snapshot_names import without_default_tag
-from aenv_gateway.control.sources import Source, find_source
+from aenv_gateway.control.sources import Source, find_source, without_default_tag
 from aenv_gateway.notes import Notes, callers_metadata
-from aenv_gateway.paging import page_of
-from aenv_gateway.routing import e2b_router
+from aenv_gateway.sandboxes import page_of
 
 router = e2b_router()
 

@@ -12,9 +12,8 @@ from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import SandboxPaused
 from aenv_broker.schema import Model
 from aenv_client import GuestMetrics
-from aenv_gateway.context import Context
+from aenv_gateway.context import Context, e2b_router
 from aenv_gateway.control.replies import Json
-from aenv_gateway.routing import e2b_router
 
 router = e2b_router()
 

@@ -7,13 +7,12 @@ from fastapi import Query, Request, Response
 
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_client import Fleet, Snapshot, SnapshotInfo
-from aenv_gateway.context import Context
-from aenv_gateway.control import snapshot_names
+from aenv_gateway.context import Context, e2b_router
+from aenv_gateway.control import sources
 from aenv_gateway.control.bodies import NewSnapshot
+from aenv_gateway.control.idempotency import once
 from aenv_gateway.control.listing import PAGE, Limit, NextToken, paged
-from aenv_gateway.control.once import once
 from aenv_gateway.control.replies import Json
-from aenv_gateway.routing import e2b_router
 from aenv_gateway.templates import delete_template
 
 router = e2b_router()
@@ -24,7 +23,7 @@ async def take(
     gateway: Context, request: Request, sandbox: str, body: NewSnapshot | None = None
 ) -> Response:
     asked = body or NewSnapshot()
-    name = snapshot_names.encode(asked.name) if asked.name else None
+    name = sources.encode(asked.name) if asked.name else None
 
     async def make() -> Json:
         box = await gateway.sandbox(sandbox)
@@ -60,7 +59,7 @@ async def list_snapshots(
 @router.delete("/templates/{name:quoted}", status_code=204)
 async def delete(gateway: Context, name: str) -> None:
     """To E2B, a snapshot is a template."""
-    if snapshot := await snapshot_names.find(gateway.fleet, name):
+    if snapshot := await sources.find(gateway.fleet, name):
         await _delete_with_predecessors(gateway.fleet, snapshot)
     elif not await delete_template(gateway, name):
         raise NotFound(f"there is no template or snapshot {name!r}")
@@ -82,12 +81,12 @@ def _description(name: str | None) -> str:
 
 
 def _describe(info: SnapshotInfo) -> Json:
-    name = snapshot_names.public_name(info)
+    name = sources.public_name(info)
     return {"snapshotID": name, "names": [name] if info.name else []}
 
 
 def _is_called(info: SnapshotInfo, name: str) -> bool:
-    tagged = snapshot_names.public_name(info)
+    tagged = sources.public_name(info)
     return name in (tagged, tagged.partition(":")[0], info.id)
 
 

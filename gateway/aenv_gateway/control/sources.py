@@ -1,12 +1,60 @@
-"""What a `templateID` stands for: a snapshot, a template or an image."""
+"""What a `templateID` stands for: a snapshot, a template or an image.
 
+E2B's snapshot names look like `team/name:tag`. aenv's hold neither `/` nor `:`.
+"""
+
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from aenv_broker.errors import ImageDenied, InvalidRequest, NotFound, RegistryUnavailable
+from aenv_broker.models import BASE_TEMPLATE
+from aenv_client import Fleet, Snapshot, SnapshotInfo
 from aenv_gateway.context import Gateway
-from aenv_gateway.control import snapshot_names
-from aenv_gateway.making import remote
+from aenv_gateway.sandboxes import remote
 from aenv_gateway.templates import find_template
+
+_DEFAULT_TAG = ":default"
+_WORD = r"[A-Za-z0-9][A-Za-z0-9._-]*"
+_NAME = re.compile(rf"{_WORD}(/{_WORD})?(:{_WORD})?")
+_ENCODED = "e2b."
+_ESCAPES = {"_": "__", "/": "_s", ":": "_t"}
+_UNESCAPES = {escape: character for character, escape in _ESCAPES.items()}
+_LONGEST = 128
+
+
+def without_default_tag(name: str) -> str:
+    return name.removesuffix(_DEFAULT_TAG)
+
+
+def encode(name: str) -> str:
+    """One that aenv takes as it is stays as it is, so that both know the snapshot by it."""
+    stored = name = without_default_tag(name)
+    if not re.fullmatch(_WORD, name) or name.startswith((_ENCODED, "snap-")):
+        stored = _ENCODED + "".join(_ESCAPES.get(character, character) for character in name)
+    if not _NAME.fullmatch(name) or len(stored) > _LONGEST or name == BASE_TEMPLATE:
+        raise InvalidRequest(
+            "a snapshot's name is NAME, NAME:TAG or TEAM/NAME:TAG, in up to about 120 letters, "
+            f"digits and `._-`, and not `{BASE_TEMPLATE}`"
+        )
+    return stored
+
+
+def public_name(info: SnapshotInfo) -> str:
+    """With its tag. One that has no name goes by its id."""
+    name = info.name or info.id
+    if name.startswith(_ENCODED):
+        name = re.sub("_.", lambda m: _UNESCAPES.get(m[0], m[0]), name.removeprefix(_ENCODED))
+    return name if ":" in name else name + _DEFAULT_TAG
+
+
+async def find(fleet: Fleet, name_or_id: str) -> Snapshot | None:
+    with suppress(InvalidRequest, NotFound):
+        return await fleet.snapshot(encode(name_or_id))
+    if name_or_id.startswith("snap-"):
+        with suppress(NotFound):
+            return await fleet.snapshot(without_default_tag(name_or_id))
+    return None
 
 
 @dataclass(frozen=True)
@@ -20,7 +68,7 @@ class Source:
 
 
 async def find_source(gateway: Gateway, template: str) -> Source | None:
-    if snapshot := await snapshot_names.find(gateway.fleet, template):
+    if snapshot := await find(gateway.fleet, template):
         return Source(snapshot.id, snapshot.id)
     if found := await find_template(gateway, remote(template)):
         return Source(found.source, found.id, found.vcpu, found.memory_mb, found.user)

@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 
+from aenv_gateway.context import e2b_router
 from aenv_gateway.errors import Unsupported
-from aenv_gateway.routing import e2b_router
 
 router = e2b_router()
 

@@ -21,6 +21,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.models import Fault
 from aenv_client import State
+from aenv_gateway.auth import same
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Target
 from aenv_gateway.errors import Unauthorized, status_of
@@ -29,7 +30,6 @@ from aenv_gateway.proxy.headers import TRAFFIC_TOKEN, for_guest, possible_key
 from aenv_gateway.proxy.http import relay_http
 from aenv_gateway.proxy.upstream import Upstream
 from aenv_gateway.proxy.websocket import relay_websocket
-from aenv_gateway.tokens import same
 
 
 @dataclass(frozen=True)

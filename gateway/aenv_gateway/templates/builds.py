@@ -11,15 +11,14 @@ from starlette.requests import ClientDisconnect
 
 from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
 from aenv_broker.errors import InvalidRequest, NotFound
-from aenv_gateway.context import Context, Gateway
+from aenv_gateway.auth import SIGNED_PREFIX
+from aenv_gateway.context import Context, Gateway, e2b_router
 from aenv_gateway.errors import TooLarge, TooSlow
-from aenv_gateway.routing import e2b_router
 from aenv_gateway.templates.catalogue import entry
 from aenv_gateway.templates.names import movable, split
 from aenv_gateway.templates.recipes import Sent, Start, recipe_of
-from aenv_gateway.tokens import SIGNED_PREFIX
+from aenv_tasks.fields import DEFAULT_TAG
 from aenv_tasks.recipes import UPLOAD_KEY
-from aenv_tasks.template_requests import DEFAULT_TAG
 
 MAX_UPLOAD_BYTES = 16 << 30
 
@@ -57,7 +56,7 @@ async def order_build(gateway: Context, order: _Order) -> dict[str, Any]:
             )
     name, tag = split(written)
     tags = movable([*(() if tag is None else (tag,)), *(order.tags or ())]) or [DEFAULT_TAG]
-    info = await gateway.fleet._builds.open(
+    info = await gateway.fleet.builds.open(
         name, tags, vcpu=order.vcpu, memory_mb=order.memory_mb, free_disk_mb=order.free_disk_mb or 0
     )
     names = {"names": [name], "aliases": [name], "tags": tags}
@@ -70,7 +69,7 @@ async def link_for_upload(
 ) -> dict[str, Any]:
     path = f"{SIGNED_PREFIX}templates/{quote(name, safe='')}/files/{key}"
     return {
-        "present": await gateway.fleet._builds.has_upload(name, key),
+        "present": await gateway.fleet.builds.has_upload(name, key),
         "url": gateway.url(request) + gateway.tokens.signed(path, _LINK_SECONDS),
     }
 
@@ -79,7 +78,7 @@ async def link_for_upload(
 async def upload(gateway: Context, request: Request, name: str, key: _Key) -> Response:
     if int(request.headers.get("content-length", 0)) > MAX_UPLOAD_BYTES:
         raise TooLarge(_TOO_LARGE)
-    uploader = await gateway.fleet._builds.upload(name, key)
+    uploader = await gateway.fleet.builds.upload(name, key)
     async for piece in _pieces(request.stream()):
         await uploader.write(piece)
     await uploader.finish()
@@ -89,7 +88,7 @@ async def upload(gateway: Context, request: Request, name: str, key: _Key) -> Re
 @router.post("/v2/templates/{name:quoted}/builds/{build}")
 async def start_build(gateway: Context, name: str, build: str, start: Start) -> Response:
     await _recent(gateway, name, build)
-    await gateway.fleet._builds.start(build, await recipe_of(gateway, start))
+    await gateway.fleet.builds.start(build, await recipe_of(gateway, start))
     return Response(status_code=202)
 
 
@@ -107,7 +106,7 @@ async def build_status(
         if not (stored := (await entry(gateway, name)).at(build)):
             raise
         info = stored.info
-    lines = await gateway.fleet._builds.log(build, offset, limit) if limit else []
+    lines = await gateway.fleet.builds.log(build, offset, limit) if limit else []
     status: dict[str, Any] = {"templateID": name, "buildID": build, "status": status_of(info)}
     if info.cause:
         step = {"step": _step(info.failed_at)} if info.failed_at else {}
@@ -120,7 +119,7 @@ def status_of(info: BuildInfo) -> str:
 
 
 async def _recent(gateway: Gateway, name: str, build: str) -> BuildInfo:
-    if (info := await gateway.fleet._builds.get(build)).template != name:
+    if (info := await gateway.fleet.builds.get(build)).template != name:
         raise NotFound(f"the build {build} is of another template")
     return info
 

@@ -12,7 +12,7 @@ from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.models import BASE_TEMPLATE, TemplateInfo
 from aenv_gateway.context import Gateway
 from aenv_gateway.templates.names import is_base, is_build_id, split
-from aenv_tasks.template_requests import DEFAULT_TAG, FROM_CLIENT
+from aenv_tasks.fields import DEFAULT_TAG, FROM_CLIENT
 
 _BASE_DISK_MB = 10 << 10
 
@@ -42,7 +42,7 @@ class Entry:
 async def entries(gateway: Gateway) -> list[Entry]:
     """In the order of their names."""
     # In this order, so that a build that ends meanwhile is not missed by both.
-    recent = {info.id: info for info in await gateway.fleet._builds.all()}
+    recent = {info.id: info for info in await gateway.fleet.builds.all()}
     same: defaultdict[tuple[str, str, datetime], list[TemplateInfo]] = defaultdict(list)
     for info in await _named(gateway):
         same[split(info.name)[0], info.id, info.created_at].append(info)
@@ -70,8 +70,8 @@ async def delete_template(gateway: Gateway, written: str) -> bool:
     fleet = gateway.fleet
     if split(written)[1]:
         return await untag(gateway, written)
-    recent = [info.id for info in await fleet._builds.all() if info.template == written]
-    await asyncio.gather(*map(fleet._builds.forget, recent))  # first, which stops those that run
+    recent = [info.id for info in await fleet.builds.all() if info.template == written]
+    await asyncio.gather(*map(fleet.builds.forget, recent))  # first, which stops those that run
     names = [info.name for info in await _named(gateway) if split(info.name)[0] == written]
     await asyncio.gather(*(untag(gateway, name) for name in names))
     return bool(recent or names)

@@ -8,13 +8,12 @@ from fastapi import Query, Response
 
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.models import BASE_TEMPLATE
-from aenv_gateway.context import Context, Gateway
+from aenv_gateway.context import Context, Gateway, e2b_router
 from aenv_gateway.dispatch import ENVD_VERSION
-from aenv_gateway.routing import e2b_router
 from aenv_gateway.templates.builds import status_of
 from aenv_gateway.templates.catalogue import Build, Entry, entries, entry
 from aenv_gateway.templates.names import find_template, split
-from aenv_tasks.template_requests import DEFAULT_TAG
+from aenv_tasks.fields import DEFAULT_TAG
 
 T = TypeVar("T")
 

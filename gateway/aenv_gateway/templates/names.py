@@ -9,8 +9,8 @@ from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_client import Template
 from aenv_gateway.context import Gateway
+from aenv_tasks.fields import DEFAULT_TAG, with_tag
 from aenv_tasks.recipes import RECIPE
-from aenv_tasks.template_requests import DEFAULT_TAG, with_tag
 
 _BASE = re.compile(r"(base|(docker\.io/)?e2bdev/base)(:default|:latest)?")
 _BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -7,13 +7,12 @@ from fastapi import Response
 from pydantic import Field
 
 from aenv_broker.errors import InvalidRequest, NotFound
-from aenv_gateway.context import Context
-from aenv_gateway.routing import e2b_router
+from aenv_gateway.context import Context, e2b_router
 from aenv_gateway.templates.catalogue import entry, untag
 from aenv_gateway.templates.names import movable, split, tagged
 from aenv_gateway.templates.recipes import Sent
+from aenv_tasks.fields import DEFAULT_TAG
 from aenv_tasks.recipes import MAX_TAGS, BuildOrder
-from aenv_tasks.template_requests import DEFAULT_TAG
 
 _Tags = Annotated[list[str], Field(min_length=1, max_length=MAX_TAGS)]
 

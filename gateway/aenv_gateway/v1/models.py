@@ -10,7 +10,7 @@ from aenv_broker.models import BASE_TEMPLATE, DiskMb, Fault, MemoryMb, OnTimeout
 from aenv_broker.schema import Seconds, Text
 from aenv_client import Durability, Egress, ExecResult, NodeInfo, SandboxInfo, SnapshotInfo, State
 from aenv_gateway.notes import callers_metadata
-from aenv_tasks.requests import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES
+from aenv_tasks.catalog import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES
 
 
 class _Request(schema.Request):

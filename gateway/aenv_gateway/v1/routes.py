@@ -13,9 +13,8 @@ from aenv_broker.models import VmmName
 from aenv_client import Fleet, Sandbox, SandboxInfo, State
 from aenv_gateway.context import Context, Gateway
 from aenv_gateway.errors import Problem
-from aenv_gateway.making import kill_if_abandoned, remote
 from aenv_gateway.notes import refuse_reserved
-from aenv_gateway.paging import page_of
+from aenv_gateway.sandboxes import kill_if_abandoned, page_of, remote
 from aenv_gateway.v1 import models
 
 router = APIRouter(

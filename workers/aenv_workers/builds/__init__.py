@@ -1,1 +1,1 @@
-"""Dockerfile builds: parsed and planned on the node, then carried out step by step in microVMs."""
+"""Making the disk of a template: from an OCI image, a Dockerfile or an E2B recipe."""

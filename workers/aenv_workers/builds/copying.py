@@ -9,11 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from aenv_broker.errors import GuestError, InvalidRequest
-from aenv_workers.builds.finding import Finder
-from aenv_workers.builds.modes import changed_mode
 from aenv_workers.builds.pipelines import finish_in_thread, in_thread, pipeline
-from aenv_workers.builds.sources import Member, Source, Spool
-from aenv_workers.builds.steps import Copy
+from aenv_workers.builds.sources import Finder, Member, Source, Spool
+from aenv_workers.builds.steps import Copy, changed_mode
 from aenv_workers.guest.accounts import find_ids
 from aenv_workers.guest.disk import HARD_LINK, GuestDisk, Inode
 from aenv_workers.guest.link import GuestLink

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from aenv_broker.errors import FileError, InvalidRequest, NotFound
 from aenv_broker.models import Resources
 from aenv_tasks.data_port import ListFolder, ReadFile
+from aenv_workers.builds.workspace import Workspace
 from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.storage.formats import Filesystem, Image, Layers
-from aenv_workers.templates.booting import BootedGuest
-from aenv_workers.templates.workshop import Workshop
+from aenv_workers.machine.factory import BootedGuest
+from aenv_workers.store.formats import Filesystem, Image, Layers
 
 _MAX_GUESTS = 2  # the one being built on, and the one being copied from
 _MAX_MOUNTS = 64
@@ -48,8 +48,8 @@ class Guest:
 
 
 class Guests:
-    def __init__(self, workshop: Workshop, resources: Resources) -> None:
-        self._workshop = workshop
+    def __init__(self, workspace: Workspace, resources: Resources) -> None:
+        self._workspace = workspace
         self._resources = resources
         self._idle: list[Guest] = []  # the longest unused first
 
@@ -87,7 +87,7 @@ class Guests:
         if len(self._idle) == _MAX_GUESTS:
             await self._idle.pop(0).undo.aclose()
         async with AsyncExitStack() as undo:
-            booted = await undo.enter_async_context(self._workshop.guest(image, self._resources))
+            booted = await undo.enter_async_context(self._workspace.guest(image, self._resources))
             traces = await _traces(booted.link)
             return Guest(booted, image.filesystem.layers, image.disk_bytes, undo.pop_all(), traces)
 

@@ -13,17 +13,16 @@ from aenv_broker.errors import (
     InvalidRequest,
     NotFound,
 )
-from aenv_workers.builds.archives import decompressed, unpacked
-from aenv_workers.builds.context import Context
+from aenv_workers.builds.archives import Context, decompressed, unpacked
 from aenv_workers.builds.copying import copy_in, copy_out, make_folder
 from aenv_workers.builds.guests import Guests
 from aenv_workers.builds.running import run
 from aenv_workers.builds.sources import Source, Spool, digest, heredoc_source, new_spool
 from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run, Step, step_key
+from aenv_workers.builds.workspace import Workspace
 from aenv_workers.guest.accounts import add_user
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.storage.formats import Filesystem, Image, Layers
-from aenv_workers.templates.workshop import Workshop
+from aenv_workers.store.formats import Filesystem, Image, Layers
 
 
 class Layer:
@@ -31,7 +30,7 @@ class Layer:
 
     def __init__(
         self,
-        workshop: Workshop,
+        workspace: Workspace,
         guests: Guests,
         parent: Image,
         where: str,
@@ -39,7 +38,7 @@ class Layer:
     ) -> None:
         """`where` names the step in errors."""
         self._made_here = False
-        self._workshop = workshop
+        self._workspace = workspace
         self._guests = guests
         self._parent = parent
         self._where = where
@@ -48,14 +47,14 @@ class Layer:
     async def on_parent(self, filesystem: Filesystem) -> Image:
         """The image that the step has led to."""
         if not self._made_here:
-            self._workshop.say("  cached")
+            self._workspace.say("  cached")
             await self._guests.dismiss(self._parent)  # the build has moved on without it
         return self._parent.model_copy(update={"filesystem": filesystem})
 
     async def run(self, step: Run) -> Filesystem:
         async def make() -> Filesystem:
-            async with self._workshop.using_network():
-                return await self._change(lambda link: run(link, step, self._workshop.log))
+            async with self._workspace.using_network():
+                return await self._change(lambda link: run(link, step, self._workspace.log))
 
         return await self._once(step, "", make)
 
@@ -75,23 +74,23 @@ class Layer:
         async with AsyncExitStack() as undo:
             with self._as_failure():
                 plain = await undo.enter_async_context(
-                    decompressed(archive, self._workshop.scratch, capacity)
+                    decompressed(archive, self._workspace.scratch, capacity)
                 )
                 source = await (await Context.of(plain)).matched(*step.patterns)
-            spool = await undo.enter_async_context(new_spool(self._workshop.scratch, capacity))
+            spool = await undo.enter_async_context(new_spool(self._workspace.scratch, capacity))
             return await self._copy(step, [source], spool)
 
     async def copy_from_context(self, step: Copy, context: Context) -> Filesystem:
         with self._as_failure():
             sources = await context.select(step.patterns)
-        async with new_spool(self._workshop.scratch, self._parent.disk_bytes) as spool:
+        async with new_spool(self._workspace.scratch, self._parent.disk_bytes) as spool:
             return await self._copy(step, sources, spool)
 
     async def copy_from_image(self, step: Copy, origin: Image) -> Filesystem:
         """Kept by the origin's layers, which needs no boot, and also by the files' content."""
 
         async def fetch_and_copy() -> Filesystem:
-            async with new_spool(self._workshop.scratch, self._parent.disk_bytes) as spool:
+            async with new_spool(self._workspace.scratch, self._parent.disk_bytes) as spool:
                 async with self._guests.use(origin) as guest:
                     with self._as_failure():
                         sources = await copy_out(guest.link, step, spool)
@@ -115,7 +114,7 @@ class Layer:
         self, step: Step, inputs: str | Layers, make: Callable[[], Awaitable[Filesystem]]
     ) -> Filesystem:
         key = step_key(self._parent.filesystem.layers, self._parent.disk_bytes, step, inputs)
-        return await self._workshop.once(key, make, afresh=self._afresh)
+        return await self._workspace.once(key, make, afresh=self._afresh)
 
     async def _change(self, work: Callable[[GuestLink], Awaitable[None]]) -> Filesystem:
         self._made_here = True

@@ -10,26 +10,17 @@ from pathlib import Path
 from aenv_broker.builds import BuildPlace
 from aenv_broker.errors import BuildFailed, InvalidRequest, UnknownUser
 from aenv_broker.models import BASE_TEMPLATE, Resources
-from aenv_tasks.recipes import (
-    RECIPE,
-    CopyStep,
-    EnvStep,
-    RecipeRequest,
-    RecipeStep,
-    RunStep,
-    UserStep,
-    WorkdirStep,
-)
-from aenv_tasks.requests import SpawnRequest
-from aenv_workers.builds.expansion import Expander
-from aenv_workers.builds.finding import rooted
+from aenv_tasks.catalog import RecipeRequest, SpawnRequest
+from aenv_tasks.recipes import RECIPE, CopyStep, EnvStep, RecipeStep, RunStep, UserStep, WorkdirStep
+from aenv_workers.builds.dockerfile.expansion import Expander
+from aenv_workers.builds.dockerfile.scope import DEFAULT_PATH
 from aenv_workers.builds.guests import Guests
 from aenv_workers.builds.layer import Layer
-from aenv_workers.builds.scope import DEFAULT_PATH
+from aenv_workers.builds.sources import rooted
 from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run
+from aenv_workers.builds.workspace import Workspace
 from aenv_workers.guest.accounts import ASSUMED_USER
-from aenv_workers.storage.formats import CommandDefaults, Filesystem, Image, Template
-from aenv_workers.templates.workshop import Workshop
+from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Template
 
 _MAX_DISK_BYTES = 1 << 40
 _SUMMARY_CHARACTERS = 120
@@ -41,7 +32,7 @@ _LITERAL = re.compile(r"\\\$|\\|\$\$|\$(?![A-Za-z_{])")
 
 
 async def follow(
-    workshop: Workshop,
+    workspace: Workspace,
     request: RecipeRequest,
     base: Template,
     uploads: Mapping[str, Path],
@@ -52,20 +43,20 @@ async def follow(
     recipe, image, afresh = request.recipe, base.image, request.recipe.afresh
     cwd = image.defaults.cwd if recipe.inherits else ""
     scope = RecipeScope(image.defaults.model_copy(update={"user": ASSUMED_USER, "cwd": cwd}))
-    async with aclosing(Guests(workshop, resources)) as guests:
+    async with aclosing(Guests(workspace, resources)) as guests:
         if base.source not in (BASE_TEMPLATE, RECIPE):  # which have the account
-            layer = Layer(workshop, guests, image, f"FROM {recipe.base}", afresh)
+            layer = Layer(workspace, guests, image, f"FROM {recipe.base}", afresh)
             image = await layer.on_parent(await layer.add_user(AddUser(ASSUMED_USER)))
         for number, written in enumerate(recipe.steps, 1):
             at(number)
             summary, afresh = _summary(written), afresh or written.afresh
-            workshop.say(f"[{number}/{len(recipe.steps)}] {summary}")
+            workspace.say(f"[{number}/{len(recipe.steps)}] {summary}")
             where = f"step {number}, {summary}"
             try:
                 step = scope.apply(written)
             except InvalidRequest as error:
                 raise BuildFailed(f"{where}: {error}") from None
-            layer = Layer(workshop, guests, image, where, afresh)
+            layer = Layer(workspace, guests, image, where, afresh)
             match step:
                 case Run():
                     filesystem = await _run(layer, step, where, summary)

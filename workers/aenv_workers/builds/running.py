@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 from aenv_broker.errors import BuildFailed
 from aenv_broker.models import ExecResult, new_id
+from aenv_tasks.catalog import SpawnRequest
 from aenv_tasks.collecting import CUT_NOTICE, split
 from aenv_tasks.data_port import CHUNK_BYTES, FileRequest, WriteFile
-from aenv_tasks.requests import SpawnRequest
 from aenv_workers.builds.copying import make_folder
 from aenv_workers.builds.steps import Run
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.storage.formats import CommandDefaults
+from aenv_workers.store.formats import CommandDefaults
 
 _SANDBOX = "build"
 _TAIL_BYTES = 4096

@@ -7,15 +7,7 @@ from itertools import count
 from aenv_broker.errors import GuestDiskFull, InvalidRequest, UnknownUser
 from aenv_tasks.data_port import PRIVILEGED
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import (
-    MAX_DATA_BYTES,
-    Failure,
-    Field,
-    Op,
-    Reply,
-    describe_errno,
-    require_known,
-)
+from aenv_workers.guest.protocol import MAX_DATA_BYTES, Failure, Field, Op, Reply, describe_errno
 
 ASSUMED_USER = "user"
 
@@ -27,9 +19,6 @@ _MAX_DATABASE_BYTES = 1 << 20
 async def call_as(link: GuestLink, user: str, operation: Op, *fields: Field) -> Reply:
     """Make a call that names `user` among its fields."""
     reply = await link.call(operation, *fields)
-    if reply.error == Failure.NO_USER and user.startswith(PRIVILEGED):
-        # An old agent takes the mark for a part of the name. It knows no operation as new as this.
-        require_known(await link.call(Op.DESCRIBE, "root", "/"), "give a user root's rights")
     user = user.removeprefix(PRIVILEGED)
     if reply.error == Failure.NO_USER and user in (ASSUMED_USER, f"{ASSUMED_USER}:{ASSUMED_USER}"):
         await add_user(link, ASSUMED_USER)

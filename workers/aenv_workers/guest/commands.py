@@ -6,25 +6,26 @@ from pydantic import ValidationError
 
 from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
+from aenv_tasks.catalog import ExecRequest, SpawnRequest, TerminalSize
 from aenv_tasks.collecting import collect
 from aenv_tasks.data_port import Launch, ListProcesses, Output, Processes, RunningProcess, Until
-from aenv_tasks.requests import ExecRequest, SpawnRequest, TerminalSize
 from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import (
     MAX_DATA_BYTES,
     PAGE_BYTES,
+    WAIT_MS,
     Failure,
     Field,
     InputKind,
     Op,
     Overflow,
+    Poll,
     Reply,
     describe_errno,
-    require_known,
+    take_span,
 )
-from aenv_workers.guest.streams import WAIT_MS, Poll, take_span
-from aenv_workers.storage.formats import CommandDefaults
+from aenv_workers.store.formats import CommandDefaults
 
 _MAX_NOTE_BYTES = 160 << 10
 _WAIT_KINDS: dict[Until, int] = {"output": 0, "exit": 1, "exit, draining": 2}
@@ -55,7 +56,7 @@ class GuestCommands:
         reply = await self._call(Op.READ_OUTPUT, command, stdout_offset, stderr_offset, *limits)
         ending = _take_ending(reply)
         (stdout, out), (stderr, err) = take_span(reply), take_span(reply)
-        if ending and reply.has_more():  # older agents do not say
+        if ending and reply.has_more():  # the first release's envd does not say
             flags = ("left_open", "stdout_truncated", "stderr_truncated")
             ending = ending.model_copy(update={flag: bool(reply.number()) for flag in flags})
         if until == "output":
@@ -86,7 +87,7 @@ class GuestCommands:
 
     async def running(self, request: ListProcesses) -> Processes:
         reply = await self.link.call(Op.LIST_COMMANDS, request.before, request.pid or 0)
-        if require_known(reply, "list processes").error:
+        if reply.error:
             raise GuestError(f"the guest cannot list its processes: {describe_errno(reply.error)}")
         reply.require_at_most(2 * PAGE_BYTES + _MAX_NOTE_BYTES)
         processes, before = [], request.before
@@ -117,12 +118,12 @@ class GuestCommands:
         reply = await call_as(
             self.link,
             user,
-            Op.SPAWN_WITH_TERMS if tag or patience else Op.SPAWN,
+            Op.SPAWN,
             *(command, argv, list(map("=".join, env.items())), user, cwd),
             *(kind, stdin, *size, _milliseconds(request.timeout), overflow, request.max_output),
             *(_milliseconds(patience), _note(request, tag)),
         )
-        if require_known(reply, "give a process a tag or patience").error == Failure.BAD_CWD:
+        if reply.error == Failure.BAD_CWD:
             raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
         if reply.error:
             raise GuestError(f"the guest cannot start a process: {describe_errno(reply.error)}")

@@ -17,14 +17,7 @@ from aenv_workers.guest.listings import (
     take_inode,
     take_listing,
 )
-from aenv_workers.guest.protocol import (
-    Field,
-    Op,
-    Reply,
-    describe_errno,
-    require_known,
-)
-from aenv_workers.guest.streams import Poll
+from aenv_workers.guest.protocol import Field, Op, Poll, Reply, describe_errno
 
 
 class GuestFiles:
@@ -129,7 +122,7 @@ class GuestFiles:
 
 
 def require_success(reply: Reply, path: bytes) -> Reply:
-    if not require_known(reply, "do that with files").error:
+    if not reply.error:
         return reply
     where = f"{one_line(path.decode(errors='backslashreplace'))} in the guest"
     if reply.error == errno.ENOSPC:

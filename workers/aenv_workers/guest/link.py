@@ -22,9 +22,13 @@ from aenv_broker.errors import (
 )
 from aenv_broker.rpc import Streams
 from aenv_workers.guest import protocol
-from aenv_workers.guest.junk import JunkAllowance
-from aenv_workers.guest.protocol import Field, Op, Reply, ReplyDecoder, encode_request
+from aenv_workers.guest.protocol import FRAME_END, Field, Op, Reply, ReplyDecoder, encode_request
 
+BURST_BYTES = 4 << 20  # more than the longest reply, which counts as junk until it is whole
+BYTES_PER_SECOND = 256 << 10
+
+_DELIMITER_BYTES = 16  # a frame costs more to look at than its length says
+_FRAMING_BYTES = 128  # at least the header and both delimiters
 SILENCE_SECONDS = 60
 """How long a running guest may answer nothing at all while a request waits."""
 
@@ -45,6 +49,28 @@ _RESENT_BYTES_PER_SECOND = 32 << 20
 _HANG_UPS = (ConnectionError, TimeoutError, BlockingIOError)
 
 Connect = Callable[[], Awaitable[Streams]]
+
+
+class JunkAllowance:
+    """A token bucket. All that arrives is charged, and what proves to be an answer is refunded."""
+
+    def __init__(self) -> None:
+        self._balance: float = BURST_BYTES
+        self._refilled_at = time.monotonic()
+
+    def charge(self, received: bytes) -> None:
+        now = time.monotonic()
+        earned, self._refilled_at = (now - self._refilled_at) * BYTES_PER_SECOND, now
+        cost = len(received) + _DELIMITER_BYTES * received.count(FRAME_END)
+        self._balance = min(self._balance + earned, BURST_BYTES) - cost
+
+    def refund(self, answer: Reply) -> None:
+        self._balance += 2 * answer.remaining + _FRAMING_BYTES  # every byte may have been escaped
+
+    async def wait(self) -> None:
+        """Until more may be read. It always lets the other guests have a turn."""
+        repaid_at = self._refilled_at - self._balance / BYTES_PER_SECOND
+        await asyncio.sleep(repaid_at - time.monotonic())
 
 
 class GuestLink:

@@ -5,7 +5,7 @@ import asyncio
 from aenv_broker.errors import GuestError
 from aenv_tasks.data_port import GuestMetrics
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Op, describe_errno, require_known
+from aenv_workers.guest.protocol import Op, describe_errno
 
 _SAMPLE_SECONDS = 0.2
 
@@ -27,7 +27,7 @@ async def measure_guest(link: GuestLink) -> GuestMetrics:
 
 
 async def _sample(link: GuestLink) -> list[int]:
-    reply = require_known(await link.call(Op.MEASURE), "report its metrics")
+    reply = await link.call(Op.MEASURE)
     if reply.error:
         raise GuestError(f"the guest cannot measure itself: {describe_errno(reply.error)}")
     return [reply.number() % (1 << 63) for _ in range(8)]

@@ -12,8 +12,16 @@ from aenv_broker.errors import (
 from aenv_tasks import data_port
 from aenv_tasks.data_port import Received, Written
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Failure, Field, Op, Reply, describe_errno, require_known
-from aenv_workers.guest.streams import WAIT_MS, Poll, take_span
+from aenv_workers.guest.protocol import (
+    WAIT_MS,
+    Failure,
+    Field,
+    Op,
+    Poll,
+    Reply,
+    describe_errno,
+    take_span,
+)
 
 _REFUSALS: dict[int, tuple[type[AenvError], str]] = {
     errno.ECONNRESET: (PortClosed, "the server in the guest reset the connection"),
@@ -65,7 +73,7 @@ class GuestPorts:
 
 
 def _require_success(reply: Reply, operation: Op) -> Reply:
-    if require_known(reply, "connect to ports").error in _REFUSALS:
+    if reply.error in _REFUSALS:
         error, message = _REFUSALS[reply.error]
         raise error(message)
     if reply.error:

@@ -1,13 +1,16 @@
 """envd's wire protocol: the other half of workers/envd/protocol.h."""
 
+import asyncio
 import errno
 import os
 import struct
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from aenv_broker.errors import GuestError, IncompatibleSnapshot
+from aenv_broker.errors import GuestError
+from aenv_tasks.data_port import Span
 
 VERSION = 1
 VSOCK_PORT = 49983
@@ -21,6 +24,10 @@ _HEADER = struct.Struct("<QII")
 _NUMBER = struct.Struct("<Q")
 _ESCAPE = b"\xdb"
 _ESCAPED_END, _ESCAPED_ESCAPE = b"\xdb\xdc", b"\xdb\xdd"
+WAIT_MS = 10_000
+"""How long envd may hold a request back while there is nothing to tell."""
+
+_FRUITLESS_SECONDS = 0.25
 
 
 class Op(IntEnum):
@@ -61,7 +68,6 @@ class Op(IntEnum):
     WATCH = 35
     READ_CHANGES = 36
     UNWATCH = 37
-    SPAWN_WITH_TERMS = 38
     LIST_COMMANDS = 39
     MEASURE = 40
 
@@ -150,14 +156,6 @@ class Reply:
         return taken
 
 
-def require_known(reply: Reply, action: str) -> Reply:
-    if reply.error == errno.ENOSYS:
-        raise IncompatibleSnapshot(
-            f"the sandbox comes from a snapshot whose agent is too old to {action}"
-        )
-    return reply
-
-
 class ReplyDecoder:
     """Finds whole replies in a byte stream, and passes over anything else."""
 
@@ -177,3 +175,26 @@ class ReplyDecoder:
         self._partial += beginning
         if len(self._partial) > MAX_FRAME_BYTES:
             self._partial.clear()
+
+
+class Poll:
+    """Callers ask again at once, so a guest that answers "nothing yet" early must be slowed."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+
+    async def pace(self, *, fruitful: bool) -> None:
+        if not fruitful:
+            await asyncio.sleep(self._began + _FRUITLESS_SECONDS - time.monotonic())
+
+
+def take_span(reply: Reply) -> tuple[Span, bytes]:
+    start, end, total, complete = (reply.number() for _ in range(4))
+    data = reply.data()
+    if not start + len(data) <= end <= total < 1 << 63:
+        raise GuestError("the guest's account of its output does not add up")
+    exhausted = start + len(data) == end
+    span = Span(
+        start=start, size=len(data), exhausted=exhausted, complete=bool(complete), total=total
+    )
+    return span, data

@@ -9,14 +9,14 @@ from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.listings import MAX_PATH_BYTES, is_name
 from aenv_workers.guest.protocol import (
     MAX_DATA_BYTES,
+    WAIT_MS,
     Failure,
     Field,
     Op,
+    Poll,
     Reply,
     describe_errno,
-    require_known,
 )
-from aenv_workers.guest.streams import WAIT_MS, Poll
 
 # By inotify's masks. Those from 0x400 to 0x800 are about the watched folder itself.
 _KINDS: dict[int, ChangeKind] = {
@@ -30,7 +30,6 @@ _KINDS: dict[int, ChangeKind] = {
     0x800: "moved_from",
     0x4000: "overflow",
 }
-_ACTION = "watch folders"
 
 
 class GuestWatches:
@@ -40,7 +39,7 @@ class GuestWatches:
     async def start(self, request: data_port.StartWatch, user: str) -> None:
         lease_ms = max(1, round(request.lease_seconds * 1000))
         fields = (request.watch, user, as_text(request.path), request.recursive, lease_ms)
-        reply = require_known(await call_as(self._link, user, Op.WATCH, *fields), _ACTION)
+        reply = await call_as(self._link, user, Op.WATCH, *fields)
         if reply.error == Failure.TOO_MANY_WATCHES:
             raise IllegalState("the sandbox has too many watches, or this one too many folders")
         require_success(reply, request.path)
@@ -64,7 +63,7 @@ class GuestWatches:
         await self._call(Op.UNWATCH, request.watch)
 
     async def _call(self, operation: Op, watch: str, *fields: Field) -> Reply:
-        reply = require_known(await self._link.call(operation, watch, *fields), _ACTION)
+        reply = await self._link.call(operation, watch, *fields)
         if reply.error == Failure.NO_WATCHER:
             raise NotFound(f"the guest has no watch {watch!r}: was it closed, or left unread?")
         if reply.error:

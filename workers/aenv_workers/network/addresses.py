@@ -1,11 +1,16 @@
-"""The addresses and names that every slot has, and those that tell slots apart."""
+"""The addresses and names of guests' networks, and those that mark what is this node's."""
 
+import hashlib
+import os
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
+
+from aenv_workers.system.configuration import NodeLayout
 
 # Snapshots hold these, so they can never change. RFC 7335 keeps the range for use inside a host.
 GUEST, GATEWAY, INNER_PREFIX = "192.0.0.2", "192.0.0.1", 29
-GATEWAY_MAC = "06:00:00:00:00:01"
+GUEST_MAC, GATEWAY_MAC = "06:00:00:00:00:02", "06:00:00:00:00:01"
 TAP, UPLINK = "tap0", "uplink"
 HOST_END_MAC, SLOT_END_MAC = "06:00:00:00:01:01", "06:00:00:00:01:02"
 LINK_PREFIX = "aenv"
@@ -32,3 +37,23 @@ class Pair:
     @property
     def link(self) -> str:
         return f"{LINK_PREFIX}{int(self.host):08x}"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How the things that a node puts on its host are known to be that node's."""
+
+    folder: Path
+    """It exists from before the first change to the host until after the last is undone."""
+    group: int
+    """Of its links."""
+
+    @classmethod
+    def of(cls, layout: NodeLayout) -> "Footprint":
+        digest = hashlib.sha256(os.fsencode(layout.folder.resolve())).digest()
+        return cls(layout.folder / "network", int.from_bytes(digest[:4]) >> 2 | 1 << 30)
+
+    @property
+    def name(self) -> str:
+        """Of its table, and on its rules in other firewalls."""
+        return f"aenv-{self.group:08x}"

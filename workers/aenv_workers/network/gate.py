@@ -1,17 +1,90 @@
 """One slot's policy, kept in step with its rules. Changes block, and may come from any thread."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
 
-from aenv_broker.egress import Egress
+from aenv_broker.egress import Egress, names_among, ranges_among
 from aenv_workers.network.addresses import Pair
-from aenv_workers.network.lookups import Lookups
 from aenv_workers.network.namespace import Namespace, set_sysctl
-from aenv_workers.network.policy import Policy
 from aenv_workers.network.programs import apply_rules
 from aenv_workers.network.protected import Protected
 from aenv_workers.network.slot_rules import Verdicts, frame
+
+MAX_LOOKUPS = 1024
+
+
+class Policy:
+    """What an `Egress` means for a name."""
+
+    def __init__(self, egress: Egress) -> None:
+        self.egress = egress
+        self.otherwise_open = egress.otherwise_open
+        self.allowed_ranges, self.denied_ranges = map(ranges_among, (egress.allow, egress.deny))
+        self._allowed, self._denied = map(names_among, (egress.allow, egress.deny))
+
+    def allows(self, name: str) -> bool:
+        return _matches(name, self._allowed)
+
+    def denies(self, name: str) -> bool:
+        return _matches(name, self._denied)
+
+    def may_resolve(self, name: str, aliases: Sequence[str] = ()) -> bool:
+        """An allowed name may lead anywhere. No other may lead through a denied one."""
+        if self.allows(name):
+            return True
+        denied = (self.denies(each) and not self.allows(each) for each in (name, *aliases))
+        return self.otherwise_open and not any(denied)
+
+
+def _matches(name: str, patterns: frozenset[str]) -> bool:
+    labels = name.split(".")
+    parents = (".".join(labels[start:]) for start in range(1, len(labels)))
+    return name in patterns or any(f"*.{parent}" in patterns for parent in parents)
+
+
+class Lookups:
+    """The addresses that a guest was last given for each name. A file keeps them for a restart."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._oldest_first: dict[tuple[str, IPv4Address], None] = {}
+        self._lines = 0
+
+    def load(self) -> None:
+        with suppress(FileNotFoundError):
+            for line in self._file.read_text().splitlines():
+                self._lines += 1
+                with suppress(ValueError):  # cut short by a full disk
+                    address, name, _end = line.split(" ")
+                    self._note(name, IPv4Address(address))
+
+    def add(self, name: str, addresses: Iterable[IPv4Address]) -> None:
+        new = [(name, address) for address in addresses if self._note(name, address)]
+        if not new:
+            return
+        self._lines += len(new)
+        mode = "a"
+        if self._lines > 2 * MAX_LOOKUPS:
+            mode, new, self._lines = "w", list(self._oldest_first), len(self._oldest_first)
+        # Without the file, a guest only has to look its names up again after a restart.
+        with suppress(OSError), self._file.open(mode) as file:
+            file.writelines(f"{address} {known} .\n" for known, address in new)
+
+    def addresses(self, wanted: Callable[[str], bool]) -> frozenset[IPv4Network]:
+        return frozenset(IPv4Network(at) for name, at in self._oldest_first if wanted(name))
+
+    def discard(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+    def _note(self, name: str, address: IPv4Address) -> bool:
+        is_new = self._oldest_first.pop((name, address), True) is not None
+        self._oldest_first[name, address] = None
+        if len(self._oldest_first) > MAX_LOOKUPS:
+            del self._oldest_first[next(iter(self._oldest_first))]
+        return is_new
 
 
 class Gate:

@@ -12,12 +12,11 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 from aenv_broker.settings import Settings
-from aenv_workers.layout import NodeLayout
-from aenv_workers.network import firewalls, host_rules
-from aenv_workers.network.addresses import LINK_PREFIX, Pair
-from aenv_workers.network.footprint import Footprint
+from aenv_workers.network import firewalls
+from aenv_workers.network.addresses import LINK_PREFIX, Footprint, Pair
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.programs import find_program
+from aenv_workers.system.configuration import NodeLayout
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ def sweep(layout: NodeLayout) -> None:
     try:
         remove_links(footprint)
         firewalls.leave_docker(footprint)
-        host_rules.remove(footprint)
+        firewalls.remove(footprint)
     except OSError as error:
         log.warning("cannot clear the host of %s: %s", footprint.name, error)
     else:
@@ -83,12 +82,12 @@ def sweep(layout: NodeLayout) -> None:
 
 def remove_links(footprint: Footprint, keep: Collection[str] = ()) -> None:
     """A link dies with its namespace, and then only its file tells of its connections."""
-    from aenv_workers.network import conntrack, links
+    from aenv_workers.network import links
 
     ours = set(links.in_group(footprint.group))
     for link in ours.union(file.name for file in footprint.folder.iterdir()).difference(keep):
         if link in ours or not links.exists(link):  # else another node has the address by now
-            conntrack.forget_connections(Pair(IPv4Address(int(link[len(LINK_PREFIX) :], 16))).slot)
+            links.forget_connections(Pair(IPv4Address(int(link[len(LINK_PREFIX) :], 16))).slot)
         if link in ours:
             links.delete(link)
         (footprint.folder / link).unlink(missing_ok=True)

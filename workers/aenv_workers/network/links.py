@@ -7,16 +7,21 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute, NetlinkError  # type: ignore[import-untyped]
+from pyroute2.netlink.nfnetlink.nfctsocket import (  # type: ignore[import-untyped]
+    NFCTAttrTuple,
+    NFCTSocket,
+)
 
 from aenv_workers.network.addresses import (
     GATEWAY,
     GATEWAY_MAC,
     GUEST,
+    GUEST_MAC,
     HOST_END_MAC,
     INNER_PREFIX,
     LINK_PREFIX,
@@ -26,7 +31,6 @@ from aenv_workers.network.addresses import (
     Pair,
 )
 from aenv_workers.network.namespace import Namespace, set_sysctl
-from aenv_workers.vmm.protocol import GUEST_MAC
 
 _TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
 _IFF_TAP_NO_PI_VNET_HDR, _IFF_TUN_NO_PI, _IFF_MULTI_QUEUE = 0x5002, 0x1001, 0x0100
@@ -189,3 +193,16 @@ def _shape(ip: Any, link: int, bytes_per_second: float) -> None:
     burst = max(_SMALLEST_BURST, rate // 50)
     limit = 4 * burst + int(rate * _QUEUE_SECONDS)
     ip.tc("add", "tbf", link, 0x10000, rate=f"{8 * rate}bit", burst=burst, limit=limit)
+
+
+def forget_connections(source: IPv4Address) -> None:
+    with as_os_errors(), closing(NFCTSocket()) as table:
+        entries = table.dump(tuple_orig=NFCTAttrTuple(saddr=str(source)))
+        origins = [
+            NFCTAttrTuple.from_netlink(entry["nfgen_family"], entry.get_attr("CTA_TUPLE_ORIG"))
+            for entry in entries
+        ]
+        for origin in origins:
+            if origin.saddr == str(source):  # before Linux 5.8 the dump is not filtered
+                with suppress(FileNotFoundError), as_os_errors():
+                    table.entry("del", tuple_orig=origin)

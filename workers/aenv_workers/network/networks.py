@@ -5,35 +5,93 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from aenv_broker.concurrency import log_failure
 from aenv_broker.egress import Egress
-from aenv_broker.errors import AenvError, NoCapacity, NodeUnavailable
+from aenv_broker.errors import (
+    AenvError,
+    BuildFailed,
+    IncompatibleSnapshot,
+    NoCapacity,
+    NodeUnavailable,
+    NoNetwork,
+)
 from aenv_broker.models import VmmName
-from aenv_broker.settings import Settings
-from aenv_workers.background import Background
-from aenv_workers.layout import NodeLayout
-from aenv_workers.network import firewalls, host, host_rules
-from aenv_workers.network.addresses import LINK_PREFIX
+from aenv_broker.settings import NetworkSettings, Settings
+from aenv_workers.network import firewalls, host
+from aenv_workers.network.addresses import LINK_PREFIX, Footprint
 from aenv_workers.network.answers import Answers
-from aenv_workers.network.footprint import Footprint
-from aenv_workers.network.pace import Pace
 from aenv_workers.network.probe import Probe
-from aenv_workers.network.protected import Survey
+from aenv_workers.network.protected import AddressScan
+from aenv_workers.network.resolver import Pace
 from aenv_workers.network.upstream import Upstream
-from aenv_workers.network.way_out import WayOut
 from aenv_workers.network.wiring import Wires, Wiring
+from aenv_workers.system.background import Background
+from aenv_workers.system.configuration import NodeLayout
 
 log = logging.getLogger(__name__)
 
+_CLOSED = Egress(default="closed")
 WATCH_SECONDS = 10.0
 _REFILL_AFTER_SECONDS = 0.5  # the sandboxes that emptied the pool are still starting
 _MAKING_SECONDS = 60
 _MAKERS = 4  # the kernel changes one link at a time anyway
+
+
+class WayOut:
+    """Whether guests have the way out that they are meant to, and so which work the node takes."""
+
+    def __init__(self, settings: NetworkSettings, proof: Path) -> None:
+        self.fault: str | None = None
+        """Why there is none now. A node whose networks are turned off never has a fault."""
+        self._configured = settings.default_egress
+        self._proof = proof
+        self._is_expected = not settings.enabled or proof.exists()
+        self._last_fault = -math.inf, ""
+
+    @property
+    def default_egress(self) -> Egress:
+        """For work that names no policy. Such work still runs on a laptop without root."""
+        return Egress(default=self._configured) if self._is_expected else _CLOSED
+
+    def expect(self) -> None:
+        """The host has shown that it has a network to give. Later workers remember that."""
+        if not self._is_expected:
+            with suppress(OSError):  # on a full disk only this one does
+                self._proof.touch()
+        self._is_expected = True
+
+    def note(self, fault: str | None) -> None:
+        if fault and fault != self.fault:
+            log.warning("guests have no way out: %s", fault)
+        elif self.fault and not fault:
+            log.info("guests have a way out again")
+        if lasting := fault or self.fault:
+            self._last_fault = time.monotonic(), lasting
+        self.fault = fault
+
+    def grant(self, asked: Egress | None) -> Egress:
+        """The policy that a request means on this node. Raises `NoNetwork`."""
+        egress = asked.given(self._configured) if asked else self.default_egress
+        if egress.needs_network:
+            self.require()
+        return egress
+
+    def require(self, since: float = math.inf) -> None:
+        """Raises `NoNetwork` if there is a fault, or has been one since that monotonic time."""
+        seen_at, last = self._last_fault
+        if self.fault:
+            raise NoNetwork(
+                f"it needs a network, and its node has none to give: {self.fault}. "
+                "Work whose egress is closed still runs there"
+            )
+        if seen_at >= since:
+            raise NoNetwork(f"its node was without a network for a time: {last}")
 
 
 class Slot:
@@ -62,7 +120,7 @@ class Networks:
         self._background = background
         self._footprint = Footprint.of(layout)
         self._wiring = Wiring(settings, self._footprint, multi_queue=vmm == "qemu")
-        self._survey = Survey(settings)
+        self._address_scan = AddressScan(settings)
         self._upstream = Upstream(settings.network)
         self._lookups_pace = Pace(per_second=500, burst=2000)  # they share the event loop
         self._makers = ThreadPoolExecutor(_MAKERS, "network")
@@ -89,6 +147,36 @@ class Networks:
         self.way_out.require(since)
         await self._examine()
         self.way_out.require(since)
+
+    def grant(self, asked: Egress | None, *, has_nic: bool, kept: Egress | None = None) -> Egress:
+        """The policy that a request means for a machine that exists, or is saved with `kept`."""
+        if kept and not asked:
+            self.require_for(kept, has_nic=has_nic)
+            return kept
+        egress = self.way_out.grant(asked)
+        if asked and egress.needs_network and self._settings.network.enabled and not has_nic:
+            raise IncompatibleSnapshot("it began on a node without root, so it has no network card")
+        return egress
+
+    def require_for(self, kept: Egress | None, *, has_nic: bool) -> None:
+        """For a policy that is carried over. A machine with no network card has nothing to lose."""
+        if has_nic:
+            self.way_out.grant(kept)
+
+    @asynccontextmanager
+    async def required_by_build(self) -> AsyncIterator[None]:
+        """For a user's commands in a build. What they make without their network is not kept."""
+        began, egress, fault = time.monotonic(), self.way_out.grant(None), self.way_out.fault
+        try:
+            yield
+        except BuildFailed as error:
+            if egress.needs_network:
+                await self.require_unbroken(began)
+            if fault:
+                raise BuildFailed(f"{error}\nIt had no network: {fault}") from error
+            raise
+        if egress.needs_network:
+            await self.require_unbroken(began)
 
     async def adopt(self, pid: int, egress: Egress) -> Slot:
         return self._hand_over(await self._wire(partial(self._wiring.find, pid, egress)))
@@ -138,7 +226,7 @@ class Networks:
         if not (obstacle := obstacle or host.why_no_uplinks(self._settings)):
             try:
                 self._footprint.folder.mkdir(exist_ok=True)
-                host_rules.install(self._footprint, self._settings.network)
+                firewalls.install(self._footprint, self._settings.network)
                 self._tend_host()
                 self._probe = Probe(self._footprint, self._settings.network.address_range)
                 return None
@@ -148,10 +236,10 @@ class Networks:
         return obstacle
 
     def _tend_host(self) -> None:
-        self._wiring.protected = self._survey.take()
-        if not host_rules.are_installed(self._footprint):
+        self._wiring.protected = self._address_scan.take()
+        if not firewalls.are_installed(self._footprint):
             log.warning("the table %s was removed, and is being put back", self._footprint.name)
-            host_rules.install(self._footprint, self._settings.network)
+            firewalls.install(self._footprint, self._settings.network)
         host.start_forwarding()
         with _logged("pass Docker's firewall"):
             firewalls.pass_docker(self._footprint)

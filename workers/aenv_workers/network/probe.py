@@ -14,7 +14,7 @@ from functools import partial
 from ipaddress import IPv4Address, IPv4Network
 
 from aenv_workers.network import links
-from aenv_workers.network.footprint import Footprint
+from aenv_workers.network.addresses import Footprint
 from aenv_workers.network.programs import run_program
 
 _AFAR = IPv4Address("192.0.2.1")  # kept for documentation, so only a default route leads there

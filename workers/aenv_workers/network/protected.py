@@ -46,7 +46,7 @@ class Protected:
         return any(address in n for n in self.closed) and not any(address in n for n in self.opened)
 
 
-class Survey:
+class AddressScan:
     """Addresses move, so it is taken again and again."""
 
     def __init__(self, settings: Settings) -> None:

@@ -9,13 +9,26 @@ from typing import Any
 from aenv_broker.concurrency import cancel_all, start_task
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.answers import Answers
-from aenv_workers.network.pace import Pace
 
 MAX_PENDING, MAX_STREAMS = 64, 8
 _PORT = 53
 _DATAGRAM_BYTES, _QUERY_BYTES, _STREAM_REPLY_BYTES = 512, 1024, 16 << 10
 _BUFFER_BYTES = 64 << 10
 _STREAM_SECONDS = 20
+
+
+class Pace:
+    """A token bucket whose callers wait their turn, in the order that they came."""
+
+    def __init__(self, per_second: int, burst: int) -> None:
+        self._interval = 1 / per_second
+        self._credit = burst / per_second
+        self._next_turn = float("-inf")
+
+    async def take_turn(self) -> None:
+        now = asyncio.get_running_loop().time()
+        self._next_turn = max(self._next_turn, now - self._credit) + self._interval
+        await asyncio.sleep(self._next_turn - now)
 
 
 class Resolver:

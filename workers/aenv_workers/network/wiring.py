@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from aenv_broker.egress import Egress
 from aenv_broker.errors import NoCapacity
 from aenv_broker.settings import Settings
-from aenv_workers.network import conntrack, links
-from aenv_workers.network.addresses import TAP, UPLINK, Pair
-from aenv_workers.network.footprint import Footprint
-from aenv_workers.network.gate import Gate
-from aenv_workers.network.lookups import Lookups
+from aenv_workers.network import links
+from aenv_workers.network.addresses import TAP, UPLINK, Footprint, Pair
+from aenv_workers.network.gate import Gate, Lookups
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.protected import Protected
 from aenv_workers.network.resolver import Resolver
@@ -72,7 +70,7 @@ class Wiring:
         lookups = Lookups(file)
         gate = Gate(namespace, lookups, egress, protected)
         undo.callback(gate.close)
-        undo.callback(conntrack.forget_connections, pair.slot)  # while the address is still ours
+        undo.callback(links.forget_connections, pair.slot)  # while the address is still ours
         if found:
             lookups.load()
         else:

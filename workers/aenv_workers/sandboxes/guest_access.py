@@ -12,9 +12,9 @@ from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import Op
-from aenv_workers.sandboxes.record import Record, refusal
-from aenv_workers.storage.formats import CommandDefaults
-from aenv_workers.storage.store import SnapshotStore
+from aenv_workers.sandboxes.records import Record, refusal
+from aenv_workers.store.formats import CommandDefaults
+from aenv_workers.store.snapshots import SnapshotStore
 
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
 _FLUSH_SECONDS = 5

@@ -1,41 +1,118 @@
 """The live sandboxes of one node, by id, and how they pass from one node to another."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
 
-from aenv_broker.errors import BrokerUnavailable, NotFound, SandboxKilled, SandboxMoved
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    IllegalState,
+    NodeUnavailable,
+    NotFound,
+    SandboxKilled,
+    SandboxMoved,
+)
 from aenv_broker.lifecycle import State
-from aenv_broker.models import SandboxInfo
-from aenv_workers.sandboxes.ancestry import require_compatible, require_network
-from aenv_workers.sandboxes.host import Host
-from aenv_workers.sandboxes.record import refusal
+from aenv_broker.models import Fault, Resources, SandboxInfo
+from aenv_broker.records.jobs import JobRecords
+from aenv_broker.records.placement import Placement
+from aenv_tasks import catalog
+from aenv_tasks.runner import Call, handles
+from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.factory import Machines
+from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
 from aenv_workers.sandboxes.sandbox import Sandbox
-from aenv_workers.shared_work import SharedWork
+from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.system.background import Background, SharedWork
+from aenv_workers.system.linux import uptime
 
+_PATIENCE_SECONDS = 10
 _ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.RESUMING})
 
 
+class Lease:
+    """Whether this node can be sure that its sandboxes are still its own.
+
+    It is read from the clock at each use: a timer would fire too late in a thawed process.
+    """
+
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._end = 0.0
+        self._extended = asyncio.Event()
+
+    def extend(self, end: float) -> None:
+        self._end = end
+        self._extended.set()
+        self._extended.clear()
+
+    def surrender(self) -> None:
+        self._end = 0
+
+    async def require(self) -> None:
+        """It stands on return. A lapsed one is given some time to be renewed."""
+        deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
+        try:
+            while uptime() >= self._end:
+                async with asyncio.timeout_at(deadline):
+                    await self._extended.wait()
+        except TimeoutError:
+            raise NodeUnavailable(
+                f"node {self._node} has lost its lease, and takes no commands until Redis answers"
+            ) from None
+
+
 class Registry:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._records = host.ledger.records
+    def __init__(
+        self,
+        node: str,
+        new_sandbox: Callable[[SandboxInfo, Callable[[str], object]], Sandbox],
+        writer: RecordWriter,
+        machines: Machines,
+        store: SnapshotStore,
+        admission: Admission,
+        redis: Any,
+        background: Background,
+    ) -> None:
+        self.node = node
+        self.lease = Lease(node)
+        self._new_sandbox, self._writer, self._records = new_sandbox, writer, writer.records
+        self._machines, self._store, self._admission = machines, store, admission
+        self._placement, self._jobs = Placement(redis), JobRecords(redis)
+        self._background = background
         self._live: dict[str, Sandbox] = {}
-        self._takeovers: SharedWork[Sandbox] = SharedWork(host.background)
-        host.ledger.on_taken = self._disown
+        self._takeovers: SharedWork[Sandbox] = SharedWork(background)
+        writer.on_taken = self._disown
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(list(self._live.values()))
 
     def add(self, info: SandboxInfo) -> Sandbox:
-        self._live[info.id] = sandbox = Sandbox(self._host, info, on_end=self._live.pop)
+        self._live[info.id] = sandbox = self._new_sandbox(info, self._live.pop)
         return sandbox
+
+    async def admit(self, sandboxes: list[str], resources: Resources) -> None:
+        """Take room for new ones, which `add_new` then adds."""
+        if existing := next(filter(self.find, sandboxes), None):
+            raise IllegalState(f"sandbox {existing} already exists")
+        await self._admission.admit(sandboxes, resources.memory_mb)
+
+    def add_new(self, sandbox: str, **fields: Any) -> Sandbox:
+        platform = self._machines.platform
+        facts = {"node": self.node, "vmm": platform.vmm, "platform": platform, **fields}
+        return self.add(
+            SandboxInfo(id=sandbox, state=State.CREATING, created_at=datetime.now(UTC), **facts)
+        )
 
     def find(self, sandbox: str) -> Sandbox | None:
         return self._live.get(sandbox)
 
     async def get(self, sandbox: str) -> Sandbox:
         """For one that has ended or moved, the error says so."""
-        await self._host.lease.require()
+        await self.lease.require()
         return await self.get_to_watch(sandbox)
 
     async def get_to_watch(self, sandbox: str) -> Sandbox:
@@ -46,20 +123,17 @@ class Registry:
 
     async def get_or_take(self, sandbox: str, *, even_if_draining: bool = False) -> Sandbox:
         """One that is wholly in the repository is taken over from its node."""
-        await self._host.lease.require()
+        await self.lease.require()
         if live := await self.find_if_still_ours(sandbox):
             return live
         stored = await self._records.get(sandbox)
         if not (stored.recoverable and stored.saved_as):
             raise self.absence(stored)
-        if not even_if_draining and await self._host.placement.defers_to(
-            self._host.id, stored.node
-        ):
-            raise SandboxMoved(f"node {self._host.id} is draining; {sandbox} is on {stored.node}")
-        async with self._host.store.pin() as pins:
-            state = await self._host.store.load(stored.saved_as, pins)
-        require_compatible(self._host, state)
-        require_network(self._host, stored.egress, has_nic=state.nic)
+        if not even_if_draining and await self._placement.defers_to(self.node, stored.node):
+            raise SandboxMoved(f"node {self.node} is draining; {sandbox} is on {stored.node}")
+        async with self._store.pin() as pins:
+            state = await self._store.load(stored.saved_as, pins)
+        self._machines.require_can_run(state, stored.egress)
         try:
             return await self.take_over(stored)
         except SandboxMoved:  # or its owner has only revised its record while we read its state
@@ -70,13 +144,13 @@ class Registry:
 
     async def awake(self, sandbox: str) -> Sandbox:
         """As `get`, but one with `auto_resume` is resumed first."""
-        await self._host.lease.require()
+        await self.lease.require()
         if not (live := await self.find_if_still_ours(sandbox)):
             if not (stored := await self._records.get(sandbox)).wakes:
                 raise self.absence(stored)
             live = await self.get_or_take(sandbox)
         while live.info.wakes and live.info.state in _ASLEEP:
-            await self._host.background.finish(live.wake())
+            await self._background.finish(live.wake())
         return live
 
     async def find_if_still_ours(self, sandbox: str) -> Sandbox | None:
@@ -92,23 +166,43 @@ class Registry:
         """Of a portable sandbox, or of one whose node is down and that is only to be killed."""
         return await self._takeovers.join(seen.id, lambda: self._take_over(seen))
 
-    async def kill(self, sandbox: Sandbox) -> SandboxInfo:
-        """At a client's request, which is not the real cause if its job has ended."""
+    @handles(catalog.KILL)
+    async def kill(self, request: catalog.SandboxRequest, _: Call) -> SandboxInfo:
+        """Wherever it is: one whose node is down is taken over, only to be killed."""
+        if not (sandbox := await self.find_if_still_ours(request.sandbox)):
+            stored = await self._records.get(request.sandbox)
+            if stored.state.is_final:
+                await self._records.give_up(stored.id)
+                return stored
+            sandbox = await self.take_over(stored)
         cause = "a client asked for it"
-        with suppress(BrokerUnavailable):
-            if (job := sandbox.info.job) and (ended := await self._host.jobs.endings([job])):
+        with suppress(BrokerUnavailable):  # which is not the real cause if its job has ended
+            if (job := sandbox.info.job) and (ended := await self._jobs.endings([job])):
                 cause = f"its job {ended[job]}"
-        return await sandbox.end(SandboxKilled(cause))
+        info = await sandbox.end(SandboxKilled(cause))
+        if sandbox.disowned:
+            raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
+        return info
+
+    async def close_record(self, info: SandboxInfo, cause: AenvError) -> None:
+        """Of a sandbox of which this node has nothing else left."""
+        if info.saved_as and info.state == State.KILLING:  # else it may be uploaded, and wanted
+            self._store.discard_soon(info.saved_as)
+        record = Record(info, self._writer)
+        state = State.KILLED if info.state == State.KILLING else State.FAILED
+        gone = dict.fromkeys(("expires_at", "durability", "saved_as"))
+        record.enter(state, cause=info.cause or Fault.of(cause), **gone)
+        await record.publish()
 
     async def drop_taken(self) -> None:
-        for live in filter(None, map(self.find, await self._records.taken_from(self._host.id))):
+        for live in filter(None, map(self.find, await self._records.taken_from(self.node))):
             await self.disown_if_taken(live)
 
     def absence(self, info: SandboxInfo) -> Exception:
         """Why this node cannot act on a sandbox that it does not hold."""
         if info.cause or (info.portable and not info.move):
             return refusal(info, "be used")
-        if info.node != self._host.id:
+        if info.node != self.node:
             return SandboxMoved(
                 f"sandbox {info.id} is on node {info.node}, and only a paused, uploaded one moves"
             )
@@ -119,23 +213,23 @@ class Registry:
             return live
         if live:
             await live.disown()
-        if taken := await self._records.take_over(seen, self._host.id):
+        if taken := await self._records.take_over(seen, self.node):
             return self.add(taken)
-        raise SandboxMoved(f"sandbox {seen.id} changed while node {self._host.id} was taking it")
+        raise SandboxMoved(f"sandbox {seen.id} changed while node {self.node} was taking it")
 
     async def disown_if_taken(self, live: Sandbox) -> None:
         stored = await self._records.find(live.id)
-        if stored and stored.node != self._host.id and stored.epoch >= live.info.epoch:
+        if stored and stored.node != self.node and stored.epoch >= live.info.epoch:
             self._disown(live.id)
 
     def _disown(self, sandbox: str) -> None:
         if (live := self.find(sandbox)) and not live.disowned:
-            self._host.ledger.forget(sandbox)
+            self._writer.forget(sandbox)
             if saved := live.info.saved_as:
-                self._host.background.start(self._discard_if_unwanted(sandbox, saved))
+                self._background.start(self._discard_if_unwanted(sandbox, saved))
             live.disown()
 
     async def _discard_if_unwanted(self, sandbox: str, saved: str) -> None:
         stored = await self._records.find(sandbox)
         if stored and stored.saved_as != saved:
-            self._host.store.discard_soon(saved)
+            self._store.discard_soon(saved)

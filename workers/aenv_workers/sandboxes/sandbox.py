@@ -8,7 +8,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from aenv_broker.egress import Egress
@@ -32,19 +33,56 @@ from aenv_broker.models import (
     Resources,
     SandboxInfo,
 )
+from aenv_broker.retry import retrying
 from aenv_broker.schema import Request
 from aenv_broker.tracing import spanning, timed
-from aenv_workers.sandboxes.alarm import Alarm
-from aenv_workers.sandboxes.ancestry import grant_egress, require_network, was_used
-from aenv_workers.sandboxes.body import Body
-from aenv_workers.sandboxes.countdown import Countdown
-from aenv_workers.sandboxes.host import Host
-from aenv_workers.sandboxes.machine import Machine
-from aenv_workers.sandboxes.record import Record, refusal
-from aenv_workers.storage.formats import Manifest
-from aenv_workers.storage.pins import Pins
+from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.factory import Machines, was_used
+from aenv_workers.machine.machine import Machine
+from aenv_workers.network.networks import Networks
+from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
+from aenv_workers.sandboxes.runtime import SandboxRuntime
+from aenv_workers.store.formats import Manifest
+from aenv_workers.store.pins import Pins
+from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.system.background import Action, Alarm, Background
 
 _RETRY_SECONDS = 1
+
+
+class Countdown:
+    """When a sandbox's time runs out: its timeout as it runs, its retention as it is paused."""
+
+    def __init__(
+        self, record: Record, background: Background, lock: asyncio.Lock, expire: Action
+    ) -> None:
+        """`expire` is called with the sandbox's `lock` held."""
+        self._record = record
+        self._alarm = Alarm(background)
+        self._lock = lock
+        self._expire = expire
+
+    def restart(self) -> None:
+        info = self._record.info
+        seconds = info.paused_retention if info.state == State.PAUSED else info.timeout
+        end = None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
+        if info.move:
+            end = None if info.state == State.PAUSED else info.move.expires_at
+        self._record.change(expires_at=end)
+        self.carry_on()
+
+    def carry_on(self) -> None:
+        async def ring() -> None:
+            async with self._lock:
+                if self._record.info.expires_at == end:  # still, after the wait for the lock
+                    await self._expire()
+
+        self.stop()
+        if end := self._record.info.expires_at:
+            self._alarm.set((end - datetime.now(UTC)).total_seconds(), ring)
+
+    def stop(self) -> None:
+        self._alarm.clear()
 
 
 class _Labelled(Request):
@@ -52,16 +90,31 @@ class _Labelled(Request):
 
 
 class Sandbox:
-    def __init__(self, host: Host, info: SandboxInfo, on_end: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        info: SandboxInfo,
+        on_end: Callable[[str], object],
+        *,
+        writer: RecordWriter,
+        machines: Machines,
+        store: SnapshotStore,
+        networks: Networks,
+        admission: Admission,
+        background: Background,
+        release_after_seconds: float,
+    ) -> None:
         self.id = info.id
-        self._host = host
-        self._record = Record(info, host.ledger)
-        self._on_end = on_end
-        self._body = Body(host, self._record, on_loss=self._begin_ending)
-        self.guest = self._body.guest
+        self._record = Record(info, writer)
+        self._on_end, self._release_after_seconds = on_end, release_after_seconds
+        self._writer, self._store, self._networks = writer, store, networks
+        self._admission, self._background = admission, background
+        self._runtime = SandboxRuntime(
+            self._record, machines, store, networks, admission, on_loss=self._begin_ending
+        )
+        self.guest = self._runtime.guest
         self._lock = asyncio.Lock()
-        self._countdown = Countdown(self._record, host.background, self._lock, self._expire)
-        self._release_alarm = Alarm(host.background)
+        self._countdown = Countdown(self._record, background, self._lock, self._expire)
+        self._release_alarm = Alarm(background)
         self._is_fresh = True
         """It starts from a template, and so its guest has done nothing yet."""
         self._ending: asyncio.Task[SandboxInfo] | None = None
@@ -74,7 +127,7 @@ class Sandbox:
 
     @property
     def machine(self) -> Machine | None:
-        return self._body.machine
+        return self._runtime.machine
 
     @property
     def disowned(self) -> bool:
@@ -87,10 +140,10 @@ class Sandbox:
         self._is_fresh = not was_used(origin)
         try:
             async with (
-                self._host.admission.turn_to_start(self.id),
-                self._turn(State.RUNNING, "start"),
+                self._admission.turn_to_start(self.id),
+                self._locked("start", only_if=State.CREATING),
             ):
-                await self._body.start(origin)
+                await self._runtime.start(origin)
                 await timed("agent", self.guest.link.ready())
                 return await self._become_running()
         except Exception as error:
@@ -100,7 +153,7 @@ class Sandbox:
     async def adopt(self, machine: Machine | None, *, running: bool) -> None:
         """Carry on from an earlier worker, undoing any change that it had begun."""
         if machine:
-            await self._body.adopt(machine, running=running)
+            await self._runtime.adopt(machine, running=running)
         if machine and running:
             self._record.change(state=State.RUNNING, move=None)
         elif machine:
@@ -109,25 +162,26 @@ class Sandbox:
         else:
             self._record.change(state=State.PAUSED)
             check = self._require_stored if self.info.portable else self._note_upload
-            self._host.background.start(check())
+            self._background.start(check())
         self._countdown.carry_on()
         await self._record.publish()
 
     async def capture(self, state: State, snapshot: str, pins: Pins) -> Manifest:
         """Stop, capture, and run on. What is captured is added to `pins`."""
-        async with self._turn(state, "fork" if state == State.FORKING else "be snapshotted"):
-            self._record.move(state)
+        action = "fork" if state == State.FORKING else "be snapshotted"
+        async with self._locked(action, only_if=State.RUNNING):
+            self._record.enter(state)
             await self._record.publish()
             try:
                 with spanning("stall"):
-                    return await self._body.capture(snapshot, pins)
+                    return await self._runtime.capture(snapshot, pins)
             finally:
-                self._record.move(State.RUNNING)
+                self._record.enter(State.RUNNING)
                 await self._record.publish()
 
     async def pause(self, *, disk_only: bool = False) -> SandboxInfo:
         """If the guest cannot write its disk out, it is left paused with its memory."""
-        async with self._turn(State.PAUSING, "pause"):
+        async with self._locked("pause", only_if=State.RUNNING):
             await self._pause()
             if disk_only:
                 await self._release(disk_only=True)
@@ -135,9 +189,9 @@ class Sandbox:
 
     async def pause_and_release(self) -> SandboxInfo:
         """It may be paused, or released, already."""
-        async with self._turn(State.KILLING, "be saved"):
+        async with self._locked("be saved"):
             if self.info.state != State.PAUSED:
-                self._record.require_move(State.PAUSING, "pause")
+                self._record.require_state(State.RUNNING, "pause")
                 await self._pause()
             await self._release()
             return self.info
@@ -150,10 +204,10 @@ class Sandbox:
     async def await_upload(self) -> SandboxInfo:
         if snapshot := self.info.saved_as:
             with suppress(NotFound):
-                await timed("upload", self._host.store.uploaded(snapshot))
+                await timed("upload", self._store.uploaded(snapshot))
         if not snapshot or self.info.saved_as != snapshot:
             raise refusal(self.info, "be uploaded")
-        is_stored = self.info.recoverable or await self._host.store.has(snapshot)
+        is_stored = self.info.recoverable or await self._store.has(snapshot)
         if not is_stored and self.info.saved_as == snapshot:
             await self.end(SandboxFailed("its host rebooted before it was uploaded"))
         if self.info.saved_as != snapshot or self.info.cause:
@@ -165,24 +219,24 @@ class Sandbox:
 
     async def resume(self, timeout: float | None, reboot: Resources | None = None) -> SandboxInfo:
         """With `reboot` it leaves its memory behind, and boots at that size."""
-        async with self._turn(State.RESUMING, "resume"):
+        async with self._locked("resume", only_if=State.PAUSED):
             if self.info.move:
                 self._record.change(move=None)
             return await self._resume(timeout, reboot)
 
     async def wake(self) -> None:
         """Resume it if that is to happen by itself, and nobody else has done it."""
-        async with self._turn(State.KILLING, "resume"):
+        async with self._locked("resume"):
             if self.info.wakes and self.info.state == State.PAUSED:
                 await self._resume(None, None)
 
     @asynccontextmanager
     async def set_aside(self) -> AsyncIterator[None]:
         """Save it for another node to take. Calls wait meanwhile, and if none does, it runs on."""
-        async with self._turn(State.KILLING, "move"):
+        async with self._locked("move"):
             try:
                 if self.info.state != State.PAUSED:
-                    self._record.require_move(State.PAUSING, "move")
+                    self._record.require_state(State.RUNNING, "move")
                     await self._pause(Move(expires_at=self.info.expires_at))
                 await self._release()
                 yield
@@ -191,49 +245,49 @@ class Sandbox:
 
     async def settle(self) -> SandboxInfo:
         """Carry on as it was before it was set aside, here or on another node."""
-        async with self._turn(State.KILLING, "move"):
+        async with self._locked("move"):
             await self._end_move()
             self._countdown.carry_on()
             return self.info
 
     async def rollback(self, state: Manifest) -> SandboxInfo:
         """It runs on return."""
-        async with self._turn(State.KILLING, "be rolled back"):
+        async with self._locked("be rolled back"):
             info = self.info
             if state.disk_only:
                 state = state.model_copy(update={"resources": info.resources})
             if (state.resources, state.disk_bytes >> 20) != (info.resources, info.disk_mb):
                 raise IncompatibleSnapshot(f"{state.id} is not of the size of sandbox {self.id}")
             if self.info.state != State.PAUSED:
-                self._record.require_move(State.PAUSING, "be rolled back")
+                self._record.require_state(State.RUNNING, "be rolled back")
                 await self._pause()
-            await self._body.become(state)
+            await self._runtime.become(state)
             return await self._greet_and_run()
 
     async def update(self, changes: dict[str, Any], metadata: dict[str, str | None]) -> SandboxInfo:
-        async with self._turn(State.KILLING, "be updated"):
+        async with self._locked("be updated"):
             merged = {k: v for k, v in (self.info.metadata | metadata).items() if v is not None}
             self._record.change(**changes, metadata=_Labelled.checked(metadata=merged).metadata)
             if "paused_retention" in changes and self.info.state == State.PAUSED:
                 self._countdown.restart()
             await self._record.publish()
-            self._record.require_move(State.KILLING, "be updated")  # it may have moved
+            self._record.require_not_ended("be updated")  # it may have moved
             return self.info
 
     async def set_timeout(self, timeout: float | None, action: OnTimeout | None) -> SandboxInfo:
         """Counted from now, or for a paused sandbox from its resume."""
-        async with self._turn(State.KILLING, "be given a timeout"):
+        async with self._locked("be given a timeout"):
             self._record.change(timeout=timeout, on_timeout=action or self.info.on_timeout)
             if self.info.state == State.RUNNING:
                 self._countdown.restart()
             await self._record.publish()
-            self._record.require_move(State.KILLING, "be given a timeout")  # it may have moved
+            self._record.require_not_ended("be given a timeout")  # it may have moved
             return self.info
 
     async def set_egress(self, egress: Egress) -> SandboxInfo:
-        async with self._turn(State.PAUSING, "change its egress"):
-            egress = grant_egress(self._host, egress, has_nic=self._body.live.has_nic)
-            await self._body.live.set_egress(egress)
+        async with self._locked("change its egress", only_if=State.RUNNING):
+            egress = self._networks.grant(egress, has_nic=self._runtime.live.has_nic)
+            await self._runtime.live.set_egress(egress)
             if egress.needs_network:
                 self._networked_since = self._networked_since or time.monotonic()
             self._record.change(egress=egress)
@@ -241,7 +295,7 @@ class Sandbox:
 
     async def check_network(self) -> None:
         if self._networked_since and (not self.machine or self.machine.has_nic):
-            await self._host.networks.require_unbroken(self._networked_since)
+            await self._networks.require_unbroken(self._networked_since)
 
     async def end(self, cause: AenvError) -> SandboxInfo:
         """`SandboxKilled` kills it; any other cause fails it. Only the first cause counts."""
@@ -254,9 +308,12 @@ class Sandbox:
         return asyncio.shield(self._begin_ending(moved))
 
     @asynccontextmanager
-    async def _turn(self, next_state: State, action: str) -> AsyncIterator[None]:
+    async def _locked(self, action: str, only_if: State | None = None) -> AsyncIterator[None]:
+        """It is refused, as "cannot `action`", once the sandbox has ended."""
         async with self._lock:
-            self._record.require_move(next_state, action)
+            self._record.require_not_ended(action)
+            if only_if:
+                self._record.require_state(only_if, action)
             try:
                 yield
             except Exception as error:
@@ -269,11 +326,11 @@ class Sandbox:
         if reboot:
             await self._release()
         if saved := self.info.saved_as:
-            await self._body.restore(saved, reboot)
+            await self._runtime.restore(saved, reboot)
         else:
-            require_network(self._host, self.info.egress, has_nic=self._body.live.has_nic)
+            self._networks.require_for(self.info.egress, has_nic=self._runtime.live.has_nic)
             await self._record.begin_resuming()
-            await self._body.thaw()
+            await self._runtime.thaw()
         self._record.change(timeout=timeout or self.info.timeout)
         # One that was only frozen has nothing to prove. Its clock is set before any request.
         return await (self._greet_and_run() if saved else self._become_running())
@@ -291,25 +348,25 @@ class Sandbox:
 
     async def _become_running(self) -> SandboxInfo:
         started_at = self.info.started_at if self.info.move else datetime.now(UTC)
-        self._record.move(State.RUNNING, durability=None, started_at=started_at)
+        self._record.enter(State.RUNNING, durability=None, started_at=started_at)
         self._release_alarm.clear()
         self._countdown.restart()
         self._record.change(move=None)
         return await self._record.publish()
 
     async def _pause(self, move: Move | None = None) -> None:
-        self._record.move(State.PAUSING, move=move)
+        self._record.enter(State.PAUSING, move=move)
         await self._record.publish()
         try:
             if move:
                 await self.guest.flush()
-            await self._body.freeze()
+            await self._runtime.freeze()
         except AenvError:
-            await self._body.thaw()
-            self._record.move(State.RUNNING, move=None)
+            await self._runtime.thaw()
+            self._record.enter(State.RUNNING, move=None)
             await self._record.publish()
             raise
-        self._record.move(State.PAUSED, durability=Durability.MEMORY)
+        self._record.enter(State.PAUSED, durability=Durability.MEMORY)
         self._countdown.restart()
         self._release_when_idle()
         await self._record.publish()
@@ -317,34 +374,33 @@ class Sandbox:
     async def _release(self, *, disk_only: bool = False) -> None:
         """Save a paused sandbox and end its VMM."""
         if self.machine:
-            await self._body.save(disk_only=disk_only)
+            await self._runtime.save(disk_only=disk_only)
             await self._record.publish()  # first, so that a crash finds one or the other
-            self._host.background.start(self._note_upload())
-            await self._body.drop()
+            self._background.start(self._note_upload())
+            await self._runtime.drop()
 
     async def _note_upload(self) -> None:
         snapshot = self.info.saved_as
-        while snapshot and self.info.saved_as == snapshot and not self.info.portable:
-            await self._host.store.uploaded(snapshot, patient=True)
-            with suppress(RepositoryUnavailable):
+
+        async def note() -> None:
+            if snapshot and self.info.saved_as == snapshot and not self.info.portable:
+                await self._store.uploaded(snapshot, patient=True)
                 await self.await_upload()
-                return
-            await asyncio.sleep(_RETRY_SECONDS)
+
+        await retrying(note, RepositoryUnavailable, _RETRY_SECONDS)
 
     async def _require_stored(self) -> None:
         """Another node may have resumed it while this one was down, and Redis have forgotten."""
-        snapshot = self.info.saved_as
-        while snapshot and self.info.saved_as == snapshot:
-            with suppress(RepositoryUnavailable):
-                if not await self._host.store.has(snapshot) and self.info.saved_as == snapshot:
-                    await self.end(SandboxFailed("its saved state has gone from the repository"))
-                return
-            await asyncio.sleep(_RETRY_SECONDS)
+        if snapshot := self.info.saved_as:
+            ask = partial(self._store.has, snapshot)
+            is_stored = await retrying(ask, RepositoryUnavailable, _RETRY_SECONDS)
+            if not is_stored and self.info.saved_as == snapshot:
+                await self.end(SandboxFailed("its saved state has gone from the repository"))
 
     async def _expire(self) -> None:
         if self.info.state == State.PAUSED:
             if self.info.portable:  # another node may have taken it, and need its saved state
-                await self._host.ledger.commit(self.info)
+                await self._writer.commit(self.info)
             self._begin_ending(SandboxKilled("it stayed paused for longer than its retention"))
         elif self.info.on_timeout == "kill":
             self._begin_ending(SandboxKilled(TIMED_OUT))
@@ -354,8 +410,7 @@ class Sandbox:
                 await self._release(disk_only=True)
 
     def _release_when_idle(self) -> None:
-        seconds = self._host.settings.node.release_after_seconds
-        self._release_alarm.set(seconds, self.release_if_paused)
+        self._release_alarm.set(self._release_after_seconds, self.release_if_paused)
 
     def _begin_ending(self, cause: AenvError) -> asyncio.Task[SandboxInfo]:
         if not self._ending:
@@ -363,10 +418,10 @@ class Sandbox:
                 cause = SandboxFailed(f"it was not restored: {cause}")  # it had no time to err
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
             if self.info.state != State.KILLING:  # as the node that was lost had left it
-                self._record.move(state, cause=Fault.of(cause), expires_at=None, durability=None)
+                self._record.enter(state, cause=Fault.of(cause), expires_at=None, durability=None)
             self._countdown.stop()
             self._release_alarm.clear()
-            self._ending = self._host.background.start(self._end())
+            self._ending = self._background.start(self._end())
         return self._ending
 
     async def _end(self) -> SandboxInfo:
@@ -379,12 +434,12 @@ class Sandbox:
                 # One that has a machine here has seen to the snapshot that it resumed from.
                 stale = None if self.machine else self.info.resumed_from
                 for snapshot in filter(None, () if self.disowned else (self.info.saved_as, stale)):
-                    await self._host.store.discard(snapshot)
-                await self._body.drop()
+                    await self._store.discard(snapshot)
+                await self._runtime.drop()
         finally:
             self._record.change(saved_as=None)
             if self.info.state == State.KILLING:
-                self._record.move(State.KILLED)
+                self._record.enter(State.KILLED)
             await self._record.publish()
             self._on_end(self.id)
         return self.info

@@ -2,64 +2,61 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 from aenv_broker.errors import BrokerUnavailable, NotFound, RepositoryUnavailable
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, SnapshotInfo, new_id
 from aenv_broker.records import SnapshotRecords
-from aenv_tasks.requests import SnapshotRequest
-from aenv_workers.sandboxes.host import Host
+from aenv_broker.records.jobs import JobRecords
+from aenv_broker.retry import retrying
+from aenv_tasks import catalog
+from aenv_tasks.catalog import SnapshotRequest, StoredSnapshotRequest
+from aenv_tasks.runner import Call, handles
+from aenv_workers.machine.factory import Machines
+from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
-from aenv_workers.sandboxes.starting import without_memory
-from aenv_workers.storage.formats import Manifest
-from aenv_workers.storage.repository import TAKEN, Naming
+from aenv_workers.store.formats import Manifest
+from aenv_workers.store.repository import TAKEN, Naming
+from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.system.background import Background
 
 _RETRY_SECONDS = 1
 
 
 class Snapshots:
-    def __init__(self, host: Host, records: SnapshotRecords) -> None:
-        self._host = host
-        self._store = host.store
-        self._records = records
+    def __init__(
+        self,
+        registry: Registry,
+        machines: Machines,
+        store: SnapshotStore,
+        redis: Any,
+        background: Background,
+    ) -> None:
+        self._registry, self._node, self._machines = registry, registry.node, machines
+        self._records, self._jobs = SnapshotRecords(redis), JobRecords(redis)
+        self._store, self._background = store, background
 
-    async def take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
-        if request.job:
-            await self._host.jobs.require_open(request.job)
-        async with self._store.pin() as pins:
-            manifest = await sandbox.capture(State.SNAPSHOTTING, new_id(TAKEN), pins)
-            if request.disk_only:
-                manifest = await without_memory(self._host, manifest, pins)
-            info = describe(manifest, name=request.name, sandbox=sandbox.id, node=self._host.id)
-            terms = request.model_dump(include={"description", "job"})
-            info = info.model_copy(update=terms | {"egress": sandbox.info.egress})
-            self._store.save(manifest.model_copy(update={"snapshot": info}))
-        try:
-            await self._records.add(info)
-        except Exception:
-            await self._store.discard(info.id)
-            raise
-        self._host.background.start(self._note_upload(info))
-        return info
+    @handles(catalog.SNAPSHOT)
+    async def take(self, request: SnapshotRequest, _: Call) -> SnapshotInfo:
+        sandbox = await self._registry.awake(request.sandbox)
+        return await self._background.finish(self._take(sandbox, request))
 
-    async def await_upload(self, snapshot: str) -> SnapshotInfo:
-        await self._store.uploaded(snapshot)
-        return await self._mark_uploaded(await self._records.get(snapshot))
+    @handles(catalog.AWAIT_UPLOAD)
+    async def await_upload(self, request: StoredSnapshotRequest, _: Call) -> SnapshotInfo:
+        await self._store.uploaded(request.snapshot)
+        return await self._mark_uploaded(await self._records.get(request.snapshot))
 
-    async def delete(self, snapshot: str) -> SnapshotInfo:
+    @handles(catalog.DELETE_SNAPSHOT)
+    async def delete(self, request: StoredSnapshotRequest, _: Call) -> SnapshotInfo:
         """Sandboxes that were restored from it are not affected."""
-        info = await self._records.get(snapshot)
-        if info.name:  # even if it was never uploaded, the name must not go back to an older one
-            await asyncio.to_thread(self._store.repository.add_naming, Naming.of(info))
-        await self._store.remove(snapshot)
-        await self._records.drop(info)
-        return info
+        return await self._delete(await self._records.get(request.snapshot))
 
     async def delete_if_reachable(self, snapshot: str) -> None:
         """It is not while another node is still uploading it."""
         info = await self._records.get(snapshot)
-        if info.node == self._host.id or info.durability == Durability.REPOSITORY:
-            await self.delete(snapshot)
+        if info.node == self._node or info.durability == Durability.REPOSITORY:
+            await self._delete(info)
 
     async def settle_those_of(self, lost_node: str) -> None:
         """What it had not reported as uploaded is lost, unless the repository has it after all."""
@@ -75,17 +72,42 @@ class Snapshots:
         for info in sorted(uploading, key=lambda info: info.created_at, reverse=True):
             if not await self._records.reinstate(info):
                 self._store.discard_soon(info.id)
-        for info in await self._records.staged_on(self._host.id):
-            self._host.background.start(self._note_upload(info))
+        for info in await self._records.staged_on(self._node):
+            self._background.start(self._note_upload(info))
+
+    async def _take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
+        if request.job:
+            await self._jobs.require_open(request.job)
+        async with self._store.pin() as pins:
+            manifest = await sandbox.capture(State.SNAPSHOTTING, new_id(TAKEN), pins)
+            if request.disk_only:
+                manifest = await self._machines.without_memory(manifest, pins)
+            info = describe(manifest, name=request.name, sandbox=sandbox.id, node=self._node)
+            terms = request.model_dump(include={"description", "job"})
+            info = info.model_copy(update=terms | {"egress": sandbox.info.egress})
+            self._store.save(manifest.model_copy(update={"snapshot": info}))
+        try:
+            await self._records.add(info)
+        except Exception:
+            await self._store.discard(info.id)
+            raise
+        self._background.start(self._note_upload(info))
+        return info
+
+    async def _delete(self, info: SnapshotInfo) -> SnapshotInfo:
+        if info.name:  # even if it was never uploaded, the name must not go back to an older one
+            await asyncio.to_thread(self._store.repository.add_naming, Naming.of(info))
+        await self._store.remove(info.id)
+        await self._records.drop(info)
+        return info
 
     async def _note_upload(self, info: SnapshotInfo) -> None:
+        async def note() -> None:
+            await self._store.uploaded(info.id, patient=True)
+            await self._mark_uploaded(info)
+
         with suppress(NotFound):
-            while True:
-                with suppress(BrokerUnavailable, RepositoryUnavailable):
-                    await self._store.uploaded(info.id, patient=True)
-                    await self._mark_uploaded(info)
-                    return
-                await asyncio.sleep(_RETRY_SECONDS)
+            await retrying(note, (BrokerUnavailable, RepositoryUnavailable), _RETRY_SECONDS)
 
     async def _mark_uploaded(self, info: SnapshotInfo) -> SnapshotInfo:
         if not await self._store.has(info.id):  # a reboot loses what was only staged

@@ -16,11 +16,11 @@ from pathlib import Path
 
 from aenv_broker.errors import SetupError
 from aenv_broker.models import Platform
-from aenv_workers import linux
-from aenv_workers.images.tools import ToolFailed, run_tool
-from aenv_workers.storage.extents import BLOCK, Extents
+from aenv_workers.boot_files import BootFiles
+from aenv_workers.store.extents import BLOCK, Extents
+from aenv_workers.system import procfs
+from aenv_workers.system.tools import ToolFailed, run_tool
 from aenv_workers.vmm.firecracker.driver import BOOT_ARGUMENTS
-from aenv_workers.vmm.protocol import BootFiles
 from aenv_workers.vmm.qemu import command_line
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Unsuitable(SetupError):
 
 def require_kvm() -> None:
     """Only the first hurdle: some hosts have a /dev/kvm on which a stock kernel cannot boot."""
-    flags = linux.read_cpu_field("flags").split()
+    flags = procfs.read_cpu_field("flags").split()
     if platform.machine() == "x86_64" and not {"vmx", "svm"}.intersection(flags):
         raise Unsuitable(
             "the CPU offers neither VT-x nor AMD-V, so KVM cannot work. Turn on virtualisation in "

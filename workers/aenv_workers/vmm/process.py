@@ -11,11 +11,11 @@ from qemu.qmp import QMPError
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError, as_aenv_error
 from aenv_broker.models import MemoryUsage
-from aenv_workers import linux
-from aenv_workers.confinement.plan import Plan
-from aenv_workers.layout import NodeLayout
-from aenv_workers.local_socket import LocalPeer
-from aenv_workers.supervision import launch_calls as calls
+from aenv_workers.keeper import calls as calls
+from aenv_workers.keeper.confinement.plan import Plan
+from aenv_workers.system import procfs
+from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.sockets import LocalPeer
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class VmmProcess:
         return (await self._keeper.call(calls.READ_CONSOLE, self._request)).data
 
     def memory_usage(self) -> MemoryUsage:
-        sizes = linux.read_sizes(f"/proc/{self.pid}/smaps_rollup")
+        sizes = procfs.read_sizes(f"/proc/{self.pid}/smaps_rollup")
         private = sizes["Private_Clean"] + sizes["Private_Dirty"]
         return MemoryUsage(private_bytes=private, proportional_bytes=sizes["Pss"])
 

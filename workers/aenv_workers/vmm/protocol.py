@@ -7,7 +7,8 @@ from typing import Protocol, Self
 from aenv_broker.models import Platform, Resources
 from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings, Settings
-from aenv_workers.storage.staging import Staging
+from aenv_workers.boot_files import BootFiles
+from aenv_workers.store.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
 
 # Huge pages would make one touched byte 2 MiB of change. Pauses would trip the watchdogs.
@@ -16,13 +17,6 @@ KERNEL_ARGUMENTS = (
     "quiet panic=-1 transparent_hugepage=never nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
     "audit=0 cryptomgr.notests cgroup_disable=pressure sysctl.vm.compaction_proactiveness=0"
 )
-GUEST_MAC = "06:00:00:00:00:02"
-
-
-@dataclass(frozen=True)
-class BootFiles:
-    kernel: Path
-    initramfs: Path
 
 
 @dataclass(frozen=True)

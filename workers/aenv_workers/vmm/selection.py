@@ -15,15 +15,15 @@ from typing import Literal
 
 from aenv_broker.errors import SetupError
 from aenv_broker.models import Platform, VmmName
-from aenv_workers import linux
-from aenv_workers.images.tools import find_tool, run_tool
+from aenv_workers.boot_files import BootFiles
+from aenv_workers.system import procfs
+from aenv_workers.system.tools import find_tool, run_tool
 from aenv_workers.vmm import probes
 from aenv_workers.vmm.firecracker.driver import Firecracker
 from aenv_workers.vmm.firecracker.jail import Binaries
-from aenv_workers.vmm.firecracker.release import fetched_releases
-from aenv_workers.vmm.firecracker.version import Version
+from aenv_workers.vmm.firecracker.release import Version, fetched_releases
 from aenv_workers.vmm.probes import Unsuitable
-from aenv_workers.vmm.protocol import BootFiles, Vmm
+from aenv_workers.vmm.protocol import Vmm
 from aenv_workers.vmm.qemu.command_line import BOARDS
 from aenv_workers.vmm.qemu.driver import Qemu
 
@@ -117,7 +117,7 @@ def _find_qemu(accelerator: Literal["kvm", "tcg"]) -> tuple[Path, Platform]:
 
 def _platform(vmm: VmmName, version: str, accelerator: Literal["kvm", "tcg"]) -> Platform:
     fields = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
-    cpu = "/".join(filter(None, map(linux.read_cpu_field, fields)))
+    cpu = "/".join(filter(None, map(procfs.read_cpu_field, fields)))
     return Platform(
         vmm=vmm, version=version, accelerator=accelerator, architecture=platform.machine(), cpu=cpu
     )

@@ -1,6 +1,5 @@
 """Using what is in a folder that a VMM can write to. Any name there may be a link to elsewhere."""
 
-import asyncio
 import os
 import socket
 import stat
@@ -9,26 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aenv_broker.errors import VmmError
-from aenv_workers import local_socket
+from aenv_workers.system import sockets
 
 _MAX_DEVICE_STATE_BYTES = 16 << 20
-_FIRST_RETRY, _LAST_RETRY = 0.001, 0.02
 
 
 def connect_now(path: Path) -> socket.socket:
     with _pinned(path, stat.S_IFSOCK) as pinned:
-        return local_socket.connect_now(pinned)
+        return sockets.connect_now(pinned)
 
 
 async def connect_when_listening(path: Path) -> socket.socket:
-    """The caller sets the deadline."""
-    delay = _FIRST_RETRY
-    while True:
-        try:
-            return connect_now(path)
-        except (FileNotFoundError, ConnectionRefusedError, BlockingIOError):
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LAST_RETRY)
+    return await sockets.connect_when_listening(path, connect_now)
 
 
 def read_device_state(path: Path) -> bytes:

@@ -7,9 +7,8 @@ from contextlib import suppress
 from harbor.environments.base import ExecResult, OutputCallback
 
 from aenv_broker.errors import AenvError
-from aenv_client._operation import Operation
-from aenv_client._process import Process
-from aenv_client.integrations._episode import Episode, EpisodeLost
+from aenv_client import Operation, Process
+from aenv_client.integrations._losses import EpisodeLost, LossTracker
 from aenv_client.integrations._transcript import Transcript
 from aenv_tasks.collecting import CUT_NOTICE
 
@@ -17,7 +16,7 @@ _STREAMS = ("stdout", "stderr")
 
 
 async def finish(
-    spawning: Operation[Process], on_output: OutputCallback | None, episode: Episode
+    spawning: Operation[Process], on_output: OutputCallback | None, episode: LossTracker
 ) -> ExecResult | None:
     """None if it timed out. If the wait for it is given up, it is killed."""
     try:

@@ -30,13 +30,9 @@ from pydantic import Field
 from aenv_broker.egress import Default, Egress
 from aenv_broker.errors import AenvError, IllegalState
 from aenv_broker.schema import MAX_SECONDS
-from aenv_client._fleet import Fleet
-from aenv_client._job import Job
-from aenv_client._operation import Operation
-from aenv_client._sandbox import Sandbox
-from aenv_client._template import Template
-from aenv_client.integrations._connecting import shared_fleet
-from aenv_client.integrations._episode import Episode
+from aenv_client import Fleet, Job, Operation, Sandbox, Template
+from aenv_client.integrations._fleet import shared_fleet
+from aenv_client.integrations._losses import LossTracker
 from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations.harbor._commands import finish
 from aenv_client.integrations.harbor._scoring import episode_of
@@ -233,7 +229,7 @@ class AenvEnvironment(BaseEnvironment):
         return Egress(default="open" if is_written else self.options.egress)
 
     @cached_property
-    def _episode(self) -> Episode:
+    def _episode(self) -> LossTracker:
         return episode_of(self.context_id)
 
     async def _sizes(self, fleet: Fleet, source: str | None) -> dict[str, Any]:

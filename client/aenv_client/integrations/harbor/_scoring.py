@@ -13,9 +13,9 @@ from harbor.models.trial.result import ExceptionInfo, StepResult, TrialResult
 from harbor.models.verifier.result import VerifierResult
 
 from aenv_broker import errors
-from aenv_client.integrations._episode import Episode, EpisodeLost
+from aenv_client.integrations._losses import EpisodeLost, LossTracker
 
-_by_trial: WeakValueDictionary[UUID, Episode] = WeakValueDictionary()
+_by_trial: WeakValueDictionary[UUID, LossTracker] = WeakValueDictionary()
 
 _AGENT_FAILED = "NonZeroAgentExitCodeError"  # which Harbor counts, and does not retry
 _COUNTED = ErrorPolicyOverride(has_valid_reward=True)
@@ -34,16 +34,16 @@ class RuntimeRequestError(EpisodeLost):
     """This name is in Harbor's table as one to retry, and neither to grade nor to count."""
 
 
-def episode_of(trial: UUID | None) -> Episode:
+def episode_of(trial: UUID | None) -> LossTracker:
     """The agent's environment and a separate verifier's share one.
 
     Harbor ignores a failure to fetch the agent's files, and would grade their absence.
     """
-    fresh = Episode(RuntimeRequestError)
+    fresh = LossTracker(RuntimeRequestError)
     return _by_trial.setdefault(trial, fresh) if trial else fresh
 
 
-def settle(result: TrialResult, episode: Episode) -> None:
+def settle(result: TrialResult, episode: LossTracker) -> None:
     if episode.loss:
         _void(result, episode.loss)
     elif any(part.agent_execution for part in (result, *(result.step_results or ()))):
@@ -61,7 +61,7 @@ def _void(result: TrialResult, loss: EpisodeLost) -> None:
         result.exception_info = ExceptionInfo.from_exception(loss, override_error_policy=overrides)
 
 
-def _count(result: TrialResult, episode: Episode) -> None:
+def _count(result: TrialResult, episode: LossTracker) -> None:
     recorded = result.recorded_exceptions()
     if not all(_may_count(error) for error in recorded):
         return  # the model's provider failed, say

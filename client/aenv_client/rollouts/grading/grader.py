@@ -9,9 +9,9 @@ from typing import Literal, get_args
 
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
-from aenv_client._sandbox import Sandbox
 from aenv_client.rollouts.grading.trees import Scope, guest_path
-from aenv_tasks.requests import ExecRequest
+from aenv_client.sandbox import Sandbox
+from aenv_tasks.catalog import ExecRequest
 
 Content = str | bytes | os.PathLike[str]
 """Text or bytes, or the path of a file or folder on this machine."""

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from aenv_broker.errors import DeadlineExceeded, GuestError
 from aenv_broker.schema import MAX_SECONDS
-from aenv_client._sandbox import Sandbox
-from aenv_client.rollouts.grading import outcomes, verdict
+from aenv_client.rollouts.grading import reward
 from aenv_client.rollouts.grading.diagnosis import diagnose, ran_pytest_unseen
 from aenv_client.rollouts.grading.grader import Grade, Grader
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests, is_test_file
 from aenv_client.rollouts.grading.submission import Submission
 from aenv_client.rollouts.grading.trial import Trial, Trials
+from aenv_client.sandbox import Sandbox
 
 FreshSandbox = Callable[[float], AbstractAsyncContextManager[Sandbox]]
 """One from the set-up, with its network closed, for work of that many seconds."""
@@ -49,8 +49,8 @@ class Judge:
             trial = await self._try(work, None, fresh)
         except GuestError as error:
             return self.forfeit(error)
-        claimed = await asyncio.to_thread(verdict.claimed_reward, grader, trial)
-        alone = verdict.decide(grader, hidden, trial, claimed, None)
+        claimed = await asyncio.to_thread(reward.claimed_reward, grader, trial)
+        alone = reward.decide(grader, hidden, trial, claimed, None)
 
         if self._needs_whole_run(trial, alone):
             untouched = await self._on_untouched(None, fresh)
@@ -62,11 +62,11 @@ class Judge:
         else:
             return alone
 
-        grade = verdict.decide(grader, hidden, trial, claimed, untouched)
+        grade = reward.decide(grader, hidden, trial, claimed, untouched)
         if untouched and grade.reward == grader.lowest:
-            verdict.require_sound(grader, hidden, trial, untouched)
+            reward.require_sound(grader, hidden, trial, untouched)
         if untouched and grade.error:
-            await asyncio.to_thread(verdict.require_readable, grader, untouched)
+            await asyncio.to_thread(reward.require_readable, grader, untouched)
         return grade
 
     def forfeit(self, error: BaseException) -> Grade:
@@ -80,7 +80,7 @@ class Judge:
         if alone.reward == grader.lowest and (
             alone.error
             or diagnose(grader, self._hidden, trial)
-            or outcomes.unknown(evidence.tests, grader.must_pass)
+            or reward.unknown(evidence.tests, grader.must_pass)
         ):
             return True
         return not self._is_beyond_hope(trial) and bool(evidence.findings or grader.junit)
@@ -92,7 +92,7 @@ class Judge:
         if "pytest" in evidence.runners:
             skips = "skipped" in evidence.tests.values()
             is_intact = work.only_edits_code
-            return skips or not outcomes.are_all_there(evidence, hidden, data_is_intact=is_intact)
+            return skips or not reward.are_all_there(evidence, hidden, data_is_intact=is_intact)
         could_be_pytest = self._has_python_tests or any(map(is_test_file, work.trusted.entries))
         return could_be_pytest and alone.reward != self.grader.lowest
 
@@ -100,7 +100,7 @@ class Judge:
         grader, result = self.grader, trial.result
         if grader.reward != "exit_code":
             return result.timed_out
-        counted = outcomes.counted(trial.evidence.tests, grader.must_pass).values()
+        counted = reward.tests_that_count(trial.evidence.tests, grader.must_pass).values()
         has_failed = result.exit_code != 0 and not grader.must_pass
         return result.timed_out or has_failed or "failed" in counted
 

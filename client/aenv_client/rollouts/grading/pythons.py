@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 
-from aenv_client._sandbox import Sandbox
 from aenv_client.rollouts.grading.monitor import plan
 from aenv_client.rollouts.grading.submission import ROOT
+from aenv_client.sandbox import Sandbox
 
 _LIBRARY = f"{plan.FOLDER}/lib"
 CACHE = f"{_LIBRARY}/{plan.PACKAGE}/__pycache__"

@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
-from aenv_client._transfer import for_each
+from aenv_client.files._transfer import for_each
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests, is_test_file
 from aenv_client.rollouts.grading.submission import Submission
 from aenv_client.rollouts.grading.trees import folders_above

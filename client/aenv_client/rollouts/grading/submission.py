@@ -10,12 +10,11 @@ from hashlib import sha256
 from pathlib import Path
 
 from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotAFolder, NotFound
-from aenv_client._file_info import FileInfo
-from aenv_client._remote_files import RemoteFiles
-from aenv_client._sandbox import Sandbox
-from aenv_client._transfer import Tally, for_each
-from aenv_client._walking import walk
+from aenv_client.files._remote import RemoteFiles, walk
+from aenv_client.files._transfer import Tally, for_each
+from aenv_client.files.info import FileInfo
 from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between, is_within
+from aenv_client.sandbox import Sandbox
 
 ROOT = "0:0"
 """By number, as an agent can edit its /etc/passwd."""

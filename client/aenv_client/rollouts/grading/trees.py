@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from aenv_broker.errors import InvalidRequest
-from aenv_client._file_info import FileInfo
+from aenv_client.files.info import FileInfo, fingerprint
 
 _MAX_LINK_HOPS, _MAX_LINK_STEPS = 8, 256
 
@@ -97,8 +97,10 @@ def changes_between(trusted: Tree, agents: Tree) -> Changes:
     after, refused = {}, []
     for path, new in agents.entries.items():
         old = before.get(path)
+        # An agent that forges a fingerprint only has its own change ignored.
         if old and (
-            _is_unchanged(old, new) or (path in pinned and old.is_folder and new.is_folder)
+            fingerprint(old) == fingerprint(new)
+            or (path in pinned and old.is_folder and new.is_folder)
         ):
             after[path] = old
         elif new.is_folder and path in pinned:
@@ -123,16 +125,6 @@ def changes_between(trusted: Tree, agents: Tree) -> Changes:
         removed=sorted(path for path in gone if posixpath.dirname(path) not in gone),
         written=[new for path, new in after.items() if new is not before.get(path)],
         refused=sorted(refused),
-    )
-
-
-def _is_unchanged(old: FileInfo, new: FileInfo) -> bool:
-    """An agent that forges this only has its own change ignored."""
-    if (old.mode, old.uid, old.gid, old.target) != (new.mode, new.uid, new.gid, new.target):
-        return False
-    # Renaming a folder gives a path to another file, without touching that file's times.
-    return not new.is_file or (
-        (old.inode, old.size, old.changed_ns) == (new.inode, new.size, new.changed_ns)
     )
 
 

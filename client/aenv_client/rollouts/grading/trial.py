@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 
 from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotFound, UnknownUser
 from aenv_broker.models import ExecResult
-from aenv_client._sandbox import Sandbox
-from aenv_client._transfer import Tally, for_each
+from aenv_client.files._transfer import Tally, for_each
 from aenv_client.rollouts.grading.evidence import Evidence
 from aenv_client.rollouts.grading.grader import Grader, put_files, scope_of
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests
@@ -20,7 +19,8 @@ from aenv_client.rollouts.grading.monitor import plan
 from aenv_client.rollouts.grading.pythons import CACHE, Pythons
 from aenv_client.rollouts.grading.runner_files import runner_files
 from aenv_client.rollouts.grading.submission import ROOT, Submission
-from aenv_tasks.requests import MAX_OUTPUT_BYTES
+from aenv_client.sandbox import Sandbox
+from aenv_tasks.catalog import MAX_OUTPUT_BYTES
 
 _MAX_EVIDENCE_BYTES = 64 << 20
 _COPY_PATHS = f"""for path; do

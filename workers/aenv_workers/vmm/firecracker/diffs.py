@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from aenv_workers import linux
-from aenv_workers.storage.extents import BLOCK, Blocks, Extents
-from aenv_workers.storage.files import read_fully
-from aenv_workers.storage.staging import Staging
+from aenv_workers.store.extents import BLOCK, Blocks, Extents
+from aenv_workers.store.staging import Staging
+from aenv_workers.system import linux
+from aenv_workers.system.files import read_fully
 
 _BLOCKS_A_BATCH = 256
 _SMALLEST_HOLE = 16 * BLOCK

@@ -4,31 +4,51 @@ import asyncio
 import json
 import math
 import os
+import re
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from aenv_broker.errors import IncompatibleSnapshot, VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings
-from aenv_workers.confinement import tap
+from aenv_workers.boot_files import BootFiles
 from aenv_workers.guest.protocol import VSOCK_PORT
-from aenv_workers.storage.staging import Staging
-from aenv_workers.vmm.firecracker import api, diffs
+from aenv_workers.keeper.confinement import tap
+from aenv_workers.network.addresses import GUEST_MAC
+from aenv_workers.store.staging import Staging
+from aenv_workers.vmm.firecracker import diffs
 from aenv_workers.vmm.firecracker.jail import API_SOCKET, Binaries, Jail
-from aenv_workers.vmm.firecracker.version import Version
+from aenv_workers.vmm.firecracker.release import Version
 from aenv_workers.vmm.process import VmmProcess
-from aenv_workers.vmm.protocol import GUEST_MAC, KERNEL_ARGUMENTS, BootFiles, Capture, VmSpec
-from aenv_workers.vmm.untrusted import connect_now, read_device_state
+from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, Capture, VmSpec
+from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
 
+_MAX_REPLY_BYTES = 64 << 10
 BOOT_ARGUMENTS = f"{KERNEL_ARGUMENTS} console=ttyS0 reboot=k pci=off i8042.noaux i8042.nokbd"
 
 _VSOCK = "vsock.sock"
 _GUEST_CID = 3
 # Only its statistics tell a balloon's size. That figure is always fresh, so the rest need not be.
 _BALLOON_STATISTICS_SECONDS = 3600
+
+
+async def request(socket: Path, method: str, path: str, **fields: object) -> bytes:
+    """Returns the reply's body. The caller sets the deadline."""
+    body = json.dumps(fields) if fields else ""
+    reader, writer = await asyncio.open_unix_connection(sock=await connect_when_listening(socket))
+    with closing(writer):
+        writer.write(
+            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        head = await reader.readuntil(b"\r\n\r\n")
+        length = re.search(rb"content-length: *(\d+)", head, re.IGNORECASE)
+        reply = await reader.readexactly(min(int(length[1]), _MAX_REPLY_BYTES) if length else 0)
+        if not head.startswith(b"HTTP/1.1 2"):
+            raise VmmError(f"{method} {path}: {reply.decode(errors='replace')}")
+        return reply
 
 
 class FirecrackerVm:
@@ -79,7 +99,7 @@ class FirecrackerVm:
         return await connect_to_agent(self._root)
 
     async def request(self, method: str, path: str, **fields: object) -> bytes:
-        work = api.request(self._root / API_SOCKET, method, path, **fields)
+        work = request(self._root / API_SOCKET, method, path, **fields)
         return await self._process.attempt("drive Firecracker", work)
 
     def _stage(self, staging: Staging) -> Capture:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from aenv_workers.confinement.plan import UID, Budget, Jailer, Plan
+from aenv_workers.keeper.confinement.plan import UID, Budget, Jailer, Plan
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import VmSpec
 

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from aenv_broker.errors import VmmError
-from aenv_workers import linux
-from aenv_workers.storage.extents import BLOCK, Blocks, Extents
-from aenv_workers.storage.files import read_fully, write_fully
-from aenv_workers.storage.staging import Staging
+from aenv_workers.store.extents import BLOCK, Blocks, Extents
+from aenv_workers.store.staging import Staging
+from aenv_workers.system import linux
+from aenv_workers.system.files import read_fully, write_fully
 
 _SWAPPED, _FILE_BACKED = np.uint64(1 << 62), np.uint64(1 << 61)
 _PAGES_A_SCAN = 1 << 15

@@ -7,8 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from aenv_broker.models import Platform
-from aenv_workers.confinement.plan import TAP_FD
-from aenv_workers.vmm.protocol import GUEST_MAC, KERNEL_ARGUMENTS, BootFiles, VmSpec
+from aenv_workers.boot_files import BootFiles
+from aenv_workers.keeper.confinement.plan import TAP_FD
+from aenv_workers.network.addresses import GUEST_MAC
+from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, VmSpec
 
 MONITOR_SOCKET = "monitor.sock"
 AGENT_SOCKET = "agent.sock"
@@ -18,6 +20,8 @@ AGENT_CHARDEV = "agent"
 # `rep movs` a byte at a time. QEMU 7.2's cmpxchg16b can also leave rubbish in the flags register,
 # which an interrupt at that instant turns into a kernel panic.
 _EMULATED_KERNEL_ARGUMENTS = "mitigations=off norandmaps clearcpuid=rep_good,cx16"
+_UNDER_A_PREFIX = ("lib", "lib64", "share/qemu", "share/qemu-firmware", "share/seabios")
+_ELSEWHERE = ("/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
 
 
 @dataclass(frozen=True)
@@ -117,3 +121,15 @@ def _tsc_khz(files: BootFiles) -> int:
 
 def _quoted(path: Path) -> str:
     return str(path).replace(",", ",,")
+
+
+def program_files(binary: Path) -> list[Path]:
+    """The program, its libraries and its firmware."""
+    prefixes = (Path("/usr"), binary.parent.parent)
+    paths = {prefix / name for prefix in prefixes for name in _UNDER_A_PREFIX}
+    return sorted(filter(Path.exists, {binary, *paths, *map(Path, _ELSEWHERE)}))
+
+
+def devices(platform: Platform) -> list[Path]:
+    names = ("null", "urandom", *(["kvm"] if platform.accelerator == "kvm" else []))
+    return [Path("/dev", name) for name in names]

@@ -11,11 +11,12 @@ from qemu.qmp import QMPClient, QMPError
 from aenv_broker.errors import GuestCrashed, VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
-from aenv_workers.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Budget, Cell, Plan
-from aenv_workers.storage.staging import Staging
+from aenv_workers.boot_files import BootFiles
+from aenv_workers.keeper.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Budget, Cell, Plan
+from aenv_workers.store.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
-from aenv_workers.vmm.protocol import BootFiles, Capture, VmSpec
-from aenv_workers.vmm.qemu import command_line, needs
+from aenv_workers.vmm.protocol import Capture, VmSpec
+from aenv_workers.vmm.qemu import command_line
 from aenv_workers.vmm.qemu.changed_pages import ChangedPages
 from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
 
@@ -124,7 +125,7 @@ class Qemu:
     def __init__(self, binary: Path, platform: Platform) -> None:
         self.platform = platform
         self._binary = binary.resolve()
-        self._program_files = needs.program_files(self._binary)
+        self._program_files = command_line.program_files(self._binary)
         self._command = [
             *(self._binary, "-add-fd", f"fd={CONSOLE_FD},set=1"),  # a cell has no /dev/stdout
             *command_line.machine_arguments(platform, console="/dev/fdset/1"),
@@ -157,7 +158,7 @@ class Qemu:
         devices = command_line.device_arguments(spec, io_uring=io_uring)
         cell = Cell(
             read_only=[*self._program_files, *files],
-            devices=needs.devices(self.platform),
+            devices=command_line.devices(self.platform),
             memory=spec.memory,
         )
         budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)

@@ -1,0 +1,273 @@
+"""One connection to a fleet. Its waiting all happens on one event loop, in a thread of its own."""
+
+import asyncio
+import atexit
+import concurrent.futures.thread  # noqa: F401  (its own hook must come first, so that it runs last)
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar, cast
+
+from aenv_broker.app import make_app
+from aenv_broker.concurrency import cancel_all
+from aenv_broker.connection import check_redis_url, connect
+from aenv_broker.errors import IllegalState, JobEnded, as_aenv_error
+from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
+from aenv_broker.records.builds import BuildRecords
+from aenv_broker.records.jobs import JobRecords
+from aenv_broker.records.placement import Placement
+from aenv_broker.rpc import Q, R
+from aenv_client._transport.data_link import DataLink
+from aenv_client._transport.dispatch import Dispatcher
+from aenv_client._transport.outbox import SentTask
+from aenv_client._transport.routing import Router
+from aenv_client._transport.timeouts import CLOSING_SECONDS, despite_restart
+from aenv_client.operation import Operation
+from aenv_tasks.catalog import Task
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_exit_callbacks: set[Callable[[], None]] = set()
+
+Report = Callable[[str], None]
+
+_CLOSED = "the fleet is closed"
+
+
+def _before_exit() -> None:
+    """Sessions flush while threads can still help with it."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for callback in _exit_callbacks.copy():
+            callback()
+
+
+# By the time of `atexit`, asyncio has no threads to resolve names or read files with, and a child
+# of multiprocessing never gets there. It still serves threads that outlive the main one.
+threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
+atexit.register(_before_exit)
+os.register_at_fork(after_in_child=_exit_callbacks.clear)
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+def _nothing() -> None:
+    pass
+
+
+def _may_block() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return True
+    return False
+
+
+class Session:
+    def __init__(self, redis_url: str) -> None:
+        self._redis = connect(check_redis_url(redis_url))
+        self._app = make_app(redis_url, with_backend=False)
+        self._backend = self._app.backend
+        self.sandboxes = SandboxRecords(self._redis)
+        self.snapshots = SnapshotRecords(self._redis)
+        self.nodes = NodeRecords(self._redis)
+        self.builds = BuildRecords(self._redis)
+        self.placement = Placement(self._redis)
+        self.jobs = JobRecords(self._redis)
+        self.router = Router(self._redis)
+        self.data = DataLink(self.nodes, self.router)
+        self._dispatcher = Dispatcher(self._app, self._redis, self.router)
+        self._work: set[asyncio.Task[Any]] = set()
+        self._awaited_at_close: set[Future[Any]] = set()
+        """What would be lost if this process ended now."""
+        self._parts: dict[object, Any] = {}
+        self._closed = False
+
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="aenv", daemon=True)
+        self._thread.start()
+        try:
+            asyncio.run_coroutine_threadsafe(self._dispatcher.start(), self._loop).result()
+        except BaseException:
+            self._stop_loop()
+            raise
+        _exit_callbacks.add(self.flush)
+
+    def submit(
+        self,
+        task: Task[Q, R],
+        request: Q,
+        node: str,
+        convert: Callable[[R], T],
+        *,
+        extra_seconds: float = 0,
+        only_there: bool = False,
+        report: Report = _ignore,
+    ) -> Operation[T]:
+        """Put a task on a node's queue. Outside an event loop, it is there when this returns."""
+        operation: Operation[T] = self.new_operation()
+        self.send(operation, task, request, node, convert, extra_seconds, only_there, report)
+        return operation
+
+    async def ask(
+        self,
+        task: Task[Q, R],
+        request: Q,
+        node: str | None = None,
+        *,
+        extra_seconds: float = 0,
+        report: Report = _ignore,
+    ) -> R:
+        """One step of a longer operation, by default on any node."""
+        node = node or await despite_restart(self.nodes.any)
+        return await self.submit(
+            task, request, node, unchanged, extra_seconds=extra_seconds, report=report
+        )
+
+    def send(
+        self,
+        operation: Operation[T],
+        task: Task[Q, R],
+        request: Q,
+        node: str,
+        convert: Callable[[R], T],
+        extra_seconds: float = 0,
+        only_there: bool = False,
+        report: Report = _ignore,
+    ) -> None:
+        operation_id = operation.id  # not the operation itself, which would then be a cycle
+        operation._withdraw = lambda: self._run_and_wait(self.withdraw(operation_id))
+        deadline = time.time() + task.seconds + extra_seconds
+        node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
+        sent = SentTask(operation, task, request, node, deadline, convert, report, detours)
+        self._await_at_close(published := self._dispatcher.send(sent))
+        if _may_block():
+            wait([published])
+
+    async def withdraw(self, operation: str) -> None:
+        await self._dispatcher.revoke(operation)
+
+    def part(self, kind: Callable[["Session"], T]) -> T:
+        """The session's one `kind`, made on first use. Its `close` is awaited at the end."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return cast(T, self._parts[kind])
+
+    def run(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
+        """Do something that needs no queue, behind the same kind of result."""
+        if self._closed:
+            work.close()
+        return self.run_reporting(lambda _: work)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
+        """As `run`, for what only waits. Closing cuts it short."""
+        return self.serve(work)
+
+    def serve(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
+        """As `wait`, for what no caller waits for, and has no end of its own."""
+        if self._closed:
+            work.close()
+        operation: Operation[T] = self.new_operation()
+        self._start(operation, work)
+        return operation
+
+    def read(self, ask: Callable[[], Awaitable[T]]) -> Operation[T]:
+        """As `run`, for what only reads Redis, and so can be repeated while that restarts."""
+        return self.run(despite_restart(ask))
+
+    def run_reporting(self, work: Callable[[Operation[T]], Coroutine[Any, Any, T]]) -> Operation[T]:
+        operation: Operation[T] = self.new_operation()
+        self.carry_out(operation, work(operation))
+        return operation
+
+    def carry_out(
+        self,
+        operation: Operation[T],
+        work: Coroutine[Any, Any, T],
+        revoke: Callable[[], Coroutine[Any, Any, None]] | None = None,
+    ) -> None:
+        if revoke:
+            operation._withdraw = lambda: self._run_and_wait(revoke())
+        self._await_at_close(operation._outcome)
+        self._start(operation, work)
+
+    def _start(self, operation: Operation[T], work: Coroutine[Any, Any, T]) -> None:
+        def ended(task: asyncio.Task[T]) -> None:
+            self._work.discard(task)
+            operation._withdraw = _nothing
+            if error := IllegalState(_CLOSED) if task.cancelled() else task.exception():
+                operation._fail(as_aenv_error(error))
+            else:
+                operation._succeed(task.result())
+
+        def start() -> None:
+            self._work.add(task := self._loop.create_task(work))
+            task.add_done_callback(ended)
+
+        self._loop.call_soon_threadsafe(start)
+
+    def new_operation(self, operation_id: str | None = None) -> Operation[Any]:
+        if self._closed:
+            raise IllegalState(_CLOSED)
+        return Operation(operation_id or self._dispatcher.next_id(), self._app, self._backend)
+
+    def flush(self) -> None:
+        """Wait until each task is on its queue, and each operation of several steps has ended."""
+        awaited = self._awaited_at_close.copy()
+        ended, unended = wait(awaited, CLOSING_SECONDS)
+        self._awaited_at_close -= awaited
+        failures = [as_aenv_error(error) for each in ended if (error := each.exception())]
+        ours = (each for each in failures if each.blame == "infrastructure")
+        for failure in {str(each) for each in ours if not isinstance(each, JobEnded)}:
+            log.warning("an operation failed as the fleet was closing: %s", failure)
+        if unended:
+            text = "closing the fleet after %d s, with %d operations unfinished"
+            log.warning(text, CLOSING_SECONDS, len(unended))
+
+    def abandon(self) -> None:
+        """Closing need not wait for what is under way now."""
+        self._awaited_at_close.clear()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        try:
+            self.flush()
+        finally:
+            self._closed = True
+            _exit_callbacks.discard(self.flush)
+            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+            self._stop_loop()
+
+    def _await_at_close(self, outcome: Future[Any]) -> None:
+        self._awaited_at_close.add(outcome)
+        outcome.add_done_callback(self._awaited_at_close.discard)
+
+    def _run_and_wait(self, work: Coroutine[Any, Any, None]) -> None:
+        operation = self.run(work)
+        if _may_block():
+            operation.get()
+
+    async def _wind_down(self) -> None:
+        await cancel_all(self._work)
+        for part in self._parts.values():
+            await part.close()
+        await self._dispatcher.stop()
+        self.data.close()
+        await self._redis.aclose()
+
+    def _stop_loop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._app.close()
+
+
+def unchanged(result: T) -> T:
+    return result

@@ -1,0 +1,149 @@
+"""One episode, from its first attempt to its result."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Generic, TypeVar
+
+from aenv_broker.errors import GuestError
+from aenv_client.rollouts._blame import Failed, back_off, blamed, is_stall, our_own_code
+from aenv_client.rollouts._callbacks import call_within
+from aenv_client.rollouts._setup import TaskSetup
+from aenv_client.rollouts._supply import Supply
+from aenv_client.rollouts.episodes import (
+    Act,
+    Episode,
+    EpisodeResult,
+    Failure,
+    Group,
+    SandboxSpec,
+    Stage,
+)
+from aenv_client.rollouts.grading.grader import Grade, Grader, scope_of
+from aenv_client.rollouts.grading.judge import Judge
+from aenv_client.rollouts.grading.submission import Submission, submitted, survey
+from aenv_client.sandbox import Sandbox
+
+R = TypeVar("R")
+T = TypeVar("T")
+V = TypeVar("V")
+
+
+async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
+    """On its own, for a sandbox that no map has made."""
+    start = partial(supply.create, spec.source, spec, "closed")
+    try:
+        judge = await asyncio.to_thread(Judge, grader)
+        unused = [await start(grader.timeout)]
+        trusted = await survey(unused[0], scope_of(grader))
+
+        async def start_or_reuse(seconds: float) -> Sandbox:
+            return unused.pop() if unused else await start(seconds)
+
+        try:
+            async with submitted(box, trusted) as work:
+                return await judge.grade(work, partial(_fresh, supply, start_or_reuse))
+        except GuestError as error:
+            return judge.forfeit(error)
+    finally:
+        await supply.close()
+
+
+@asynccontextmanager
+async def _fresh(
+    supply: Supply, start: Callable[[float], Awaitable[Sandbox]], seconds: float
+) -> AsyncIterator[Sandbox]:
+    box = await start(seconds)
+    async with supply.using(box) as watch:
+        yield box
+        await watch.require_unharmed()  # tests can fail on a disk that is being lost
+
+
+class EpisodeRunner(Generic[T, V]):
+    def __init__(
+        self, supply: Supply, group: Group[T], setup: TaskSetup[T], act: Act[T, V], fork: int
+    ) -> None:
+        self._supply = supply
+        self._group = group
+        self._setup = setup
+        self._act = act
+        self._fork = fork
+        self._stage: Stage = "setup"
+        self._value: V | None = None
+        self._judge: Judge | None = None
+        self._attempts = 0
+        self._retried: list[Failure] = []
+
+    async def result(self, setup_failure: Failure | None) -> EpisodeResult[T, V]:
+        """`setup_failure` befell the set-up before this episode's turn came."""
+        started, group, grade, failure = time.monotonic(), self._group, None, None
+        try:
+            if setup_failure:
+                await self._recover_from(setup_failure)
+            async with AsyncExitStack() as kept:
+                work = await self._retrying(lambda: self._attempt(kept))
+                if work and (judge := self._judge):
+                    grade = await self._retrying(lambda: self._grade(judge, work))
+                    failure = Failure(grade.error, "guest", "grade") if grade.error else None
+        except Failed as failed:
+            failure = failed.failure
+            if failure.blame == "guest" and self._judge:
+                grade = self._judge.forfeit(failure.error)
+        return EpisodeResult(
+            task=group.task,
+            index=group.index,
+            fork=self._fork,
+            value=self._value,
+            grade=grade,
+            failure=failure,
+            retried=tuple(self._retried),
+            seconds=time.monotonic() - started,
+        )
+
+    async def _retrying(self, step: Callable[[], Awaitable[R]]) -> R:
+        while True:
+            try:
+                return await step()
+            except Exception as error:
+                failure = blamed(error, self._stage)
+            await self._recover_from(failure)
+
+    async def _recover_from(self, failure: Failure) -> None:
+        self._supply.require_wanted()
+        if failure.blame != "infrastructure" or len(self._retried) >= self._supply.terms.retries:
+            raise Failed(failure)
+        self._retried.append(failure)
+        await back_off(len(self._retried))
+
+    async def _attempt(self, kept: AsyncExitStack) -> Submission | None:
+        """The submission is `kept`, so that a fault in grading does not cost the agent's work."""
+        group, self._stage, self._value = self._group, "setup", None
+        prepared = await self._setup.prepared()
+        self._judge, start = prepared.judge, prepared.snapshot
+        box = await self._setup.start(prepared, prepared.spec.egress, group.timeout)
+        async with self._supply.using(box) as watch:
+            with our_own_code():
+                trusted = await survey(box, scope_of(self._judge.grader)) if self._judge else None
+
+            self._stage, self._attempts = "act", self._attempts + 1
+            episode = Episode(watch.box, group.task, group.index, self._fork, self._attempts, start)
+            try:
+                value = await call_within(group.timeout, self._act, episode)
+            except Exception as error:
+                if not is_stall(error, calls_are_open=watch.calls_are_open):
+                    raise
+                await watch.require_prompt()
+                raise Failed(Failure(error, "guest", "act")) from None
+            with our_own_code():
+                await watch.require_unharmed()
+                self._stage, self._value = "grade", value
+                return await kept.enter_async_context(submitted(box, trusted)) if trusted else None
+
+    async def _grade(self, judge: Judge, work: Submission) -> Grade:
+        with our_own_code():
+            return await judge.grade(work, partial(_fresh, self._supply, self._start_for_grading))
+
+    async def _start_for_grading(self, seconds: float) -> Sandbox:
+        return await self._setup.start(await self._setup.prepared(), "closed", seconds)

@@ -1,0 +1,93 @@
+"""What opens this gateway: API keys, sandboxes' tokens and URLs' signatures.
+
+Any gateway of a fleet can check them.
+"""
+
+import hashlib
+import hmac
+import time
+from typing import Any, Self
+
+from starlette.datastructures import Headers
+
+from aenv_broker.connection import reaching_redis
+from aenv_broker.home import Home
+from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id
+from aenv_broker.redis_address import RedisAddress
+
+SIGNED_PREFIX = "/signed/"
+"""A route under it takes a signature in place of a key, and limits its own body."""
+_SECRET = "aenv:token-secret:1"
+
+
+def key_in(headers: Headers) -> str | None:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else None)
+
+
+class Keys:
+    """Which API keys open this gateway."""
+
+    def __init__(self, redis: Any, home: Home, configured: str | None) -> None:
+        self._records = KeyRecords(redis)
+        self._home = home
+        self._configured = configured
+
+    async def enrol_first(self) -> None:
+        """Unless one is configured, make this home's key, and let every gateway accept it."""
+        if not self._configured:
+            await self._records.add(self._home.ensure_first_key(), FIRST_KEY_NAME)
+
+    async def admit(self, key: str | None) -> bool:
+        if not key:
+            return False
+        if self._configured and same(self._configured, key):
+            return True
+        if info := await self._records.find(key_id(key)):
+            return info.admits(key)
+        first = None if self._configured else self._home.first_key()
+        if first and same(first, key):  # Redis has lost its data
+            await self.enrol_first()
+            return True
+        return False
+
+
+def same(expected: str, given: str | None) -> bool:
+    """In constant time."""
+    return hmac.compare_digest(expected.encode(), (given or "").encode(errors="replace"))
+
+
+class Tokens:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    @classmethod
+    async def of_fleet(cls, redis: Any, redis_url: str) -> Self:
+        """The secret outlives a new Redis password by being stored, and a loss of Redis's data by
+        coming from that password, whose holder controls every sandbox anyway."""
+        password = RedisAddress.parse(redis_url).password.encode()
+        derived = hashlib.pbkdf2_hmac("sha256", password, _SECRET.encode(), 200_000).hex()
+        with reaching_redis():
+            await redis.set(_SECRET, derived, nx=True)
+            return cls(bytes.fromhex(await redis.get(_SECRET) or derived))
+
+    def access(self, sandbox: str) -> str:
+        """Opens its commands and files."""
+        return self._sign("access", sandbox)
+
+    def traffic(self, sandbox: str) -> str:
+        """Opens its ports, if they are private."""
+        return self._sign("traffic", sandbox)
+
+    def signed(self, path: str, seconds: float) -> str:
+        """A percent-encoded path under `SIGNED_PREFIX`, with a query that opens it for so long."""
+        expires = str(int(time.time() + seconds))
+        return f"{path}?expires={expires}&signature={self._sign('url', f'{expires} {path}')}"
+
+    def is_signed(self, path: str, expires: str, signature: str) -> bool:
+        genuine = same(self._sign("url", f"{expires} {path}"), signature)
+        return genuine and expires.isdecimal() and int(expires) >= time.time()
+
+    def _sign(self, purpose: str, subject: str) -> str:
+        message = f"{purpose} {subject}".encode(errors="replace")
+        return hmac.new(self._secret, message, "sha256").hexdigest()

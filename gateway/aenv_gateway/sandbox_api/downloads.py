@@ -1,0 +1,98 @@
+"""`GET /files`."""
+
+import asyncio
+import logging
+import mimetypes
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aenv_broker.errors import AenvError, InvalidRequest
+from aenv_client import FileInfo
+from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path, until_disconnected
+from aenv_gateway.sandbox_api.filesystem import find_file
+from aenv_tasks.data_port import CHUNK_BYTES
+
+log = logging.getLogger(__name__)
+
+_ONE_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
+
+
+async def download(call: Call) -> ASGIApp:
+    path = call.request.query_params.get("path", "")
+    named = await find_file(call, path)
+    file = await find_file(call, named.resolved) if named.resolved else named
+    if file.is_folder:
+        raise InvalidRequest(f"path {named.path!r} is a directory")
+    headers, wanted = _headers(named), _range_in(call.request.headers.get("range", ""), file.size)
+    if wanted is not None and not wanted:
+        return Response(status_code=416, headers={"content-range": f"bytes */{file.size}"})
+
+    offset = wanted.start if wanted else 0
+    rest = aiter(call.box.reader(guest_path(path), offset=offset, user=call.owner))
+    first = await anext(rest, b"")
+    if wanted:
+        headers["content-range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{file.size}"
+        return _Download(206, headers, len(wanted), first, rest)
+    if len(first) < CHUNK_BYTES:
+        return Response(first, headers=headers)
+    # The size that the kernel gives for its own files is not their length.
+    return _Download(200, headers, file.size if file.size >= len(first) else None, first, rest)
+
+
+def _headers(file: FileInfo) -> dict[str, str]:
+    media_type, compression = mimetypes.guess_type(f"/{file.name}")
+    return {
+        "content-type": (not compression and media_type) or "application/octet-stream",
+        "content-disposition": f"inline; filename*=utf-8''{quote(file.name, errors='replace')}",
+        "accept-ranges": "bytes",
+        # A page from a guest must not run with the gateway's origin.
+        "content-security-policy": "sandbox",
+        "x-content-type-options": "nosniff",
+    }
+
+
+def _range_in(header: str, size: int) -> range | None:
+    """Any other form is ignored, as HTTP allows."""
+    match = _ONE_RANGE.fullmatch(header)
+    first, last = match.groups() if match else ("", "")
+    if first:
+        return range(int(first), min(int(last) + 1, size) if last else size)
+    return range(max(size - int(last), 0), size) if last else None
+
+
+@dataclass(frozen=True)
+class _Download:
+    """A failure leaves the response unfinished, which the client sees as a broken connection."""
+
+    status: int
+    headers: dict[str, str]
+    length: int | None
+    first: bytes
+    rest: AsyncIterator[bytes]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        length = {} if self.length is None else {"content-length": str(self.length)}
+        headers = [
+            (name.encode(), value.encode()) for name, value in (self.headers | length).items()
+        ]
+        await send({"type": "http.response.start", "status": self.status, "headers": headers})
+        try:
+            await until_disconnected(receive, self._relay(send))
+        except (AenvError, TimeoutError) as error:
+            log.warning("a download was cut short by %s", type(error).__name__)
+
+    async def _relay(self, send: Send) -> None:
+        piece, left = self.first, self.length
+        while piece:
+            async with asyncio.timeout(STALL_SECONDS):
+                await send({"type": "http.response.body", "body": piece[:left], "more_body": True})
+            if left is not None and (left := max(left - len(piece), 0)) == 0:
+                break
+            piece = await anext(self.rest, b"")
+        if not left:  # else the file has shrunk
+            await send({"type": "http.response.body"})

@@ -1,0 +1,215 @@
+"""Debian's docker-registry on loopback, and a proxy before it that counts and misbehaves.
+
+with running_registry(folder) as registry, proxy_to(registry) as proxy:
+    reference = registry.push("team/app:1", busybox_image())   # 127.0.0.1:PORT/team/app:1
+    proxy.inject(429, times=3)
+    ... pull f"{proxy.host}/team/app:1" ...
+    assert proxy.blob_fetches[busybox_layer().digest] == 1
+"""
+
+import base64
+import http.client
+import json
+import re
+import socket
+import subprocess
+import threading
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+from aenv_workers.system.tools import find_tool, tethered_process_group
+from tests.rigs.oci import Index
+from tests.rigs.waiting import eventually
+
+_TIMEOUT = 120
+_PIECE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Registry:
+    host: str
+    login: tuple[str, str] | None = None
+
+    def push(self, name, image):
+        """Store an `Image` or `Index` as `repository[:tag]`, and return its full reference."""
+        repository, _, tag = name.partition(":")
+        url = f"http://{self.host}/v2/{repository}/"
+        with httpx.Client(base_url=url, auth=self.login, timeout=_TIMEOUT, trust_env=False) as api:
+            _push(api, image, tag or "latest")
+        return f"{self.host}/{name}"
+
+
+def write_auth_file(path, host, login):
+    """Write what `docker login` would. Returns `path`."""
+    secret = base64.b64encode(":".join(login).encode()).decode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"auths": {host: {"auth": secret}}}))
+    return path
+
+
+@contextmanager
+def running_registry(folder, login=None):
+    """With `login`, a user and a password, it refuses everyone else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {
+        "version": "0.1",
+        "log": {"level": "info", "accesslog": {"disabled": True}},
+        "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
+        "http": {"addr": "127.0.0.1:0", "secret": "for-tests"},
+    }
+    if login:
+        htpasswd = [find_tool("htpasswd", "apache2-utils"), "-Bbc", "-C4", folder / "htpasswd"]
+        subprocess.run([*htpasswd, *login], check=True, capture_output=True, timeout=_TIMEOUT)
+        config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
+    (folder / "config.yml").write_text(json.dumps(config))
+    command = [find_tool("docker-registry", "docker-registry"), "serve", folder / "config.yml"]
+    log = folder / "log"
+
+    with tethered_process_group() as group, log.open("wb") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output, process_group=group)
+
+        def address():
+            assert server.poll() is None, log.read_text()
+            return re.search(r'listening on (127\.0\.0\.1:\d+)"', log.read_text())
+
+        try:
+            yield Registry(eventually(address, interval=0.02)[1], login)
+        finally:
+            server.kill()
+            server.wait(_TIMEOUT)
+
+
+def _push(api, image, version):
+    if isinstance(image, Index):
+        for each in image.images:
+            _push(api, each, each.digest)
+    else:
+        for digest, blob in image.blobs.items():
+            if api.head(f"blobs/{digest}").is_error:
+                upload = api.post("blobs/uploads/").raise_for_status().headers["Location"]
+                api.put(f"{upload}&digest={digest}", content=blob).raise_for_status()
+    headers = {"Content-Type": image.media_type}
+    reply = api.put(f"manifests/{version}", content=image.manifest, headers=headers)
+    assert reply.is_success, reply.text
+
+
+@dataclass
+class _Fault:
+    kind: int | str
+    path: str
+    times: float
+    every: int
+    seen: int = 0
+
+
+class Proxy(ThreadingHTTPServer):
+    """Pull through `host`, which serves all that the registry does."""
+
+    request_queue_size = 256
+
+    def __init__(self, registry):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.registry = registry
+        self.host = f"127.0.0.1:{self.server_port}"
+        self.requests = []  # every path asked for
+        self.blob_fetches = Counter()  # by digest, those that no fault spoilt
+        self.injected = 0
+        self.stopping = threading.Event()
+        self._faults = []
+        self._lock = threading.Lock()
+
+    def inject(self, kind, *, path="/blobs/", times=float("inf"), every=1):
+        """Spoil each `every`th request whose path contains `path`, at most `times` times.
+
+        `kind` is an HTTP status, or what happens halfway through the body: "cut", "stall" or
+        "corrupt".
+        """
+        with self._lock:
+            self._faults.append(_Fault(kind, path, times, every))
+
+    def heal(self):
+        with self._lock:
+            self._faults.clear()
+
+    def fault_for(self, path):
+        with self._lock:
+            self.requests.append(path)
+            for fault in self._faults:
+                if fault.path in path and fault.times > 0:
+                    fault.seen += 1
+                    if fault.seen % fault.every == 0:
+                        fault.times -= 1
+                        self.injected += 1
+                        return fault.kind
+        return None
+
+    def count_fetch(self, digest):
+        with self._lock:
+            self.blob_fetches[digest] += 1
+
+
+class _Relay(BaseHTTPRequestHandler):
+    timeout = _TIMEOUT
+
+    def handle(self):
+        with suppress(ConnectionError):
+            # Clients try TLS first, and its greeting need not hold the newline that we would await.
+            if self.connection.recv(1, socket.MSG_PEEK) == b"\x16":
+                self.connection.recv(_PIECE)
+                self.connection.sendall(b"HTTP/1.0 400 Bad Request\r\n\r\n")
+            else:
+                super().handle()
+
+    def do_GET(self):
+        fault = self.server.fault_for(self.path)
+        if isinstance(fault, int):
+            self.send_response(fault)
+            self.send_header("Retry-After", "0")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
+        upstream = http.client.HTTPConnection(self.server.registry.host, timeout=_TIMEOUT)
+        with closing(upstream):
+            upstream.putrequest("GET", self.path, skip_host=True, skip_accept_encoding=True)
+            for header in self.headers.items():
+                upstream.putheader(*header)
+            upstream.endheaders()
+            self._relay(upstream.getresponse(), fault)
+
+    def _relay(self, reply, fault):
+        if reply.status == 200 and "/blobs/" in self.path and not fault:
+            self.server.count_fetch(self.path.rpartition("/")[2])
+        self.send_response_only(reply.status)
+        for name, value in reply.getheaders():
+            if name.lower() not in ("connection", "transfer-encoding"):
+                self.send_header(name, value)
+        self.end_headers()
+        if fault:
+            self.wfile.write(reply.read(reply.length // 2))
+            if fault == "stall":
+                self.server.stopping.wait(_TIMEOUT)
+            if fault != "corrupt":
+                return
+            self.wfile.write(bytes([reply.read(1)[0] ^ 1]))
+        while piece := reply.read(_PIECE):
+            self.wfile.write(piece)
+
+    def log_message(self, *_):
+        """`Proxy.requests` is the log."""
+
+
+@contextmanager
+def proxy_to(registry):
+    with Proxy(registry) as proxy:
+        serving = threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True)
+        serving.start()
+        try:
+            yield proxy
+        finally:
+            proxy.stopping.set()
+            proxy.shutdown()
+            serving.join(_TIMEOUT)

@@ -1,0 +1,158 @@
+"""MinIO on loopback, which can be killed and started again, and a relay that counts its replies."""
+
+import os
+import shutil
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import httpx
+import pytest
+
+from aenv_broker.settings import S3Settings
+from aenv_workers.store.buckets.s3 import S3Bucket
+from aenv_workers.system.sockets import claim_port
+from aenv_workers.system.tools import tethered_process_group
+from tests.rigs.embedded import frozen
+from tests.rigs.waiting import eventually
+
+_KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests"}
+
+
+class S3Server:
+    def __init__(self, folder, undo, host):
+        beside_python = Path(sys.prefix, "minio/bin")
+        self._program = shutil.which("minio", path=beside_python) or shutil.which("minio")
+        if not self._program:
+            pytest.skip("MinIO is not installed: see scripts/setup.sh")
+        self.host, self.port = host, claim_port(0, undo)
+        self._address = f"{self.host}:{self.port}"
+        self._folder = folder
+        self._group = undo.enter_context(tethered_process_group())
+        self._buckets = count()
+
+    def new_bucket(self):
+        """The settings of one that does not exist yet."""
+        place = {"endpoint": f"http://{self._address}", "region": "us-east-1"}
+        return {**place, **_KEYS, "bucket": f"bucket-{next(self._buckets)}"}
+
+    def start(self):
+        self._folder.mkdir(parents=True, exist_ok=True)
+        settings = {
+            "MINIO_ROOT_USER": _KEYS["access_key_id"],
+            "MINIO_ROOT_PASSWORD": _KEYS["secret_access_key"],
+            "MINIO_UPDATE": "off",  # or it would call home
+            "MINIO_BROWSER": "off",
+        }
+        with (self._folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                [self._program, "server", "--quiet", "--address", self._address, "data"],
+                cwd=self._folder,
+                env={"HOME": str(self._folder), "PATH": os.defpath, **settings},
+                stdout=log,
+                stderr=log,
+                process_group=self._group,
+            )
+        eventually(self._is_ready, interval=0.05)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait(60)
+
+    @contextmanager
+    def down(self):
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+
+    def frozen(self):
+        return frozen(self._process.pid)
+
+    def has_unread_request(self):
+        listing = ["ss", "--no-header", "--tcp", "--numeric", "--all", "src", self._address]
+        sockets = subprocess.check_output(listing, text=True, timeout=60).splitlines()
+        return any(int(each.split()[1]) for each in sockets)
+
+    def _is_ready(self):
+        assert self._process.poll() is None, (self._folder / "log").read_text()
+        with suppress(httpx.TransportError):
+            url = f"http://{self._address}/minio/health/cluster"
+            return httpx.get(url, trust_env=False).is_success
+        return False
+
+
+@contextmanager
+def running_s3(folder, host="127.0.0.1"):
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        server = S3Server(folder, undo, host)
+        server.start()
+        undo.callback(server.kill)
+        yield server
+
+
+def open_bucket(settings):
+    bucket = S3Bucket(S3Settings(**settings))
+    bucket.prepare()
+    return bucket
+
+
+class Meter(socketserver.ThreadingTCPServer):
+    """Counts what passes between S3 and whoever uses `endpoint`."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, s3):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream = s3.host, s3.port
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+        self._replies, self._requests = [], []
+
+    @property
+    def downloaded(self):
+        return sum(self._replies)
+
+    @property
+    def pack_reads(self):
+        return sum(self._requests)
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        meter = self.server
+        with suppress(ConnectionRefusedError), socket.create_connection(meter.upstream) as upstream:
+            asking = threading.Thread(target=self._pump, args=(self.request, upstream, self._asked))
+            asking.daemon = True
+            asking.start()
+            self._pump(upstream, self.request, lambda piece: meter._replies.append(len(piece)))
+
+    def _asked(self, piece):
+        first_line = piece.partition(b"\r\n")[0]
+        self.server._requests.append(first_line.startswith(b"GET ") and b"/packs/" in first_line)
+
+    def _pump(self, source, target, note):
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while piece := source.recv(1 << 20):
+                note(piece)
+                target.sendall(piece)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def metering(s3):
+    with Meter(s3) as meter:
+        threading.Thread(target=meter.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield meter
+        finally:
+            meter.shutdown()

@@ -1,0 +1,124 @@
+"""Whatever is done to the store, it must read as a plain array of bytes would."""
+
+import random
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
+
+from aenv_broker.models import new_id
+from aenv_workers.blockserver.disk import Disk
+from aenv_workers.store.buckets.folder import FolderBucket
+from aenv_workers.store.extents import BLOCK, Extents
+from aenv_workers.store.publishing import publish_layer
+from aenv_workers.store.repository import Repository
+from aenv_workers.store.staging import Staging
+from tests.rigs.reading import chain_of, patiently, read, reader_of
+
+BLOCKS = 200  # a little over three chunks
+SIZE = BLOCKS * BLOCK
+
+near_an_edge = st.builds(
+    lambda block, by: block * BLOCK + by, st.integers(0, BLOCKS), st.integers(-1, 1)
+)
+positions = st.one_of(near_an_edge, st.integers(0, SIZE)).map(lambda at: min(max(at, 0), SIZE))
+ranges = st.tuples(positions, positions).map(sorted).filter(lambda r: r[0] < r[1])
+seeds = st.integers(0, 1000)
+
+
+class Store(RuleBasedStateMachine):
+    disks = Bundle("disks")
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.staging, self.repository = (
+            Staging(self.folder / "s"),
+            Repository(FolderBucket(self.folder / "r")),
+        )
+        self.staging.prepare()
+        self.repository.bucket.prepare()
+        self.reader = reader_of(self.staging, self.repository, recent_bytes=3 * SIZE)
+        self.flat = {}
+
+    def open_disk(self, layers, content):
+        disk = Disk(chain_of(self.reader, layers), SIZE, self.folder / new_id("top"))
+        self.flat[disk] = bytearray(content)
+        return disk
+
+    @initialize(target=disks)
+    def empty_disk(self):
+        return self.open_disk((), bytes(SIZE))
+
+    @rule(disk=disks, span=ranges, seed=seeds)
+    def write(self, disk, span, seed):
+        start, end = span
+        data = random.Random(seed).randbytes(end - start) if seed else bytes(end - start)
+        patiently(disk.write, memoryview(data), start)
+        self.flat[disk][start:end] = data
+
+    @rule(disk=disks, span=ranges)
+    def read_part(self, disk, span):
+        assert read(disk, *span) == self.flat[disk][slice(*span)]
+
+    @rule(target=disks, disk=disks)
+    def fork(self, disk):
+        disk.seal(self.staging)
+        return self.open_disk(disk.chain.layers, self.flat[disk])
+
+    @rule(target=disks, disk=disks, seed=seeds)
+    def fork_with_a_capture_of_memory(self, disk, seed):
+        """Scattered pages, some of them declared to be zeros."""
+        disk.seal(self.staging)
+        rng, content, file = random.Random(seed), self.flat[disk].copy(), self.folder / "capture"
+        kinds = np.array(
+            rng.choices(("same", "data", "zero"), [rng.random() for _ in "..."], k=BLOCKS)
+        )
+        with file.open("wb") as out:
+            for block in np.flatnonzero(kinds != "same"):
+                page = rng.randbytes(BLOCK) if kinds[block] == "data" else bytes(BLOCK)
+                content[block * BLOCK : (block + 1) * BLOCK] = page
+                if kinds[block] == "data":
+                    out.seek(block * BLOCK)
+                    out.write(page)
+        with file.open("rb") as written:
+            data = Extents.of_sparse_file(written.fileno())
+        layer = self.staging.add_layer(
+            file, data, Extents.of_blocks(np.flatnonzero(kinds == "zero"))
+        )
+        return self.open_disk((*disk.chain.layers, layer), content)
+
+    @rule(seed=seeds)
+    def move_a_layer_to_the_repository(self, seed):
+        if staged := self.staging.layers():
+            in_order = [
+                layer for disk in self.flat for layer in disk.chain.layers if layer in staged
+            ]
+            layer = in_order[seed % len(in_order)]
+            publish_layer(layer, self.staging, self.repository, threading.Event())
+            if seed % 3:
+                self.reader.recent.add(layer, self.reader.recent.copy_of(layer))
+            self.staging.remove_layer(layer)
+            self.reader.forget(layer)
+
+    @invariant()
+    def every_disk_reads_as_its_array(self):
+        for disk, content in self.flat.items():
+            assert read(disk, 0, SIZE) == content
+
+    def teardown(self):
+        for disk in self.flat:
+            disk.close()
+        for layer in self.staging.layers():
+            self.reader.forget(layer)
+        self.reader.close()
+        shutil.rmtree(self.folder)
+
+
+TestStore = Store.TestCase
+TestStore.settings = settings(max_examples=60, stateful_step_count=25)

@@ -1,0 +1,274 @@
+"""What a VMM may rely on from the block server, whichever way its disk is exported.
+
+Where the host has no ublk, tests/e2e/fleet/test_exports.py runs that half in the lab.
+"""
+
+import errno
+import os
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from aenv_workers.blockserver import calls as calls
+from aenv_workers.blockserver import first_reads
+from aenv_workers.blockserver.ublk.disks import why_unavailable
+from aenv_workers.store.extents import BLOCK
+from aenv_workers.store.repository import PACKS
+from tests.rigs.block_server import SECONDS, block_server, opened, read_uncached, write_uncached
+from tests.rigs.waiting import eventually
+
+MIB = 1 << 20
+SIZE = 4 * BLOCK
+SECTOR = 512
+
+on_every_export = pytest.mark.parametrize(
+    "export", ["fuse"] if why_unavailable() else ["fuse", "ublk"], indirect=True
+)
+
+
+@pytest.fixture(scope="module")
+def export(request):
+    return getattr(request, "param", "fuse")
+
+
+@pytest.fixture(scope="module")
+def server(export, tmp_path_factory):
+    with block_server(tmp_path_factory.mktemp(export), export=export) as server:
+        yield server
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(8) as threads:
+        yield threads
+
+
+@pytest.fixture
+def blocks(server, threads):  # it is cleared before the threads end, as they may be waiting for it
+    server.bucket.gate.clear()
+    server.bucket.asked.clear()
+    yield server
+    server.clear()
+
+
+@on_every_export
+def test_a_disk_and_each_of_its_seals_match_a_flat_array(export, blocks):
+    chance, size = random.Random(1), 6 * MIB
+    flat = bytearray(chance.randbytes(size // 2).ljust(size, b"\0"))
+    path = blocks.disk("disk", size, blocks.layer(flat[: size // 2]))
+    assert path.is_block_device() == (export == "ublk")
+    seals = []
+
+    def span(unit):
+        length = unit * chance.randint(1, chance.choice([2 * SECTOR, 3 * BLOCK, 2 * MIB]) // unit)
+        return length, chance.randrange(0, size - length + 1, unit)
+
+    with opened(path) as disk:
+        for step in range(1, 41):
+            length, offset = span(1 if step % 2 else SECTOR)
+            flat[offset : offset + length] = content = chance.randbytes(length)
+            if step % 2:
+                assert os.pwrite(disk.fileno(), content, offset) == length
+            else:
+                write_uncached(path, content, offset)
+            length, offset = span(1)
+            assert os.pread(disk.fileno(), length, offset) == flat[offset : offset + length]
+            length, offset = span(SECTOR)
+            assert read_uncached(path, length, offset) == flat[offset : offset + length]
+            if step % 13 == 0:
+                seals.append((blocks.seal("disk"), bytes(flat)))
+    for number, (layers, content) in enumerate(seals):
+        assert read_uncached(blocks.disk(f"child-{number}", size, *layers), size, 0) == content
+
+
+@on_every_export
+def test_sealing_swaps_the_top_beneath_an_open_file(blocks):
+    with opened(blocks.disk("parent", SIZE, blocks.layer(b"a" * BLOCK))) as disk:
+        os.pwrite(disk.fileno(), b"before", 1)  # and never synced
+        sealed = blocks.seal("parent")
+        os.pwrite(disk.fileno(), b"after!", 1)
+        assert disk.read(8) == b"aafter!a"
+    child = blocks.disk("child", SIZE, *sealed).read_bytes()
+    assert child == b"abefore".ljust(BLOCK, b"a").ljust(SIZE, b"\0")
+
+
+@on_every_export
+def test_a_disk_ends_at_its_size(blocks):
+    with opened(blocks.disk("disk", SIZE)) as disk:
+        assert disk.seek(0, os.SEEK_END) == SIZE
+        os.pwrite(disk.fileno(), b"z", SIZE - 1)
+        with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+            os.pwrite(disk.fileno(), b"x", SIZE)
+        assert os.pread(disk.fileno(), BLOCK, SIZE - 2) == b"\0z"
+        assert os.pread(disk.fileno(), BLOCK, SIZE) == b""
+
+
+@on_every_export
+def test_a_released_disk_is_gone_and_the_next_shows_none_of_its_bytes(blocks):
+    old = blocks.disk("holder", SIZE, blocks.layer(b"old".ljust(BLOCK)))
+    with opened(old) as lingering:
+        assert lingering.read(3) == b"old"
+        os.pwrite(lingering.fileno(), b"dirty", BLOCK)
+        blocks.release("holder")
+        assert not old.exists()
+        assert not list(blocks.layout.tops.iterdir())
+        new = blocks.disk("holder", SIZE, blocks.layer(b"new".ljust(BLOCK)))
+        assert new.read_bytes() == b"new".ljust(BLOCK).ljust(SIZE, b"\0")
+        with suppress(OSError):
+            assert os.pread(lingering.fileno(), 3, 0) != b"new"
+
+
+@on_every_export
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a disk away")
+def test_only_its_owner_may_open_a_disk(blocks):
+    path, owner = blocks.disk("disk", SIZE), 0x7000_0001
+    os.chown(path, owner, -1)
+    handle = os.open(path, os.O_PATH)  # like a jail's bind mount, it bypasses the folders above
+
+    def can_open(uid):
+        command = ["head", "-c1", f"/proc/self/fd/{handle}"]
+        who = {"user": uid, "group": uid, "extra_groups": []}
+        return not subprocess.run(command, pass_fds=[handle], capture_output=True, **who).returncode
+
+    try:
+        assert can_open(owner)
+        assert not can_open(owner + 1)
+        blocks.release("disk")
+        blocks.disk("successor", SIZE)  # which may get the same device id
+        assert not can_open(owner)
+    finally:
+        os.close(handle)
+
+
+@on_every_export
+def test_a_parked_read_holds_up_no_other_request(blocks, threads):
+    content = os.urandom(BLOCK)
+    path = blocks.disk("slow", MIB, blocks.distant_layer(content))
+    parked = threads.submit(read_uncached, path, BLOCK, 0)
+    assert blocks.bucket.asked.wait(SECONDS)
+
+    write_uncached(path, b"w" * BLOCK, BLOCK)
+    assert read_uncached(path, BLOCK, BLOCK) == b"w" * BLOCK
+    assert blocks.disk("other", SIZE).read_bytes() == bytes(SIZE)
+    assert len(blocks.seal("slow")) == 2
+    assert not parked.done()
+    blocks.bucket.gate.set()
+    assert parked.result(SECONDS) == content
+
+
+@on_every_export
+def test_a_write_that_waits_for_its_block_keeps_its_own_data(blocks, threads):
+    content = os.urandom(BLOCK)
+    path = blocks.disk("slow", MIB, blocks.distant_layer(content))
+    parked = threads.submit(write_uncached, path, b"p" * SECTOR, SECTOR)
+    assert blocks.bucket.asked.wait(SECONDS)
+    write_uncached(blocks.disk("other", SIZE), b"x" * SIZE, 0)  # through the same buffer
+    blocks.bucket.gate.set()
+    parked.result(SECONDS)
+    assert read_uncached(path, BLOCK, 0) == content[:SECTOR] + b"p" * SECTOR + content[2 * SECTOR :]
+
+
+@on_every_export
+@pytest.mark.parametrize("ending", ["abandon", "release"])
+def test_a_parked_read_can_be_refused(blocks, threads, ending):
+    path = blocks.disk("slow", MIB, blocks.distant_layer(os.urandom(BLOCK)))
+    parked = threads.submit(read_uncached, path, BLOCK, 0)
+    assert blocks.bucket.asked.wait(SECONDS)
+    # The fetch starts a moment before the request is parked.
+    eventually(lambda: getattr(blocks, ending)("slow") or parked.done())
+    assert parked.exception().errno == errno.EIO
+
+
+@on_every_export
+def test_data_that_never_comes_is_a_fault_and_not_an_answer(blocks, threads):
+    path = blocks.disk("doomed", MIB, blocks.distant_layer(os.urandom(BLOCK)))
+    for pack in list(blocks.bucket.list(PACKS)):
+        blocks.bucket.delete(pack.key)
+    blocks.bucket.gate.set()
+    parked = threads.submit(read_uncached, path, BLOCK, 0)
+    assert "missing from the repository" in blocks.faults()["doomed"].message
+    assert not parked.done()
+
+
+def test_memory_is_one_file_that_no_sharer_can_change(blocks):
+    layer = blocks.layer(b"m" * SIZE)
+    memory = blocks.memory("first", SIZE, layer)
+    assert blocks.memory("second", SIZE, layer) == memory
+    with memory.open("r+b", 0) as file:
+        with pytest.raises(OSError, match=os.strerror(errno.EROFS)):
+            file.write(b"x")
+        with pytest.raises(PermissionError):
+            file.truncate(0)
+    subprocess.run(["fallocate", "--punch-hole", "--length", str(SIZE), memory], check=True)
+    # In another process, as a page fault here would hold the lock that the server's thread needs.
+    scribble = (
+        "import mmap; m = mmap.mmap(0, 0, mmap.MAP_PRIVATE); m[0] = 0; print(m[:].count(b'm'))"
+    )
+    with memory.open("rb") as file:
+        assert (
+            int(subprocess.check_output([sys.executable, "-c", scribble], stdin=file)) == SIZE - 1
+        )
+    assert memory.read_bytes() == b"m" * SIZE
+
+
+def test_a_new_memory_file_comes_with_the_trail_of_its_family(blocks):
+    first, second, stranger = (blocks.layer(os.urandom(MIB)) for _ in range(3))
+
+    def export(holder, *layers):
+        request = calls.ExportRequest(holder=holder, layers=layers, size=MIB)
+        return blocks._call("export_memory", request)
+
+    with opened(export("parent", first).path) as file:
+        os.pread(file.fileno(), 1, MIB // 2)
+    ((offset, size),) = (child := export("child", first, second)).trail
+    assert offset <= MIB // 2 < offset + size
+    assert export("stranger", stranger).trail == []
+
+    first_reads.follow(child.path, [(0, 4096)])
+    assert export("sibling", first, stranger).trail == child.trail  # a guess leaves no trail
+
+
+def test_a_blank_export_gives_nothing_to_cache_until_it_is_filled(blocks):
+    layer, size = blocks.layer(content := os.urandom(8192)), {"size": 8192}
+    disk = blocks._call("export_blank_disk", calls.BlankRequest(holder="spare", **size)).path
+    memory = blocks._call("export_blank_memory", calls.BlankRequest(holder="group", **size)).path
+    with opened(disk) as disk_file, opened(memory) as memory_file:
+        for file in (disk_file, memory_file):
+            with pytest.raises(OSError, match="Input/output"):
+                os.pread(file.fileno(), 8192, 0)
+        fill = calls.FillRequest(holder="box", blank="spare", layers=(layer,), **size)
+        assert blocks._call("fill_disk", fill).export
+        assert not blocks._call("fill_disk", fill).export
+        blocks._call("fill_memory", calls.ExportRequest(holder="group", layers=(layer,), **size))
+        assert [os.pread(file.fileno(), 8192, 0) for file in (disk_file, memory_file)] == [
+            content
+        ] * 2
+    assert blocks.memory("vm", 8192, layer) == memory
+
+
+def test_a_large_read_of_the_top_sees_the_latest_writes(blocks):
+    below = os.urandom(MIB)
+    with opened(blocks.disk("disk", MIB, blocks.layer(below))) as file:
+        for _ in range(2):
+            os.pwrite(file.fileno(), half := os.urandom(MIB // 2), 0)
+            assert os.pread(file.fileno(), MIB // 2, 0) == half
+            assert os.pread(file.fileno(), MIB, 0) == half + below[MIB // 2 :]
+
+
+@on_every_export
+@pytest.mark.parametrize("error", [KeyError(), OSError(errno.EMFILE, "")], ids=["a bug", "EMFILE"])
+def test_a_chunk_that_we_fail_to_unpack_is_a_fault(blocks, threads, monkeypatch, caplog, error):
+    def unpack(*_):
+        raise error
+
+    path = blocks.disk("doomed", MIB, blocks.distant_layer(os.urandom(BLOCK)))
+    monkeypatch.setattr("aenv_workers.store.packs.unpack", unpack)
+    blocks.bucket.gate.set()
+    parked = threads.submit(read_uncached, path, BLOCK, 0)
+    assert blocks.faults()["doomed"].as_error().blame == "infrastructure"
+    assert not parked.done()
+    assert "in unpack" in caplog.text

@@ -1,0 +1,97 @@
+"""Real apt, against mirrors that are folders."""
+
+import hashlib
+import shutil
+import subprocess
+
+import pytest
+
+from aenv_broker.errors import SetupError
+from aenv_workers.boot_files.apt import debian_architecture, open_archive
+from aenv_workers.boot_files.base import ensure_base_image
+from aenv_workers.boot_files.kernel import ensure_kernel
+
+pytestmark = pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt")
+
+
+def kernel_package(pool, version):
+    """Build a tiny kernel package, and return its paragraph for a package list."""
+    version = f"{version}-cloud-{debian_architecture()}"
+    control = (
+        f"Package: linux-image-{version}-unsigned\nVersion: 1\nMaintainer: aenv\n"
+        f"Architecture: {debian_architecture()}\nDescription: a kernel\n"
+    )
+    files = {
+        "DEBIAN/control": control,
+        f"boot/vmlinuz-{version}": f"\x7fELF {version}",
+        f"lib/modules/{version}/modules.builtin": "kernel/fs/ext4/ext4.ko\n",
+        f"lib/modules/{version}/kernel/virtio-rng.ko": "a module",
+    }
+    for name, text in files.items():
+        (pool / version / name).parent.mkdir(parents=True, exist_ok=True)
+        (pool / version / name).write_text(text)
+    subprocess.run(["dpkg-deb", "--nocheck", "--build", pool / version], check=True, timeout=60)
+    data = (pool / f"{version}.deb").read_bytes()
+    digest = hashlib.sha256(data).hexdigest()
+    return f"{control}Filename: {version}.deb\nSize: {len(data)}\nSHA256: {digest}\n\n"
+
+
+def mirror(folder, origin, suite, kernels=("6.1.0-1",)):
+    """Publish one suite, and return its line for a sources file."""
+    index = f"main/binary-{debian_architecture()}/Packages"
+    packages = "".join(kernel_package(folder, version) for version in kernels)
+    dist = folder / "dists" / suite
+    (dist / index).parent.mkdir(parents=True)
+    (dist / index).write_text(packages)
+    (dist / "Release").write_text(
+        f"Origin: {origin}\nCodename: {suite}\nDate: Mon, 01 Jan 2024 00:00:00 UTC\nSHA256:\n"
+        f" {hashlib.sha256(packages.encode()).hexdigest()} {len(packages)} {index}\n"
+    )
+    return f"deb [trusted=yes] file:{folder} {suite} main\n"
+
+
+def test_the_newest_kernel_of_one_debian_release_is_taken(tmp_path):
+    sources = tmp_path / "sources"
+    sources.write_text(
+        mirror(tmp_path / "vendor", "Vendor", "toy", ["9.0"])
+        + f"deb [trusted=yes] file:{tmp_path}/broken toy main\n"
+        + mirror(tmp_path / "main", "Debian", "toy", ["6.1.0-59", "6.12.9+deb12"])
+        + mirror(tmp_path / "security", "Debian", "toy-security", ["6.12.10+deb12"])
+        + mirror(tmp_path / "next", "Debian", "story", ["7.0"])
+    )
+    kernel = ensure_kernel(tmp_path / "cache", sources)
+
+    assert kernel.version == f"6.12.10+deb12-cloud-{debian_architecture()}"
+    assert kernel.image.read_text() == f"\x7fELF {kernel.version}"
+    assert [module.name for module in kernel.modules(["ext4", "virtio_rng"])] == ["virtio_rng.ko"]
+    sources.unlink()
+    assert ensure_kernel(tmp_path / "cache", sources) == kernel
+
+
+def test_sources_may_be_in_the_deb822_format(tmp_path):
+    mirror(tmp_path / "main", "Debian", "toy")
+    sources = tmp_path / "sources"
+    sources.write_text(
+        f"Types: deb\nURIs: file:{tmp_path}/main\nSuites: toy\nComponents: main\nTrusted: yes\n"
+    )
+    assert open_archive(tmp_path / "apt", sources).codename == "toy"
+
+
+def test_an_unsigned_mirror_is_not_used(tmp_path):
+    sources = tmp_path / "sources"
+    sources.write_text(mirror(tmp_path / "main", "Debian", "toy").replace("[trusted=yes] ", ""))
+    with pytest.raises(SetupError, match="not signed"):
+        open_archive(tmp_path / "apt", sources)
+
+
+def test_without_debian_the_setting_is_named(tmp_path):
+    sources = tmp_path / "sources"
+    sources.write_text(mirror(tmp_path / "main", "Ubuntu", "toy"))
+    with pytest.raises(SetupError, match=r"no Debian package source.*`guest\.apt_sources`"):
+        ensure_kernel(tmp_path / "cache", sources)
+
+
+@pytest.mark.skipif(not shutil.which("mmdebstrap"), reason="needs mmdebstrap")
+def test_a_missing_sources_file_is_named(tmp_path):
+    with pytest.raises(SetupError, match=r"`guest\.apt_sources`.*absent\.list"):
+        ensure_base_image(tmp_path / "cache", tmp_path / "absent.list")

@@ -1,0 +1,181 @@
+"""A collection beside uploads and restores, with each race forced at its worst moment."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from aenv_broker.connection import connect
+from aenv_broker.errors import NodeUnavailable, StorageError
+from aenv_broker.records import NodeRecords
+from aenv_broker.records.rooms import Load
+from aenv_workers.gc.collector import Collector
+from aenv_workers.gc.pin_query import PinQuery
+from aenv_workers.gc.reports import measure, verify
+from aenv_workers.store.buckets.folder import FolderBucket
+from aenv_workers.store.extents import BLOCK
+from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Template
+from aenv_workers.store.pins import PinCounts
+from aenv_workers.store.publishing import Publisher
+from aenv_workers.store.repository import Repository
+from aenv_workers.system.background import Background
+from tests.broker.test_records import node
+from tests.rigs.redis_server import running_redis
+
+
+def template_of(*layers):
+    defaults = CommandDefaults(shell=(), env={}, user="root")
+    image = Image(
+        filesystem=Filesystem(layers=layers, size=BLOCK), defaults=defaults, disk_bytes=BLOCK
+    )
+    return Template(name="t", source="", architecture="", created_at=datetime.now(UTC), image=image)
+
+
+class Interrupted(FolderBucket):
+    """Runs something else just before the first call of one kind on one key."""
+
+    def __init__(self, location, call, key, meanwhile):
+        super().__init__(Path(location))
+        loop, original, pending = asyncio.get_running_loop(), getattr(self, call), [meanwhile]
+
+        def interrupted(asked, *arguments):
+            if asked.startswith(key) and pending:
+                asyncio.run_coroutine_threadsafe(pending.pop()(), loop).result(60)
+            return original(asked, *arguments)
+
+        setattr(self, call, interrupted)
+
+
+class Scene:
+    def __init__(self, redis, staging, repository):
+        self.redis, self.staging, self.repository = redis, staging, repository
+        self.background = Background()
+
+    async def add_node(self, name):
+        async def nothing(*_):
+            pass
+
+        await NodeRecords(self.redis).renew(node(name, room=1), "key", Load(), lease=60)
+        pin_counts = PinCounts(nothing)
+        self.background.start(PinQuery(self.redis).answer(name, pin_counts, nothing))
+        return pin_counts
+
+    def interrupted(self, *when):
+        return Repository(Interrupted(self.repository.bucket.location, *when))
+
+    async def publish(self, key, *layers, repository=None):
+        """As a node that no collection can hear."""
+        publisher = Publisher(self.staging, repository or self.repository, self.background)
+        await publisher.publish(key, template_of(*layers))
+
+    async def collect(self, repository=None):
+        collector = Collector(repository or self.repository, self.redis)
+        return await collector.run(lambda _: None, caches=False)
+
+    def damage(self):
+        return verify(self.repository, lambda _: None).damage
+
+
+@pytest.fixture
+def play(tmp_path, staging, repository):
+    @asynccontextmanager
+    async def scene():
+        async with connect(url) as redis:
+            yield (made := Scene(redis, staging, repository))
+            await made.background.cancel_all()
+
+    async def run(scenario):
+        async with scene() as made:
+            await scenario(made)
+
+    with running_redis(tmp_path) as url:
+        yield lambda scenario: asyncio.run(run(scenario))
+
+
+@pytest.fixture
+def layer(add_layer):
+    return add_layer(b"x" * BLOCK)
+
+
+@pytest.mark.parametrize("before", ["layers/", "templates/"])
+def test_an_upload_that_a_whole_collection_overtakes_is_mended(play, layer, before):
+    async def scenario(scene):
+        async def collect():
+            assert (await scene.collect()).layers == 1
+
+        await scene.publish(
+            "templates/t/a", layer, repository=scene.interrupted("put", before, collect)
+        )
+        assert scene.repository.has_layer(layer)
+        assert scene.damage() == []
+
+    play(scenario)
+
+
+def test_a_root_that_is_written_after_the_scan_keeps_its_layers(play, layer):
+    async def scenario(scene):
+        await scene.publish("templates/old/a", layer)
+        scene.repository.bucket.delete("templates/old/a")
+        scene.staging.remove_layer(layer)
+        late = scene.interrupted(
+            "put", "upkeep/sweep", lambda: scene.publish("templates/t/a", layer)
+        )
+        assert (await scene.collect(late)).layers == 0
+        assert scene.damage() == []
+
+    play(scenario)
+
+
+def test_a_root_that_comes_during_the_deletions_is_never_called_durable(play, layer):
+    async def scenario(scene):
+        await scene.publish("templates/old/a", layer)
+        scene.repository.bucket.delete("templates/old/a")
+        scene.staging.remove_layer(layer)
+        attempts = []
+
+        async def begin_publishing():
+            attempts.append(asyncio.create_task(scene.publish("templates/t/a", layer)))
+            await asyncio.wait(attempts, timeout=0.3)
+
+        await scene.collect(scene.interrupted("delete", "layers/", begin_publishing))
+        with pytest.raises(StorageError, match="neither staged nor in the repository"):
+            await attempts[0]
+        assert scene.damage() == []
+
+    play(scenario)
+
+
+def test_a_layer_that_passes_from_a_root_to_a_pin_during_the_scan_is_kept(play, layer):
+    async def scenario(scene):
+        pins = (await scene.add_node("a")).pin()
+        await scene.publish("templates/t/a", layer)
+
+        async def restore_and_delete():
+            await pins.load(lambda: scene.repository.get(Template, "templates/t/a"))
+            scene.repository.bucket.delete("templates/t/a")
+
+        racing = scene.interrupted("list", "templates", restore_and_delete)
+        assert (await scene.collect(racing)).layers == (await scene.collect()).layers == 0
+        await pins.release()
+        assert (await scene.collect()).layers == 1
+        assert measure(scene.repository).unreferenced_bytes == 0
+
+    play(scenario)
+
+
+def test_a_node_that_starts_meanwhile_or_a_damaged_root_stops_it(play, layer):
+    async def scenario(scene):
+        await scene.publish("templates/t/a", layer)
+        scene.repository.bucket.put("templates/t/a", b"rubbish")
+        with pytest.raises(StorageError, match="until templates/t/a is deleted"):
+            await scene.collect()
+        scene.repository.bucket.delete("templates/t/a")
+        with pytest.raises(NodeUnavailable, match="node late started during"):
+            await scene.collect(
+                scene.interrupted("list", "filesystems", lambda: scene.add_node("late"))
+            )
+        assert scene.repository.has_layer(layer)
+
+    play(scenario)

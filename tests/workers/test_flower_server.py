@@ -1,0 +1,46 @@
+"""What Flower is told of tasks whose last event never came."""
+
+import asyncio
+import time
+
+from celery.events.state import State
+
+from aenv_broker.app import PROGRESS, claim_key, make_app
+from aenv_broker.connection import connect
+from aenv_broker.errors import NotFound
+from aenv_workers.flower_server import LooseEnds
+from tests.rigs.redis_server import running_redis
+
+
+def test_a_task_ends_as_its_result_says_or_with_its_worker(tmp_path):
+    state = State()
+
+    async def watch(url):
+        async with connect(url) as redis:
+            loose_ends = LooseEnds(state, redis)
+            for _ in range(10):
+                await loose_ends.tie({"aenv@up": "this-boot"})
+
+    with running_redis(tmp_path) as url, make_app(url) as app:
+        for task in ("succeeded", "failed", "running", "unclaimed", "restarted", "lost"):
+            worker, now = "aenv@down" if task == "lost" else "aenv@up", time.time()
+            origin = {"hostname": worker, "clock": 1, "timestamp": now, "local_received": now}
+            state.event({"type": "task-started", "uuid": task, **origin})
+            if task != "unclaimed":
+                boot = "earlier-boot" if task == "restarted" else "this-boot"
+                app.backend.client.set(claim_key(task), boot)
+        app.backend.mark_as_done("succeeded", {"stdout": "FAILURE"})
+        app.backend.mark_as_failure("failed", NotFound("a secret path"))
+        app.backend.store_result("running", "SUCCESS", PROGRESS)
+        heartbeats = list(state.workers["aenv@down"].heartbeats)
+        asyncio.run(watch(url))
+
+    assert {id_: (task.state, task.exception) for id_, task in state.tasks.items()} == {
+        "succeeded": ("SUCCESS", None),
+        "failed": ("FAILURE", "NotFound"),
+        "running": ("STARTED", None),
+        "unclaimed": ("STARTED", None),
+        "restarted": ("FAILURE", "NodeUnavailable"),
+        "lost": ("FAILURE", "NodeUnavailable"),
+    }
+    assert state.workers["aenv@down"].heartbeats == heartbeats

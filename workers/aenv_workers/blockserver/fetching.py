@@ -1,0 +1,178 @@
+"""Getting chunks from the repository without ever making a reader wait."""
+
+import logging
+import random
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from aenv_broker.concurrency import log_failure
+from aenv_broker.errors import AenvError, RepositoryUnavailable, as_aenv_error
+from aenv_broker.retry import doubling
+from aenv_workers.blockserver.cache import ChunkCache
+from aenv_workers.store import packs
+from aenv_workers.store.formats import Chunk, PublishedLayer
+from aenv_workers.store.repository import Repository
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CHUNKS_IN_MEMORY = 256  # 64 MiB
+_CHUNKS_A_BATCH = 8  # unpacked and not yet cached, in each thread
+_URGENT_THREADS, _EARLY_THREADS = 16, 4
+_MAX_EARLY_CHUNKS = 4096  # asked for and not yet fetched
+_FIRST_RETRY, _LAST_RETRY = 0.1, 2
+
+
+class NotYet(Exception):
+    """The data is on its way. Try again once `fetch` has succeeded."""
+
+    def __init__(self, fetch: Future[Any]) -> None:
+        self.fetch = fetch
+
+    @classmethod
+    def failed(cls, error: AenvError) -> "NotYet":
+        fetch: Future[None] = Future()
+        fetch.set_exception(error)
+        return cls(fetch)
+
+
+class Fetcher:
+    """Any thread may use it. However many ask for a chunk at once, it is fetched once."""
+
+    def __init__(
+        self, repository: Repository, cache: ChunkCache | None, outage_seconds: float
+    ) -> None:
+        self.cache = cache
+        self.fetched_bytes = 0
+        self.hits = self.misses = self.prefetches = 0
+        """Chunks that came from the cache, that a reader had fetched, and that were guessed."""
+        self._repository = repository
+        self._outage_seconds = outage_seconds
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[bytes, bytes] = OrderedDict()
+        self._under_way: dict[bytes, Future[None]] = {}
+        # Apart, so that a guest that waits is never queued behind mere guesses.
+        self._urgent = ThreadPoolExecutor(_URGENT_THREADS, "fetch")
+        self._early = ThreadPoolExecutor(_EARLY_THREADS, "prefetch")
+        self._closed = threading.Event()
+
+    def content(self, layer: PublishedLayer, index: int, last: int) -> bytes:
+        """One chunk, or `NotYet`. Those up to `last` are needed next, and so fetched with it."""
+        digest = layer.chunk(index).digest
+        while (content := self._at_hand(digest)) is None:
+            needed = map(layer.chunk, range(index, last + 1))
+            if fetch := self._start(layer, needed, self._urgent).get(digest):
+                raise NotYet(fetch)
+        return content
+
+    def read_part(self, chunk: Chunk, size: int, into: memoryview, offset: int) -> bool:
+        """From the cache, if that is quicker than asking for the chunk's `content`."""
+        if not self.cache or chunk.digest in self._recent:
+            return False
+        self.hits += (found := self.cache.read_part(chunk.digest, size, into, offset))
+        return found
+
+    def prefetch(self, layer: PublishedLayer, indices: Iterable[int]) -> None:
+        if len(self._under_way) < _MAX_EARLY_CHUNKS:
+            self._start(layer, map(layer.chunk, indices), self._early)
+
+    def describe(self, layer: str) -> Future[PublishedLayer]:
+        ask = partial(self._repository.layer, layer)
+        return self._urgent.submit(self._through_outage, ask, self._deadline())
+
+    def close(self) -> None:
+        self._closed.set()
+        for threads in (self._urgent, self._early):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _at_hand(self, digest: bytes) -> bytes | None:
+        with self._lock:
+            if digest in self._recent:
+                self._recent.move_to_end(digest)
+                return self._recent[digest]
+        content = self.cache.get(digest) if self.cache else None
+        if content is not None:
+            self.hits += 1
+            self._remember(digest, content)
+        return content
+
+    def _remember(self, digest: bytes, content: bytes) -> None:
+        with self._lock:
+            self._recent[digest] = content
+            if len(self._recent) > _CHUNKS_IN_MEMORY:
+                self._recent.popitem(last=False)
+
+    def _start(
+        self, layer: PublishedLayer, chunks: Iterable[Chunk], threads: ThreadPoolExecutor
+    ) -> dict[bytes, Future[None]]:
+        """Returns the fetches of those that are not at hand."""
+        fetches, new = {}, []
+        with self._lock:
+            for chunk in chunks:
+                digest = chunk.digest
+                if digest in self._recent or (self.cache and digest in self.cache):
+                    continue
+                if digest not in self._under_way:
+                    self._under_way[digest] = Future()
+                    new.append(chunk)
+                fetches[digest] = self._under_way[digest]
+            if threads is self._urgent:
+                self.misses += len(new)
+            else:
+                self.prefetches += len(new)
+        for group in packs.neighbours(new):
+            fetching = threads.submit(self._fetch, layer, group, self._deadline())
+            fetching.add_done_callback(log_failure)
+        return fetches
+
+    def _fetch(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
+        try:
+            fetched = self._through_outage(partial(self._repository.fetch, layer, group), deadline)
+        except Exception as error:  # noqa: BLE001
+            cause = as_aenv_error(error)
+            for chunk in group:
+                self._settle(chunk, cause)
+            return
+        with self._lock:
+            self.fetched_bytes += len(fetched)
+        for first in range(0, len(group), _CHUNKS_A_BATCH):
+            sound = {}
+            for chunk in group[first : first + _CHUNKS_A_BATCH]:
+                try:
+                    content = packs.unpack(chunk, fetched, group[0].offset, layer.packs[chunk.pack])
+                except Exception as error:  # noqa: BLE001 (or its readers would wait for ever)
+                    self._settle(chunk, as_aenv_error(error))
+                else:
+                    sound[chunk.digest] = content
+                    self._remember(chunk.digest, content)
+                    self._settle(chunk, None)
+            if self.cache:  # last, as a guest may have been waiting
+                try:
+                    for digest, content in sound.items():
+                        self.cache.put(digest, content)
+                except Exception:  # the next batch's readers must still be served
+                    log.exception("cannot cache a chunk")
+
+    def _settle(self, chunk: Chunk, error: Exception | None) -> None:
+        with self._lock:
+            fetch = self._under_way.pop(chunk.digest)
+        fetch.set_exception(error) if error else fetch.set_result(None)
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self._outage_seconds
+
+    def _through_outage(self, ask: Callable[[], T], deadline: float) -> T:
+        delays = doubling(_FIRST_RETRY, _LAST_RETRY)
+        while True:
+            try:
+                return ask()
+            except RepositoryUnavailable:
+                pause = next(delays) * random.uniform(0.5, 1)
+                if time.monotonic() + pause > deadline or self._closed.wait(pause):
+                    raise

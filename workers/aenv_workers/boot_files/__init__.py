@@ -1,0 +1,19 @@
+"""What guests boot from: the kernel, the initramfs with envd, and the base image."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_broker.settings import GuestSettings
+from aenv_workers.boot_files.initramfs import ensure_initramfs
+from aenv_workers.boot_files.kernel import ensure_kernel
+
+
+@dataclass(frozen=True)
+class BootFiles:
+    kernel: Path
+    initramfs: Path
+
+
+def ensure_boot_files(cache: Path, settings: GuestSettings) -> BootFiles:
+    kernel = ensure_kernel(cache, settings.apt_sources)
+    return BootFiles(kernel.image, ensure_initramfs(cache, kernel))

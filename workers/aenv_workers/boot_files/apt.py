@@ -1,0 +1,187 @@
+"""Debian's packages, reached through the host's own apt settings without changing its state."""
+
+import logging
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from aenv_broker.errors import SetupError
+from aenv_workers.system.tools import find_tool, run_tool
+
+logger = logging.getLogger(__name__)
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_NETWORK_TIMEOUT = 900
+_QUERY_TIMEOUT = 120
+
+# Read after the host's configuration, so that its proxies and credentials still apply.
+_PRIVATE_CONFIG = """
+#clear APT::Architectures;
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+APT::Architecture "{architecture}";
+APT::Architectures {{ "{architecture}"; }};
+APT::Default-Release "";
+APT::Sandbox::User "root";
+Acquire::Languages "none";
+Acquire::Retries "3";
+Dir::Cache "{folder}/cache";
+Dir::Etc::Preferences "/dev/null";
+Dir::Etc::PreferencesParts "/dev/null";
+Dir::State::Lists "{folder}/lists";
+Dir::State::Status "/dev/null";
+"""
+_ONLY_THESE_SOURCES = """
+Dir::Etc::SourceList "{sources}";
+Dir::Etc::SourceParts "/dev/null";
+"""
+
+
+def debian_architecture() -> str:
+    """Debian's name for this machine's architecture."""
+    machine = platform.machine()
+    if machine not in _ARCHITECTURES:
+        raise SetupError(f"guests cannot run on {machine}: use an x86-64 or aarch64 Linux host")
+    return _ARCHITECTURES[machine]
+
+
+@dataclass(frozen=True)
+class DebianArchive:
+    """One Debian release with its updates, and its package lists, fetched and verified."""
+
+    codename: str
+    sources: Path
+    lists: Path
+    config: Path
+
+    def package_names(self, prefix: str) -> list[str]:
+        return _query(self.config, "apt-cache", "pkgnames", prefix).split()
+
+    def download(self, package: str, folder: Path) -> Path:
+        """Put a package's .deb file in `folder`, and return its path."""
+        logger.info("Downloading %s", package)
+        run_tool(
+            [*_apt("apt-get", self.config), "download", package],
+            purpose=f"download {package}",
+            advice="Check that this host reaches its Debian mirror.",
+            timeout=_NETWORK_TIMEOUT,
+            cwd=folder,
+        )
+        return next(folder.glob(f"{package}_*.deb"))
+
+    def transport_config(self) -> str:
+        """The settings that another apt needs to reach the mirrors. They may hold secrets."""
+        dump = _query(self.config, "apt-config", "dump", "--no-empty", "Acquire")
+        credentials = _query(
+            self.config,
+            *("apt-config", "shell", "netrc", "Dir::Etc::netrc/f"),
+            *("netrcparts", "Dir::Etc::netrcparts/d"),
+        )
+        return dump + re.sub(r"(\w+)='(.*)'", r'Dir::Etc::\1 "\2";', credentials)
+
+
+def open_archive(folder: Path, apt_sources: Path | None = None) -> DebianArchive:
+    """Fetch into the new `folder` the lists of the host's sources, or those of `apt_sources`."""
+    (folder / "lists/partial").mkdir(parents=True)
+    (folder / "cache/archives/partial").mkdir(parents=True)
+    config = folder / "apt.conf"
+    _configure(config, apt_sources and _checked_copy(apt_sources, folder))
+
+    logger.info("Fetching Debian's package lists")
+    complaint = ""
+    try:
+        run_tool(
+            [*_apt("apt-get", config), "update"],
+            purpose="fetch every package list",
+            timeout=_NETWORK_TIMEOUT,
+        )
+    except SetupError as error:
+        # A broken third-party source is no concern of ours, so long as Debian's lists arrived.
+        complaint = f"\n{error}"
+        logger.debug("%s", error)
+
+    indexes = _debian_indexes(config)
+    if not indexes:
+        raise SetupError(
+            f"no Debian package source in {apt_sources or 'the apt settings of this host'} could "
+            "be reached. Check the network, or set `guest.apt_sources` to an apt sources file "
+            f"that names a Debian mirror and its keyring{complaint}"
+        )
+    codename = _choose_release([index.release for index in indexes])
+    sources = folder / "debian.list"
+    sources.write_text("".join(index.source for index in indexes if index.release == codename))
+    _configure(config, sources)
+    return DebianArchive(codename, sources, folder / "lists", config)
+
+
+@dataclass(frozen=True)
+class _Index:
+    release: str  # "bookworm" for bookworm-security too
+    source: str  # a line for a sources.list
+
+
+def _debian_indexes(config: Path) -> list[_Index]:
+    """Debian's package lists among those that apt fetched and trusts."""
+    table = _query(
+        config,
+        *("apt-get", "indextargets", "--format", "$(CODENAME) $(REPO_URI) $(RELEASE) $(FILENAME)"),
+        *("Origin: Debian", "Trusted: yes", "Identifier: Packages", "Component: main"),
+        f"Architecture: {debian_architecture()}",
+    )
+    indexes = []
+    for row in dict.fromkeys(table.splitlines()):
+        codename, uri, suite, list_file = row.split(maxsplit=3)
+        # Packages from a `file:` mirror are used in place, where a chroot could not see them.
+        uri = re.sub("^file:", "copy:", uri)
+        # An unsigned list is here only because its source said this too.
+        kind = "deb" if _is_signed(list_file) else "deb [trusted=yes]"
+        indexes.append(_Index(codename.partition("-")[0], f"{kind} {uri} {suite} main\n"))
+    return indexes
+
+
+def _is_signed(list_file: str) -> bool:
+    suite = list_file.rpartition("_main_")[0]
+    return any(Path(f"{suite}_{name}").exists() for name in ("InRelease", "Release.gpg"))
+
+
+def _choose_release(codenames: list[str]) -> str:
+    """Prefer the host's own release: it may list others only to pin a package or two."""
+    try:
+        own = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
+    except OSError:
+        own = ""
+    return own if own in codenames else codenames[0]
+
+
+def _checked_copy(apt_sources: Path, folder: Path) -> Path:
+    """Copy a sources file under the suffix by which apt tells its two formats apart."""
+    try:
+        text = apt_sources.read_text()
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"`guest.apt_sources` must name an apt sources file: {error}") from error
+    is_deb822 = re.search(r"^Types:", text, re.MULTILINE | re.IGNORECASE)
+    copy = folder / ("given.sources" if is_deb822 else "given.list")
+    copy.write_text(text)
+    return copy
+
+
+def _configure(config: Path, sources: Path | None) -> None:
+    text = _PRIVATE_CONFIG.format(architecture=debian_architecture(), folder=config.parent)
+    if sources is not None:
+        text += _ONLY_THESE_SOURCES.format(sources=sources)
+    config.write_text(text)
+
+
+def _query(config: Path, tool: str, *arguments: str) -> str:
+    return run_tool(
+        [*_apt(tool, config), *arguments],
+        purpose="read the package sources",
+        advice="Mend the host's apt settings, or the file that `guest.apt_sources` names.",
+        timeout=_QUERY_TIMEOUT,
+    )
+
+
+def _apt(tool: str, config: Path) -> list[str]:
+    return [find_tool(tool, package="apt"), "--config-file", str(config)]

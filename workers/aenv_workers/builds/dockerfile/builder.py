@@ -1,0 +1,63 @@
+"""Carrying out a Dockerfile."""
+
+from contextlib import aclosing
+from pathlib import Path
+
+from aenv_broker.models import Resources
+from aenv_tasks.catalog import BuildRequest
+from aenv_workers.builds.archives import Context
+from aenv_workers.builds.dockerfile.plan import Resolve, Stage, make_plan
+from aenv_workers.builds.guests import Guests
+from aenv_workers.builds.layer import Layer
+from aenv_workers.builds.steps import Copy, MakeFolder, Run
+from aenv_workers.builds.workspace import Workspace
+from aenv_workers.store.formats import Image
+
+
+async def build(
+    workspace: Workspace,
+    request: BuildRequest,
+    context: Path,
+    resources: Resources,
+    resolve: Resolve,
+) -> Image:
+    """`context` is an uncompressed tar. `resolve` finds what a FROM or `--from` names."""
+    async with Context.open(context) as files, aclosing(Guests(workspace, resources)) as guests:
+        plan = await make_plan(request, files, resolve)
+        if plan.unused_args:
+            workspace.say(f"warning: no ARG takes {', '.join(plan.unused_args)}")
+        built: dict[Stage, Image] = {}
+
+        def image_of(origin: Stage | Image) -> Image:
+            return built[origin] if isinstance(origin, Stage) else origin
+
+        for stage in plan.stages:
+            label = f"{stage.name} " if len(plan.stages) > 1 else ""
+            total = len(stage.actions) + 1
+            workspace.say(f"[{label}1/{total}] {stage.start.summary}")
+            image = Image(
+                filesystem=image_of(stage.base).filesystem,
+                defaults=stage.scope.defaults,
+                disk_bytes=stage.disk_bytes,
+            )
+            for number, action in enumerate(stage.actions, 2):
+                workspace.say(f"[{label}{number}/{total}] {action.instruction.summary}")
+                if action.note:
+                    workspace.say(f"  {action.note}")
+                if not (step := action.step):
+                    continue
+                where = f"Dockerfile line {action.instruction.line}: {action.instruction.summary}"
+                layer = Layer(workspace, guests, image, where, not request.cache)
+                match step:
+                    case Run():
+                        filesystem = await layer.run(step)
+                    case MakeFolder():
+                        filesystem = await layer.make_folder(step)
+                    case Copy(origin=""):
+                        filesystem = await layer.copy_from_context(step, files)
+                    case Copy():
+                        origin = image_of(stage.origins[step.origin])
+                        filesystem = await layer.copy_from_image(step, origin)
+                image = await layer.on_parent(filesystem)
+            built[stage] = image
+        return built[plan.stages[-1]]

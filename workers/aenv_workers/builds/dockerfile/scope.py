@@ -1,0 +1,234 @@
+"""What each instruction means, given the variables and settings of those before it."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from aenv_broker.errors import InvalidRequest
+from aenv_tasks.catalog import SpawnRequest
+from aenv_workers.builds.dockerfile.expansion import Expander
+from aenv_workers.builds.dockerfile.syntax import (
+    WITHOUT_EFFECT,
+    Instruction,
+    is_heredoc,
+    split_words,
+)
+from aenv_workers.builds.steps import Copy, MakeFolder, Run, Step, changed_mode
+from aenv_workers.guest.disk import MAX_PATH_BYTES
+from aenv_workers.store.formats import CommandDefaults
+
+PROXY_ARGS = frozenset(
+    spell(f"{scheme}_proxy")
+    for scheme in ("http", "https", "ftp", "no", "all")
+    for spell in (str.lower, str.upper)
+)
+"""These reach RUN without an ARG, and then are no part of its key."""
+
+_DEFAULT_SHELL = ("/bin/sh", "-c")
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_SCRIPTS = "/dev/pipes"
+_REMOTE = re.compile(r"(https?|git|ssh)://|git@[^/:]+:")
+_FLAGS = {
+    "FROM": ("platform",),
+    "RUN": ("mount", "network", "security"),
+    "COPY": ("from", "chown", "chmod", "link"),
+    "ADD": ("chown", "chmod", "link"),
+}
+_HARMLESS_RUN_FLAGS = (("network", "default"), ("network", "none"), ("security", "sandbox"))
+
+
+@dataclass(frozen=True)
+class Action:
+    instruction: Instruction
+    step: Step | None = None
+    note: str = ""
+    """How it differs from Docker's."""
+
+
+@dataclass
+class Scope:
+    """That of a stage, or of the lines before the first FROM."""
+
+    expander: Expander
+    given: Mapping[str, str]
+    """The caller's build arguments."""
+    outer: Mapping[str, str]
+    """The global ones, which a stage gets by naming them."""
+    defaults: CommandDefaults
+    args: dict[str, str] = field(default_factory=dict)
+
+    def inherited(self) -> Self:
+        return replace(self, args=dict(self.args))
+
+    def expand(self, word: str) -> str:
+        return self.expander.word(word, self._variables())
+
+    def flags(self, instruction: Instruction) -> dict[str, str]:
+        flags: dict[str, str] = {}
+        for name, value in instruction.flags:
+            if name not in _FLAGS.get(instruction.keyword, ()):
+                raise InvalidRequest(f"{instruction.keyword} --{name} is not supported")
+            if name in flags and name != "mount":
+                raise InvalidRequest(f"--{name} is given twice")
+            if not value and name != "link":
+                raise InvalidRequest(f"--{name} needs a value, as in --{name}=VALUE")
+            flags[name] = self.expand(value)
+        return flags
+
+    def apply(self, instruction: Instruction) -> Action:
+        if instruction.keyword in WITHOUT_EFFECT:
+            return Action(instruction, note=f"{instruction.keyword} has no effect on a template")
+        flags = self.flags(instruction)
+        match instruction.keyword:
+            case "RUN":
+                run = self._run(instruction, flags)
+                note = "it runs without the cache mount, and keeps what it writes there"
+                return Action(instruction, run, note if run.caches else "")
+            case "COPY" | "ADD":
+                return Action(instruction, self._copy(instruction, flags))
+            case "WORKDIR":
+                self._set(cwd=(cwd := self._absolute(self._expand_to_something(instruction.text))))
+                return Action(instruction, None if cwd == "/" else MakeFolder(cwd, self._user()))
+            case "ARG":
+                self._declare(instruction.text)
+            case "ENV":
+                self._set(env=self.defaults.env | self._assignments(instruction.text))
+                self._require_runnable(["true"], self.defaults.env)
+            case "USER":
+                if len(split_words(instruction.text, self.expander.escape)) > 1:
+                    raise InvalidRequest("USER takes one word: USER or USER:GROUP")
+                self._set(user=self.expand(instruction.text) or "root")
+            case "SHELL":
+                if not (shell := instruction.json_form()):
+                    raise InvalidRequest('SHELL takes a JSON array, such as ["/bin/bash", "-c"]')
+                self._set(shell=tuple(shell))
+        return Action(instruction)
+
+    def _declare(self, text: str) -> None:
+        for word in split_words(text, self.expander.escape):
+            written, has_default, default = word.partition("=")
+            if (name := self._name(written)) in self.given:
+                self.args[name] = self.given[name]
+            elif has_default:
+                self.args[name] = self.expand(default)
+            elif name in self.outer:
+                self.args[name] = self.outer[name]
+
+    def _assignments(self, text: str) -> dict[str, str]:
+        words = split_words(text, self.expander.escape)
+        if "=" not in words[0] and len(words) > 1:  # the older form: ENV name a value
+            return {self._name(words[0]): self.expand(text[len(words[0]) :].lstrip())}
+        assignments = {}
+        for word in words:
+            name, has_value, value = word.partition("=")
+            if not has_value:
+                raise InvalidRequest(f"write NAME=VALUE, not {word!r}; quote a value with spaces")
+            assignments[self._name(name)] = self.expand(value)
+        return assignments
+
+    def _run(self, instruction: Instruction, flags: dict[str, str]) -> Run:
+        for name, value in flags.items():
+            if name != "mount" and (name, value) not in _HARMLESS_RUN_FLAGS:
+                raise InvalidRequest(f"RUN --{name}={value} is not supported")
+        caches = [self._cache(value) for name, value in instruction.flags if name == "mount"]
+        command, script = _shell_command(instruction)
+        if (argv := instruction.json_form()) is None:
+            argv = [*(self.defaults.shell or _DEFAULT_SHELL), command]
+        env = self._variables()
+        proxies = {name: self.given[name] for name in PROXY_ARGS if name in self.given}
+        self._require_runnable(argv, proxies | env)
+        user, cwd = self._user(), self.defaults.cwd or "/"
+        variables = tuple(sorted(env.items()))
+        return Run(tuple(argv), variables, user, cwd, script, tuple(caches), (*proxies.items(),))
+
+    def _cache(self, mount: str) -> str:
+        parts = (option.partition("=") for option in self.expand(mount).split(","))
+        options = {name.lower(): value for name, _, value in parts}
+        if (kind := options.get("type", "bind")) != "cache" or "from" in options:
+            what = "cache,from=..." if kind == "cache" else kind
+            raise InvalidRequest(f"RUN --mount=type={what} is not supported: COPY the files")
+        if not (
+            target := options.get("target") or options.get("dst") or options.get("destination")
+        ):
+            raise InvalidRequest("--mount=type=cache needs a target")
+        return self._absolute(target)
+
+    def _copy(self, instruction: Instruction, flags: dict[str, str]) -> Copy:
+        words = instruction.json_form() or split_words(instruction.text, self.expander.escape)
+        if len(words) < 2 or is_heredoc(words[-1]):
+            raise InvalidRequest(f"{instruction.keyword} needs a source and then a destination")
+        written, patterns = iter(words[:-1]), []
+        for word in written:
+            if not (instruction.heredocs and is_heredoc(word)):
+                patterns.append(self._expand_to_something(word))
+            elif word.endswith(("<<", "<<-")):  # its name is the next word
+                next(written, None)
+        if remote := next(filter(_REMOTE.match, patterns), None):
+            raise InvalidRequest(
+                f"{remote!r} is a URL or a git repository, which a node does not fetch for a "
+                "caller: put the files in the build's context"
+            )
+        heredocs, variables = [], self._variables()
+        for heredoc in instruction.heredocs:
+            text = self.expander.heredoc(heredoc.text, variables) if heredoc.expands else None
+            heredocs.append((heredoc.name, heredoc.text if text is None else text))
+        if mode := flags.get("chmod", ""):
+            changed_mode(0, mode)
+        if flags.get("from") == "":
+            raise InvalidRequest("--from is empty")
+        destination = self._expand_to_something(words[-1])
+        return Copy(
+            patterns=tuple(patterns),
+            heredocs=tuple(heredocs),
+            destination=self._absolute(destination),
+            into_folder=posixpath.basename(destination) in ("", ".", ".."),
+            owner=flags.get("chown", ""),
+            mode=mode,
+            unpacks=instruction.keyword == "ADD",
+            origin=flags.get("from", ""),
+        )
+
+    def _require_runnable(self, argv: list[str], env: dict[str, str]) -> None:
+        """Linux limits the size of a command and its variables."""
+        SpawnRequest.checked(
+            sandbox="build", command=argv, env=env, user=self._user(), timeout=None
+        )
+
+    def _variables(self) -> dict[str, str]:
+        return {"PATH": DEFAULT_PATH} | self.args | self.defaults.env
+
+    def _user(self) -> str:
+        return self.defaults.user or "root"
+
+    def _name(self, word: str) -> str:
+        if not (name := self.expand(word)) or "=" in name:
+            raise InvalidRequest(f"{name!r} cannot be a variable's name")
+        return name
+
+    def _expand_to_something(self, word: str) -> str:
+        if not (expanded := self.expand(word)):
+            raise InvalidRequest(f"{word} is empty, so it is not a path")
+        return expanded
+
+    def _absolute(self, path: str) -> str:
+        joined = posixpath.join("/", self.defaults.cwd, path)
+        if len(joined.encode()) > MAX_PATH_BYTES:
+            raise InvalidRequest(f"a path may have {MAX_PATH_BYTES} bytes")
+        return posixpath.normpath(f"/{joined.lstrip('/')}")
+
+    def _set(self, **changes: object) -> None:
+        self.defaults = self.defaults.model_copy(update=changes)
+
+
+def _shell_command(instruction: Instruction) -> tuple[str, tuple[str, str] | None]:
+    """What the shell is given, and the script that this names if it is one with a #! line."""
+    heredocs, words = instruction.heredocs, split_words(instruction.text)
+    alone = len(words) == (2 if words[0] in ("<<", "<<-") else 1) and is_heredoc(words[0])
+    if not (heredocs and alone):
+        return "\n".join([instruction.text, *(heredoc.raw for heredoc in heredocs)]), None
+    if not (text := heredocs[0].text).startswith("#!"):
+        return text, None
+    path = f"{_SCRIPTS}/{re.sub(r'[^A-Za-z0-9_]', '_', heredocs[0].name[:64])}"
+    return path, (path, text)

@@ -1,0 +1,128 @@
+"""Child processes that end with the block that started them, or with the worker."""
+
+import asyncio
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from aenv_broker.errors import AenvError, DeadlineExceeded, SetupError, error_from_code
+from aenv_workers.builds.oci import unpacking
+from aenv_workers.system import linux
+from aenv_workers.system.tools import tethered_process_group
+
+log = logging.getLogger(__name__)
+
+_MAX_OUTPUT = 16 << 20
+_MAX_COMPLAINT = 4096
+_REAP_TIMEOUT = 30
+
+Command = Sequence[str | Path]
+_LEAST_TIMEOUT = 900
+_SLOWEST_BYTES_A_SECOND = 1 << 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    output: bytes
+    complaint: str
+    """The end of its standard error."""
+
+
+@dataclass(frozen=True)
+class Child:
+    process: asyncio.subprocess.Process
+    _stderr: int
+
+    def complaint(self) -> str:
+        start = max(0, os.fstat(self._stderr).st_size - _MAX_COMPLAINT)
+        return os.pread(self._stderr, _MAX_COMPLAINT, start).decode(errors="replace").strip()
+
+
+@contextmanager
+def memory_file(content: bytes = b"") -> Iterator[int]:
+    """It never reaches a disk, so it may hold a secret, and a full disk cannot lose it."""
+    fd = linux.memory_file("aenv")
+    try:
+        os.pwrite(fd, content, 0)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@asynccontextmanager
+async def start_child(
+    command: Command,
+    *,
+    stdin: int,
+    stdout: int = subprocess.DEVNULL,
+    env: Mapping[str, str] | None = None,
+    pass_fds: Sequence[int] = (),
+) -> AsyncIterator[Child]:
+    """Afterwards it is dead, and so are its own children. `env` adds to our environment."""
+    with memory_file() as stderr, ExitStack() as tether:
+        group = tether.enter_context(tethered_process_group())
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                env={**os.environ, "LC_ALL": "C.UTF-8", **(env or {})},
+                pass_fds=pass_fds,
+                process_group=group,
+            )
+        except OSError as error:
+            raise SetupError(f"`{Path(command[0]).name}` cannot be started: {error}") from None
+        try:
+            yield Child(process, stderr)
+        finally:
+            tether.close()
+            async with asyncio.timeout(_REAP_TIMEOUT):
+                await process.wait()
+
+
+async def run_child(
+    command: Command,
+    *,
+    timeout: float,
+    stdin: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    pass_fds: Sequence[int] = (),
+) -> Outcome:
+    """Run it to its end, or raise `TimeoutError`."""
+    with memory_file(stdin) as given, memory_file() as output:
+        async with (
+            start_child(command, stdin=given, stdout=output, env=env, pass_fds=pass_fds) as child,
+            asyncio.timeout(timeout),
+        ):
+            status = await child.process.wait()
+            size = min(os.fstat(output).st_size, _MAX_OUTPUT)
+            return Outcome(status, os.pread(output, size, 0), child.complaint())
+
+
+async def run_job(job: str, *, input_bytes: int, **arguments: object) -> Any:
+    """Call one of that package's jobs in a process of its own. Paths arrive as strings."""
+    timeout = _LEAST_TIMEOUT + input_bytes / _SLOWEST_BYTES_A_SECOND
+    encoded = json.dumps(arguments, default=str)
+    try:
+        outcome = await run_child(
+            [sys.executable, "-P", "-m", unpacking.__name__, job, encoded], timeout=timeout
+        )
+    except TimeoutError:
+        raise DeadlineExceeded(f"unpacking it did not finish in {timeout:.0f} s") from None
+    if outcome.status:
+        raise AenvError(f"unpacking it ended with status {outcome.status}: {outcome.complaint}")
+    reply = json.loads(outcome.output)
+    if "result" not in reply:
+        if frames := reply["frames"]:
+            log.error("%s met an unexpected error", job, extra={"fields": {"traceback": frames}})
+        raise error_from_code(reply["code"], reply["message"])
+    return reply["result"]

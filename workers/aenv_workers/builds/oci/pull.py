@@ -1,0 +1,108 @@
+"""Any OCI or Docker image, as a filesystem whose lower layers it shares with other images."""
+
+import hashlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+
+from aenv_broker.errors import AenvError, as_aenv_error
+from aenv_tasks.recipes import Login
+from aenv_workers.builds.oci.archive import Archive, open_archive
+from aenv_workers.builds.oci.conversion import Converter, scratch_folder
+from aenv_workers.builds.oci.manifests import Blob, Config, SourceImage, SourceLayer, parse
+from aenv_workers.builds.oci.reference import Reference
+from aenv_workers.builds.oci.registry import open_registry
+from aenv_workers.builds.workspace import Workspace, default_disk_bytes
+from aenv_workers.store.formats import Filesystem, Image
+
+__all__ = ["Archive", "empty_image", "pull"]
+
+_CONVERTER_VERSION = 1
+"""Raise it when the same layers should give a different filesystem."""
+
+
+async def pull(
+    workspace: Workspace, source: Reference | Archive, login: Login | None = None
+) -> Image:
+    """Fetches and converts only the layers that no node has converted on the same lower ones."""
+    with _naming(str(source)):
+        async with _opened(workspace, source, login) as image:
+            filesystem = await _convert(workspace, image.layers or [_empty_layer()])
+    return _image(filesystem, image.config)
+
+
+async def empty_image(workspace: Workspace) -> Image:
+    """What `FROM scratch` starts with."""
+    return _image(await _convert(workspace, [_empty_layer()]), parse(Config, b'{"rootfs": {}}', ""))
+
+
+def _image(filesystem: Filesystem, config: Config) -> Image:
+    disk_bytes = default_disk_bytes(filesystem)
+    return Image(filesystem=filesystem, defaults=config.defaults, disk_bytes=disk_bytes)
+
+
+@asynccontextmanager
+async def _opened(
+    workspace: Workspace, source: Reference | Archive, login: Login | None
+) -> AsyncIterator[SourceImage]:
+    workspace.say(f"Pulling {source}")
+    async with scratch_folder(workspace) as folder:
+        spool = folder / "spool"
+        if isinstance(source, Archive):
+            yield await open_archive(source, spool, _limit(workspace))
+        else:
+            async with open_registry(
+                source, workspace.settings.images, spool, workspace.say, login
+            ) as image:
+                yield image
+
+
+async def _convert(workspace: Workspace, layers: list[SourceLayer]) -> Filesystem:
+    keys, converter = _chain_keys(layers), Converter(workspace, _limit(workspace))
+
+    async def convert(index: int, lower: Filesystem | None) -> Filesystem:
+        layer, place = layers[index], f"layer {index + 1} of {len(layers)}"
+        workspace.say(f"Converting {place} ({layer.size / (1 << 20):.1f} MiB)")
+        with _naming(place):
+            return await converter.convert(layer, lower)
+
+    done, filesystem = len(layers), None
+    while done and not (filesystem := await workspace.find(keys[done - 1])):
+        done -= 1
+    if done:
+        workspace.say(f"Already converted: {done} of {len(layers)} layers")
+    for index in range(done, len(layers)):
+        filesystem = await workspace.once(keys[index], partial(convert, index, filesystem))
+    assert filesystem
+    return filesystem
+
+
+def _chain_keys(layers: list[SourceLayer]) -> list[str]:
+    """Each stands for a layer's unpacked content and all below it, however it was compressed."""
+    keys, chain = [], hashlib.sha256()
+    for layer in layers:
+        chain.update(f"{layer.diff_id}\n".encode())
+        keys.append(f"oci-layers:{_CONVERTER_VERSION}:{chain.hexdigest()}")
+    return keys
+
+
+def _empty_layer() -> SourceLayer:
+    async def fetch(into: Path) -> Blob:
+        into.touch()
+        return Blob(into, 0, 0)
+
+    return SourceLayer(f"sha256:{hashlib.sha256().hexdigest()}", 0, fetch)
+
+
+def _limit(workspace: Workspace) -> int:
+    return int(workspace.settings.images.max_unpacked_gb * (1 << 30))
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (AenvError, OSError) as cause:
+        error = as_aenv_error(cause)
+        raise type(error)(f"{what}: {error}") from cause

@@ -1,0 +1,141 @@
+"""The name of an image in a registry, read as Docker reads it, and where it may be fetched."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from aenv_broker.errors import ImageDenied, InvalidRequest
+from aenv_broker.settings import ImageSettings
+
+DOCKER_HUB = "docker.io"
+
+_LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?"
+_REGISTRY = re.compile(rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[a-fA-F0-9:]+\])(?::(?P<port>[0-9]+))?")
+_COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REPOSITORY = re.compile(rf"{_COMPONENT}(?:/{_COMPONENT})*")
+_TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
+_IMAGE_ID = re.compile(r"(?:sha256:)?[0-9a-f]{64}")
+_PASSWORD = re.compile(r"[^/]*:.*@(?=.*/)", re.DOTALL)
+_MAX_NAME = 255
+_MAX_TEXT = 1024
+
+
+@dataclass(frozen=True)
+class Reference:
+    """It has a tag or a digest. Given both, the digest alone counts, as in Docker."""
+
+    registry: str
+    repository: str
+    tag: str | None = None
+    digest: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """`ubuntu` is `docker.io/library/ubuntu:latest`."""
+        try:
+            return cls._parse(text.removeprefix("docker://"))
+        except ValueError as problem:
+            shown = _PASSWORD.sub("...@", text[:_MAX_TEXT], count=1)
+            raise InvalidRequest(f"{shown!r} is not an image reference: {problem}") from None
+
+    @classmethod
+    def _parse(cls, text: str) -> Self:
+        if len(text) > _MAX_TEXT:
+            raise ValueError("it is too long")
+        if "://" in text:
+            raise ValueError("leave out the scheme, as in registry.example/team/name:tag")
+        if _IMAGE_ID.fullmatch(text):
+            raise ValueError("an image id means nothing to a registry: use NAME@sha256:DIGEST")
+        name, at, digest = text.partition("@")
+        if at and not _DIGEST.fullmatch(digest):
+            raise ValueError("what follows @ must be a digest: sha256: and 64 hex digits")
+
+        registry, slash, path = name.partition("/")
+        if not (slash and _looks_like_host(registry)):
+            registry, path = DOCKER_HUB, name
+        host = _REGISTRY.fullmatch(registry)
+        if not host or not 0 < int(host["port"] or 1) < 1 << 16:
+            raise ValueError("the registry must be a host name or address, with an optional port")
+        registry = canonical_registry(registry)
+        if not _looks_like_host(registry):
+            raise ValueError("a name must be lower-case")
+
+        repository, colon, tag = path.partition(":")
+        if colon and not _TAG.fullmatch(tag):
+            raise ValueError("a tag is up to 128 letters, digits, _ . and -, not led by . or -")
+        if not _REPOSITORY.fullmatch(repository):
+            raise ValueError("a name is lower-case letters and digits, joined by . _ - or /")
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
+        if len(repository) > _MAX_NAME:
+            raise ValueError(f"a name has at most {_MAX_NAME} characters")
+        if digest:
+            return cls(registry, repository, digest=digest)
+        return cls(registry, repository, tag=tag or "latest")
+
+    def __str__(self) -> str:
+        version = f"@{self.digest}" if self.digest else f":{self.tag}"
+        return f"{self.registry}/{self.repository}{version}"
+
+
+def canonical_registry(host: str) -> str:
+    """The one spelling by which registries are compared."""
+    host = host.lower()
+    return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
+
+
+def _looks_like_host(component: str) -> bool:
+    is_local = component == "localhost"
+    return is_local or "." in component or ":" in component or component != component.lower()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where an image may be fetched from, by the node's settings."""
+
+    host: str
+    repository: str
+    verifies_tls: bool
+
+    def name(self, version: str) -> str:
+        """For skopeo. `version` is a tag or a digest."""
+        return f"docker://{self.host}/{self.repository}{'@' if ':' in version else ':'}{version}"
+
+
+def endpoints_for(reference: Reference, settings: ImageSettings) -> list[Endpoint]:
+    """The mirrors in order, and last the registry itself."""
+    allowed = settings.allowed_registries
+    spellings = {reference.registry, re.sub(r":\d+$", "", reference.registry)}  # any of its ports
+    if allowed is not None and spellings.isdisjoint(_split(each)[0] for each in allowed):
+        raise ImageDenied(f"{reference.registry} is not in the node's `images.allowed_registries`")
+    mirrors = [
+        _split(mirror)
+        for registry, listed in settings.mirrors.items()
+        if _split(registry)[0] == reference.registry
+        for mirror in listed
+    ]
+    insecure = {_split(each)[0] for each in settings.insecure_registries}
+    return [
+        Endpoint(
+            host,
+            f"{prefix}/{reference.repository}".lstrip("/"),
+            verifies_tls=not (host in insecure or _is_loopback(host)),
+        )
+        for host, prefix in dict.fromkeys([*mirrors, (reference.registry, "")])
+    ]
+
+
+def _split(location: str) -> tuple[str, str]:
+    """A host and a path. Docker's own settings are written as URLs, so a scheme is ignored."""
+    host, _, path = location.strip().rpartition("://")[2].partition("/")
+    return canonical_registry(host.rpartition("@")[2]), path.strip("/")
+
+
+def _is_loopback(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"

@@ -1,0 +1,145 @@
+"""Flower, told about the fleet: how to reach its Redis, and which nodes and queues there are."""
+
+# mypy: disable-error-code="import-untyped"
+import asyncio
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from celery import states
+from flower import command, urls
+from flower.app import Flower
+from flower.options import options
+from flower.views import BaseHandler
+
+from aenv_broker.app import (
+    RESULT_PREFIX,
+    claim_key,
+    make_app,
+    node_queue,
+    queue_depths,
+    worker_name,
+)
+from aenv_broker.connection import connect, reaching_redis
+from aenv_broker.errors import BrokerUnavailable, ConfigError, NodeUnavailable, SetupError
+from aenv_broker.records import NodeRecords
+from aenv_broker.redis_address import RedisAddress
+from aenv_broker.settings import Settings
+from aenv_workers.system.processes import stop_event
+from aenv_workers.system.sockets import LOOPBACK
+
+log = logging.getLogger(__name__)
+
+_ROUNDS_OF_GRACE = 3  # in which an event may arrive, or a restarted worker take the task up
+_ROUND_SECONDS = 3
+
+
+class LooseEnds:
+    """Ending the tasks that Flower would show as running for ever.
+
+    Events are not stored, so an outage loses them, and a worker that is killed sends none.
+    """
+
+    def __init__(self, state: Any, redis: Any) -> None:
+        self._state = state
+        self._redis = redis
+        self._overdue: Counter[str] = Counter()
+
+    async def tie(self, boots: Mapping[str, str]) -> None:
+        """`boots` has the boot id of each worker that is up."""
+        tasks = [task for task in self._state.tasks.values() if task.worker and not task.ready]
+        pipeline = self._redis.pipeline(transaction=False)
+        for task in tasks:
+            # A result can be large, and its status comes first.
+            pipeline.get(claim_key(task.uuid)).getrange(RESULT_PREFIX + task.uuid, 0, 20)
+        with reaching_redis():
+            replies = await pipeline.execute()
+        earlier, self._overdue = self._overdue, Counter()
+        for task, claim, head in zip(tasks, replies[::2], replies[1::2], strict=True):
+            boot = boots.get(task.worker.hostname)
+            ended = any(status in (head or "") for status in (states.SUCCESS, states.FAILURE))
+            if ended or not boot or claim not in (boot, None):
+                self._overdue[task.uuid] = earlier[task.uuid] + 1
+            if self._overdue[task.uuid] > _ROUNDS_OF_GRACE:
+                await self._end(task)
+
+    async def _end(self, task: Any) -> None:
+        """If the node reports a success after all, that takes the place of a failure."""
+        with reaching_redis():
+            stored = json.loads(await self._redis.get(RESULT_PREFIX + task.uuid) or "{}")
+        if stored.get("status") == states.SUCCESS:
+            event = {"type": "task-succeeded"}
+        elif stored.get("status") == states.FAILURE:
+            event = {"type": "task-failed", "exception": stored["result"]["exc_type"]}
+        else:
+            event = {"type": "task-failed", "exception": NodeUnavailable.__name__}
+        origin = {"uuid": task.uuid, "hostname": task.worker.hostname, "clock": task.clock}
+        if not task.ready:
+            # Without a time of receipt, so that it is not taken for a sign of the worker's life.
+            self._state.event(event | origin | {"timestamp": time.time(), "local_received": None})
+
+
+async def run_flower(settings: Settings) -> None:
+    if not settings.redis_url:
+        raise ConfigError("Flower needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
+    _configure(settings)
+    stopping = stop_event()
+    async with connect(settings.redis_url) as redis:
+        app = make_app(settings.redis_url, with_backend=False)
+        flower = Flower(capp=app, options=options, **urls.settings)
+        # Its own client knows only what a Celery URL can say.
+        flower.broker_uri = str(RedisAddress.parse(settings.redis_url))
+        BaseHandler.get_broker = lambda _: _Queues(redis)
+        try:
+            port = flower.start_http_server()
+        except OSError as error:
+            raise SetupError(f"Flower cannot listen on port {options.port}: {error}") from None
+        log.info("listening on %s port %s", options.address, port)
+        flower.events.start()
+        async with asyncio.TaskGroup() as group:
+            following = group.create_task(_follow_fleet(flower, redis))
+            await stopping.wait()
+            following.cancel()
+        flower.events.stop()
+
+
+def _configure(settings: Settings) -> None:
+    options.address, options.port = LOOPBACK, settings.stack.flower_port
+    options.tasks_columns = "name,uuid,state,args,received,runtime,worker,exception"
+    try:
+        command.apply_env_options()
+    except ValueError:
+        raise ConfigError("a FLOWER_* variable has a value of the wrong type") from None
+    options.read_only, options.enable_events = True, False  # the workers always send them
+    logins = options.basic_auth or ()
+    if not (options.auth or (logins and all(login.partition(":")[2] for login in logins))):
+        raise ConfigError("Flower needs a login: set FLOWER_BASIC_AUTH=USER:PASSWORD")
+    command.extract_settings()
+    command.setup_logging()
+
+
+class _Queues:
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+
+    async def queues(self, _: Iterable[str]) -> list[dict[str, object]]:
+        nodes = await NodeRecords(self._redis).all()
+        depths = await queue_depths(self._redis, (node.id for node in nodes))
+        return [{"name": node_queue(*key).name, "messages": n} for key, n in depths.items()]
+
+
+async def _follow_fleet(flower: Any, redis: Any) -> None:
+    records, loose_ends = NodeRecords(redis), LooseEnds(flower.events.state, redis)
+    while True:
+        try:
+            boots = {worker_name(node.id): node.boot_id for node in await records.all()}
+            # By itself it asks the workers about themselves only at its start.
+            if any("active_queues" not in flower.workers.get(name, ()) for name in boots):
+                flower.update_workers()
+            await loose_ends.tie(boots)
+        except BrokerUnavailable as error:
+            log.warning("%s", error)
+        await asyncio.sleep(_ROUND_SECONDS)

@@ -1,0 +1,230 @@
+"""The embedded stack: Redis, nodes, a gateway and Flower, under one supervisor."""
+
+import asyncio
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+from aenv_broker.connection import connect
+from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
+from aenv_broker.home import Home, StackInfo, local_host, local_url, noting_refusal, read_refusal
+from aenv_broker.records import NodeRecords
+from aenv_broker.settings import Settings
+from aenv_workers.keeper.node import WORKER_GRACE
+from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.files import replace_file, sole_owner
+from aenv_workers.system.processes import Child, Supervised, on_exit, own_command, stop_event
+from aenv_workers.system.sockets import LOOPBACK, claim_port
+from aenv_workers.system.tools import find_tool
+
+_START_SECONDS = 600
+_POLL_SECONDS = 0.05
+_FLOWER_USER = "aenv"
+_GATEWAY_GRACE = 15
+
+
+class Stack:
+    def __init__(self, home: Home, settings: Settings, held: ExitStack) -> None:
+        self._home = home
+        self._settings = settings
+        self._redis_password = _secret(home.path / "redis.password")
+        self._flower_password = _secret(home.path / "flower.password")
+        self._redis_port = claim_port(settings.stack.redis_port, held)
+        self._flower_port = claim_port(settings.stack.flower_port, held)
+        gateway_port = settings.gateway.port if settings.stack.gateway_enabled else 0
+        self._gateway = settings.gateway.model_copy(update={"port": claim_port(gateway_port, held)})
+        self._redis_url = f"redis://:{self._redis_password}@{LOOPBACK}:{self._redis_port}/0"
+        prefix = settings.node.id or "node"
+        self._nodes = [f"{prefix}-{number + 1}" for number in range(settings.stack.nodes)]
+        self._redis_pid: int | None = None
+        self._ready = False
+        self.refusal: AenvError | None = None
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        self._home.logs.mkdir(exist_ok=True)
+        async with AsyncExitStack() as undo:
+            undo.callback(self._home.stack_file.unlink, missing_ok=True)
+            redis = await undo.enter_async_context(Supervised("Redis", self._start_redis, 30))
+            records = NodeRecords(await undo.enter_async_context(connect(self._redis_url)))
+            await _until(records.all, {"redis": redis}, stopping, self._home)
+            for node in self._nodes:  # a lease may be left from a stack that crashed
+                await records.withdraw(node)
+
+            nodes = {node: self._supervise_node(node, stopping) for node in self._nodes}
+            for node_keeper in nodes.values():
+                await node_keeper.__aenter__()
+            undo.push_async_callback(_stop_together, list(nodes.values()))
+            if self._settings.stack.gateway_enabled:
+                gateway = Supervised("the gateway", self._start_gateway, _GATEWAY_GRACE)
+                await undo.enter_async_context(gateway)
+                serves = partial(_accepts, local_host(self._gateway.listen), self._gateway.port)
+                await _until(serves, {"gateway": gateway, **nodes}, stopping, self._home)
+            await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
+
+            if self._settings.stack.flower_enabled:
+                flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
+                serves = partial(_accepts, LOOPBACK, self._flower_port)
+                await _until(serves, {"flower": flower}, stopping, self._home)
+            self._ready = True
+            self._describe()
+            await stopping.wait()
+
+    async def _nodes_serve(self, records: NodeRecords) -> None:
+        if not {node.id for node in await records.all()}.issuperset(self._nodes):
+            raise ConnectionRefusedError
+
+    def _describe(self) -> None:
+        flower_url = f"http://{LOOPBACK}:{self._flower_port}"
+        api_url = local_url(self._gateway.listen, self._gateway.port)
+        info = StackInfo(
+            pid=os.getpid(),
+            ready=self._ready,
+            redis_url=self._redis_url,
+            redis_pid=self._redis_pid,
+            flower_url=flower_url if self._settings.stack.flower_enabled else None,
+            flower_user=_FLOWER_USER,
+            flower_password=self._flower_password,
+            nodes=self._nodes,
+            api_url=api_url if self._settings.stack.gateway_enabled else None,
+            api_key=self._gateway.api_key,
+        )
+        replace_file(self._home.stack_file, info.model_dump_json().encode())
+
+    def _start(self, name: str, argv: Sequence[str], cwd: Path, **environment: str) -> Child:
+        # Children get their settings from us alone. Secrets stay off command lines.
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("CELERY_", "FLOWER_"))
+        }
+        with (self._home.logs / f"{name}.log").open("ab") as log:
+            return Child(
+                argv,
+                orphan_signal=signal.SIGTERM,
+                cwd=cwd,
+                env=inherited | environment,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _start_redis(self) -> Child:
+        folder = self._home.path / "redis"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        configuration = (
+            f"bind {LOOPBACK}",
+            f"port {self._redis_port}",
+            f"requirepass {self._redis_password}",
+            "appendonly yes",
+            'save ""',
+            "client-output-buffer-limit pubsub 256mb 0 0",  # a result can be tens of megabytes
+        )
+        replace_file(folder / "redis.conf", "\n".join(configuration).encode())
+        child = self._start(
+            "redis", [find_tool("redis-server", "redis-server"), "redis.conf"], folder
+        )
+        self._redis_pid = child.pid
+        self._describe()
+        return child
+
+    def _supervise_node(self, node: str, stopping: asyncio.Event) -> Supervised:
+        settings = self._settings.model_copy(
+            update={
+                "redis_url": self._redis_url,
+                "node": self._settings.node.model_copy(
+                    update={"id": node, "data_port": self._data_port(node)}
+                ),
+            }
+        )
+        argv = own_command("node")
+
+        def start() -> Child:
+            return self._start(
+                node, argv, self._home.path, AENV_SETTINGS=settings.model_dump_json()
+            )
+
+        def exited() -> None:
+            if refusal := read_refusal(NodeLayout.of(self._home, node).refusal_file):
+                self.refusal = refusal
+                stopping.set()
+
+        return Supervised(node, start, WORKER_GRACE + 60, exited)
+
+    def _data_port(self, node: str) -> int:
+        first = self._settings.node.data_port
+        return first and first + self._nodes.index(node)
+
+    def _start_gateway(self) -> Child:
+        changes = {"redis_url": self._redis_url, "gateway": self._gateway}
+        settings = self._settings.model_copy(update=changes).model_dump_json()
+        argv = [sys.executable, "-P", "-m", "aenv_gateway"]
+        return self._start("gateway", argv, self._home.path, AENV_SETTINGS=settings)
+
+    def _start_flower(self) -> Child:
+        settings = self._settings.model_copy(update={"redis_url": self._redis_url})
+        return self._start(
+            "flower",
+            own_command("flower"),
+            self._home.logs,
+            AENV_SETTINGS=settings.model_dump_json(),
+            FLOWER_PORT=str(self._flower_port),
+            FLOWER_BASIC_AUTH=f"{_FLOWER_USER}:{self._flower_password}",
+        )
+
+
+async def run_stack(home: Home, settings: Settings, owner: int | None = None) -> None:
+    """Runs until a signal, or until the process `owner` ends."""
+    stopping = stop_event()
+    if owner:
+        on_exit(owner, stopping.set)
+    with ExitStack() as held:
+        held.enter_context(sole_owner(home.lock_file, "a stack"))
+        held.enter_context(noting_refusal(home.refusal_file))
+        home.stack_file.unlink(missing_ok=True)
+        stack = Stack(home, settings, held)
+        with suppress(_Interrupted):
+            await stack.run(stopping)
+        if stack.refusal:
+            raise stack.refusal
+
+
+class _Interrupted(Exception):
+    """The stack was told to stop before it was up."""
+
+
+async def _until(
+    check: Callable[[], Awaitable[object]],
+    children: dict[str, Supervised],
+    stopping: asyncio.Event,
+    home: Home,
+) -> None:
+    """Wait for `check` to pass. A child that exits meanwhile will not get better by restarting."""
+    for _ in range(int(_START_SECONDS / _POLL_SECONDS)):
+        with suppress(BrokerUnavailable, OSError):
+            await check()
+            return
+        if stopping.is_set():
+            raise _Interrupted
+        for name, child in children.items():
+            if child.exits:
+                tail = (home.logs / f"{name}.log").read_text(errors="replace").splitlines()[-10:]
+                raise SetupError("\n".join((f"{name} did not start:", *tail)))
+        await asyncio.sleep(_POLL_SECONDS)
+    raise SetupError(f"the stack was not up after {_START_SECONDS} s; see {home.logs}")
+
+
+async def _accepts(host: str, port: int) -> None:
+    _, writer = await asyncio.open_connection(host, port)
+    writer.close()
+
+
+async def _stop_together(children: list[Supervised]) -> None:
+    await asyncio.gather(*(child.__aexit__() for child in children))
+
+
+def _secret(file: Path) -> str:
+    if not file.exists():
+        replace_file(file, secrets.token_hex(16).encode(), durable=True)
+    return file.read_text()

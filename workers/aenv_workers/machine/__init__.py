@@ -1,0 +1,1 @@
+"""One live microVM: starting it, capturing it, and finding room for it."""

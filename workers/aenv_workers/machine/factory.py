@@ -1,0 +1,281 @@
+"""Starting machines: from a snapshot, in a spare VMM if there is one, or by booting a disk."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+from pydantic import ValidationError
+
+from aenv_broker.egress import Egress
+from aenv_broker.errors import (
+    AenvError,
+    GuestError,
+    IncompatibleSnapshot,
+    NoCapacity,
+    SandboxFailed,
+    VmmError,
+)
+from aenv_broker.models import Resources, new_id
+from aenv_broker.rpc import NoArguments
+from aenv_broker.tracing import timed
+from aenv_workers.blockserver.calls import Lineage
+from aenv_workers.blockserver.client import BlockClient
+from aenv_workers.boot_files import BootFiles, ensure_boot_files
+from aenv_workers.guest.disk import GuestDisk
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.keeper.calls import LIST
+from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.delays import DelayMeter
+from aenv_workers.machine.machine import Handover, Machine
+from aenv_workers.machine.spares import SpareMaker, SparePool
+from aenv_workers.network.networks import Networks, Slot
+from aenv_workers.store.formats import Image, Layers, Manifest
+from aenv_workers.store.pins import Pins
+from aenv_workers.store.repository import BOOTED, FORKED, PAUSED, TAKEN
+from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.system.background import Background, SharedWork
+from aenv_workers.system.configuration import NodeConfiguration
+from aenv_workers.vmm.process import VmmProcess, keeper_of
+from aenv_workers.vmm.protocol import Vmm
+
+log = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 200  # well within the deadline of any task, which could not say whose fault
+_HOSTNAME = "localhost"  # which resolves, whatever a build or a service makes of it
+
+
+@dataclass(frozen=True)
+class BootedGuest:
+    """Booting a microVM from an image, for the node's own purposes."""
+
+    machine: Machine
+    link: GuestLink
+    pins: Pins
+    """They keep what is sealed, which may outlive the machine."""
+
+    async def seal(self) -> Layers:
+        """The disk's whole chain. The guest must have written its filesystem out. It runs on."""
+        self.pins.add(layers := await self.machine.seal_disk())
+        return layers
+
+
+class Machines:
+    def __init__(
+        self,
+        configuration: NodeConfiguration,
+        vmm: Vmm,
+        blocks: BlockClient,
+        store: SnapshotStore,
+        networks: Networks,
+        admission: Admission,
+        background: Background,
+    ) -> None:
+        self.platform = vmm.platform
+        self.delays = DelayMeter(blocks)
+        maker = SpareMaker(configuration.settings, configuration.layout, vmm, blocks, networks)
+        self.spares = SparePool(maker, admission, background)
+        self._configuration, self._vmm, self._blocks = configuration, vmm, blocks
+        self._networks, self._admission, self._background = networks, admission, background
+        self._boot_files: BootFiles | None = None
+        self._making_boot_files: SharedWork[BootFiles] = SharedWork(background)
+        self._new = partial(
+            Machine,
+            configuration=configuration,
+            vmm=vmm,
+            blocks=blocks,
+            store=store,
+            spares=self.spares,
+            delays=self.delays,
+            tenants=admission.tenants,
+            background=background,
+        )
+
+    def require_compatible(self, state: Manifest) -> None:
+        if state.platform != self.platform:
+            raise IncompatibleSnapshot(
+                f"{state.id} was made by {state.platform}, and this node runs {self.platform}"
+            )
+
+    def require_can_run(self, state: Manifest, egress: Egress | None) -> None:
+        """For a sandbox that keeps its policy."""
+        self.require_compatible(state)
+        self._networks.require_for(egress, has_nic=state.nic)
+
+    async def boot_files(self) -> BootFiles:
+        """They are made on first use."""
+        cache, settings = self._configuration.cache, self._configuration.settings.guest
+        self._boot_files = self._boot_files or await self._making_boot_files.join(
+            "", lambda: asyncio.to_thread(ensure_boot_files, cache, settings)
+        )
+        return self._boot_files
+
+    async def start(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
+        """It is running on return. One without memory is booted, and its envd has answered."""
+        if not state.disk_only:
+            return await self._start(owner, state, egress)
+        try:
+            return await self._boot(owner, state, egress)
+        except GuestError as error:  # an emulated boot fails now and then
+            log.warning("booting again: %s", error)
+        try:
+            return await self._boot(owner, state, egress)
+        except GuestError as error:
+            if was_used(state):
+                raise
+            raise SandboxFailed(f"the guest did not boot: {error}") from error
+
+    @asynccontextmanager
+    async def booted(
+        self, image: Image, resources: Resources, pins: Pins
+    ) -> AsyncIterator[BootedGuest]:
+        """A machine for the node's own purposes, such as a build."""
+        unbooted = Manifest(
+            id=new_id("boot"),
+            created_at=datetime.now(UTC),
+            platform=self.platform,
+            resources=resources,
+            balloon=self._configuration.settings.node.balloon_enabled,
+            nic=self._networks.provides_nic,
+            defaults=image.defaults,
+            disk_bytes=image.disk_bytes,
+            disk=image.filesystem.layers,
+            memory=(),
+            device_state=b"",
+            added_bytes=0,
+        )
+        async with self._scratch(unbooted, None, pins, _HOSTNAME) as guest:
+            yield guest
+
+    async def without_memory(self, state: Manifest, pins: Pins) -> Manifest:
+        """Its disk as a clean shutdown would leave it, since guests' filesystems have no journal.
+
+        A copy of the machine does the shutting down, so a failure costs the original nothing.
+        """
+        if state.disk_only:
+            return state
+        copy = state.model_copy(update={"id": new_id("copy")})
+        async with self._scratch(copy, Egress(default="closed"), pins) as guest:
+            await GuestDisk(guest.link).close(_SHUTDOWN_SECONDS)
+            disk = await guest.seal()
+        return state.model_copy(update={"disk": disk, "memory": (), "device_state": b""})
+
+    async def adopt(self, owners: Mapping[str, Egress | None]) -> dict[str, Machine]:
+        """Those that an earlier worker ran for `owners`. All else that it left is removed."""
+        layout = self._configuration.layout
+        running = await keeper_of(layout).call(LIST, NoArguments())
+        machines: dict[str, Machine] = {}
+        for name in {*running.pids, *(folder.name for folder in layout.vms.iterdir())}:
+            process = VmmProcess(layout, name)
+            try:
+                owner = (handover := Handover.read(process)).owner
+                if name in running.pids and owner in owners.keys() - machines.keys():
+                    process.watch(running.pids[name])
+                    machines[owner] = await self._adopt(process, handover, owners[owner])
+                    continue
+            except (OSError, ValidationError, AenvError) as error:
+                log.info("removing %s, which is a spare or cannot be adopted: %s", name, error)
+            await process.close()
+        holders = [*machines, *(machine.process.name for machine in machines.values())]
+        await self._blocks.release_all_but(holders)
+        await self._networks.finish_adopting()
+        return machines
+
+    async def _adopt(
+        self, process: VmmProcess, handover: Handover, egress: Egress | None
+    ) -> Machine:
+        vm, slot = await self._vmm.adopt(process, handover.spec), None
+        if handover.spec.balloon:
+            await vm.set_balloon(0)  # the earlier worker may have been squeezing it
+        if handover.spec.network:
+            slot = await self._networks.adopt(process.pid, egress or self._networks.default_egress)
+        machine = self._new(handover.owner, handover.state)
+        if slot:
+            machine.plug(slot)
+        machine.adopt(process, vm, handover.spec)
+        return machine
+
+    async def _start(
+        self, owner: str, state: Manifest, egress: Egress | None, boot: BootFiles | None = None
+    ) -> Machine:
+        self.require_compatible(state)
+        lineage = Lineage() if boot else _lineage_of(state)
+        egress = egress or self._networks.default_egress
+        if not boot and (spare := await self.spares.take(state, lineage)):
+            try:
+                machine = self._new(owner, _descendant_of(state))
+                async with machine.closed_on_failure():
+                    await machine.move_into(spare, lineage, egress)
+                    return machine
+            except VmmError as error:
+                log.warning("%s cannot use a spare VMM: %s", owner, error)
+        machine = self._new(owner, _descendant_of(state))
+        async with machine.closed_on_failure():
+            if state.nic and self._networks.provides_nic:
+                machine.plug(await timed("network", self._acquire_slot(egress)))
+            await machine.launch(lineage, boot)
+            return machine
+
+    async def _acquire_slot(self, egress: Egress) -> Slot:
+        try:
+            return await self._networks.acquire(egress)
+        except NoCapacity:
+            if not await self.spares.clear():
+                raise
+        return await self._networks.acquire(egress)
+
+    async def _boot(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
+        files = await self.boot_files()
+        async with self._admission.turn_to_boot:
+            machine = await self._start(owner, state, egress, files)
+            try:
+                async with _linked(machine):
+                    return machine
+            except BaseException:
+                await self._background.finish(machine.close())
+                raise
+
+    @asynccontextmanager
+    async def _scratch(
+        self, state: Manifest, egress: Egress | None, pins: Pins, hostname: str = ""
+    ) -> AsyncIterator[BootedGuest]:
+        machine = await self.start(new_id("boot"), state, egress)
+        try:
+            async with _linked(machine, hostname) as link:
+                yield BootedGuest(machine, link, pins)
+        finally:
+            await self._background.finish(machine.close())
+
+
+def was_used(state: Manifest) -> bool:
+    """It is of a sandbox, so its guest may have been left in no state to start."""
+    return state.purpose in (TAKEN, PAUSED, FORKED)
+
+
+def _lineage_of(state: Manifest) -> Lineage:
+    """Only what is restored again and again is worth a working set of its own."""
+    if state.purpose in (TAKEN, BOOTED):
+        return Lineage(snapshot=state.id, origin=state.origin)
+    return Lineage(origin=state.origin if state.purpose == PAUSED else None)
+
+
+def _descendant_of(state: Manifest) -> Manifest:
+    origin = _lineage_of(state).snapshot or state.origin
+    return state.model_copy(
+        update={"origin": origin, "template": None, "snapshot": None, "sandbox": None}
+    )
+
+
+@asynccontextmanager
+async def _linked(machine: Machine, hostname: str = "") -> AsyncIterator[GuestLink]:
+    link = GuestLink(hostname)
+    machine.when_lost(link.close)
+    link.open(machine.connect, machine.delayed_seconds)
+    try:
+        await link.ready()
+        yield link
+    finally:
+        await link.suspend()

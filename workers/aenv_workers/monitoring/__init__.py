@@ -1,1 +1,0 @@
-"""What operators watch: a node's Prometheus metrics, and Flower."""

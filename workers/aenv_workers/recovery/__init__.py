@@ -1,1 +1,0 @@
-"""Keeping the records true when workers, nodes, clients and Redis fail."""

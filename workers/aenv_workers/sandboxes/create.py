@@ -1,0 +1,110 @@
+"""New sandboxes, from a template or from a snapshot. Either way a snapshot is restored."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aenv_broker.egress import Egress
+from aenv_broker.errors import IncompatibleSnapshot, SandboxKilled, as_aenv_error
+from aenv_broker.models import SandboxInfo
+from aenv_broker.records.jobs import JobRecords
+from aenv_broker.tracing import timed
+from aenv_tasks import catalog
+from aenv_tasks.runner import Call, handles
+from aenv_workers.machine.admission import require_host_can_hold
+from aenv_workers.machine.factory import Machines
+from aenv_workers.network.networks import Networks
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.store.formats import Manifest
+from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.system.background import Background
+from aenv_workers.templates.boots import Boots, Shape
+from aenv_workers.templates.service import TemplateService
+
+
+class Creator:
+    def __init__(
+        self,
+        registry: Registry,
+        templates: TemplateService,
+        boots: Boots,
+        machines: Machines,
+        store: SnapshotStore,
+        networks: Networks,
+        jobs: JobRecords,
+        background: Background,
+    ) -> None:
+        self._registry, self._templates, self._boots = registry, templates, boots
+        self._machines, self._store, self._networks = machines, store, networks
+        self._jobs, self._finish = jobs, background.finish
+
+    @handles(catalog.CREATE)
+    async def create(self, request: catalog.CreateRequest, call: Call) -> SandboxInfo:
+        require_host_can_hold(request.memory_mb)
+        egress = self._networks.way_out.grant(request.egress)
+        async with self._store.pin() as pins:
+            template = await timed(
+                "template",
+                self._templates.resolve(
+                    request.source, pins, call.report, may_pull=request.may_pull
+                ),
+            )
+            shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
+            origin = partial(self._boots.snapshot, template, shape, pins, call.report)
+            return await self._start(request, shape, egress, origin)
+
+    @handles(catalog.RESTORE)
+    async def restore(self, request: catalog.CreateRequest, call: Call) -> SandboxInfo:
+        async with self._store.pin() as pins:  # against its being deleted meanwhile
+            origin = await timed("manifest", self._store.load(request.source, pins))
+            self._machines.require_compatible(origin)
+            if request.reboot:
+                origin = await self._machines.without_memory(origin, pins)
+            shape = Shape(origin.resources, origin.disk_bytes >> 20)
+            if origin.disk_only:
+                require_host_can_hold(request.memory_mb)
+                shape = shape.changed(request.vcpu, request.memory_mb, None)
+                origin = origin.model_copy(update={"resources": shape.resources})
+            if (asked := shape.changed(request.vcpu, request.memory_mb, request.disk_mb)) != shape:
+                raise IncompatibleSnapshot(
+                    f"{origin.id} has {shape}, and cannot be restored with {asked}"
+                )
+            kept = origin.snapshot.egress if origin.snapshot else None
+            egress = self._networks.grant(request.egress, has_nic=origin.nic, kept=kept)
+            return await self._start(request, shape, egress, lambda: asyncio.sleep(0, origin))
+
+    async def _start(
+        self,
+        request: catalog.CreateRequest,
+        shape: Shape,
+        egress: Egress,
+        origin: Callable[[], Awaitable[Manifest]],
+    ) -> SandboxInfo:
+        if existing := self._registry.find(request.sandbox):
+            return existing.info  # Redis lost both the claim and the result
+        if request.needs_network:
+            self._networks.way_out.require()
+        if request.job:
+            await self._jobs.require_open(request.job)
+        await self._registry.admit([request.sandbox], shape.resources)
+        terms = request.model_dump(include={*catalog.INHERITED_TERMS, "parent", "fork"})
+        terms["source"] = request.ancestor_source or request.source
+        terms["egress"] = egress
+        sandbox = self._registry.add_new(request.sandbox, **shape._asdict(), **terms)
+        try:
+            await sandbox.announce()
+            return await self._finish(
+                sandbox.start(_with_defaults(await timed("template", origin()), request))
+            )
+        except asyncio.CancelledError:
+            await sandbox.end(SandboxKilled("it did not start before the deadline"))
+            raise
+        except Exception as error:
+            await sandbox.end(as_aenv_error(error))
+            raise
+
+
+def _with_defaults(origin: Manifest, request: catalog.CreateRequest) -> Manifest:
+    usual = origin.defaults
+    changes = {"env": usual.env | request.env, "user": request.user or usual.user}
+    return origin.model_copy(update={"defaults": usual.model_copy(update=changes)})

@@ -1,0 +1,200 @@
+"""Sandboxes' records, as this node writes them.
+
+A `Record` holds one sandbox's `SandboxInfo`, and checks each change against the lifecycle table.
+The node's one `RecordWriter` writes it to a file, for the next worker, and then to Redis.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    IllegalState,
+    NodeUnavailable,
+    SandboxKilled,
+    SandboxMoved,
+    SandboxPaused,
+)
+from aenv_broker.lifecycle import MOVES, State
+from aenv_broker.models import SandboxInfo
+from aenv_broker.records import SandboxRecords
+from aenv_broker.tracing import timed
+from aenv_workers.machine.admission import Admission
+
+_LAST_WORD_SECONDS = 3
+
+
+class _RecordFiles:
+    """The node's own copies, for a worker that finds Redis behind or empty.
+
+    Nothing is synced. What a reboot takes from it is made good from the saved states themselves.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __iter__(self) -> Iterator[SandboxInfo]:
+        for path in list(self._folder.iterdir()):
+            try:
+                yield SandboxInfo.model_validate_json(path.read_bytes().partition(b"\n")[0])
+            except ValidationError:
+                path.unlink()
+
+    def note(self, info: SandboxInfo) -> None:
+        """In place, because ext4 flushes a file that is replaced. Only the first line counts."""
+        with suppress(OSError):  # on a full disk only Redis knows
+            fd = os.open(self._folder / info.id, os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(fd, info.model_dump_json().encode() + b"\n")
+            finally:
+                os.close(fd)
+
+    def forget(self, sandbox: str) -> None:
+        (self._folder / sandbox).unlink(missing_ok=True)
+
+
+class RecordWriter:
+    """Telling Redis about the node's sandboxes, now or once it is back."""
+
+    def __init__(self, records: SandboxRecords, admission: Admission, folder: Path) -> None:
+        self.records = records
+        self.on_taken: Callable[[str], None] = lambda _: None
+        """Told the id of a sandbox that another node turns out to have taken, or written off."""
+        self._admission = admission
+        self._files = _RecordFiles(folder)
+        self._unwritten: dict[str, SandboxInfo] = {}
+        self._is_stopping = self._is_unheard = False
+
+    async def write(self, info: SandboxInfo) -> None:
+        """Sandboxes carry on through an outage of Redis; `catch_up` tells it afterwards."""
+        self._files.note(info)
+        try:
+            if not self._is_unheard:
+                return await self._put(info)
+        except BrokerUnavailable:
+            self._is_unheard = self._is_stopping
+        return self.write_later([info])
+
+    def begin_stopping(self) -> None:
+        """From now on, once Redis has kept one write waiting, the rest only go to their files."""
+        self._is_stopping = True
+
+    def require_not_stopping(self) -> None:
+        if self._is_stopping:
+            raise NodeUnavailable("the node is stopping")
+
+    def write_later(self, infos: Iterable[SandboxInfo]) -> None:
+        for info in infos:
+            if info.revision >= self._unwritten.get(info.id, info).revision:
+                self._unwritten[info.id] = info
+
+    async def catch_up(self) -> None:
+        for info in list(self._unwritten.values()):
+            if self._unwritten.get(info.id) is info:
+                await self._put(info)
+
+    async def replay(self, node: str) -> list[SandboxInfo]:
+        """Tell Redis what the worker before this one knew. Returns the node's sandboxes."""
+        for info in self._files:
+            await self._put(info)
+        stored = await self.records.owned_by(node)
+        # What is still in a file was not refused, even if Redis has lost it again since.
+        return list({info.id: info for info in (*self._files, *stored)}.values())
+
+    async def commit(self, info: SandboxInfo) -> None:
+        """Write it now, or raise."""
+        self._files.note(info)
+        await self._put(info)
+
+    def forget(self, sandbox: str) -> None:
+        """It is no longer this node's to report."""
+        self._files.forget(sandbox)
+        self._unwritten.pop(sandbox, None)
+
+    async def _put(self, info: SandboxInfo) -> None:
+        try:
+            async with asyncio.timeout(_LAST_WORD_SECONDS if self._is_stopping else None):
+                is_ours = await self.records.put(info, self._admission.load)
+        except TimeoutError:
+            raise BrokerUnavailable("Redis does not answer") from None
+        if self._unwritten.get(info.id, info).revision <= info.revision:
+            self._unwritten.pop(info.id, None)
+        if not is_ours:
+            self.forget(info.id)
+            self.on_taken(info.id)
+        elif info.state.is_final:
+            self._files.forget(info.id)
+
+
+class Record:
+    def __init__(self, info: SandboxInfo, writer: RecordWriter) -> None:
+        self.info = info
+        self.disowned = False
+        """Another node owns the sandbox, so the stored record is no longer ours to write."""
+        self._writer = writer
+        self._settled_epoch = info.epoch
+
+    def require_not_ended(self, action: str) -> None:
+        if State.KILLING not in MOVES[self.info.state]:
+            raise refusal(self.info, action)
+
+    def require_state(self, state: State, action: str) -> None:
+        if self.info.state != state:
+            raise refusal(self.info, action)
+
+    def enter(self, state: State, **changes: Any) -> None:
+        if state not in MOVES[self.info.state]:
+            raise refusal(self.info, f"become {state}")
+        self.change(state=state, **changes)
+
+    def change(self, **changes: Any) -> None:
+        self.info = self.info.model_copy(update={**changes, "revision": self.info.revision + 1})
+
+    async def publish(self) -> SandboxInfo:
+        info = self.info
+        if not self.disowned:
+            await timed("record", self._writer.write(info))
+        return info
+
+    async def begin_resuming(self, **changes: Any) -> None:
+        self._writer.require_not_stopping()
+        self.enter(State.RESUMING, epoch=self._settled_epoch + 1, **changes)
+        await self._agree(contested=self.info.recoverable)
+        self._settled_epoch = self.info.epoch
+
+    async def leave_saved_state(self, **changes: Any) -> None:
+        """From here on the sandbox fails with its node, rather than go back to where it paused."""
+        self._writer.require_not_stopping()
+        before = self.info
+        changes |= {"saved_as": None, "durability": None, "disk_only": False}
+        self.change(**changes, resumed_from=before.saved_as)
+        try:
+            await self._agree(contested=before.recoverable)
+        except BrokerUnavailable:
+            self.change(**{name: getattr(before, name) for name in changes})
+            raise
+
+    async def _agree(self, *, contested: bool) -> None:
+        """Where another node could resume the sandbox instead, Redis must hear of it first."""
+        await (self._writer.commit if contested else self._writer.write)(self.info)
+        self.require_state(State.RESUMING, "resume")
+
+
+def refusal(info: SandboxInfo, action: str) -> AenvError:
+    """Why a sandbox in this state cannot do that. A failed one keeps the blame for its failure."""
+    if info.cause and info.cause.code == SandboxMoved.code:
+        return info.cause.as_error()
+    if info.cause:
+        error = SandboxKilled if info.state != State.FAILED else type(info.cause.as_error())
+        ended = "failed" if info.state == State.FAILED else "was killed"
+        return error(f"sandbox {info.id} {ended}: {info.cause.message}")
+    if info.move or info.state in (State.PAUSING, State.PAUSED):
+        return SandboxPaused(f"sandbox {info.id} cannot {action}: it is paused")
+    return IllegalState(f"sandbox {info.id} cannot {action}: it is {info.state}")

@@ -1,0 +1,180 @@
+"""The machine that a sandbox lives in, and its passage to a saved state and back.
+
+The sandbox decides when; nothing here takes its lock.
+"""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from aenv_broker.errors import (
+    AenvError,
+    SandboxFailed,
+    as_aenv_error,
+)
+from aenv_broker.lifecycle import State
+from aenv_broker.models import (
+    Durability,
+    Resources,
+    new_id,
+)
+from aenv_broker.tracing import timed
+from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.factory import Machines
+from aenv_workers.machine.machine import Machine
+from aenv_workers.network.networks import Networks
+from aenv_workers.sandboxes.guest_access import GuestAccess
+from aenv_workers.sandboxes.records import Record
+from aenv_workers.store.formats import Manifest
+from aenv_workers.store.pins import Pins
+from aenv_workers.store.repository import PAUSED
+from aenv_workers.store.snapshots import SnapshotStore
+
+
+class SandboxRuntime:
+    def __init__(
+        self,
+        record: Record,
+        machines: Machines,
+        store: SnapshotStore,
+        networks: Networks,
+        admission: Admission,
+        on_loss: Callable[[AenvError], object],
+    ) -> None:
+        self.machine: Machine | None = None
+        self.guest = GuestAccess(record, store)
+        self._machines, self._store = machines, store
+        self._networks, self._admission = networks, admission
+        self._id = record.info.id
+        self._record = record
+        self._on_loss = on_loss
+
+    @property
+    def live(self) -> Machine:
+        assert self.machine, "only a released sandbox has no machine"
+        return self.machine
+
+    async def start(self, state: Manifest) -> None:
+        self._run(await self._new_machine(state))
+
+    async def adopt(self, machine: Machine, *, running: bool) -> None:
+        self._admission.readmit([self._id], self._record.info.resources.memory_mb)
+        self._hold(machine)
+        if running:
+            await machine.resume()
+            self.guest.link.open(machine.connect, machine.delayed_seconds)
+        else:
+            await machine.pause()
+
+    async def freeze(self) -> None:
+        await timed("freeze", self.guest.link.suspend())
+        await self.live.pause()
+
+    async def thaw(self) -> None:
+        """If it cannot, the sandbox fails."""
+        try:
+            await self.live.resume()
+        except AenvError as error:
+            self._fail(error, "it could not run on")
+            raise
+        self.guest.link.open(self.live.connect, self.live.delayed_seconds)
+
+    async def capture(self, snapshot: str, pins: Pins) -> Manifest:
+        """Of a running machine, which runs on."""
+        try:
+            await self.freeze()
+            pins.add((manifest := await self.live.capture(snapshot)).layers)
+            return manifest
+        finally:
+            await self.thaw()
+
+    async def save(self, *, disk_only: bool) -> None:
+        """Of a frozen machine, which can be dropped afterwards."""
+        async with self._store.pin() as pins:
+            manifest = await self.live.capture(new_id(PAUSED))
+            saved: dict[str, Any] = {"saved_as": manifest.id}
+            if disk_only:
+                manifest = await self._machines.without_memory(manifest, pins)
+                saved |= {"disk_only": True, "reset_at": datetime.now(UTC)}
+            uploaded = saved | {"durability": Durability.REPOSITORY}
+            record = self._record.info.model_copy(update=uploaded)
+            self._store.save(manifest.model_copy(update={"sandbox": record}))
+        self._record.change(**saved, durability=Durability.NODE)
+        if disk_only:
+            self.guest.reset()
+
+    async def restore(self, saved: str, reboot: Resources | None) -> None:
+        """With `reboot` it leaves its memory behind, and boots at that size."""
+        async with self._store.pin() as pins:
+            state = await timed("manifest", self._store.load(saved, pins))
+            if not (info := self._record.info).move:  # or one that cannot move would not run on
+                self._networks.require_for(info.egress, has_nic=state.nic)
+            if reboot:
+                state = await self._machines.without_memory(state, pins)
+                state = state.model_copy(update={"resources": reboot})
+            await self._leave_saved_state(state, is_reset=state.disk_only)
+
+    async def become(self, state: Manifest) -> None:
+        """Of a paused sandbox. Once its own machine is gone, a failure is its end."""
+        if not (old := self.machine):
+            return await self._leave_saved_state(state, is_reset=True)
+        self.guest.reset()
+        await self._record.begin_resuming(reset_at=datetime.now(UTC))
+        try:
+            self.machine = None  # but it keeps its room on the node
+            await old.close()
+            async with self._admission.turn_to_start(self._id):
+                await self.start(state)
+        except Exception as error:
+            self._fail(as_aenv_error(error), "it was not rolled back")
+            raise
+
+    async def drop(self) -> None:
+        machine, self.machine = self.machine, None
+        try:
+            if machine:
+                await machine.close()
+        finally:
+            self._admission.discharge(self._id)
+
+    async def _leave_saved_state(self, state: Manifest, *, is_reset: bool) -> None:
+        """If this fails, the sandbox stays as it was."""
+        record, before = self._record, self._record.info
+        await self._admission.admit([self._id], state.resources.memory_mb)
+        try:
+            await record.begin_resuming()
+            async with self._admission.turn_to_start(self._id):
+                self.machine = await self._new_machine(state)
+            # One that was saved without memory was reset then, and later commands are yet to run.
+            reset_at = datetime.now(UTC) if is_reset and not before.disk_only else before.reset_at
+            await record.leave_saved_state(resources=state.resources, reset_at=reset_at)
+        except Exception:
+            await self.drop()
+            if record.info.state == State.RESUMING:
+                record.enter(State.PAUSED)
+                await record.publish()
+            raise
+        if before.saved_as:
+            self._store.discard_soon(before.saved_as)
+        if is_reset:
+            self.guest.reset()
+        self._run(self.machine)
+
+    async def _new_machine(self, state: Manifest) -> Machine:
+        return await self._machines.start(self._id, state, self._record.info.egress)
+
+    def _fail(self, error: AenvError, what: str) -> None:
+        """Unless the machine's loss has said why already."""
+        self._on_loss(error if error.blame == "guest" else SandboxFailed(f"{what}: {error}"))
+
+    def _hold(self, machine: Machine) -> None:
+        self.machine, self.guest.defaults = machine, machine.defaults
+        machine.when_lost(self._lose)
+
+    def _lose(self, cause: AenvError) -> None:
+        if not self._record.info.saved_as:  # or the machine was about to be dropped anyway
+            self._on_loss(cause)
+
+    def _run(self, machine: Machine) -> None:
+        self._hold(machine)
+        self.guest.link.open(machine.connect, machine.delayed_seconds)

@@ -1,0 +1,46 @@
+"""What a node's sandboxes have been given, and what they use."""
+
+import os
+import shutil
+from collections.abc import Iterable
+
+from aenv_broker.reports import NodeLoad, SandboxUsage, Usage
+from aenv_workers.machine.admission import Admission
+from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.system.configuration import NodeConfiguration
+
+_NOTHING = dict.fromkeys(Usage.model_fields, 0)
+
+
+def measure_sandbox(sandbox: Sandbox) -> SandboxUsage:
+    info, machine = sandbox.info, sandbox.machine
+    if not machine:
+        return SandboxUsage(id=info.id, state=info.state, **_NOTHING)
+    return SandboxUsage(
+        id=info.id,
+        state=info.state,
+        vcpu=info.resources.vcpu,
+        cpu_seconds=machine.cpu_seconds(),
+        memory_bytes=info.resources.memory_mb << 20,
+        memory_used_bytes=machine.private_bytes(),
+        disk_bytes=machine.disk_bytes,
+        disk_used_bytes=machine.layers.sealed_bytes + machine.unsealed_bytes(),
+        delayed_seconds=machine.delayed_seconds(),
+    )
+
+
+def measure_node(
+    configuration: NodeConfiguration, admission: Admission, sandboxes: Iterable[Sandbox]
+) -> NodeLoad:
+    each = list(map(measure_sandbox, sandboxes))
+    memory, disk = admission.memory(), shutil.disk_usage(configuration.layout.folder)
+    return NodeLoad(
+        node=configuration.node,
+        sandboxes=each,
+        host_cpus=len(os.sched_getaffinity(0)),
+        host_memory_bytes=memory.total,
+        available_memory_bytes=max(0, memory.available),
+        host_disk_bytes=disk.total,
+        available_disk_bytes=disk.free,
+        **{name: sum(getattr(usage, name) for usage in each) for name in _NOTHING},
+    )

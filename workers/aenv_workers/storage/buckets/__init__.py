@@ -1,1 +1,0 @@
-"""Where a repository keeps its objects: in a folder, or in S3."""

@@ -1,0 +1,63 @@
+"""Where a repository keeps its objects: in a folder, or in S3."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
+    stamp: str
+    """Changes whenever the object is replaced."""
+
+
+class Bucket(Protocol):
+    """Any thread may call it. Each call blocks, and sees all that ended before it began."""
+
+    location: str
+    is_remote: bool
+
+    def prepare(self) -> None:
+        """Create it if need be."""
+
+    def get(self, key: str, span: range | None = None) -> bytes | None:
+        """None if there is no such object. A span beyond its end comes back short."""
+
+    def put(self, key: str, content: bytes) -> None:
+        """Whole or not at all, and durable on return."""
+
+    def delete(self, key: str) -> None:
+        """It need not exist."""
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        """The objects whose keys start with `folder/`."""
+
+
+class GuardedBucket:
+    """A bucket that may be used only for as long as some condition holds."""
+
+    def __init__(self, bucket: Bucket, guard: Callable[[], None]) -> None:
+        """`guard` is called before each request, and raises to prevent it."""
+        self.location, self.is_remote = bucket.location, bucket.is_remote
+        self._bucket = bucket
+        self._guard = guard
+
+    def prepare(self) -> None:
+        self._guard()
+        self._bucket.prepare()
+
+    def get(self, key: str, span: range | None = None) -> bytes | None:
+        self._guard()
+        return self._bucket.get(key, span)
+
+    def put(self, key: str, content: bytes) -> None:
+        self._guard()
+        self._bucket.put(key, content)
+
+    def delete(self, key: str) -> None:
+        self._guard()
+        self._bucket.delete(key)
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        self._guard()
+        return self._bucket.list(folder)

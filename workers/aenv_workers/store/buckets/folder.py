@@ -1,0 +1,70 @@
+"""A bucket in a folder, which nodes may share."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from aenv_workers.store.buckets import Listed
+from aenv_workers.system.files import replace_file, sync_folder
+
+_DRAFT_SECONDS = 3600  # after which its writer has surely died
+
+
+class FolderBucket:
+    is_remote = False
+
+    def __init__(self, folder: Path) -> None:
+        self.location = str(folder)
+        self._folder = folder
+        self._drafts = folder / "drafts"
+
+    def prepare(self) -> None:
+        self._drafts.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for draft in self._drafts.iterdir():
+            with suppress(FileNotFoundError):
+                if draft.stat().st_mtime < time.time() - _DRAFT_SECONDS:
+                    draft.unlink()
+
+    def get(self, key: str, span: range | None = None) -> bytes | None:
+        try:
+            with (self._folder / key).open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), len(span), span.start) if span else file.readall()
+        except FileNotFoundError:
+            return None
+
+    def put(self, key: str, content: bytes) -> None:
+        try:
+            self._put(Path(key), content)
+        except FileNotFoundError:  # a deletion took its folder away just then
+            self._put(Path(key), content)
+
+    def delete(self, key: str) -> None:
+        path = self._folder / key
+        with suppress(FileNotFoundError):
+            path.unlink()
+            sync_folder(path.parent)
+        if path.parent.parent != self._folder:
+            with suppress(OSError):  # it is not empty yet
+                path.parent.rmdir()
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        # Unlike os.walk, this never passes over a folder that it cannot read.
+        with suppress(FileNotFoundError), os.scandir(self._folder / folder) as entries:
+            for entry in entries:
+                key = f"{folder}/{entry.name}"
+                if entry.is_dir():
+                    yield from self.list(key)
+                elif not entry.name.startswith("."):
+                    with suppress(FileNotFoundError):
+                        found = entry.stat()
+                        yield Listed(key, found.st_size, f"{found.st_ino}.{found.st_mtime_ns}")
+
+    def _put(self, key: Path, content: bytes) -> None:
+        folders = [self._folder / parent for parent in key.parents]
+        for folder in reversed(folders[:-1]):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        replace_file(self._folder / key, content, durable=True, drafts=self._drafts)
+        for folder in folders:
+            sync_folder(folder)

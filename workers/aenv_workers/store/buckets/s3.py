@@ -1,0 +1,103 @@
+"""A bucket in S3, or in a server that speaks it."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
+
+from aenv_broker.errors import ConfigError, RepositoryUnavailable
+from aenv_broker.settings import S3Settings
+from aenv_workers.store.buckets import Listed
+
+_DEFAULT_REGION = "us-east-1"
+# Callers decide how long an outage may last, so one call gives up soon.
+_CONFIG = Config(
+    connect_timeout=3,
+    read_timeout=10,
+    retries={"mode": "standard", "total_max_attempts": 2},
+    max_pool_connections=64,
+    # Not every server knows the newer checksums. We send an MD5, and verify all that we read.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+
+
+class S3Bucket:
+    is_remote = True
+
+    def __init__(self, settings: S3Settings) -> None:
+        self._name = settings.bucket or ""
+        self._prefix = f"{settings.prefix.strip('/')}/".lstrip("/")
+        self.location = f"s3://{self._name}/{self._prefix}".rstrip("/")
+        try:
+            self._s3 = boto3.Session(
+                settings.access_key_id, settings.secret_access_key, region_name=settings.region
+            ).client("s3", endpoint_url=settings.endpoint, config=_CONFIG)
+        except (BotoCoreError, ValueError) as error:
+            raise ConfigError(f"storage.overlaybd.s3 cannot be used: {error}") from None
+
+    def prepare(self) -> None:
+        with self._reaching():
+            try:
+                self._s3.list_objects_v2(Bucket=self._name, Prefix=self._prefix, MaxKeys=1)
+            except self._s3.exceptions.NoSuchBucket:
+                self._create()
+
+    def get(self, key: str, span: range | None = None) -> bytes | None:
+        part: Any = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+        with self._reaching():
+            try:
+                found = self._s3.get_object(Bucket=self._name, Key=self._prefix + key, **part)
+            except ClientError as error:
+                if _code(error) == "NoSuchKey":
+                    return None
+                if _code(error) == "InvalidRange":
+                    return b""
+                raise
+            return found["Body"].read()
+
+    def put(self, key: str, content: bytes) -> None:
+        md5 = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+        with self._reaching():
+            self._s3.put_object(
+                Bucket=self._name, Key=self._prefix + key, Body=content, ContentMD5=md5
+            )
+
+    def delete(self, key: str) -> None:
+        with self._reaching():
+            self._s3.delete_object(Bucket=self._name, Key=self._prefix + key)
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        pages = self._s3.get_paginator("list_objects_v2")
+        with self._reaching():
+            for page in pages.paginate(Bucket=self._name, Prefix=f"{self._prefix}{folder}/"):
+                for found in page.get("Contents", ()):
+                    key = found["Key"].removeprefix(self._prefix)
+                    yield Listed(key, found["Size"], found["ETag"])
+
+    def _create(self) -> None:
+        region, where = self._s3.meta.region_name, dict[str, Any]()
+        if region not in (_DEFAULT_REGION, "aws-global"):
+            where["CreateBucketConfiguration"] = {"LocationConstraint": region}
+        try:
+            self._s3.create_bucket(Bucket=self._name, **where)
+        except ClientError as error:
+            if _code(error) not in ("BucketAlreadyOwnedByYou", "BucketAlreadyExists"):
+                raise  # else another node has just made it
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError, HTTPError) as error:
+            raise RepositoryUnavailable(f"S3 is unavailable at {self.location}: {error}") from None
+
+
+def _code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")

@@ -1,0 +1,271 @@
+"""The stored descriptions of layers, snapshots and templates. docs/formats.md specifies them."""
+
+import re
+import struct
+from datetime import datetime
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import zstandard
+from blake3 import blake3
+from pydantic import ValidationError
+
+from aenv_broker.errors import IncompatibleSnapshot, StorageError
+from aenv_broker.models import Platform, Resources, SandboxInfo, SnapshotInfo
+from aenv_broker.records.fleet import Claim, Presence
+from aenv_broker.schema import Id, Model, explain
+from aenv_workers.store.extents import BLOCK, checked_size
+
+MAX_CHUNK_BYTES = 256 << 10
+
+_HEADER = struct.Struct("<8sI32s")
+_CHUNK = struct.Struct("<32sIII")
+_CHUNK_TABLE = np.dtype([("digest", "V32"), ("pack", "<u4"), ("offset", "<u4"), ("size", "<u4")])
+_MAX_STORED_CHUNK_BYTES = MAX_CHUNK_BYTES + 4096  # what does not compress grows a little
+_PACK_KEY = re.compile(r"packs/[a-z0-9][a-z0-9-]{0,127}/[0-9a-f]{1,64}")
+_MAX_WORKING_SET_BYTES = 1 << 30
+_MAX_EXPLANATION = 300
+
+Layers = tuple[Id, ...]
+"""A chain, lowest layer first."""
+
+
+class Document(Model):
+    """Stored as its kind, its format version, a checksum, and compressed JSON."""
+
+    kind: ClassVar[bytes]
+    version: ClassVar[int] = 1
+    max_bytes: ClassVar[int] = 64 << 20
+    """Of the JSON. A few stored bytes can claim to hold any amount."""
+
+    def encode(self) -> bytes:
+        if len(text := self.model_dump_json().encode()) > self.max_bytes:
+            raise StorageError(f"a {type(self).__name__} of {len(text)} bytes is too big to store")
+        body = zstandard.compress(text, 1)
+        return _HEADER.pack(self.kind, self.version, blake3(body).digest()) + body
+
+    @classmethod
+    def decode(cls, stored: bytes, name: str) -> Self:
+        if len(stored) >= _HEADER.size:
+            kind, version, checksum = _HEADER.unpack_from(stored)
+            body = stored[_HEADER.size :]
+            if kind == cls.kind and version != cls.version:
+                raise IncompatibleSnapshot(
+                    f"{name} has format {version}, and this aenv reads format {cls.version}"
+                )
+            if (kind, checksum) == (cls.kind, blake3(body).digest()):
+                return cls._open(body, name)
+        raise StorageError(f"{name} is damaged: its checksum does not match")
+
+    @classmethod
+    def _open(cls, body: bytes, name: str) -> Self:
+        """A checksum shows that the bytes are as written, not that their writer was sound."""
+        try:
+            if not 0 <= zstandard.frame_content_size(body) <= cls.max_bytes:
+                raise ValueError(f"it does not declare a size of at most {cls.max_bytes} bytes")
+            document = cls.model_validate_json(zstandard.decompress(body))
+            document._check()
+        except (ValueError, zstandard.ZstdError) as error:
+            why = explain(error) if isinstance(error, ValidationError) else str(error)
+            raise StorageError(f"{name} is damaged: {why[:_MAX_EXPLANATION]}") from None
+        return document
+
+    def _check(self) -> None:
+        """Raise `ValueError` for what its readers could not rely on."""
+
+
+class LayerMap(Document):
+    """Which blocks a layer defines. Each field is packed `Extents`."""
+
+    max_bytes = 512 << 20  # the chunks of a full 1 TiB disk take half of this
+    data: bytes
+    zeros: bytes
+
+    def _check(self) -> None:
+        checked_size(self.data)
+        checked_size(self.zeros)
+
+
+class StagedLayer(LayerMap):
+    """Its data lies in a sparse file, each block at its own offset."""
+
+    kind = b"aenvSTAG"
+    modified_ns: int
+    """Of that file, to notice when a linked one has been replaced."""
+
+
+class Chunk(NamedTuple):
+    digest: bytes
+    """Of its content, before compression."""
+    pack: int
+    offset: int
+    size: int
+    """As stored."""
+
+    def encode(self) -> bytes:
+        return _CHUNK.pack(*self)
+
+
+class PublishedLayer(LayerMap):
+    """Its data blocks are laid end to end and cut into chunks, which are stored in packs."""
+
+    kind = b"aenvLAYR"
+    version = 2
+    chunk_bytes: int
+    packs: list[str]
+    """Their keys in the repository."""
+    chunks: bytes
+
+    @property
+    def chunk_count(self) -> int:
+        return len(self.chunks) // _CHUNK.size
+
+    def chunk(self, index: int) -> Chunk:
+        return Chunk(*_CHUNK.unpack_from(self.chunks, index * _CHUNK.size))
+
+    def _check(self) -> None:
+        checked_size(self.zeros)
+        if self.chunk_bytes not in range(BLOCK, MAX_CHUNK_BYTES + 1, BLOCK):
+            raise ValueError(f"a chunk cannot have {self.chunk_bytes} bytes")
+        if len(self.chunks) != -(-checked_size(self.data) // self.chunk_bytes) * _CHUNK.size:
+            raise ValueError("it does not have a chunk for all of its data, and no more")
+        if not all(map(_PACK_KEY.fullmatch, self.packs)):
+            raise ValueError("it names a pack by a key that no pack has")
+        table = np.frombuffer(self.chunks, _CHUNK_TABLE)
+        if ((table["pack"] >= len(self.packs)) | (table["size"] > _MAX_STORED_CHUNK_BYTES)).any():
+            raise ValueError("a chunk lies outside its packs")
+
+
+class CommandDefaults(Model):
+    shell: tuple[str, ...]
+    env: dict[str, str]
+    user: str
+    cwd: str = ""
+    """Empty for the user's home."""
+
+
+class Filesystem(Document):
+    """An ext4 filesystem at rest. A guest grows it to fill its disk."""
+
+    kind = b"aenvFSYS"
+    layers: Layers
+    size: int
+    """In bytes: the smallest disk that can hold it."""
+
+
+class Image(Model):
+    """What a pull or a build makes."""
+
+    filesystem: Filesystem
+    defaults: CommandDefaults
+    """Their `shell` is empty unless the image names one."""
+    disk_bytes: int
+    """What its sandboxes get by default."""
+
+
+class Startup(Model):
+    """What runs in a template before it is frozen."""
+
+    start: str | None = None
+    ready: str | None = None
+    ready_timeout: float = 0
+
+
+class Template(Document):
+    kind = b"aenvTMPL"
+    name: str
+    source: str
+    architecture: str
+    created_at: datetime
+    image: Image
+    startup: Startup = Startup()
+    vcpu: int | None = None
+    memory_mb: int | None = None
+
+    @property
+    def id(self) -> str:
+        """The same for all the templates that boot alike."""
+        recipe = self.model_dump_json(include={"image", "startup"})
+        return f"tpl-{blake3(recipe.encode()).hexdigest(8)}"
+
+    @property
+    def layers(self) -> Layers:
+        return self.image.filesystem.layers
+
+
+class Manifest(Document):
+    """A whole machine at one instant."""
+
+    kind = b"aenvSNAP"
+    version = 2
+    id: Id
+    created_at: datetime
+    platform: Platform
+    resources: Resources
+    balloon: bool
+    defaults: CommandDefaults
+    disk_bytes: int
+    disk: Layers
+    memory: Layers
+    device_state: bytes
+    added_bytes: int
+    nic: bool = False
+    origin: Id | None = None
+    """The snapshot that the machine descends from, whose working set is a fair guess at its own."""
+    template: Id | None = None
+    snapshot: SnapshotInfo | None = None
+    sandbox: SandboxInfo | None = None
+    """With `snapshot`, the record to put back if Redis loses its data."""
+
+    @property
+    def purpose(self) -> str:
+        """Its id begins with it."""
+        return self.id.partition("-")[0]
+
+    @property
+    def disk_only(self) -> bool:
+        return not self.memory
+
+    @property
+    def layers(self) -> Layers:
+        return self.disk + self.memory
+
+
+class WorkingSet(Document):
+    """The blocks of a disk or of memory that a restore read first, as packed `Extents`."""
+
+    kind = b"aenvWSET"
+    blocks: bytes
+
+    def _check(self) -> None:
+        if checked_size(self.blocks) > _MAX_WORKING_SET_BYTES:  # its reader lists every block
+            raise ValueError("it covers more than a restore ever records")
+
+
+class Sweep(Document):
+    """The latest garbage collection's notice of what it may delete."""
+
+    kind = b"aenvSWEP"
+    id: str = ""
+    layers: frozenset[str] = frozenset()
+    until: float = 0
+    """In Unix seconds. It deletes nothing after that."""
+
+
+class Hold(Document):
+    """The layers that one node was last using."""
+
+    kind = b"aenvHOLD"
+    layers: frozenset[str]
+    until: float
+    """In Unix seconds."""
+
+
+class StoredClaim(Document):
+    kind = b"aenvFLET"
+    claim: Claim
+
+
+class StoredPresence(Document):
+    kind = b"aenvNODE"
+    presence: Presence

@@ -1,0 +1,1 @@
+"""What the node needs of its host: Linux calls, processes, files, sockets and background tasks."""

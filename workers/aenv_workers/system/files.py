@@ -1,0 +1,73 @@
+"""File operations that happen whole or raise, and a lock on a file."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from aenv_broker.errors import SetupError, StorageError
+
+_LOCK_TRIES = 10  # a client that checks whether we are running holds the lock for an instant
+
+
+def replace_file(
+    path: Path, content: bytes, *, durable: bool = False, drafts: Path | None = None
+) -> None:
+    """Readers see the old content or the new. The file is private to its owner."""
+    draft = (drafts or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+    try:
+        write_fully(fd, memoryview(content), 0)
+        if durable:
+            os.fdatasync(fd)
+        draft.rename(path)
+    except BaseException:
+        draft.unlink()
+        raise
+    finally:
+        os.close(fd)
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_DIRECTORY | os.O_CLOEXEC)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_fully(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def read_fully(fd: int, into: memoryview, offset: int) -> None:
+    while into:
+        if not (count := os.preadv(fd, [into], offset)):
+            raise StorageError(f"a file ends early, at byte {offset}")
+        into, offset = into[count:], offset + count
+
+
+def allocated_bytes(file: Path) -> int:
+    with suppress(FileNotFoundError):
+        return file.stat().st_blocks * 512
+    return 0
+
+
+@contextmanager
+def sole_owner(lock_file: Path, what: str) -> Iterator[None]:
+    lock_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with lock_file.open("a") as lock:
+        for _ in range(_LOCK_TRIES):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.01)
+        else:
+            raise SetupError(f"{what} is already running in {lock_file.parent}")
+        yield

@@ -1,0 +1,157 @@
+"""The Linux calls that some supported Python has no wrapper for."""
+
+import ctypes
+import errno
+import os
+import struct
+import time
+from enum import IntFlag
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
+_PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
+_SECCOMP_MODE_FILTER = 2
+_MNT_DETACH = 2
+_MFD_CLOEXEC = 1
+
+PUNCH_HOLE_KEEPING_SIZE = 3
+_CAPABILITIES_VERSION = 0x20080522
+_SYS_ADMIN = 1 << 21
+_PR_SET_IO_FLUSHER = 57
+
+_CapabilityHeader = ctypes.c_uint32 * 2  # version, thread
+_CapabilitySets = (
+    ctypes.c_uint32 * 6
+)  # effective, permitted and inheritable: the low words, then the high
+
+
+class Namespace(IntFlag):
+    MOUNT = 0x00020000
+    UTS = 0x04000000
+    IPC = 0x08000000
+    USER = 0x10000000
+    PID = 0x20000000
+    NETWORK = 0x40000000
+
+
+class Mount(IntFlag):
+    READ_ONLY = 0x1
+    NO_SETUID = 0x2
+    NO_DEVICES = 0x4
+    NO_PROGRAMS = 0x8
+    REMOUNT = 0x20
+    BIND = 0x1000
+    RECURSIVE = 0x4000
+    SLAVE = 0x80000
+
+
+def signal_on_parent_death(number: int) -> None:
+    _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)), "prctl")
+
+
+def allow_inspection_by(ancestor: int) -> None:
+    """Let that process's descendants read our memory. Without Yama they can already."""
+    _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(ancestor))
+
+
+def unshare(kinds: Namespace) -> None:
+    _check(_libc.unshare(int(kinds)), "unshare")
+
+
+def mount(source: Path | str | None, target: Path, flags: Mount, options: str = "") -> None:
+    """A source that is a string names a kind of filesystem."""
+    name = os.fsencode(source) if source else None
+    kind = name if isinstance(source, str) else None
+    returned = _libc.mount(name, bytes(target), kind, ctypes.c_ulong(flags), options.encode())
+    _check(returned, str(target))
+
+
+def change_root(mount_point: Path) -> None:
+    """Let go of every other mount. Where that is refused, as on an initramfs, just hide them."""
+    os.chdir(mount_point)
+    if _libc.pivot_root(b".", b".") == 0:
+        _check(_libc.umount2(b".", _MNT_DETACH), "the old root")
+    else:
+        os.chroot(".")
+
+
+def renounce_capabilities() -> None:
+    """The next program gets none, even as root. The kernel refuses the number after its last."""
+    for number in range(64):
+        if _libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(number)) < 0:
+            return
+
+
+def join_namespace(path: Path) -> None:
+    with path.open("rb", 0) as namespace:
+        _check(_libc.setns(namespace.fileno(), 0), f"setns {path}")
+
+
+def forbid_new_privileges() -> None:
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))), "no_new_privs")
+
+
+def filter_system_calls(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), header), "seccomp")
+
+
+def memory_file(name: str) -> int:
+    """A Python built for an older C library, as conda-forge's is, has no `os.memfd_create`."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    _check(fd, "memfd_create")
+    return fd
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    span = map(ctypes.c_int64, (offset, length))
+    _check(_libc.fallocate(fd, PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+
+
+def read_process_memory(pid: int, into: memoryview, ranges: memoryview) -> None:
+    """Fill `into` from at most 1024 ranges, each packed as a 64-bit address and length."""
+    ours = struct.pack("PN", ctypes.addressof(ctypes.c_char.from_buffer(into)), len(into))
+    count = ctypes.c_ulong(ranges.nbytes // 16)
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    read = _libc.process_vm_readv(pid, ours, one, ranges.tobytes(), count, no_flags)
+    _check(read, f"the memory of process {pid}")
+    if read != len(into):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT), f"the memory of process {pid}")
+
+
+def uptime() -> float:
+    """Unlike the event loop's clock, it counts the time for which the host was suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _check(returned: int, what: str) -> None:
+    if returned < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), what)
+
+
+def is_administrator() -> bool:
+    return bool(_capabilities()[0] & _SYS_ADMIN)
+
+
+def become_device_server() -> None:
+    """Affects only this thread.
+
+    The kernel looks for partitions on a new disk only if an administrator serves it, and it must
+    not parse what a guest wrote. A flusher is not made to wait for the dirty pages that only it
+    can clean; a container may refuse that, and the server is then merely slower under pressure.
+    """
+    _libc.prctl(_PR_SET_IO_FLUSHER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    sets = _capabilities()
+    sets[0] &= ~_SYS_ADMIN
+    _check(_libc.capset(_CapabilityHeader(_CAPABILITIES_VERSION), sets), "capset")
+
+
+def _capabilities() -> "ctypes.Array[ctypes.c_uint32]":
+    _check(
+        _libc.capget(_CapabilityHeader(_CAPABILITIES_VERSION), sets := _CapabilitySets()), "capget"
+    )
+    return sets

@@ -1,0 +1,132 @@
+"""Child processes that never outlive their parent. For single-threaded parents only."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aenv_broker.concurrency import start_task
+from aenv_broker.pidfd import open_pidfd
+from aenv_workers.system import linux
+
+log = logging.getLogger(__name__)
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.2, 5  # well within node.lost_after_seconds
+_STEADY_SECONDS = 30
+_DYING_SECONDS = 30
+
+
+def own_command(role: str) -> list[str]:
+    """Runs another of this package's processes. -P keeps the current folder off its path."""
+    return [sys.executable, "-P", "-m", "aenv_workers", role]
+
+
+def on_exit(pid: int, callback: Callable[[], None]) -> None:
+    loop, pidfd = asyncio.get_running_loop(), open_pidfd(pid)
+
+    def exited() -> None:
+        loop.remove_reader(pidfd)
+        os.close(pidfd)
+        callback()
+
+    loop.add_reader(pidfd, exited)
+
+
+class Child:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        orphan_signal: int = signal.SIGKILL,
+        prepare: Callable[[], None] = lambda: None,
+        **popen: Any,
+    ) -> None:
+        """`prepare` runs in the child, before the program does."""
+
+        def before_exec() -> None:
+            linux.signal_on_parent_death(orphan_signal)
+            try:
+                prepare()
+            except OSError as error:
+                os.write(2, f"cannot prepare {argv[0]}: {error}\n".encode())
+                os._exit(125)
+            except Exception:  # noqa: BLE001 (subprocess would keep nothing of it)
+                os.write(2, traceback.format_exc().encode())
+                os._exit(125)
+
+        # A session of its own, so that Ctrl-C reaches only the parent, which stops things in order.
+        self.process = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=before_exec, **popen
+        )
+        self.pid = self.process.pid
+        self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        on_exit(self.pid, lambda: self._status.set_result(self.process.wait()))
+
+    async def wait(self) -> int:
+        """Its exit status, or minus the signal that ended it."""
+        return await asyncio.shield(self._status)
+
+    async def stop(self, grace: float = 0) -> None:
+        """Ask it to stop, and kill it after `grace` seconds."""
+        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _DYING_SECONDS)):
+            if seconds and not self._status.done():
+                self.process.send_signal(number)
+                self.process.send_signal(signal.SIGCONT)  # a frozen one would never hear it
+                await asyncio.wait([self._status], timeout=seconds)
+
+
+class Supervised:
+    """A child that is started again whenever it exits, ever more slowly if it keeps doing so."""
+
+    def __init__(
+        self,
+        name: str,
+        start: Callable[[], Child],
+        grace: float,
+        exited: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._exited = exited
+        self._name = name
+        self._start = start
+        self._grace = grace
+        self.exits = 0
+
+    async def __aenter__(self) -> "Supervised":
+        self.child = self._start()
+        self._restarting = start_task(self._restart_on_exit())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._restarting.cancel()
+        await self.child.stop(self._grace)
+
+    async def _restart_on_exit(self) -> None:
+        delay = _FIRST_DELAY
+        while True:
+            started = time.monotonic()
+            status = await self.child.wait()
+            self.exits += 1
+            self._exited()
+            if time.monotonic() - started > _STEADY_SECONDS:
+                delay = _FIRST_DELAY
+            log.warning("%s exited with status %d; restarting in %g s", self._name, status, delay)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+            try:
+                self.child = self._start()
+            except OSError as error:
+                log.error("cannot start %s: %s", self._name, error)
+
+
+def stop_event() -> asyncio.Event:
+    """Set when this process is asked to stop."""
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    return stopping

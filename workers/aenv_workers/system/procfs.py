@@ -1,0 +1,94 @@
+"""What /proc says of the host and its processes. A process that has just gone uses nothing."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class ThreadTimes(NamedTuple):
+    """Seconds on a CPU, and in the queue for one."""
+
+    ran: float
+    waited: float
+
+    def since(self, earlier: "ThreadTimes | None") -> "ThreadTimes":
+        return (
+            ThreadTimes(self.ran - earlier.ran, self.waited - earlier.waited) if earlier else self
+        )
+
+
+def private_bytes(pid: int) -> int:
+    """Every page that a guest has written is anonymous."""
+    with suppress(OSError):
+        sizes = read_sizes(f"/proc/{pid}/status")
+        return sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
+    return 0
+
+
+def cpu_seconds(pid: int) -> float:
+    with suppress(OSError):
+        user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / _TICKS_A_SECOND
+    return 0
+
+
+def thread_times(pid: int) -> dict[str, ThreadTimes]:
+    """By the thread's id."""
+    times = {}
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                ran, waited, _ = (thread / "schedstat").read_bytes().split()
+                times[thread.name] = ThreadTimes(int(ran) / 1e9, int(waited) / 1e9)
+    return times
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal or a debugger."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+    return False
+
+
+async def idle_cpus(seconds: float) -> float:
+    """How many of those that we may use have nothing to do, over the next `seconds`."""
+    began, before = time.monotonic(), _idle_seconds()
+    await asyncio.sleep(seconds)
+    return (_idle_seconds() - before) / (time.monotonic() - began)
+
+
+def _idle_seconds() -> float:
+    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = (line.split(maxsplit=6) for line in Path("/proc/stat").read_text().splitlines())
+    return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in ours) / _TICKS_A_SECOND
+
+
+def read_sizes(path: str) -> dict[str, int]:
+    """The `Name: N kB` lines of a /proc file, in bytes."""
+    rows = map(str.split, Path(path).read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) << 10 for row in rows if row[-1:] == ["kB"]}
+
+
+def read_cpu_field(name: str) -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == name:
+            return value.strip()
+    return ""
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
+
+
+def process_start_time(pid: int) -> int | None:
+    """With the pid, it tells a process from a later one that was given the same pid."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+    except (FileNotFoundError, ProcessLookupError):
+        return None

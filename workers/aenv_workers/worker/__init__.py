@@ -1,0 +1,1 @@
+"""The Celery process: its tasks and data port, its place in the fleet, and its recovery."""

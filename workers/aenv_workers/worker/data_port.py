@@ -1,0 +1,143 @@
+"""The node's data port: streams, terminals, files and ports, for clients with the node's key."""
+
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from aenv_broker.errors import NodeUnavailable, NotFound
+from aenv_broker.reports import NodeLoad, SandboxUsage
+from aenv_broker.rpc import Method, NoArguments, R, Service, WithData
+from aenv_tasks import data_port as calls
+from aenv_tasks.catalog import SandboxRequest
+from aenv_workers.guest.metrics import measure_guest
+from aenv_workers.guest.ports import GuestPorts
+from aenv_workers.guest.watches import GuestWatches
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.sandbox import Sandbox
+from aenv_workers.sandboxes.usage import measure_sandbox
+from aenv_workers.templates.service import TemplateService
+
+Q = TypeVar("Q", bound=SandboxRequest)
+
+# Watching a sandbox, or tidying up after a call, is no reason to resume it.
+_LET_SLEEP = (
+    *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT, calls.CHECK_NETWORK),
+    *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT),
+    *(calls.READ_METRICS, calls.READ_CHANGES, calls.STOP_WATCH),
+)
+
+
+def data_port_service(
+    registry: Registry, templates: TemplateService, measure: Callable[[], NodeLoad], key: str
+) -> Service:
+    service = Service(greeting=calls.GREET)
+
+    async def greet(request: calls.Greeting) -> None:
+        if not hmac.compare_digest(request.key.encode(), key.encode()):
+            raise NodeUnavailable("the node refused the key to its data port")
+
+    def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
+        async def handle(request: Q) -> R:
+            ends_at = time.monotonic() + calls.CALL_SECONDS  # the client counts a wake-up too
+            find = registry.get_to_watch if method in _LET_SLEEP else registry.awake
+            sandbox = await find(request.sandbox)
+            generation = sandbox.guest.generation
+            if isinstance(request, calls.GuestRequest):
+                sandbox.guest.require_generation(request.generation)
+            seconds = ends_at - time.monotonic()
+            try:
+                async with sandbox.guest.deadline(seconds, f"answer {method.name}"):
+                    reply = await handler(sandbox, request) or method.reply()
+            except NotFound:
+                if isinstance(request, calls.ProcessRequest):
+                    sandbox.guest.require_not_lost(request.process)
+                raise
+            if isinstance(reply, calls.GuestReply):
+                return reply.model_copy(update={"generation": generation})
+            return reply
+
+        service.on(method, handle)
+
+    async def read_load(_: NoArguments) -> NodeLoad:
+        return measure()
+
+    service.on(calls.GREET, greet)
+    service.on(calls.READ_LOAD, read_load)
+    on(calls.READ_USAGE, _read_usage)
+    on(calls.CHECK_NETWORK, lambda box, _: box.check_network())
+    service.on(calls.WRITE_UPLOAD, templates.uploads.write)
+    service.on(calls.READ_LOG, templates.logs.read)
+    on(calls.READ_CONSOLE, _read_console)
+    on(calls.READ_OUTPUT, _read_output)
+    on(calls.WRITE_INPUT, _write_input)
+    on(
+        calls.SIGNAL,
+        lambda box, request: box.guest.commands().signal(request.process, request.number),
+    )
+    on(
+        calls.RESIZE,
+        lambda box, request: box.guest.commands().resize(request.process, request.size),
+    )
+    on(calls.LIST_PROCESSES, lambda box, request: box.guest.commands().running(request))
+    on(calls.READ_METRICS, lambda box, _: measure_guest(box.guest.commands().link))
+    on(calls.CONNECT, lambda box, request: _ports(box).connect(request))
+    on(calls.RECEIVE, lambda box, request: _ports(box).receive(request))
+    on(calls.SEND, lambda box, request: _ports(box).send(request))
+    on(calls.DISCONNECT, lambda box, request: _ports(box).disconnect(request))
+    on(calls.STAT, lambda box, request: box.guest.files().stat(request))
+    on(calls.LIST_FOLDER, lambda box, request: box.guest.files().list_folder(request))
+    on(calls.READ_FILE, _read_file)
+    on(calls.WRITE_FILE, lambda box, request: box.guest.files().write(request))
+    on(calls.DISCARD_DRAFT, lambda box, request: box.guest.files().discard_draft(request))
+    on(calls.MAKE_FOLDERS, lambda box, request: box.guest.files().make_folders(request))
+    on(calls.MAKE_SYMLINK, lambda box, request: box.guest.files().make_symlink(request))
+    on(calls.CHANGE_MODE, lambda box, request: box.guest.files().change_mode(request))
+    on(calls.CHANGE_OWNER, lambda box, request: box.guest.files().change_owner(request))
+    on(calls.WRITE_IN_PLACE, lambda box, request: box.guest.files().write_in_place(request))
+    on(calls.DESCRIBE, lambda box, request: box.guest.files().describe(request))
+    on(calls.LIST_FOLDERS, lambda box, request: box.guest.files().list_folders(request))
+    on(calls.MOVE, lambda box, request: box.guest.files().move(request))
+    on(calls.REMOVE, lambda box, request: box.guest.files().remove_tree(request))
+    on(calls.SET_ATTRIBUTES, lambda box, request: box.guest.files().set_attributes(request))
+    on(calls.START_WATCH, _start_watch)
+    on(calls.READ_CHANGES, lambda box, request: _watches(box).read(request))
+    on(calls.STOP_WATCH, lambda box, request: _watches(box).stop(request))
+    return service
+
+
+def _ports(sandbox: Sandbox) -> GuestPorts:
+    return GuestPorts(sandbox.guest.commands().link)
+
+
+def _watches(sandbox: Sandbox) -> GuestWatches:
+    return GuestWatches(sandbox.guest.commands().link)
+
+
+async def _start_watch(sandbox: Sandbox, request: calls.StartWatch) -> None:
+    await _watches(sandbox).start(request, sandbox.guest.files().user_of(request.user))
+
+
+async def _read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:
+    return measure_sandbox(sandbox)
+
+
+async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:
+    return WithData(data=await sandbox.machine.process.console() if sandbox.machine else b"")
+
+
+async def _read_output(sandbox: Sandbox, request: calls.ReadOutput) -> calls.Output:
+    offsets = request.stdout_offset, request.stderr_offset
+    return await sandbox.guest.commands().read(request.process, *offsets, request.until)
+
+
+async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Written:
+    commands = sandbox.guest.commands()
+    if request.close:
+        await commands.close_input(request.process)
+        return calls.Written(size=0)
+    return calls.Written(size=await commands.write(request.process, request.data))
+
+
+async def _read_file(sandbox: Sandbox, request: calls.ReadFile) -> calls.FilePiece:
+    return calls.FilePiece(data=await sandbox.guest.files().read(request))

@@ -1,0 +1,137 @@
+"""A node's Prometheus metrics. Operations are counted as they end; the rest is read on demand."""
+
+import asyncio
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from aenv_broker.errors import StorageError
+from aenv_broker.lifecycle import State
+from aenv_broker.reports import NodeLoad
+from aenv_broker.rpc import NoArguments, WithData
+from aenv_broker.settings import NodeSettings
+from aenv_tasks.data_port import LATENCY_BUCKETS
+from aenv_tasks.outcomes import Outcome
+from aenv_workers.blockserver.calls import CacheCounts
+from aenv_workers.blockserver.client import BlockClient
+from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.spares import SparePool
+from aenv_workers.store.snapshots import SnapshotStore
+
+_BLOCK_SERVER_SECONDS = 1  # within what the gateway waits for a node
+
+
+class NodeMetrics:
+    def __init__(
+        self,
+        measure: Callable[[], NodeLoad],
+        admission: Admission,
+        spares: SparePool,
+        store: SnapshotStore,
+        blocks: BlockClient,
+        settings: NodeSettings,
+    ) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._measure, self._admission, self._spares = measure, admission, spares
+        self._store, self._blocks, self._settings = store, blocks, settings
+        self.open_operations = Gauge(
+            "aenv_operations_open", "Operations that have begun and not ended", registry=None
+        )
+        self._ended = Counter(
+            "aenv_operations",
+            "Operations that have ended, by `ok` or their error's code",
+            ["operation", "outcome", "blame"],
+            registry=None,
+        )
+        self._queued = _latency("aenv_operation_queue_seconds", "From the client to the node")
+        self._on_node = _latency("aenv_operation_seconds", "On the node")
+        self._stages = _latency("aenv_operation_stage_seconds", "In one stage", "stage")
+
+    def observe(self, outcome: Outcome) -> None:
+        """From any thread."""
+        operation = outcome.task.method
+        self._ended.labels(operation, outcome.code, outcome.blame or "").inc()
+        if outcome.queued is not None:
+            self._queued.labels(operation).observe(outcome.queued)
+        if outcome.seconds is not None:
+            self._on_node.labels(operation).observe(outcome.seconds)
+        for stage, seconds in outcome.stages.items():
+            self._stages.labels(operation, stage).observe(seconds)
+
+    async def read(self, _: NoArguments) -> WithData:
+        caches = None
+        with suppress(StorageError, TimeoutError):
+            async with asyncio.timeout(_BLOCK_SERVER_SECONDS):
+                caches = await self._blocks.cache_counts()
+        counted = (self.open_operations, self._ended, self._queued, self._on_node, self._stages)
+        load = self._measure()
+        families = [*self._gauges(load), *_caches(caches)]
+        page = _OfNode(load.node, families, counted)
+        return WithData(data=await asyncio.to_thread(generate_latest, page))
+
+    def _gauges(self, load: NodeLoad) -> Iterator[Metric]:
+        states = Tally(sandbox.state for sandbox in load.sandboxes)
+        sandboxes = GaugeMetricFamily("aenv_sandboxes", "Sandboxes held", labels=["state"])
+        for state in State:
+            if not state.is_final:
+                sandboxes.add_metric([state], states[state])
+        yield sandboxes
+        for name, meaning, value in (
+            ("microvms", "Sandboxes that have a VMM", self._admission.microvms),
+            ("microvms_limit", "node.max_microvms", self._settings.max_microvms),
+            ("spare_vmms", "VMMs that wait for a guest", len(self._spares)),
+            (
+                "uploads_pending",
+                "Snapshots not yet in the repository",
+                len(self._store.uploading()),
+            ),
+            ("guest_memory_bytes", "Memory given to guests", load.memory_bytes),
+            ("guest_memory_used_bytes", "Guests' private memory", load.memory_used_bytes),
+            ("host_memory_bytes", "The node's memory", load.host_memory_bytes),
+            ("host_memory_available_bytes", "Memory that is left", load.available_memory_bytes),
+            ("host_disk_available_bytes", "Disk that is left", load.available_disk_bytes),
+            (
+                "memory_overcommit_ratio",
+                "Memory given to guests, over the node's",
+                load.memory_bytes / load.host_memory_bytes,
+            ),
+            ("cpu_overcommit_ratio", "vCPUs, over the node's CPUs", load.vcpu / load.host_cpus),
+        ):
+            yield GaugeMetricFamily(f"aenv_{name}", meaning, value)
+
+
+@dataclass(frozen=True)
+class _OfNode(Collector):
+    node: str
+    measured: list[Metric]
+    counted: Iterable[Collector]
+
+    def collect(self) -> Iterator[Metric]:
+        for family in (*self.measured, *(f for each in self.counted for f in each.collect())):
+            for sample in family.samples:
+                sample.labels["node"] = self.node
+            yield family
+
+
+def _latency(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(name, meaning, ["operation", *labels], buckets=LATENCY_BUCKETS, registry=None)
+
+
+def _caches(counts: CacheCounts | None) -> Iterator[Metric]:
+    yield GaugeMetricFamily("aenv_block_server_up", "Whether it answered", int(bool(counts)))
+    for kind, name, meaning, field in (
+        (CounterMetricFamily, "hits", "Chunks read from the node's cache", "hits"),
+        (CounterMetricFamily, "misses", "Chunks that a reader waited for", "misses"),
+        (CounterMetricFamily, "prefetches", "Chunks fetched ahead of a reader", "prefetches"),
+        (CounterMetricFamily, "fetched_bytes", "Read from the repository", "fetched_bytes"),
+        (GaugeMetricFamily, "bytes", "What the cache holds", "cached_bytes"),
+    ):
+        family = kind(f"aenv_cache_{name}", meaning, labels=["cache"])
+        for cache, count in counts or ():
+            family.add_metric([cache], getattr(count, field))
+        yield family

@@ -1,0 +1,66 @@
+"""Taking over from an earlier worker: adopt what still runs, and be truthful about the rest."""
+
+import logging
+
+from aenv_broker.errors import AenvError, SandboxFailed
+from aenv_broker.lifecycle import State
+from aenv_broker.models import Durability, SandboxInfo
+from aenv_workers.machine.factory import Machines
+from aenv_workers.sandboxes.records import RecordWriter
+from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.store.snapshots import SnapshotStore
+
+log = logging.getLogger(__name__)
+
+_WAS_RUNNING = frozenset({State.RUNNING, State.PAUSING, State.SNAPSHOTTING, State.FORKING})
+_WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
+
+
+async def recover(
+    registry: Registry, writer: RecordWriter, machines: Machines, store: SnapshotStore
+) -> None:
+    await _review_saved_states(writer, store, await writer.replay(registry.node))
+    infos = await writer.replay(registry.node)
+    # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
+    broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
+    adoptable = {
+        info.id: info.egress
+        for info in infos
+        if info.state in _WAS_RUNNING | _WAS_PAUSED
+        and not (info.saved_as or info.fork in broken_forks)
+    }
+    adopted = await machines.adopt(adoptable)
+    await store.resume_uploads()
+    for info in infos:
+        if info.state == State.KILLING:
+            await registry.close_record(info, SandboxFailed("its node restarted"))
+            continue
+        sandbox, machine = registry.add(info), adopted.get(info.id)
+        try:
+            if not machine and not info.saved_as:
+                raise SandboxFailed(f"its node restarted while it was {info.state}")
+            await sandbox.adopt(machine, running=info.state in _WAS_RUNNING)
+        except AenvError as error:
+            await sandbox.end(SandboxFailed(str(error)))
+
+
+async def _review_saved_states(
+    writer: RecordWriter, store: SnapshotStore, owned: list[SandboxInfo]
+) -> None:
+    """A staged pause stands unless something later is known of its sandbox.
+
+    A state that its sandbox has left must not be uploaded, or it could bring that back.
+    """
+    own = {info.id: info for info in owned}
+    for manifest in list(store.staging.manifests()):
+        if not (paused := manifest.sandbox):
+            continue
+        changes = {"durability": Durability.NODE, "revision": paused.revision + 1}
+        staged, known = paused.model_copy(update=changes), own.get(paused.id)
+        if not known or (known.epoch, known.revision) < (staged.epoch, staged.revision):
+            await writer.commit(staged)
+            known = await writer.records.find(paused.id) or staged
+        if known.state.is_final or known.saved_as != manifest.id:
+            store.discard_soon(manifest.id)
+            if paused.id not in own:
+                writer.forget(paused.id)
