@@ -17,7 +17,7 @@ from aenv_tasks.recipes import CopyStep, EnvStep, RunStep, UserStep, WorkdirStep
 from aenv_workers.builds.archives import Context, decompressed
 from aenv_workers.builds.recipes import RecipeScope
 from aenv_workers.store.formats import CommandDefaults
-from aenv_workers.templates.build_log import MAX_OUTPUT_BYTES, kept_log
+from aenv_workers.templates.build_log import MAX_OUTPUT_BYTES, recipe_log
 from tests.rigs.redis_server import running_redis
 
 INFO = BuildInfo(id="b", template="t", tags=["default"], created_at=datetime.now(UTC))
@@ -141,7 +141,7 @@ def test_a_report_that_is_repeated_or_late_changes_nothing(with_build):
 def test_a_flood_of_output_is_cut_short_and_the_failure_still_told(with_build):
     async def scenario(records, info):
         with pytest.raises(BuildFailed):
-            async with kept_log(records, info) as log:
+            async with recipe_log(records, info) as log:
                 log.at(3)
                 for piece in (
                     b"caf\xc3",
@@ -163,7 +163,7 @@ def test_a_flood_of_output_is_cut_short_and_the_failure_still_told(with_build):
 def test_a_build_that_is_deleted_stops(with_build):
     async def scenario(records, info):
         with pytest.raises(BuildFailed, match="deleted"):
-            async with kept_log(records, info) as log:
+            async with recipe_log(records, info) as log:
                 await records.drop("b")
                 log.say("still here")
                 await asyncio.Event().wait()

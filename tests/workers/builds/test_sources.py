@@ -30,7 +30,7 @@ def link(target, kind=tarfile.SYMTYPE):
 
 def contents(found):
     return {
-        member.path: b"".join(chunk for _, chunk in source.store.chunks(member))
+        member.path: b"".join(chunk for _, chunk in source.contents.chunks(member))
         for source in found
         for member in source.members
     }

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aenv_broker.errors import InvalidRequest
+from aenv_workers.builds.copying import changed_mode
 from aenv_workers.builds.dockerfile.expansion import Expander
 from aenv_workers.builds.dockerfile.syntax import parse
-from aenv_workers.builds.steps import changed_mode
 from aenv_workers.builds.wildcards import name_expression
 
 VARIABLES = {"a": "one", "empty": "", "s": "foobarbaz", "quoted": '"$a"'}

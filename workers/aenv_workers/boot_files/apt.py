@@ -102,43 +102,38 @@ def open_archive(folder: Path, apt_sources: Path | None = None) -> DebianArchive
         complaint = f"\n{error}"
         logger.debug("%s", error)
 
-    indexes = _debian_indexes(config)
-    if not indexes:
+    releases = _sources_by_release(config)
+    if not releases:
         raise SetupError(
             f"no Debian package source in {apt_sources or 'the apt settings of this host'} could "
             "be reached. Check the network, or set `guest.apt_sources` to an apt sources file "
             f"that names a Debian mirror and its keyring{complaint}"
         )
-    codename = _choose_release([index.release for index in indexes])
+    codename = _choose_release(list(releases))
     sources = folder / "debian.list"
-    sources.write_text("".join(index.source for index in indexes if index.release == codename))
+    sources.write_text("".join(releases[codename]))
     _configure(config, sources)
     return DebianArchive(codename, sources, folder / "lists", config)
 
 
-@dataclass(frozen=True)
-class _Index:
-    release: str  # "bookworm" for bookworm-security too
-    source: str  # a line for a sources.list
-
-
-def _debian_indexes(config: Path) -> list[_Index]:
-    """Debian's package lists among those that apt fetched and trusts."""
+def _sources_by_release(config: Path) -> dict[str, list[str]]:
+    """A line of a sources.list for each of Debian's package lists that apt fetched and trusts."""
     table = _query(
         config,
         *("apt-get", "indextargets", "--format", "$(CODENAME) $(REPO_URI) $(RELEASE) $(FILENAME)"),
         *("Origin: Debian", "Trusted: yes", "Identifier: Packages", "Component: main"),
         f"Architecture: {debian_architecture()}",
     )
-    indexes = []
+    releases: dict[str, list[str]] = {}
     for row in dict.fromkeys(table.splitlines()):
         codename, uri, suite, list_file = row.split(maxsplit=3)
         # Packages from a `file:` mirror are used in place, where a chroot could not see them.
         uri = re.sub("^file:", "copy:", uri)
         # An unsigned list is here only because its source said this too.
         kind = "deb" if _is_signed(list_file) else "deb [trusted=yes]"
-        indexes.append(_Index(codename.partition("-")[0], f"{kind} {uri} {suite} main\n"))
-    return indexes
+        release = codename.partition("-")[0]  # "bookworm" for bookworm-security too
+        releases.setdefault(release, []).append(f"{kind} {uri} {suite} main\n")
+    return releases
 
 
 def _is_signed(list_file: str) -> bool:

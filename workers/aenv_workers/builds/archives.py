@@ -1,4 +1,4 @@
-"""Reading tar archives: the build's context, and those that ADD unpacks."""
+"""Reading tar archives: the build's context, a recipe's uploads, and those that ADD unpacks."""
 
 import asyncio
 import bz2
@@ -19,32 +19,24 @@ from typing import IO, Any, Self, cast
 import zstandard
 
 from aenv_broker.errors import InvalidRequest
+from aenv_workers.builds.oci.unpacking.tars import MEMBER_KINDS, XATTR_RECORD
 from aenv_workers.builds.pipelines import finish_in_thread
 from aenv_workers.builds.sources import (
-    Allowance,
+    Contents,
     Finder,
     Member,
+    MemoryBudget,
     Source,
     Spool,
-    Store,
     new_spool,
     rooted,
 )
 from aenv_workers.guest.disk import HARD_LINK, Inode
 from aenv_workers.guest.protocol import MAX_DATA_BYTES
 
-_ATTRIBUTE = "SCHILY.xattr."
 _LATEST_SECOND = 1 << 33
 _MAX_HEADER_BYTES = 128 << 10
 _BYTES_PER_KEYWORD = 64
-_TYPES = {
-    tarfile.DIRTYPE: stat.S_IFDIR,
-    tarfile.SYMTYPE: stat.S_IFLNK,
-    tarfile.LNKTYPE: HARD_LINK,
-    tarfile.CHRTYPE: stat.S_IFCHR,
-    tarfile.BLKTYPE: stat.S_IFBLK,
-    tarfile.FIFOTYPE: stat.S_IFIFO,
-}
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,
@@ -61,39 +53,79 @@ _NAMES_AT_ONCE = 1024
 _WILDCARD = re.compile(r"[*?[{\\]|[!+@]\(")
 
 
-class TarReader:
-    """One pass over an uncompressed archive. It blocks."""
+class Context:
+    """The build's context, read where it lies in the archive that the client sent."""
 
-    def __init__(self, stream: IO[bytes], name: str, allowance: Allowance) -> None:
-        self._stream = _Forwards(stream, allowance)
-        self._name = name
-        self._allowance = allowance
-        with _as_damage(self._name):
-            self._archive = tarfile.TarFile(fileobj=cast(Any, self._stream), encoding="utf-8")
+    def __init__(self, file: IO[bytes]) -> None:
+        self._contents = Contents(file)
+        self._inodes = {"/": _IMPLIED_FOLDER}
+        self._names: dict[str, list[str]] = {}
+        self._budget = MemoryBudget()
 
-    def __iter__(self) -> Iterator[tuple[str, Inode, tarfile.TarInfo]]:
-        """Paths are absolute, as is a hard link's target."""
-        with _as_damage(self._name):
-            for header in self._archive:
-                path, inode = rooted(header.name), _describe(header)
-                self._allowance.admit(path, inode)
-                self._allowance.spend(_BYTES_PER_KEYWORD * len(header.pax_headers))
-                yield path, inode, header
-            if self._stream.last_read.strip(b"\0"):  # tarfile takes a bad header for the end
-                raise tarfile.ReadError("a header is wrong or cut short")
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, archive: Path) -> AsyncIterator[Self]:
+        with archive.open("rb") as file:
+            yield await cls.of(file)
 
-    def content(self, header: tarfile.TarInfo) -> Iterator[bytes]:
-        with _as_damage(self._name):
-            file = self._archive.extractfile(header)
-            self._stream.in_content = True
-            while file and (chunk := file.read(MAX_DATA_BYTES)):
-                yield chunk
-            self._stream.in_content = False
+    @classmethod
+    async def of(cls, file: IO[bytes]) -> Self:
+        context = cls(file)
+        await finish_in_thread(context._index())
+        return context
 
-    def check_ending(self) -> None:
-        """A compressed archive's checksum comes after its padding."""
-        with _as_damage(self._name):
-            self._stream.read(_MAX_HEADER_BYTES)
+    async def require(self, patterns: Iterable[str]) -> None:
+        finder = Finder(self, _PLACE)
+        for pattern in patterns:
+            await finder.match(pattern)
+
+    async def select(self, patterns: Iterable[str]) -> list[Source]:
+        return await Finder(self, _PLACE).select(patterns, self._contents)
+
+    async def matched(self, pattern: str) -> Source:
+        """In a context of only what `pattern` matched: the one thing that it names, even a link,
+        or else the folder above its first wildcard."""
+        path = rooted(pattern)
+        if path not in self._inodes and (wildcard := _WILDCARD.search(path)):
+            path = posixpath.dirname(path[: wildcard.start()])
+        if not (inode := self._inodes.get(path)):
+            raise InvalidRequest(f"{pattern!r} is not in the uploaded archive")
+        top = Member(posixpath.basename(path), inode, path)
+        return await Finder(self, _PLACE).source(top, self._contents)
+
+    async def inspect(self, path: str) -> Inode | None:
+        await asyncio.sleep(0)  # a long search must not hold up the node
+        return self._inodes.get(path)
+
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        for number, name in enumerate(self._names.get(folder, ())):
+            if number % _NAMES_AT_ONCE == 0:
+                await asyncio.sleep(0)
+            yield name
+
+    def _index(self) -> Iterator[None]:
+        offsets = self._contents.offsets
+        for path, inode, header in _TarReader(self._contents.file, "the context", self._budget):
+            offsets[path], linked = header.offset_data, inode.target
+            if header.issparse():
+                raise InvalidRequest(f"the context holds {path!r} as a sparse file")
+            if stat.S_IFMT(inode.mode) == HARD_LINK:
+                if linked not in offsets or linked not in self._inodes:
+                    raise InvalidRequest(f"the context links {path!r} to a file that it lacks")
+                inode, offsets[path] = self._inodes[linked], offsets[linked]
+            if path != "/":
+                self._add(path, replace(inode, uid=0, gid=0))
+            yield
+
+    def _add(self, path: str, inode: Inode) -> None:
+        unlisted = path not in self._inodes
+        self._inodes[path] = inode
+        while unlisted:
+            path, name = posixpath.split(path)
+            self._names.setdefault(path, []).append(name)
+            if unlisted := path not in self._inodes:
+                self._budget.admit(path, _IMPLIED_FOLDER)
+                self._inodes[path] = _IMPLIED_FOLDER
 
 
 async def unpacked(source: Source, spool: Spool) -> Source:
@@ -103,8 +135,9 @@ async def unpacked(source: Source, spool: Spool) -> Source:
 
     def unpack(file: Member) -> Iterator[None]:
         nonlocal is_archive
+        stream = _decompressing(io.BufferedReader(_MemberFile(source.contents, file)))
         try:
-            reader = TarReader(_decompressed(source.store, file), repr(file.path), Allowance())
+            reader = _TarReader(stream, repr(file.path), MemoryBudget())
         except InvalidRequest:
             return
         for path, inode, header in reader:
@@ -138,7 +171,7 @@ async def decompressed(archive: Path, folder: Path, capacity: int) -> AsyncItera
         spool.file.seek(0)
 
     with archive.open("rb") as file:
-        if (stream := _decompressing(file, file.peek(8))) is file:
+        if (stream := _decompressing(file)) is file:
             yield file
         else:
             async with new_spool(folder, capacity) as spool:
@@ -146,72 +179,63 @@ async def decompressed(archive: Path, folder: Path, capacity: int) -> AsyncItera
                 yield spool.file
 
 
-@contextmanager
-def _as_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequest:
-        raise
-    except _DAMAGE as error:
-        if isinstance(error, OSError) and error.errno:  # the node's own trouble
-            raise
-        raise InvalidRequest(f"{name} is a damaged tar archive: {error}") from None
+class _TarReader:
+    """One pass over an uncompressed archive. It blocks."""
+
+    def __init__(self, stream: IO[bytes], name: str, budget: MemoryBudget) -> None:
+        self._stream = _BoundedStream(stream, budget)
+        self._name = name
+        self._budget = budget
+        with _as_damage(self._name):
+            self._archive = tarfile.TarFile(fileobj=cast(Any, self._stream), encoding="utf-8")
+
+    def __iter__(self) -> Iterator[tuple[str, Inode, tarfile.TarInfo]]:
+        """Paths are absolute, as is a hard link's target."""
+        with _as_damage(self._name):
+            for header in self._archive:
+                path, inode = rooted(header.name), _describe(header)
+                self._budget.admit(path, inode)
+                self._budget.spend(_BYTES_PER_KEYWORD * len(header.pax_headers))
+                yield path, inode, header
+            if self._stream.last_read.strip(b"\0"):  # tarfile takes a bad header for the end
+                raise tarfile.ReadError("a header is wrong or cut short")
+
+    def content(self, header: tarfile.TarInfo) -> Iterator[bytes]:
+        with _as_damage(self._name):
+            file = self._archive.extractfile(header)
+            self._stream.in_content = True
+            while file and (chunk := file.read(MAX_DATA_BYTES)):
+                yield chunk
+            self._stream.in_content = False
+
+    def check_ending(self) -> None:
+        """A compressed archive's checksum comes after its padding."""
+        with _as_damage(self._name):
+            self._stream.read(_MAX_HEADER_BYTES)
 
 
-def _describe(header: tarfile.TarInfo) -> Inode:
-    kind = _TYPES.get(header.type, stat.S_IFREG)
-    if min(header.size, header.uid, header.gid, header.devmajor, header.devminor) < 0:
-        raise ValueError(f"{header.name!r} has a negative number")
-    attributes = [
-        (name.removeprefix(_ATTRIBUTE), value.encode(errors="surrogateescape"))
-        for name, value in header.pax_headers.items()
-        if name.startswith(_ATTRIBUTE)
-    ]
-    return Inode(
-        mode=kind | header.mode & 0o7777,
-        uid=header.uid & 0xFFFFFFFF,
-        gid=header.gid & 0xFFFFFFFF,
-        modified_ns=int(min(max(header.mtime, 0), _LATEST_SECOND) * 1_000_000) * 1000,
-        size=header.size if kind == stat.S_IFREG else 0,
-        target=rooted(header.linkname) if kind == HARD_LINK else header.linkname,
-        device=(header.devmajor & 0xFFF, header.devminor & 0xFFFFF),
-        attributes=tuple(attributes),
-    )
-
-
-def _decompressed(store: Store, file: Member) -> Any:
-    return _decompressing(io.BufferedReader(_StoredFile(store, file)), store.read(file, 0, 8))
-
-
-def _decompressing(stream: IO[bytes], start: bytes) -> Any:
-    for magic, decompress in _DECOMPRESSORS.items():
-        if start.startswith(magic):
-            return decompress(stream)
-    return stream
-
-
-class _StoredFile(io.RawIOBase):
-    def __init__(self, store: Store, file: Member) -> None:
-        self._store, self._file, self._at = store, file, 0
+class _MemberFile(io.RawIOBase):
+    def __init__(self, contents: Contents, file: Member) -> None:
+        self._contents, self._file, self._at = contents, file, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._store.read(self._file, self._at, len(buffer))
+        data = self._contents.read(self._file, self._at, len(buffer))
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)
 
 
-class _Forwards:
+class _BoundedStream:
     """The little of a file that tarfile needs. It would hold a header of any size in memory."""
 
-    def __init__(self, stream: IO[bytes], allowance: Allowance) -> None:
+    def __init__(self, stream: IO[bytes], budget: MemoryBudget) -> None:
         self.last_read = b""
         self.in_content = False
         self._stream = stream
-        self._allowance = allowance
+        self._budget = budget
         self._at = 0
 
     def read(self, size: int) -> bytes:
@@ -219,7 +243,7 @@ class _Forwards:
             if not 0 <= size <= _MAX_HEADER_BYTES:
                 raise tarfile.ReadError(f"it has a header of {size} bytes")
             # tarfile keeps all of a long header, and little of the usual single block.
-            self._allowance.spend(size if size > tarfile.BLOCKSIZE else size // 32)
+            self._budget.spend(size if size > tarfile.BLOCKSIZE else size // 32)
         self.last_read = self._stream.read(size)
         self._at += len(self.last_read)
         return self.last_read
@@ -236,76 +260,42 @@ class _Forwards:
         return self._at
 
 
-class Context:
-    """The build's context, read where it lies in the archive that the client sent."""
+@contextmanager
+def _as_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest:
+        raise
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno:  # the node's own trouble
+            raise
+        raise InvalidRequest(f"{name} is a damaged tar archive: {error}") from None
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._store = Store(file)
-        self._inodes = {"/": _IMPLIED_FOLDER}
-        self._names: dict[str, list[str]] = {}
-        self._allowance = Allowance()
 
-    @classmethod
-    @asynccontextmanager
-    async def open(cls, archive: Path) -> AsyncIterator[Self]:
-        with archive.open("rb") as file:
-            yield await cls.of(file)
+def _describe(header: tarfile.TarInfo) -> Inode:
+    kind = MEMBER_KINDS.get(header.type, stat.S_IFREG)
+    if min(header.size, header.uid, header.gid, header.devmajor, header.devminor) < 0:
+        raise ValueError(f"{header.name!r} has a negative number")
+    attributes = [
+        (name.removeprefix(XATTR_RECORD), value.encode(errors="surrogateescape"))
+        for name, value in header.pax_headers.items()
+        if name.startswith(XATTR_RECORD)
+    ]
+    return Inode(
+        mode=kind | header.mode & 0o7777,
+        uid=header.uid & 0xFFFFFFFF,
+        gid=header.gid & 0xFFFFFFFF,
+        modified_ns=int(min(max(header.mtime, 0), _LATEST_SECOND) * 1_000_000) * 1000,
+        size=header.size if kind == stat.S_IFREG else 0,
+        target=rooted(header.linkname) if kind == HARD_LINK else header.linkname,
+        device=(header.devmajor & 0xFFF, header.devminor & 0xFFFFF),
+        attributes=tuple(attributes),
+    )
 
-    @classmethod
-    async def of(cls, file: IO[bytes]) -> Self:
-        context = cls(file)
-        await finish_in_thread(context._index())
-        return context
 
-    async def require(self, patterns: Iterable[str]) -> None:
-        finder = Finder(self, _PLACE)
-        for pattern in patterns:
-            await finder.match(pattern)
-
-    async def select(self, patterns: Iterable[str]) -> list[Source]:
-        return await Finder(self, _PLACE).select(patterns, self._store)
-
-    async def matched(self, pattern: str) -> Source:
-        """In a context of only what `pattern` matched: the one thing that it names, even a link,
-        or else the folder above its first wildcard."""
-        path = rooted(pattern)
-        if path not in self._inodes and (wildcard := _WILDCARD.search(path)):
-            path = posixpath.dirname(path[: wildcard.start()])
-        if not (inode := self._inodes.get(path)):
-            raise InvalidRequest(f"{pattern!r} is not in the uploaded archive")
-        top = Member(posixpath.basename(path), inode, path)
-        return await Finder(self, _PLACE).source(top, self._store)
-
-    async def inspect(self, path: str) -> Inode | None:
-        await asyncio.sleep(0)  # a long search must not hold up the node
-        return self._inodes.get(path)
-
-    async def names(self, folder: str) -> AsyncIterator[str]:
-        for number, name in enumerate(self._names.get(folder, ())):
-            if number % _NAMES_AT_ONCE == 0:
-                await asyncio.sleep(0)
-            yield name
-
-    def _index(self) -> Iterator[None]:
-        offsets = self._store.offsets
-        for path, inode, header in TarReader(self._store.file, "the context", self._allowance):
-            offsets[path], linked = header.offset_data, inode.target
-            if header.issparse():
-                raise InvalidRequest(f"the context holds {path!r} as a sparse file")
-            if stat.S_IFMT(inode.mode) == HARD_LINK:
-                if linked not in offsets or linked not in self._inodes:
-                    raise InvalidRequest(f"the context links {path!r} to a file that it lacks")
-                inode, offsets[path] = self._inodes[linked], offsets[linked]
-            if path != "/":
-                self._add(path, replace(inode, uid=0, gid=0))
-            yield
-
-    def _add(self, path: str, inode: Inode) -> None:
-        unlisted = path not in self._inodes
-        self._inodes[path] = inode
-        while unlisted:
-            path, name = posixpath.split(path)
-            self._names.setdefault(path, []).append(name)
-            if unlisted := path not in self._inodes:
-                self._allowance.admit(path, _IMPLIED_FOLDER)
-                self._inodes[path] = _IMPLIED_FOLDER
+def _decompressing(stream: io.BufferedReader) -> Any:
+    start = stream.peek(8)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return decompress(stream)
+    return stream

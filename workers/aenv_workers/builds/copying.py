@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+import re
 import stat
 import time
 from collections.abc import Iterator
@@ -11,11 +12,19 @@ from typing import NamedTuple
 from aenv_broker.errors import GuestError, InvalidRequest
 from aenv_workers.builds.pipelines import finish_in_thread, in_thread, pipeline
 from aenv_workers.builds.sources import Finder, Member, Source, Spool
-from aenv_workers.builds.steps import Copy, changed_mode
+from aenv_workers.builds.steps import Copy
 from aenv_workers.guest.accounts import find_ids
 from aenv_workers.guest.disk import HARD_LINK, GuestDisk, Inode
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import MAX_DATA_BYTES
+
+# For --chmod.
+_MAX_CHMOD_CHARACTERS = 64
+_OCTAL = re.compile(r"0*[0-7]{1,4}")
+_CLAUSE = re.compile(r"([ugoa]*)((?:[-+=](?:[ugo]|[rwxXst]*))+)")
+_WHO = {"u": 0o4700, "g": 0o2070, "o": 0o1007, "a": 0o7777}
+_RIGHTS = {"r": 0o444, "w": 0o222, "x": 0o111, "s": 0o6000, "t": 0o1000}
+_SHIFTS = {"u": 6, "g": 3, "o": 0}
 
 _Owner = tuple[int, int]
 
@@ -35,7 +44,7 @@ async def copy_out(link: GuestLink, step: Copy, spool: Spool) -> list[Source]:
 
     def survey() -> Iterator[None]:
         for source in sources:
-            for member in _link_twins(source.members):
+            for member in _with_hard_links(source.members):
                 if member.inode.size and wanted.setdefault(member.origin, member) is member:
                     spool.reserve(member.inode.size)
                 yield
@@ -71,7 +80,7 @@ async def copy_in(link: GuestLink, step: Copy, sources: list[Source]) -> None:
                 path = posixpath.join(destination, member.path) if into_folder else destination
                 inode = _as_copied(member.inode, destination, owner, step.mode)
                 yield from _missing_folders(posixpath.dirname(path), owner, known)
-                for offset, data in source.store.chunks(member):
+                for offset, data in source.contents.chunks(member):
                     yield _Piece(path, inode, offset, data)
                 if inode.is_folder:
                     known.add(path)
@@ -92,6 +101,23 @@ async def make_folder(link: GuestLink, path: str, user: str) -> None:
         await _place(disk, _missing_folders(path, await _find_owner(link, user), set()))
 
 
+def changed_mode(mode: int, change: str) -> int:
+    """Apply a `--chmod`, in octal or in chmod's letters. The file's type stays."""
+    if _OCTAL.fullmatch(change):
+        return stat.S_IFMT(mode) | int(change, 8)
+    for text in change.split(","):
+        if len(change) > _MAX_CHMOD_CHARACTERS or not (clause := _CLAUSE.fullmatch(text)):
+            raise InvalidRequest(f"--chmod={change} is neither like 755 nor like u+x,go=r")
+        who = 0
+        for letter in clause[1] or "a":
+            who |= _WHO[letter]
+        for operator, letters in re.findall(r"([-+=])(\w*)", clause[2]):
+            rights = _rights(letters, mode) & who
+            kept = mode & ~who if operator == "=" else mode
+            mode = kept & ~rights if operator == "-" else kept | rights
+    return mode
+
+
 async def _place(disk: GuestDisk, pieces: Iterator[_Piece]) -> None:
     await pipeline(
         in_thread(pieces), lambda p: disk.place(p.path, p.inode, p.offset, p.data, keep=p.keep)
@@ -103,7 +129,7 @@ async def _find_owner(link: GuestLink, owner: str) -> _Owner:
     return await find_ids(link, f"{owner}:{owner}" if owner.isdecimal() else owner)
 
 
-def _link_twins(members: list[Member]) -> Iterator[Member]:
+def _with_hard_links(members: list[Member]) -> Iterator[Member]:
     """Turn each later name of a file into a hard link to its first."""
     first_names: dict[int, str] = {}
     for position, member in enumerate(members):
@@ -130,3 +156,10 @@ def _as_copied(inode: Inode, destination: str, owner: _Owner | None, mode: str) 
     if owner:
         inode = replace(inode, uid=owner[0], gid=owner[1])
     return replace(inode, mode=changed_mode(inode.mode, mode)) if mode else inode
+
+
+def _rights(letters: str, mode: int) -> int:
+    if letters in _SHIFTS:
+        return (mode >> _SHIFTS[letters] & 0o7) * 0o111
+    letters = letters.replace("X", "x" if stat.S_ISDIR(mode) or mode & 0o111 else "")
+    return sum(_RIGHTS[letter] for letter in set(letters))

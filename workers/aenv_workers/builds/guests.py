@@ -1,6 +1,6 @@
 """A build's microVMs, kept between steps for as long as their disks are still of use."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -24,23 +24,23 @@ class Guest:
     layers: Layers
     disk_bytes: int
     undo: AsyncExitStack
-    traces_at_boot: object = None
+    state_at_boot: object = None
     disk_is_closed: bool = False
-    is_spoiled: bool = False
+    is_tainted: bool = False
+    """It differs from a fresh boot of its disk, so no other step may run in it."""
 
     @property
     def link(self) -> GuestLink:
         return self.booted.link
 
-    async def begin_step(self) -> None:
+    async def change(self, work: Callable[[GuestLink], Awaitable[None]]) -> None:
+        """Do one step's work, and leave the disk written out, ready to be sealed."""
         if self.disk_is_closed:
             await GuestDisk(self.link).reopen()
-            self.disk_is_closed = False
-
-    async def end_step(self) -> None:
+        await work(self.link)
         await GuestDisk(self.link).close()
         self.disk_is_closed = True
-        self.is_spoiled = await _traces(self.link) != self.traces_at_boot
+        self.is_tainted = await _state_off_disk(self.link) != self.state_at_boot
 
     async def seal(self) -> Filesystem:
         self.layers = await self.booted.seal()
@@ -56,16 +56,16 @@ class Guests:
     @asynccontextmanager
     async def use(self, image: Image) -> AsyncIterator[Guest]:
         """One whose disk holds just that image. After an error it is never used again."""
-        for spoiled in [guest for guest in self._idle if guest.is_spoiled]:
-            self._idle.remove(spoiled)
-            await spoiled.undo.aclose()
+        for tainted in [guest for guest in self._idle if guest.is_tainted]:
+            self._idle.remove(tainted)
+            await tainted.undo.aclose()
         guest = self._take(image) or await self._boot(image)
         try:
             yield guest
         except BaseException:
             await guest.undo.aclose()
             raise
-        self._idle.append(guest)  # even if spoiled: it holds its new layer until that is stored
+        self._idle.append(guest)  # even if tainted: it holds its new layer until that is stored
 
     async def dismiss(self, image: Image) -> None:
         if guest := self._take(image):
@@ -88,11 +88,11 @@ class Guests:
             await self._idle.pop(0).undo.aclose()
         async with AsyncExitStack() as undo:
             booted = await undo.enter_async_context(self._workspace.guest(image, self._resources))
-            traces = await _traces(booted.link)
-            return Guest(booted, image.filesystem.layers, image.disk_bytes, undo.pop_all(), traces)
+            state = await _state_off_disk(booted.link)
+            return Guest(booted, image.filesystem.layers, image.disk_bytes, undo.pop_all(), state)
 
 
-async def _traces(link: GuestLink) -> object:
+async def _state_off_disk(link: GuestLink) -> object:
     """What a step can leave behind that its layer would not hold: mounts, and files in memory."""
     files = GuestFiles(link, "root")
     try:

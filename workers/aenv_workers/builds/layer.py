@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from aenv_broker.errors import (
@@ -24,81 +26,68 @@ from aenv_workers.guest.accounts import add_user
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.store.formats import Filesystem, Image, Layers
 
+Origin = Context | Image | Path
+"""What a `Copy` reads: the build's context, another image, or a recipe's uploaded archive."""
 
-class Layer:
+
+@dataclass
+class StepLayer:
     """What one step adds to `parent`: found in the cache, or else made in a guest."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        guests: Guests,
-        parent: Image,
-        where: str,
-        afresh: bool,
-    ) -> None:
-        """`where` names the step in errors."""
-        self._made_here = False
-        self._workspace = workspace
-        self._guests = guests
-        self._parent = parent
-        self._where = where
-        self._afresh = afresh
+    workspace: Workspace
+    guests: Guests
+    parent: Image
+    where: str
+    """Names the step in errors."""
+    afresh: bool
+    _made_here: bool = False
 
-    async def on_parent(self, filesystem: Filesystem) -> Image:
-        """The image that the step has led to."""
+    async def apply(self, step: Step, origin: Origin | None = None) -> Image:
+        """The image that the step leads to."""
+        filesystem = await self._find_or_make(step, origin)
         if not self._made_here:
-            self._workspace.say("  cached")
-            await self._guests.dismiss(self._parent)  # the build has moved on without it
-        return self._parent.model_copy(update={"filesystem": filesystem})
+            self.workspace.say("  cached")
+            await self.guests.dismiss(self.parent)  # the build has moved on without it
+        return self.parent.model_copy(update={"filesystem": filesystem})
 
-    async def run(self, step: Run) -> Filesystem:
-        async def make() -> Filesystem:
-            async with self._workspace.using_network():
-                return await self._change(lambda link: run(link, step, self._workspace.log))
-
+    async def _find_or_make(self, step: Step, origin: Origin | None) -> Filesystem:
+        match step:
+            case Run():
+                make = partial(self._run, step)
+            case MakeFolder(path, user):
+                make = partial(self._change, lambda link: make_folder(link, path, user))
+            case AddUser(name):
+                make = partial(self._change, lambda link: add_user(link, name))
+            case Copy():
+                assert origin is not None
+                make = partial(self._copy_from, step, origin)
+                if isinstance(origin, Image):  # cached by its layers too, which needs no boot
+                    return await self._once(step, origin.filesystem.layers, make)
+                return await make()
         return await self._once(step, "", make)
 
-    async def make_folder(self, step: MakeFolder) -> Filesystem:
-        return await self._once(
-            step, "", lambda: self._change(lambda link: make_folder(link, step.path, step.user))
-        )
+    async def _run(self, step: Run) -> Filesystem:
+        async with self.workspace.using_network():
+            return await self._change(lambda link: run(link, step, self.workspace.log))
 
-    async def add_user(self, step: AddUser) -> Filesystem:
-        return await self._once(
-            step, "", lambda: self._change(lambda link: add_user(link, step.name))
-        )
-
-    async def copy_from_upload(self, step: Copy, archive: Path) -> Filesystem:
-        """The archive holds just what the step's one pattern matched, on the caller's machine."""
-        capacity = self._parent.disk_bytes
-        async with AsyncExitStack() as undo:
-            with self._as_failure():
-                plain = await undo.enter_async_context(
-                    decompressed(archive, self._workspace.scratch, capacity)
-                )
-                source = await (await Context.of(plain)).matched(*step.patterns)
-            spool = await undo.enter_async_context(new_spool(self._workspace.scratch, capacity))
-            return await self._copy(step, [source], spool)
-
-    async def copy_from_context(self, step: Copy, context: Context) -> Filesystem:
-        with self._as_failure():
-            sources = await context.select(step.patterns)
-        async with new_spool(self._workspace.scratch, self._parent.disk_bytes) as spool:
-            return await self._copy(step, sources, spool)
-
-    async def copy_from_image(self, step: Copy, origin: Image) -> Filesystem:
-        """Kept by the origin's layers, which needs no boot, and also by the files' content."""
-
-        async def fetch_and_copy() -> Filesystem:
-            async with new_spool(self._workspace.scratch, self._parent.disk_bytes) as spool:
-                async with self._guests.use(origin) as guest:
+    async def _copy_from(self, step: Copy, origin: Origin) -> Filesystem:
+        scratch, capacity = self.workspace.scratch, self.parent.disk_bytes
+        async with new_spool(scratch, capacity) as spool, AsyncExitStack() as undo:
+            if isinstance(origin, Image):
+                async with self.guests.use(origin) as guest:
                     with self._as_failure():
                         sources = await copy_out(guest.link, step, spool)
-                return await self._copy(step, sources, spool)
-
-        return await self._once(step, origin.filesystem.layers, fetch_and_copy)
+            elif isinstance(origin, Context):
+                with self._as_failure():
+                    sources = await origin.select(step.patterns)
+            else:  # it holds just what the step's one pattern matched, on the caller's machine
+                with self._as_failure():
+                    tar = await undo.enter_async_context(decompressed(origin, scratch, capacity))
+                    sources = [await (await Context.of(tar)).matched(*step.patterns)]
+            return await self._copy(step, sources, spool)
 
     async def _copy(self, step: Copy, sources: list[Source], spool: Spool) -> Filesystem:
+        """Cached by the files' content."""
         inline = await asyncio.to_thread(
             lambda: [heredoc_source(name, text, spool) for name, text in step.heredocs]
         )
@@ -113,16 +102,14 @@ class Layer:
     async def _once(
         self, step: Step, inputs: str | Layers, make: Callable[[], Awaitable[Filesystem]]
     ) -> Filesystem:
-        key = step_key(self._parent.filesystem.layers, self._parent.disk_bytes, step, inputs)
-        return await self._workspace.once(key, make, afresh=self._afresh)
+        key = step_key(self.parent.filesystem.layers, self.parent.disk_bytes, step, inputs)
+        return await self.workspace.once(key, make, afresh=self.afresh)
 
     async def _change(self, work: Callable[[GuestLink], Awaitable[None]]) -> Filesystem:
         self._made_here = True
-        async with self._guests.use(self._parent) as guest:
+        async with self.guests.use(self.parent) as guest:
             with self._as_failure():
-                await guest.begin_step()
-                await work(guest.link)
-                await guest.end_step()
+                await guest.change(work)
             return await guest.seal()
 
     @contextmanager
@@ -132,4 +119,4 @@ class Layer:
             yield
         except (BuildFailed, FileError, GuestError, InvalidRequest, NotFound) as error:
             advice = "; raise the build's disk_mb" if isinstance(error, GuestDiskFull) else ""
-            raise BuildFailed(f"{self._where}: {error}{advice}") from error
+            raise BuildFailed(f"{self.where}: {error}{advice}") from error

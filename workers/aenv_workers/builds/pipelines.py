@@ -2,15 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Iterable,
-    Iterator,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -36,7 +28,7 @@ async def finish_in_thread(work: Iterator[None]) -> None:
 
 
 async def pipeline(
-    items: Iterable[T] | AsyncIterable[T],
+    items: Iterable[T] | AsyncIterator[T],
     call: Callable[[T], Coroutine[Any, Any, R]],
     receive: Callable[[T, R], Awaitable[None]] | None = None,
 ) -> None:
@@ -50,7 +42,7 @@ async def pipeline(
             await receive(item, result)
 
     try:
-        async for item in items if isinstance(items, AsyncIterable) else _as_async(items):
+        async for item in items if isinstance(items, AsyncIterator) else _as_async(items):
             under_way.append((item, start_task(call(item))))
             if len(under_way) == _WINDOW:
                 await receive_oldest()

@@ -10,20 +10,20 @@ from pathlib import Path
 from aenv_broker.builds import BuildPlace
 from aenv_broker.errors import BuildFailed, InvalidRequest, UnknownUser
 from aenv_broker.models import BASE_TEMPLATE, Resources
-from aenv_tasks.catalog import RecipeRequest, SpawnRequest
+from aenv_tasks.catalog import RecipeRequest
 from aenv_tasks.recipes import RECIPE, CopyStep, EnvStep, RecipeStep, RunStep, UserStep, WorkdirStep
 from aenv_workers.builds.dockerfile.expansion import Expander
-from aenv_workers.builds.dockerfile.scope import DEFAULT_PATH
+from aenv_workers.builds.dockerfile.syntax import summarize
 from aenv_workers.builds.guests import Guests
-from aenv_workers.builds.layer import Layer
+from aenv_workers.builds.layer import StepLayer
+from aenv_workers.builds.oci.manifests import DEFAULT_PATH
 from aenv_workers.builds.sources import rooted
-from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run
+from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run, Step, require_runnable
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.guest.accounts import ASSUMED_USER
-from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Template
+from aenv_workers.store.formats import CommandDefaults, Image, Template
 
 _MAX_DISK_BYTES = 1 << 40
-_SUMMARY_CHARACTERS = 120
 _LOGIN_SHELL = (
     *("/bin/sh", "-c"),
     'if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; else exec /bin/sh -l -c "$0"; fi',
@@ -45,8 +45,8 @@ async def follow(
     scope = RecipeScope(image.defaults.model_copy(update={"user": ASSUMED_USER, "cwd": cwd}))
     async with aclosing(Guests(workspace, resources)) as guests:
         if base.source not in (BASE_TEMPLATE, RECIPE):  # which have the account
-            layer = Layer(workspace, guests, image, f"FROM {recipe.base}", afresh)
-            image = await layer.on_parent(await layer.add_user(AddUser(ASSUMED_USER)))
+            layer = StepLayer(workspace, guests, image, f"FROM {recipe.base}", afresh)
+            image = await layer.apply(AddUser(ASSUMED_USER))
         for number, written in enumerate(recipe.steps, 1):
             at(number)
             summary, afresh = _summary(written), afresh or written.afresh
@@ -56,35 +56,22 @@ async def follow(
                 step = scope.apply(written)
             except InvalidRequest as error:
                 raise BuildFailed(f"{where}: {error}") from None
-            layer = Layer(workspace, guests, image, where, afresh)
-            match step:
-                case Run():
-                    filesystem = await _run(layer, step, where, summary)
-                case Copy():
-                    filesystem = await layer.copy_from_upload(step, uploads[step.origin])
-                case MakeFolder():
-                    filesystem = await layer.make_folder(step)
-                case AddUser():
-                    filesystem = await layer.add_user(step)
-                case None:
-                    continue
-            image = await layer.on_parent(filesystem)
+            if not step:
+                continue
+            upload = uploads[step.origin] if isinstance(step, Copy) else None
+            try:
+                image = await StepLayer(workspace, guests, image, where, afresh).apply(step, upload)
+            except BuildFailed as error:
+                if not (isinstance(step, Run) and isinstance(error.__cause__, UnknownUser)):
+                    raise
+                raise BuildFailed(  # in the words that E2B's callers match
+                    f"{where}: failed to run command '{summary.removeprefix('RUN ')}': "
+                    f"command failed: unauthenticated: invalid username: '{step.user}'"
+                ) from None
     # How full the filesystem is is not known here, so the room that was asked for lies beyond it.
     roomy = min(image.filesystem.size + (request.build.free_disk_mb << 20), _MAX_DISK_BYTES)
     disk_bytes = max(image.disk_bytes, roomy)
     return Image(filesystem=image.filesystem, defaults=scope.defaults, disk_bytes=disk_bytes)
-
-
-async def _run(layer: Layer, step: Run, where: str, summary: str) -> Filesystem:
-    try:
-        return await layer.run(step)
-    except BuildFailed as error:
-        if not isinstance(error.__cause__, UnknownUser):
-            raise
-        raise BuildFailed(  # in the words that E2B's callers match
-            f"{where}: failed to run command '{summary.removeprefix('RUN ')}': "
-            f"command failed: unauthenticated: invalid username: '{step.user}'"
-        ) from None
 
 
 class RecipeScope:
@@ -94,7 +81,7 @@ class RecipeScope:
         self.defaults = defaults
         self._expander = Expander("\\")
 
-    def apply(self, step: RecipeStep) -> Run | Copy | MakeFolder | AddUser | None:
+    def apply(self, step: RecipeStep) -> Step | None:
         match step:
             case RunStep():
                 return self._run(step)
@@ -106,9 +93,7 @@ class RecipeScope:
             case EnvStep():
                 values = {name: self._expand(value) for name, value in step.variables.items()}
                 self._set(env=self.defaults.env | values)
-                SpawnRequest.checked(
-                    sandbox="build", command=["true"], env=self.defaults.env, timeout=None
-                )  # Linux limits their size
+                require_runnable(["true"], self.defaults.env)
                 return None
             case UserStep():
                 self._set(user=step.user)
@@ -168,5 +153,4 @@ def _summary(step: RecipeStep) -> str:
             words = [step.path]
         case UserStep():
             words = [step.user]
-    text = " ".join([step.kind, *words])
-    return text if len(text) <= _SUMMARY_CHARACTERS else f"{text[:_SUMMARY_CHARACTERS]}..."
+    return summarize(step.kind, words)

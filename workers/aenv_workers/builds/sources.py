@@ -34,11 +34,11 @@ class Member:
     """Relative to the destination. A hard link's target has the destination as its root."""
     inode: Inode
     origin: str = ""
-    """What its store knows the content by."""
+    """The key of its data in its `Contents`."""
 
 
-class Store:
-    """Its methods block."""
+class Contents:
+    """The data of many members, in one file on the node. Its methods block."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.offsets: dict[str, int] = {}
@@ -58,8 +58,8 @@ class Store:
             yield start, self.read(member, start, MAX_DATA_BYTES)
 
 
-class Spool(Store):
-    """A store that is filled during a step, with no more than the build's disk could take."""
+class Spool(Contents):
+    """It is filled during a step, with no more than the build's disk could take."""
 
     def __init__(self, file: IO[bytes], capacity: int) -> None:
         super().__init__(file)
@@ -91,10 +91,10 @@ class Source:
 
     members: list[Member]
     is_folder: bool
-    store: Store
+    contents: Contents
 
 
-class Allowance:
+class MemoryBudget:
     """Limits the memory that a list of files takes, since a guest or an archive can be endless."""
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ async def digest(sources: list[Source]) -> str:
             for member in source.members:
                 timeless = replace(member.inode, modified_ns=0, number=0)
                 hasher.update(ascii((member.path, timeless)).encode())
-                for _, chunk in source.store.chunks(member):
+                for _, chunk in source.contents.chunks(member):
                     hasher.update(chunk)
                     yield
 
@@ -152,7 +152,7 @@ class Finder:
         self._tree = tree
         self._place = place
         self._hidden = frozenset(hidden)
-        self._allowance = Allowance()
+        self._budget = MemoryBudget()
 
     async def follow(self, path: str) -> tuple[str, Inode | None]:
         """Where a path leads once its links are followed within the tree, and what is there."""
@@ -192,12 +192,12 @@ class Finder:
             raise InvalidRequest(f"{pattern!r} is not in {self._place}")
         return members
 
-    async def select(self, patterns: Iterable[str], store: Store) -> list[Source]:
-        return [await self.source(top, store) for p in patterns for top in await self.match(p)]
+    async def select(self, patterns: Iterable[str], contents: Contents) -> list[Source]:
+        return [await self.source(top, contents) for p in patterns for top in await self.match(p)]
 
-    async def source(self, top: Member, store: Store) -> Source:
+    async def source(self, top: Member, contents: Contents) -> Source:
         members = await self._walk(top.origin) if top.inode.is_folder else [top]
-        return Source(members, top.inode.is_folder, store)
+        return Source(members, top.inode.is_folder, contents)
 
     async def _walk(self, root: str) -> list[Member]:
         members, folders = [], [root]
@@ -217,13 +217,13 @@ class Finder:
         if len(path) > MAX_PATH_BYTES:
             raise InvalidRequest(f"a path in {self._place} has more than {MAX_PATH_BYTES} bytes")
         inode = await self._tree.inspect(path)
-        self._allowance.admit(path, inode or Inode(0))
+        self._budget.admit(path, inode or Inode(0))
         return inode
 
     async def _names(self, folder: str) -> list[str]:
         names = []
         async for name in self._tree.names(folder):
-            self._allowance.spend(len(folder) + len(name) + 32)
+            self._budget.spend(len(folder) + len(name) + 32)
             if posixpath.join(folder, name) not in self._hidden:
                 names.append(name)
         return sorted(names)

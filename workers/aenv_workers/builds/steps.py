@@ -3,24 +3,16 @@
 A step's `repr` is what its key covers, so a field that must not cause a miss is left out of it.
 """
 
-import re
-import stat
 from dataclasses import dataclass, field
 
 from blake3 import blake3
 
-from aenv_broker.errors import InvalidRequest
+from aenv_tasks.catalog import SpawnRequest
 from aenv_workers.store.formats import Layers
 
 _KEY_VERSION = 1  # raise it when the same step gives other files than it did
 
 Variables = tuple[tuple[str, str], ...]
-_MAX_CHARACTERS = 64
-_OCTAL = re.compile(r"0*[0-7]{1,4}")
-_CLAUSE = re.compile(r"([ugoa]*)((?:[-+=](?:[ugo]|[rwxXst]*))+)")
-_WHO = {"u": 0o4700, "g": 0o2070, "o": 0o1007, "a": 0o7777}
-_RIGHTS = {"r": 0o444, "w": 0o222, "x": 0o111, "s": 0o6000, "t": 0o1000}
-_SHIFTS = {"u": 6, "g": 3, "o": 0}
 
 
 @dataclass(frozen=True)
@@ -71,25 +63,6 @@ def step_key(parent: Layers, disk_bytes: int, step: Step, inputs: str | Layers =
     return f"step-{blake3(recipe.encode()).hexdigest()}"
 
 
-def changed_mode(mode: int, change: str) -> int:
-    """The file's type, which is part of `mode`, stays."""
-    if _OCTAL.fullmatch(change):
-        return stat.S_IFMT(mode) | int(change, 8)
-    for text in change.split(","):
-        if len(change) > _MAX_CHARACTERS or not (clause := _CLAUSE.fullmatch(text)):
-            raise InvalidRequest(f"--chmod={change} is neither like 755 nor like u+x,go=r")
-        who = 0
-        for letter in clause[1] or "a":
-            who |= _WHO[letter]
-        for operator, letters in re.findall(r"([-+=])(\w*)", clause[2]):
-            rights = _rights(letters, mode) & who
-            kept = mode & ~who if operator == "=" else mode
-            mode = kept & ~rights if operator == "-" else kept | rights
-    return mode
-
-
-def _rights(letters: str, mode: int) -> int:
-    if letters in _SHIFTS:
-        return (mode >> _SHIFTS[letters] & 0o7) * 0o111
-    letters = letters.replace("X", "x" if stat.S_ISDIR(mode) or mode & 0o111 else "")
-    return sum(_RIGHTS[letter] for letter in set(letters))
+def require_runnable(argv: list[str], env: dict[str, str], user: str | None = None) -> None:
+    """Linux limits the size of a command and its variables."""
+    SpawnRequest.checked(sandbox="build", command=argv, env=env, user=user, timeout=None)

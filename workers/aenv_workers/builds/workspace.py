@@ -23,8 +23,7 @@ from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeConfiguration
 
-_GIB = 1 << 30
-DEFAULT_DISK_BYTES = 10 * _GIB
+DEFAULT_DISK_BYTES = 10 << 30
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class Workspace:
         holder = new_id("scratch")
         faults: list[AenvError] = []
 
-        def starve(cause: AenvError) -> None:
+        def give_up(cause: AenvError) -> None:
             faults.append(cause)
             self._background.start(self._blocks.release(holder))  # which fails what waits on it
 
@@ -110,7 +109,7 @@ class Workspace:
             self.pins.add(sealed := await self._blocks.seal(holder))
             return sealed
 
-        self._blocks.on_fault(holder, starve)
+        self._blocks.on_fault(holder, give_up)
         try:
             request = ExportRequest(holder=holder, layers=layers, size=size, as_file=True)
             yield ScratchDisk(await self._blocks.disk(request), seal)
@@ -123,8 +122,3 @@ class Workspace:
 
     def guest(self, image: Image, resources: Resources) -> AbstractAsyncContextManager[BootedGuest]:
         return self._machines.booted(image, resources, self.pins)
-
-
-def default_disk_bytes(filesystem: Filesystem) -> int:
-    """10 GiB, or enough more to leave half of that free."""
-    return max(DEFAULT_DISK_BYTES, -(-filesystem.size // _GIB) * _GIB + DEFAULT_DISK_BYTES // 2)

@@ -1,4 +1,4 @@
-"""A template is booted once for each platform and size, and kept as a snapshot."""
+"""A template is booted once for each platform and size, prepared, and kept as a snapshot."""
 
 import asyncio
 from collections import OrderedDict
@@ -27,12 +27,12 @@ from aenv_workers.store.repository import BOOTED
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 
-_RECIPE_VERSION = 4  # raise it when guests are booted or settled differently
-_REMEMBERED = 256
 # What this reads stays in the guest's page cache, where every sandbox then shares it.
 WARM_UP = "/bin/true && python3 -c pass"
-START_PROCESS = "start"
 
+_KEY_VERSION = 4  # raise it when guests are booted or prepared differently
+_REMEMBERED = 256
+_START_PROCESS = "start"
 _GUEST = "template"
 _WARM_UP_SECONDS = 120
 _READY_INTERVAL = 0.2
@@ -42,6 +42,8 @@ _HOSTS = b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n"
 
 
 class Shape(NamedTuple):
+    """A machine's size. Its `repr` is part of the id of a template's snapshot."""
+
     resources: Resources
     disk_mb: int
 
@@ -86,18 +88,20 @@ class Boots:
         """Callers that ask for the same at once share one boot."""
         files = await self._machines.boot_files()
         # The initramfs's folder is named for the kernel and envd.
-        software = _RECIPE_VERSION, files.initramfs.parent.name, self._machines.platform
-        recipe = (
+        software = _KEY_VERSION, files.initramfs.parent.name, self._machines.platform
+        key = (
             *software,
             template.id,
             shape,
             self._settings.balloon_enabled,
             self._networks.provides_nic,
         )
-        snapshot = f"{BOOTED}-{blake3(repr(recipe).encode()).hexdigest(8)}"
+        snapshot = f"{BOOTED}-{blake3(repr(key).encode()).hexdigest(8)}"
         while snapshot not in self._recent:
             report(f"booting {template.name} with {shape}")
-            await self._finding.join(snapshot, lambda: self._find(snapshot, template, shape))
+            await self._finding.join(
+                snapshot, lambda: self._find_or_boot(snapshot, template, shape)
+            )
         self._recent.move_to_end(snapshot)
         manifest, _ = self._recent[snapshot]
         pins.add(manifest.layers)
@@ -108,7 +112,7 @@ class Boots:
             _, (_, pins) = self._recent.popitem(last=False)
             await pins.release()
 
-    async def _find(self, snapshot: str, template: Template, shape: Shape) -> None:
+    async def _find_or_boot(self, snapshot: str, template: Template, shape: Shape) -> None:
         store = self._store
         async with store.pin() as pins:
             manifest = await store.find(snapshot, pins)
@@ -122,7 +126,7 @@ class Boots:
         async with self._machines.booted(image, shape.resources, pins) as guest:
             starts = template.startup.start or template.startup.ready
             async with self._networks.required_by_build() if starts else nullcontext():
-                defaults = await _settle(guest.link, template)
+                defaults = await _prepare(guest.link, template)
             await guest.link.suspend()
             await guest.machine.pause()
             manifest = await guest.machine.capture(snapshot)
@@ -134,10 +138,10 @@ def min_disk_mb(template: Template) -> int:
     return -(-template.image.filesystem.size >> 20)
 
 
-async def _settle(link: GuestLink, template: Template) -> CommandDefaults:
+async def _prepare(link: GuestLink, template: Template) -> CommandDefaults:
     """What is done in a new boot before it is frozen. Returns the defaults of its commands."""
     files, defaults = GuestFiles(link, "root"), template.image.defaults
-    await _supply_what_docker_does(files, defaults)
+    await _add_cwd_and_hosts(files, defaults)
     if not defaults.shell:
         shell = "/bin/bash" if await _size(files, b"/bin/bash") else "/bin/sh"
         defaults = defaults.model_copy(update={"shell": (shell, "-c")})
@@ -149,7 +153,8 @@ async def _settle(link: GuestLink, template: Template) -> CommandDefaults:
     return defaults
 
 
-async def _supply_what_docker_does(files: GuestFiles, defaults: CommandDefaults) -> None:
+async def _add_cwd_and_hosts(files: GuestFiles, defaults: CommandDefaults) -> None:
+    """Images rely on Docker to make their working folder and /etc/hosts."""
     if defaults.cwd:
         await files.make_folders(FileRequest(sandbox=_GUEST, path=defaults.cwd.encode()))
     with suppress(FileError):  # the image has its own ideas about /etc
@@ -174,7 +179,7 @@ async def _start(commands: GuestCommands, startup: Startup) -> None:
             overflow="drop",
             max_output=_START_OUTPUT_BYTES,
         )
-        await commands.spawn(START_PROCESS, request)
+        await commands.spawn(_START_PROCESS, request)
     watching = start_task(_watch_start(commands) if startup.start else asyncio.sleep(0))
     checking = start_task(_await_ready(commands, startup))
     try:
@@ -189,7 +194,7 @@ async def _start(commands: GuestCommands, startup: Startup) -> None:
 
 async def _watch_start(commands: GuestCommands) -> None:
     """It may exit with 0, having left a daemon behind."""
-    while not (ending := (output := await commands.read(START_PROCESS, 0, 0, "exit")).exit):
+    while not (ending := (output := await commands.read(_START_PROCESS, 0, 0, "exit")).exit):
         pass
     if ending.exit_code:
         stdout, stderr = split(output)

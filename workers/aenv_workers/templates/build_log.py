@@ -11,18 +11,12 @@ from functools import partial
 
 from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
 from aenv_broker.concurrency import start_task
-from aenv_broker.errors import (
-    BrokerUnavailable,
-    BuildFailed,
-    NodeUnavailable,
-    as_aenv_error,
-)
+from aenv_broker.errors import BrokerUnavailable, BuildFailed, NodeUnavailable, as_aenv_error
 from aenv_broker.models import Fault
 from aenv_broker.records.builds import LEASE_SECONDS, BuildRecords
 from aenv_broker.retry import retrying
 from aenv_broker.text import printable
-from aenv_tasks.data_port import LogPiece, ReadLog
-from aenv_workers.store.packs import CHUNK_BYTES
+from aenv_tasks.data_port import CHUNK_BYTES, LogPiece, ReadLog
 
 MAX_OUTPUT_BYTES = 1 << 20
 """Of commands' output in one build's log, as it is stored."""
@@ -33,8 +27,8 @@ _FLUSH_SECONDS = 0.2
 _RENEWAL_SECONDS = LEASE_SECONDS / 12
 _UNWANTED = "the build was deleted, or its node could not reach Redis"
 
-_LOG_BYTES = 4 << 20
-_LOG_SECONDS = 60  # for which it can be read after its build
+_TAIL_BYTES = 4 << 20
+_TAIL_SECONDS = 60  # for which it can be read after its build
 
 
 class RecipeLog:
@@ -47,7 +41,7 @@ class RecipeLog:
         self._room = MAX_OUTPUT_BYTES
         self._unsent: list[BuildLine] = []
         self._sent = 0
-        self._order = asyncio.Lock()
+        self._flushing = asyncio.Lock()
 
     def at(self, place: BuildPlace) -> None:
         self._place = place
@@ -75,7 +69,7 @@ class RecipeLog:
 
     async def flush(self) -> None:
         """It waits out an outage of Redis, for as long as the build's lease may last."""
-        async with self._order:
+        async with self._flushing:
             lines, deadline = self._unsent[:], time.monotonic() + LEASE_SECONDS
             report = partial(self._records.report, self._info, self._sent, lines)
             with suppress(BrokerUnavailable):
@@ -106,7 +100,7 @@ class RecipeLog:
 
 
 @asynccontextmanager
-async def kept_log(records: BuildRecords, info: BuildInfo) -> AsyncIterator[RecipeLog]:
+async def recipe_log(records: BuildRecords, info: BuildInfo) -> AsyncIterator[RecipeLog]:
     """What runs within is stopped once nobody wants the build."""
     log = RecipeLog(records, info)
     await log.flush()
@@ -130,30 +124,32 @@ async def kept_log(records: BuildRecords, info: BuildInfo) -> AsyncIterator[Reci
     await log.close(None)
 
 
-class _Log:
+class _Tail:
+    """The end of a Dockerfile's log, from the offset `start`."""
+
     def __init__(self) -> None:
         self.start = 0
         self.kept = bytearray()
 
     def add(self, output: bytes) -> None:
         self.kept += output
-        self.start += max(0, len(self.kept) - _LOG_BYTES)
-        del self.kept[:-_LOG_BYTES]
+        self.start += max(0, len(self.kept) - _TAIL_BYTES)
+        del self.kept[:-_TAIL_BYTES]
 
 
-class BuildLogs:
+class DockerfileLogs:
     def __init__(self) -> None:
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _Tail] = {}
 
     @contextmanager
     def open(self, upload_id: str) -> Iterator[Callable[[bytes], None]]:
-        self._logs[upload_id] = log = _Log()
+        self._logs[upload_id] = log = _Tail()
         try:
             yield log.add
         finally:
-            asyncio.get_running_loop().call_later(_LOG_SECONDS, self._logs.pop, upload_id, None)
+            asyncio.get_running_loop().call_later(_TAIL_SECONDS, self._logs.pop, upload_id, None)
 
     async def read(self, request: ReadLog) -> LogPiece:
-        log = self._logs.get(request.upload_id) or _Log()
+        log = self._logs.get(request.upload_id) or _Tail()
         start = max(request.offset, log.start)
         return LogPiece(start=start, data=bytes(log.kept[start - log.start :][:CHUNK_BYTES]))

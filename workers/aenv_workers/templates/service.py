@@ -1,4 +1,4 @@
-"""Getting a template: from the repository, a registry or an archive, or by building it."""
+"""Getting a template: the `base` one, from the repository, a registry or an archive, or built."""
 
 import asyncio
 import re
@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from aenv_broker.errors import (
@@ -28,6 +27,7 @@ from aenv_tasks.runner import Call, handles
 from aenv_workers.boot_files.base import ensure_base_image
 from aenv_workers.builds.dockerfile.builder import build
 from aenv_workers.builds.oci.archive import Archive
+from aenv_workers.builds.oci.manifests import DEFAULT_PATH
 from aenv_workers.builds.oci.pull import empty_image, pull
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.recipes import follow
@@ -39,67 +39,22 @@ from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.templates.boots import Boots, Shape
-from aenv_workers.templates.build_log import BuildLogs, kept_log
-from aenv_workers.templates.store import TemplateStore, describe
+from aenv_workers.templates.build_log import DockerfileLogs, recipe_log
+from aenv_workers.templates.store import TemplateStore, template_info
 from aenv_workers.templates.uploads import ClientUploads
 
 BASE_DEFAULTS = CommandDefaults(
     shell=("/bin/bash", "-c"),
-    env={"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"},
+    env={"PATH": DEFAULT_PATH, "LANG": "C.UTF-8"},
     user="root",
 )
-
-_EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
-Report = Callable[[str], None]
 
 _PULLS_AT_ONCE = _BUILDS_AT_ONCE = 4
 _PULL_SECONDS = 3600
 _BARE_WORD = re.compile(r"[^:/@]*")
+_EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
 
-
-class BaseTemplate:
-    """Each host makes it for itself."""
-
-    def __init__(
-        self,
-        configuration: NodeConfiguration,
-        architecture: str,
-        store: SnapshotStore,
-        background: Background,
-    ) -> None:
-        self._configuration, self._architecture, self._store = configuration, architecture, store
-        self._base: Template | None = None
-        self._making_base: SharedWork[Template] = SharedWork(background)
-
-    async def get(self, report: Callable[[str], None]) -> Template:
-        if not self._base:
-            report("preparing the base image, which takes minutes the first time")
-            self._base = await self._making_base.join("", self._make_base)
-        return self._base
-
-    async def _make_base(self) -> Template:
-        sources = self._configuration.settings.guest.apt_sources
-        file = await asyncio.to_thread(ensure_base_image, self._configuration.cache, sources)
-        layer, store = base_layer_id(file), self._store
-        await asyncio.to_thread(store.staging.link_layer, layer, file)
-        filesystem = Filesystem(layers=(layer,), size=file.stat().st_size)
-        base = Template(
-            name=BASE_TEMPLATE,
-            source=BASE_TEMPLATE,
-            architecture=self._architecture,
-            created_at=datetime.now(UTC),
-            image=Image(
-                filesystem=filesystem, defaults=BASE_DEFAULTS, disk_bytes=DEFAULT_DISK_BYTES
-            ),
-        )
-        store.pin((layer, base.id))  # for good: no name in the repository keeps it or its boots
-        return base
-
-
-def base_layer_id(image: Path) -> str:
-    """Each build of the image has its own filesystem UUID."""
-    with image.open("rb") as file:
-        return f"base-{file.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
+Report = Callable[[str], None]
 
 
 class TemplateService:
@@ -116,21 +71,25 @@ class TemplateService:
     ) -> None:
         self.stored = TemplateStore(store, architecture)
         self.uploads = ClientUploads(configuration, store.staging)
-        self.logs = BuildLogs()
-        self._base = BaseTemplate(configuration, architecture, store, background)
-        self._default_resources = configuration.settings.node.default_resources
+        self.logs = DockerfileLogs()
+        self._configuration = configuration
         self._architecture, self._boots, self._store = architecture, boots, store
         self._locks, self._builds, self._new_workspace = locks, builds, new_workspace
+        self._base: Template | None = None
+        self._making_base: SharedWork[Template] = SharedWork(background)
         self._pulls: SharedWork[None] = SharedWork(background)
-        self._room_to_pull = asyncio.Semaphore(_PULLS_AT_ONCE)
-        self._room_to_build = asyncio.Semaphore(_BUILDS_AT_ONCE)
+        self._pull_slots = asyncio.Semaphore(_PULLS_AT_ONCE)
+        self._build_slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
 
     async def resolve(
         self, source: str, pins: Pins, report: Report, *, may_pull: bool = True
     ) -> Template:
         """As with Docker, a registry is asked only for what has not been pulled before."""
         if source == BASE_TEMPLATE:
-            return await self._base.get(report)
+            if not self._base:
+                report("preparing the base image, which takes minutes the first time")
+                self._base = await self._making_base.join("", self._make_base)
+            return self._base
         if found := await self.stored.find(source, pins):
             return found
         if not may_pull or source.startswith(f"{FROM_CLIENT}:"):
@@ -153,16 +112,14 @@ class TemplateService:
     @handles(catalog.PULL)
     async def pull(self, request: PullRequest, call: Call) -> TemplateInfo:
         async with self._store.pin() as pins:
-            if request.local:
-                template = await self._from_client(
-                    request.reference, request.local, pins, call.report
-                )
+            if local := request.local:
+                template = await self._from_client(request.reference, local, pins, call.report)
             else:
                 reference = Reference.parse(request.reference)
                 template = await self._from_registry(reference, pins, call.report, afresh=True)
-            return describe(
-                await self.stored.put(template, request.name) if request.name else template
-            )
+            if request.name:
+                template = await self.stored.put(template, request.name)
+            return template_info(template)
 
     @handles(catalog.BUILD)
     async def build(self, request: BuildRequest, call: Call) -> TemplateInfo:
@@ -171,49 +128,64 @@ class TemplateService:
             context = await undo.enter_async_context(self.uploads.take(request.upload_id))
             log = undo.enter_context(self.logs.open(request.upload_id))
             workspace = await undo.enter_async_context(self._new_workspace(call.report, log))
-            async with self._turn_to_build(request.timeout):
-                starting_point = partial(self._starting_point, workspace)
-                image = await build(workspace, request, context, resources, starting_point)
+            async with self._build_slot(request.timeout):
+                resolve = partial(self._image_named, workspace)
+                image = await build(workspace, request, context, resources, resolve)
                 sizes = request.model_dump(include={"vcpu", "memory_mb"})
                 template = self._template(request.name, "Dockerfile", image, **sizes)
                 startup = Startup(**request.service.model_dump())
-                template = await self._try_out(template, startup, workspace)
-            return describe(await self.stored.put(template, request.name))
+                template = await self._with_startup(template, startup, workspace)
+            return template_info(await self.stored.put(template, request.name))
 
     @handles(catalog.FOLLOW_RECIPE)
     async def follow_recipe(self, request: RecipeRequest, call: Call) -> TemplateInfo:
         """Its caller need not wait, as the build's log and outcome are kept in Redis."""
-        order, recipe = request.build, request.recipe
+        info, recipe = request.build, request.recipe
         async with (
-            kept_log(self._builds, order) as log,
+            recipe_log(self._builds, info) as log,
             self._new_workspace(call.report, log.output, log.say) as workspace,
         ):
-            resources = self._resources(order.vcpu, order.memory_mb)
+            resources = self._resources(info.vcpu, info.memory_mb)
             uploads = {
-                k: self.uploads.lend(p, workspace.scratch) for k, p in request.upload_ids.items()
+                key: self.uploads.lend(upload_id, workspace.scratch)
+                for key, upload_id in request.upload_ids.items()
             }
-            async with self._turn_to_build(recipe.timeout):
-                base = await self._base_of(recipe, workspace)
+            async with self._build_slot(recipe.timeout):
+                base = await self._recipe_base(recipe, workspace)
                 image = await follow(workspace, request, base, uploads, resources, log.at)
                 log.at("service")
-                template = self._template(order.template, RECIPE, image, **resources.model_dump())
+                template = self._template(info.template, RECIPE, image, **resources.model_dump())
                 startup = Startup(**recipe.service.model_dump())
                 if recipe.inherits and not (startup.start or startup.ready):
                     startup = base.startup
-                template = await self._try_out(template, startup, workspace)
+                template = await self._with_startup(template, startup, workspace)
             await log.flush()  # so that a build that was deleted meanwhile gets no name
-            for tag in (order.id, *order.tags):
-                named = await self.stored.put(template, f"{order.template}:{tag}")
-            return describe(named)
+            for tag in (info.id, *info.tags):
+                named = await self.stored.put(template, f"{info.template}:{tag}")
+            return template_info(named)
+
+    async def _make_base(self) -> Template:
+        """Each host makes it for itself."""
+        sources = self._configuration.settings.guest.apt_sources
+        file = await asyncio.to_thread(ensure_base_image, self._configuration.cache, sources)
+        with file.open("rb") as disk:  # each build of it has its own filesystem UUID
+            layer = f"base-{disk.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
+        await asyncio.to_thread(self._store.staging.link_layer, layer, file)
+        filesystem = Filesystem(layers=(layer,), size=file.stat().st_size)
+        image = Image(filesystem=filesystem, defaults=BASE_DEFAULTS, disk_bytes=DEFAULT_DISK_BYTES)
+        base = self._template(BASE_TEMPLATE, BASE_TEMPLATE, image)
+        # For good: no name in the repository keeps it or its boots.
+        self._store.pin((layer, base.id))
+        return base
 
     def _resources(self, vcpu: int | None, memory_mb: int | None) -> Resources:
         require_host_can_hold(memory_mb)
-        usual = Shape(self._default_resources, 0)
+        usual = Shape(self._configuration.settings.node.default_resources, 0)
         return usual.changed(vcpu, memory_mb, None).resources
 
     @asynccontextmanager
-    async def _turn_to_build(self, seconds: float) -> AsyncIterator[None]:
-        async with self._room_to_build:
+    async def _build_slot(self, seconds: float) -> AsyncIterator[None]:
+        async with self._build_slots:
             try:
                 async with asyncio.timeout(seconds) as deadline:
                     yield
@@ -222,12 +194,12 @@ class TemplateService:
                     raise BuildFailed(f"the build took over {seconds:g} s") from None
                 raise
 
-    async def _starting_point(self, workspace: Workspace, source: str) -> Image:
+    async def _image_named(self, workspace: Workspace, source: str) -> Image:
         if source == "scratch":
             return await empty_image(workspace)
         return (await self.resolve(source, workspace.pins, workspace.say)).image
 
-    async def _base_of(self, recipe: Recipe, workspace: Workspace) -> Template:
+    async def _recipe_base(self, recipe: Recipe, workspace: Workspace) -> Template:
         source, pins, say = recipe.base, workspace.pins, workspace.say
         say(f"FROM {source}")
         if recipe.inherits or source == BASE_TEMPLATE:
@@ -236,11 +208,11 @@ class TemplateService:
             image = await pull(workspace, Reference.parse(source), recipe.login)
             return self._template(source, source, image)
         found = await self.stored.find(with_tag(source), pins)
-        if found and not (recipe.afresh and found.name == found.source):  # as it came from afar
+        if found and not (recipe.afresh and found.name == found.source):  # i.e. it was pulled
             return found
         return await self._from_registry(Reference.parse(source), pins, say, afresh=recipe.afresh)
 
-    async def _try_out(
+    async def _with_startup(
         self, template: Template, startup: Startup, workspace: Workspace
     ) -> Template:
         """A template that starts something gets its name only once that has worked."""
@@ -255,7 +227,7 @@ class TemplateService:
     ) -> Template:
         name = str(reference)
         report(f"pulling {name}")
-        convert = partial(self._convert, name, name, reference, report, afresh=afresh)
+        convert = partial(self._convert, name, reference, report, afresh=afresh)
         await self._pulls.join(f"{name} {afresh}", convert)
         return await self._pulled(name, pins)
 
@@ -266,21 +238,21 @@ class TemplateService:
         if local.upload_id:
             async with self.uploads.take(local.upload_id) as file:
                 archive = Archive(local.transport, file, written)
-                await self._convert(name, written, archive, report, afresh=False)
+                await self._convert(name, archive, report, afresh=False)
         return await self._pulled(name, pins)
 
     async def _convert(
-        self, name: str, written: str, source: Reference | Archive, report: Report, *, afresh: bool
+        self, name: str, source: Reference | Archive, report: Report, *, afresh: bool
     ) -> None:
         async with (
             asyncio.timeout(_PULL_SECONDS),
-            self._room_to_pull,
+            self._pull_slots,
             self._locks.hold(f"pull {name} {self._architecture}"),
             self._new_workspace(report) as workspace,
         ):
             if afresh or not await self.stored.find_exactly(name, workspace.pins):
                 image = await pull(workspace, source)
-                await self.stored.put(self._template(name, written, image), name)
+                await self.stored.put(self._template(name, str(source), image), name)
 
     async def _pulled(self, name: str, pins: Pins) -> Template:
         if found := await self.stored.find_exactly(name, pins):

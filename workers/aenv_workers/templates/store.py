@@ -57,12 +57,14 @@ class TemplateStore:
     @handles(catalog.FIND_TEMPLATE)
     async def describe(self, request: catalog.TemplateRequest, _: Call) -> TemplateInfo:
         async with self._store.pin() as pins:
-            return describe(await self._get(request.template, pins))
+            return template_info(await self._get(request.template, pins))
 
     @handles(catalog.TAG_TEMPLATE)
     async def tag(self, request: catalog.TagRequest, _: Call) -> TemplateInfo:
         async with self._store.pin() as pins:
-            return describe(await self.put(await self._get(request.template, pins), request.name))
+            return template_info(
+                await self.put(await self._get(request.template, pins), request.name)
+            )
 
     @handles(catalog.DELETE_TEMPLATE)
     async def delete(self, request: catalog.TemplateRequest, _: Call) -> Done:
@@ -79,7 +81,7 @@ class TemplateStore:
             keys = [listed.key for listed in self._repository.bucket.list(TEMPLATES)]
             with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
                 found = threads.map(self._read_if_sound, keys)
-                return sorted(map(describe, filter(None, found)), key=lambda info: info.name)
+                return sorted(map(template_info, filter(None, found)), key=lambda info: info.name)
 
         return catalog.TemplateList(templates=await asyncio.to_thread(read))
 
@@ -104,14 +106,13 @@ class TemplateStore:
         if _KEY.fullmatch(written) and self._repository.bucket.get(written) is not None:
             return [written]
         for name in _spellings(written):
-            if keys := [
-                listed.key for listed in self._repository.bucket.list(template_folder(name))
-            ]:
+            listing = self._repository.bucket.list(template_folder(name))
+            if keys := [listed.key for listed in listing]:
                 return keys
         return []
 
 
-def describe(template: Template) -> TemplateInfo:
+def template_info(template: Template) -> TemplateInfo:
     return TemplateInfo(
         name=template.name,
         id=template.id,

@@ -206,7 +206,7 @@ def trees(draw, parent=""):
 
 @settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(st.lists(trees(), min_size=2, max_size=4), st.randoms(use_true_random=False))
-def test_random_stacks_match_umoci_wherever_their_whiteouts_lie(root, stack, shuffler):
+def test_random_chains_match_umoci_wherever_their_whiteouts_lie(root, chain, shuffler):
     def scattered(entries):
         moved = [each for each in entries if ".wh." not in each[0].name]
         for marker in (each for each in entries if ".wh." in each[0].name):
@@ -215,8 +215,8 @@ def test_random_stacks_match_umoci_wherever_their_whiteouts_lie(root, stack, shu
 
     with tempfile.TemporaryDirectory() as name:
         place = Path(name)
-        assert_same_as_umoci(place, [layer(*entries) for entries in stack])
-        with mounted(convert(place, *map(scattered, stack))) as top:
+        assert_same_as_umoci(place, [layer(*entries) for entries in chain])
+        with mounted(convert(place, *map(scattered, chain))) as top:
             assert describe(top) == describe(place / "umoci")
 
 

@@ -24,8 +24,9 @@ from aenv_broker.settings import ImageSettings
 from aenv_workers.builds.oci import skopeo
 from aenv_workers.builds.oci.credentials import helper_auth_file
 from aenv_workers.builds.oci.pull import pull
-from aenv_workers.builds.oci.reference import Endpoint, Reference, endpoints_for
-from aenv_workers.builds.oci.skopeo import Refusal, refusal_from
+from aenv_workers.builds.oci.reference import Reference
+from aenv_workers.builds.oci.registry import endpoints_for
+from aenv_workers.builds.oci.skopeo import Endpoint, Refusal, refusal_from
 from aenv_workers.system.tools import find_tool
 from tests.rigs.oci import OTHER_ARCHITECTURE, FileWorkshop, Index, file, image, layer
 from tests.rigs.registry import proxy_to, running_registry, write_auth_file
@@ -279,7 +280,7 @@ def test_plain_http_is_refused_where_tls_is_required(registry):
     client = skopeo.Skopeo(Endpoint(registry.host, "plain", verifies_tls=True), None)
     with pytest.raises(Refusal, match=r"images\.insecure_registries") as caught:
         asyncio.run(client.manifest("latest"))
-    assert caught.value.patience == 0
+    assert caught.value.retry_seconds == 0
 
 
 def test_credentials_come_from_dockers_file_or_the_settings(private, get, docker_config, tmp_path):
@@ -334,7 +335,7 @@ def test_an_unusable_auth_file_is_named_but_never_quoted(private, get, docker_co
 
 
 @pytest.mark.parametrize(
-    ("complaint", "patience"),
+    ("complaint", "retry_seconds"),
     [
         ('Get "https://r.example/v2/": dial tcp: lookup r.example: no such host', 2),
         (
@@ -345,9 +346,9 @@ def test_an_unusable_auth_file_is_named_but_never_quoted(private, get, docker_co
         ("x509: certificate signed by unknown authority", 0),
     ],
 )
-def test_complaints_about_distant_registries_are_understood(complaint, patience):
+def test_complaints_about_distant_registries_are_understood(complaint, retry_seconds):
     refusal = refusal_from(Endpoint("r.example", "a", verifies_tls=True), complaint, "latest")
-    assert (type(refusal.error), refusal.patience) == (RegistryUnavailable, patience)
+    assert (type(refusal.error), refusal.retry_seconds) == (RegistryUnavailable, retry_seconds)
     assert "secret" not in str(refusal)
 
 

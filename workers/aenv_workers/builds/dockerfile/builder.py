@@ -8,8 +8,8 @@ from aenv_tasks.catalog import BuildRequest
 from aenv_workers.builds.archives import Context
 from aenv_workers.builds.dockerfile.plan import Resolve, Stage, make_plan
 from aenv_workers.builds.guests import Guests
-from aenv_workers.builds.layer import Layer
-from aenv_workers.builds.steps import Copy, MakeFolder, Run
+from aenv_workers.builds.layer import StepLayer
+from aenv_workers.builds.steps import Copy
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.store.formats import Image
 
@@ -47,17 +47,8 @@ async def build(
                 if not (step := action.step):
                     continue
                 where = f"Dockerfile line {action.instruction.line}: {action.instruction.summary}"
-                layer = Layer(workspace, guests, image, where, not request.cache)
-                match step:
-                    case Run():
-                        filesystem = await layer.run(step)
-                    case MakeFolder():
-                        filesystem = await layer.make_folder(step)
-                    case Copy(origin=""):
-                        filesystem = await layer.copy_from_context(step, files)
-                    case Copy():
-                        origin = image_of(stage.origins[step.origin])
-                        filesystem = await layer.copy_from_image(step, origin)
-                image = await layer.on_parent(filesystem)
+                layer = StepLayer(workspace, guests, image, where, not request.cache)
+                origin = stage.origins.get(step.origin) if isinstance(step, Copy) else None
+                image = await layer.apply(step, image_of(origin) if origin else files)
             built[stage] = image
         return built[plan.stages[-1]]

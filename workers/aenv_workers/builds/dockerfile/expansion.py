@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from aenv_broker.errors import InvalidRequest
 from aenv_workers.builds.wildcards import text_expression
@@ -34,22 +35,15 @@ class Expander:
             raise InvalidRequest(f"the variables expand to more than {limit} MiB in all")
 
 
+@dataclass
 class _Reader:
-    def __init__(
-        self,
-        text: str,
-        variables: Mapping[str, str],
-        escape: str,
-        count: Callable[[int], None],
-        *,
-        quotes: bool,
-    ) -> None:
-        self._text = text
-        self._variables = variables
-        self._escape = escape
-        self._count = count
-        self._quotes = quotes
-        self._at = self._depth = 0
+    text: str
+    variables: Mapping[str, str]
+    escape: str
+    count: Callable[[int], None]
+    quotes: bool
+    _at: int = 0
+    _depth: int = 0
 
     def read(self, until: str = "", *, as_pattern: bool = False) -> str:
         """Stops before any character of `until`. A pattern keeps its escapes."""
@@ -58,9 +52,9 @@ class _Reader:
             self._at += 1
             if character == "$":
                 parts.append(self._substitution())
-            elif character == self._escape:
+            elif character == self.escape:
                 parts.append(("\\" if as_pattern else "") + self._take())
-            elif character in "'\"" and self._quotes:
+            elif character in "'\"" and self.quotes:
                 parts.append(self._quoted(character))
             else:
                 parts.append(character)
@@ -73,7 +67,7 @@ class _Reader:
                 raise InvalidRequest(f"a {quote} is not closed")
             if quote == '"' and character == "$":
                 character = self._substitution()
-            elif quote == '"' and character == self._escape:
+            elif quote == '"' and character == self.escape:
                 character = self._take() if self._peek() in ('"', "$", character) else character
             parts.append(character)
         return "".join(parts)
@@ -86,8 +80,8 @@ class _Reader:
             value, self._depth = self._braced(), depth
         else:
             name = self._match(_NAME)
-            value = self._variables.get(name, "") if name else "$"
-        self._count(len(value))
+            value = self.variables.get(name, "") if name else "$"
+        self.count(len(value))
         return value
 
     def _braced(self) -> str:
@@ -101,8 +95,8 @@ class _Reader:
         if not name or not self._skip("}"):
             raise InvalidRequest(f"${{{name}{self._peek()}... is not a substitution of Docker's")
 
-        value = self._variables.get(name, "")
-        is_set = bool(value) if operator.startswith(":") else name in self._variables
+        value = self.variables.get(name, "")
+        is_set = bool(value) if operator.startswith(":") else name in self.variables
         match operator.removeprefix(":"):
             case "-":
                 return value if is_set else word
@@ -122,7 +116,7 @@ class _Reader:
         if "/" in operator:
 
             def replace(found: re.Match[str]) -> str:
-                self._count(len(replacement))
+                self.count(len(replacement))
                 return replacement if found[0] else ""
 
             expression = text_expression(pattern, longest=True)
@@ -133,7 +127,7 @@ class _Reader:
         return value[::direction][found.end() if found else 0 :][::direction]
 
     def _peek(self) -> str:
-        return self._text[self._at : self._at + 1]
+        return self.text[self._at : self._at + 1]
 
     def _take(self) -> str:
         character = self._peek()
@@ -144,7 +138,7 @@ class _Reader:
         return self._peek() == character and bool(self._take())
 
     def _match(self, expression: re.Pattern[str]) -> str:
-        if not (found := expression.match(self._text, self._at)):
+        if not (found := expression.match(self.text, self._at)):
             return ""
         self._at = found.end()
         return found[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from aenv_broker.errors import InvalidRequest
-from aenv_tasks.catalog import SpawnRequest
+from aenv_workers.builds.copying import changed_mode
 from aenv_workers.builds.dockerfile.expansion import Expander
 from aenv_workers.builds.dockerfile.syntax import (
     WITHOUT_EFFECT,
@@ -15,7 +15,9 @@ from aenv_workers.builds.dockerfile.syntax import (
     is_heredoc,
     split_words,
 )
-from aenv_workers.builds.steps import Copy, MakeFolder, Run, Step, changed_mode
+from aenv_workers.builds.oci.manifests import DEFAULT_PATH
+from aenv_workers.builds.sources import rooted
+from aenv_workers.builds.steps import Copy, MakeFolder, Run, Step, require_runnable
 from aenv_workers.guest.disk import MAX_PATH_BYTES
 from aenv_workers.store.formats import CommandDefaults
 
@@ -27,7 +29,6 @@ PROXY_ARGS = frozenset(
 """These reach RUN without an ARG, and then are no part of its key."""
 
 _DEFAULT_SHELL = ("/bin/sh", "-c")
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SCRIPTS = "/dev/pipes"
 _REMOTE = re.compile(r"(https?|git|ssh)://|git@[^/:]+:")
 _FLAGS = {
@@ -49,7 +50,7 @@ class Action:
 
 @dataclass
 class Scope:
-    """That of a stage, or of the lines before the first FROM."""
+    """The variables and settings of a stage, or of the lines before the first FROM."""
 
     expander: Expander
     given: Mapping[str, str]
@@ -89,13 +90,13 @@ class Scope:
             case "COPY" | "ADD":
                 return Action(instruction, self._copy(instruction, flags))
             case "WORKDIR":
-                self._set(cwd=(cwd := self._absolute(self._expand_to_something(instruction.text))))
+                self._set(cwd=(cwd := self._absolute(self._expand_path(instruction.text))))
                 return Action(instruction, None if cwd == "/" else MakeFolder(cwd, self._user()))
             case "ARG":
                 self._declare(instruction.text)
             case "ENV":
                 self._set(env=self.defaults.env | self._assignments(instruction.text))
-                self._require_runnable(["true"], self.defaults.env)
+                require_runnable(["true"], self.defaults.env, self._user())
             case "USER":
                 if len(split_words(instruction.text, self.expander.escape)) > 1:
                     raise InvalidRequest("USER takes one word: USER or USER:GROUP")
@@ -138,7 +139,7 @@ class Scope:
             argv = [*(self.defaults.shell or _DEFAULT_SHELL), command]
         env = self._variables()
         proxies = {name: self.given[name] for name in PROXY_ARGS if name in self.given}
-        self._require_runnable(argv, proxies | env)
+        require_runnable(argv, proxies | env, self._user())
         user, cwd = self._user(), self.defaults.cwd or "/"
         variables = tuple(sorted(env.items()))
         return Run(tuple(argv), variables, user, cwd, script, tuple(caches), (*proxies.items(),))
@@ -162,7 +163,7 @@ class Scope:
         written, patterns = iter(words[:-1]), []
         for word in written:
             if not (instruction.heredocs and is_heredoc(word)):
-                patterns.append(self._expand_to_something(word))
+                patterns.append(self._expand_path(word))
             elif word.endswith(("<<", "<<-")):  # its name is the next word
                 next(written, None)
         if remote := next(filter(_REMOTE.match, patterns), None):
@@ -171,14 +172,14 @@ class Scope:
                 "caller: put the files in the build's context"
             )
         heredocs, variables = [], self._variables()
-        for heredoc in instruction.heredocs:
-            text = self.expander.heredoc(heredoc.text, variables) if heredoc.expands else None
-            heredocs.append((heredoc.name, heredoc.text if text is None else text))
+        for each in instruction.heredocs:
+            text = self.expander.heredoc(each.text, variables) if each.expands else each.text
+            heredocs.append((each.name, text))
         if mode := flags.get("chmod", ""):
             changed_mode(0, mode)
         if flags.get("from") == "":
             raise InvalidRequest("--from is empty")
-        destination = self._expand_to_something(words[-1])
+        destination = self._expand_path(words[-1])
         return Copy(
             patterns=tuple(patterns),
             heredocs=tuple(heredocs),
@@ -188,12 +189,6 @@ class Scope:
             mode=mode,
             unpacks=instruction.keyword == "ADD",
             origin=flags.get("from", ""),
-        )
-
-    def _require_runnable(self, argv: list[str], env: dict[str, str]) -> None:
-        """Linux limits the size of a command and its variables."""
-        SpawnRequest.checked(
-            sandbox="build", command=argv, env=env, user=self._user(), timeout=None
         )
 
     def _variables(self) -> dict[str, str]:
@@ -207,7 +202,7 @@ class Scope:
             raise InvalidRequest(f"{name!r} cannot be a variable's name")
         return name
 
-    def _expand_to_something(self, word: str) -> str:
+    def _expand_path(self, word: str) -> str:
         if not (expanded := self.expand(word)):
             raise InvalidRequest(f"{word} is empty, so it is not a path")
         return expanded
@@ -216,7 +211,7 @@ class Scope:
         joined = posixpath.join("/", self.defaults.cwd, path)
         if len(joined.encode()) > MAX_PATH_BYTES:
             raise InvalidRequest(f"a path may have {MAX_PATH_BYTES} bytes")
-        return posixpath.normpath(f"/{joined.lstrip('/')}")
+        return rooted(joined)
 
     def _set(self, **changes: object) -> None:
         self.defaults = self.defaults.model_copy(update=changes)

@@ -103,6 +103,12 @@ def is_heredoc(word: str) -> bool:
     return bool(_HEREDOC.fullmatch(word))
 
 
+def summarize(keyword: str, words: list[str]) -> str:
+    """An instruction as logs and errors show it."""
+    text = " ".join([keyword, *words])
+    return text if len(text) <= _SUMMARY_CHARACTERS else f"{text[:_SUMMARY_CHARACTERS]}..."
+
+
 def _word_expression(escape: str) -> re.Pattern[str]:
     mark = re.escape(escape)
     return re.compile(rf"""(?:{mark}.|'[^']*+'?|"(?:{mark}.|[^"])*+"?|\S)++""", re.ASCII)
@@ -148,10 +154,9 @@ def _read_instruction(number: int, whole: str, lines: _Lines) -> Instruction:
         raise InvalidRequest(f"{keyword} needs an argument")
     takes_heredocs = _TAKES_HEREDOCS.match(whole) and _json_form(text) is None
     heredocs = tuple(_read_heredocs(text, lines)) if takes_heredocs else ()
-    summary = " ".join([keyword, *arguments.split()])
-    if len(summary) > _SUMMARY_CHARACTERS:
-        summary = f"{summary[:_SUMMARY_CHARACTERS]}..."
-    return Instruction(number, keyword, flags, text, heredocs, summary)
+    return Instruction(
+        number, keyword, flags, text, heredocs, summarize(keyword, arguments.split())
+    )
 
 
 def _read_flags(arguments: str) -> tuple[tuple[tuple[str, str], ...], str]:

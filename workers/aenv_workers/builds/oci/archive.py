@@ -51,6 +51,26 @@ class Archive:
         return self.label
 
 
+async def open_archive(archive: Archive, spool: Path, limit: int) -> SourceImage:
+    """A compressed archive is first unpacked to `spool`, up to `limit` bytes."""
+    if not archive.path.is_file():
+        raise ImageNotFound("its archive is not on the node")
+    size = archive.path.stat().st_size
+    tar, spans = await run_job(
+        "index_archive", input_bytes=size, path=archive.path, spool=spool, limit=limit
+    )
+    files = _Files(Path(tar), spans)
+    form, _, name = archive.transport.partition(":")
+    if "manifest.json" in spans and (form == _DOCKER or "index.json" not in spans):
+        return await _docker_image(files, name)
+    if "index.json" in spans:
+        return await _oci_image(files, name)
+    raise InvalidImage(
+        "the archive has neither manifest.json nor index.json. "
+        "Make it with `docker save`, not `docker export`"
+    )
+
+
 class _Saved(Lenient, frozen=True):
     """One image in the manifest.json that `docker save` writes."""
 
@@ -85,28 +105,6 @@ class _Files:
 
     async def read_described(self, descriptor: Descriptor) -> bytes:
         return verified(await self.read(_blob_name(descriptor)), descriptor.digest)
-
-
-async def open_archive(archive: Archive, spool: Path, limit: int) -> SourceImage:
-    """A compressed archive is first unpacked to `spool`, up to `limit` bytes."""
-    if not archive.path.is_file():
-        raise ImageNotFound("its archive is not on the node")
-    size = archive.path.stat().st_size
-    tar, spans = await run_job(
-        "index_archive", input_bytes=size, path=archive.path, spool=spool, limit=limit
-    )
-    files = _Files(Path(tar), spans)
-    form, _, name = archive.transport.partition(":")
-    if form == _DOCKER and "manifest.json" in spans:
-        return await _docker_image(files, name)
-    if "index.json" in spans:
-        return await _oci_image(files, name)
-    if "manifest.json" in spans:
-        return await _docker_image(files, name)
-    raise InvalidImage(
-        "the archive has neither manifest.json nor index.json. "
-        "Make it with `docker save`, not `docker export`"
-    )
 
 
 async def _oci_image(files: _Files, name: str) -> SourceImage:

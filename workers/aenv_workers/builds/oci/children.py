@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 _MAX_OUTPUT = 16 << 20
 _MAX_COMPLAINT = 4096
 _REAP_TIMEOUT = 30
+_LEAST_JOB_TIMEOUT = 900
+_SLOWEST_BYTES_A_SECOND = 1 << 20
 
 Command = Sequence[str | Path]
-_LEAST_TIMEOUT = 900
-_SLOWEST_BYTES_A_SECOND = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ async def run_child(
 
 
 async def run_job(job: str, *, input_bytes: int, **arguments: object) -> Any:
-    """Call one of that package's jobs in a process of its own. Paths arrive as strings."""
-    timeout = _LEAST_TIMEOUT + input_bytes / _SLOWEST_BYTES_A_SECOND
+    """Call a job of the `unpacking` package in a process of its own. Paths arrive as strings."""
+    timeout = _LEAST_JOB_TIMEOUT + input_bytes / _SLOWEST_BYTES_A_SECOND
     encoded = json.dumps(arguments, default=str)
     try:
         outcome = await run_child(

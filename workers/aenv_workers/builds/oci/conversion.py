@@ -11,7 +11,7 @@ import struct
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
@@ -86,10 +86,7 @@ class Converter:
             unpacked, blocks, inodes = await run_job(
                 "prepare_layer",
                 input_bytes=blob.size,
-                path=blob.path,
-                offset=blob.offset,
-                size=blob.size,
-                digest=blob.digest,
+                **asdict(blob),
                 diff_id=layer.diff_id,
                 folder=folder,
                 limit=allowance,

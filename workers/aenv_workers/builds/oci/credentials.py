@@ -47,9 +47,7 @@ async def helper_auth_file(host: str, auth_file: Path | None) -> bytes | None:
         if own_helper or server in config.auths:
             raise
         return None
-    if login is None:
-        return None
-    return auth_file_for(host, login.user, login.secret)
+    return auth_file_for(host, login.user, login.secret) if login else None
 
 
 def auth_file_for(host: str, user: str, secret: str) -> bytes:

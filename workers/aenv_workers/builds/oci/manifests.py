@@ -10,13 +10,14 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationEr
 
 from aenv_broker.errors import InvalidImage, WrongArchitecture
 from aenv_workers.boot_files.apt import debian_architecture
+from aenv_workers.builds.oci.reference import DIGEST
 from aenv_workers.store.formats import CommandDefaults
 
 T = TypeVar("T")
 
 MAX_DOCUMENT = 4 << 20
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CONFIG_TYPES = (
     "",
     "application/octet-stream",
@@ -35,9 +36,7 @@ def _without_nul(text: str) -> str:
 
 
 _Text = Annotated[str, AfterValidator(_without_nul)]
-Digest = Annotated[
-    str, Field(pattern=r"^(sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128})$")
-]
+Digest = Annotated[str, Field(pattern=f"^({DIGEST.pattern})$")]
 
 
 class Lenient(BaseModel, frozen=True):
@@ -107,10 +106,38 @@ class Config(Platform, frozen=True):
         env = {name: value for name, equals, value in pairs if name and equals}
         return CommandDefaults(
             shell=tuple(self.run.shell),
-            env={"PATH": _DEFAULT_PATH} | env,
+            env={"PATH": DEFAULT_PATH} | env,
             user=self.run.user or "root",
             cwd="/" + self.run.cwd.removeprefix("/"),
         )
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Part of a file on the node."""
+
+    path: Path
+    offset: int
+    size: int
+    digest: str | None = None
+    """What it must still be checked against."""
+
+
+@dataclass(frozen=True)
+class SourceLayer:
+    diff_id: str
+    size: int
+    """As it is stored, usually compressed."""
+    fetch: Callable[[Path], Awaitable[Blob]]
+    """Given a path at which it may make a file."""
+
+
+@dataclass(frozen=True)
+class SourceImage:
+    """What a registry and an archive both provide."""
+
+    config: Config
+    layers: list[SourceLayer]
 
 
 def parse(kind: type[T], document: bytes, what: str) -> T:
@@ -180,29 +207,3 @@ def _wrong_architecture(platforms: list[Platform]) -> WrongArchitecture:
         f"it is for {', '.join(offered) or 'no platform'}, "
         f"and this node is linux/{debian_architecture()}"
     )
-
-
-@dataclass(frozen=True)
-class Blob:
-    """Part of a file on the node."""
-
-    path: Path
-    offset: int
-    size: int
-    digest: str | None = None
-    """What it must still be checked against."""
-
-
-@dataclass(frozen=True)
-class SourceLayer:
-    diff_id: str
-    size: int
-    """As it is stored, usually compressed."""
-    fetch: Callable[[Path], Awaitable[Blob]]
-    """Given a path at which it may make a file."""
-
-
-@dataclass(frozen=True)
-class SourceImage:
-    config: Config
-    layers: list[SourceLayer]

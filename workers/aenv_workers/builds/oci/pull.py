@@ -1,8 +1,8 @@
 """Any OCI or Docker image, as a filesystem whose lower layers it shares with other images."""
 
 import hashlib
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -10,14 +10,13 @@ from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_tasks.recipes import Login
 from aenv_workers.builds.oci.archive import Archive, open_archive
 from aenv_workers.builds.oci.conversion import Converter, scratch_folder
-from aenv_workers.builds.oci.manifests import Blob, Config, SourceImage, SourceLayer, parse
+from aenv_workers.builds.oci.manifests import Blob, Config, SourceLayer, parse
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.oci.registry import open_registry
-from aenv_workers.builds.workspace import Workspace, default_disk_bytes
+from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES, Workspace
 from aenv_workers.store.formats import Filesystem, Image
 
-__all__ = ["Archive", "empty_image", "pull"]
-
+_GIB = 1 << 30
 _CONVERTER_VERSION = 1
 """Raise it when the same layers should give a different filesystem."""
 
@@ -27,7 +26,14 @@ async def pull(
 ) -> Image:
     """Fetches and converts only the layers that no node has converted on the same lower ones."""
     with _naming(str(source)):
-        async with _opened(workspace, source, login) as image:
+        workspace.say(f"Pulling {source}")
+        async with scratch_folder(workspace) as folder, AsyncExitStack() as undo:
+            spool, settings = folder / "spool", workspace.settings.images
+            if isinstance(source, Archive):
+                image = await open_archive(source, spool, _limit(workspace))
+            else:
+                opening = open_registry(source, settings, spool, workspace.say, login)
+                image = await undo.enter_async_context(opening)
             filesystem = await _convert(workspace, image.layers or [_empty_layer()])
     return _image(filesystem, image.config)
 
@@ -38,24 +44,10 @@ async def empty_image(workspace: Workspace) -> Image:
 
 
 def _image(filesystem: Filesystem, config: Config) -> Image:
-    disk_bytes = default_disk_bytes(filesystem)
+    """Its disk has the default size, or enough more to leave half of that free."""
+    whole_gibs = -(-filesystem.size // _GIB) * _GIB
+    disk_bytes = max(DEFAULT_DISK_BYTES, whole_gibs + DEFAULT_DISK_BYTES // 2)
     return Image(filesystem=filesystem, defaults=config.defaults, disk_bytes=disk_bytes)
-
-
-@asynccontextmanager
-async def _opened(
-    workspace: Workspace, source: Reference | Archive, login: Login | None
-) -> AsyncIterator[SourceImage]:
-    workspace.say(f"Pulling {source}")
-    async with scratch_folder(workspace) as folder:
-        spool = folder / "spool"
-        if isinstance(source, Archive):
-            yield await open_archive(source, spool, _limit(workspace))
-        else:
-            async with open_registry(
-                source, workspace.settings.images, spool, workspace.say, login
-            ) as image:
-                yield image
 
 
 async def _convert(workspace: Workspace, layers: list[SourceLayer]) -> Filesystem:
@@ -96,7 +88,7 @@ def _empty_layer() -> SourceLayer:
 
 
 def _limit(workspace: Workspace) -> int:
-    return int(workspace.settings.images.max_unpacked_gb * (1 << 30))
+    return int(workspace.settings.images.max_unpacked_gb * _GIB)
 
 
 @contextmanager

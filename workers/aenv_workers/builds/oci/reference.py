@@ -1,21 +1,19 @@
-"""The name of an image in a registry, read as Docker reads it, and where it may be fetched."""
+"""The name of an image in a registry, read as Docker reads it."""
 
-import ipaddress
 import re
 from dataclasses import dataclass
 from typing import Self
 
-from aenv_broker.errors import ImageDenied, InvalidRequest
-from aenv_broker.settings import ImageSettings
+from aenv_broker.errors import InvalidRequest
 
 DOCKER_HUB = "docker.io"
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
 
 _LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?"
 _REGISTRY = re.compile(rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[a-fA-F0-9:]+\])(?::(?P<port>[0-9]+))?")
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REPOSITORY = re.compile(rf"{_COMPONENT}(?:/{_COMPONENT})*")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
 _IMAGE_ID = re.compile(r"(?:sha256:)?[0-9a-f]{64}")
 _PASSWORD = re.compile(r"[^/]*:.*@(?=.*/)", re.DOTALL)
 _MAX_NAME = 255
@@ -49,7 +47,7 @@ class Reference:
         if _IMAGE_ID.fullmatch(text):
             raise ValueError("an image id means nothing to a registry: use NAME@sha256:DIGEST")
         name, at, digest = text.partition("@")
-        if at and not _DIGEST.fullmatch(digest):
+        if at and not DIGEST.fullmatch(digest):
             raise ValueError("what follows @ must be a digest: sha256: and 64 hex digits")
 
         registry, slash, path = name.partition("/")
@@ -89,53 +87,3 @@ def canonical_registry(host: str) -> str:
 def _looks_like_host(component: str) -> bool:
     is_local = component == "localhost"
     return is_local or "." in component or ":" in component or component != component.lower()
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where an image may be fetched from, by the node's settings."""
-
-    host: str
-    repository: str
-    verifies_tls: bool
-
-    def name(self, version: str) -> str:
-        """For skopeo. `version` is a tag or a digest."""
-        return f"docker://{self.host}/{self.repository}{'@' if ':' in version else ':'}{version}"
-
-
-def endpoints_for(reference: Reference, settings: ImageSettings) -> list[Endpoint]:
-    """The mirrors in order, and last the registry itself."""
-    allowed = settings.allowed_registries
-    spellings = {reference.registry, re.sub(r":\d+$", "", reference.registry)}  # any of its ports
-    if allowed is not None and spellings.isdisjoint(_split(each)[0] for each in allowed):
-        raise ImageDenied(f"{reference.registry} is not in the node's `images.allowed_registries`")
-    mirrors = [
-        _split(mirror)
-        for registry, listed in settings.mirrors.items()
-        if _split(registry)[0] == reference.registry
-        for mirror in listed
-    ]
-    insecure = {_split(each)[0] for each in settings.insecure_registries}
-    return [
-        Endpoint(
-            host,
-            f"{prefix}/{reference.repository}".lstrip("/"),
-            verifies_tls=not (host in insecure or _is_loopback(host)),
-        )
-        for host, prefix in dict.fromkeys([*mirrors, (reference.registry, "")])
-    ]
-
-
-def _split(location: str) -> tuple[str, str]:
-    """A host and a path. Docker's own settings are written as URLs, so a scheme is ignored."""
-    host, _, path = location.strip().rpartition("://")[2].partition("/")
-    return canonical_registry(host.rpartition("@")[2]), path.strip("/")
-
-
-def _is_loopback(host: str) -> bool:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"

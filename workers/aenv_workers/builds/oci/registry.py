@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+import ipaddress
 import random
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from aenv_broker.errors import AenvError, ImageDenied, ImageNotFound, InvalidImage
+from aenv_broker.retry import doubling
 from aenv_broker.settings import ImageSettings
 from aenv_tasks.recipes import Login
 from aenv_workers.builds.oci.manifests import (
@@ -24,8 +27,8 @@ from aenv_workers.builds.oci.manifests import (
     parse_config,
     verified,
 )
-from aenv_workers.builds.oci.reference import Reference, endpoints_for
-from aenv_workers.builds.oci.skopeo import Refusal, Skopeo
+from aenv_workers.builds.oci.reference import Reference, canonical_registry
+from aenv_workers.builds.oci.skopeo import Endpoint, Refusal, Skopeo
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 20.0
 
@@ -44,10 +47,33 @@ async def open_registry(
     *mirrors, own = endpoints_for(reference, settings)
     clients = [Skopeo(each, settings.auth_file) for each in mirrors]
     clients.append(Skopeo(own, settings.auth_file, login))
-    async with AsyncExitStack() as stack:
+    async with AsyncExitStack() as undo:
         for client in clients:
-            stack.push_async_callback(client.close)
+            undo.push_async_callback(client.close)
         yield await _Registry(clients, settings.retry_seconds, say).image(reference, spool)
+
+
+def endpoints_for(reference: Reference, settings: ImageSettings) -> list[Endpoint]:
+    """The mirrors in order, and last the registry itself."""
+    allowed = settings.allowed_registries
+    spellings = {reference.registry, re.sub(r":\d+$", "", reference.registry)}  # any of its ports
+    if allowed is not None and spellings.isdisjoint(_split(each)[0] for each in allowed):
+        raise ImageDenied(f"{reference.registry} is not in the node's `images.allowed_registries`")
+    mirrors = [
+        _split(mirror)
+        for registry, listed in settings.mirrors.items()
+        if _split(registry)[0] == reference.registry
+        for mirror in listed
+    ]
+    insecure = {_split(each)[0] for each in settings.insecure_registries}
+    return [
+        Endpoint(
+            host,
+            f"{prefix}/{reference.repository}".lstrip("/"),
+            verifies_tls=not (host in insecure or _is_loopback(host)),
+        )
+        for host, prefix in dict.fromkeys([*mirrors, (reference.registry, "")])
+    ]
 
 
 class _Registry:
@@ -79,22 +105,22 @@ class _Registry:
             document = await client.manifest(version)
             return verified(document, version) if ":" in version else document
 
-        return await self._persist(attempt)
+        return await self._from_any(attempt)
 
     async def _blob(self, image: str, blob: Descriptor, into: Path) -> Blob:
         try:
-            await self._persist(lambda client: client.download(image, blob, into))
+            await self._from_any(lambda client: client.download(image, blob, into))
         except ImageNotFound as error:
             raise InvalidImage(f"its blob {blob.digest} is missing: {error}") from None
         return Blob(into, 0, blob.size)
 
-    async def _persist(self, attempt: Callable[[Skopeo], Awaitable[T]]) -> T:
+    async def _from_any(self, attempt: Callable[[Skopeo], Awaitable[T]]) -> T:
         """Try every endpoint, and go round again while any failure might pass."""
-        hopeful = sorted(self._clients, key=lambda client: client is not self._last_to_serve)
+        candidates = sorted(self._clients, key=lambda client: client is not self._last_to_serve)
         refusals: dict[Skopeo, Refusal] = {}
-        delay, first_failed = _FIRST_DELAY, None
+        delays, first_failed = doubling(_FIRST_DELAY, _LONGEST_DELAY), None
         while True:
-            for client in hopeful:
+            for client in candidates:
                 try:
                     result = await attempt(client)
                 except Refusal as refusal:
@@ -109,18 +135,31 @@ class _Registry:
             first_failed = first_failed or time.monotonic()
             waited = time.monotonic() - first_failed
             left = {
-                client: min(refusals[client].patience, self._retry_seconds) - waited
-                for client in hopeful
+                client: min(refusals[client].retry_seconds, self._retry_seconds) - waited
+                for client in candidates
             }
-            hopeful = [client for client in hopeful if left[client] > 0]
-            if not hopeful:
-                raise self._verdict(refusals)
-            pause = min(random.uniform(delay / 2, delay), max(left.values()))
-            self._say(f"{refusals[hopeful[-1]]}. Trying again in {pause:.1f} s")
+            candidates = [client for client in candidates if left[client] > 0]
+            if not candidates:
+                raise self._combined_error(refusals)
+            pause = min(next(delays) * random.uniform(0.5, 1), max(left.values()))
+            self._say(f"{refusals[candidates[-1]]}. Trying again in {pause:.1f} s")
             await asyncio.sleep(pause)
-            delay = min(2 * delay, _LONGEST_DELAY)
 
-    def _verdict(self, refusals: dict[Skopeo, Refusal]) -> AenvError:
+    def _combined_error(self, refusals: dict[Skopeo, Refusal]) -> AenvError:
         """The registry's own error decides the type."""
         *mirrors, own = (refusals[client] for client in self._clients)
         return type(own.error)("; the mirror ".join(map(str, (own, *mirrors))))
+
+
+def _split(location: str) -> tuple[str, str]:
+    """A host and a path. Docker's own settings are written as URLs, so a scheme is ignored."""
+    host, _, path = location.strip().rpartition("://")[2].partition("/")
+    return canonical_registry(host.rpartition("@")[2]), path.strip("/")
+
+
+def _is_loopback(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"

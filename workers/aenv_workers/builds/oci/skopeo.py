@@ -29,8 +29,14 @@ from aenv_tasks.recipes import Login
 from aenv_workers.builds.oci.children import Child, memory_file, run_child, start_child
 from aenv_workers.builds.oci.credentials import auth_file_for, helper_auth_file
 from aenv_workers.builds.oci.manifests import Descriptor
-from aenv_workers.builds.oci.reference import Endpoint
 from aenv_workers.system.tools import find_tool
+
+STALL_SECONDS = 60.0
+"""Longer than the 30 s for which skopeo itself retries a 429."""
+
+_PROTOCOL = "0.2."
+_MAX_MESSAGE = 32 << 10
+_PIPE_BYTES = 1 << 20
 
 # For a host that is not there. It rides out a blip, yet a misspelt name fails promptly.
 _BRIEFLY = 2.0
@@ -101,24 +107,27 @@ _MEANINGS: list[tuple[str, type[AenvError], str, float]] = [
         math.inf,
     ),
 ]
-STALL_SECONDS = 60.0
-"""Longer than the 30 s for which skopeo itself retries a 429."""
 
-_PROTOCOL = "0.2."
-_MAX_MESSAGE = 32 << 10
-_PIPE_BYTES = 1 << 20
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where an image may be fetched from, by the node's settings."""
+
+    host: str
+    repository: str
+    verifies_tls: bool
+
+    def name(self, version: str) -> str:
+        """For skopeo. `version` is a tag or a digest."""
+        return f"docker://{self.host}/{self.repository}{'@' if ':' in version else ':'}{version}"
 
 
 class Refusal(Exception):
     """One endpoint's failure, and for how many seconds it is worth trying again."""
 
-    def __init__(self, error: AenvError, patience: float = 0) -> None:
+    def __init__(self, error: AenvError, retry_seconds: float = 0) -> None:
         super().__init__(str(error))
-        self.error, self.patience = error, patience
-
-
-def interruption(endpoint: Endpoint, problem: str) -> Refusal:
-    return Refusal(RegistryUnavailable(f"{endpoint.host} {problem}"), math.inf)
+        self.error, self.retry_seconds = error, retry_seconds
 
 
 def refusal_from(endpoint: Endpoint, complaint: str, version: str) -> Refusal:
@@ -130,9 +139,9 @@ def refusal_from(endpoint: Endpoint, complaint: str, version: str) -> Refusal:
     evidence = detail.replace(f"manifest {version} in ", "")
     evidence = re.sub(rf"https?://\S+|{re.escape(endpoint.host)}\S*", "", evidence)
     shown = " ".join(detail.split())[-_MAX_DETAIL:]
-    for pattern, kind, meaning, patience in _MEANINGS:
+    for pattern, kind, meaning, retry_seconds in _MEANINGS:
         if re.search(pattern, evidence, re.IGNORECASE):
-            return Refusal(kind(f"{endpoint.host} {meaning} ({shown})"), patience)
+            return Refusal(kind(f"{endpoint.host} {meaning} ({shown})"), retry_seconds)
     return Refusal(RegistryUnavailable(f"{endpoint.host} could not serve it ({shown})"), _BRIEFLY)
 
 
@@ -208,7 +217,7 @@ class Skopeo:
             os.close(pipe)
         if file.tell() < blob.size:
             problem = f"broke off after {file.tell()} of the {blob.size} bytes of {blob.digest}"
-            raise interruption(self.endpoint, problem)
+            raise self._interrupted(problem)
         await self._receive(proxy)
 
     async def _drain(self, pipe: int, blob: Descriptor, file: IO[bytes]) -> None:
@@ -257,8 +266,11 @@ class Skopeo:
         else:
             yield [tls, f"--authfile={self._auth_file}"] if self._auth_file else [tls], []
 
+    def _interrupted(self, problem: str) -> Refusal:
+        return Refusal(RegistryUnavailable(f"{self.endpoint.host} {problem}"), math.inf)
+
     def _stalled(self) -> Refusal:
-        return interruption(self.endpoint, f"sent nothing for {STALL_SECONDS:g} s")
+        return self._interrupted(f"sent nothing for {STALL_SECONDS:g} s")
 
     def _wrong_size(self, blob: Descriptor) -> Refusal:
         problem = f"sent {blob.digest} with another size than the manifest's {blob.size} bytes"

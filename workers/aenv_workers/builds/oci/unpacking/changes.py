@@ -1,20 +1,20 @@
 """What a layer's archive asks for, read and checked before anything is written."""
 
-import os
 import stat
 import struct
 import tarfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from aenv_broker.errors import InvalidImage, StorageError
+from aenv_broker.errors import InvalidImage
 from aenv_workers.builds.oci.unpacking.ext4 import MAX_NAME, Attributes, shown
 from aenv_workers.builds.oci.unpacking.folder_blocks import BLOCK
-from aenv_workers.builds.oci.unpacking.streams import PIECE
 from aenv_workers.builds.oci.unpacking.tars import (
+    HARD_LINK,
+    MEMBER_KINDS,
+    XATTR_RECORD,
     Parts,
     encoded,
     members,
@@ -22,27 +22,13 @@ from aenv_workers.builds.oci.unpacking.tars import (
     stored_segments,
 )
 
-HARD_LINK = 0
-"""The kind of an entry that has none of its own."""
-
-_KINDS = {
-    **dict.fromkeys(tarfile.REGULAR_TYPES, stat.S_IFREG),
-    tarfile.DIRTYPE: stat.S_IFDIR,
-    tarfile.SYMTYPE: stat.S_IFLNK,
-    tarfile.LNKTYPE: HARD_LINK,
-    tarfile.CHRTYPE: stat.S_IFCHR,
-    tarfile.BLKTYPE: stat.S_IFBLK,
-    tarfile.FIFOTYPE: stat.S_IFIFO,
-}
 _WHITEOUT, _OPAQUE, _AUFS_METADATA = b".wh.", b".wh..wh..opq", b".wh..wh."
-_XATTR_RECORD = "SCHILY.xattr."
 _ACLS = (b"system.posix_acl_access", b"system.posix_acl_default")
 _ACL_TAGS = {0x01, 0x02, 0x04, 0x08, 0x10, 0x20}
 _MAX_ENTRIES = 4_000_000
 _MAX_PATH = 4095
 _MAX_FILE = ((1 << 32) - 1) * BLOCK
 _LAST_SECOND = (1 << 34) - (1 << 31) - 1  # in the year 2446
-_ZEROS = bytes(PIECE + BLOCK)
 
 
 class Entry(NamedTuple):
@@ -124,7 +110,7 @@ def _whiteout(entry: Entry) -> Whiteout | None:
 
 def _entry(member: tarfile.TarInfo) -> Entry:
     name, target = encoded(member.name), encoded(member.linkname)
-    path, kind = split_path(name), _KINDS.get(member.type)
+    path, kind = split_path(name), MEMBER_KINDS.get(member.type)
     if kind is None:
         raise ValueError(f"has the unknown type {member.type!r}")
     if not path and kind != stat.S_IFDIR:
@@ -175,9 +161,9 @@ def _xattrs(member: tarfile.TarInfo, kind: int) -> tuple[tuple[bytes, bytes], ..
     """Those that Linux allows on this kind of file. Docker drops the others too."""
     kept = []
     for record, text in member.pax_headers.items():
-        if not record.startswith(_XATTR_RECORD):
+        if not record.startswith(XATTR_RECORD):
             continue
-        name, value = encoded(record.removeprefix(_XATTR_RECORD)), encoded(text)
+        name, value = encoded(record.removeprefix(XATTR_RECORD)), encoded(text)
         if len(name) > MAX_NAME or b"\0" in name or (name in _ACLS and not _is_acl(value)):
             raise ValueError(f"has the malformed attribute {shown(name)}")
         if name.startswith(b"user."):
@@ -197,35 +183,3 @@ def _is_acl(value: bytes) -> bool:
     if not value.startswith(b"\2\0\0\0") or len(value) % 8 != 4 or len(value) == 4:
         return False
     return all(tag in _ACL_TAGS for (tag,) in struct.iter_unpack("<H6x", value[4:]))
-
-
-def block_runs(tar: int, entry: Entry) -> Iterator[tuple[int, bytes]]:
-    """Each with the number of its first block. Runs of zeros are left out, to become holes."""
-    for start, run in _aligned(tar, entry):
-        if not _ZEROS.startswith(run):
-            yield start // BLOCK, run + bytes(-len(run) % BLOCK)
-
-
-def _aligned(tar: int, entry: Entry) -> Iterator[tuple[int, bytes]]:
-    """Segments begin and end anywhere, so two may share a block. No two of these do."""
-    start, held = 0, b""
-    for offset, piece in _pieces(tar, entry):
-        boundary = offset - offset % BLOCK
-        shared = held[boundary - start :]
-        if complete := held[: boundary - start]:
-            yield start, complete
-        start, held = boundary, shared.ljust(offset - boundary, b"\0") + piece
-    if held:
-        yield start, held
-
-
-def _pieces(tar: int, entry: Entry) -> Iterator[tuple[int, bytes]]:
-    stored_at = entry.stored_at
-    for start, size in entry.segments:
-        for done in range(0, size, PIECE):
-            wanted = min(PIECE, size - done)
-            piece = os.pread(tar, wanted, stored_at + done)
-            if len(piece) < wanted:
-                raise StorageError("the unpacked layer shrank while it was being read")
-            yield start + done, piece
-        stored_at += size

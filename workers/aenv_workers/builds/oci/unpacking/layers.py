@@ -1,28 +1,23 @@
 """One layer, applied to the filesystem of those below it as Docker would apply it."""
 
+import os
 import pickle
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aenv_broker.errors import InvalidImage
-from aenv_workers.builds.oci.unpacking.changes import (
-    HARD_LINK,
-    Changes,
-    Entry,
-    Whiteout,
-    block_runs,
-    read_changes,
-)
+from aenv_broker.errors import InvalidImage, StorageError
+from aenv_workers.builds.oci.unpacking.changes import Changes, Entry, Whiteout, read_changes
 from aenv_workers.builds.oci.unpacking.ext4 import ROOT, Attributes, Ext4, shown
-from aenv_workers.builds.oci.unpacking.folder_blocks import Node
+from aenv_workers.builds.oci.unpacking.folder_blocks import BLOCK, Node
 from aenv_workers.builds.oci.unpacking.libext2fs import OutOfRoom
-from aenv_workers.builds.oci.unpacking.streams import Span, decompress, digest_of
-from aenv_workers.builds.oci.unpacking.tars import Parts, split_path
+from aenv_workers.builds.oci.unpacking.streams import PIECE, Span, decompress, digest_of
+from aenv_workers.builds.oci.unpacking.tars import HARD_LINK, Parts, split_path
 from aenv_workers.builds.oci.unpacking.tree import Tree
 
 _TAR, _CHANGES = "layer.tar", "changes.pickle"
+_ZEROS = bytes(PIECE + BLOCK)
 
 
 def prepare_layer(
@@ -57,7 +52,7 @@ def apply_layer(folder: str, disk: str, is_first: bool) -> bool:
             root = Node(ROOT, stat.S_IFDIR)
             ext4.set_attributes(root, Attributes(0o755, 0, 0, 0), keep_xattrs=False)
         with Path(folder, _TAR).open("rb") as tar:
-            _Application(ext4, tree, changes, tar.fileno()).run()
+            _Applier(ext4, tree, changes, tar.fileno()).run()
         tree.write()
     except OutOfRoom:
         return False
@@ -65,7 +60,7 @@ def apply_layer(folder: str, disk: str, is_first: bool) -> bool:
     return True
 
 
-class _Application:
+class _Applier:
     """Whiteouts go first, so that wherever they lie in the archive they hide only lower layers."""
 
     def __init__(self, ext4: Ext4, tree: Tree, changes: Changes, tar: int) -> None:
@@ -125,7 +120,7 @@ class _Application:
     def _make(self, entry: Entry) -> Node:
         ext4, attributes = self._ext4, entry.attributes
         if entry.kind == stat.S_IFREG:
-            return ext4.add_file(attributes, entry.size, block_runs(self._tar, entry))
+            return ext4.add_file(attributes, entry.size, _block_runs(self._tar, entry))
         if entry.kind == stat.S_IFDIR:
             return ext4.add_folder(attributes)
         if entry.kind == stat.S_IFLNK:
@@ -151,3 +146,35 @@ def _naming(path: Parts) -> Iterator[None]:
 
 def _algorithm(digest: str) -> str:
     return digest.partition(":")[0]
+
+
+def _block_runs(tar: int, entry: Entry) -> Iterator[tuple[int, bytes]]:
+    """A file's data, each run with its first block's number. Zeros are left out, as holes."""
+    for start, run in _aligned(tar, entry):
+        if not _ZEROS.startswith(run):
+            yield start // BLOCK, run + bytes(-len(run) % BLOCK)
+
+
+def _aligned(tar: int, entry: Entry) -> Iterator[tuple[int, bytes]]:
+    """Segments begin and end anywhere, so two may share a block. No two of these do."""
+    start, held = 0, b""
+    for offset, piece in _pieces(tar, entry):
+        boundary = offset - offset % BLOCK
+        shared = held[boundary - start :]
+        if complete := held[: boundary - start]:
+            yield start, complete
+        start, held = boundary, shared.ljust(offset - boundary, b"\0") + piece
+    if held:
+        yield start, held
+
+
+def _pieces(tar: int, entry: Entry) -> Iterator[tuple[int, bytes]]:
+    stored_at = entry.stored_at
+    for start, size in entry.segments:
+        for done in range(0, size, PIECE):
+            wanted = min(PIECE, size - done)
+            piece = os.pread(tar, wanted, stored_at + done)
+            if len(piece) < wanted:
+                raise StorageError("the unpacked layer shrank while it was being read")
+            yield start + done, piece
+        stored_at += size

@@ -78,32 +78,29 @@ def too_large() -> InvalidImage:
 def _pieces(span: Span) -> Iterator[bytes]:
     decompressor = _decompressor(span.head())
     try:
-        yield from decompressor(span) if decompressor else _read_all(span)
+        stream = decompressor(span) if decompressor else span
+        while piece := stream.read(PIECE):
+            yield piece
     except (EOFError, OSError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
         raise InvalidImage(f"its compressed data is damaged: {error}") from None
 
 
-def _decompressor(head: bytes) -> Callable[[Any], Iterator[bytes]] | None:
+def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
     """By content, as Docker chooses: media types are often wrong."""
     if head[_TAR_MAGIC] == b"ustar" and head.startswith(b"BZh"):
         return None  # it is the name of a plain archive's first file
     if head.startswith(b"\x1f\x8b\x08"):
-        return lambda span: _read_all(gzip.open(span))
+        return gzip.open
     if head.startswith(b"BZh"):
-        return lambda span: _read_all(bz2.open(span))
+        return bz2.open
     if head.startswith(b"\xfd7zXZ\0"):
-        return lambda span: _read_all(lzma.open(span))
+        return lzma.open
     is_skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
     return _unzstd if head.startswith(b"\x28\xb5\x2f\xfd") or is_skippable_frame else None
 
 
-def _unzstd(span: Any) -> Iterator[bytes]:
+def _unzstd(span: Any) -> Any:
     decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW)
-    return _read_all(decompressor.stream_reader(span, read_across_frames=True))
-
-
-def _read_all(stream: Any) -> Iterator[bytes]:
-    while piece := stream.read(PIECE):
-        yield piece
+    return decompressor.stream_reader(span, read_across_frames=True)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,20 @@ from aenv_broker.errors import InvalidImage
 
 Parts = tuple[bytes, ...]
 """A path from the root, with no `.` or `..` in it."""
+
+HARD_LINK = 0
+"""The kind of an entry that has none of its own. `guest.disk` has the same value."""
+
+MEMBER_KINDS = {
+    **dict.fromkeys(tarfile.REGULAR_TYPES, stat.S_IFREG),
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.LNKTYPE: HARD_LINK,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+XATTR_RECORD = "SCHILY.xattr."
 
 _MAX_HEADER = 1 << 20
 _END_MARKER = 2 * tarfile.BLOCKSIZE
