@@ -1,4 +1,4 @@
-"""The Celery app and its per-node kombu queues.
+"""The Celery app, its per-node kombu queues, and the claims on operations.
 
 Messages are delivered at most once. Redelivery by Celery can run a task twice, so the client
 resends instead, and the node claims each operation's id before it acts.
@@ -13,7 +13,7 @@ from kombu import Exchange, Queue
 from kombu.transport import redis as redis_transport
 from kombu.transport.virtual import QoS
 
-from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
+from aenv_broker.connection import SOCKET_TIMEOUT
 from aenv_broker.endpoint import Endpoint, endpoint_of
 
 Lane = Literal["control", "exec"]
@@ -22,62 +22,12 @@ RESULT_PREFIX = "celery-task-meta-"
 RESULT_SECONDS = 3600
 PROGRESS = "PROGRESS"
 """The state of a long task that has said what it is doing."""
-
 SENT_AT = "sent_at"
 """A task's header: when it was first sent, in Unix seconds."""
+WITHDRAWN = "withdrawn"
+"""The claim of a client that has given its operation up."""
 
 _EXCHANGE = Exchange("aenv")
-WITHDRAWN = "withdrawn"
-
-
-class _Channel(redis_transport.Channel):
-    from_transport_options = (*redis_transport.Channel.from_transport_options, "endpoint")
-    endpoint: Endpoint
-
-    @property
-    def connection_class(self) -> Any:  # type: ignore[override]
-        return self.endpoint.connection_class
-
-
-class _Transport(redis_transport.Transport):
-    Channel = _Channel
-
-
-class _Backend(RedisBackend):
-    app: Any
-
-    def _get_pool(self, **options: Any) -> Any:
-        endpoint: Endpoint = self.app.conf.broker_transport_options["endpoint"]
-        return self.ConnectionPool(**options, connection_class=endpoint.connection_class)
-
-    def _store_result(
-        self: Any, task_id: str, result: object, state: str, *details: Any, **options: Any
-    ) -> object:
-        """Celery reads the key first, so that nothing replaces a success. Another success may."""
-        if state != states.SUCCESS:
-            return super()._store_result(task_id, result, state, *details, **options)  # type: ignore[misc]
-        meta = self._get_result_meta(result, state, None, None) | {"task_id": task_id}
-        self.set(self.get_key_for_task(task_id), self.encode(meta))
-        return result
-
-
-def node_queue(node: str, lane: Lane) -> Queue:
-    name = f"aenv.{node}.{lane}"
-    return Queue(name, _EXCHANGE, routing_key=name)
-
-
-def worker_name(node: str) -> str:
-    return f"aenv@{node}"
-
-
-async def queue_depths(redis: Any, nodes: Iterable[str]) -> dict[tuple[str, Lane], int]:
-    """The tasks that wait in each node's lanes."""
-    queues = [(node, lane) for node in nodes for lane in get_args(Lane)]
-    pipeline = redis.pipeline(transaction=False)
-    for node, lane in queues:
-        pipeline.llen(node_queue(node, lane).name)
-    with reaching_redis():
-        return dict(zip(queues, await pipeline.execute(), strict=True))
 
 
 def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
@@ -134,6 +84,24 @@ def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
     return app
 
 
+def node_queue(node: str, lane: Lane) -> Queue:
+    name = f"aenv.{node}.{lane}"
+    return Queue(name, _EXCHANGE, routing_key=name)
+
+
+def worker_name(node: str) -> str:
+    return f"aenv@{node}"
+
+
+async def queue_depths(redis: Any, nodes: Iterable[str]) -> dict[tuple[str, Lane], int]:
+    """The tasks that wait in each node's lanes."""
+    queues = [(node, lane) for node in nodes for lane in get_args(Lane)]
+    pipeline = redis.pipeline(transaction=False)
+    for node, lane in queues:
+        pipeline.llen(node_queue(node, lane).name)
+    return dict(zip(queues, await pipeline.execute(), strict=True))
+
+
 def claim_key(operation: str) -> str:
     """Whoever first sets an operation's claim decides its fate.
 
@@ -146,3 +114,34 @@ def claim_key(operation: str) -> str:
 def claim_seconds(seconds_to_deadline: float) -> int:
     """A claim outlasts both its operation's deadline and its result."""
     return int(max(seconds_to_deadline, 0)) + RESULT_SECONDS
+
+
+class _Channel(redis_transport.Channel):
+    from_transport_options = (*redis_transport.Channel.from_transport_options, "endpoint")
+    endpoint: Endpoint
+
+    @property
+    def connection_class(self) -> Any:  # type: ignore[override]
+        return self.endpoint.connection_class
+
+
+class _Transport(redis_transport.Transport):
+    Channel = _Channel
+
+
+class _Backend(RedisBackend):
+    app: Any
+
+    def _get_pool(self, **options: Any) -> Any:
+        endpoint: Endpoint = self.app.conf.broker_transport_options["endpoint"]
+        return self.ConnectionPool(**options, connection_class=endpoint.connection_class)
+
+    def _store_result(
+        self: Any, task_id: str, result: object, state: str, *details: Any, **options: Any
+    ) -> object:
+        """Celery reads the key first, so that nothing replaces a success. Another success may."""
+        if state != states.SUCCESS:
+            return super()._store_result(task_id, result, state, *details, **options)  # type: ignore[misc]
+        meta = self._get_result_meta(result, state, None, None) | {"task_id": task_id}
+        self.set(self.get_key_for_task(task_id), self.encode(meta))
+        return result

@@ -21,14 +21,11 @@ class Endpoint:
     def __init__(self, address: RedisAddress) -> None:
         self.address = address
         self.sentinels = sentinels = Sentinels(address) if address.primary_name else None
-        ours = _options(address)
-        bases: Any = [
-            module.Connection if address.tls is None else module.SSLConnection
-            for module in (redis, redis.asyncio)
-        ]
-        blocking, asynchronous = bases
+        ours, is_plain = _options(address), address.tls is None
+        blocking: Any = redis.Connection if is_plain else redis.SSLConnection
+        asynchronous: Any = redis.asyncio.Connection if is_plain else redis.asyncio.SSLConnection
 
-        class Connection(blocking):  # type: ignore[misc, valid-type]
+        class Connection(blocking):  # type: ignore[misc]
             def __init__(self, **options: Any) -> None:
                 super().__init__(**options | ours)
 
@@ -42,7 +39,7 @@ class Endpoint:
                 sentinels.watch(self, primary, cut)
                 return opened
 
-        class AsyncConnection(asynchronous):  # type: ignore[misc, valid-type]
+        class AsyncConnection(asynchronous):  # type: ignore[misc]
             def __init__(self, **options: Any) -> None:
                 super().__init__(**options | ours)
 

@@ -143,7 +143,7 @@ class NotAFolder(FileError):
 
 
 class GuestError(AenvError):
-    """The guest broke the agent's protocol, or cannot do what was asked."""
+    """The guest broke envd's protocol, or cannot do what was asked."""
 
     code = "guest_error"
     blame = "guest"

@@ -1,4 +1,4 @@
-"""Where a stack keeps its state, and how a client finds the stack."""
+"""Where a stack keeps its state, and how a client finds the stack or learns why it did not run."""
 
 import fcntl
 import os
@@ -110,13 +110,9 @@ def cache_from_environment() -> Path:
     return _folder("AENV_CACHE", "XDG_CACHE_HOME", ".cache")
 
 
-def _folder(variable: str, xdg_variable: str, xdg_default: str) -> Path:
-    parent = Path(os.environ.get(xdg_variable) or Path.home() / xdg_default)
-    return Path(os.environ.get(variable) or parent / "aenv").expanduser().resolve()
-
-
 @contextmanager
 def noting_refusal(file: Path) -> Iterator[None]:
+    """A process that has no place in a fleet tells the one that started it, through a file."""
     file.unlink(missing_ok=True)
     try:
         yield
@@ -130,3 +126,8 @@ def read_refusal(file: Path) -> AenvError | None:
     with suppress(OSError, ValidationError):
         return Fault.model_validate_json(file.read_bytes()).as_error()
     return None
+
+
+def _folder(variable: str, xdg_variable: str, xdg_default: str) -> Path:
+    parent = Path(os.environ.get(xdg_variable) or Path.home() / xdg_default)
+    return Path(os.environ.get(variable) or parent / "aenv").expanduser().resolve()

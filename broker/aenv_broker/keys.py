@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import NotFound
 from aenv_broker.schema import Model, Request, Text
 
@@ -54,23 +53,19 @@ class KeyRecords:
         """One that is on record already stays as it is."""
         name = _Naming.checked(name=name).name
         info = KeyInfo(id=key_id(key), name=name, sha256=_digest(key), created_at=datetime.now(UTC))
-        with reaching_redis():
-            await self._redis.hsetnx(_KEYS, info.id, info.model_dump_json())
+        await self._redis.hsetnx(_KEYS, info.id, info.model_dump_json())
 
     async def find(self, id_: str) -> KeyInfo | None:
-        with reaching_redis():
-            text = await self._redis.hget(_KEYS, id_)
+        text = await self._redis.hget(_KEYS, id_)
         return KeyInfo.model_validate_json(text) if text else None
 
     async def all(self) -> list[KeyInfo]:
         """Those that work, oldest first."""
-        with reaching_redis():
-            infos = map(KeyInfo.model_validate_json, await self._redis.hvals(_KEYS))
+        infos = map(KeyInfo.model_validate_json, await self._redis.hvals(_KEYS))
         return sorted((info for info in infos if not info.revoked), key=lambda i: i.created_at)
 
     async def revoke(self, id_: str) -> None:
         if not (info := await self.find(id_)):
             raise NotFound("there is no key with that id; `aenv key list` shows them")
         revoked = info.model_copy(update={"revoked": True})
-        with reaching_redis():
-            await self._redis.hset(_KEYS, id_, revoked.model_dump_json())
+        await self._redis.hset(_KEYS, id_, revoked.model_dump_json())

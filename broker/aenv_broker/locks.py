@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager, suppress
 from hashlib import sha256
 from typing import Any
 
-from redis import RedisError
+from redis.exceptions import LockError
 
 from aenv_broker.concurrency import start_task
-from aenv_broker.connection import reaching_redis
+from aenv_broker.errors import BrokerUnavailable
 
 _POLL_SECONDS = 0.1
 _RENEWALS_A_LEASE = 4
@@ -28,20 +28,19 @@ class FleetLocks:
         """The caller sets the deadline."""
         key = f"aenv:lock:{sha256(name.encode(errors='surrogatepass')).hexdigest()}"
         lock = self._redis.lock(key, self._lease_seconds, _POLL_SECONDS, thread_local=False)
-        with reaching_redis():
-            if not await lock.acquire(blocking=False):
-                on_wait()
-                await lock.acquire()
+        if not await lock.acquire(blocking=False):
+            on_wait()
+            await lock.acquire()
         renewing = start_task(self._renew(lock))
         try:
             yield
         finally:
             renewing.cancel()
-            with suppress(RedisError):
+            with suppress(LockError, BrokerUnavailable):
                 await lock.release()
 
     async def _renew(self, lock: Any) -> None:
         while True:
             await asyncio.sleep(self._lease_seconds / _RENEWALS_A_LEASE)
-            with suppress(RedisError):
+            with suppress(LockError, BrokerUnavailable):
                 await lock.reacquire()

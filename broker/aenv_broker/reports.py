@@ -99,5 +99,7 @@ class Finding(Model):
 
 
 class Report(Model):
+    """What `aenv doctor` finds. The node's code examines the host, and the client shows this."""
+
     vmm: VmmName | None
     findings: list[Finding]

@@ -9,10 +9,26 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from aenv_broker.errors import InvalidRequest
 
 MAX_JSON_DEPTH = 64
+MAX_SECONDS = 30 * 24 * 3600
 
 _FAULTS_NAMED = 10
 _ALL_BUT_BRACKETS = re.compile(rb'(?:"(?:[^"\\]++|\\.)*+"?|[^][{}"]++)++', re.DOTALL)
 _DEPTH_CHANGES = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    return text
+
+
+Text = Annotated[str, Field(min_length=0), AfterValidator(_without_nul)]
+"""A string that a C program can be given whole. The length check makes pydantic demand UTF-8."""
+
+Id = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
+"""Safe as a file name, a Redis key and a DNS label."""
+
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 
 
 class Model(BaseModel):
@@ -69,20 +85,3 @@ def require_shallow(json_text: bytes) -> None:
     brackets = _ALL_BUT_BRACKETS.sub(b"", json_text)
     if max(accumulate(map(_DEPTH_CHANGES.__getitem__, brackets)), default=0) > MAX_JSON_DEPTH:
         raise InvalidRequest(f"the JSON is nested more than {MAX_JSON_DEPTH} deep")
-
-
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("must not contain a NUL character")
-    return text
-
-
-MAX_SECONDS = 30 * 24 * 3600
-
-Text = Annotated[str, Field(min_length=0), AfterValidator(_without_nul)]
-"""A string that a C program can be given whole. The length check makes pydantic demand UTF-8."""
-
-Id = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
-"""Safe as a file name, a Redis key and a DNS label."""
-
-Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]

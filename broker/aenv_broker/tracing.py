@@ -22,14 +22,16 @@ class Stages:
         self._running: Counter[str] = Counter()
         self._began: dict[str, float] = {}
 
-    def enter(self, stage: str) -> None:
+    @contextmanager
+    def span(self, stage: str) -> Iterator[None]:
         self._running[stage] += 1
         self._began.setdefault(stage, time.monotonic())
-
-    def leave(self, stage: str) -> None:
-        self._running[stage] -= 1
-        if not self._running[stage]:
-            self.seconds[stage] += time.monotonic() - self._began.pop(stage)
+        try:
+            yield
+        finally:
+            self._running[stage] -= 1
+            if not self._running[stage]:
+                self.seconds[stage] += time.monotonic() - self._began.pop(stage)
 
 
 _subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingProxyType({}))
@@ -67,15 +69,9 @@ async def timed(stage: str, work: Awaitable[T]) -> T:
         return await work
 
 
-@contextmanager
-def spanning(stage: str) -> Iterator[None]:
+def spanning(stage: str) -> AbstractContextManager[None]:
     """As `timed`, but the stages inside it count too."""
-    stages = _stages.get() or Stages()
-    stages.enter(stage)
-    try:
-        yield
-    finally:
-        stages.leave(stage)
+    return (_stages.get() or Stages()).span(stage)
 
 
 @contextmanager

@@ -26,6 +26,47 @@ _KEEP_ALIVE_SECONDS = 620  # longer than the SDKs and most load balancers keep a
 _GRACE_SECONDS = 5
 
 
+def main() -> None:
+    log_as_json("gateway")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each open stream takes one
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        asyncio.run(serve(Settings.from_json(os.environ["AENV_SETTINGS"])))
+    except AenvError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        pass
+
+
+async def serve(settings: Settings) -> None:
+    async with open_gateway(settings, Home.from_environment()) as gateway:
+        config = uvicorn.Config(
+            make_app(gateway),
+            http=BoundedHttp,
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # a URL can hold a signature
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        with _listen(settings.gateway) as listener:
+            log.info("listening on %s port %d", *listener.getsockname()[:2])
+            await uvicorn.Server(config).serve([listener])
+
+
+def _listen(settings: GatewaySettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.listen else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.listen, settings.port), family=family)
+    except OSError as error:
+        raise SetupError(f"cannot use gateway.listen and gateway.port: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
+    return listener
+
+
 class BoundedHttp(HttpToolsProtocol):
     """uvicorn's HTTP protocol, which by itself would wait for headers without any limit."""
 
@@ -68,47 +109,6 @@ class BoundedHttp(HttpToolsProtocol):
         if self._head_alarm:
             self._head_alarm.cancel()
             self._head_alarm = None
-
-
-async def serve(settings: Settings) -> None:
-    async with open_gateway(settings, Home.from_environment()) as gateway:
-        config = uvicorn.Config(
-            make_app(gateway),
-            http=BoundedHttp,
-            interface="asgi3",
-            lifespan="off",
-            log_config=None,
-            log_level="warning",
-            access_log=False,  # a URL can hold a signature
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-        with _listen(settings.gateway) as listener:
-            log.info("listening on %s port %d", *listener.getsockname()[:2])
-            await uvicorn.Server(config).serve([listener])
-
-
-def _listen(settings: GatewaySettings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.listen else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.listen, settings.port), family=family)
-    except OSError as error:
-        raise SetupError(f"cannot use gateway.listen and gateway.port: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
-    return listener
-
-
-def main() -> None:
-    log_as_json("gateway")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each open stream takes one
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    try:
-        asyncio.run(serve(Settings.from_json(os.environ["AENV_SETTINGS"])))
-    except AenvError as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        pass
 
 
 if __name__ == "__main__":

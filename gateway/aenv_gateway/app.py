@@ -11,18 +11,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
-from aenv_gateway import control, health, metrics, templates, v1
+from aenv_gateway import control, monitoring, templates, v1
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Dispatcher
 from aenv_gateway.errors import WrongMethod, response_for
 from aenv_gateway.guard import Guard
 from aenv_gateway.proxy import PortProxy
 from aenv_gateway.request_log import RequestLog
-from aenv_gateway.sandbox_api import Envd
+from aenv_gateway.sandbox_api import SandboxApi
 
 ROUTERS = [
-    health.router,
-    metrics.router,
+    monitoring.router,
     *v1.ROUTERS,
     *templates.ROUTERS,  # first, or DELETE /templates/tags would name a template
     *control.ROUTERS,
@@ -36,17 +35,10 @@ def make_app(gateway: Gateway) -> ASGIApp:
     api.state.gateway = gateway
     dispatcher = Dispatcher(
         api=_for_any_origin(Guard(gateway, api)),
-        envd=_for_any_origin(Envd(gateway)),
+        sandbox_api=_for_any_origin(SandboxApi(gateway)),
         ports=PortProxy(gateway),
     )
     return RequestLog(dispatcher)
-
-
-def _for_any_origin(app: ASGIApp) -> ASGIApp:
-    """For the SDK in a browser, and signed URLs. A page still has to hold a key or a token."""
-    return CORSMiddleware(
-        app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
-    )
 
 
 def make_api() -> FastAPI:
@@ -62,6 +54,13 @@ def make_api() -> FastAPI:
     for kind in (AenvError, RequestValidationError, HTTPException, Exception):
         api.add_exception_handler(kind, _answer)
     return api
+
+
+def _for_any_origin(app: ASGIApp) -> ASGIApp:
+    """For the SDK in a browser, and signed URLs. A page still has to hold a key or a token."""
+    return CORSMiddleware(
+        app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+    )
 
 
 async def _answer(request: Request, error: Exception) -> Response:

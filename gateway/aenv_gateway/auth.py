@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from starlette.datastructures import Headers
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.home import Home
 from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id
 from aenv_broker.redis_address import RedisAddress
@@ -20,13 +19,8 @@ SIGNED_PREFIX = "/signed/"
 _SECRET = "aenv:token-secret:1"
 
 
-def key_in(headers: Headers) -> str | None:
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else None)
-
-
 class Keys:
-    """Which API keys open this gateway."""
+    """The API keys: those on record in Redis, and the one that is configured."""
 
     def __init__(self, redis: Any, home: Home, configured: str | None) -> None:
         self._records = KeyRecords(redis)
@@ -41,23 +35,20 @@ class Keys:
     async def admit(self, key: str | None) -> bool:
         if not key:
             return False
-        if self._configured and same(self._configured, key):
+        if self._configured and same_secret(self._configured, key):
             return True
         if info := await self._records.find(key_id(key)):
             return info.admits(key)
         first = None if self._configured else self._home.first_key()
-        if first and same(first, key):  # Redis has lost its data
+        if first and same_secret(first, key):  # Redis has lost its data
             await self.enrol_first()
             return True
         return False
 
 
-def same(expected: str, given: str | None) -> bool:
-    """In constant time."""
-    return hmac.compare_digest(expected.encode(), (given or "").encode(errors="replace"))
-
-
 class Tokens:
+    """Sandboxes' tokens and URLs' signatures, all made from the fleet's one secret."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
@@ -67,9 +58,8 @@ class Tokens:
         coming from that password, whose holder controls every sandbox anyway."""
         password = RedisAddress.parse(redis_url).password.encode()
         derived = hashlib.pbkdf2_hmac("sha256", password, _SECRET.encode(), 200_000).hex()
-        with reaching_redis():
-            await redis.set(_SECRET, derived, nx=True)
-            return cls(bytes.fromhex(await redis.get(_SECRET) or derived))
+        await redis.set(_SECRET, derived, nx=True)
+        return cls(bytes.fromhex(await redis.get(_SECRET) or derived))
 
     def access(self, sandbox: str) -> str:
         """Opens its commands and files."""
@@ -85,9 +75,19 @@ class Tokens:
         return f"{path}?expires={expires}&signature={self._sign('url', f'{expires} {path}')}"
 
     def is_signed(self, path: str, expires: str, signature: str) -> bool:
-        genuine = same(self._sign("url", f"{expires} {path}"), signature)
+        genuine = same_secret(self._sign("url", f"{expires} {path}"), signature)
         return genuine and expires.isdecimal() and int(expires) >= time.time()
 
     def _sign(self, purpose: str, subject: str) -> str:
         message = f"{purpose} {subject}".encode(errors="replace")
         return hmac.new(self._secret, message, "sha256").hexdigest()
+
+
+def key_in(headers: Headers) -> str | None:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else None)
+
+
+def same_secret(expected: str, given: str | None) -> bool:
+    """In constant time."""
+    return hmac.compare_digest(expected.encode(), (given or "").encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""What every API route is given, and how one is declared."""
+"""What every API route is given."""
 
 import asyncio
 import re
@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import urlsplit
 
-from fastapi import APIRouter, Depends
-from starlette.convertors import Convertor, register_url_convertor
+from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from aenv_broker.connection import check_redis_url, connect
+from aenv_broker.connection import connect
 from aenv_broker.errors import ConfigError, IllegalState, NotFound
 from aenv_broker.home import Home
 from aenv_broker.settings import Settings
@@ -30,7 +29,7 @@ class Gateway:
     settings: Settings
     fleet: Fleet
     redis: Any
-    """An asyncio client that decodes its replies. Use it inside `reaching_redis`."""
+    """An asyncio client that decodes its replies."""
     keys: Keys
     tokens: Tokens
 
@@ -80,7 +79,7 @@ async def resume_if_paused(box: Sandbox, **terms: Any) -> bool:
 async def open_gateway(settings: Settings, home: Home) -> AsyncIterator[Gateway]:
     if not settings.redis_url:
         raise ConfigError("a gateway needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
-    url = check_redis_url(settings.redis_url)
+    url = settings.redis_url
     async with connect(url) as redis, await asyncio.to_thread(Fleet.connect, url) as fleet:
         keys = Keys(redis, home, settings.gateway.api_key)
         await keys.enrol_first()
@@ -94,21 +93,3 @@ async def _of_app(connection: HTTPConnection) -> Gateway:
 
 Context = Annotated[Gateway, Depends(_of_app)]
 """The type of a route's parameter that receives the `Gateway`."""
-
-
-class _Quoted(Convertor[str]):
-    regex = "[^/]+"
-
-    def convert(self, value: str) -> str:
-        return unquote(value)
-
-    def to_string(self, value: str) -> str:
-        return quote(value, safe="")
-
-
-register_url_convertor("quoted", _Quoted())
-
-
-def e2b_router() -> APIRouter:
-    """Its paths are matched still percent-encoded. Write `{name:quoted}` to have one decoded."""
-    return APIRouter(include_in_schema=False)

@@ -96,7 +96,7 @@ def e2b_response(error: AenvError, status: int | None = None) -> JSONResponse:
     status = status or status_of(error)
     # They would repeat a 504, and what ran out of time may have taken effect.
     headers = {"Should-Retry": "false"} if status == 504 else None
-    body = {"code": status, "message": Fault.of(error).message, "error_code": error.code}
+    body = {"code": status, "message": str(error), "error_code": error.code}
     return JSONResponse(body, status, headers)
 
 

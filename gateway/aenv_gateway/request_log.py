@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_broker.models import new_id
 from aenv_broker.tracing import about, watching_sends
-from aenv_gateway.dispatch import ENVD_PORT, Target, target_of
+from aenv_gateway.dispatch import SANDBOX_API_PORT, Target, target_of
 from aenv_gateway.errors import e2b_response
 from aenv_tasks.data_port import LATENCY_BUCKETS
 
@@ -35,7 +35,7 @@ _LATENCY = Histogram(
 )
 
 _SANDBOX = re.compile(r"\bsb-[0-9a-f]{16}\b")
-_ENVD_CALL = re.compile(r"/files|/[a-z]+\.[A-Z][a-z]+/[A-Za-z]+")
+_SANDBOX_API_CALL = re.compile(r"/files|/[a-z]+\.[A-Z][a-z]+/[A-Za-z]+")
 _POLLED = ("/health", "/metrics")
 _OPERATIONS_NAMED = 32
 _ABANDONED = 499  # as nginx has it
@@ -82,24 +82,17 @@ class RequestLog:
             except Exception:  # here rather than in the server, so that the line has its ids
                 log.exception("a request met an unexpected error")
                 if not exchange.status:
-                    await _refuse(scope, receive, send_noting_status)
+                    failure = AenvError("the gateway failed; its log has the details")
+                    await e2b_response(failure)(scope, receive, send_noting_status)
             finally:
                 _record(scope, target, exchange)
-
-
-async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
-    await e2b_response(AenvError("the gateway failed; its log has the details"))(
-        scope, receive, send
-    )
 
 
 def _record(scope: Scope, target: Target | None, exchange: _Exchange) -> None:
     status, seconds = exchange.status or _ABANDONED, time.monotonic() - exchange.began
     method = scope.get("method", "GET")
-    method, route = (
-        method if method in HTTPMethod.__members__ else "other",
-        _route(scope, target, status),
-    )
+    method = method if method in HTTPMethod.__members__ else "other"
+    route = _route(scope, target, status)
     _ANSWERED.labels(method, route, status).inc()
     _LATENCY.labels(method, route).observe(exchange.answered_after or seconds)
     if route in _POLLED and status == 200:
@@ -115,9 +108,9 @@ def _route(scope: Scope, target: Target | None, status: int) -> str:
     """One of a fixed few, whatever a caller sends."""
     if not target:
         return str(getattr(scope.get("route"), "path_format", "other"))
-    if target.port != ENVD_PORT:
+    if target.port != SANDBOX_API_PORT:
         return "guest port"
-    served = status < 300 and _ENVD_CALL.fullmatch(scope["path"])
+    served = status < 300 and _SANDBOX_API_CALL.fullmatch(scope["path"])
     return scope["path"] if served else "guest agent"
 
 

@@ -12,7 +12,7 @@ from aenv_tasks.fields import is_local
 _MOST_AT_ONCE = 1000
 
 
-def remote(source: str) -> str:
+def require_remote(source: str) -> str:
     """The client would read a local image from the gateway's own disk."""
     if is_local(source):
         raise InvalidRequest("an image on disk cannot be named over HTTP: `aenv pull` it first")

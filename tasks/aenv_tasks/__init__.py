@@ -1,1 +1,1 @@
-"""Each operation declared once, its Celery task, and the Node protocol that runs it."""
+"""What a client and a node agree on: queued operations, data port calls and their Celery tasks."""

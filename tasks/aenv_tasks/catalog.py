@@ -45,24 +45,34 @@ DEFAULT_OUTPUT_BYTES = 4 << 20
 MAX_OUTPUT_BYTES = 16 << 20
 MAX_STDIN_BYTES = 1 << 20
 MAX_COMMAND_BYTES = 1 << 20
+MAX_DOCKERFILE_CHARACTERS = 1 << 20
 INHERITED_TERMS = {
     *("metadata", "labels", "job"),
     *("timeout", "on_timeout", "auto_resume", "paused_retention"),
 }
 """What a sandbox's record takes from its `CreateRequest`, and a fork's children from that."""
-MAX_DOCKERFILE_CHARACTERS = 1 << 20
 DETOUR = "."
 """Follows an operation's id in the id of a task that tries it again on another node."""
 
 
-def _require_execve_fit(words: Sequence[str], env: Mapping[str, str]) -> None:
-    sizes = [len(text.encode()) for text in (*words, *map("=".join, env.items()))]
-    total = sum(sizes) + 9 * len(sizes)
-    if max(sizes, default=0) > MAX_ARGUMENT_BYTES or total > MAX_COMMAND_BYTES:
-        raise ValueError(
-            f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
-            f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
-        )
+@dataclass(frozen=True)
+class Task(Generic[Q, R]):
+    method: str
+    request: type[Q]
+    result: type[R]
+    lane: Lane = "control"
+    seconds: float = 300
+    """Its deadline. A command's own timeout is added."""
+    repeatable: bool = False
+    """Whether a restarted worker may take it up again without doing anything twice."""
+    takes_over: bool = False
+    """Another node may take a saved pause over for it, if the owner is down or has no room."""
+    wakes: bool = False
+    """Likewise, but only if the sandbox resumes for any call that needs it running."""
+
+    @property
+    def name(self) -> str:
+        return f"aenv.{self.method}"
 
 
 class SandboxRequest(Request):
@@ -130,12 +140,12 @@ class ForkRequest(SandboxRequest):
         return self
 
 
-class SetEgressRequest(SandboxRequest):
-    egress: Egress
-
-
 class Forked(Model):
     children: list[SandboxInfo]
+
+
+class SetEgressRequest(SandboxRequest):
+    egress: Egress
 
 
 class SnapshotRequest(SandboxRequest):
@@ -266,42 +276,26 @@ class RecipeRequest(Request):
     upload_ids: dict[UploadKey, Id]
 
 
-@dataclass(frozen=True)
-class Task(Generic[Q, R]):
-    method: str
-    request: type[Q]
-    result: type[R]
-    lane: Lane = "control"
-    seconds: float = 300
-    """Its deadline. A command's own timeout is added."""
-    repeatable: bool = False
-    """Whether a restarted worker may take it up again without doing anything twice."""
-
-    @property
-    def name(self) -> str:
-        return f"aenv.{self.method}"
-
-
 # It may have to pull an image, or build the base one.
 CREATE = Task("create", CreateRequest, SandboxInfo, seconds=3600)
 RESTORE = Task("restore", CreateRequest, SandboxInfo)
-FORK = Task("fork", ForkRequest, Forked)
+FORK = Task("fork", ForkRequest, Forked, wakes=True)
 PAUSE = Task("pause", PauseRequest, SandboxInfo, seconds=900)
-RESUME = Task("resume", ResumeRequest, SandboxInfo)
-ROLLBACK = Task("rollback", RollbackRequest, SandboxInfo)
-UPDATE = Task("update", UpdateRequest, SandboxInfo, repeatable=True)
-SET_TIMEOUT = Task("set_timeout", SetTimeoutRequest, SandboxInfo, repeatable=True)
+RESUME = Task("resume", ResumeRequest, SandboxInfo, takes_over=True)
+ROLLBACK = Task("rollback", RollbackRequest, SandboxInfo, takes_over=True)
+UPDATE = Task("update", UpdateRequest, SandboxInfo, repeatable=True, takes_over=True)
+SET_TIMEOUT = Task("set_timeout", SetTimeoutRequest, SandboxInfo, repeatable=True, takes_over=True)
 SET_EGRESS = Task("set_egress", SetEgressRequest, SandboxInfo, repeatable=True)
 KILL = Task("kill", SandboxRequest, SandboxInfo, repeatable=True)
 SET_ASIDE = Task("set_aside", SandboxRequest, SandboxInfo, seconds=900)
 TAKE_IN = Task("take_in", SandboxRequest, SandboxInfo, repeatable=True)
 MEMORY_USAGE = Task("memory_usage", SandboxRequest, MemoryUsage, repeatable=True)
 
-# The guest's agent remembers command ids.
-EXEC = Task("exec", ExecRequest, ExecResult, "exec", repeatable=True)
-SPAWN = Task("spawn", SpawnRequest, Spawned, "exec", repeatable=True)
+# envd remembers command ids.
+EXEC = Task("exec", ExecRequest, ExecResult, "exec", repeatable=True, wakes=True)
+SPAWN = Task("spawn", SpawnRequest, Spawned, "exec", repeatable=True, wakes=True)
 
-SNAPSHOT = Task("snapshot", SnapshotRequest, SnapshotInfo)
+SNAPSHOT = Task("snapshot", SnapshotRequest, SnapshotInfo, wakes=True)
 AWAIT_UPLOAD = Task(
     "await_upload", StoredSnapshotRequest, SnapshotInfo, seconds=900, repeatable=True
 )
@@ -321,5 +315,14 @@ STORE_USAGE = Task("store_usage", NoArguments, StoreUsage, **_UPKEEP)
 VERIFY_STORE = Task("verify_store", NoArguments, Verification, **_UPKEEP)
 COLLECT_GARBAGE = Task("collect_garbage", CollectRequest, Collection, **_UPKEEP)
 
-
 ALL = tuple(each for each in list(globals().values()) if isinstance(each, Task))
+
+
+def _require_execve_fit(words: Sequence[str], env: Mapping[str, str]) -> None:
+    sizes = [len(text.encode()) for text in (*words, *map("=".join, env.items()))]
+    total = sum(sizes) + 9 * len(sizes)
+    if max(sizes, default=0) > MAX_ARGUMENT_BYTES or total > MAX_COMMAND_BYTES:
+        raise ValueError(
+            f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
+            f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
+        )

@@ -19,10 +19,8 @@ CALL_SECONDS = 300
 PRIVILEGED = "+"
 """Before a user, or alone for the default one: files are handled with root's rights, but from that
 user's home, and those that are written become that user's."""
-READ_NODE_METRICS = Method("read_metrics", NoArguments, WithData)
-"""Replies in Prometheus's text format. Each series has the label `node`."""
-
 LATENCY_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
+"""In seconds, for the histograms of both nodes and gateways."""
 
 
 def _check_path(path: bytes) -> bytes:
@@ -397,6 +395,8 @@ CHECK_NETWORK = Method("check_network", SandboxRequest, Done)
 READ_USAGE = Method("read_usage", SandboxRequest, SandboxUsage)
 READ_METRICS = Method("measure_guest", SandboxRequest, GuestMetrics)
 READ_LOAD = Method("read_load", NoArguments, NodeLoad)
+READ_NODE_METRICS = Method("read_metrics", NoArguments, WithData)
+"""Replies in Prometheus's text format. Each series has the label `node`."""
 
 LONG_POLLS = (READ_OUTPUT, WRITE_INPUT, RECEIVE, SEND, READ_CHANGES, READ_LOG)
 """These wait for something to happen, so any number may be under way while nothing does."""

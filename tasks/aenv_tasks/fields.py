@@ -46,19 +46,11 @@ def _not_reserved(name: str) -> str:
 SnapshotName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"), AfterValidator(_not_reserved)
 ]
-
+TemplateName = Annotated[str, AfterValidator(_check_name)]
 Source = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096)]
 """A template, a snapshot or an image."""
-
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
-
 User = Annotated[Text, Field(min_length=1, max_length=255)]
-
 Retention = Annotated[float, Field(ge=0, le=100 * 365 * 24 * 3600)]
-
 Cells = Annotated[int, Field(ge=1, le=0xFFFF)]
-
-
-TemplateName = Annotated[str, AfterValidator(_check_name)]
-
 Script = Annotated[Text, Field(min_length=1, max_length=MAX_ARGUMENT_BYTES // 4)]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -103,27 +104,26 @@ class Reporter:
     def _announce(self, outcome: Outcome) -> None:
         # Only the type: output and paths may hold secrets, and Flower shows events to operators.
         kind = type(outcome.result).__name__
-        fields: dict[str, object]
+        announce = partial(self._events.announce, uuid=outcome.id)
         if isinstance(outcome.result, Revoked):
-            event, fields = "task-revoked", {}
+            announce("task-revoked")
         elif isinstance(outcome.result, AenvError):
-            event, fields = "task-failed", {"exception": kind}
+            announce("task-failed", exception=kind)
         else:
-            event, fields = "task-succeeded", {"result": kind, "runtime": outcome.seconds}
-        self._events.announce(event, uuid=outcome.id, **fields)
+            announce("task-succeeded", result=kind, runtime=outcome.seconds)
 
 
 def _log(outcome: Outcome) -> None:
-    fields: dict[str, object] = {"task": outcome.task.method, "outcome": outcome.code}
+    method = outcome.task.method
+    fields: dict[str, object] = {"task": method, "outcome": outcome.code}
     for name, seconds in (("queued", outcome.queued), ("seconds", outcome.seconds)):
         if seconds is not None:
             fields[name] = round(seconds, 6)
     if outcome.stages:
         fields["stages"] = {stage: round(seconds, 6) for stage, seconds in outcome.stages.items()}
     if not isinstance(outcome.result, AenvError):
-        log.info("%s succeeded", outcome.task.method, extra={"fields": fields})
+        log.info("%s succeeded", method, extra={"fields": fields})
     else:
         level = logging.WARNING if outcome.blame == "infrastructure" else logging.INFO
         fields["blame"] = outcome.blame
-        method = outcome.task.method
         log.log(level, "%s failed: %s", method, outcome.result, extra={"fields": fields})

@@ -1,4 +1,4 @@
-"""Sandbox, snapshot and node records in Redis. Each change is one atomic step."""
+"""The records in Redis, a module for each kind. Each change is one atomic step."""
 
 from aenv_broker.records.nodes import NodeRecords
 from aenv_broker.records.sandboxes import SandboxRecords

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from aenv_broker.builds import BuildInfo, BuildLine, Upload
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import IllegalState, NodeUnavailable, NotFound
 from aenv_broker.models import Fault
 
@@ -50,24 +49,20 @@ class BuildRecords:
         transaction.set(_keys(info.id)[0], info.model_dump_json(), ex=_KEEP_SECONDS)
         transaction.zadd(_INDEX, {info.id: created})
         transaction.zremrangebyscore(_INDEX, "-inf", created - _KEEP_SECONDS)
-        transaction.expire(_INDEX, _KEEP_SECONDS)
-        with reaching_redis():
-            await transaction.execute()
+        await transaction.expire(_INDEX, _KEEP_SECONDS).execute()
 
     async def start(self, info: BuildInfo) -> BuildInfo:
         """It succeeds once. From then on the build lives only as long as it is reported on."""
         started = info.model_copy(update={"state": "building"})
-        with reaching_redis():
-            if not await self._start(_keys(info.id), (started.model_dump_json(), LEASE_SECONDS)):
-                raise IllegalState(f"the build {info.id} has already been started")
+        if not await self._start(_keys(info.id), (started.model_dump_json(), LEASE_SECONDS)):
+            raise IllegalState(f"the build {info.id} has already been started")
         return started
 
     async def report(self, info: BuildInfo, offset: int, lines: Sequence[BuildLine]) -> bool:
         """Returns whether the build is still wanted. Lines that the log has are passed over."""
         texts = (line.model_dump_json() for line in lines)
         arguments = (info.model_dump_json(), LEASE_SECONDS, offset, *texts)
-        with reaching_redis():
-            return bool(await self._report(_keys(info.id), arguments))
+        return bool(await self._report(_keys(info.id), arguments))
 
     async def get(self, build: str) -> BuildInfo:
         if found := await self._read([build]):
@@ -76,42 +71,35 @@ class BuildRecords:
 
     async def all(self) -> list[BuildInfo]:
         """Oldest first."""
-        with reaching_redis():
-            builds = await self._redis.zrange(_INDEX, 0, -1)
+        builds = await self._redis.zrange(_INDEX, 0, -1)
         return await self._read(builds) if builds else []
 
     async def log(self, build: str, offset: int, limit: int) -> list[BuildLine]:
-        with reaching_redis():
-            texts = await self._redis.lrange(_keys(build)[2], offset, offset + limit - 1)
+        texts = await self._redis.lrange(_keys(build)[2], offset, offset + limit - 1)
         return list(map(BuildLine.model_validate_json, texts))
 
     async def drop(self, build: str) -> None:
-        with reaching_redis():
-            await self._redis.pipeline().unlink(*_keys(build)).zrem(_INDEX, build).execute()
+        await self._redis.pipeline().unlink(*_keys(build)).zrem(_INDEX, build).execute()
 
     async def builder(self, template: str, otherwise: str, *, replace: bool = False) -> str:
         """The node that takes a template's uploads, so that a build finds them in one place."""
         key = f"aenv:builder:{template}"
         transaction = self._redis.pipeline().set(key, otherwise, nx=not replace)
-        with reaching_redis():
-            *_, node = await transaction.expire(key, UPLOAD_SECONDS).get(key).execute()
+        *_, node = await transaction.expire(key, UPLOAD_SECONDS).get(key).execute()
         return str(node)
 
     async def add_upload(self, template: str, key: str, upload: Upload) -> None:
-        with reaching_redis():
-            text = upload.model_dump_json()
-            await self._redis.set(_upload_key(template, key), text, ex=UPLOAD_SECONDS)
+        text = upload.model_dump_json()
+        await self._redis.set(_upload_key(template, key), text, ex=UPLOAD_SECONDS)
 
     async def upload(self, template: str, key: str, lasting: float = 0) -> Upload | None:
         """If its node will keep it for at least that many more seconds."""
         name = _upload_key(template, key)
-        with reaching_redis():
-            text, seconds = await self._redis.pipeline().get(name).ttl(name).execute()
+        text, seconds = await self._redis.pipeline().get(name).ttl(name).execute()
         return Upload.model_validate_json(text) if text and seconds >= lasting else None
 
     async def _read(self, builds: list[str]) -> list[BuildInfo]:
-        with reaching_redis():
-            values = await self._redis.mget(key for build in builds for key in _keys(build)[:2])
+        values = await self._redis.mget(key for build in builds for key in _keys(build)[:2])
         found = []
         for text, lease in zip(values[::2], values[1::2], strict=True):
             if text:

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.schema import Model
 
 _CLAIM, _PRESENCES = "aenv:fleet", "aenv:presences"
@@ -77,8 +76,7 @@ class FleetRecords:
         self._bind = redis.register_script(_BIND)
 
     async def claim(self) -> Claim | None:
-        with reaching_redis():
-            text = await self._redis.get(_CLAIM)
+        text = await self._redis.get(_CLAIM)
         return Claim.model_validate_json(text) if text else None
 
     async def bind(
@@ -88,25 +86,20 @@ class FleetRecords:
 
         `replaced` is the identity of a repository that it may take the place of.
         """
-        with reaching_redis():
-            held = await self._bind(args=(claim.model_dump_json(), int(is_member), replaced or ""))
+        held = await self._bind(args=(claim.model_dump_json(), int(is_member), replaced or ""))
         return Claim.model_validate_json(held) if held else None
 
     async def now(self) -> float:
-        with reaching_redis():
-            seconds, microseconds = await self._redis.time()
+        seconds, microseconds = await self._redis.time()
         return float(seconds + microseconds / 1e6)
 
     async def presences(self) -> dict[str, Presence]:
-        with reaching_redis():
-            texts = await self._redis.hgetall(_PRESENCES)
+        texts = await self._redis.hgetall(_PRESENCES)
         return {seat: Presence.model_validate_json(text) for seat, text in texts.items()}
 
     async def tell(self, seat: str, presence: Presence) -> None:
-        with reaching_redis():
-            await self._redis.hset(_PRESENCES, seat, presence.model_dump_json())
+        await self._redis.hset(_PRESENCES, seat, presence.model_dump_json())
 
     async def forget(self, seats: Collection[str]) -> None:
         if seats:
-            with reaching_redis():
-                await self._redis.hdel(_PRESENCES, *seats)
+            await self._redis.hdel(_PRESENCES, *seats)

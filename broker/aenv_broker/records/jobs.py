@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import JobEnded, NotFound
 from aenv_broker.models import JobInfo
 from aenv_broker.records.clock import ENDED_SECONDS, LUA_CLOCK
@@ -70,25 +69,21 @@ class JobRecords:
 
     async def renew(self, info: JobInfo) -> str | None:
         """Begin it, or keep it alive. Returns why it has ended, if it has."""
-        with reaching_redis():
-            ended: str | None = await self._renew(
-                args=(info.id, info.model_dump_json(), info.lease)
-            )
+        ended: str | None = await self._renew(args=(info.id, info.model_dump_json(), info.lease))
         return ended
 
     async def end(self, job: str, reason: str) -> None:
         """`reason` follows the words "the job". Only the first one counts."""
-        with reaching_redis():
-            await self._end(args=(job, reason))
+        await self._end(args=(job, reason))
 
     async def require_known(self, job: str) -> None:
-        if not (await self._standing(job))[0]:
+        if not (await self._status(job))[0]:
             raise NotFound(f"there is no job {job!r}")
 
     async def require_open(self, job: str) -> None:
         """An unknown one is given a moment, as Redis may have lost it since its last renewal."""
         for _ in range(int(_REAPPEARANCE_SECONDS / _POLL_SECONDS)):
-            known, ended = await self._standing(job)
+            known, ended = await self._status(job)
             if ended:
                 raise JobEnded(f"job {job} {ended}")
             if known:
@@ -101,8 +96,7 @@ class JobRecords:
         pipeline = self._redis.pipeline(transaction=False)
         for job in (jobs := list(jobs)):
             pipeline.hget(f"aenv:job:{job}", "ended")
-        with reaching_redis():
-            reasons = await pipeline.execute()
+        reasons = await pipeline.execute()
         return {job: reason for job, reason in zip(jobs, reasons, strict=True) if reason}
 
     async def members(self, job: str, limit: int) -> Members:
@@ -110,16 +104,14 @@ class JobRecords:
         pipeline = self._redis.pipeline(transaction=False)
         for kind in Members._fields:
             pipeline.srandmember(f"aenv:job-{kind}:{job}", limit)
-        with reaching_redis():
-            return Members(*await pipeline.execute())
+        return Members(*await pipeline.execute())
 
     async def all(self) -> list[JobInfo]:
         pipeline = self._redis.pipeline(transaction=False)
-        with reaching_redis():
-            for job in await self._redis.zrange("aenv:jobs", 0, -1):
-                pipeline.hmget(f"aenv:job:{job}", "json", "ended")
-                pipeline.scard(f"aenv:job-sandboxes:{job}").scard(f"aenv:job-snapshots:{job}")
-            replies = iter(await pipeline.execute())
+        for job in await self._redis.zrange("aenv:jobs", 0, -1):
+            pipeline.hmget(f"aenv:job:{job}", "json", "ended")
+            pipeline.scard(f"aenv:job-sandboxes:{job}").scard(f"aenv:job-snapshots:{job}")
+        replies = iter(await pipeline.execute())
         found = (
             JobInfo.model_validate_json(text).model_copy(
                 update={"ended": ended, "sandboxes": sandboxes, "snapshots": snapshots}
@@ -129,8 +121,7 @@ class JobRecords:
         )
         return sorted(found, key=lambda info: info.created_at)
 
-    async def _standing(self, job: str) -> tuple[bool, str | None]:
+    async def _status(self, job: str) -> tuple[bool, str | None]:
         transaction = self._redis.pipeline().zscore("aenv:jobs", job)
-        with reaching_redis():
-            deadline, ended = await transaction.hget(f"aenv:job:{job}", "ended").execute()
+        deadline, ended = await transaction.hget(f"aenv:job:{job}", "ended").execute()
         return deadline is not None or ended is not None, ended

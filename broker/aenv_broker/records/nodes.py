@@ -5,9 +5,9 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from aenv_broker.connection import LUA_NOW, reaching_redis
 from aenv_broker.errors import NodeUnavailable, NotFound
 from aenv_broker.models import NodeInfo
+from aenv_broker.records.clock import LUA_NOW
 from aenv_broker.records.rooms import EVERY_NODE, LUA_ROOMS, OFFLINE, Load, tags_of
 
 _RENEW = f"""
@@ -63,24 +63,20 @@ class NodeRecords:
         offline = [OFFLINE] if info.network_fault else []
         tags = json.dumps(dict.fromkeys(tags_of(info.platform, info.labels) + offline, True))
         record = info.id, info.model_dump_json(), data_key, int(lease * 1000)
-        with reaching_redis():
-            return bool(await self._renew(args=(*record, info.max_microvms, tags, load.encode())))
+        return bool(await self._renew(args=(*record, info.max_microvms, tags, load.encode())))
 
     async def withdraw(self, node: str) -> None:
-        with reaching_redis():
-            await self._redis.delete(f"aenv:node:{node}")
-            await self._forget(args=(node,))
+        await self._redis.delete(f"aenv:node:{node}")
+        await self._forget(args=(node,))
 
     async def set_draining(self, node: str, draining: bool) -> None:
         """It lasts through the node's restarts."""
-        with reaching_redis():
-            if not await self._set_draining(args=(node, int(draining))):
-                raise NotFound(f"no node {node!r} is running")
+        if not await self._set_draining(args=(node, int(draining))):
+            raise NotFound(f"no node {node!r} is running")
 
     async def reserved_on(self, node: str) -> int:
         """How many sandboxes have been placed there, and have not begun yet."""
-        with reaching_redis():
-            room = await self._redis.hget("aenv:rooms", node)
+        room = await self._redis.hget("aenv:rooms", node)
         return int(json.loads(room)["reserved"]) if room else 0
 
     async def find(self, node: str) -> NodeInfo | None:
@@ -93,31 +89,27 @@ class NodeRecords:
         transaction = self._redis.pipeline().hmget("aenv:rooms", nodes)
         for node in nodes:
             transaction.hget(f"aenv:node:{node}", "json")
-        with reaching_redis():
-            rooms, *texts = await transaction.execute()
+        rooms, *texts = await transaction.execute()
         found = zip(nodes, texts, rooms, strict=True)
         return {node: _described(text, room) for node, text, room in found if text}
 
     async def data_access(self, node: str) -> tuple[NodeInfo, str]:
         """The node, and the key to its data port."""
-        with reaching_redis():
-            text, key = await self._redis.hmget(f"aenv:node:{node}", "json", "data_key")
+        text, key = await self._redis.hmget(f"aenv:node:{node}", "json", "data_key")
         if not text:
             raise NodeUnavailable(f"node {node} is down")
         return NodeInfo.model_validate_json(text), key
 
     async def all(self) -> list[NodeInfo]:
-        with reaching_redis():
-            ids = sorted(await self._redis.hkeys("aenv:rooms"))
-            found = await self.find_all(ids)
-            if down := [node for node in ids if node not in found]:
-                await self._forget(args=down)
+        ids = sorted(await self._redis.hkeys("aenv:rooms"))
+        found = await self.find_all(ids)
+        if down := [node for node in ids if node not in found]:
+            await self._forget(args=down)
         return list(found.values())
 
     async def any(self) -> str:
         """For work that takes no sandbox's room. A draining node is the last choice."""
-        with reaching_redis():
-            node = await self._redis.zrandmember(f"aenv:pool:{EVERY_NODE}")
+        node = await self._redis.zrandmember(f"aenv:pool:{EVERY_NODE}")
         if node and await self.find(node):
             return str(node)
         if nodes := await self.all():

@@ -1,8 +1,8 @@
 """Choosing nodes for sandboxes and reserving room there, in one atomic step.
 
-Those who find no room may stand in line. A node's room is kept for the earliest of them who could
-use that node, so a big group is not starved by small requests, and nobody waits behind someone who
-wants other nodes.
+Those who find no room may join the waiting list. A node's room is kept for the earliest of them who
+could use that node, so a big group is not starved by small requests, and nobody waits behind
+someone who wants other nodes.
 """
 
 import json
@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from aenv_broker.connection import LUA_NOW, reaching_redis
 from aenv_broker.errors import (
     AenvError,
     InvalidRequest,
@@ -21,19 +20,20 @@ from aenv_broker.errors import (
     NoNetwork,
 )
 from aenv_broker.models import NodeInfo, Platform
+from aenv_broker.records.clock import LUA_NOW
 from aenv_broker.records.nodes import NodeRecords
 from aenv_broker.records.rooms import FULL, LUA_ROOMS, OFFLINE, tags_of
 
 RESERVATION_SECONDS = 30
 STANDING_SECONDS = 3
-"""For which a place in line is kept, unless it is renewed."""
+"""For which a place on the waiting list is kept, unless it is renewed."""
 FRONT = 0
 """The ticket of those who need not wait their turn."""
 
 _WARM_NODES, _WARM_SECONDS = 8, 3600  # remembered for each source
 _WARM_ADVANTAGE = 1 / 16  # in load, which is as much as an eighth of a node's microVMs
 
-_LUA_LINE = """
+_LUA_WAITING_LIST = """
 local function has_all(tags, wanted)
   for tag in pairs(wanted) do if not tags[tag] then return false end end
   return true
@@ -63,7 +63,7 @@ end
 _PLACE = f"""
 {LUA_NOW}
 {LUA_ROOMS}
-{_LUA_LINE}
+{_LUA_WAITING_LIST}
 local kind, demand = cjson.decode(ARGV[1]), cjson.decode(ARGV[2])
 local ticket, count = tonumber(ARGV[3]) or time[1] * 1e6 + time[2], #demand.sandboxes
 local warm_key = demand.source ~= '' and 'aenv:warm:' .. redis.sha1hex(demand.source)
@@ -188,7 +188,7 @@ for _, sandbox in ipairs(ARGV) do unreserve(sandbox) end
 
 _IS_AWAITED = f"""
 {LUA_ROOMS}
-{_LUA_LINE}
+{_LUA_WAITING_LIST}
 for _, kind in ipairs(waiting_before(math.huge)) do
   local room = room_of(ARGV[1])
   if room and not room.draining and wants(kind, room) then return 1 end
@@ -266,8 +266,7 @@ class Placement:
             "avoid": dict.fromkeys(avoid, True),
         }
         arguments = demand.kind, json.dumps(details), "" if ticket is None else ticket
-        with reaching_redis():
-            *found, suitable, capacity = await self._place(args=arguments)
+        *found, suitable, capacity = await self._place(args=arguments)
         if (answer := Answer(*found)).nodes or capacity >= len(demand.sandboxes):
             return answer
         if not suitable:
@@ -290,29 +289,24 @@ class Placement:
         raise no_room(demand)
 
     async def new_ticket(self) -> int:
-        with reaching_redis():
-            seconds, microseconds = await self._redis.time()
+        seconds, microseconds = await self._redis.time()
         return int(seconds * 1_000_000 + microseconds)
 
     async def unreserve(self, sandboxes: Collection[str]) -> None:
-        with reaching_redis():
-            await self._unreserve(args=tuple(sandboxes))
+        await self._unreserve(args=tuple(sandboxes))
 
     async def stand(self, place: str, kind: str, ticket: int) -> None:
-        """Take or renew a place in line."""
+        """Take or renew a place on the waiting list."""
         transaction = self._redis.pipeline().zadd("aenv:line", {place: ticket})
-        with reaching_redis():
-            await transaction.set(f"aenv:waiter:{place}", kind, ex=STANDING_SECONDS).execute()
+        await transaction.set(f"aenv:waiter:{place}", kind, ex=STANDING_SECONDS).execute()
 
     async def leave(self, place: str) -> None:
         transaction = self._redis.pipeline().zrem("aenv:line", place)
-        with reaching_redis():
-            await transaction.delete(f"aenv:waiter:{place}").execute()
+        await transaction.delete(f"aenv:waiter:{place}").execute()
 
     async def is_awaited(self, node: str) -> bool:
-        """Whether the node's room is being kept for someone in line."""
-        with reaching_redis():
-            return bool(await self._is_awaited(args=(node,)))
+        """Whether the node's room is being kept for someone on the waiting list."""
+        return bool(await self._is_awaited(args=(node,)))
 
     async def defers_to(self, node: str, owner: str) -> bool:
         """Whether `node` is draining, and should leave a sandbox with its live owner."""

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from aenv_broker.connection import LUA_NOW, reaching_redis
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, SandboxInfo
-from aenv_broker.records.clock import ENDED_SECONDS
+from aenv_broker.records.clock import ENDED_SECONDS, LUA_NOW
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
 from aenv_broker.records.rooms import LUA_NOTE_LOAD, Load
 from aenv_broker.records.snapshots import LISTING
@@ -111,8 +110,7 @@ class SandboxRecords:
 
     async def put(self, info: SandboxInfo, node_load: Load | None = None) -> bool:
         """Store it, unless a later revision is stored. False means that the node has lost it."""
-        with reaching_redis():
-            return bool(await self._put(args=_arguments(info, node_load)))
+        return bool(await self._put(args=_arguments(info, node_load)))
 
     async def take_over(self, seen: SandboxInfo, node: str) -> SandboxInfo | None:
         """Make `node` the owner, if the record is still as seen.
@@ -135,13 +133,11 @@ class SandboxRecords:
 
     async def give_up(self, sandbox: str) -> None:
         """One that has failed stays so, even if its node comes back with a saved pause."""
-        with reaching_redis():
-            await self._give_up(args=(sandbox,))
+        await self._give_up(args=(sandbox,))
 
     async def taken_from(self, node: str) -> list[str]:
         """Those that other nodes have taken over since the last call."""
-        with reaching_redis():
-            return list(await self._redis.spop(f"aenv:taken:{node}", _TAKEN_AT_ONCE))
+        return list(await self._redis.spop(f"aenv:taken:{node}", _TAKEN_AT_ONCE))
 
     async def find(self, sandbox: str) -> SandboxInfo | None:
         return next(iter(await self._read([sandbox])), None)
@@ -152,17 +148,15 @@ class SandboxRecords:
         raise NotFound(f"there is no sandbox {sandbox!r}")
 
     async def all(self, *, ended: bool = False) -> list[SandboxInfo]:
-        with reaching_redis():
-            ids = await self._redis.zrange("aenv:sandboxes", 0, -1)
-            if ended:
-                ids += await self._redis.zrange("aenv:ended", 0, -1)
+        ids = await self._redis.zrange("aenv:sandboxes", 0, -1)
+        if ended:
+            ids += await self._redis.zrange("aenv:ended", 0, -1)
         found = await self._read(list(dict.fromkeys(ids)))
         return [info for info in found if ended or not info.state.is_final]
 
     async def ids(self) -> list[str]:
         """Of those that have not ended, newest first."""
-        with reaching_redis():
-            return list(await self._redis.zrevrange("aenv:sandboxes", 0, -1))
+        return list(await self._redis.zrevrange("aenv:sandboxes", 0, -1))
 
     async def page(self, limit: int, after: str | None, *, newest_first: bool) -> list[SandboxInfo]:
         """Of those that have not ended. Its cost does not depend on how many there are."""
@@ -177,36 +171,32 @@ class SandboxRecords:
         return found
 
     async def owned_by(self, node: str) -> list[SandboxInfo]:
-        with reaching_redis():
-            ids = {id_ async for id_ in self._redis.sscan_iter(f"aenv:owned:{node}", count=1000)}
+        ids = {id_ async for id_ in self._redis.sscan_iter(f"aenv:owned:{node}", count=1000)}
         return await self._read(list(ids))
 
     async def history(self, sandbox: str) -> list[str]:
-        with reaching_redis():
-            return list(await self._redis.lrange(f"aenv:history:{sandbox}", 0, -1))
+        return list(await self._redis.lrange(f"aenv:history:{sandbox}", 0, -1))
 
     async def _overrule(self, seen: SandboxInfo, **changes: Any) -> SandboxInfo | None:
         changes |= {"epoch": seen.epoch + 1, "revision": seen.revision + 1}
         info = seen.model_copy(update=changes)
         conditions = seen.epoch, seen.revision, "" if seen.portable else seen.node
-        with reaching_redis():
-            return info if await self._take_over(args=_arguments(info) + conditions) else None
+        return info if await self._take_over(args=_arguments(info) + conditions) else None
 
     async def _places(
         self, limit: int, after: tuple[float, str] | None, newest_first: bool
     ) -> list[tuple[float, str]]:
         first, last = ("+inf", "-inf") if newest_first else ("-inf", "+inf")
         start = after[0] if after else first
-        with reaching_redis():
-            ties = await self._redis.zcount("aenv:sandboxes", start, start)
-            scored = await self._redis.zrange(
-                *("aenv:sandboxes", start, last),
-                byscore=True,
-                desc=newest_first,
-                withscores=True,
-                offset=0,
-                num=limit + ties,
-            )
+        ties = await self._redis.zcount("aenv:sandboxes", start, start)
+        scored = await self._redis.zrange(
+            *("aenv:sandboxes", start, last),
+            byscore=True,
+            desc=newest_first,
+            withscores=True,
+            offset=0,
+            num=limit + ties,
+        )
         places = [(score, sandbox) for sandbox, score in scored]
         later = [p for p in places if not after or (p < after if newest_first else p > after)]
         return later[:limit]
@@ -215,8 +205,7 @@ class SandboxRecords:
         pipeline = self._redis.pipeline(transaction=False)
         for sandbox in ids:
             pipeline.hget(f"aenv:sandbox:{sandbox}", "json")
-        with reaching_redis():
-            return [SandboxInfo.model_validate_json(t) for t in await pipeline.execute() if t]
+        return [SandboxInfo.model_validate_json(t) for t in await pipeline.execute() if t]
 
 
 def _parse_cursor(cursor: str) -> tuple[float, str]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import NotFound, SnapshotLost
 from aenv_broker.models import Durability, SnapshotInfo
 from aenv_broker.records.clock import ENDED_SECONDS
@@ -106,19 +105,17 @@ class SnapshotRecords:
         await self._run(_WRITE_OFF, info)
 
     async def get(self, id_or_name: str) -> SnapshotInfo:
-        with reaching_redis():
-            snapshot = await self._redis.hget("aenv:snapshot-names", id_or_name) or id_or_name
-            if text := await self._redis.hget("aenv:snapshots", snapshot):
-                return SnapshotInfo.model_validate_json(text)
-            if await self._redis.get(f"aenv:snapshot-fate:{snapshot}") == "lost":
-                raise SnapshotLost(f"snapshot {id_or_name} was lost with its node, never uploaded")
+        snapshot = await self._redis.hget("aenv:snapshot-names", id_or_name) or id_or_name
+        if text := await self._redis.hget("aenv:snapshots", snapshot):
+            return SnapshotInfo.model_validate_json(text)
+        if await self._redis.get(f"aenv:snapshot-fate:{snapshot}") == "lost":
+            raise SnapshotLost(f"snapshot {id_or_name} was lost with its node, never uploaded")
         raise NotFound(f"there is no snapshot {id_or_name!r}")
 
     async def staged_on(self, node: str) -> list[SnapshotInfo]:
         """Those that it has yet to upload."""
-        with reaching_redis():
-            ids = list(await self._redis.smembers(f"aenv:staged:{node}"))
-            texts = await self._redis.hmget("aenv:snapshots", ids) if ids else []
+        ids = list(await self._redis.smembers(f"aenv:staged:{node}"))
+        texts = await self._redis.hmget("aenv:snapshots", ids) if ids else []
         return [SnapshotInfo.model_validate_json(text) for text in texts if text]
 
     async def is_indexed(self) -> bool:
@@ -126,26 +123,21 @@ class SnapshotRecords:
         return bool(await self.indexed_repositories())
 
     async def indexed_repositories(self) -> set[str]:
-        with reaching_redis():
-            return set(await self._redis.smembers("aenv:indexed"))
+        return set(await self._redis.smembers("aenv:indexed"))
 
     async def is_listed_for(self, occasion: str) -> bool:
-        with reaching_redis():
-            return bool(await self._redis.get(LISTING) == occasion)
+        return bool(await self._redis.get(LISTING) == occasion)
 
     async def begin_listing(self) -> None:
-        with reaching_redis():
-            await self._redis.set(LISTING, "begun")
+        await self._redis.set(LISTING, "begun")
 
     async def end_listing(self, repository: str, occasion: str) -> None:
         """It does not count if another fell due meanwhile, or if Redis lost its data."""
-        with reaching_redis():
-            await self._end_listing(args=(repository, occasion))
+        await self._end_listing(args=(repository, occasion))
 
     async def all(self) -> list[SnapshotInfo]:
         transaction = self._redis.pipeline().hvals("aenv:snapshots").hvals("aenv:snapshot-names")
-        with reaching_redis():
-            texts, named = await transaction.execute()
+        texts, named = await transaction.execute()
         named = set(named)
         found = sorted(map(SnapshotInfo.model_validate_json, texts), key=lambda s: s.created_at)
         return [s if s.id in named else s.model_copy(update={"name": None}) for s in found]
@@ -153,7 +145,4 @@ class SnapshotRecords:
     async def _run(self, script: str, info: SnapshotInfo) -> bool:
         staged = int(info.durability != Durability.REPOSITORY)
         indexed = info.name or "", info.node, info.job or "", staged
-        with reaching_redis():
-            return bool(
-                await self._scripts[script](args=(info.id, info.model_dump_json(), *indexed))
-            )
+        return bool(await self._scripts[script](args=(info.id, info.model_dump_json(), *indexed)))

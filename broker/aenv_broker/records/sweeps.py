@@ -1,13 +1,12 @@
 """What has fallen due, shared out among the nodes. Each kind waits in a sorted set, by its time."""
 
-from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 
 from redis import ResponseError
 
 from aenv_broker.app import Lane, node_queue
-from aenv_broker.connection import LUA_NOW, reaching_redis
-from aenv_broker.records.clock import ENDED_SECONDS, LUA_CLOCK, LUA_WIND_CLOCK
+from aenv_broker.errors import BrokerUnavailable
+from aenv_broker.records.clock import ENDED_SECONDS, LUA_CLOCK, LUA_NOW, LUA_WIND_CLOCK
 from aenv_broker.records.jobs import LUA_END_JOB
 
 _RETRY_SECONDS = 5
@@ -58,24 +57,24 @@ class SweepRecords:
 
     async def tick(self, node: str, lost_after: float) -> Due:
         """As `watch`, and take a bounded share of the work. Call it every `TICK_SECONDS`."""
-        with reaching_redis():
-            return Due(*await self._tick(args=(node, lost_after)))
+        return Due(*await self._tick(args=(node, lost_after)))
 
     async def watch(self, node: str, lost_after: float) -> None:
         """The node lives. It is lost after that many seconds of silence, if it has no lease."""
-        with reaching_redis():
-            await self._watch(args=(node, lost_after))
+        await self._watch(args=(node, lost_after))
 
     async def unwatch(self, node: str) -> None:
         """All that the lost node had has been seen to. Its queues go too, unless it returns."""
         transaction = self._redis.pipeline().zrem("aenv:watched", node)
         for lane in get_args(Lane):
             transaction.expire(node_queue(node, lane).name, ENDED_SECONDS)
-        with reaching_redis():
-            await transaction.execute()
+        await transaction.execute()
 
     async def redis_run(self) -> str:
         """It changes at a restart or a failover, which may lose the last writes and no lease."""
-        with reaching_redis(), suppress(ResponseError):  # an ACL may forbid asking
+        try:
             return str((await self._redis.info("server")).get("run_id"))
-        return ""
+        except BrokerUnavailable as error:
+            if isinstance(error.__cause__, ResponseError):  # an ACL may forbid asking
+                return ""
+            raise

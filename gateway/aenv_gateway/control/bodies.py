@@ -3,36 +3,29 @@
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
-from pydantic.alias_generators import to_camel
 
 from aenv_broker.egress import Default, Egress, names_among, ranges_among
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE, MemoryMb, OnTimeout, Vcpus
-from aenv_broker.schema import MAX_SECONDS, Model, Text
+from aenv_broker.schema import MAX_SECONDS, Text
+from aenv_gateway.e2b_wire import NullIsAbsent
 from aenv_gateway.errors import Unsupported
 
 DEFAULT_TIMEOUT = 300
 _AT_ONCE = 0.001
 _HOUR = 3600
+_EVERYWHERE = "0.0.0.0/0"
+_EVERYWHERE_IN_IPV6 = "::/0"  # which guests do not have
 
 Timeout = Annotated[float, Field(ge=0, le=MAX_SECONDS), AfterValidator(lambda s: s or _AT_ONCE)]
 """To E2B, 0 means that the time is up."""
 Retention = Annotated[int, Field(ge=_HOUR, le=100 * 365 * 24 * _HOUR)]
-_EVERYWHERE = "0.0.0.0/0"
-_EVERYWHERE_IN_IPV6 = "::/0"  # which guests do not have
 
 
-class Body(Model):
+class Body(NullIsAbsent):
     """A field that is not declared must be empty, so that nothing asked for is silently dropped."""
 
-    model_config = ConfigDict(alias_generator=to_camel, extra="allow", defer_build=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if value is not None}
+    model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
     def _refuse_unknown(self) -> Self:
@@ -128,15 +121,19 @@ def egress_at_start(rules: EgressRules, allow_internet_access: bool | None) -> E
     """Programs pass on `true` as a default of their own, so it opens nothing that is closed."""
     if allow_internet_access is None and not (rules.allow_out or rules.deny_out):
         return None
-    return egress_of(rules, "closed" if allow_internet_access is False else "node")
+    return _egress_of(rules, "closed" if allow_internet_access is False else "node")
 
 
 def egress_after(update: NetworkUpdate) -> Egress:
     defaults: dict[bool | None, Default] = {True: "open", False: "closed", None: "node"}
-    return egress_of(update, defaults[update.allow_internet_access])
+    return _egress_of(update, defaults[update.allow_internet_access])
 
 
-def egress_of(rules: EgressRules, default: Default) -> Egress:
+def as_written(rules: EgressRules) -> dict[str, Any]:
+    return rules.model_dump(include=set(EgressRules.model_fields), by_alias=True, exclude_none=True)
+
+
+def _egress_of(rules: EgressRules, default: Default) -> Egress:
     """To E2B, an allow list alone closes nothing. Here it opens nothing else, either."""
     deny = [entry for entry in rules.deny_out or () if entry != _EVERYWHERE_IN_IPV6]
     allow = rules.allow_out or ()
@@ -149,7 +146,3 @@ def egress_of(rules: EgressRules, default: Default) -> Egress:
         raise InvalidRequest(f"names in allowOut restrict nothing until denyOut has {_EVERYWHERE}")
     servers = map(str, ranges_among(Egress(allow=rules.dns_servers or ()).allow))
     return Egress(allow=(*egress.allow, *servers), deny=egress.deny, default=egress.default)
-
-
-def as_written(rules: EgressRules) -> dict[str, Any]:
-    return rules.model_dump(include=set(EgressRules.model_fields), by_alias=True, exclude_none=True)

@@ -4,12 +4,11 @@ from fastapi import Request, Response
 
 from aenv_broker.errors import InvalidRequest, SandboxPaused
 from aenv_client import Sandbox
-from aenv_gateway.context import Context, Gateway, e2b_router
+from aenv_gateway.context import Context, Gateway
 from aenv_gateway.control import bodies, replies, sources
 from aenv_gateway.control.bodies import Fork, NewSandbox
 from aenv_gateway.control.idempotency import once
-from aenv_gateway.control.replies import Json
-from aenv_gateway.control.sources import find_or_pull
+from aenv_gateway.e2b_wire import Json, e2b_router
 from aenv_gateway.errors import Unsupported
 from aenv_gateway.notes import Notes, refuse_reserved
 from aenv_gateway.sandboxes import kill_if_abandoned
@@ -55,14 +54,12 @@ def _check(body: NewSandbox) -> None:
 
 
 async def _create(gateway: Gateway, request: Request, body: NewSandbox) -> Sandbox:
-    template, image = (
-        body.template_id,
-        body.metadata.get(gateway.settings.gateway.image_metadata_key),
-    )
+    template = body.template_id
+    image = body.metadata.get(gateway.settings.gateway.image_metadata_key)
     # Callers give a restored sandbox the metadata that they gave the original.
-    if image and not await sources.find(gateway.fleet, template):
+    if image and not await sources.find_snapshot(gateway.fleet, template):
         template = image
-    source = await find_or_pull(gateway, template)
+    source = await sources.find_or_pull(gateway, template)
     notes = Notes(
         public=body.network.allow_public_traffic,
         mask_host=body.network.mask_request_host or None,
@@ -92,4 +89,4 @@ async def _create(gateway: Gateway, request: Request, body: NewSandbox) -> Sandb
 async def _hand_over(gateway: Gateway, request: Request, made: list[Sandbox]) -> list[Json]:
     if not request.headers.get("idempotency-key"):  # with one, the caller can ask again
         await kill_if_abandoned(request, made)
-    return [replies.handle(gateway, request, box.info) for box in made]
+    return [replies.access(gateway, request, box.info) for box in made]

@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from aenv_broker.concurrency import start_task
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import BrokerUnavailable, DeadlineExceeded, NodeUnavailable
 from aenv_broker.schema import Model
 from aenv_gateway.context import Gateway
@@ -50,13 +49,12 @@ async def once(gateway: Gateway, request: Request, make: Make) -> Response:
 async def _recall_or_make(redis: Any, name: str, request: str, make: Make) -> Any:
     claim = _Attempt(request=request).model_dump_json()
     for _ in range(int(_WAIT_SECONDS / _POLL_SECONDS)):
-        with reaching_redis():
-            claimed = await redis.set(name, claim, nx=True, ex=_LEASE_SECONDS)
-            stored = None if claimed else await redis.get(name)
+        claimed = await redis.set(name, claim, nx=True, ex=_LEASE_SECONDS)
+        stored = None if claimed else await redis.get(name)
         if claimed:
             async with _leased(redis, name):
                 done = _Attempt(request=request, reply=await make())
-            with suppress(BrokerUnavailable), reaching_redis():  # the caller must still hear of it
+            with suppress(BrokerUnavailable):  # the caller must still hear of it
                 await redis.set(name, done.model_dump_json(), ex=_KEPT_SECONDS)
             return done.reply
         if stored:
@@ -76,14 +74,14 @@ async def _leased(redis: Any, name: str) -> AsyncIterator[None]:
     async def renew() -> None:
         while True:
             await asyncio.sleep(_LEASE_SECONDS / 3)
-            with suppress(BrokerUnavailable), reaching_redis():
+            with suppress(BrokerUnavailable):
                 await redis.expire(name, _LEASE_SECONDS)
 
     renewing = start_task(renew())
     try:
         yield
     except Exception:
-        with suppress(BrokerUnavailable), reaching_redis():
+        with suppress(BrokerUnavailable):
             await redis.delete(name)
         raise
     finally:

@@ -9,8 +9,9 @@ from fastapi.responses import JSONResponse
 
 from aenv_broker.errors import GuestUnresponsive, IllegalState, NotFound
 from aenv_client import Sandbox
-from aenv_gateway.context import Context, e2b_router, resume_if_paused
+from aenv_gateway.context import Context, resume_if_paused
 from aenv_gateway.control import bodies, replies
+from aenv_gateway.e2b_wire import e2b_router
 from aenv_gateway.errors import e2b_response
 from aenv_gateway.notes import Notes
 
@@ -28,7 +29,7 @@ async def connect(
     if not (resumed := await _resume(box, asked)):
         await _lengthen(box, asked.timeout)
         resumed = await _resume(box, asked)  # its time may have run out just before
-    return JSONResponse(replies.handle(gateway, request, box.info), 201 if resumed else 200)
+    return JSONResponse(replies.access(gateway, request, box.info), 201 if resumed else 200)
 
 
 @router.post("/sandboxes/{sandbox}/resume")
@@ -40,7 +41,7 @@ async def resume(
         raise IllegalState(f"sandbox {sandbox} is already running")
     if asked.auto_pause is not None:
         await box.set_timeout(asked.timeout, on_timeout="pause" if asked.auto_pause else "kill")
-    return JSONResponse(replies.handle(gateway, request, box.info), 201)
+    return JSONResponse(replies.access(gateway, request, box.info), 201)
 
 
 @router.post("/sandboxes/{sandbox}/timeout", status_code=204)

@@ -10,19 +10,19 @@ from fastapi.responses import JSONResponse
 
 from aenv_broker.errors import InvalidRequest
 from aenv_client import SandboxInfo, State
-from aenv_gateway.context import Context, e2b_router
+from aenv_gateway.context import Context
 from aenv_gateway.control import replies
-from aenv_gateway.control.replies import E2bState, Json
-from aenv_gateway.control.sources import Source, find_source, without_default_tag
+from aenv_gateway.control.replies import E2bState
+from aenv_gateway.control.sources import find_source, without_default_tag
+from aenv_gateway.e2b_wire import MAX_PAGE, Json, Limit, NextToken, e2b_router
 from aenv_gateway.notes import Notes, callers_metadata
 from aenv_gateway.sandboxes import page_of
+from aenv_gateway.templates import Source
 
 router = e2b_router()
 
-PAGE = 100
-Limit = Annotated[int, Query(ge=1, le=PAGE)]
-NextToken = Annotated[str | None, Query(alias="nextToken")]
 _MOST_UNPAGED = 5000
+_Filter = Callable[[SandboxInfo], bool]
 
 
 @router.get("/sandboxes/{sandbox}")
@@ -38,17 +38,17 @@ async def list_sandboxes(
     order: Literal["asc", "desc"] = "desc",
     started_after: Annotated[datetime | None, Query(alias="startedAfter")] = None,
     template: str = "",
-    limit: Limit = PAGE,
+    limit: Limit = MAX_PAGE,
     next_token: NextToken = None,
 ) -> Response:
-    tests = [_is_in(_states(state)), _has_metadata(metadata)]
+    filters = [_is_in(_states(state)), _has_metadata(metadata)]
     if started_after:
         since = started_after.replace(tzinfo=started_after.tzinfo or UTC)
-        tests.append(lambda info: info.created_at >= since)
+        filters.append(lambda info: info.created_at >= since)
     if template:
-        tests.append(_is_from(template, await find_source(gateway, template)))
+        filters.append(_is_from(template, await find_source(gateway, template)))
     found, following = await page_of(
-        gateway.fleet, _all_of(*tests), limit, next_token, newest_first=order == "desc"
+        gateway.fleet, _all_of(*filters), limit, next_token, newest_first=order == "desc"
     )
     return paged([replies.summary(info) for info in found], following)
 
@@ -66,11 +66,8 @@ def paged(items: list[Json], following: str | None) -> Response:
     return JSONResponse(items, headers={"X-Next-Token": following} if following else None)
 
 
-_Test = Callable[[SandboxInfo], bool]
-
-
-def _all_of(*tests: _Test) -> _Test:
-    return lambda info: all(test(info) for test in tests)
+def _all_of(*filters: _Filter) -> _Filter:
+    return lambda info: all(passes(info) for passes in filters)
 
 
 def _states(given: list[str] | None) -> set[str]:
@@ -81,12 +78,12 @@ def _states(given: list[str] | None) -> set[str]:
     return states or known
 
 
-def _is_in(states: set[str]) -> _Test:
+def _is_in(states: set[str]) -> _Filter:
     unseen = (State.CREATING, State.KILLING)
     return lambda info: info.state not in unseen and replies.state_of(info) in states
 
 
-def _has_metadata(query: str) -> _Test:
+def _has_metadata(query: str) -> _Filter:
     """The SDKs encode each key and value, and then make a query string of them."""
     try:
         pairs = parse_qsl(query, keep_blank_values=True, strict_parsing=True)
@@ -96,12 +93,12 @@ def _has_metadata(query: str) -> _Test:
     return lambda info: wanted <= callers_metadata(info).items()
 
 
-def _is_from(name: str, source: Source | None) -> _Test:
-    def test(info: SandboxInfo) -> bool:
+def _is_from(name: str, source: Source | None) -> _Filter:
+    def passes(info: SandboxInfo) -> bool:
         notes = Notes.of(info)
         by_name = without_default_tag(notes.alias or info.source) == without_default_tag(name)
         return by_name or (
             source is not None and source.template_id == (notes.template or info.source)
         )
 
-    return test
+    return passes

@@ -3,17 +3,16 @@
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import SandboxPaused
 from aenv_broker.schema import Model
 from aenv_client import GuestMetrics
-from aenv_gateway.context import Context, e2b_router
-from aenv_gateway.control.replies import Json
+from aenv_gateway.context import Context
+from aenv_gateway.e2b_wire import Json, e2b_router
 
 router = e2b_router()
 
@@ -34,17 +33,12 @@ async def get_metrics(
     box, asked_at = await gateway.sandbox(sandbox), time.time()
     key = f"aenv:samples:{box.id}"
     with suppress(SandboxPaused):
-        await _keep(gateway.redis, key, _Sample(at=asked_at, figures=await box.metrics()))
-    with reaching_redis():
-        samples = map(_Sample.model_validate_json, await gateway.redis.lrange(key, 0, -1))
+        newest = _Sample(at=asked_at, figures=await box.metrics())
+        transaction = gateway.redis.pipeline().rpush(key, newest.model_dump_json())
+        await transaction.ltrim(key, -_KEPT_SAMPLES, -1).expire(key, _KEPT_SECONDS).execute()
+    samples = map(_Sample.model_validate_json, await gateway.redis.lrange(key, 0, -1))
     wanted = (s for s in samples if start <= s.at and (end is None or int(s.at) <= end))
     return JSONResponse([_describe(sample) for sample in sorted(wanted, key=lambda s: s.at)])
-
-
-async def _keep(redis: Any, key: str, sample: _Sample) -> None:
-    transaction = redis.pipeline().rpush(key, sample.model_dump_json())
-    with reaching_redis():
-        await transaction.ltrim(key, -_KEPT_SAMPLES, -1).expire(key, _KEPT_SECONDS).execute()
 
 
 def _describe(sample: _Sample) -> Json:

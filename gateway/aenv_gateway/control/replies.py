@@ -1,17 +1,16 @@
 """Sandboxes, as E2B describes them."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal
+from typing import Literal
 
 from starlette.requests import Request
 
 from aenv_broker.schema import MAX_SECONDS
 from aenv_client import SandboxInfo, State
 from aenv_gateway.context import Gateway
-from aenv_gateway.dispatch import ENVD_VERSION
+from aenv_gateway.e2b_wire import SANDBOX_API_VERSION, Json
 from aenv_gateway.notes import Notes, callers_metadata
 
-Json = dict[str, Any]
 E2bState = Literal["running", "paused"]
 
 
@@ -19,7 +18,7 @@ def state_of(info: SandboxInfo) -> E2bState:
     return "paused" if info.state in (State.PAUSING, State.PAUSED, State.RESUMING) else "running"
 
 
-def handle(gateway: Gateway, request: Request, info: SandboxInfo) -> Json:
+def access(gateway: Gateway, request: Request, info: SandboxInfo) -> Json:
     """What an SDK needs in order to use it."""
     notes = Notes.of(info)
     return _identity(info, notes) | {
@@ -50,7 +49,7 @@ def details(gateway: Gateway, request: Request, info: SandboxInfo) -> Json:
     mode = {"pauseMode": "filesystem" if info.disk_only else "full"}
     return {
         **summary(info),
-        **handle(gateway, request, info),
+        **access(gateway, request, info),
         **(mode if info.state == State.PAUSED else {}),
         "allowInternetAccess": notes.allow_internet_access and not is_shut,
         "network": {**notes.network, **mask, "allowPublicTraffic": notes.public},
@@ -67,7 +66,7 @@ def _identity(info: SandboxInfo, notes: Notes) -> Json:
         "templateID": notes.template or info.source,
         "alias": notes.alias or info.source,
         "clientID": info.node,
-        "envdVersion": ENVD_VERSION,
+        "envdVersion": SANDBOX_API_VERSION,
         "cpuCount": info.resources.vcpu,
         "memoryMB": info.resources.memory_mb,
     }

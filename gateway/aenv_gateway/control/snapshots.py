@@ -7,12 +7,12 @@ from fastapi import Query, Request, Response
 
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_client import Fleet, Snapshot, SnapshotInfo
-from aenv_gateway.context import Context, e2b_router
+from aenv_gateway.context import Context
 from aenv_gateway.control import sources
 from aenv_gateway.control.bodies import NewSnapshot
 from aenv_gateway.control.idempotency import once
-from aenv_gateway.control.listing import PAGE, Limit, NextToken, paged
-from aenv_gateway.control.replies import Json
+from aenv_gateway.control.listing import paged
+from aenv_gateway.e2b_wire import MAX_PAGE, Json, Limit, NextToken, e2b_router
 from aenv_gateway.templates import delete_template
 
 router = e2b_router()
@@ -23,7 +23,7 @@ async def take(
     gateway: Context, request: Request, sandbox: str, body: NewSnapshot | None = None
 ) -> Response:
     asked = body or NewSnapshot()
-    name = sources.encode(asked.name) if asked.name else None
+    name = sources.stored_name(asked.name) if asked.name else None
 
     async def make() -> Json:
         box = await gateway.sandbox(sandbox)
@@ -39,7 +39,7 @@ async def list_snapshots(
     gateway: Context,
     sandbox: Annotated[str, Query(alias="sandboxID")] = "",
     name: str = "",
-    limit: Limit = PAGE,
+    limit: Limit = MAX_PAGE,
     next_token: NextToken = None,
 ) -> Response:
     if next_token and not next_token[0].isdecimal():
@@ -49,17 +49,17 @@ async def list_snapshots(
         for info in (snapshot.info for snapshot in await gateway.fleet.snapshots())
         if sandbox in ("", info.sandbox)
         and (not name or _is_called(info, name))
-        and (not next_token or _place(info) < next_token)
+        and (not next_token or _cursor(info) < next_token)
     ]
-    found.sort(key=_place, reverse=True)
-    following = _place(found[limit - 1]) if len(found) > limit else None
+    found.sort(key=_cursor, reverse=True)
+    following = _cursor(found[limit - 1]) if len(found) > limit else None
     return paged([_describe(info) for info in found[:limit]], following)
 
 
 @router.delete("/templates/{name:quoted}", status_code=204)
 async def delete(gateway: Context, name: str) -> None:
     """To E2B, a snapshot is a template."""
-    if snapshot := await sources.find(gateway.fleet, name):
+    if snapshot := await sources.find_snapshot(gateway.fleet, name):
         await _delete_with_predecessors(gateway.fleet, snapshot)
     elif not await delete_template(gateway, name):
         raise NotFound(f"there is no template or snapshot {name!r}")
@@ -90,5 +90,5 @@ def _is_called(info: SnapshotInfo, name: str) -> bool:
     return name in (tagged, tagged.partition(":")[0], info.id)
 
 
-def _place(info: SnapshotInfo) -> str:
+def _cursor(info: SnapshotInfo) -> str:
     return f"{info.created_at:%Y%m%d%H%M%S%f}_{info.id}"

@@ -5,14 +5,13 @@ E2B's snapshot names look like `team/name:tag`. aenv's hold neither `/` nor `:`.
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
 from aenv_broker.errors import ImageDenied, InvalidRequest, NotFound, RegistryUnavailable
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_client import Fleet, Snapshot, SnapshotInfo
 from aenv_gateway.context import Gateway
-from aenv_gateway.sandboxes import remote
-from aenv_gateway.templates import find_template
+from aenv_gateway.sandboxes import require_remote
+from aenv_gateway.templates import Source, find_template
 
 _DEFAULT_TAG = ":default"
 _WORD = r"[A-Za-z0-9][A-Za-z0-9._-]*"
@@ -23,11 +22,42 @@ _UNESCAPES = {escape: character for character, escape in _ESCAPES.items()}
 _LONGEST = 128
 
 
+async def find_source(gateway: Gateway, template: str) -> Source | None:
+    if snapshot := await find_snapshot(gateway.fleet, template):
+        return Source(snapshot.id, snapshot.id)
+    return await find_template(gateway, require_remote(template))
+
+
+async def find_or_pull(gateway: Gateway, template: str) -> Source:
+    """An image is pulled here, and not by the create, because its user has to be known first."""
+    if source := await find_source(gateway, template):
+        return source
+    absent = f"there is no template or snapshot {template!r}"
+    try:
+        pulled = await gateway.fleet.pull(template)
+    except (NotFound, InvalidRequest, ImageDenied, RegistryUnavailable) as error:
+        if "/" in template:
+            raise
+        raise NotFound(f"{absent}, and as an image: {error}") from None
+    if source := await find_source(gateway, pulled.name):
+        return source
+    raise NotFound(absent)
+
+
+async def find_snapshot(fleet: Fleet, name_or_id: str) -> Snapshot | None:
+    with suppress(InvalidRequest, NotFound):
+        return await fleet.snapshot(stored_name(name_or_id))
+    if name_or_id.startswith("snap-"):
+        with suppress(NotFound):
+            return await fleet.snapshot(without_default_tag(name_or_id))
+    return None
+
+
 def without_default_tag(name: str) -> str:
     return name.removesuffix(_DEFAULT_TAG)
 
 
-def encode(name: str) -> str:
+def stored_name(name: str) -> str:
     """One that aenv takes as it is stays as it is, so that both know the snapshot by it."""
     stored = name = without_default_tag(name)
     if not re.fullmatch(_WORD, name) or name.startswith((_ENCODED, "snap-")):
@@ -46,46 +76,3 @@ def public_name(info: SnapshotInfo) -> str:
     if name.startswith(_ENCODED):
         name = re.sub("_.", lambda m: _UNESCAPES.get(m[0], m[0]), name.removeprefix(_ENCODED))
     return name if ":" in name else name + _DEFAULT_TAG
-
-
-async def find(fleet: Fleet, name_or_id: str) -> Snapshot | None:
-    with suppress(InvalidRequest, NotFound):
-        return await fleet.snapshot(encode(name_or_id))
-    if name_or_id.startswith("snap-"):
-        with suppress(NotFound):
-            return await fleet.snapshot(without_default_tag(name_or_id))
-    return None
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    """For `Fleet.create`."""
-    template_id: str
-    vcpu: int | None = None
-    memory_mb: int | None = None
-    user: str | None = None
-
-
-async def find_source(gateway: Gateway, template: str) -> Source | None:
-    if snapshot := await find(gateway.fleet, template):
-        return Source(snapshot.id, snapshot.id)
-    if found := await find_template(gateway, remote(template)):
-        return Source(found.source, found.id, found.vcpu, found.memory_mb, found.user)
-    return None
-
-
-async def find_or_pull(gateway: Gateway, template: str) -> Source:
-    """An image is pulled here, and not by the create, because its user has to be known first."""
-    if source := await find_source(gateway, template):
-        return source
-    absent = f"there is no template or snapshot {template!r}"
-    try:
-        pulled = await gateway.fleet.pull(template)
-    except (NotFound, InvalidRequest, ImageDenied, RegistryUnavailable) as error:
-        if "/" in template:
-            raise
-        raise NotFound(f"{absent}, and as an image: {error}") from None
-    if source := await find_source(gateway, pulled.name):
-        return source
-    raise NotFound(absent)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from aenv_gateway.context import e2b_router
+from aenv_gateway.e2b_wire import e2b_router
 from aenv_gateway.errors import Unsupported
 
 router = e2b_router()

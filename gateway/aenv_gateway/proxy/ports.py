@@ -19,9 +19,8 @@ from aenv_broker.errors import (
     SandboxKilled,
     SandboxPaused,
 )
-from aenv_broker.models import Fault
 from aenv_client import State
-from aenv_gateway.auth import same
+from aenv_gateway.auth import same_secret
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import Target
 from aenv_gateway.errors import Unauthorized, status_of
@@ -67,7 +66,7 @@ class PortProxy:
         return await self.gateway.keys.admit(possible_key(name, value))
 
     def _require_token(self, sandbox: str, token: str | None) -> None:
-        if not same(self.gateway.tokens.traffic(sandbox), token):
+        if not same_secret(self.gateway.tokens.traffic(sandbox), token):
             fault = "invalid" if token else "missing"
             raise Unauthorized(f"The sandbox is private, and {TRAFFIC_TOKEN} is {fault}")
 
@@ -82,7 +81,7 @@ def _explain(error: AenvError) -> tuple[int, str]:
         case NotFound() | SandboxPaused() | SandboxKilled() | SandboxFailed() | GuestCrashed():
             return 502, "The sandbox was not found"
         case InvalidRequest():
-            return 400, Fault.of(error).message
+            return 400, str(error)
         case GuestError() | IllegalState():
-            return 502, Fault.of(error).message
-    return status_of(error), Fault.of(error).message
+            return 502, str(error)
+    return status_of(error), str(error)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import h11
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 from websockets.exceptions import InvalidState
 from websockets.frames import EXTERNAL_CLOSE_CODES, CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side
@@ -120,7 +120,8 @@ class _Relay:
         self._message += frame.data
         if frame.fin:
             whole, self._message = bytes(self._message), bytearray()
-            await self._send(_as_text(whole) if self._is_text else _as_bytes(whole))
+            content = {"text": _decoded(whole)} if self._is_text else {"bytes": whole}
+            await self._send({"type": "websocket.send", **content})
 
     async def _flush(self) -> None:
         await self._upstream.write(b"".join(self._guest.data_to_send()))
@@ -130,12 +131,8 @@ def _may_be_sent(code: int) -> bool:
     return code in EXTERNAL_CLOSE_CODES or 3000 <= code < 5000
 
 
-def _as_bytes(data: bytes) -> Message:
-    return {"type": "websocket.send", "bytes": data}
-
-
-def _as_text(data: bytes) -> Message:
+def _decoded(text: bytes) -> str:
     try:
-        return {"type": "websocket.send", "text": data.decode()}
+        return text.decode()
     except UnicodeDecodeError:
         raise GuestError("the server in the guest sent text that is not UTF-8") from None

@@ -1,5 +1,5 @@
-"""What the E2B SDKs ask of "envd", the agent in an E2B sandbox: its commands and its files."""
+"""E2B's sandbox API: a sandbox's commands and files. The gateway serves it, not the guest."""
 
-from aenv_gateway.sandbox_api.app import Envd
+from aenv_gateway.sandbox_api.app import SandboxApi
 
-__all__ = ["Envd"]
+__all__ = ["SandboxApi"]

@@ -1,30 +1,25 @@
 """Admits a request to its sandbox, and hands it to the route that it names."""
 
 import base64
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from aenv_broker.errors import AenvError, IncompatibleSnapshot, NotFound, UnknownUser
+from aenv_broker.errors import AenvError, NotFound, UnknownUser
 from aenv_client import Sandbox, State
-from aenv_gateway.auth import same
+from aenv_gateway.auth import same_secret
 from aenv_gateway.context import Gateway
 from aenv_gateway.dispatch import target_of
 from aenv_gateway.errors import Unauthorized, Unsupported, WrongMethod
 from aenv_gateway.sandbox_api import downloads, filesystem, processes, uploads
-from aenv_gateway.sandbox_api.call import Call
+from aenv_gateway.sandbox_api.call import Call, Route
 from aenv_gateway.sandbox_api.failures import NotRunning, http_failure
 from aenv_gateway.sandbox_api.signatures import Signatures
 
-Route = Callable[[Call], Awaitable[ASGIApp]]
-
 
 async def _check_health(call: Call) -> Response:
-    with suppress(IncompatibleSnapshot):  # an agent that is too old for this has still answered
-        await call.box.stat("/", user="root")
+    await call.box.stat("/", user="root")
     return Response(status_code=204)
 
 
@@ -36,7 +31,7 @@ _ROUTES: dict[str, dict[str, Route]] = {
 }
 
 
-class Envd:
+class SandboxApi:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._signatures = Signatures(gateway)
@@ -58,7 +53,7 @@ class Envd:
 
     async def _admit(self, sandbox: str, request: Request) -> str:
         token = request.headers.get("x-access-token")
-        if sandbox and same(self._gateway.tokens.access(sandbox), token):
+        if sandbox and same_secret(self._gateway.tokens.access(sandbox), token):
             return sandbox
         if request.scope["path"] == "/files" and "signature" in request.query_params:
             return await self._signatures.signer_of(request, sandbox)

@@ -2,12 +2,12 @@
 
 import asyncio
 import posixpath
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
-from starlette.types import Receive
+from starlette.types import ASGIApp, Receive
 
 from aenv_broker.concurrency import cancel_all, start_task
 from aenv_broker.errors import InvalidRequest
@@ -55,6 +55,9 @@ class Call:
             if piece is None:
                 return
             yield piece
+
+
+Route = Callable[[Call], Awaitable[ASGIApp]]
 
 
 def guest_path(path: str) -> str:

@@ -7,16 +7,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
 
-from pydantic import ConfigDict, ValidationError, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import ConfigDict, ValidationError
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, DeadlineExceeded, InvalidRequest
-from aenv_broker.schema import Model, explain, require_shallow
+from aenv_broker.schema import explain, require_shallow
+from aenv_gateway.e2b_wire import Json, NullIsAbsent
 from aenv_gateway.errors import TooLarge, Unsupported
-from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, until_disconnected
+from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, Route, until_disconnected
 from aenv_gateway.sandbox_api.failures import rpc_failure, status_of
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -26,21 +26,11 @@ _ENVELOPE = struct.Struct(">BI")
 _LAST = 2
 _KEEPALIVE_SECONDS = 90
 
-Json = dict[str, Any]
-Method = Callable[[Call], Awaitable[ASGIApp]]
 
-
-class Message(Model):
+class Message(NullIsAbsent):
     """Protobuf's JSON: a name in either spelling, null for the default, unknown keys ignored."""
 
-    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
+    model_config = ConfigDict(populate_by_name=True, defer_build=True)
 
     @classmethod
     def parse(cls, text: bytes) -> Self:
@@ -54,7 +44,7 @@ class Message(Model):
 M = TypeVar("M", bound=Message)
 
 
-def unary(kind: type[M], answer: Callable[[Call, M], Awaitable[Json]]) -> Method:
+def unary(kind: type[M], answer: Callable[[Call, M], Awaitable[Json]]) -> Route:
     async def serve(call: Call) -> Response:
         try:
             _require_codec(call, _UNARY)
@@ -69,7 +59,7 @@ def unary(kind: type[M], answer: Callable[[Call, M], Awaitable[Json]]) -> Method
 
 def client_stream(
     kind: type[M], answer: Callable[[Call, AsyncIterator[M]], Awaitable[Json]]
-) -> Method:
+) -> Route:
     async def serve(call: Call) -> Response:
         _require_codec(call, _STREAMING)
         try:
@@ -85,7 +75,7 @@ def client_stream(
 
 def server_stream(
     kind: type[M], answer: Callable[[Call, M], AsyncGenerator[Json, None]], keepalive: Json
-) -> Method:
+) -> Route:
     async def serve(call: Call) -> ASGIApp:
         _require_codec(call, _STREAMING)
         texts = _frames(call.body())
@@ -94,6 +84,11 @@ def server_stream(
         return _Stream(call, answer(call, kind.parse(text)), keepalive)
 
     return serve
+
+
+def encode(message: Json | list[Json]) -> bytes:
+    """Bytes of a file's name that are not text become question marks."""
+    return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 class _Stream:
@@ -187,11 +182,6 @@ async def _frames(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 def _require_fit(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise TooLarge(f"a message may have {MAX_MESSAGE_BYTES} bytes")
-
-
-def encode(message: Json | list[Json]) -> bytes:
-    """Bytes of a file's name that are not text become question marks."""
-    return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def _frame(message: Json, flags: int = 0) -> bytes:

@@ -4,7 +4,6 @@ from starlette.responses import JSONResponse, Response
 
 from aenv_broker import errors
 from aenv_broker.errors import AenvError
-from aenv_broker.models import Fault
 from aenv_gateway.errors import TooLarge, TooSlow, Unauthorized, Unsupported
 
 
@@ -54,13 +53,13 @@ def status_of(error: AenvError) -> int:
 
 def http_failure(error: AenvError) -> Response:
     status = status_of(error)
-    return JSONResponse({"code": status, "message": Fault.of(_reworded(error)).message}, status)
+    return JSONResponse({"code": status, "message": str(_reworded(error))}, status)
 
 
 def rpc_failure(error: AenvError, *, mid_stream: bool = False) -> dict[str, str]:
     # On these words the SDKs ask /health, and then report a sandbox that died under the call.
     cut_off = mid_stream and isinstance(error, _STOPPED)
-    message = Fault.of(error if cut_off else _reworded(error)).message
+    message = str(error if cut_off else _reworded(error))
     prefix = "the connection to the sandbox ended before the stream completed: " if cut_off else ""
     if cut_off and isinstance(error, errors.SandboxKilled):  # older ones do not ask
         prefix += "the sandbox was killed or reached its end of life: "

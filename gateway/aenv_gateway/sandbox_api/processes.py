@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field
 
 from aenv_broker.errors import DeadlineExceeded, IllegalState, InvalidRequest, NotFound
 from aenv_client import ExecResult, Process, ProcessInfo
+from aenv_gateway.e2b_wire import Json
 from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path
-from aenv_gateway.sandbox_api.connect import Json, Message, client_stream, server_stream, unary
+from aenv_gateway.sandbox_api.connect import Message, client_stream, server_stream, unary
 from aenv_gateway.sandbox_api.environment import prepare, variables_of
 from aenv_tasks.collecting import CUT_NOTICE
 
@@ -62,15 +63,15 @@ class Selector(Message):
     tag: str | None = None
 
 
-class About(Message):
+class ProcessRequest(Message):
     process: Selector = Selector()
 
 
-class Update(About):
+class Update(ProcessRequest):
     pty: Terminal | None = None
 
 
-class SendSignal(About):
+class SendSignal(ProcessRequest):
     signal: Literal["SIGNAL_SIGKILL", 9, "SIGNAL_SIGTERM", 15]
 
 
@@ -79,12 +80,12 @@ class Input(Message):
     pty: Bytes | None = None
 
 
-class SendInput(About):
+class SendInput(ProcessRequest):
     input: Input = Input()
 
 
 class InputEvent(Message):
-    start: About | None = None
+    start: ProcessRequest | None = None
     data: SendInput | None = None
 
 
@@ -106,7 +107,7 @@ async def _start(call: Call, request: Start) -> AsyncGenerator[Json, None]:
         yield {"event": event}
 
 
-async def _connect(call: Call, request: About) -> AsyncGenerator[Json, None]:
+async def _connect(call: Call, request: ProcessRequest) -> AsyncGenerator[Json, None]:
     found = await _find(call, request.process)
     async for event in _events(found.process, terminal=found.terminal):
         yield {"event": event}
@@ -196,7 +197,7 @@ async def _write(call: Call, found: ProcessInfo, given: Input) -> None:
     await found.process.write(data, timeout=call.timeout or STALL_SECONDS)
 
 
-async def _close_stdin(call: Call, request: About) -> Json:
+async def _close_stdin(call: Call, request: ProcessRequest) -> Json:
     if (found := await _find(call, request.process)).terminal:
         raise IllegalState("a terminal has no end to close: send it Ctrl-D")
     await found.process.close_stdin()
@@ -219,11 +220,11 @@ async def _find(call: Call, selector: Selector) -> ProcessInfo:
 
 METHODS = {
     "Start": server_stream(Start, _start, _KEEPALIVE),
-    "Connect": server_stream(About, _connect, _KEEPALIVE),
+    "Connect": server_stream(ProcessRequest, _connect, _KEEPALIVE),
     "List": unary(Message, _list),
     "Update": unary(Update, _update),
     "SendSignal": unary(SendSignal, _send_signal),
     "SendInput": unary(SendInput, _send_input),
     "StreamInput": client_stream(InputEvent, _stream_input),
-    "CloseStdin": unary(About, _close_stdin),
+    "CloseStdin": unary(ProcessRequest, _close_stdin),
 }

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from starlette.requests import Request
 
 from aenv_broker.records import SandboxRecords
-from aenv_gateway.auth import same
+from aenv_gateway.auth import same_secret
 from aenv_gateway.context import Gateway
 from aenv_gateway.errors import Unauthorized
 
@@ -23,7 +23,7 @@ class Signatures:
     async def signer_of(self, request: Request, sandbox: str) -> str:
         """Unless its host names a sandbox, a URL does not, and each one's token has to be tried."""
         expires = request.query_params.get("signature_expiration")
-        if expires is not None and _moment(expires) < time.time():
+        if expires is not None and _expiry(expires) < time.time():
             raise Unauthorized("signature is already expired")
         if sandbox:
             return self._find(request, [sandbox])
@@ -37,12 +37,12 @@ class Signatures:
         given = query["signature"].replace(" ", "+")  # a URL that was decoded once too often
         for sandbox in sandboxes:
             digest = hashlib.sha256((start + self._tokens.access(sandbox) + end).encode()).digest()
-            if same(f"v1_{base64.b64encode(digest).decode().rstrip('=')}", given):
+            if same_secret(f"v1_{base64.b64encode(digest).decode().rstrip('=')}", given):
                 return sandbox
         raise Unauthorized("invalid signature")
 
 
-def _moment(text: str) -> int:
+def _expiry(text: str) -> int:
     try:
         return int(text)
     except ValueError:

@@ -8,9 +8,10 @@ from starlette.responses import Response
 
 from aenv_broker.errors import InvalidRequest
 from aenv_client import FileInfo, FileWriter
+from aenv_gateway.e2b_wire import Json
 from aenv_gateway.errors import TooLarge
 from aenv_gateway.sandbox_api.call import Call, guest_path
-from aenv_gateway.sandbox_api.connect import Json, encode
+from aenv_gateway.sandbox_api.connect import encode
 from aenv_gateway.sandbox_api.filesystem import METADATA_PREFIX, metadata_of
 from aenv_gateway.sandbox_api.multipart import Part, parts_of
 from aenv_tasks.data_port import CHUNK_BYTES
@@ -46,10 +47,8 @@ async def _write_parts(
     writer, target = None, ""
     async for event in events:
         if isinstance(event, Part) and event.name == "file":
-            writer, target = (
-                _writer(call, path or event.filename),
-                guest_path(path or event.filename),
-            )
+            named = path or event.filename
+            writer, target = _writer(call, named), guest_path(named)
             if target in written:
                 raise InvalidRequest(
                     f"one upload cannot hold several files for the path {target!r}"

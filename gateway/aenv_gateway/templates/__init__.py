@@ -2,8 +2,8 @@
 
 from aenv_gateway.templates import builds, listings, tags
 from aenv_gateway.templates.catalogue import delete_template
-from aenv_gateway.templates.names import Found, find_template
+from aenv_gateway.templates.names import Source, find_template
 
 ROUTERS = [builds.router, tags.router, listings.router]
 
-__all__ = ["ROUTERS", "Found", "delete_template", "find_template"]
+__all__ = ["ROUTERS", "Source", "delete_template", "find_template"]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import Path, Query, Request, Response
@@ -12,11 +12,12 @@ from starlette.requests import ClientDisconnect
 from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_gateway.auth import SIGNED_PREFIX
-from aenv_gateway.context import Context, Gateway, e2b_router
+from aenv_gateway.context import Context, Gateway
+from aenv_gateway.e2b_wire import CamelCase, Json, e2b_router
 from aenv_gateway.errors import TooLarge, TooSlow
 from aenv_gateway.templates.catalogue import entry
 from aenv_gateway.templates.names import movable, split
-from aenv_gateway.templates.recipes import Sent, Start, recipe_of
+from aenv_gateway.templates.recipes import BuildStart, recipe_of
 from aenv_tasks.fields import DEFAULT_TAG
 from aenv_tasks.recipes import UPLOAD_KEY
 
@@ -33,7 +34,7 @@ _Key = Annotated[str, Path(pattern=UPLOAD_KEY)]
 router = e2b_router()
 
 
-class _Order(Sent):
+class _Order(CamelCase):
     name: str | None = None
     alias: str | None = None
     tags: list[str] | None = None
@@ -45,7 +46,7 @@ class _Order(Sent):
 
 
 @router.post("/v3/templates", status_code=202)
-async def order_build(gateway: Context, order: _Order) -> dict[str, Any]:
+async def order_build(gateway: Context, order: _Order) -> Json:
     if not (written := (order.name or order.alias or "").strip()):
         raise InvalidRequest("a template needs a name")
     # A sandbox may have any size, so these ceilings are only checked.
@@ -64,9 +65,7 @@ async def order_build(gateway: Context, order: _Order) -> dict[str, Any]:
 
 
 @router.get("/templates/{name:quoted}/files/{key}", status_code=201)
-async def link_for_upload(
-    gateway: Context, request: Request, name: str, key: _Key
-) -> dict[str, Any]:
+async def link_for_upload(gateway: Context, request: Request, name: str, key: _Key) -> Json:
     path = f"{SIGNED_PREFIX}templates/{quote(name, safe='')}/files/{key}"
     return {
         "present": await gateway.fleet.builds.has_upload(name, key),
@@ -86,7 +85,7 @@ async def upload(gateway: Context, request: Request, name: str, key: _Key) -> Re
 
 
 @router.post("/v2/templates/{name:quoted}/builds/{build}")
-async def start_build(gateway: Context, name: str, build: str, start: Start) -> Response:
+async def start_build(gateway: Context, name: str, build: str, start: BuildStart) -> Response:
     await _recent(gateway, name, build)
     await gateway.fleet.builds.start(build, await recipe_of(gateway, start))
     return Response(status_code=202)
@@ -99,7 +98,7 @@ async def build_status(
     build: str,
     offset: Annotated[int, Query(alias="logsOffset", ge=0, lt=1 << 31)] = 0,
     limit: Annotated[int, Query(ge=0, le=_MAX_LOG_PAGE)] = _MAX_LOG_PAGE,
-) -> dict[str, Any]:
+) -> Json:
     try:
         info = await _recent(gateway, name, build)
     except NotFound:
@@ -107,7 +106,7 @@ async def build_status(
             raise
         info = stored.info
     lines = await gateway.fleet.builds.log(build, offset, limit) if limit else []
-    status: dict[str, Any] = {"templateID": name, "buildID": build, "status": status_of(info)}
+    status: Json = {"templateID": name, "buildID": build, "status": status_of(info)}
     if info.cause:
         step = {"step": _step(info.failed_at)} if info.failed_at else {}
         status["reason"] = {"message": info.cause.message, **step}
@@ -145,7 +144,7 @@ async def _pieces(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     yield bytes(gathered)
 
 
-def _log_entry(line: BuildLine) -> dict[str, Any]:
+def _log_entry(line: BuildLine) -> Json:
     level = "error" if line.is_error else "info"
     return {"timestamp": line.at, "level": level, "message": line.text, "step": _step(line.place)}
 

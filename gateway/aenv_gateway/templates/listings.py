@@ -2,14 +2,14 @@
 
 import base64
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import TypeVar
 
-from fastapi import Query, Response
+from fastapi import Response
 
 from aenv_broker.errors import InvalidRequest, NotFound
 from aenv_broker.models import BASE_TEMPLATE
-from aenv_gateway.context import Context, Gateway, e2b_router
-from aenv_gateway.dispatch import ENVD_VERSION
+from aenv_gateway.context import Context, Gateway
+from aenv_gateway.e2b_wire import MAX_PAGE, SANDBOX_API_VERSION, Json, Limit, NextToken, e2b_router
 from aenv_gateway.templates.builds import status_of
 from aenv_gateway.templates.catalogue import Build, Entry, entries, entry
 from aenv_gateway.templates.names import find_template, split
@@ -17,39 +17,35 @@ from aenv_tasks.fields import DEFAULT_TAG
 
 T = TypeVar("T")
 
-_MAX_PAGE = 100
 _YEAR_10000 = 253402300800
-
-_Limit = Annotated[int, Query(ge=1, le=_MAX_PAGE)]
-_Token = Annotated[str, Query(alias="nextToken")]
 
 router = e2b_router()
 
 
 @router.get("/templates/aliases/{name:quoted}")
-async def find_alias(gateway: Context, name: str) -> dict[str, Any]:
+async def find_alias(gateway: Context, name: str) -> Json:
     if found := await find_template(gateway, name):
-        return {"templateID": found.id, "public": False}
+        return {"templateID": found.template_id, "public": False}
     if split(name)[1]:
         raise NotFound(f"template {name[:200]!r} was not found")
     return {"templateID": (await entry(gateway, name)).name, "public": False}
 
 
 @router.get("/templates")
-async def list_all_templates(gateway: Context) -> list[dict[str, Any]]:
+async def list_all_templates(gateway: Context) -> list[Json]:
     return [_listed(gateway, each) for each in await entries(gateway)]
 
 
 @router.get("/v2/templates")
 async def list_templates(
-    gateway: Context, response: Response, limit: _Limit = _MAX_PAGE, token: _Token = ""
-) -> list[dict[str, Any]]:
+    gateway: Context, response: Response, limit: Limit = MAX_PAGE, token: NextToken = None
+) -> list[Json]:
     page = _page(await entries(gateway), lambda each: each.name, limit, token, response)
     return [_listed(gateway, each) for each in page]
 
 
 @router.get("/v2/templates/{name:quoted}")
-async def get_template(gateway: Context, name: str) -> dict[str, Any]:
+async def get_template(gateway: Context, name: str) -> Json:
     found = await entry(gateway, name)
     default = {"defaultBuild": _build(gateway, found.default)} if found.default else {}
     meant = next((b for b in found.builds if DEFAULT_TAG in b.info.tags + b.tags), found.builds[0])
@@ -57,7 +53,7 @@ async def get_template(gateway: Context, name: str) -> dict[str, Any]:
 
 
 @router.get("/templates/{name:quoted}")
-async def get_template_with_builds(gateway: Context, name: str) -> dict[str, Any]:
+async def get_template_with_builds(gateway: Context, name: str) -> Json:
     found = await entry(gateway, name)
     return _listed(gateway, found) | {"builds": [_build(gateway, b) for b in found.builds]}
 
@@ -69,9 +65,9 @@ async def list_builds(
     name: str,
     statuses: str = "",
     tags: str = "",
-    limit: _Limit = _MAX_PAGE,
-    token: _Token = "",
-) -> list[dict[str, Any]]:
+    limit: Limit = MAX_PAGE,
+    token: NextToken = None,
+) -> list[Json]:
     builds = [
         build
         for build in (await entry(gateway, name)).builds
@@ -82,7 +78,7 @@ async def list_builds(
     return [_build(gateway, build) | {"tags": build.tags} for build in page]
 
 
-def _template(found: Entry) -> dict[str, Any]:
+def _template(found: Entry) -> Json:
     return {
         "templateID": found.name,
         "names": [found.name],
@@ -97,14 +93,14 @@ def _template(found: Entry) -> dict[str, Any]:
     }
 
 
-def _listed(gateway: Gateway, found: Entry) -> dict[str, Any]:
+def _listed(gateway: Gateway, found: Entry) -> Json:
     ready = (build for build in found.builds if build.info.state == "ready")
     shown = found.default or next(ready, found.builds[0])
     about = {"aliases": [found.name], "buildStatus": status_of(found.builds[0].info)}
     return _template(found) | _machine(gateway, shown) | about
 
 
-def _build(gateway: Gateway, build: Build) -> dict[str, Any]:
+def _build(gateway: Gateway, build: Build) -> Json:
     info = build.info
     return {
         **_machine(gateway, build),
@@ -115,14 +111,14 @@ def _build(gateway: Gateway, build: Build) -> dict[str, Any]:
     }
 
 
-def _machine(gateway: Gateway, build: Build) -> dict[str, Any]:
+def _machine(gateway: Gateway, build: Build) -> Json:
     usual = gateway.settings.node.default_resources
     return {
         "buildID": build.info.id,
         "cpuCount": build.info.vcpu or usual.vcpu,
         "memoryMB": build.info.memory_mb or usual.memory_mb,
         "diskSizeMB": build.disk_mb,
-        "envdVersion": ENVD_VERSION,
+        "envdVersion": SANDBOX_API_VERSION,
     }
 
 
@@ -131,11 +127,11 @@ def _newest_first(build: Build) -> str:
 
 
 def _page(
-    items: list[T], key: Callable[[T], str], limit: int, token: str, response: Response
+    items: list[T], key: Callable[[T], str], limit: int, token: str | None, response: Response
 ) -> list[T]:
     """A token is the last key seen, so what is added or deleted meanwhile shifts nothing."""
     try:
-        after = base64.b64decode(token, b"-_", validate=True).decode()
+        after = base64.b64decode(token or "", b"-_", validate=True).decode()
     except ValueError:
         raise InvalidRequest("nextToken is not one that this API gave out") from None
     rest = sorted((item for item in items if key(item) > after), key=key)

@@ -12,32 +12,35 @@ from aenv_gateway.context import Gateway
 from aenv_tasks.fields import DEFAULT_TAG, with_tag
 from aenv_tasks.recipes import RECIPE
 
+_E2B_USER = "user"
 _BASE = re.compile(r"(base|(docker\.io/)?e2bdev/base)(:default|:latest)?")
 _BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
-class Found:
-    source: str
+class Source:
+    """What a sandbox starts from."""
+
+    name: str
     """For `Fleet.create`."""
-    id: str
+    template_id: str
     vcpu: int | None = None
     memory_mb: int | None = None
-    user: str = "user"
+    user: str | None = None
     """Whom E2B's callers expect its commands to run as."""
 
 
-async def find_template(gateway: Gateway, written: str) -> Found | None:
+async def find_template(gateway: Gateway, written: str) -> Source | None:
     """By NAME, NAME:TAG or NAME:BUILD, or by the reference of an image that has been pulled."""
     if is_base(written):
-        return Found(BASE_TEMPLATE, BASE_TEMPLATE)
+        return Source(BASE_TEMPLATE, BASE_TEMPLATE, user=_E2B_USER)
     if not (template := await tagged(gateway, written)):
         return None
     info = template.info
     # Elsewhere root is what a template gets by naming no user.
-    user = info.user if info.source == RECIPE or info.user != "root" else Found.user
+    user = info.user if info.source == RECIPE or info.user != "root" else _E2B_USER
     name = written if info.name == info.source else split(info.name)[0]
-    return Found(info.name, name, info.vcpu, info.memory_mb, user)
+    return Source(info.name, name, info.vcpu, info.memory_mb, user)
 
 
 async def tagged(gateway: Gateway, written: str) -> Template | None:

@@ -1,15 +1,13 @@
 """What the SDKs send to start a build, and the recipe that it stands for."""
 
 import re
-from typing import Any
 
-from pydantic import ConfigDict, Field
-from pydantic.alias_generators import to_camel
+from pydantic import Field
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE
-from aenv_broker.schema import Model
 from aenv_gateway.context import Gateway
+from aenv_gateway.e2b_wire import CamelCase, Json
 from aenv_gateway.errors import Unsupported
 from aenv_gateway.templates.names import find_template, is_base
 from aenv_tasks.recipes import (
@@ -29,25 +27,21 @@ _WAIT_FOR_PORT = re.compile(
 )
 
 
-class Sent(Model):
-    model_config = ConfigDict(alias_generator=to_camel, defer_build=False)
-
-
-class _Step(Sent):
+class _Step(CamelCase):
     type: str
     args: list[str] | None = None
     files_hash: str | None = None
     force: bool | None = None
 
 
-class _Registry(Sent):
+class _Registry(CamelCase):
     type: str
     username: str = ""
     password: str = Field("", repr=False)
     service_account_json: str = Field("", repr=False)
 
 
-class Start(Sent):
+class BuildStart(CamelCase):
     from_image: str | None = None
     from_template: str | None = None
     from_image_registry: _Registry | None = None
@@ -57,7 +51,7 @@ class Start(Sent):
     ready_cmd: str | None = None
 
 
-async def recipe_of(gateway: Gateway, start: Start) -> Recipe:
+async def recipe_of(gateway: Gateway, start: BuildStart) -> Recipe:
     steps = []
     for number, step in enumerate(start.steps or (), 1):
         try:
@@ -77,11 +71,11 @@ async def recipe_of(gateway: Gateway, start: Start) -> Recipe:
     )
 
 
-async def _base(gateway: Gateway, start: Start) -> dict[str, Any]:
+async def _base(gateway: Gateway, start: BuildStart) -> Json:
     if start.from_template and not start.from_image:
         found = await find_template(gateway, start.from_template)
         # One that is missing fails the build, where the SDKs can point at the line that named it.
-        return {"base": found.source if found else start.from_template, "inherits": True}
+        return {"base": found.name if found else start.from_template, "inherits": True}
     if start.from_template or not (image := start.from_image):
         raise InvalidRequest("give either fromImage or fromTemplate")
     if is_base(image):

@@ -1,16 +1,16 @@
 """Tags, which move between the builds of one template."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Response
 from pydantic import Field
 
 from aenv_broker.errors import InvalidRequest, NotFound
-from aenv_gateway.context import Context, e2b_router
+from aenv_gateway.context import Context
+from aenv_gateway.e2b_wire import CamelCase, Json, e2b_router
 from aenv_gateway.templates.catalogue import entry, untag
 from aenv_gateway.templates.names import movable, split, tagged
-from aenv_gateway.templates.recipes import Sent
 from aenv_tasks.fields import DEFAULT_TAG
 from aenv_tasks.recipes import MAX_TAGS, BuildOrder
 
@@ -19,18 +19,18 @@ _Tags = Annotated[list[str], Field(min_length=1, max_length=MAX_TAGS)]
 router = e2b_router()
 
 
-class _Assignment(Sent):
+class _Assignment(CamelCase):
     target: str
     tags: _Tags
 
 
-class _Removal(Sent):
+class _Removal(CamelCase):
     name: str
     tags: _Tags
 
 
 @router.post("/templates/tags", status_code=201)
-async def assign_tags(gateway: Context, assignment: _Assignment) -> dict[str, Any]:
+async def assign_tags(gateway: Context, assignment: _Assignment) -> Json:
     target, name = assignment.target, split(assignment.target)[0]
     names = _names(name, tags := movable(assignment.tags))
     if not (template := await tagged(gateway, target)):
@@ -52,7 +52,7 @@ async def remove_tags(gateway: Context, removal: _Removal) -> Response:
 
 
 @router.get("/templates/{name:quoted}/tags")
-async def list_tags(gateway: Context, name: str) -> list[dict[str, Any]]:
+async def list_tags(gateway: Context, name: str) -> list[Json]:
     return [
         {"tag": tag, "buildID": build.info.id, "createdAt": build.info.finished_at}
         for build in (await entry(gateway, name)).builds

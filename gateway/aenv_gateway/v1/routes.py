@@ -14,7 +14,7 @@ from aenv_client import Fleet, Sandbox, SandboxInfo, State
 from aenv_gateway.context import Context, Gateway
 from aenv_gateway.errors import Problem
 from aenv_gateway.notes import refuse_reserved
-from aenv_gateway.sandboxes import kill_if_abandoned, page_of, remote
+from aenv_gateway.sandboxes import kill_if_abandoned, page_of, require_remote
 from aenv_gateway.v1 import models
 
 router = APIRouter(
@@ -42,7 +42,7 @@ async def create_sandbox(
 
     def create(**placing: Any) -> Awaitable[Sandbox]:
         return gateway.fleet.create(
-            remote(asked.image),
+            require_remote(asked.image),
             **asked.resources.model_dump(),
             **asked.model_dump(include={"timeout", "on_timeout", "env", "metadata"}),
             egress=asked.egress,

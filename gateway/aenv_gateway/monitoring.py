@@ -1,4 +1,4 @@
-"""One scrape for the whole fleet: every node's metrics, the queues, and this gateway's own."""
+"""The routes for monitoring: `/health`, and `/metrics` for Prometheus."""
 
 import asyncio
 from collections.abc import Iterable
@@ -13,18 +13,31 @@ from aenv_broker.app import queue_depths
 from aenv_broker.errors import AenvError, BrokerUnavailable
 from aenv_broker.records import NodeRecords
 from aenv_broker.rpc import NoArguments
+from aenv_broker.schema import Model
 from aenv_gateway.context import Context
 from aenv_gateway.request_log import REQUEST_METRICS
 from aenv_tasks.data_port import GREET, READ_NODE_METRICS, Greeting
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter()
 
 _REDIS_SECONDS = _NODE_SECONDS = 3  # together within the 10 s that Prometheus waits by default
 _TEXT_FORMAT = "text/plain; version=0.0.4"
 
 
-@router.get("/metrics")
+class Health(Model):
+    status: Literal["ok"]
+
+
+@router.get("/health", responses={503: {"description": "Redis cannot be reached."}})
+async def health(gateway: Context) -> Health:
+    """Whether this gateway can serve. It needs no key."""
+    await gateway.redis.ping()
+    return Health(status="ok")
+
+
+@router.get("/metrics", include_in_schema=False)
 async def metrics(gateway: Context, only: Literal["fleet", "gateway"] | None = None) -> Response:
+    """One scrape for the whole fleet: every node's metrics, the queues, and this gateway's own."""
     pages = [] if only == "gateway" else await _fleet_pages(gateway.redis)
     if only != "fleet":
         pages.append(generate_latest(REQUEST_METRICS))
