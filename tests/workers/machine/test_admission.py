@@ -7,7 +7,7 @@ import pytest
 from aenv_broker.errors import NoCapacity
 from aenv_broker.settings import NodeSettings, load_settings
 from aenv_workers.machine.admission import Admission
-from aenv_workers.system import linux
+from aenv_workers.system import procfs
 from tests.rigs.paths import CHECKOUT
 
 EXAMPLES = CHECKOUT / "examples/config"
@@ -17,7 +17,7 @@ GIB = 1 << 30
 @pytest.fixture
 def host(monkeypatch):
     sizes = {"MemTotal": 100 * GIB, "MemAvailable": 100 * GIB}
-    monkeypatch.setattr(linux, "read_sizes", lambda _: sizes)
+    monkeypatch.setattr(procfs, "read_sizes", lambda _: sizes)
     return sizes
 
 

@@ -30,53 +30,15 @@ from aenv_workers.system.files import read_fully, write_fully
 
 log = logging.getLogger(__name__)
 
-CHECKSUM_BYTES = 8
+_CHECKSUM_BYTES = 8
 _BLOCK_SLICES = [slice(start, start + BLOCK) for start in range(0, MAX_READ + BLOCK, BLOCK)]
-_VERSION = "v1"
+_FOLDER_VERSION = "v1"
 # The folder grows by a name for each chunk, and the cap is on all that the cache takes.
 _ENTRY_BYTES = 256
 _FOLDER_BYTES = 4 * BLOCK
-_SHARE_OF_FREE_SPACE = 1 / 2
+_CHUNKS_SHARE, _COPIES_SHARE = 1 / 2, 1 / 4  # of the disk's free space
 _CHUNKS_WITH_CHECKSUMS = 32768  # 8 GiB of them, for 22 MiB of memory
-_MAX_FILES = 1024
-_COPIES_SHARE_OF_FREE_SPACE = 1 / 4
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """How much a cache may hold, on a disk that snapshots and running guests need more."""
-
-    folder: Path
-    capacity: int
-    reserve: int
-    share: float
-    """Of what would be free beyond the reserve, if the cache were empty."""
-
-    def given(self, used: int) -> float:
-        try:
-            spare = shutil.disk_usage(self.folder).free + used - self.reserve
-        except OSError:
-            return 0
-        return max(0, min(self.capacity, spare * self.share))
-
-
-def checksums_of(blocks: memoryview) -> bytes:
-    """As many blocks as one read can touch, at most."""
-    each = map(blocks.__getitem__, _BLOCK_SLICES[: len(blocks) // BLOCK])
-    return b"".join(map(xxh3_64_digest, each))
-
-
-def read_checked(fd: int, into: memoryview, offset: int, checksums: bytes | bytearray) -> None:
-    """`checksums` are those of the whole file."""
-    if (offset | len(into)) % BLOCK:
-        skip = offset % BLOCK
-        whole = memoryview(bytearray(-(-(skip + len(into)) // BLOCK) * BLOCK))
-        read_checked(fd, whole, offset - skip, checksums)
-        into[:] = whole[skip : skip + len(into)]
-        return
-    read_fully(fd, into, offset)
-    if not checksums.startswith(checksums_of(into), offset // BLOCK * CHECKSUM_BYTES):
-        raise StorageError(f"a checksum is wrong near byte {offset}")
+_MAX_COPIES = 1024
 
 
 class ChunkCache:
@@ -84,8 +46,8 @@ class ChunkCache:
 
     def __init__(self, folder: Path, capacity: int, reserve: int) -> None:
         self.used = 0
-        self._folder = folder / _VERSION
-        self._allowance = Allowance(folder, capacity - _FOLDER_BYTES, reserve, _SHARE_OF_FREE_SPACE)
+        self._folder = folder / _FOLDER_VERSION
+        self._allowance = Allowance(folder, capacity - _FOLDER_BYTES, reserve, _CHUNKS_SHARE)
         self._lock = threading.Lock()
         self._sizes: OrderedDict[bytes, int] = OrderedDict()
         self._checksums: OrderedDict[bytes, bytes] = OrderedDict()
@@ -113,14 +75,17 @@ class ChunkCache:
     def read_part(self, digest: bytes, size: int, into: memoryview, offset: int) -> bool:
         """Returns whether it could, which takes having lately seen all `size` bytes of it."""
         with self._lock:
-            if len(checksums := self._checksums.get(digest, b"")) != size // BLOCK * CHECKSUM_BYTES:
+            if (
+                len(checksums := self._checksums.get(digest, b""))
+                != size // BLOCK * _CHECKSUM_BYTES
+            ):
                 return False
             self._sizes.move_to_end(digest)
             self._checksums.move_to_end(digest)
         # pathlib would take longer than the read does.
         path = f"{self._folder}/{digest.hex()}"
         with suppress(OSError, StorageError), io.FileIO(path) as file:
-            read_checked(file.fileno(), into, offset, checksums)
+            _read_checked(file.fileno(), into, offset, checksums)
             return True
         return False
 
@@ -154,7 +119,7 @@ class ChunkCache:
         self._make_room(0)
 
     def _keep_checksums(self, digest: bytes, content: bytes | memoryview) -> None:
-        checksums = checksums_of(memoryview(content))
+        checksums = _checksums_of(memoryview(content))
         with self._lock:
             if digest in self._sizes:
                 self._checksums[digest] = checksums
@@ -192,10 +157,6 @@ class ChunkCache:
         return self._folder / digest.hex()
 
 
-def _charge(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK + _ENTRY_BYTES
-
-
 class PlainCopy:
     def __init__(self, blocks: LayerMap, staged: int, folder: Path) -> None:
         """It blocks. The staged file will not do, as its pages count against a VMM's limit."""
@@ -207,12 +168,12 @@ class PlainCopy:
             self.file = undo.enter_context(TemporaryFile(buffering=0, dir=folder))
             for number, piece in enumerate(cut(staged, data)):
                 write_fully(self.file.fileno(), piece, number * CHUNK_BYTES)
-                checksums += checksums_of(piece)
+                checksums += _checksums_of(piece)
             undo.pop_all()
         self._checksums = checksums
 
     def read_into(self, into: memoryview, offset: int) -> None:
-        read_checked(self.file.fileno(), into, self._packing.place_of(offset), self._checksums)
+        _read_checked(self.file.fileno(), into, self._packing.place_of(offset), self._checksums)
 
 
 class RecentLayers:
@@ -221,7 +182,7 @@ class RecentLayers:
     def __init__(self, staging: Staging, capacity: int, reserve: int) -> None:
         self.used = self.hits = 0
         self._staging = staging
-        self._allowance = Allowance(staging.folder, capacity, reserve, _COPIES_SHARE_OF_FREE_SPACE)
+        self._allowance = Allowance(staging.folder, capacity, reserve, _COPIES_SHARE)
         self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
         self._copies: OrderedDict[str, PlainCopy] = OrderedDict()
 
@@ -241,7 +202,7 @@ class RecentLayers:
     def trim(self) -> None:
         """Call it often, so that they are gone by the time that the disk is full."""
         room = self._allowance.given(self.used)
-        while self.used > room or len(self._copies) > _MAX_FILES:
+        while self.used > room or len(self._copies) > _MAX_COPIES:
             self._drop(next(iter(self._copies)))
 
     def blocks(self, layer: str) -> LayerMap | None:
@@ -270,3 +231,44 @@ class RecentLayers:
         if copy := self._copies.pop(layer, None):
             self.used -= copy.size
             self._closer.submit(copy.file.close).add_done_callback(log_failure)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How much a cache may hold, on a disk that snapshots and running guests need more."""
+
+    folder: Path
+    capacity: int
+    reserve: int
+    share: float
+    """Of what would be free beyond the reserve, if the cache were empty."""
+
+    def given(self, used: int) -> float:
+        try:
+            spare = shutil.disk_usage(self.folder).free + used - self.reserve
+        except OSError:
+            return 0
+        return max(0, min(self.capacity, spare * self.share))
+
+
+def _read_checked(fd: int, into: memoryview, offset: int, checksums: bytes | bytearray) -> None:
+    """The file has a checksum for each block, so reading one need not check its neighbours."""
+    if (offset | len(into)) % BLOCK:
+        skip = offset % BLOCK
+        whole = memoryview(bytearray(-(-(skip + len(into)) // BLOCK) * BLOCK))
+        _read_checked(fd, whole, offset - skip, checksums)
+        into[:] = whole[skip : skip + len(into)]
+        return
+    read_fully(fd, into, offset)
+    if not checksums.startswith(_checksums_of(into), offset // BLOCK * _CHECKSUM_BYTES):
+        raise StorageError(f"a checksum is wrong near byte {offset}")
+
+
+def _checksums_of(blocks: memoryview) -> bytes:
+    """As many blocks as one read can touch, at most."""
+    each = map(blocks.__getitem__, _BLOCK_SLICES[: len(blocks) // BLOCK])
+    return b"".join(map(xxh3_64_digest, each))
+
+
+def _charge(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK + _ENTRY_BYTES

@@ -84,11 +84,6 @@ class Waits(Model):
     """By holder. Those that have not waited are left out."""
 
 
-class Traffic(Model):
-    cached_bytes: int
-    fetched_bytes: int
-
-
 class CacheCount(Model):
     """In chunks, since the block server started."""
 
@@ -118,10 +113,9 @@ RELEASE = Method("release", Holder, Done)
 RELEASE_ALL_BUT = Method("release_all_but", Holders, Done)
 FORGET_LAYERS = Method("forget_layers", LayerList, Done)
 CACHE_LAYER = Method("cache_layer", Uploaded, Done)
-"""Before their staged copies go, so that the node need not fetch what it has just uploaded."""
+"""Before its staged copy goes, so that the node need not fetch what it has just uploaded."""
 AWAIT_FAULTS = Method("await_faults", Holders, Faults)
 """Waits a while for data to be lost to a holder other than those. Replies with all such."""
 TAKE_WAITS = Method("take_waits", NoArguments, Waits)
 """For how long exports have had a request parked, since the last such call."""
-TRAFFIC = Method("traffic", NoArguments, Traffic)
 COUNT_CACHES = Method("count_caches", NoArguments, CacheCounts)

@@ -9,8 +9,7 @@ from aenv_broker.errors import AenvError, StorageError
 from aenv_broker.retry import retrying
 from aenv_broker.rpc import NoArguments
 from aenv_broker.tracing import timed
-from aenv_workers.blockserver import calls as calls
-from aenv_workers.blockserver import first_reads
+from aenv_workers.blockserver import calls, first_reads
 from aenv_workers.blockserver.calls import BlankRequest, ExportRequest, FillRequest
 from aenv_workers.store.formats import Layers
 from aenv_workers.system.background import Background
@@ -88,9 +87,6 @@ class BlockClient:
 
     async def cache_counts(self) -> calls.CacheCounts:
         return await self._server.call(calls.COUNT_CACHES, NoArguments())
-
-    async def traffic(self) -> calls.Traffic:
-        return await self._server.call(calls.TRAFFIC, NoArguments())
 
     def _read_ahead(self, export: calls.Exported) -> None:
         if export.trail:

@@ -35,17 +35,6 @@ class DiskExport:
     """For one that the kernel caches."""
 
 
-def why_not_ublk(settings: StorageSettings) -> str | None:
-    if settings.export == "fuse":
-        return "storage.export is fuse"
-    reason = why_unavailable()
-    if not settings.ublk.io_uring_enabled:
-        reason = "ublk is built on io_uring, and storage.ublk.io_uring_enabled is false"
-    if reason and settings.export == "ublk":
-        raise SetupError(f"storage.export is ublk, but {reason}")
-    return reason
-
-
 class DiskExports:
     def __init__(self, folder: FuseFolder, layout: NodeLayout, settings: StorageSettings) -> None:
         self._folder = folder
@@ -119,6 +108,17 @@ class MemoryViews:
         for volume, name in [(volume, self._names.pop(volume)) for volume in dropped]:
             volume.close()
             await asyncio.to_thread(self._folder.remove, name)
+
+
+def why_not_ublk(settings: StorageSettings) -> str | None:
+    if settings.export == "fuse":
+        return "storage.export is fuse"
+    reason = why_unavailable()
+    if not settings.ublk.io_uring_enabled:
+        reason = "ublk is built on io_uring, and storage.ublk.io_uring_enabled is false"
+    if reason and settings.export == "ublk":
+        raise SetupError(f"storage.export is ublk, but {reason}")
+    return reason
 
 
 def _key(volume: Volume) -> tuple[Layers, int]:

@@ -29,53 +29,6 @@ from aenv_workers.blockserver.first_reads import GUESSING
 from aenv_workers.blockserver.volume import Parked, Volume
 from aenv_workers.store.extents import BLOCK, MAX_READ
 
-_LARGE = 256 << 10
-_MOUNT_SECONDS = 30
-
-
-class _Read(NamedTuple):
-    volume: ref[Volume]
-    writes: int
-    offset: int
-    size: int
-
-
-class Replies(threading.local):
-    """A parked request is answered by the thread that fetched its data, so each has its own."""
-
-    def __init__(self) -> None:
-        self._buffer = memoryview(mmap.mmap(-1, MAX_READ, mmap.MAP_PRIVATE))
-        self._next: _Read | None = None
-        self._in_buffer: _Read | None = None
-        self.has_guess = False
-        """The last two reads were large and ran on from each other, with none between them."""
-
-    def read(self, volume: Volume, offset: int, size: int) -> memoryview:
-        """Valid until the next call. It raises as `Volume.read_into` does."""
-        asked = _Read(ref(volume), volume.writes, offset, size)
-        ready, expected = self._in_buffer, self._next
-        self._in_buffer, self._next, self.has_guess = None, None, False
-        reply = self._room_for(volume, asked)
-        if asked != ready:
-            if len(reply) >= _LARGE and (mapped := volume.map(offset, len(reply))):
-                reply = memoryview(mapped)
-            else:
-                volume.read_into(reply, offset)
-        self._next = asked._replace(offset=offset + size)
-        self.has_guess = asked == expected and size >= _LARGE and volume.writable
-        return reply
-
-    def prepare_guess(self) -> None:
-        """For when there is nothing else to do."""
-        self.has_guess = False
-        if (guess := self._next) and (volume := guess.volume()):
-            with suppress(NotYet, OSError):
-                volume.read_into(self._room_for(volume, guess), guess.offset)
-                self._in_buffer = guess
-
-    def _room_for(self, volume: Volume, read: _Read) -> memoryview:
-        return self._buffer[: max(0, min(read.size, volume.size - read.offset))]
-
 
 class _Op(IntEnum):
     LOOKUP = 1
@@ -110,6 +63,8 @@ _ASYNC_READ, _BIG_WRITES, _MAX_PAGES = 1 << 0, 1 << 5, 1 << 22
 _DIRECT_IO, _KEEP_CACHE = 1 << 0, 1 << 1
 _SET_UID = 1 << 1
 _NOTIFY_INVALID_ENTRY = 3
+_LARGE_READ = 256 << 10
+_MOUNT_SECONDS = 30
 
 _Reply = bytes | memoryview
 
@@ -261,6 +216,53 @@ class FuseFolder:
         if self._export(inode).volume.writable:
             raise OSError(errno.EOPNOTSUPP, "disks do not discard")
         return b""
+
+
+class _Read(NamedTuple):
+    volume: ref[Volume]
+    writes: int
+    offset: int
+    size: int
+
+
+class Replies(threading.local):
+    """The data for replies to reads. A sequential reader's next is made ready ahead of it.
+
+    A parked request is answered by the thread that fetched its data, so each thread has its own.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = memoryview(mmap.mmap(-1, MAX_READ, mmap.MAP_PRIVATE))
+        self._next: _Read | None = None
+        self._in_buffer: _Read | None = None
+        self.has_guess = False
+        """The last two reads were large and ran on from each other, with none between them."""
+
+    def read(self, volume: Volume, offset: int, size: int) -> memoryview:
+        """Valid until the next call. It raises as `Volume.read_into` does."""
+        asked = _Read(ref(volume), volume.writes, offset, size)
+        ready, expected = self._in_buffer, self._next
+        self._in_buffer, self._next, self.has_guess = None, None, False
+        reply = self._room_for(volume, asked)
+        if asked != ready:
+            if len(reply) >= _LARGE_READ and (mapped := volume.map(offset, len(reply))):
+                reply = memoryview(mapped)
+            else:
+                volume.read_into(reply, offset)
+        self._next = asked._replace(offset=offset + size)
+        self.has_guess = asked == expected and size >= _LARGE_READ and volume.writable
+        return reply
+
+    def prepare_guess(self) -> None:
+        """For when there is nothing else to do."""
+        self.has_guess = False
+        if (guess := self._next) and (volume := guess.volume()):
+            with suppress(NotYet, OSError):
+                volume.read_into(self._room_for(volume, guess), guess.offset)
+                self._in_buffer = guess
+
+    def _room_for(self, volume: Volume, read: _Read) -> memoryview:
+        return self._buffer[: max(0, min(read.size, volume.size - read.offset))]
 
 
 def mount(point: Path) -> int:

@@ -15,31 +15,9 @@ from aenv_workers.store.staging import Staging
 from aenv_workers.system.files import read_fully
 
 _STREAMS = 32  # that may run through one layer at once
-_PATIENCE = 2  # neighbours in a row, which scattered reads seldom are
+_SHORTEST_STREAM = 2  # neighbours in a row, which scattered reads seldom are
 _MAX_WINDOW = 32  # 8 MiB
 _OPEN_LAYERS = 4096
-
-
-class ReadAhead:
-    """The longer a stream of reads has run, the further ahead of it we fetch."""
-
-    def __init__(self, chunks: int) -> None:
-        self._chunks = chunks
-        self._streams: dict[int, tuple[int, int]] = {}
-        """By the chunk that it read last: its length, and where our fetching for it has got to."""
-
-    def after(self, index: int) -> range | None:
-        if index in self._streams:
-            return None
-        length, fetched_to = self._streams.pop(index - 1, (0, 0))
-        start, window = max(fetched_to, index + 1), min(2 * length, _MAX_WINDOW)
-        ahead = None
-        if length >= _PATIENCE and start - index <= window // 2:  # in batches, to share requests
-            ahead = range(start, min(index + 1 + window, self._chunks))
-        self._streams[index] = length + 1, ahead.stop if ahead else start
-        if len(self._streams) > _STREAMS:
-            del self._streams[next(iter(self._streams))]
-        return ahead
 
 
 class _Staged:
@@ -61,7 +39,7 @@ class _Published:
     def __init__(self, blocks: PublishedLayer, fetcher: Fetcher) -> None:
         self.blocks = blocks
         self._fetcher = fetcher
-        self._read_ahead = ReadAhead(blocks.chunk_count)
+        self._read_ahead = _ReadAhead(blocks.chunk_count)
         data = Extents.from_bytes(blocks.data)
         self._size = data.size
         self._packing = Packing(data)
@@ -158,3 +136,25 @@ class LayerReader:
         if not opening.done():
             raise NotYet(opening)
         return _Published(self._opening.pop(layer).result(), self.fetcher)
+
+
+class _ReadAhead:
+    """The longer a stream of reads has run, the further ahead of it we fetch."""
+
+    def __init__(self, chunks: int) -> None:
+        self._chunks = chunks
+        self._streams: dict[int, tuple[int, int]] = {}
+        """By the chunk that it read last: its length, and where our fetching for it has got to."""
+
+    def after(self, index: int) -> range | None:
+        if index in self._streams:
+            return None
+        length, fetched_to = self._streams.pop(index - 1, (0, 0))
+        start, window = max(fetched_to, index + 1), min(2 * length, _MAX_WINDOW)
+        ahead = None
+        if length >= _SHORTEST_STREAM and start - index <= window // 2:  # batches share requests
+            ahead = range(start, min(index + 1 + window, self._chunks))
+        self._streams[index] = length + 1, ahead.stop if ahead else start
+        if len(self._streams) > _STREAMS:
+            del self._streams[next(iter(self._streams))]
+        return ahead

@@ -14,7 +14,7 @@ from aenv_broker.models import Fault
 from aenv_broker.rpc import NoArguments, Service
 from aenv_broker.settings import Settings
 from aenv_broker.tracing import about
-from aenv_workers.blockserver import calls as calls
+from aenv_workers.blockserver import calls
 from aenv_workers.blockserver.cache import ChunkCache, RecentLayers
 from aenv_workers.blockserver.chain import Chains
 from aenv_workers.blockserver.disk import Disk
@@ -53,10 +53,9 @@ class BlockServer:
         self._exports = DiskExports(self.folder, layout, settings.storage)
         self._direct = self._exports.uses_ublk and settings.storage.ublk.direct_io
         self._working_sets = WorkingSets(repository)
-
         self._is_remote = repository.bucket.is_remote
 
-        def chains(kind: str, cache_gb: float, *, with_chunks: bool) -> Chains:
+        def new_chains(kind: str, cache_gb: float, *, with_chunks: bool) -> Chains:
             storage, cache, size = settings.storage, None, int(cache_gb * (1 << 30))
             for_recent, reserve = int(size * _RECENT_SHARE), storage.reserve_mb << 20
             if with_chunks:
@@ -67,9 +66,9 @@ class BlockServer:
 
         disk_gb = settings.storage.overlaybd.cache_size_gb
         memory_gb = settings.node.snapshot_cache_size_gb
-        self._disk_chains = chains("disk", disk_gb, with_chunks=True)
+        self._disk_chains = new_chains("disk", disk_gb, with_chunks=True)
         # Every guest reads its disk for itself, but the page cache shares what is read of memory.
-        self._memory_chains = chains("memory", memory_gb, with_chunks=self._is_remote)
+        self._memory_chains = new_chains("memory", memory_gb, with_chunks=self._is_remote)
         self._readers = self._disk_chains.reader, self._memory_chains.reader
 
         self._volumes: dict[str, Volume] = {}
@@ -95,7 +94,6 @@ class BlockServer:
         service.on(calls.CACHE_LAYER, self.cache_layer)
         service.on(calls.AWAIT_FAULTS, self.await_faults)
         service.on(calls.TAKE_WAITS, self.take_waits)
-        service.on(calls.TRAFFIC, self.traffic)
         service.on(calls.COUNT_CACHES, self.count_caches)
         return service
 
@@ -229,12 +227,6 @@ class BlockServer:
             seconds={holder: waits[held] for holder, held in self._volumes.items() if waits[held]}
         )
 
-    async def traffic(self, _: NoArguments) -> calls.Traffic:
-        return calls.Traffic(
-            cached_bytes=sum(reader.cached_bytes for reader in self._readers),
-            fetched_bytes=sum(reader.fetcher.fetched_bytes for reader in self._readers),
-        )
-
     async def count_caches(self, _: NoArguments) -> calls.CacheCounts:
         disk, memory = map(_count, self._readers)
         return calls.CacheCounts(disk=disk, memory=memory)
@@ -285,17 +277,6 @@ class BlockServer:
         self._loop.call_soon_threadsafe(note)
 
 
-def _count(reader: LayerReader) -> calls.CacheCount:
-    fetcher = reader.fetcher
-    return calls.CacheCount(
-        hits=fetcher.hits + reader.recent.hits,
-        misses=fetcher.misses,
-        prefetches=fetcher.prefetches,
-        fetched_bytes=fetcher.fetched_bytes,
-        cached_bytes=reader.cached_bytes,
-    )
-
-
 async def run_block_server(layout: NodeLayout, repository: Repository, settings: Settings) -> None:
     unmount(layout.exports)  # left by a server that crashed, as are any devices and tops
     sweep(layout.devices)
@@ -325,3 +306,14 @@ async def run_block_server(layout: NodeLayout, repository: Repository, settings:
     finally:
         stopping.set()
         unmount(layout.exports)
+
+
+def _count(reader: LayerReader) -> calls.CacheCount:
+    fetcher = reader.fetcher
+    return calls.CacheCount(
+        hits=fetcher.hits + reader.recent.hits,
+        misses=fetcher.misses,
+        prefetches=fetcher.prefetches,
+        fetched_bytes=fetcher.fetched_bytes,
+        cached_bytes=reader.cached_bytes,
+    )

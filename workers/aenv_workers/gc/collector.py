@@ -9,7 +9,6 @@ why even a node that we cannot hear never has a root reported durable that we th
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -72,7 +71,9 @@ class Collector:
             doomed -= _layers_of(roots)
             await self._sweep(layers[layer] for layer in doomed)
         await self._delete(await asyncio.to_thread(self._unused_working_sets, roots))
-        for naming in _outworn(namings, roots):  # in order, or an older use would win for a while
+        for naming in _stale_namings(
+            namings, roots
+        ):  # in order, or an older use would win for a while
             await asyncio.to_thread(repository.bucket.delete, naming.key)
         return Collection(layers=len(doomed), freed_bytes=self._freed)
 
@@ -136,7 +137,7 @@ class Collector:
 
     async def _delete(self, objects: Iterable[Listed]) -> None:
         sizes = {listed.key: listed.size for listed in objects}
-        await asyncio.to_thread(partial(in_parallel, self._repository.bucket.delete, sizes))
+        await asyncio.to_thread(in_parallel, self._repository.bucket.delete, sizes)
         self._freed += sum(sizes.values())
 
 
@@ -147,7 +148,7 @@ def _layers_of(roots: list[Root]) -> set[str]:
     return {layer for root in roots for layer in root.layers}
 
 
-def _outworn(namings: list[Naming], roots: list[Root]) -> list[Naming]:
+def _stale_namings(namings: list[Naming], roots: list[Root]) -> list[Naming]:
     keys, last_uses = {root.key for root in roots}, {use.name: use for use in namings}
     return [
         use

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from aenv_broker.errors import AenvError, IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_workers.store.buckets import Listed
-from aenv_workers.store.formats import Filesystem, Manifest, Template
+from aenv_workers.store.formats import Filesystem, Manifest, RootDocument, Template
 from aenv_workers.store.repository import (
     BOOTED,
     FILESYSTEMS,
@@ -18,7 +18,7 @@ from aenv_workers.store.repository import (
     in_parallel,
 )
 
-_KINDS: Mapping[str, type[Manifest | Template | Filesystem]] = {
+_KINDS: Mapping[str, type[RootDocument]] = {
     SNAPSHOTS: Manifest,
     TEMPLATES: Template,
     FILESYSTEMS: Filesystem,
@@ -30,7 +30,7 @@ class Root:
     """Something that names layers."""
 
     listed: Listed
-    content: Manifest | Template | Filesystem | None
+    content: RootDocument | None
     damage: AenvError | None = None
 
     @property
@@ -65,9 +65,7 @@ def read_roots(repository: Repository, known: Iterable[Root] = ()) -> list[Root]
             return Root(listed, None, error)
         if isinstance(content, Manifest):
             content = content.model_copy(update={"device_state": b""})  # most of its size
-        return (
-            Root(listed, content) if isinstance(content, Manifest | Template | Filesystem) else None
-        )
+        return Root(listed, content) if isinstance(content, RootDocument) else None
 
     listing = [listed for folder in _KINDS for listed in repository.bucket.list(folder)]
     return [root for root in in_parallel(read, listing) if root]

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import Durability
-from aenv_broker.records.sandboxes import SandboxRecords
-from aenv_broker.records.snapshots import SnapshotRecords
+from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.reports import Collection, Damage, NodeUsage, StoreUsage, Verification
 from aenv_broker.rpc import NoArguments
 from aenv_tasks import catalog
@@ -19,37 +19,36 @@ from aenv_workers.store.repository import SNAPSHOTS
 from aenv_workers.store.snapshots import SnapshotStore
 
 
+@dataclass(frozen=True)
 class StoreOperations:
-    def __init__(
-        self,
-        node: str,
-        store: SnapshotStore,
-        blocks: BlockClient,
-        locks: FleetLocks,
-        redis: Any,
-        index: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._node, self._blocks, self._locks = node, blocks, locks
-        self._staging, self._repository = store.staging, store.repository
-        self._redis, self._index = redis, index
+    _node: str
+    _store: SnapshotStore
+    _blocks: BlockClient
+    _locks: FleetLocks
+    _redis: Any
+    _index: Callable[[], Awaitable[None]]
 
     @handles(catalog.NODE_USAGE)
     async def node_usage(self, _: NoArguments, __: Call) -> NodeUsage:
-        staged = await asyncio.to_thread(self._staging.used_bytes)
-        traffic = await self._blocks.traffic()
-        return NodeUsage(node=self._node, staged_bytes=staged, **traffic.model_dump())
+        staged = await asyncio.to_thread(self._store.staging.used_bytes)
+        caches = await self._blocks.cache_counts()
+        return NodeUsage(
+            node=self._node,
+            staged_bytes=staged,
+            cached_bytes=caches.disk.cached_bytes + caches.memory.cached_bytes,
+            fetched_bytes=caches.disk.fetched_bytes + caches.memory.fetched_bytes,
+        )
 
     @handles(catalog.STORE_USAGE)
     async def store_usage(self, _: NoArguments, __: Call) -> StoreUsage:
-        return await asyncio.to_thread(measure, self._repository)
+        return await asyncio.to_thread(measure, self._store.repository)
 
     @handles(catalog.VERIFY_STORE)
     async def verify(self, _: NoArguments, call: Call) -> Verification:
         """Also that the repository has all that Redis says it has."""
         promised = await self._promised()
-        listing = await asyncio.to_thread(lambda: list(self._repository.bucket.list(SNAPSHOTS)))
-        absent = promised - {listed.key.rpartition("/")[2] for listed in listing}
-        found = await asyncio.to_thread(verify, self._repository, call.report)
+        absent = promised - await asyncio.to_thread(self._store.repository.snapshot_ids)
+        found = await asyncio.to_thread(verify, self._store.repository, call.report)
         missing = [
             Damage(item=f"{SNAPSHOTS}/{snapshot}", problem="it is missing from the repository")
             for snapshot in sorted(absent & await self._promised())
@@ -60,7 +59,7 @@ class StoreOperations:
     async def collect(self, request: catalog.CollectRequest, call: Call) -> Collection:
         async with self._locks.hold("gc", lambda: call.report("waiting for another collection")):
             await self._index()  # or a pause that Redis has yet to hear of would pass for stale
-            collector = Collector(self._repository, self._redis)
+            collector = Collector(self._store.repository, self._redis)
             return await collector.run(call.report, caches=request.caches)
 
     async def _promised(self) -> set[str]:

@@ -6,16 +6,16 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import ExitStack, asynccontextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from aenv_broker.errors import AenvError, InvalidRequest, NoCapacity
+from aenv_broker.errors import InvalidRequest, NoCapacity
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import NodeSettings
 from aenv_broker.tracing import timed
 from aenv_workers.system import procfs
 
 _TURN_SECONDS = 10
-_AMPLE_SHARE = 0.5  # with more of its memory spare, a node is under no pressure at all
+_AMPLE_SHARE = 0.5  # with more of its memory free, a node is under no pressure at all
 _SETTLING_SECONDS = 2  # before which a new VM's use does not show in what we measure
 
 
@@ -25,28 +25,17 @@ class Memory(NamedTuple):
     reserve: int
 
     @property
-    def spare(self) -> int:
+    def headroom(self) -> int:
         """Below 0, the node is under pressure."""
         return self.available - self.reserve
 
 
-class Tenant(Protocol):
-    def private_bytes(self) -> int: ...
-    def unsealed_bytes(self) -> int: ...
-    def fail(self, cause: AenvError) -> None: ...
-
-
-async def _no_relief(_: int) -> None:
-    pass
-
-
 class Admission:
     def __init__(self, settings: NodeSettings) -> None:
-        self.tenants: set[Tenant] = set()
-        """Every live machine, those of builds and of booting templates too."""
         self.relieve: Callable[[int], Awaitable[None]] = _no_relief
-        """Tries to make that many bytes spare."""
-        self.bytes_in_spares: Callable[[], int] = int
+        """Tries to make that much headroom."""
+        self.bytes_in_vmms: Callable[[], int] = lambda: 0
+        """The private memory of all the node's machines and spare VMMs."""
         cpus = len(os.sched_getaffinity(0))
         # More at once would finish no sooner, and would starve the node's heartbeat.
         self._starts = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus))
@@ -66,14 +55,14 @@ class Admission:
         """For placement. The use of memory is as it was last measured."""
         settings, memory = self._settings, self._measured
         most_mb = max(1, int(memory.total * settings.memory_overcommit) >> 20)
-        spare_share = memory.spare / (memory.total - memory.reserve)
+        free_share = memory.headroom / (memory.total - memory.reserve)
         return Load(
             microvms=self.microvms,
             allocated_mb=sum(size for size, _ in self._admitted.values()) >> 20,
             max_allocated_mb=most_mb,
             largest_mb=self._host_bytes >> 20,
             default_mb=settings.default_resources.memory_mb,
-            pressure=min(1, max(0, 1 - spare_share / _AMPLE_SHARE)),
+            pressure=min(1, max(0, 1 - free_share / _AMPLE_SHARE)),
         )
 
     def memory(self) -> Memory:
@@ -81,8 +70,7 @@ class Admission:
         total, available = sizes["MemTotal"], sizes["MemAvailable"]
         if limit_mb := self._settings.memory_limit_mb:
             total = min(total, limit_mb << 20)
-            used = self.bytes_in_spares() + sum(each.private_bytes() for each in self.tenants)
-            available = min(available, total - used)
+            available = min(available, total - self.bytes_in_vmms())
         reserve = int(total * self._settings.memory_reserve_percent / 100)
         self._measured = Memory(total, available, reserve)
         return self._measured
@@ -111,9 +99,9 @@ class Admission:
         if admitted := self._admitted.get(sandbox):
             self._admitted[sandbox] = admitted[0], time.monotonic()
 
-    def readmit(self, sandboxes: Collection[str], memory_mb: int) -> None:
-        """Those that are running already."""
-        self._admitted |= dict.fromkeys(sandboxes, (memory_mb << 20, time.monotonic()))
+    def readmit(self, sandbox: str, memory_mb: int) -> None:
+        """One that is running already."""
+        self._admitted[sandbox] = memory_mb << 20, time.monotonic()
 
     def discharge(self, sandbox: str) -> None:
         self._admitted.pop(sandbox, None)
@@ -132,7 +120,7 @@ class Admission:
                 f"{allocated >> 20} MiB of guests on a node of {memory.total >> 20} MiB would pass "
                 f"node.memory_overcommit ({settings.memory_overcommit:g})"
             )
-        return self._expected(wanted) - memory.spare
+        return self._expected(wanted) - memory.headroom
 
     def _expected(self, wanted: int) -> int:
         lately = time.monotonic() - _SETTLING_SECONDS
@@ -144,3 +132,7 @@ def require_host_can_hold(memory_mb: int | None) -> None:
     host_mb = procfs.read_sizes("/proc/meminfo")["MemTotal"] >> 20
     if memory_mb and memory_mb > host_mb:
         raise InvalidRequest(f"memory_mb is {memory_mb}; the node has {host_mb} MiB")
+
+
+async def _no_relief(_: int) -> None:
+    pass

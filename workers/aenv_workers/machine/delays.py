@@ -25,7 +25,7 @@ class Delays:
     """Those of one machine, through all of its VMMs."""
 
     def __init__(self, disk: str, cpus: float) -> None:
-        """`disk` is the holder of its disk. `cpus` is how many it is meant to get."""
+        """`disk` is the holder of its disk's export. `cpus` is how many it is meant to get."""
         self._disk = disk
         self._cpus = min(cpus, len(os.sched_getaffinity(0)))
         self._vmm: VmmProcess | None = None

@@ -50,7 +50,7 @@ _HOSTNAME = "localhost"  # which resolves, whatever a build or a service makes o
 
 @dataclass(frozen=True)
 class BootedGuest:
-    """Booting a microVM from an image, for the node's own purposes."""
+    """A machine that runs for the node's own purposes, with a link to its envd."""
 
     machine: Machine
     link: GuestLink
@@ -75,24 +75,19 @@ class Machines:
         background: Background,
     ) -> None:
         self.platform = vmm.platform
-        self.delays = DelayMeter(blocks)
+        self.live: set[Machine] = set()
+        """Those of builds and of booting templates too."""
+        self.delays = delays = DelayMeter(blocks)
         maker = SpareMaker(configuration.settings, configuration.layout, vmm, blocks, networks)
-        self.spares = SparePool(maker, admission, background)
+        self.spares = spares = SparePool(maker, admission, background)
         self._configuration, self._vmm, self._blocks = configuration, vmm, blocks
         self._networks, self._admission, self._background = networks, admission, background
         self._boot_files: BootFiles | None = None
         self._making_boot_files: SharedWork[BootFiles] = SharedWork(background)
         self._new = partial(
-            Machine,
-            configuration=configuration,
-            vmm=vmm,
-            blocks=blocks,
-            store=store,
-            spares=self.spares,
-            delays=self.delays,
-            tenants=admission.tenants,
-            background=background,
+            Machine, configuration, vmm, blocks, store, spares, delays, self.live, background
         )
+        admission.bytes_in_vmms = self._private_bytes
 
     def require_compatible(self, state: Manifest) -> None:
         if state.platform != self.platform:
@@ -132,7 +127,7 @@ class Machines:
     async def booted(
         self, image: Image, resources: Resources, pins: Pins
     ) -> AsyncIterator[BootedGuest]:
-        """A machine for the node's own purposes, such as a build."""
+        """For a build, or for a template's first boot."""
         unbooted = Manifest(
             id=new_id("boot"),
             created_at=datetime.now(UTC),
@@ -184,6 +179,9 @@ class Machines:
         await self._networks.finish_adopting()
         return machines
 
+    def _private_bytes(self) -> int:
+        return self.spares.private_bytes() + sum(each.private_bytes() for each in self.live)
+
     async def _adopt(
         self, process: VmmProcess, handover: Handover, egress: Egress | None
     ) -> Machine:
@@ -194,7 +192,7 @@ class Machines:
             slot = await self._networks.adopt(process.pid, egress or self._networks.default_egress)
         machine = self._new(handover.owner, handover.state)
         if slot:
-            machine.plug(slot)
+            machine.attach_network(slot)
         machine.adopt(process, vm, handover.spec)
         return machine
 
@@ -208,14 +206,14 @@ class Machines:
             try:
                 machine = self._new(owner, _descendant_of(state))
                 async with machine.closed_on_failure():
-                    await machine.move_into(spare, lineage, egress)
+                    await machine.launch_in_spare(spare, lineage, egress)
                     return machine
             except VmmError as error:
                 log.warning("%s cannot use a spare VMM: %s", owner, error)
         machine = self._new(owner, _descendant_of(state))
         async with machine.closed_on_failure():
             if state.nic and self._networks.provides_nic:
-                machine.plug(await timed("network", self._acquire_slot(egress)))
+                machine.attach_network(await timed("network", self._acquire_slot(egress)))
             await machine.launch(lineage, boot)
             return machine
 

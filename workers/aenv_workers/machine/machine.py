@@ -9,12 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from aenv_broker.egress import Egress
-from aenv_broker.errors import (
-    AenvError,
-    StorageError,
-    VmmError,
-    as_aenv_error,
-)
+from aenv_broker.errors import AenvError, StorageError, VmmError, as_aenv_error
 from aenv_broker.models import new_id
 from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
@@ -22,7 +17,6 @@ from aenv_broker.tracing import timed
 from aenv_workers.blockserver.calls import ExportRequest, FillRequest, Lineage
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.boot_files import BootFiles
-from aenv_workers.machine.admission import Tenant
 from aenv_workers.machine.delays import DelayMeter
 from aenv_workers.machine.spares import Spare, SparePool
 from aenv_workers.network.networks import Slot
@@ -38,95 +32,8 @@ from aenv_workers.vmm.protocol import Vm, Vmm, VmSpec
 
 log = logging.getLogger(__name__)
 
-_FILE = "handover.json"
+_HANDOVER_FILE = "handover.json"
 _DYING_SECONDS = 0.5
-
-
-class Balloon:
-    """A machine's balloon. It is empty whenever the machine is paused, so no snapshot holds it."""
-
-    def __init__(self, vm: Callable[[], Vm], background: Background) -> None:
-        self._vm = vm
-        self._background = background
-        self._lock = asyncio.Lock()
-        self._inflated = self._forbidden = False
-
-    async def size(self) -> int:
-        return await self._vm().balloon_size()
-
-    @asynccontextmanager
-    async def inflated(self, size: int) -> AsyncIterator[None]:
-        try:
-            async with self._lock:
-                if not self._forbidden:
-                    self._inflated = True
-                    await self._vm().set_balloon(size)
-            yield
-        finally:
-            await self._background.finish(self._deflate())
-
-    async def forbid(self) -> None:
-        self._forbidden = True
-        await self._deflate()
-
-    def allow(self) -> None:
-        self._forbidden = False
-
-    async def _deflate(self) -> None:
-        async with self._lock:
-            if self._inflated:
-                await self._vm().set_balloon(0)
-                self._inflated = False
-
-
-class Handover(Model):
-    """What a restarted worker needs to adopt a machine. It lies in the folder of its VMM."""
-
-    owner: str
-    spec: VmSpec
-    state: Manifest
-
-    @classmethod
-    def read(cls, process: VmmProcess) -> Self:
-        return cls.model_validate_json((process.folder / _FILE).read_bytes())
-
-    def write(self, process: VmmProcess) -> None:
-        with suppress(OSError):  # on a full disk it just cannot be adopted
-            replace_file(process.folder / _FILE, self.model_dump_json().encode())
-
-    @staticmethod
-    def withdraw(process: VmmProcess) -> None:
-        (process.folder / _FILE).unlink(missing_ok=True)
-
-
-class MachineLayers:
-    """They are pinned until `pins` is released."""
-
-    def __init__(self, store: SnapshotStore, state: Manifest) -> None:
-        self.state = state
-        self.pins = store.pin(state.layers)
-        self.sealed_bytes = 0
-        self._staging = store.staging
-        self._unreported_bytes = 0
-
-    def add_memory(self, layer: str) -> None:
-        self._extend(memory=(*self.state.memory, layer))
-
-    def set_disk(self, layers: Layers) -> None:
-        self.sealed_bytes += self._extend(disk=layers)
-
-    def as_snapshot(self, snapshot: str, device_state: bytes) -> Manifest:
-        added, self._unreported_bytes = self._unreported_bytes, 0
-        facts = {"id": snapshot, "created_at": datetime.now(UTC), "device_state": device_state}
-        self.state = self.state.model_copy(update={**facts, "added_bytes": added})
-        return self.state
-
-    def _extend(self, **chains: Layers) -> int:
-        """Returns the size of what is new."""
-        before, self.state = self.state, self.state.model_copy(update=chains)
-        self.pins.add(new := set(self.state.layers).difference(before.layers))
-        self._unreported_bytes += (added := sum(map(self._staging.data_size, new)))
-        return added
 
 
 class Machine:
@@ -136,19 +43,18 @@ class Machine:
 
     def __init__(
         self,
-        owner: str,
-        state: Manifest,
-        *,
         configuration: NodeConfiguration,
         vmm: Vmm,
         blocks: BlockClient,
         store: SnapshotStore,
         spares: SparePool,
         delays: DelayMeter,
-        tenants: set[Tenant],
+        live: set["Machine"],
         background: Background,
+        owner: str,
+        state: Manifest,
     ) -> None:
-        """`Machines` makes one, and then calls `launch`, `move_into` or `adopt`."""
+        """`Machines` makes one, and then calls `launch`, `launch_in_spare` or `adopt`."""
         self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
         self.defaults = state.defaults
         self.has_balloon = state.balloon
@@ -158,7 +64,7 @@ class Machine:
         self.layers = MachineLayers(store, state)
         self._settings, self._layout = configuration.settings, configuration.layout
         self._vmm, self._blocks, self._staging = vmm, blocks, store.staging
-        self._spares, self._tenants, self._background = spares, tenants, background
+        self._spares, self._live, self._background = spares, live, background
         self._earlier_cpu_seconds = 0.0
         self._slot: Slot | None = None
         self._owner = owner
@@ -177,7 +83,7 @@ class Machine:
         if not boot:
             await self.resume()
 
-    async def move_into(self, spare: Spare, lineage: Lineage, egress: Egress) -> None:
+    async def launch_in_spare(self, spare: Spare, lineage: Lineage, egress: Egress) -> None:
         self._slot = spare.slot
         self._undo.push_async_callback(spare.undo.aclose)
         async with self._starting_in(spare.process):
@@ -194,7 +100,7 @@ class Machine:
         self._use(process, vm, spec)
         self._blocks.on_fault(process.name, self.fail)
 
-    def plug(self, slot: Slot) -> None:
+    def attach_network(self, slot: Slot) -> None:
         self._slot = slot
         self._undo.push_async_callback(slot.release)
 
@@ -269,7 +175,7 @@ class Machine:
 
     def fail(self, cause: AenvError) -> None:
         """End it for want of data, memory or disk, which its guest must not be blamed for."""
-        self._tenants.discard(self)
+        self._live.discard(self)
         if not self._lost.done():
             self._lost.set_result(cause)
             self._background.start(self.kill())
@@ -280,7 +186,7 @@ class Machine:
 
     async def close(self) -> None:
         self._lost.cancel()
-        self._tenants.discard(self)
+        self._live.discard(self)
         async with self._undo:
             if hasattr(self, "process"):
                 await self._discard(self.process, self._owner)
@@ -346,7 +252,7 @@ class Machine:
 
         self.process, self._vm, self._spec = process, vm, spec
         self._delays.follow(process)
-        self._tenants.add(self)
+        self._live.add(self)
         process.exited.add_done_callback(on_exit)
         self._write_handover()
 
@@ -367,3 +273,93 @@ class Machine:
             for holder in holders:
                 await self._blocks.abandon(holder, process.pid)
         task.result()
+
+
+class MachineLayers:
+    """The layers under a machine, which grow with each capture. They are pinned in `pins`."""
+
+    def __init__(self, store: SnapshotStore, state: Manifest) -> None:
+        self.state = state
+        self.pins = store.pin(state.layers)
+        self.sealed_bytes = 0
+        self._staging = store.staging
+        self._unreported_bytes = 0
+
+    def add_memory(self, layer: str) -> None:
+        self._extend(memory=(*self.state.memory, layer))
+
+    def set_disk(self, layers: Layers) -> None:
+        self.sealed_bytes += self._extend(disk=layers)
+
+    def as_snapshot(self, snapshot: str, device_state: bytes) -> Manifest:
+        added, self._unreported_bytes = self._unreported_bytes, 0
+        facts = {"id": snapshot, "created_at": datetime.now(UTC), "device_state": device_state}
+        self.state = self.state.model_copy(update={**facts, "added_bytes": added})
+        return self.state
+
+    def _extend(self, **chains: Layers) -> int:
+        """Returns the size of what is new."""
+        before, self.state = self.state, self.state.model_copy(update=chains)
+        self.pins.add(new := set(self.state.layers).difference(before.layers))
+        self._unreported_bytes += (added := sum(map(self._staging.data_size, new)))
+        return added
+
+
+class Balloon:
+    """A machine's balloon. It is empty whenever the machine is paused, so no snapshot holds it."""
+
+    def __init__(self, vm: Callable[[], Vm], background: Background) -> None:
+        self.is_being_squeezed = False
+        self.withheld_bytes = 0
+        """What the last squeeze hoped for and did not get."""
+        self._vm = vm
+        self._background = background
+        self._lock = asyncio.Lock()
+        self._inflated = self._forbidden = False
+
+    async def size(self) -> int:
+        return await self._vm().balloon_size()
+
+    @asynccontextmanager
+    async def inflated(self, size: int) -> AsyncIterator[None]:
+        try:
+            async with self._lock:
+                if not self._forbidden:
+                    self._inflated = True
+                    await self._vm().set_balloon(size)
+            yield
+        finally:
+            await self._background.finish(self._deflate())
+
+    async def forbid(self) -> None:
+        self._forbidden = True
+        await self._deflate()
+
+    def allow(self) -> None:
+        self._forbidden = False
+
+    async def _deflate(self) -> None:
+        async with self._lock:
+            if self._inflated:
+                await self._vm().set_balloon(0)
+                self._inflated = False
+
+
+class Handover(Model):
+    """What a restarted worker needs to adopt a machine. It lies in the folder of its VMM."""
+
+    owner: str
+    spec: VmSpec
+    state: Manifest
+
+    @classmethod
+    def read(cls, process: VmmProcess) -> Self:
+        return cls.model_validate_json((process.folder / _HANDOVER_FILE).read_bytes())
+
+    def write(self, process: VmmProcess) -> None:
+        with suppress(OSError):  # on a full disk it just cannot be adopted
+            replace_file(process.folder / _HANDOVER_FILE, self.model_dump_json().encode())
+
+    @staticmethod
+    def withdraw(process: VmmProcess) -> None:
+        (process.folder / _HANDOVER_FILE).unlink(missing_ok=True)

@@ -67,55 +67,10 @@ class Kind(NamedTuple):
         return cls.of(state)._replace(memory=None, for_fork=state.purpose == FORKED)
 
 
-@dataclass
-class _Demand:
-    recent: deque[float] = field(default_factory=deque)
-    peak: int = 0
-    noted_at: float = 0
-
-
-class Forecast:
-    def __init__(self) -> None:
-        self._demands: dict[Kind, _Demand] = {}
-        """The latest last."""
-
-    def note(self, state: Manifest) -> None:
-        own, blank = Kind.of(state), Kind.blank_for(state)
-        if state.purpose == BOOTED or own in self._demands:
-            self._expect(blank, 1)  # the sandbox may well be paused
-            self._count(own)
-        else:
-            self._count(blank)
-            if state.purpose == TAKEN:  # most are restored either once or again and again
-                self._expect(own, 0)
-
-    def forget(self, kind: Kind) -> None:
-        self._demands.pop(kind, None)
-
-    def wanted(self, most: int) -> Counter[Kind]:
-        """If they come to more than `most`, each kind gets its turn, the latest first."""
-        stale = time.monotonic() - _REMEMBERED_SECONDS
-        self._demands = {k: d for k, d in self._demands.items() if d.noted_at > stale}
-        rows = ([kind] * demand.peak for kind, demand in reversed(self._demands.items()))
-        return Counter(islice(filter(None, chain.from_iterable(zip_longest(*rows))), most))
-
-    def _count(self, kind: Kind) -> None:
-        demand = self._expect(kind, 1)
-        demand.recent.append(demand.noted_at)
-        while demand.recent[0] < demand.noted_at - _AT_ONCE_SECONDS:
-            demand.recent.popleft()
-        demand.peak = max(demand.peak, len(demand.recent))
-
-    def _expect(self, kind: Kind, at_least: int) -> _Demand:
-        self._demands[kind] = demand = self._demands.pop(kind, None) or _Demand()
-        demand.noted_at, demand.peak = time.monotonic(), max(demand.peak, at_least)
-        if len(self._demands) > _REMEMBERED_KINDS:
-            del self._demands[next(iter(self._demands))]
-        return demand
-
-
 @dataclass(frozen=True, eq=False)
 class Spare:
+    """One confined VMM that has a network, a blank disk and a memory file, but no guest yet."""
+
     process: VmmProcess
     vm: Vm
     spec: VmSpec
@@ -167,8 +122,6 @@ class _Group:
 
 
 class SparePool:
-    """Handing out spare VMMs, and replacing them with CPU time that nobody else wants."""
-
     def __init__(self, maker: SpareMaker, admission: Admission, background: Background) -> None:
         self._maker = maker
         self._blocks = maker.blocks
@@ -178,7 +131,6 @@ class SparePool:
         self._forecast = Forecast()
         self._groups: list[_Group] = []
         self._asked = asyncio.Event()
-        admission.bytes_in_spares = self._private_bytes
 
     def __len__(self) -> int:
         return sum(len(group.spares) for group in self._groups)
@@ -223,7 +175,7 @@ class SparePool:
         await self._retire([spare for group in groups for spare in group.spares], groups)
         return bool(groups)
 
-    def _private_bytes(self) -> int:
+    def private_bytes(self) -> int:
         return sum(private_bytes(s.process.pid) for group in self._groups for s in group.spares)
 
     def _groups_of(self, kind: Kind) -> list[_Group]:
@@ -270,10 +222,10 @@ class SparePool:
 
     async def _top_up(self, missing: Counter[Kind]) -> None:
         """On a busy host a spare would only move the cost of a start, and not hide it."""
-        patience = time.monotonic() + _BUSY_SECONDS
-        while not (idle := round(await idle_cpus(_GLANCE_SECONDS))) and time.monotonic() < patience:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while not (idle := round(await idle_cpus(_GLANCE_SECONDS))) and time.monotonic() < deadline:
             pass
-        if self._admission.memory().spare < _ROOM_BYTES:
+        if self._admission.memory().headroom < _ROOM_BYTES:
             await asyncio.sleep(_REVIEW_SECONDS)
             return
         turns = min(max(idle, 1), self._most - len(self))
@@ -311,6 +263,53 @@ class SparePool:
         # While a file is held, a read that failed stays parked for the next guest to hang on.
         self._blocks.on_fault(holder, lambda _: self._drop(group))
         return group
+
+
+@dataclass
+class _Demand:
+    recent: deque[float] = field(default_factory=deque)
+    peak: int = 0
+    noted_at: float = 0
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self._demands: dict[Kind, _Demand] = {}
+        """The latest last."""
+
+    def note(self, state: Manifest) -> None:
+        own, blank = Kind.of(state), Kind.blank_for(state)
+        if state.purpose == BOOTED or own in self._demands:
+            self._expect(blank, 1)  # the sandbox may well be paused
+            self._count(own)
+        else:
+            self._count(blank)
+            if state.purpose == TAKEN:  # most are restored either once or again and again
+                self._expect(own, 0)
+
+    def forget(self, kind: Kind) -> None:
+        self._demands.pop(kind, None)
+
+    def wanted(self, most: int) -> Counter[Kind]:
+        """If they come to more than `most`, each kind gets its turn, the latest first."""
+        stale = time.monotonic() - _REMEMBERED_SECONDS
+        self._demands = {k: d for k, d in self._demands.items() if d.noted_at > stale}
+        rows = ([kind] * demand.peak for kind, demand in reversed(self._demands.items()))
+        return Counter(islice(filter(None, chain.from_iterable(zip_longest(*rows))), most))
+
+    def _count(self, kind: Kind) -> None:
+        demand = self._expect(kind, 1)
+        demand.recent.append(demand.noted_at)
+        while demand.recent[0] < demand.noted_at - _AT_ONCE_SECONDS:
+            demand.recent.popleft()
+        demand.peak = max(demand.peak, len(demand.recent))
+
+    def _expect(self, kind: Kind, at_least: int) -> _Demand:
+        self._demands[kind] = demand = self._demands.pop(kind, None) or _Demand()
+        demand.noted_at, demand.peak = time.monotonic(), max(demand.peak, at_least)
+        if len(self._demands) > _REMEMBERED_KINDS:
+            del self._demands[next(iter(self._demands))]
+        return demand
 
 
 def _request(holder: str, kind: Kind, lineage: Lineage) -> ExportRequest:

@@ -7,7 +7,6 @@ import asyncio
 import re
 from contextlib import suppress
 from typing import Literal
-from weakref import WeakKeyDictionary
 
 from aenv_broker.lifecycle import State
 from aenv_tasks.data_port import ReadFile
@@ -25,39 +24,34 @@ _STALL_SECONDS, _MOST_SECONDS = 5, 120
 _POLL_SECONDS = 0.2
 
 
-class Balloons:
-    def __init__(self) -> None:
-        self._stubborn: WeakKeyDictionary[Machine, int] = WeakKeyDictionary()
-        """What the last squeeze hoped for and did not get."""
-        self._busy: set[Machine] = set()
-
-    async def squeeze(self, sandbox: Sandbox, kind: Unneeded) -> None:
-        """Inflate its balloon and let it go. The pages stay free until they are used again."""
-        machine, size = sandbox.machine, sandbox.info.resources.memory_mb << 20
-        worthwhile = max(_WORTHWHILE_BYTES, size * _WORTHWHILE_SHARE)
-        if not (machine and machine.has_balloon) or machine in self._busy:
+async def squeeze(sandbox: Sandbox, kind: Unneeded) -> None:
+    """Inflate its balloon and let it go. The pages stay free until they are used again."""
+    machine, size = sandbox.machine, sandbox.info.resources.memory_mb << 20
+    worthwhile = max(_WORTHWHILE_BYTES, size * _WORTHWHILE_SHARE)
+    if not (machine and machine.has_balloon):
+        return
+    balloon = machine.balloon
+    if balloon.is_being_squeezed or machine.private_bytes() < worthwhile:
+        return
+    balloon.is_being_squeezed = True
+    try:
+        # Its total leaves out the kernel itself, which it shares with its template anyway.
+        total, free = (min(n, size) for n in await _read_meminfo(sandbox, "MemTotal", kind))
+        if (unneeded := free - _LEFT_TO_THE_GUEST) <= 0:
             return
-        if machine.private_bytes() < worthwhile:
-            return
-        self._busy.add(machine)
-        try:
-            # Its total leaves out the kernel itself, which it shares with its template anyway.
-            total, spare = (min(n, size) for n in await _ask(sandbox, "MemTotal", kind))
-            if (unneeded := spare - _LEFT_TO_THE_GUEST) <= 0:
-                return
-            needed = total - unneeded
-            if machine.private_bytes() - needed - self._stubborn.get(machine, 0) >= worthwhile:
-                with suppress(TimeoutError):
-                    await _inflate(sandbox, machine, unneeded)
-                if sandbox.info.state == State.RUNNING:  # so it was not merely cut short
-                    self._stubborn[machine] = max(0, machine.private_bytes() - needed)
-            elif machine.private_bytes() <= needed:
-                self._stubborn.pop(machine, None)
-        finally:
-            self._busy.remove(machine)
+        needed = total - unneeded
+        if machine.private_bytes() - needed - balloon.withheld_bytes >= worthwhile:
+            with suppress(TimeoutError):
+                await _inflate(sandbox, machine, unneeded)
+            if sandbox.info.state == State.RUNNING:  # so it was not merely cut short
+                balloon.withheld_bytes = max(0, machine.private_bytes() - needed)
+        elif machine.private_bytes() <= needed:
+            balloon.withheld_bytes = 0
+    finally:
+        balloon.is_being_squeezed = False
 
 
-async def _ask(sandbox: Sandbox, *names: str) -> list[int]:
+async def _read_meminfo(sandbox: Sandbox, *names: str) -> list[int]:
     request = ReadFile(sandbox=sandbox.id, path=b"/proc/meminfo", user="root", offset=0)
     async with asyncio.timeout(_ASKING_SECONDS):
         text = await sandbox.guest.files().read(request)

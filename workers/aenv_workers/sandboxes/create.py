@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from aenv_broker.egress import Egress
@@ -22,33 +23,26 @@ from aenv_workers.templates.boots import Boots, Shape
 from aenv_workers.templates.service import TemplateService
 
 
+@dataclass(frozen=True)
 class Creator:
-    def __init__(
-        self,
-        registry: Registry,
-        templates: TemplateService,
-        boots: Boots,
-        machines: Machines,
-        store: SnapshotStore,
-        networks: Networks,
-        jobs: JobRecords,
-        background: Background,
-    ) -> None:
-        self._registry, self._templates, self._boots = registry, templates, boots
-        self._machines, self._store, self._networks = machines, store, networks
-        self._jobs, self._finish = jobs, background.finish
+    _registry: Registry
+    _templates: TemplateService
+    _boots: Boots
+    _machines: Machines
+    _store: SnapshotStore
+    _networks: Networks
+    _jobs: JobRecords
+    _background: Background
 
     @handles(catalog.CREATE)
     async def create(self, request: catalog.CreateRequest, call: Call) -> SandboxInfo:
         require_host_can_hold(request.memory_mb)
         egress = self._networks.way_out.grant(request.egress)
         async with self._store.pin() as pins:
-            template = await timed(
-                "template",
-                self._templates.resolve(
-                    request.source, pins, call.report, may_pull=request.may_pull
-                ),
+            resolving = self._templates.resolve(
+                request.source, pins, call.report, may_pull=request.may_pull
             )
+            template = await timed("template", resolving)
             shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
             origin = partial(self._boots.snapshot, template, shape, pins, call.report)
             return await self._start(request, shape, egress, origin)
@@ -93,9 +87,8 @@ class Creator:
         sandbox = self._registry.add_new(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()
-            return await self._finish(
-                sandbox.start(_with_defaults(await timed("template", origin()), request))
-            )
+            state = _with_defaults(await timed("template", origin()), request)
+            return await self._background.finish(sandbox.start(state))
         except asyncio.CancelledError:
             await sandbox.end(SandboxKilled("it did not start before the deadline"))
             raise

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 
 from blake3 import blake3
 
@@ -25,32 +26,27 @@ from aenv_workers.system.background import Background
 _INHERITED = (*catalog.INHERITED_TERMS, "source", "resources", "disk_mb", "egress")
 
 
+@dataclass(frozen=True)
 class Forker:
-    def __init__(
-        self,
-        settings: NodeSettings,
-        registry: Registry,
-        store: SnapshotStore,
-        networks: Networks,
-        admission: Admission,
-        placement: Placement,
-        background: Background,
-    ) -> None:
-        self._settings, self._registry, self._store = settings, registry, store
-        self._networks, self._admission, self._placement = networks, admission, placement
-        self._background = background
+    _settings: NodeSettings
+    _registry: Registry
+    _store: SnapshotStore
+    _networks: Networks
+    _admission: Admission
+    _placement: Placement
+    _background: Background
 
     @handles(catalog.FORK)
     async def fork(self, request: catalog.ForkRequest, call: Call) -> catalog.Forked:
         if request.count > (most := self._settings.fork_max_count):
             raise InvalidRequest(f"count is {request.count}, above node.fork_max_count ({most})")
-        parent = await self._registry.awake(request.sandbox)
+        parent = await self._registry.get_awake(request.sandbox)
         if parent.machine:  # or else it cannot fork at all
             has_nic = parent.machine.has_nic
             egress = self._networks.grant(request.egress, has_nic=has_nic, kept=parent.info.egress)
             request = request.model_copy(update={"egress": request.egress and egress})
         if not request.children:
-            await self._give_way()
+            await self._require_nobody_waits()
         # Named after the operation, so that doing it twice would be noticed.
         seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
         children = request.children or [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
@@ -86,20 +82,17 @@ class Forker:
         for sandbox in filter(None, map(self._registry.find, sandboxes)):
             self._background.start(sandbox.end(SandboxKilled("its fork passed its deadline")))
 
-    async def _give_way(self) -> None:
+    async def _require_nobody_waits(self) -> None:
         """Or a stream of small forks would starve a big one."""
+        node = self._registry.node
         with suppress(BrokerUnavailable):
-            if await self._placement.is_awaited(self._registry.node):
-                raise NoCapacity(
-                    f"the room on node {self._registry.node} is kept for those who wait"
-                )
+            if await self._placement.is_awaited(node):
+                raise NoCapacity(f"the room on node {node} is kept for those who wait")
 
 
 async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:
     await asyncio.gather(*(child.announce() for child in children))
-    starts = (child.start(origin) for child in children)
-    outcomes = await outcomes_of(starts)
-    for failure in outcomes:
+    for failure in await outcomes_of(child.start(origin) for child in children):
         if isinstance(failure, BaseException):
             cause = SandboxKilled("another child of the same fork did not start")
             await asyncio.gather(*(child.end(cause) for child in children))

@@ -41,7 +41,7 @@ class GuestAccess:
 
     def require_generation(self, generation: int | None) -> None:
         if generation not in (None, self.generation):
-            raise self._loss()
+            raise self._reset_error()
 
     def commands(self) -> GuestCommands:
         return GuestCommands(self.link, self._require_awake("run commands"))
@@ -54,19 +54,19 @@ class GuestAccess:
             self.defaults = manifest.defaults if manifest else self.defaults
         info = self._record.info
         if info.reset_at and info.reset_at.timestamp() > sent_at:
-            raise self._loss()  # the agent has forgotten it, and would run it twice
+            raise self._reset_error()  # envd has forgotten it, and would run it twice
         if self.defaults and info.state == State.PAUSED and not info.disk_only:
             return GuestCommands(self.link, self.defaults)
         return self.commands()
 
     def note_command(self, command: str) -> None:
-        """Refuses one that the agent has forgotten, which comes again if Redis has too."""
+        """Refuses one that envd has forgotten, which comes again if Redis has too."""
         self.require_not_lost(command)
         self._begun.append(command)
 
     def require_not_lost(self, command: str) -> None:
         if command in self._begun_before_reset:
-            raise self._loss()
+            raise self._reset_error()
 
     def files(self) -> GuestFiles:
         return GuestFiles(self.link, self._require_awake("use files").user)
@@ -90,12 +90,12 @@ class GuestAccess:
 
     def reset(self) -> None:
         """Its processes are gone, so no request of theirs may reach their successors."""
-        self.link.close(self._loss())
+        self.link.close(self._reset_error())
         self.link = GuestLink(hostname=self._record.info.id, last_pid=secrets.choice(_FRESH_PIDS))
         self._begun_before_reset += self._begun
         self._begun.clear()
 
-    def _loss(self) -> SandboxReset:
+    def _reset_error(self) -> SandboxReset:
         return SandboxReset(f"sandbox {self._record.info.id} was rolled back or rebooted")
 
     def _require_awake(self, action: str) -> CommandDefaults:

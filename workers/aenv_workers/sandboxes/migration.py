@@ -48,7 +48,7 @@ class Migrations:
         if called_off := self._offers.get(request.sandbox):
             called_off.set()
         sandbox = await self._registry.get_or_take(request.sandbox, even_if_draining=True)
-        return await self._background.finish(sandbox.settle())
+        return await self._background.finish(sandbox.finish_move())
 
     async def _offer(
         self, sandbox: Sandbox, saved: asyncio.Future[None], called_off: asyncio.Event

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
-from aenv_broker.errors import (
-    IncompatibleSnapshot,
-)
+from aenv_broker.errors import BrokerUnavailable, IncompatibleSnapshot, SandboxKilled, SandboxMoved
 from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo
+from aenv_broker.records import SandboxRecords
+from aenv_broker.records.jobs import JobRecords
 from aenv_broker.tracing import timed
 from aenv_tasks import catalog
 from aenv_tasks.runner import Call, handles
@@ -23,20 +24,22 @@ from aenv_workers.templates.boots import Shape
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
 
+@dataclass(frozen=True)
 class SandboxOperations:
-    def __init__(
-        self, registry: Registry, machines: Machines, store: SnapshotStore, background: Background
-    ) -> None:
-        self._registry, self._machines, self._store = registry, machines, store
-        self._finish = background.finish
+    _registry: Registry
+    _machines: Machines
+    _store: SnapshotStore
+    _records: SandboxRecords
+    _jobs: JobRecords
+    _background: Background
 
     @handles(catalog.PAUSE)
     async def pause(self, request: catalog.PauseRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get(request.sandbox)
         if request.durability == "memory" or request.disk_only:
-            paused = await self._finish(sandbox.pause(disk_only=request.disk_only))
+            paused = await self._background.finish(sandbox.pause(disk_only=request.disk_only))
         else:
-            paused = await self._finish(sandbox.pause_and_release())
+            paused = await self._background.finish(sandbox.pause_and_release())
         return await sandbox.await_upload() if request.durability == "repository" else paused
 
     @handles(catalog.RESUME)
@@ -47,12 +50,13 @@ class SandboxOperations:
         size = Shape(info.resources, 0).changed(request.vcpu, request.memory_mb, None).resources
         if size != info.resources and not boots:
             raise IncompatibleSnapshot(f"{info.id} has {info.resources}; only a reboot resizes it")
-        return await self._finish(sandbox.resume(request.timeout, size if boots else None))
+        resuming = sandbox.resume(request.timeout, size if boots else None)
+        return await self._background.finish(resuming)
 
     @handles(catalog.ROLLBACK)
     async def rollback(self, request: catalog.RollbackRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get_or_take(request.sandbox)
-        return await self._finish(self._roll_back(sandbox, request.snapshot))
+        return await self._background.finish(self._roll_back(sandbox, request.snapshot))
 
     @handles(catalog.UPDATE)
     async def update(self, request: catalog.UpdateRequest, call: Call) -> SandboxInfo:
@@ -60,17 +64,36 @@ class SandboxOperations:
         if request.paused_retention == "forever":
             changes["paused_retention"] = None
         sandbox = await self._registry.get_or_take(request.sandbox)
-        return await self._finish(sandbox.update(changes, request.metadata))
+        return await self._background.finish(sandbox.update(changes, request.metadata))
 
     @handles(catalog.SET_TIMEOUT)
     async def set_timeout(self, request: catalog.SetTimeoutRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get_or_take(request.sandbox)
-        return await self._finish(sandbox.set_timeout(request.timeout, request.on_timeout))
+        setting = sandbox.set_timeout(request.timeout, request.on_timeout)
+        return await self._background.finish(setting)
 
     @handles(catalog.SET_EGRESS)
     async def set_egress(self, request: catalog.SetEgressRequest, call: Call) -> SandboxInfo:
         sandbox = await self._registry.get(request.sandbox)
-        return await self._finish(sandbox.set_egress(request.egress))
+        return await self._background.finish(sandbox.set_egress(request.egress))
+
+    @handles(catalog.KILL)
+    async def kill(self, request: catalog.SandboxRequest, call: Call) -> SandboxInfo:
+        """Wherever it is: one whose node is down is taken over, only to be killed."""
+        if not (sandbox := await self._registry.find_if_still_ours(request.sandbox)):
+            stored = await self._records.get(request.sandbox)
+            if stored.state.is_final:
+                await self._records.give_up(stored.id)
+                return stored
+            sandbox = await self._registry.take_over(stored)
+        cause = "a client asked for it"  # which is not the real cause if its job has ended
+        with suppress(BrokerUnavailable):
+            if (job := sandbox.info.job) and (ended := await self._jobs.endings([job])):
+                cause = f"its job {ended[job]}"
+        info = await sandbox.end(SandboxKilled(cause))
+        if sandbox.disowned:
+            raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
+        return info
 
     @handles(catalog.MEMORY_USAGE)
     async def memory_usage(self, request: catalog.SandboxRequest, call: Call) -> MemoryUsage:
@@ -81,14 +104,14 @@ class SandboxOperations:
 
     @handles(catalog.EXEC)
     async def exec(self, request: catalog.ExecRequest, call: Call) -> ExecResult:
-        sandbox = await self._registry.awake(request.sandbox)
+        sandbox = await self._registry.get_awake(request.sandbox)
         commands = await self._commands(sandbox, call, catalog.EXEC.seconds + request.timeout)
         async with sandbox.guest.deadline(_seconds_left(call), "end exec", request.timeout):
             return await commands.run(call.id, request)
 
     @handles(catalog.SPAWN)
     async def spawn(self, request: catalog.SpawnRequest, call: Call) -> catalog.Spawned:
-        sandbox = await self._registry.awake(request.sandbox)
+        sandbox = await self._registry.get_awake(request.sandbox)
         commands = await self._commands(sandbox, call, catalog.SPAWN.seconds)
         async with sandbox.guest.deadline(_seconds_left(call), "start a process"):
             return catalog.Spawned(process=call.id, pid=await commands.spawn(call.id, request))

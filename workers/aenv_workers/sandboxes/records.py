@@ -2,6 +2,7 @@
 
 A `Record` holds one sandbox's `SandboxInfo`, and checks each change against the lifecycle table.
 The node's one `RecordWriter` writes it to a file, for the next worker, and then to Redis.
+The files are not synced. What a reboot takes from them is made good from the saved states.
 """
 
 import asyncio
@@ -28,36 +29,7 @@ from aenv_broker.records import SandboxRecords
 from aenv_broker.tracing import timed
 from aenv_workers.machine.admission import Admission
 
-_LAST_WORD_SECONDS = 3
-
-
-class _RecordFiles:
-    """The node's own copies, for a worker that finds Redis behind or empty.
-
-    Nothing is synced. What a reboot takes from it is made good from the saved states themselves.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __iter__(self) -> Iterator[SandboxInfo]:
-        for path in list(self._folder.iterdir()):
-            try:
-                yield SandboxInfo.model_validate_json(path.read_bytes().partition(b"\n")[0])
-            except ValidationError:
-                path.unlink()
-
-    def note(self, info: SandboxInfo) -> None:
-        """In place, because ext4 flushes a file that is replaced. Only the first line counts."""
-        with suppress(OSError):  # on a full disk only Redis knows
-            fd = os.open(self._folder / info.id, os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                os.write(fd, info.model_dump_json().encode() + b"\n")
-            finally:
-                os.close(fd)
-
-    def forget(self, sandbox: str) -> None:
-        (self._folder / sandbox).unlink(missing_ok=True)
+_STOPPING_WRITE_SECONDS = 3
 
 
 class RecordWriter:
@@ -68,13 +40,13 @@ class RecordWriter:
         self.on_taken: Callable[[str], None] = lambda _: None
         """Told the id of a sandbox that another node turns out to have taken, or written off."""
         self._admission = admission
-        self._files = _RecordFiles(folder)
+        self._folder = folder
         self._unwritten: dict[str, SandboxInfo] = {}
         self._is_stopping = self._is_unheard = False
 
     async def write(self, info: SandboxInfo) -> None:
         """Sandboxes carry on through an outage of Redis; `catch_up` tells it afterwards."""
-        self._files.note(info)
+        self._write_file(info)
         try:
             if not self._is_unheard:
                 return await self._put(info)
@@ -102,25 +74,25 @@ class RecordWriter:
 
     async def replay(self, node: str) -> list[SandboxInfo]:
         """Tell Redis what the worker before this one knew. Returns the node's sandboxes."""
-        for info in self._files:
+        for info in self._read_files():
             await self._put(info)
         stored = await self.records.owned_by(node)
         # What is still in a file was not refused, even if Redis has lost it again since.
-        return list({info.id: info for info in (*self._files, *stored)}.values())
+        return list({info.id: info for info in (*self._read_files(), *stored)}.values())
 
     async def commit(self, info: SandboxInfo) -> None:
         """Write it now, or raise."""
-        self._files.note(info)
+        self._write_file(info)
         await self._put(info)
 
     def forget(self, sandbox: str) -> None:
         """It is no longer this node's to report."""
-        self._files.forget(sandbox)
+        (self._folder / sandbox).unlink(missing_ok=True)
         self._unwritten.pop(sandbox, None)
 
     async def _put(self, info: SandboxInfo) -> None:
         try:
-            async with asyncio.timeout(_LAST_WORD_SECONDS if self._is_stopping else None):
+            async with asyncio.timeout(_STOPPING_WRITE_SECONDS if self._is_stopping else None):
                 is_ours = await self.records.put(info, self._admission.load)
         except TimeoutError:
             raise BrokerUnavailable("Redis does not answer") from None
@@ -130,7 +102,23 @@ class RecordWriter:
             self.forget(info.id)
             self.on_taken(info.id)
         elif info.state.is_final:
-            self._files.forget(info.id)
+            (self._folder / info.id).unlink(missing_ok=True)
+
+    def _read_files(self) -> Iterator[SandboxInfo]:
+        for path in list(self._folder.iterdir()):
+            try:
+                yield SandboxInfo.model_validate_json(path.read_bytes().partition(b"\n")[0])
+            except ValidationError:
+                path.unlink()
+
+    def _write_file(self, info: SandboxInfo) -> None:
+        """In place, because ext4 flushes a file that is replaced. Only the first line counts."""
+        with suppress(OSError):  # on a full disk only Redis knows
+            fd = os.open(self._folder / info.id, os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(fd, info.model_dump_json().encode() + b"\n")
+            finally:
+                os.close(fd)
 
 
 class Record:
@@ -166,7 +154,7 @@ class Record:
     async def begin_resuming(self, **changes: Any) -> None:
         self._writer.require_not_stopping()
         self.enter(State.RESUMING, epoch=self._settled_epoch + 1, **changes)
-        await self._agree(contested=self.info.recoverable)
+        await self._write_resuming(contested=self.info.recoverable)
         self._settled_epoch = self.info.epoch
 
     async def leave_saved_state(self, **changes: Any) -> None:
@@ -176,12 +164,12 @@ class Record:
         changes |= {"saved_as": None, "durability": None, "disk_only": False}
         self.change(**changes, resumed_from=before.saved_as)
         try:
-            await self._agree(contested=before.recoverable)
+            await self._write_resuming(contested=before.recoverable)
         except BrokerUnavailable:
             self.change(**{name: getattr(before, name) for name in changes})
             raise
 
-    async def _agree(self, *, contested: bool) -> None:
+    async def _write_resuming(self, *, contested: bool) -> None:
         """Where another node could resume the sandbox instead, Redis must hear of it first."""
         await (self._writer.commit if contested else self._writer.write)(self.info)
         self.require_state(State.RESUMING, "resume")

@@ -2,25 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from aenv_broker.errors import (
-    AenvError,
-    BrokerUnavailable,
-    IllegalState,
-    NodeUnavailable,
-    NotFound,
-    SandboxKilled,
-    SandboxMoved,
-)
+from aenv_broker.errors import AenvError, IllegalState, NodeUnavailable, NotFound, SandboxMoved
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, Resources, SandboxInfo
-from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
-from aenv_tasks import catalog
-from aenv_tasks.runner import Call, handles
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines
 from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
@@ -29,40 +17,8 @@ from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.linux import uptime
 
-_PATIENCE_SECONDS = 10
-_ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.RESUMING})
-
-
-class Lease:
-    """Whether this node can be sure that its sandboxes are still its own.
-
-    It is read from the clock at each use: a timer would fire too late in a thawed process.
-    """
-
-    def __init__(self, node: str) -> None:
-        self._node = node
-        self._end = 0.0
-        self._extended = asyncio.Event()
-
-    def extend(self, end: float) -> None:
-        self._end = end
-        self._extended.set()
-        self._extended.clear()
-
-    def surrender(self) -> None:
-        self._end = 0
-
-    async def require(self) -> None:
-        """It stands on return. A lapsed one is given some time to be renewed."""
-        deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
-        try:
-            while uptime() >= self._end:
-                async with asyncio.timeout_at(deadline):
-                    await self._extended.wait()
-        except TimeoutError:
-            raise NodeUnavailable(
-                f"node {self._node} has lost its lease, and takes no commands until Redis answers"
-            ) from None
+ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.RESUMING})
+_RENEWAL_SECONDS = 10
 
 
 class Registry:
@@ -74,15 +30,14 @@ class Registry:
         machines: Machines,
         store: SnapshotStore,
         admission: Admission,
-        redis: Any,
+        placement: Placement,
         background: Background,
     ) -> None:
         self.node = node
         self.lease = Lease(node)
         self._new_sandbox, self._writer, self._records = new_sandbox, writer, writer.records
         self._machines, self._store, self._admission = machines, store, admission
-        self._placement, self._jobs = Placement(redis), JobRecords(redis)
-        self._background = background
+        self._placement, self._background = placement, background
         self._live: dict[str, Sandbox] = {}
         self._takeovers: SharedWork[Sandbox] = SharedWork(background)
         writer.on_taken = self._disown
@@ -119,7 +74,7 @@ class Registry:
         """As `get`, but also while the lease has lapsed, so it must be given no command."""
         if live := await self.find_if_still_ours(sandbox):
             return live
-        raise self.absence(await self._records.get(sandbox))
+        raise self._absence(await self._records.get(sandbox))
 
     async def get_or_take(self, sandbox: str, *, even_if_draining: bool = False) -> Sandbox:
         """One that is wholly in the repository is taken over from its node."""
@@ -128,7 +83,7 @@ class Registry:
             return live
         stored = await self._records.get(sandbox)
         if not (stored.recoverable and stored.saved_as):
-            raise self.absence(stored)
+            raise self._absence(stored)
         if not even_if_draining and await self._placement.defers_to(self.node, stored.node):
             raise SandboxMoved(f"node {self.node} is draining; {sandbox} is on {stored.node}")
         async with self._store.pin() as pins:
@@ -142,14 +97,14 @@ class Registry:
                 raise
         return await self.take_over(revised)
 
-    async def awake(self, sandbox: str) -> Sandbox:
+    async def get_awake(self, sandbox: str) -> Sandbox:
         """As `get`, but one with `auto_resume` is resumed first."""
         await self.lease.require()
         if not (live := await self.find_if_still_ours(sandbox)):
             if not (stored := await self._records.get(sandbox)).wakes:
-                raise self.absence(stored)
+                raise self._absence(stored)
             live = await self.get_or_take(sandbox)
-        while live.info.wakes and live.info.state in _ASLEEP:
+        while live.info.wakes and live.info.state in ASLEEP:
             await self._background.finish(live.wake())
         return live
 
@@ -166,24 +121,6 @@ class Registry:
         """Of a portable sandbox, or of one whose node is down and that is only to be killed."""
         return await self._takeovers.join(seen.id, lambda: self._take_over(seen))
 
-    @handles(catalog.KILL)
-    async def kill(self, request: catalog.SandboxRequest, _: Call) -> SandboxInfo:
-        """Wherever it is: one whose node is down is taken over, only to be killed."""
-        if not (sandbox := await self.find_if_still_ours(request.sandbox)):
-            stored = await self._records.get(request.sandbox)
-            if stored.state.is_final:
-                await self._records.give_up(stored.id)
-                return stored
-            sandbox = await self.take_over(stored)
-        cause = "a client asked for it"
-        with suppress(BrokerUnavailable):  # which is not the real cause if its job has ended
-            if (job := sandbox.info.job) and (ended := await self._jobs.endings([job])):
-                cause = f"its job {ended[job]}"
-        info = await sandbox.end(SandboxKilled(cause))
-        if sandbox.disowned:
-            raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
-        return info
-
     async def close_record(self, info: SandboxInfo, cause: AenvError) -> None:
         """Of a sandbox of which this node has nothing else left."""
         if info.saved_as and info.state == State.KILLING:  # else it may be uploaded, and wanted
@@ -198,7 +135,12 @@ class Registry:
         for live in filter(None, map(self.find, await self._records.taken_from(self.node))):
             await self.disown_if_taken(live)
 
-    def absence(self, info: SandboxInfo) -> Exception:
+    async def disown_if_taken(self, live: Sandbox) -> None:
+        stored = await self._records.find(live.id)
+        if stored and stored.node != self.node and stored.epoch >= live.info.epoch:
+            self._disown(live.id)
+
+    def _absence(self, info: SandboxInfo) -> Exception:
         """Why this node cannot act on a sandbox that it does not hold."""
         if info.cause or (info.portable and not info.move):
             return refusal(info, "be used")
@@ -217,11 +159,6 @@ class Registry:
             return self.add(taken)
         raise SandboxMoved(f"sandbox {seen.id} changed while node {self.node} was taking it")
 
-    async def disown_if_taken(self, live: Sandbox) -> None:
-        stored = await self._records.find(live.id)
-        if stored and stored.node != self.node and stored.epoch >= live.info.epoch:
-            self._disown(live.id)
-
     def _disown(self, sandbox: str) -> None:
         if (live := self.find(sandbox)) and not live.disowned:
             self._writer.forget(sandbox)
@@ -233,3 +170,35 @@ class Registry:
         stored = await self._records.find(sandbox)
         if stored and stored.saved_as != saved:
             self._store.discard_soon(saved)
+
+
+class Lease:
+    """Whether this node can be sure that its sandboxes are still its own.
+
+    It is read from the clock at each use: a timer would fire too late in a thawed process.
+    """
+
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._end = 0.0
+        self._extended = asyncio.Event()
+
+    def extend(self, end: float) -> None:
+        self._end = end
+        self._extended.set()
+        self._extended.clear()
+
+    def surrender(self) -> None:
+        self._end = 0
+
+    async def require(self) -> None:
+        """It stands on return. A lapsed one is given some time to be renewed."""
+        deadline = asyncio.get_running_loop().time() + _RENEWAL_SECONDS
+        try:
+            while uptime() >= self._end:
+                async with asyncio.timeout_at(deadline):
+                    await self._extended.wait()
+        except TimeoutError:
+            raise NodeUnavailable(
+                f"node {self._node} has lost its lease, and takes no commands until Redis answers"
+            ) from None

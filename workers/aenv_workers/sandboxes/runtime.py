@@ -7,17 +7,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from aenv_broker.errors import (
-    AenvError,
-    SandboxFailed,
-    as_aenv_error,
-)
+from aenv_broker.errors import AenvError, SandboxFailed, as_aenv_error
 from aenv_broker.lifecycle import State
-from aenv_broker.models import (
-    Durability,
-    Resources,
-    new_id,
-)
+from aenv_broker.models import Durability, Resources, new_id
 from aenv_broker.tracing import timed
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines
@@ -58,7 +50,7 @@ class SandboxRuntime:
         self._run(await self._new_machine(state))
 
     async def adopt(self, machine: Machine, *, running: bool) -> None:
-        self._admission.readmit([self._id], self._record.info.resources.memory_mb)
+        self._admission.readmit(self._id, self._record.info.resources.memory_mb)
         self._hold(machine)
         if running:
             await machine.resume()
@@ -114,7 +106,7 @@ class SandboxRuntime:
                 state = state.model_copy(update={"resources": reboot})
             await self._leave_saved_state(state, is_reset=state.disk_only)
 
-    async def become(self, state: Manifest) -> None:
+    async def roll_back(self, state: Manifest) -> None:
         """Of a paused sandbox. Once its own machine is gone, a failure is its end."""
         if not (old := self.machine):
             return await self._leave_saved_state(state, is_reset=True)

@@ -9,7 +9,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import Any
 
 from aenv_broker.egress import Egress
@@ -24,17 +23,10 @@ from aenv_broker.errors import (
     as_aenv_error,
 )
 from aenv_broker.lifecycle import TIMED_OUT, State
-from aenv_broker.models import (
-    Durability,
-    Fault,
-    Metadata,
-    Move,
-    OnTimeout,
-    Resources,
-    SandboxInfo,
-)
+from aenv_broker.models import Durability, Fault, Metadata, Move, OnTimeout, Resources, SandboxInfo
 from aenv_broker.retry import retrying
 from aenv_broker.schema import Request
+from aenv_broker.settings import NodeSettings
 from aenv_broker.tracing import spanning, timed
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines, was_used
@@ -45,67 +37,27 @@ from aenv_workers.sandboxes.runtime import SandboxRuntime
 from aenv_workers.store.formats import Manifest
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.snapshots import SnapshotStore
-from aenv_workers.system.background import Action, Alarm, Background
+from aenv_workers.system.background import Alarm, Background
 
 _RETRY_SECONDS = 1
-
-
-class Countdown:
-    """When a sandbox's time runs out: its timeout as it runs, its retention as it is paused."""
-
-    def __init__(
-        self, record: Record, background: Background, lock: asyncio.Lock, expire: Action
-    ) -> None:
-        """`expire` is called with the sandbox's `lock` held."""
-        self._record = record
-        self._alarm = Alarm(background)
-        self._lock = lock
-        self._expire = expire
-
-    def restart(self) -> None:
-        info = self._record.info
-        seconds = info.paused_retention if info.state == State.PAUSED else info.timeout
-        end = None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
-        if info.move:
-            end = None if info.state == State.PAUSED else info.move.expires_at
-        self._record.change(expires_at=end)
-        self.carry_on()
-
-    def carry_on(self) -> None:
-        async def ring() -> None:
-            async with self._lock:
-                if self._record.info.expires_at == end:  # still, after the wait for the lock
-                    await self._expire()
-
-        self.stop()
-        if end := self._record.info.expires_at:
-            self._alarm.set((end - datetime.now(UTC)).total_seconds(), ring)
-
-    def stop(self) -> None:
-        self._alarm.clear()
-
-
-class _Labelled(Request):
-    metadata: Metadata
 
 
 class Sandbox:
     def __init__(
         self,
-        info: SandboxInfo,
-        on_end: Callable[[str], object],
-        *,
+        settings: NodeSettings,
         writer: RecordWriter,
         machines: Machines,
         store: SnapshotStore,
         networks: Networks,
         admission: Admission,
         background: Background,
-        release_after_seconds: float,
+        info: SandboxInfo,
+        on_end: Callable[[str], object],
     ) -> None:
         self.id = info.id
         self._record = Record(info, writer)
-        self._on_end, self._release_after_seconds = on_end, release_after_seconds
+        self._settings, self._on_end = settings, on_end
         self._writer, self._store, self._networks = writer, store, networks
         self._admission, self._background = admission, background
         self._runtime = SandboxRuntime(
@@ -113,7 +65,7 @@ class Sandbox:
         )
         self.guest = self._runtime.guest
         self._lock = asyncio.Lock()
-        self._countdown = Countdown(self._record, background, self._lock, self._expire)
+        self._expiry_alarm = Alarm(background)
         self._release_alarm = Alarm(background)
         self._is_fresh = True
         """It starts from a template, and so its guest has done nothing yet."""
@@ -163,7 +115,7 @@ class Sandbox:
             self._record.change(state=State.PAUSED)
             check = self._require_stored if self.info.portable else self._note_upload
             self._background.start(check())
-        self._countdown.carry_on()
+        self._set_expiry_alarm()
         await self._record.publish()
 
     async def capture(self, state: State, snapshot: str, pins: Pins) -> Manifest:
@@ -190,9 +142,7 @@ class Sandbox:
     async def pause_and_release(self) -> SandboxInfo:
         """It may be paused, or released, already."""
         async with self._locked("be saved"):
-            if self.info.state != State.PAUSED:
-                self._record.require_state(State.RUNNING, "pause")
-                await self._pause()
+            await self._pause_unless_paused("pause")
             await self._release()
             return self.info
 
@@ -217,7 +167,7 @@ class Sandbox:
             self._record.change(durability=Durability.REPOSITORY)
         return await self._record.publish()  # even so, as the first may still be on its way
 
-    async def resume(self, timeout: float | None, reboot: Resources | None = None) -> SandboxInfo:
+    async def resume(self, timeout: float | None, reboot: Resources | None) -> SandboxInfo:
         """With `reboot` it leaves its memory behind, and boots at that size."""
         async with self._locked("resume", only_if=State.PAUSED):
             if self.info.move:
@@ -235,19 +185,17 @@ class Sandbox:
         """Save it for another node to take. Calls wait meanwhile, and if none does, it runs on."""
         async with self._locked("move"):
             try:
-                if self.info.state != State.PAUSED:
-                    self._record.require_state(State.RUNNING, "move")
-                    await self._pause(Move(expires_at=self.info.expires_at))
+                await self._pause_unless_paused("move", Move(expires_at=self.info.expires_at))
                 await self._release()
                 yield
             finally:
-                await self._end_move()
+                await self._resume_if_moving()
 
-    async def settle(self) -> SandboxInfo:
+    async def finish_move(self) -> SandboxInfo:
         """Carry on as it was before it was set aside, here or on another node."""
         async with self._locked("move"):
-            await self._end_move()
-            self._countdown.carry_on()
+            await self._resume_if_moving()
+            self._set_expiry_alarm()
             return self.info
 
     async def rollback(self, state: Manifest) -> SandboxInfo:
@@ -258,10 +206,8 @@ class Sandbox:
                 state = state.model_copy(update={"resources": info.resources})
             if (state.resources, state.disk_bytes >> 20) != (info.resources, info.disk_mb):
                 raise IncompatibleSnapshot(f"{state.id} is not of the size of sandbox {self.id}")
-            if self.info.state != State.PAUSED:
-                self._record.require_state(State.RUNNING, "be rolled back")
-                await self._pause()
-            await self._runtime.become(state)
+            await self._pause_unless_paused("be rolled back")
+            await self._runtime.roll_back(state)
             return await self._greet_and_run()
 
     async def update(self, changes: dict[str, Any], metadata: dict[str, str | None]) -> SandboxInfo:
@@ -269,7 +215,7 @@ class Sandbox:
             merged = {k: v for k, v in (self.info.metadata | metadata).items() if v is not None}
             self._record.change(**changes, metadata=_Labelled.checked(metadata=merged).metadata)
             if "paused_retention" in changes and self.info.state == State.PAUSED:
-                self._countdown.restart()
+                self._restart_countdown()
             await self._record.publish()
             self._record.require_not_ended("be updated")  # it may have moved
             return self.info
@@ -279,7 +225,7 @@ class Sandbox:
         async with self._locked("be given a timeout"):
             self._record.change(timeout=timeout, on_timeout=action or self.info.on_timeout)
             if self.info.state == State.RUNNING:
-                self._countdown.restart()
+                self._restart_countdown()
             await self._record.publish()
             self._record.require_not_ended("be given a timeout")  # it may have moved
             return self.info
@@ -335,7 +281,7 @@ class Sandbox:
         # One that was only frozen has nothing to prove. Its clock is set before any request.
         return await (self._greet_and_run() if saved else self._become_running())
 
-    async def _end_move(self) -> None:
+    async def _resume_if_moving(self) -> None:
         if self.info.move and self.info.state == State.PAUSED:
             await self._resume(None, None)
 
@@ -350,9 +296,14 @@ class Sandbox:
         started_at = self.info.started_at if self.info.move else datetime.now(UTC)
         self._record.enter(State.RUNNING, durability=None, started_at=started_at)
         self._release_alarm.clear()
-        self._countdown.restart()
+        self._restart_countdown()
         self._record.change(move=None)
         return await self._record.publish()
+
+    async def _pause_unless_paused(self, action: str, move: Move | None = None) -> None:
+        if self.info.state != State.PAUSED:
+            self._record.require_state(State.RUNNING, action)
+            await self._pause(move)
 
     async def _pause(self, move: Move | None = None) -> None:
         self._record.enter(State.PAUSING, move=move)
@@ -367,7 +318,7 @@ class Sandbox:
             await self._record.publish()
             raise
         self._record.enter(State.PAUSED, durability=Durability.MEMORY)
-        self._countdown.restart()
+        self._restart_countdown()
         self._release_when_idle()
         await self._record.publish()
 
@@ -391,11 +342,35 @@ class Sandbox:
 
     async def _require_stored(self) -> None:
         """Another node may have resumed it while this one was down, and Redis have forgotten."""
-        if snapshot := self.info.saved_as:
-            ask = partial(self._store.has, snapshot)
-            is_stored = await retrying(ask, RepositoryUnavailable, _RETRY_SECONDS)
-            if not is_stored and self.info.saved_as == snapshot:
-                await self.end(SandboxFailed("its saved state has gone from the repository"))
+        snapshot = self.info.saved_as
+
+        async def check() -> None:
+            if snapshot and self.info.saved_as == snapshot:
+                is_stored = await self._store.has(snapshot)
+                if not is_stored and self.info.saved_as == snapshot:
+                    await self.end(SandboxFailed("its saved state has gone from the repository"))
+
+        await retrying(check, RepositoryUnavailable, _RETRY_SECONDS)
+
+    def _restart_countdown(self) -> None:
+        """To its timeout as it runs, and to the end of its retention as it is paused."""
+        info = self.info
+        seconds = info.paused_retention if info.state == State.PAUSED else info.timeout
+        end = None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
+        if info.move:
+            end = None if info.state == State.PAUSED else info.move.expires_at
+        self._record.change(expires_at=end)
+        self._set_expiry_alarm()
+
+    def _set_expiry_alarm(self) -> None:
+        async def ring() -> None:
+            async with self._lock:
+                if self.info.expires_at == end:  # still, after the wait for the lock
+                    await self._expire()
+
+        self._expiry_alarm.clear()
+        if end := self.info.expires_at:
+            self._expiry_alarm.set((end - datetime.now(UTC)).total_seconds(), ring)
 
     async def _expire(self) -> None:
         if self.info.state == State.PAUSED:
@@ -410,7 +385,7 @@ class Sandbox:
                 await self._release(disk_only=True)
 
     def _release_when_idle(self) -> None:
-        self._release_alarm.set(self._release_after_seconds, self.release_if_paused)
+        self._release_alarm.set(self._settings.release_after_seconds, self.release_if_paused)
 
     def _begin_ending(self, cause: AenvError) -> asyncio.Task[SandboxInfo]:
         if not self._ending:
@@ -419,7 +394,7 @@ class Sandbox:
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
             if self.info.state != State.KILLING:  # as the node that was lost had left it
                 self._record.enter(state, cause=Fault.of(cause), expires_at=None, durability=None)
-            self._countdown.stop()
+            self._expiry_alarm.clear()
             self._release_alarm.clear()
             self._ending = self._background.start(self._end())
         return self._ending
@@ -443,3 +418,9 @@ class Sandbox:
             await self._record.publish()
             self._on_end(self.id)
         return self.info
+
+
+class _Labelled(Request):
+    """For checking merged metadata as a request's is checked."""
+
+    metadata: Metadata

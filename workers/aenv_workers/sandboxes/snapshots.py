@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 from aenv_broker.errors import BrokerUnavailable, NotFound, RepositoryUnavailable
 from aenv_broker.lifecycle import State
@@ -16,7 +16,6 @@ from aenv_tasks.runner import Call, handles
 from aenv_workers.machine.factory import Machines
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
-from aenv_workers.store.formats import Manifest
 from aenv_workers.store.repository import TAKEN, Naming
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background
@@ -24,22 +23,18 @@ from aenv_workers.system.background import Background
 _RETRY_SECONDS = 1
 
 
+@dataclass(frozen=True)
 class Snapshots:
-    def __init__(
-        self,
-        registry: Registry,
-        machines: Machines,
-        store: SnapshotStore,
-        redis: Any,
-        background: Background,
-    ) -> None:
-        self._registry, self._node, self._machines = registry, registry.node, machines
-        self._records, self._jobs = SnapshotRecords(redis), JobRecords(redis)
-        self._store, self._background = store, background
+    _registry: Registry
+    _machines: Machines
+    _store: SnapshotStore
+    _records: SnapshotRecords
+    _jobs: JobRecords
+    _background: Background
 
     @handles(catalog.SNAPSHOT)
     async def take(self, request: SnapshotRequest, _: Call) -> SnapshotInfo:
-        sandbox = await self._registry.awake(request.sandbox)
+        sandbox = await self._registry.get_awake(request.sandbox)
         return await self._background.finish(self._take(sandbox, request))
 
     @handles(catalog.AWAIT_UPLOAD)
@@ -55,7 +50,7 @@ class Snapshots:
     async def delete_if_reachable(self, snapshot: str) -> None:
         """It is not while another node is still uploading it."""
         info = await self._records.get(snapshot)
-        if info.node == self._node or info.durability == Durability.REPOSITORY:
+        if info.node == self._registry.node or info.durability == Durability.REPOSITORY:
             await self._delete(info)
 
     async def settle_those_of(self, lost_node: str) -> None:
@@ -72,7 +67,7 @@ class Snapshots:
         for info in sorted(uploading, key=lambda info: info.created_at, reverse=True):
             if not await self._records.reinstate(info):
                 self._store.discard_soon(info.id)
-        for info in await self._records.staged_on(self._node):
+        for info in await self._records.staged_on(self._registry.node):
             self._background.start(self._note_upload(info))
 
     async def _take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
@@ -82,9 +77,19 @@ class Snapshots:
             manifest = await sandbox.capture(State.SNAPSHOTTING, new_id(TAKEN), pins)
             if request.disk_only:
                 manifest = await self._machines.without_memory(manifest, pins)
-            info = describe(manifest, name=request.name, sandbox=sandbox.id, node=self._node)
-            terms = request.model_dump(include={"description", "job"})
-            info = info.model_copy(update=terms | {"egress": sandbox.info.egress})
+            info = SnapshotInfo(
+                id=manifest.id,
+                sandbox=sandbox.id,
+                disk_only=manifest.disk_only,
+                node=self._registry.node,
+                platform=manifest.platform,
+                resources=manifest.resources,
+                created_at=manifest.created_at,
+                durability=Durability.NODE,
+                added_bytes=manifest.added_bytes,
+                egress=sandbox.info.egress,
+                **request.model_dump(include={"name", "description", "job"}),
+            )
             self._store.save(manifest.model_copy(update={"snapshot": info}))
         try:
             await self._records.add(info)
@@ -123,18 +128,3 @@ class Snapshots:
 
 def _as_uploaded(info: SnapshotInfo) -> SnapshotInfo:
     return info.model_copy(update={"durability": Durability.REPOSITORY})
-
-
-def describe(manifest: Manifest, *, name: str | None, sandbox: str, node: str) -> SnapshotInfo:
-    return SnapshotInfo(
-        id=manifest.id,
-        name=name,
-        sandbox=sandbox,
-        disk_only=manifest.disk_only,
-        node=node,
-        platform=manifest.platform,
-        resources=manifest.resources,
-        created_at=manifest.created_at,
-        durability=Durability.NODE,
-        added_bytes=manifest.added_bytes,
-    )

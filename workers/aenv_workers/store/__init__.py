@@ -1,1 +1,1 @@
-"""One layered format for disks and memory, and the block server that exports it."""
+"""One layered format for disks and memory, staged on the node and kept in the repository."""

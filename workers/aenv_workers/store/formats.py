@@ -231,6 +231,10 @@ class Manifest(Document):
         return self.disk + self.memory
 
 
+RootDocument = Manifest | Template | Filesystem
+"""What names layers, and so keeps them from being collected."""
+
+
 class WorkingSet(Document):
     """The blocks of a disk or of memory that a restore read first, as packed `Extents`."""
 

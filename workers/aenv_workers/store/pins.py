@@ -4,21 +4,15 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Container, Iterable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from aenv_workers.store.formats import Hold
+from aenv_workers.store.formats import Hold, RootDocument
 from aenv_workers.store.repository import HOLDS, Repository
+
+R = TypeVar("R", bound=RootDocument)
 
 _DAY_SECONDS = 24 * 3600
 _KEPT_SECONDS = 30 * _DAY_SECONDS
-
-
-class HasLayers(Protocol):
-    @property
-    def layers(self) -> tuple[str, ...]: ...
-
-
-R = TypeVar("R", bound=HasLayers)
 
 
 class PinCounts:
@@ -113,10 +107,8 @@ class HoldWriter:
 
     async def renew(self) -> None:
         async with self._writing:
-            hold = Hold(
-                layers=frozenset(self._pin_counts.pinned), until=time.time() + _KEPT_SECONDS
-            )
-            last = self._stored
+            pinned, last = frozenset(self._pin_counts.pinned), self._stored
+            hold = Hold(layers=pinned, until=time.time() + _KEPT_SECONDS)
             if last and last.layers == hold.layers and hold.until - last.until < _DAY_SECONDS:
                 return
             if self.is_active:

@@ -11,13 +11,11 @@ from collections.abc import Iterator
 
 from aenv_broker.errors import NodeUnavailable, StorageError
 from aenv_workers.store.extents import Extents
-from aenv_workers.store.formats import Filesystem, Manifest, Template
+from aenv_workers.store.formats import RootDocument
 from aenv_workers.store.packs import cut
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import Background, SharedWork
-
-Publishable = Manifest | Template | Filesystem
 
 _LAYERS_AT_ONCE = 3
 _SWEEP_POLL_SECONDS = 0.5
@@ -35,7 +33,7 @@ class Publisher:
         """For each layer seen whole in the repository, the sweep that was the latest by then."""
 
     async def publish(
-        self, key: str, root: Publishable, cancelled: asyncio.Event | None = None
+        self, key: str, root: RootDocument, cancelled: asyncio.Event | None = None
     ) -> None:
         """On return it is durable, unless it was `cancelled`. Its layers must be pinned."""
         repository, written_during = self._repository, None

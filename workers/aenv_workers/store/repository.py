@@ -5,7 +5,7 @@ Whatever is stored refers only to what was made durable before it: packs, then l
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -55,28 +55,6 @@ class Naming(NamedTuple):
         return f"{NAMES}/{self.name}/{self.order}.{self.snapshot}"
 
 
-def snapshot_key(snapshot: str) -> str:
-    return f"{SNAPSHOTS}/{snapshot}"
-
-
-def template_folder(name: str) -> str:
-    """It holds one template for each architecture."""
-    return f"{TEMPLATES}/{blake3(name.encode()).hexdigest(16)}"
-
-
-def filesystem_key(recipe: str) -> str:
-    return f"{FILESYSTEMS}/{blake3(recipe.encode(errors='surrogatepass')).hexdigest()}"
-
-
-def in_parallel(act: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """For many requests to a bucket."""
-    threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "repository")
-    try:
-        return list(threads.map(act, items))
-    finally:
-        threads.shutdown(cancel_futures=True)
-
-
 class Repository:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
@@ -90,6 +68,9 @@ class Repository:
 
     def manifest(self, snapshot: str) -> Manifest | None:
         return self.get(Manifest, snapshot_key(snapshot))
+
+    def snapshot_ids(self) -> set[str]:
+        return {listed.key.rpartition("/")[2] for listed in self.bucket.list(SNAPSHOTS)}
 
     def identity(self) -> str | None:
         return (self.bucket.get(IDENTITY) or b"").decode(errors="replace") or None
@@ -144,12 +125,8 @@ class Repository:
 
     def namings(self) -> list[Naming]:
         """Oldest first for each name. A name belongs to its last use, even a deleted one."""
-        return sorted(self._namings())
-
-    def _namings(self) -> Iterator[Naming]:
-        for listed in self.bucket.list(NAMES):
-            _, name, use = listed.key.split("/")
-            yield Naming(name, *use.split("."))
+        keys = (listed.key.split("/") for listed in self.bucket.list(NAMES))
+        return sorted(Naming(name, *use.split(".")) for _, name, use in keys)
 
     def _missing(self, key: str) -> StorageError:
         return StorageError(f"{key} is missing from the repository {self.bucket.location}")
@@ -165,3 +142,25 @@ def open_repository(settings: StorageSettings) -> Repository:
 
 def repository_folder(settings: StorageSettings) -> Path:
     return settings.repository or Home.from_environment().path / "repository"
+
+
+def snapshot_key(snapshot: str) -> str:
+    return f"{SNAPSHOTS}/{snapshot}"
+
+
+def template_folder(name: str) -> str:
+    """It holds one template for each architecture."""
+    return f"{TEMPLATES}/{blake3(name.encode()).hexdigest(16)}"
+
+
+def filesystem_key(recipe: str) -> str:
+    return f"{FILESYSTEMS}/{blake3(recipe.encode(errors='surrogatepass')).hexdigest()}"
+
+
+def in_parallel(act: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """For many requests to a bucket."""
+    threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "repository")
+    try:
+        return list(threads.map(act, items))
+    finally:
+        threads.shutdown(cancel_futures=True)

@@ -10,9 +10,9 @@ from typing import Protocol
 
 from aenv_broker.errors import AenvError, NotFound, RepositoryUnavailable, as_aenv_error
 from aenv_broker.retry import retrying
-from aenv_workers.store.formats import Layers, Manifest
+from aenv_workers.store.formats import Layers, Manifest, RootDocument
 from aenv_workers.store.pins import HoldWriter, PinCounts, Pins
-from aenv_workers.store.publishing import Publishable, Publisher
+from aenv_workers.store.publishing import Publisher
 from aenv_workers.store.repository import Naming, Repository, snapshot_key
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import Background, SharedWork
@@ -36,7 +36,11 @@ class _Upload:
     pins: Pins
     removed: asyncio.Event = field(default_factory=asyncio.Event)
     failure: AenvError | None = None
-    attempted: asyncio.Condition = field(default_factory=asyncio.Condition)
+    attempted: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def wake_waiters(self) -> None:
+        self.attempted.set()
+        self.attempted.clear()
 
 
 class SnapshotStore:
@@ -117,8 +121,7 @@ class SnapshotStore:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._outage_seconds
         while upload := self._uploads.get(snapshot):
-            async with upload.attempted:
-                await upload.attempted.wait()
+            await upload.attempted.wait()
             if upload.removed.is_set():
                 raise NotFound(f"snapshot {snapshot} was deleted before it was uploaded")
             may_pass = isinstance(upload.failure, RepositoryUnavailable) and loop.time() < deadline
@@ -129,13 +132,12 @@ class SnapshotStore:
         """Wait for its upload to end. False means that it did nothing but fail for that long."""
         loop, deadline = asyncio.get_running_loop(), None
         while upload := self._uploads.get(snapshot):
-            async with upload.attempted:
-                await upload.attempted.wait()
+            await upload.attempted.wait()
             if loop.time() > (deadline := deadline or loop.time() + failing_seconds):
                 break
         return snapshot not in self._uploads
 
-    async def publish(self, key: str, root: Publishable) -> None:
+    async def publish(self, key: str, root: RootDocument) -> None:
         """Upload it now, riding out a short outage. Its layers must be pinned."""
         upload = partial(self._publisher.publish, key, root)
         await retrying(upload, RepositoryUnavailable, _RETRY_SECONDS, outage=self._outage_seconds)
@@ -151,7 +153,7 @@ class SnapshotStore:
     def abandon_uploads(self) -> None:
         self._publisher.abandon()
 
-    async def _retire(self, root: Publishable) -> None:
+    async def _retire(self, root: RootDocument) -> None:
         """Move an uploaded root's layers from staging, which has no limit, to the cache."""
         memory = root.memory if isinstance(root, Manifest) else ()
         with suppress(AenvError):  # the rest then stay staged for as long as they are pinned
@@ -207,10 +209,10 @@ class SnapshotStore:
                     upload.failure, last_error = as_aenv_error(error), repr(error)
             if not upload.failure or upload.removed.is_set():
                 break
-            await _announce(upload)
+            upload.wake_waiters()
             await asyncio.sleep(_RETRY_SECONDS)
         self._uploads.pop(snapshot, None)
-        await _announce(upload)
+        upload.wake_waiters()
         async with upload.pins:
             if upload.removed.is_set():  # it may have been written all the same
                 await self.discard(snapshot)
@@ -223,8 +225,3 @@ class SnapshotStore:
         if not upload.removed.is_set():
             await self._retire(manifest)
             self.staging.remove_manifest(manifest.id)
-
-
-async def _announce(upload: _Upload) -> None:
-    async with upload.attempted:
-        upload.attempted.notify_all()

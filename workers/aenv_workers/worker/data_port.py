@@ -21,7 +21,7 @@ from aenv_workers.templates.service import TemplateService
 Q = TypeVar("Q", bound=SandboxRequest)
 
 # Watching a sandbox, or tidying up after a call, is no reason to resume it.
-_LET_SLEEP = (
+_DO_NOT_RESUME = (
     *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT, calls.CHECK_NETWORK),
     *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT),
     *(calls.READ_METRICS, calls.READ_CHANGES, calls.STOP_WATCH),
@@ -40,7 +40,7 @@ def data_port_service(
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
         async def handle(request: Q) -> R:
             ends_at = time.monotonic() + calls.CALL_SECONDS  # the client counts a wake-up too
-            find = registry.get_to_watch if method in _LET_SLEEP else registry.awake
+            find = registry.get_to_watch if method in _DO_NOT_RESUME else registry.get_awake
             sandbox = await find(request.sandbox)
             generation = sandbox.guest.generation
             if isinstance(request, calls.GuestRequest):
@@ -64,10 +64,10 @@ def data_port_service(
 
     service.on(calls.GREET, greet)
     service.on(calls.READ_LOAD, read_load)
-    on(calls.READ_USAGE, _read_usage)
-    on(calls.CHECK_NETWORK, lambda box, _: box.check_network())
     service.on(calls.WRITE_UPLOAD, templates.uploads.write)
     service.on(calls.READ_LOG, templates.logs.read)
+    on(calls.READ_USAGE, _read_usage)
+    on(calls.CHECK_NETWORK, lambda box, _: box.check_network())
     on(calls.READ_CONSOLE, _read_console)
     on(calls.READ_OUTPUT, _read_output)
     on(calls.WRITE_INPUT, _write_input)

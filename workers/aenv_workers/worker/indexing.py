@@ -2,18 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from aenv_broker.errors import IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import Durability
-from aenv_broker.records import SnapshotRecords
-from aenv_broker.records.sandboxes import SandboxRecords
+from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.records.sweeps import SweepRecords
 from aenv_workers.store.formats import Manifest
-from aenv_workers.store.repository import PAUSED, SNAPSHOTS, TAKEN, Repository
+from aenv_workers.store.repository import PAUSED, TAKEN, Repository
 from aenv_workers.worker.membership import Membership
 
 log = logging.getLogger(__name__)
@@ -51,7 +49,8 @@ class Indexer:
         repository, known = self._membership.repository, await self._records.all()
         last_uses = {use.name: use.snapshot for use in await asyncio.to_thread(repository.namings)}
         names = {snapshot: name for name, snapshot in last_uses.items()}
-        unread = await asyncio.to_thread(lambda: set(_recorded_snapshots(repository)))
+        stored = await asyncio.to_thread(repository.snapshot_ids)
+        unread = {snapshot for snapshot in stored if snapshot.startswith((TAKEN, PAUSED))}
         unread -= {info.id for info in known}
         unread -= {info.saved_as for info in await self._sandboxes.all()}
 
@@ -72,12 +71,6 @@ class Indexer:
         elif info := manifest.snapshot:
             changes = {"name": name, "durability": Durability.REPOSITORY}
             await self._records.reinstate(info.model_copy(update=changes))
-
-
-def _recorded_snapshots(repository: Repository) -> Iterator[str]:
-    for listed in repository.bucket.list(SNAPSHOTS):
-        if (snapshot := listed.key.rpartition("/")[2]).startswith((TAKEN, PAUSED)):
-            yield snapshot
 
 
 def _read(repository: Repository, snapshot: str) -> Manifest | None:

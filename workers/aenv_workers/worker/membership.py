@@ -52,10 +52,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 Presences = Mapping[str, Presence]
-"""By seat."""
+"""By seat, which is a hash of a node's folder and of its host's boot."""
 
 BEAT_SECONDS = 1
-QUIET_SECONDS = 3 * BEAT_SECONDS
+_QUIET_SECONDS = 3 * BEAT_SECONDS
 """After which a node of one's own fleet is passed over. If it lives, it follows the new term."""
 
 _STRANGE_BEATS = 2  # the first may have been told to Redis just before that lost its data
@@ -65,14 +65,10 @@ _DISPUTED_BEATS = 3  # as a new term reaches the repository and Redis one after 
 _REDIS_SECONDS = 1  # a Redis that hangs must not make the node look dead in the repository
 _POLL_SECONDS = 0.2
 _JOIN_SECONDS = 120
-
-
-@dataclass
-class _Trace:
-    run: str
-    count: int
-    changed_at: float
-    changes: int = 0
+_ADVICE = (
+    "Stop that fleet, or join it with its redis_url, or give this one a repository of its own "
+    "(storage.repository, storage.overlaybd.s3.prefix)"
+)
 
 
 class Survey:
@@ -110,7 +106,7 @@ class Survey:
                 self.fellow = other
             elif other.joined and trace.changes >= _STRANGE_BEATS:
                 self.rival = other
-            patience = QUIET_SECONDS if is_known else other.dead_after_seconds
+            patience = _QUIET_SECONDS if is_known else other.dead_after_seconds
             if now - trace.changed_at < patience:
                 self.awaited[seat] = other
         for seat, other in before.items():
@@ -118,20 +114,8 @@ class Survey:
                 trace = _follow(self._told, seat, other.run, other.stored, now)
                 if trace.changes and not _has_reached(stored.get(seat), other.run, other.stored):
                     self.stranger = other
-                if now - trace.changed_at < QUIET_SECONDS:
+                if now - trace.changed_at < _QUIET_SECONDS:
                     self.awaited[seat] = other
-
-
-def _follow(traces: dict[str, _Trace], seat: str, run: str, count: int, now: float) -> _Trace:
-    if not (trace := traces.get(seat)) or trace.run != run:
-        trace = traces[seat] = _Trace(run, count, now)
-    elif trace.count != count:
-        trace = traces[seat] = _Trace(run, count, now, trace.changes + 1)
-    return trace
-
-
-def _has_reached(presence: Presence | None, run: str, beat: int) -> bool:
-    return presence is not None and presence.run == run and presence.beat >= beat
 
 
 class Membership:
@@ -139,7 +123,7 @@ class Membership:
         storage, node = configuration.settings.storage, configuration.settings.node
         self._unguarded = open_repository(storage)
         self._bucket = self._unguarded.bucket
-        self.repository = Repository(GuardedBucket(self._bucket, self._require))
+        self.repository = Repository(GuardedBucket(self._bucket, self._require_membership))
         """It is unavailable unless the node is a member."""
         self.claim: Claim | None = None
         self.answered_at = 0.0
@@ -149,6 +133,7 @@ class Membership:
         self._folder = repository_folder(storage)
         self._records, self._snapshots = FleetRecords(redis), SnapshotRecords(redis)
         self._seat = _seat_of(configuration.layout.folder)
+        self._key = f"{PRESENCES}/{self._seat}"
         # One thread, so that no beat lands after the node has left.
         self._thread = ThreadPoolExecutor(1, "membership")
         self._others: dict[Listed, Presence | None] = {}
@@ -214,7 +199,7 @@ class Membership:
         else:
             conflict = RepositoryInUse(
                 f"another fleet took over the repository {self._bucket.location} while this one "
-                f"was silent: {claim.by}. {_SHARE_OR_PART}"
+                f"was silent: {claim.by}. {_ADVICE}"
             )
         self._disputes = self._disputes + 1 if conflict else 0
         if conflict and self._disputes >= _DISPUTED_BEATS:
@@ -234,11 +219,7 @@ class Membership:
             with suppress(RepositoryUnavailable, OSError):
                 await self._call(self._bucket.delete, self._key)
 
-    @property
-    def _key(self) -> str:
-        return f"{PRESENCES}/{self._seat}"
-
-    def _require(self) -> None:
+    def _require_membership(self) -> None:
         if uptime() < self._sure_until:
             return
         if self.require_claim().term != (claim := self._confirm()).term:
@@ -341,8 +322,7 @@ class Membership:
 
     def _in_use_by(self, other: Whereabouts) -> RepositoryInUse:
         return RepositoryInUse(
-            f"the repository {self._bucket.location} is in use by another fleet: {other}. "
-            + _SHARE_OR_PART
+            f"the repository {self._bucket.location} is in use by another fleet: {other}. {_ADVICE}"
         )
 
     def _not_the_repository_of(self, other: Whereabouts | None) -> WrongRepository:
@@ -358,10 +338,24 @@ class Membership:
         )
 
 
-_SHARE_OR_PART = (
-    "Stop that fleet, or join it with its redis_url, or give this one a repository of its own "
-    "(storage.repository, storage.overlaybd.s3.prefix)"
-)
+@dataclass
+class _Trace:
+    run: str
+    count: int
+    changed_at: float
+    changes: int = 0
+
+
+def _follow(traces: dict[str, _Trace], seat: str, run: str, count: int, now: float) -> _Trace:
+    if not (trace := traces.get(seat)) or trace.run != run:
+        trace = traces[seat] = _Trace(run, count, now)
+    elif trace.count != count:
+        trace = traces[seat] = _Trace(run, count, now, trace.changes + 1)
+    return trace
+
+
+def _has_reached(presence: Presence | None, run: str, beat: int) -> bool:
+    return presence is not None and presence.run == run and presence.beat >= beat
 
 
 def _seat_of(folder: Path) -> str:

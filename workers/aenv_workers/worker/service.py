@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -21,7 +21,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
-from aenv_broker.records import NodeRecords, SandboxRecords
+from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
@@ -63,7 +63,7 @@ from aenv_workers.worker.indexing import Indexer
 from aenv_workers.worker.membership import BEAT_SECONDS, Membership
 from aenv_workers.worker.metrics import NodeMetrics
 from aenv_workers.worker.recovery import recover
-from aenv_workers.worker.shutdown import put_away
+from aenv_workers.worker.shutdown import stop_sandboxes
 from aenv_workers.worker.sweeper import Sweeper
 
 log = logging.getLogger(__name__)
@@ -115,29 +115,26 @@ class NodeService:
             configuration, architecture, boots, store, locks, builds, new_workspace, background
         )
 
-        self._writer = writer = RecordWriter(SandboxRecords(redis), admission, layout.records)
+        records, jobs, placement = SandboxRecords(redis), JobRecords(redis), Placement(redis)
+        self._writer = writer = RecordWriter(records, admission, layout.records)
         new_sandbox = partial(
-            Sandbox,
-            writer=writer,
-            machines=machines,
-            store=store,
-            networks=networks,
-            admission=admission,
-            background=background,
-            release_after_seconds=settings.node.release_after_seconds,
+            Sandbox, settings.node, writer, machines, store, networks, admission, background
         )
         self._registry = registry = Registry(
-            node, new_sandbox, writer, machines, store, admission, redis, background
+            node, new_sandbox, writer, machines, store, admission, placement, background
         )
-        self._snapshots = snapshots = Snapshots(registry, machines, store, redis, background)
-        jobs, placement = JobRecords(redis), Placement(redis)
+        self._snapshots = snapshots = Snapshots(
+            registry, machines, store, SnapshotRecords(redis), jobs, background
+        )
         self.handlers = (
             Creator(registry, templates, boots, machines, store, networks, jobs, background),
             Forker(settings.node, registry, store, networks, admission, placement, background),
-            SandboxOperations(registry, machines, store, background),
+            SandboxOperations(registry, machines, store, records, jobs, background),
             Migrations(registry, background),
             StoreOperations(node, store, blocks, locks, redis, self._indexer.run),
-            *(registry, snapshots, templates, templates.stored),
+            snapshots,
+            templates,
+            templates.stored,
         )
         """Between them they have a method for each task."""
 
@@ -172,46 +169,6 @@ class NodeService:
             await self._sync_staging()
             raise error
 
-    async def _start(self) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
-        self._store.staging.prepare()
-        self._templates.uploads.prepare()
-        await retrying(self._nodes.all, BrokerUnavailable, 1, outage=_REDIS_SECONDS)
-        self._background.start(self._sweeper.run())
-        self._background.start(self._machines.delays.run())
-        outage: Exception | None = None
-        try:
-            await self._membership.join()
-        except (RepositoryUnavailable, OSError) as error:
-            outage = error
-        self._background.start(repeat(self._keep_membership, BEAT_SECONDS))
-        await self._networks.start()
-        outage = outage or await self._try(self._read_repository)
-        await recover(self._registry, self._writer, self._machines, self._store)
-        self._sweeper.recovered = True
-        await self._snapshots.recover()
-        if outage := outage or await self._try(self._indexer.run):
-            if not (any(self._registry) or self._store.lasting_uploads()):
-                raise outage  # it is likely a mistake, and nothing needs us
-            log.warning("%s", outage)
-            self._redis_may_have_forgotten.set()
-        self._data_port = await self._open_data_port()
-        self._background.start(repeat(self._blocks.watch_for_faults, 0))
-        self._background.start(repeat(self._keep_indexed, 0))
-        self._background.start(repeat(self._store.hold.renew, BEAT_SECONDS))
-        self._background.start(self._machines.spares.keep_full())
-        relief = PressureRelief(
-            self._configuration,
-            self._registry,
-            self._admission,
-            self._machines.spares,
-            self._background,
-        )
-        self._background.start(relief.watch())
-        self._background.start(
-            PinQuery(self._redis).answer(self._id, self._store.pin_counts, self._boots.forget)
-        )
-
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
         await keeper_of(self._configuration.layout).call(READY, NoArguments())
@@ -226,7 +183,9 @@ class NodeService:
             self._data_port.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(_SAVING_SECONDS):
-                await put_away(self._registry, self._store, self._membership, self._background)
+                await stop_sandboxes(
+                    self._registry, self._store, self._membership, self._background
+                )
         self._store.abandon_uploads()
         with suppress(BrokerUnavailable):
             await self._writer.catch_up()
@@ -237,17 +196,52 @@ class NodeService:
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_SECONDS):
                 await self._background.cancel_all()
-        await asyncio.gather(self._leave(), self._withdraw(), self._let_go())
+        await asyncio.gather(self._leave(), self._withdraw(), self._drop_hold())
         await self._sync_staging()
         await self._machines.spares.clear()
         await self._networks.close()
+
+    async def _start(self) -> None:
+        start = self._background.start
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
+        self._store.staging.prepare()
+        self._templates.uploads.prepare()
+        await retrying(self._nodes.all, BrokerUnavailable, 1, outage=_REDIS_SECONDS)
+        start(self._sweeper.run())
+        start(self._machines.delays.run())
+        outage: Exception | None = None
+        try:
+            await self._membership.join()
+        except (RepositoryUnavailable, OSError) as error:
+            outage = error
+        start(repeat(self._keep_membership, BEAT_SECONDS))
+        await self._networks.start()
+        outage = outage or await _outage_in(self._read_repository())
+        await recover(self._registry, self._writer, self._machines, self._store)
+        self._sweeper.recovered = True
+        await self._snapshots.recover()
+        if outage := outage or await _outage_in(self._indexer.run()):
+            if not (any(self._registry) or self._store.lasting_uploads()):
+                raise outage  # it is likely a mistake, and nothing needs us
+            log.warning("%s", outage)
+            self._redis_may_have_forgotten.set()
+        self._data_port = await self._open_data_port()
+        start(repeat(self._blocks.watch_for_faults, 0))
+        start(repeat(self._keep_indexed, 0))
+        start(repeat(self._store.hold.renew, BEAT_SECONDS))
+        start(self._machines.spares.keep_full())
+        relief = PressureRelief(
+            self._configuration, self._registry, self._admission, self._machines, self._background
+        )
+        start(relief.watch())
+        start(PinQuery(self._redis).answer(self._id, self._store.pin_counts, self._boots.forget))
 
     async def _sync_staging(self) -> None:
         staging = self._store.staging
         if any(staging.manifests()) or staging.discards():
             await asyncio.to_thread(staging.sync)
 
-    async def _let_go(self) -> None:
+    async def _drop_hold(self) -> None:
         if not self._store.lasting_uploads():
             with suppress(RepositoryUnavailable, OSError):  # which a timeout is
                 async with asyncio.timeout(_LEAVING_SECONDS):
@@ -287,18 +281,9 @@ class NodeService:
         except OSError as error:
             raise SetupError(f"cannot listen on {node.listen}:{node.data_port}: {error}") from None
 
-    async def _try(self, step: Callable[[], Awaitable[None]]) -> RepositoryUnavailable | None:
-        try:
-            await step()
-        except RepositoryUnavailable as outage:
-            return outage
-        return None
-
     async def _read_repository(self) -> None:
-        folder, bucket = (
-            repository_folder(self._configuration.settings.storage),
-            self._store.repository.bucket,
-        )
+        folder = repository_folder(self._configuration.settings.storage)
+        bucket = self._store.repository.bucket
         has_copied = False
         if bucket.is_remote and folder.is_dir():
             async with self._locks.hold(f"carry over {folder}"):
@@ -334,3 +319,11 @@ class NodeService:
             default_resources=node.default_resources,
             labels=node.labels,
         )
+
+
+async def _outage_in(step: Awaitable[None]) -> RepositoryUnavailable | None:
+    try:
+        await step
+    except RepositoryUnavailable as outage:
+        return outage
+    return None

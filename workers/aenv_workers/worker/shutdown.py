@@ -1,10 +1,9 @@
-"""Putting a node's sandboxes away as it stops, for as long as that gets anywhere."""
+"""Saving or ending a node's sandboxes as it stops, for as long as that makes progress."""
 
 import asyncio
 
 from aenv_broker.errors import AenvError, SandboxFailed
-from aenv_broker.lifecycle import State
-from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.registry import ASLEEP, Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.store.formats import Manifest
 from aenv_workers.store.snapshots import SnapshotStore
@@ -12,21 +11,22 @@ from aenv_workers.system.background import Background
 from aenv_workers.system.linux import uptime
 from aenv_workers.worker.membership import Membership
 
-_ASLEEP = frozenset({State.PAUSING, State.PAUSED, State.RESUMING})
 _STALL_SECONDS = 8
 _LAST_CHANCE_SECONDS = 3
 _POLL_SECONDS = 0.1
 
 
-async def put_away(
+async def stop_sandboxes(
     registry: Registry, store: SnapshotStore, membership: Membership, background: Background
 ) -> None:
     """Running sandboxes end, and paused ones are saved. What cannot be uploaded stays staged."""
     start = background.start
-    unsaved = [box for box in registry if box.info.state in _ASLEEP and not box.info.saved_as]
+    unsaved = [box for box in registry if box.info.state in ASLEEP and not box.info.saved_as]
     # These may wait for the repository, and lose nothing if they are left to the keeper.
-    rest = start(_until_stalled({start(_put_away(box)) for box in registry if box not in unsaved}))
-    if saves := [start(_put_away(box)) for box in unsaved]:
+    rest = start(
+        _until_stalled({start(_save_or_end(box)) for box in registry if box not in unsaved})
+    )
+    if saves := [start(_save_or_end(box)) for box in unsaved]:
         await asyncio.wait(saves)
 
     uploads = {start(_upload(store, registry, manifest)) for manifest in store.lasting_uploads()}
@@ -36,9 +36,9 @@ async def put_away(
     await rest
 
 
-async def _put_away(sandbox: Sandbox) -> None:
+async def _save_or_end(sandbox: Sandbox) -> None:
     cause = "its node was stopped"
-    if sandbox.info.state in _ASLEEP:
+    if sandbox.info.state in ASLEEP:
         try:
             await sandbox.pause_and_release()
         except (AenvError, OSError) as error:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from aenv_broker.errors import NotFound, SandboxFailed, SandboxKilled, SandboxMoved, StorageError
 from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo
+from aenv_broker.records import SandboxRecords
 from aenv_broker.records.clock import TICK_SECONDS
 from aenv_broker.records.jobs import JobRecords
-from aenv_broker.records.sandboxes import SandboxRecords
 from aenv_broker.records.sweeps import SweepRecords
 from aenv_broker.settings import NodeSettings
 from aenv_workers.sandboxes.registry import Registry

@@ -1,7 +1,7 @@
-"""Making and deleting devices through /dev/ublk-control (see linux/ublk_cmd.h), and their nodes.
+"""Making and deleting devices through /dev/ublk-control (see linux/ublk_cmd.h), and their files.
 
-The nodes lie in the node's own folder. Those in /dev would not do: a container does not see them
-appear, and udev resets their owners.
+The device files lie in the node's own folder. Those in /dev would not do: a container does not see
+them appear, and udev resets their owners.
 """
 
 import errno
@@ -97,6 +97,33 @@ def delete(number: int) -> None:
     _run_if_there(_DELETE, number, lambda: not (_CHANNELS / f"ublkc{number}").exists())
 
 
+def disk_node(folder: Path, number: int) -> Path:
+    return folder / f"ublkb{number}"
+
+
+def make_disk_node(folder: Path, number: int) -> None:
+    os.mknod(disk_node(folder, number), stat.S_IFBLK | 0o600, disk_id(number))
+
+
+def open_channel(folder: Path, number: int) -> int:
+    if os.statvfs(folder).f_flag & os.ST_NODEV:
+        raise OSError(errno.EPERM, f"{folder} is on a filesystem that is mounted with nodev")
+    node = folder / f"ublkc{number}"
+    os.mknod(node, stat.S_IFCHR | 0o600, channel_id(number))
+    try:
+        return os.open(node, os.O_RDWR | os.O_CLOEXEC)
+    finally:
+        node.unlink()
+
+
+def revoke(node: Path) -> None:
+    """A jail's bind mount outlives the name, and the kernel gives the device id to another disk."""
+    with suppress(FileNotFoundError):
+        os.chown(node, os.geteuid(), os.getegid())
+        node.chmod(0)
+        node.unlink()
+
+
 def _run_if_there(command: int, number: int, done: Callable[[], bool]) -> None:
     try:
         _run(command, number, done=done)
@@ -134,30 +161,3 @@ def _run(
 def _read_device_id(folder: Path) -> int:
     major, minor = (folder / "dev").read_text().split(":")
     return os.makedev(int(major), int(minor))
-
-
-def disk_node(folder: Path, number: int) -> Path:
-    return folder / f"ublkb{number}"
-
-
-def make_disk_node(folder: Path, number: int) -> None:
-    os.mknod(disk_node(folder, number), stat.S_IFBLK | 0o600, disk_id(number))
-
-
-def open_channel(folder: Path, number: int) -> int:
-    if os.statvfs(folder).f_flag & os.ST_NODEV:
-        raise OSError(errno.EPERM, f"{folder} is on a filesystem that is mounted with nodev")
-    node = folder / f"ublkc{number}"
-    os.mknod(node, stat.S_IFCHR | 0o600, channel_id(number))
-    try:
-        return os.open(node, os.O_RDWR | os.O_CLOEXEC)
-    finally:
-        node.unlink()
-
-
-def revoke(node: Path) -> None:
-    """A jail's bind mount outlives the name, and the kernel gives the device id to another disk."""
-    with suppress(FileNotFoundError):
-        os.chown(node, os.geteuid(), os.getegid())
-        node.chmod(0)
-        node.unlink()

@@ -65,12 +65,12 @@ class Custody:
         self._lock = threading.Lock()
 
     def call(self, deadline: float, name: str, *arguments: int) -> None:
-        with self._turn(deadline):
+        with self._locked(deadline):
             self._exchange(deadline, name, *arguments)
 
     def insist(self, deadline: float, name: str, number: int) -> None:
         """Call about the started device `number`, handing it to a new custodian if need be."""
-        with self._turn(deadline):
+        with self._locked(deadline):
             for _ in range(_TRIES):
                 with suppress(ConnectionError):
                     return self._exchange(deadline, name)
@@ -84,7 +84,7 @@ class Custody:
         self._connection.close()
 
     @contextmanager
-    def _turn(self, deadline: float) -> Iterator[None]:
+    def _locked(self, deadline: float) -> Iterator[None]:
         if not self._lock.acquire(timeout=_seconds_until(deadline)):
             raise TimeoutError(errno.ETIMEDOUT, "timed out")
         try:
