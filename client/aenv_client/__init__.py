@@ -1,4 +1,18 @@
-"""The aenv client. What this module exports, and `aenv_client.errors`, is the public interface."""
+"""The aenv client. What this module exports, and `aenv_client.errors`, is the public interface.
+
+Each row imports only from the rows below it, which import-linter enforces.
+
+cli/, integrations/       the `aenv` command; environments for other projects' agents
+_public                   the list of what is exported
+fleet                     `Fleet`, the way in
+rollouts/                 running many episodes, and grading them
+sandbox, builds           `Sandbox`; builds in the stages of E2B's API
+files/, process, ports, snapshot, templates/, store       the other handles that a user holds
+_placement/               which node a new sandbox goes to
+jobs                      leases that sandboxes and snapshots belong to
+_transport/               how a call reaches a node, and its result comes back
+operation, errors, _stack       what each call returns or raises; starting a local stack
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

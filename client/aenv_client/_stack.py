@@ -17,7 +17,7 @@ from aenv_broker.settings import OverlaybdSettings, Settings, StackSettings
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines
 _STOP_SECONDS = 450
-_ERRAND_SECONDS = 900
+_ROLE_SECONDS = 900
 _POLL_SECONDS = 0.02
 _NODE_PACKAGES = (
     "blake3",
@@ -37,6 +37,7 @@ _supervisors: dict[int, subprocess.Popen[bytes]] = {}
 
 
 def adjusted(settings: Settings, **changes: Any) -> Settings:
+    """With changes to its `stack` section. None changes nothing."""
     given = {key: value for key, value in changes.items() if value is not None}
     stack = StackSettings.checked(**settings.stack.model_dump() | given)
     return settings.model_copy(update={"stack": stack})
@@ -65,38 +66,19 @@ def gateway_command(home: Home, settings: Settings) -> tuple[list[str], dict[str
 
 def bench_command(settings: Settings) -> tuple[list[str], dict[str, str]]:
     _require_node()
-    return [sys.executable, "-P", "-m", "aenv_bench"], _environment(
-        Home.from_environment(), settings
-    )
+    home = Home.from_environment()
+    return [sys.executable, "-P", "-m", "aenv_bench"], _environment(home, settings)
 
 
-def _require_node() -> None:
-    if sys.platform != "linux":
-        raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
-    _require(_NODE_PACKAGES)
-
-
-def _require(packages: tuple[str, ...]) -> None:
-    if not all(map(find_spec, packages)):
-        raise SetupError("only the client is installed: install aenv-fleet with its `node` extra")
-
-
-def _environment(home: Home, settings: Settings) -> dict[str, str]:
-    ours = {"AENV_HOME": str(home.path), "AENV_SETTINGS": settings.model_dump_json()}
-    ours["AENV_CACHE"] = str(cache_from_environment())
-    # The node's numpy does no linear algebra, so it needs no threads for it.
-    return {**os.environ, **ours, "OPENBLAS_NUM_THREADS": "1"}
-
-
-def run_errand(role: str, home: Home, settings: Settings) -> str:
+def run_role(role: str, home: Home, settings: Settings) -> str:
     """Run a short-lived role, and return what it printed."""
     argv, environment = command(role, home, settings)
     try:
         done = subprocess.run(
-            argv, env=environment, capture_output=True, text=True, timeout=_ERRAND_SECONDS
+            argv, env=environment, capture_output=True, text=True, timeout=_ROLE_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise SetupError(f"{role} did not end in {_ERRAND_SECONDS} s") from None
+        raise SetupError(f"{role} did not end in {_ROLE_SECONDS} s") from None
     if done.returncode:
         raise SetupError(done.stderr.strip())
     return done.stdout.strip()
@@ -134,8 +116,8 @@ def start(home: Home, settings: Settings, *, owner: int | None = None) -> StackI
             time.sleep(_POLL_SECONDS)
         if refusal := read_refusal(home.refusal_file):
             raise refusal
-        last_words = log_file.read_bytes()[already_logged:].decode(errors="replace").strip()
-        raise SetupError(f"the stack did not start: {last_words[-4000:]}")
+        logged = log_file.read_bytes()[already_logged:].decode(errors="replace").strip()
+        raise SetupError(f"the stack did not start: {logged[-4000:]}")
     except BaseException:
         supervisor.terminate()
         supervisor.wait(_STOP_SECONDS)
@@ -166,3 +148,21 @@ def await_exit(supervisor: int, seconds: float | None) -> bool:
     if child := _supervisors.pop(supervisor, None):
         child.wait()
     return True
+
+
+def _require_node() -> None:
+    if sys.platform != "linux":
+        raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
+    _require(_NODE_PACKAGES)
+
+
+def _require(packages: tuple[str, ...]) -> None:
+    if not all(map(find_spec, packages)):
+        raise SetupError("only the client is installed: install aenv-fleet with its `node` extra")
+
+
+def _environment(home: Home, settings: Settings) -> dict[str, str]:
+    ours = {"AENV_HOME": str(home.path), "AENV_SETTINGS": settings.model_dump_json()}
+    ours["AENV_CACHE"] = str(cache_from_environment())
+    # The node's numpy does no linear algebra, so it needs no threads for it.
+    return {**os.environ, **ours, "OPENBLAS_NUM_THREADS": "1"}

@@ -10,27 +10,23 @@ from pathlib import Path
 from typing import Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from aenv_broker.egress import EgressLike, as_egress
-from aenv_broker.errors import (
-    BrokerUnavailable,
-    InvalidRequest,
-    NodeUnavailable,
-)
+from aenv_broker.errors import BrokerUnavailable, InvalidRequest, NodeUnavailable
 from aenv_broker.home import Home
 from aenv_broker.models import BASE_TEMPLATE, JobInfo, NodeInfo, OnTimeout, new_id
 from aenv_broker.reports import NodeLoad
 from aenv_broker.rpc import NoArguments
 from aenv_broker.settings import load_settings
 from aenv_client import _stack
-from aenv_client._placement.create import Creator
+from aenv_client._placement.create import create
 from aenv_client._placement.drain import Drain, Drained
 from aenv_client._placement.reserve import DEFAULT_WAIT
-from aenv_client._transport.session import Session
+from aenv_client._transport.session import Report, Session
 from aenv_client.builds import Builds
 from aenv_client.files import AnyPath
-from aenv_client.jobs import Job, Jobs, job_id
+from aenv_client.jobs import Job, cancel, close_all, job_id
 from aenv_client.operation import Operation
-from aenv_client.rollouts._episode import grade_apart
-from aenv_client.rollouts._supply import CONCURRENCY, RETRIES, WAIT_SECONDS, Supply, Terms
+from aenv_client.rollouts._runner import grade_apart
+from aenv_client.rollouts._supply import CONCURRENCY, RETRIES, WAIT_SECONDS, RunOptions, Supply
 from aenv_client.rollouts.episodes import Act, Episode, Graders, SandboxSpec, Setup, Source, Sources
 from aenv_client.rollouts.grading.grader import Grade, Grader
 from aenv_client.rollouts.map import Rollouts, Tasks, groups_of
@@ -69,12 +65,11 @@ class Fleet:
         self._session = session
         self._undo = undo
         self._maker = TemplateMaker(session)
-        self._creator = Creator(session, self._maker.pull, partial(Sandbox, session))
         self.store = Store(session)
         self.builds = Builds(session)
-        self._jobs = Jobs(session)
+        self._open_jobs: set[Job] = set()
         undo.callback(session.close)
-        undo.callback(self._jobs.close_all)
+        undo.callback(close_all, self._open_jobs)
 
     @classmethod
     def connect(cls, redis_url: str | None = None) -> Self:
@@ -171,7 +166,8 @@ class Fleet:
             egress=None if egress is None else as_egress(egress),
             needs_network=needs_network,
         )
-        return self._creator.create(request, node, wait)
+        handle = partial(Sandbox, self._session)
+        return create(self._session, request, node, wait, self._maker.pull, handle)
 
     @overload
     def map(
@@ -208,9 +204,9 @@ class Fleet:
         """
         if not callable(act):
             raise InvalidRequest("act must be a function of an episode")
-        terms = Terms.checked(concurrency=concurrency, retries=retries, wait=wait, name=name)
+        options = RunOptions.checked(concurrency=concurrency, retries=retries, wait=wait, name=name)
         groups = groups_of(tasks, source, setup, grader, forks, timeout)
-        return Rollouts(Supply(self, terms), groups, act)
+        return Rollouts(Supply(self, options), groups, act)
 
     def grade(
         self,
@@ -221,24 +217,26 @@ class Fleet:
         wait: float = WAIT_SECONDS,
     ) -> Operation[Grade]:
         """Grade its work in a fresh sandbox from `source`, which no agent may have touched."""
-        terms = Terms.checked(concurrency=1, retries=0, wait=wait, name="grade")
-        supply = Supply(self, terms)
-        return self._session.run(grade_apart(supply, box, grader, SandboxSpec.of(source)))
+        options = RunOptions.checked(concurrency=1, retries=0, wait=wait, name="grade")
+        supply = Supply(self, options)
+        return box._session.run(grade_apart(supply, box, grader, SandboxSpec.of(source)))
 
     def job(self, name: str = "", *, lease: float = 30) -> Job:
         """Begin a job. What is made with `job=` it, and any fork of that, goes when it ends.
 
         If this process dies, it ends `lease` seconds later.
         """
-        return self._jobs.begin(name, lease)
+        job = Job(self._session, name, lease, on_closed=self._open_jobs.discard)
+        self._open_jobs.add(job)
+        return job
 
     def jobs(self) -> Operation[list[JobInfo]]:
         """Those of every client, oldest first."""
-        return self._jobs.all()
+        return self._session.run(self._session.jobs.all())
 
     def cancel_job(self, job: str) -> Operation[None]:
         """As `Job.close`, by its id and from any process."""
-        return self._jobs.cancel(job)
+        return self._session.run(cancel(self._session, job))
 
     def pull(self, reference: str, *, name: str | None = None) -> Operation[Template]:
         """Make a template of an image in a registry, or of `oci:DIR` or `docker-archive:FILE` here.
@@ -247,8 +245,8 @@ class Fleet:
         """
         request = PullRequest.checked(reference=reference, name=name)
 
-        async def pull(operation: Operation[Template]) -> Template:
-            return Template(self._session, await self._maker.pull(request, operation._report))
+        async def pull(report: Report) -> Template:
+            return Template(self._session, await self._maker.pull(request, report))
 
         return self._session.run_reporting(pull)
 
@@ -291,8 +289,8 @@ class Fleet:
             service={"start": start, "ready": ready, "ready_timeout": ready_timeout},
         )
 
-        async def build(operation: Operation[Template]) -> Template:
-            info = await self._maker.build(request, folder, file, operation._report, on_log)
+        async def build(report: Report) -> Template:
+            info = await self._maker.build(request, folder, file, report, on_log)
             return Template(self._session, info)
 
         return self._session.run_reporting(build)
@@ -367,7 +365,7 @@ class Fleet:
         They keep their processes, open commands and timeouts. One that cannot move runs on.
         """
         session = self._session
-        return session.run_reporting(lambda it: Drain(session, node, it._report).run())
+        return session.run_reporting(lambda report: Drain(session, node, report).run())
 
     def undrain(self, node: str) -> Operation[None]:
         return self._session.run(self._session.nodes.set_draining(node, False))

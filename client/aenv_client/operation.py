@@ -1,10 +1,11 @@
-"""The result of every call: a Celery `AsyncResult` that is typed, and can be awaited."""
+"""The result of every call, a Celery `AsyncResult` that is typed and can be awaited."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from celery import exceptions, states
 from celery.result import AsyncResult
@@ -90,20 +91,25 @@ class Operation(_AsyncResult, Generic[T]):
         return {"status": states.SUCCESS, "result": self._outcome.result()}
 
 
-class Closing(ABC):
-    """Handles that close at the end of a `with` or `async with` block."""
+class ContextHandle(ABC):
+    """A handle for `with` and `async with`. Leaving the block waits for one operation."""
+
+    _ignored_on_exit: ClassVar[tuple[type[Exception], ...]] = ()
 
     @abstractmethod
-    def close(self) -> Operation[None]: ...
+    def _exit(self, failed: bool) -> Operation[Any]:
+        """`failed` says whether an exception ended the block."""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close().get()
+    def __exit__(self, failure: object, *_: object) -> None:
+        with suppress(*self._ignored_on_exit):
+            self._exit(failure is not None).get()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        with suppress(*self._ignored_on_exit):
+            await self._exit(failure is not None)

@@ -6,7 +6,6 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
 
 from aenv_broker.errors import (
     AenvError,
@@ -19,19 +18,18 @@ from aenv_broker.errors import (
 from aenv_broker.rpc import Method
 from aenv_client._transport.data_link import GuestQ, GuestR, PinnedLink
 from aenv_client._transport.session import Session
-from aenv_client.operation import Closing, Operation
+from aenv_client.operation import ContextHandle, Operation
 from aenv_tasks import data_port
 from aenv_tasks.data_port import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 120
-
 _RENEWALS_PER_LEASE = 6
 _LINGER_SECONDS = 10
-_FAREWELL_SECONDS = 2
+_DISCONNECT_SECONDS = 2
 _PIECE_BYTES = CHUNK_BYTES // 2  # what a socket with room takes whole, so little is sent twice
-_CLOSED = "the connection is closed"
+
 _HOST = "127.0.0.1"
 _MAX_CONNECTIONS = 128  # further ones wait to be accepted
 _ACCEPT_RETRY_SECONDS = 0.5
@@ -39,7 +37,104 @@ _HALF_CLOSED_SECONDS = 300
 _RESET_ON_CLOSE = struct.pack("ii", True, 0)
 
 
+class Connection(ContextHandle):
+    """It outlives snapshots, forks, pauses and its node's worker, but not this client.
+
+    As a context manager it is closed on the way out, and reset if an exception is the reason.
+    """
+
+    def __init__(self, session: Session, stream: "PortStream") -> None:
+        self._session = session
+        self._stream = stream
+
+    def read(self, max_bytes: int = CHUNK_BYTES) -> Operation[bytes]:
+        """The next bytes as soon as there are any, or `b""` once the server has sent its last."""
+        if max_bytes < 1:
+            raise InvalidRequest(f"max_bytes must be at least 1, not {max_bytes}")
+        return self._session.wait(self._stream.read(max_bytes))
+
+    def write(self, data: bytes | str) -> Operation[None]:
+        """It ends when the guest has taken it all. Writes arrive in the order of the calls."""
+        raw = data.encode() if isinstance(data, str) else bytes(data)
+        return self._session.run(self._stream.write(raw))
+
+    def close_write(self) -> Operation[None]:
+        """The server reads to the end of what was written, and can still answer."""
+        return self._session.run(self._stream.close_write())
+
+    def close(self, *, reset: bool = False) -> Operation[None]:
+        """Writes under way get a few seconds to finish. `reset` aborts the connection at once."""
+        return self._session.run(self._stream.close(reset=reset))
+
+    def _exit(self, failed: bool) -> Operation[None]:
+        return self.close(reset=failed)
+
+
+class Forward(ContextHandle):
+    """It listens until it or the fleet is closed, or its `with` block ends."""
+
+    def __init__(
+        self, session: Session, local_port: int, new_stream: Callable[[], "PortStream"]
+    ) -> None:
+        try:
+            self._listener = socket.create_server((_HOST, local_port), backlog=1024)
+        except OSError as error:
+            raise InvalidRequest(f"cannot listen on {_HOST}:{local_port}: {error}") from None
+        self._listener.setblocking(False)
+        self.host = _HOST
+        self.port: int = self._listener.getsockname()[1]
+        self._session = session
+        self._new_stream = new_stream
+        self._closing = asyncio.Event()
+        self._serving = session.serve(self._serve())
+
+    def __repr__(self) -> str:
+        return f"<Forward from {self.host}:{self.port}>"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+    def close(self) -> Operation[None]:
+        """Stop listening, and reset the connections that are open."""
+
+        async def close() -> None:
+            self._closing.set()
+            await self._serving
+
+        return self._session.run(close())
+
+    def _exit(self, failed: bool) -> Operation[None]:
+        return self.close()
+
+    async def _serve(self) -> None:
+        with self._listener:
+            async with asyncio.TaskGroup() as tasks:
+                accepting = tasks.create_task(self._accept())
+                await self._closing.wait()
+                accepting.cancel()
+
+    async def _accept(self) -> None:
+        room = asyncio.Semaphore(_MAX_CONNECTIONS)
+        async with asyncio.TaskGroup() as relays:
+            while True:
+                await room.acquire()
+                try:
+                    local, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                except OSError:  # such as a lack of descriptors
+                    room.release()
+                    await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                else:
+                    relay = relays.create_task(_relay(local, self._new_stream()))
+                    relay.add_done_callback(lambda _: room.release())
+
+
 class PortStream:
+    """The client's end of a connection to a guest's port. It lives on the session's event loop.
+
+    Both directions go by offset, so any call can be repeated and no node has to remember anything.
+    """
+
     def __init__(self, session: Session, node: str, request: data_port.Connect) -> None:
         self.received = 0
         self._session = session
@@ -51,7 +146,7 @@ class PortStream:
         self._sent = 0
         self._unwritable: str | None = None
         self._read_order, self._write_order = asyncio.Lock(), asyncio.Lock()
-        self._farewell: data_port.Disconnect | None = None
+        self._disconnect: data_port.Disconnect | None = None
         self._released = False
         self._closed = asyncio.Event()
 
@@ -98,10 +193,10 @@ class PortStream:
                     pass
             except TimeoutError:
                 reset = True
-        if not self._farewell:
-            self._farewell = data_port.Disconnect(**self._address, reset=reset)
+        if not self._disconnect:
+            self._disconnect = data_port.Disconnect(**self._address, reset=reset)
             try:
-                await self._try_to_release(self._farewell)
+                await self._try_to_release(self._disconnect)
             finally:
                 self._closed.set()
 
@@ -114,15 +209,15 @@ class PortStream:
                         await self._closed.wait()
                 except TimeoutError:
                     await self._renew()
-            if self._farewell and not self._released:
+            if self._disconnect and not self._released:
                 await self._link.call_patiently(
-                    data_port.DISCONNECT, self._farewell, repeatable=True
+                    data_port.DISCONNECT, self._disconnect, repeatable=True
                 )
         except AenvError:
             pass  # it has gone, or will when its lease runs out
         except asyncio.CancelledError:  # the fleet is closing
             await self._try_to_release(
-                self._farewell or data_port.Disconnect(**self._address, reset=True)
+                self._disconnect or data_port.Disconnect(**self._address, reset=True)
             )
             raise
 
@@ -134,10 +229,10 @@ class PortStream:
             if not (error.retryable or isinstance(error, SandboxPaused | GuestUnresponsive)):
                 raise
 
-    async def _try_to_release(self, farewell: data_port.Disconnect) -> None:
+    async def _try_to_release(self, request: data_port.Disconnect) -> None:
         with suppress(AenvError, TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
-                await self._link.call(data_port.DISCONNECT, farewell)
+            async with asyncio.timeout(_DISCONNECT_SECONDS):
+                await self._link.call(data_port.DISCONNECT, request)
             self._released = True
 
     async def _call(self, method: Method[GuestQ, GuestR], request: GuestQ) -> GuestR:
@@ -149,106 +244,8 @@ class PortStream:
             raise
 
     def _require_open(self) -> None:
-        if self._farewell:
-            raise IllegalState(_CLOSED)
-
-
-class Connection:
-    """It outlives snapshots, forks, pauses and its node's worker, but not this client.
-
-    As a context manager it is closed on the way out, and reset if an exception is the reason.
-    """
-
-    def __init__(self, session: Session, stream: PortStream) -> None:
-        self._session = session
-        self._stream = stream
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        self.close(reset=failure is not None).get()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, failure: object, *_: object) -> None:
-        await self.close(reset=failure is not None)
-
-    def read(self, max_bytes: int = CHUNK_BYTES) -> Operation[bytes]:
-        """The next bytes as soon as there are any, or `b""` once the server has sent its last."""
-        if max_bytes < 1:
-            raise InvalidRequest(f"max_bytes must be at least 1, not {max_bytes}")
-        return self._session.wait(self._stream.read(max_bytes))
-
-    def write(self, data: bytes | str) -> Operation[None]:
-        """It ends when the guest has taken it all. Writes arrive in the order of the calls."""
-        raw = data.encode() if isinstance(data, str) else bytes(data)
-        return self._session.run(self._stream.write(raw))
-
-    def close_write(self) -> Operation[None]:
-        """The server reads to the end of what was written, and can still answer."""
-        return self._session.run(self._stream.close_write())
-
-    def close(self, *, reset: bool = False) -> Operation[None]:
-        """Writes under way get a few seconds to finish. `reset` aborts the connection at once."""
-        return self._session.run(self._stream.close(reset=reset))
-
-
-class Forward(Closing):
-    """It listens until it or the fleet is closed, or its `with` block ends."""
-
-    def __init__(
-        self, session: Session, local_port: int, new_stream: Callable[[], PortStream]
-    ) -> None:
-        try:
-            self._listener = socket.create_server((_HOST, local_port), backlog=1024)
-        except OSError as error:
-            raise InvalidRequest(f"cannot listen on {_HOST}:{local_port}: {error}") from None
-        self._listener.setblocking(False)
-        self.host = _HOST
-        self.port: int = self._listener.getsockname()[1]
-        self._session = session
-        self._new_stream = new_stream
-        self._closing = asyncio.Event()
-        self._serving = session.serve(self._serve())
-
-    def __repr__(self) -> str:
-        return f"<Forward from {self.host}:{self.port}>"
-
-    @property
-    def url(self) -> str:
-        return f"http://{self.host}:{self.port}"
-
-    def close(self) -> Operation[None]:
-        """Stop listening, and reset the connections that are open."""
-
-        async def close() -> None:
-            self._closing.set()
-            await self._serving
-
-        return self._session.run(close())
-
-    async def _serve(self) -> None:
-        with self._listener:
-            async with asyncio.TaskGroup() as tasks:
-                accepting = tasks.create_task(self._accept())
-                await self._closing.wait()
-                accepting.cancel()
-
-    async def _accept(self) -> None:
-        room = asyncio.Semaphore(_MAX_CONNECTIONS)
-        async with asyncio.TaskGroup() as relays:
-            while True:
-                await room.acquire()
-                try:
-                    local, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                except OSError:  # such as a lack of descriptors
-                    room.release()
-                    await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
-                else:
-                    relay = relays.create_task(_relay(local, self._new_stream()))
-                    relay.add_done_callback(lambda _: room.release())
+        if self._disconnect:
+            raise IllegalState("the connection is closed")
 
 
 async def _relay(local: socket.socket, remote: PortStream) -> None:

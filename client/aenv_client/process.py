@@ -12,6 +12,7 @@ from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Method, Q, R
 from aenv_client._transport.data_link import PinnedLink
 from aenv_client._transport.session import Session
+from aenv_client._transport.timeouts import time_limit
 from aenv_client.operation import Operation
 from aenv_tasks import data_port
 from aenv_tasks.catalog import MAX_OUTPUT_BYTES
@@ -61,7 +62,7 @@ class OutputStream:
     def __init__(self, process: "Process") -> None:
         self._process = process
         self._offsets = dict(zip(_STREAMS, process._start.offsets, strict=True))
-        self._link = process._pinned(process._start.generation)
+        self._link = process._new_link(process._start.generation)
         self.exit: ExecResult | None = None
         """How the process ended, without its output, once the stream has."""
 
@@ -124,7 +125,7 @@ class Process:
         Unless `stream` has been called, unread output no longer holds the process up.
         """
         until: Until = "exit" if self._output else "exit, draining"
-        read = partial(self._read, self._pinned(), until)
+        read = partial(self._read, self._new_link(), until)
         return self._session.wait(collect(read, MAX_OUTPUT_BYTES))
 
     def write(self, data: bytes | str, *, timeout: float | None = None) -> Operation[None]:
@@ -132,17 +133,7 @@ class Process:
 
         What it has not taken after `timeout` is never sent.
         """
-
-        async def write() -> None:
-            try:
-                async with asyncio.timeout(timeout) as wait:
-                    await self._write(data.encode() if isinstance(data, str) else data)
-            except TimeoutError:
-                if not wait.expired():
-                    raise
-                raise WaitTimeout("the process did not read its input in time") from None
-
-        return self._session.run(write())
+        return self._session.run(self._write(data, timeout))
 
     def close_stdin(self) -> Operation[None]:
         """A terminal has no end to close: write Ctrl-D to it."""
@@ -160,7 +151,7 @@ class Process:
         request = data_port.Resize.checked(**self._address, size={"rows": rows, "columns": columns})
         return self._session.run(self._tell(data_port.RESIZE, request))
 
-    def _pinned(self, generation: int | None = None) -> PinnedLink:
+    def _new_link(self, generation: int | None = None) -> PinnedLink:
         return PinnedLink(self._session.data, self._node, generation)
 
     async def _read(
@@ -170,9 +161,11 @@ class Process:
         request = data_port.ReadOutput(**self._address, **offsets, until=until)
         return await link.call_patiently(data_port.READ_OUTPUT, request, repeatable=True)
 
-    async def _write(self, data: bytes) -> None:
-        async with self._input_order:
-            link, offset = self._pinned(), 0
+    async def _write(self, text: bytes | str, timeout: float | None) -> None:
+        data = text.encode() if isinstance(text, str) else text
+        late = WaitTimeout("the process did not read its input in time")
+        async with time_limit(timeout, late), self._input_order:
+            link, offset = self._new_link(), 0
             while offset < len(data):
                 # No more than a pipe holds, as whatever is not taken must be sent again.
                 piece = data[offset : offset + CHUNK_BYTES // 4]
@@ -180,7 +173,7 @@ class Process:
 
     async def _close_input(self) -> None:
         async with self._input_order:
-            await self._send_input(self._pinned(), close=True)
+            await self._send_input(self._new_link(), close=True)
 
     async def _send_input(self, link: PinnedLink, data: bytes = b"", close: bool = False) -> int:
         request = data_port.WriteInput(**self._address, data=data, close=close)

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.errors import GuestError, InvalidRequest
 from aenv_broker.models import Durability, ExecResult, MemoryUsage, OnTimeout, SandboxInfo, new_id
 from aenv_broker.reports import SandboxUsage
-from aenv_broker.rpc import Q, R
+from aenv_broker.rpc import Method, Q, R
 from aenv_broker.text import printable
 from aenv_client import ports
 from aenv_client._placement.fork import Fork
@@ -19,7 +19,7 @@ from aenv_client._transport.session import unchanged
 from aenv_client.files import AnyPath, SandboxFiles
 from aenv_client.files.diff import FileChange, diff
 from aenv_client.jobs import Job, job_id
-from aenv_client.operation import Operation
+from aenv_client.operation import ContextHandle, Operation
 from aenv_client.ports import Connection, Forward, PortStream
 from aenv_client.process import Position, Process, ProcessInfo
 from aenv_client.snapshot import Snapshot
@@ -32,23 +32,11 @@ T = TypeVar("T")
 _MAX_PROCESSES = 10_000
 
 
-class Sandbox(SandboxFiles):
+class Sandbox(SandboxFiles, ContextHandle):
     """One Linux machine. As a context manager, it is killed on the way out."""
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill().get()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.kill()
 
     def exec(
         self,
@@ -135,27 +123,26 @@ class Sandbox(SandboxFiles):
 
     def metrics(self) -> Operation[GuestMetrics]:
         """Its own view of its processors, memory and disk. `usage` is the host's."""
-        link, request = self._session.data, SandboxRequest(sandbox=self.id)
-        return self._session.run(link.call(self.info.node, data_port.READ_METRICS, request))
+        return self._session.run(self._read(data_port.READ_METRICS))
 
     def connect(self, port: int) -> Operation[Connection]:
         """Connect to a TCP port on its loopback, whatever its egress policy."""
-        new_stream = self._streams_to(port)
+        stream = self._stream_to(port)
 
         async def dial() -> Connection:
-            await (stream := new_stream()).open()
+            await stream.open()
             return Connection(self._session, stream)
 
         return self._session.run(dial())
 
     def forward(self, port: int, local_port: int = 0) -> Operation[Forward]:
         """Listen on this machine's loopback, by default on a free port, and relay to `port`."""
-        new_stream = self._streams_to(port)
+        self._stream_to(port)  # so that a malformed port raises from the call itself
         if not 0 <= local_port <= 65535:
             raise InvalidRequest(f"local_port must be from 0 to 65535, not {local_port}")
 
         async def listen() -> Forward:
-            return Forward(self._session, local_port, new_stream)
+            return Forward(self._session, local_port, partial(self._stream_to, port))
 
         return self._session.run(listen())
 
@@ -312,10 +299,7 @@ class Sandbox(SandboxFiles):
         return self._submit(catalog.MEMORY_USAGE, unchanged)
 
     def usage(self) -> Operation[SandboxUsage]:
-        request = SandboxRequest(sandbox=self.id)
-        return self._session.run(
-            self._session.data.call(self.info.node, data_port.READ_USAGE, request)
-        )
+        return self._session.run(self._read(data_port.READ_USAGE))
 
     def logs(self) -> Operation[str]:
         """Its changes of state, then the end of its kernel's console."""
@@ -323,22 +307,25 @@ class Sandbox(SandboxFiles):
         async def read() -> str:
             history, console = await self._session.sandboxes.history(self.id), b""
             if not (await self._session.sandboxes.get(self.id)).cause:
-                request = SandboxRequest(sandbox=self.id)
-                reply = await self._session.data.call(
-                    self.info.node, data_port.READ_CONSOLE, request
-                )
-                console = reply.data
+                console = (await self._read(data_port.READ_CONSOLE)).data
             return printable("\n".join((*history, *console.decode(errors="replace").splitlines())))
 
         return self._session.run(read())
+
+    def _exit(self, failed: bool) -> Operation[SandboxInfo]:
+        return self.kill()
 
     def _submit(self, task: Task[Q, R], convert: Callable[[R], T], **fields: Any) -> Operation[T]:
         request = task.request.checked(sandbox=self.id, **fields)
         return self._session.submit(task, request, self.info.node, convert)
 
+    async def _read(self, method: Method[SandboxRequest, R]) -> R:
+        request = SandboxRequest(sandbox=self.id)
+        return await self._session.data.call(self.info.node, method, request)
+
     def _remember(self, info: SandboxInfo) -> SandboxInfo:
         self.info = max(self.info, info, key=lambda known: (known.epoch, known.revision))
-        self._session.router.note(self.id, self.info.node)
+        self._session.router.note_location(self.id, self.info.node)
         return info
 
     def _command(
@@ -362,12 +349,8 @@ class Sandbox(SandboxFiles):
         address = data_port.ProcessRequest.checked(sandbox=self.id, process=process_id)
         return Process(self._session, self.info.node, address, pid, start)
 
-    def _streams_to(self, port: int) -> Callable[[], PortStream]:
-        def new_request() -> data_port.Connect:
-            lease = ports.LEASE_SECONDS
-            return data_port.Connect.checked(
-                sandbox=self.id, connection=new_id("conn"), port=port, lease_seconds=lease
-            )
-
-        new_request()  # so that a malformed port raises from the call itself
-        return lambda: PortStream(self._session, self.info.node, new_request())
+    def _stream_to(self, port: int) -> PortStream:
+        request = data_port.Connect.checked(
+            sandbox=self.id, connection=new_id("conn"), port=port, lease_seconds=ports.LEASE_SECONDS
+        )
+        return PortStream(self._session, self.info.node, request)

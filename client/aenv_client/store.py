@@ -28,9 +28,7 @@ class Store:
     def verify(self) -> Operation[Verification]:
         """Read back every snapshot and template, and check each chunk against its hash."""
         return self._session.run_reporting(
-            lambda operation: self._session.ask(
-                catalog.VERIFY_STORE, NoArguments(), report=operation._report
-            )
+            lambda report: self._session.ask(catalog.VERIFY_STORE, NoArguments(), report=report)
         )
 
     def gc(self, *, caches: bool = False) -> Operation[Collection]:
@@ -40,7 +38,5 @@ class Store:
         """
         request = CollectRequest.checked(caches=caches)
         return self._session.run_reporting(
-            lambda operation: self._session.ask(
-                catalog.COLLECT_GARBAGE, request, report=operation._report
-            )
+            lambda report: self._session.ask(catalog.COLLECT_GARBAGE, request, report=report)
         )

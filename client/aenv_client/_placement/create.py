@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from aenv_broker.errors import NodeUnavailable, NotFound, SnapshotLost
 from aenv_broker.models import BASE_TEMPLATE, Durability, SandboxInfo, SnapshotInfo, TemplateInfo
@@ -21,55 +21,51 @@ T = TypeVar("T")
 _INDEX_TRIES, _INDEX_INTERVAL = 50, 0.2
 
 
-class Creator(Generic[T]):
-    def __init__(
-        self,
-        session: Session,
-        pull: Callable[[PullRequest, Report, str | None], Awaitable[TemplateInfo]],
-        handle: Callable[[SandboxInfo], T],
-    ) -> None:
-        self._session = session
-        self._pull = pull
-        self._handle = handle
+def create(
+    session: Session,
+    request: CreateRequest,
+    node: str | None,
+    wait: float,
+    pull: Callable[[PullRequest, Report, str | None], Awaitable[TemplateInfo]],
+    handle: Callable[[SandboxInfo], T],
+) -> Operation[T]:
+    search: RoomSearch[T] = RoomSearch(session, wait, request.job)
 
-    def create(self, request: CreateRequest, node: str | None, wait: float) -> Operation[T]:
-        search: RoomSearch[T] = RoomSearch(self._session, wait, request.job)
-        return search.run(self._create(search, request, node))
-
-    async def _create(self, search: RoomSearch[T], request: CreateRequest, node: str | None) -> T:
+    async def start() -> T:
         source, snapshot = request.source, None
         if is_local(source):
-            pull = PullRequest(reference=source)
-            source = (await self._pull(pull, search.report, node)).name
-        elif snapshot := await despite_restart(lambda: self._find_snapshot(source)):
+            source = (await pull(PullRequest(reference=source), search.report, node)).name
+        elif snapshot := await despite_restart(lambda: _find_snapshot(session, source)):
             source = snapshot.id
-        request = request.model_copy(update={"source": source})
-        info = await search.start(request, _demand(request, snapshot, node), snapshot)
-        return self._handle(info)
+        resolved = request.model_copy(update={"source": source})
+        return handle(await search.start(resolved, _demand(resolved, snapshot, node), snapshot))
 
-    async def _find_snapshot(self, source: str) -> SnapshotInfo | None:
-        if source == BASE_TEMPLATE:
-            return None
-        try:
-            return await self._session.snapshots.get(source)
-        except SnapshotLost:
+    return search.run(start())
+
+
+async def _find_snapshot(session: Session, source: str) -> SnapshotInfo | None:
+    if source == BASE_TEMPLATE:
+        return None
+    try:
+        return await session.snapshots.get(source)
+    except SnapshotLost:
+        raise
+    except NotFound:
+        if await _await_index(session):  # or the name would be taken for an image's
+            return await _find_snapshot(session, source)
+        if source.startswith("snap-") and ":" not in source:
             raise
-        except NotFound:
-            if await self._await_index():  # or the name would be taken for an image's
-                return await self._find_snapshot(source)
-            if source.startswith("snap-") and ":" not in source:
-                raise
-            return None
+        return None
 
-    async def _await_index(self) -> bool:
-        """Returns whether Redis had yet to be filled from the repository."""
-        session = self._session
-        for tries in range(_INDEX_TRIES):
-            if await session.snapshots.is_indexed():
-                return tries > 0
-            await asyncio.sleep(_INDEX_INTERVAL)
-        await session.nodes.any()
-        raise NodeUnavailable("Redis has lost its data, and no node has listed the repository yet")
+
+async def _await_index(session: Session) -> bool:
+    """Returns whether Redis had yet to be filled from the repository."""
+    for tries in range(_INDEX_TRIES):
+        if await session.snapshots.is_indexed():
+            return tries > 0
+        await asyncio.sleep(_INDEX_INTERVAL)
+    await session.nodes.any()
+    raise NodeUnavailable("Redis has lost its data, and no node has listed the repository yet")
 
 
 def _demand(request: CreateRequest, snapshot: SnapshotInfo | None, node: str | None) -> Demand:

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from aenv_broker.errors import (
@@ -18,7 +17,7 @@ from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, SandboxInfo
 from aenv_broker.schema import Model
 from aenv_client._transport.routing import demand_of
-from aenv_client._transport.session import Session, unchanged
+from aenv_client._transport.session import Report, Session, unchanged
 from aenv_client._transport.timeouts import despite_restart
 from aenv_client.operation import Operation
 from aenv_tasks import catalog
@@ -40,7 +39,7 @@ class Drained(Model):
 
 
 class Drain:
-    def __init__(self, session: Session, node: str, report: Callable[[str], None]) -> None:
+    def __init__(self, session: Session, node: str, report: Report) -> None:
         self._session = session
         self._node = node
         self._report = report

@@ -1,4 +1,7 @@
-"""Forks: on the parent's node, once it has room, or spread over nodes through the repository."""
+"""Forks: on the parent's node, once it has room, or spread over nodes through the repository.
+
+This side finds the room and sends the task. The node makes the copies, in `aenv_workers.sandboxes`.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from aenv_client._placement.reserve import RoomSearch
 from aenv_client._transport.routing import ending_of, may_use_network
 from aenv_client._transport.session import Session
 from aenv_client._transport.timeouts import despite_restart
-from aenv_client.jobs import Jobs
+from aenv_client.jobs import Job
 from aenv_client.operation import Operation
 from aenv_tasks import catalog
 from aenv_tasks.catalog import (
@@ -28,7 +31,7 @@ from aenv_tasks.catalog import (
 
 T = TypeVar("T")
 
-MAX_SPREAD_COUNT = 1024
+_MAX_SPREAD_COUNT = 1024
 _JOB_LEASE = 30
 
 
@@ -56,10 +59,10 @@ class Fork(Generic[T]):
         return self._search.run(self._here(first))
 
     def spread(self) -> Operation[list[T]]:
-        if (count := self._request.count) > MAX_SPREAD_COUNT:
-            raise InvalidRequest(f"count is {count}; a fork spreads at most {MAX_SPREAD_COUNT}")
+        if (count := self._request.count) > _MAX_SPREAD_COUNT:
+            raise InvalidRequest(f"count is {count}; a fork spreads at most {_MAX_SPREAD_COUNT}")
         # The snapshot belongs to a job of its own, so that it goes even if this process dies.
-        job = Jobs(self._session).begin(f"fork of {self._parent.id}", _JOB_LEASE)
+        job = Job(self._session, f"fork of {self._parent.id}", _JOB_LEASE)
         request = SnapshotRequest(sandbox=self._parent.id, description="for a fork", job=job.id)
         taking = self._search.send(catalog.SNAPSHOT, request, self._parent.node)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Generic, TypeVar
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 DEFAULT_WAIT = 10
 """Enough for a node that is full only for a moment; a batch should ask for more."""
-_SHUNNED_SECONDS = 1  # after a node has refused
+_AVOIDED_SECONDS = 1  # after a node has refused
 
 
 class _Wait(Request):
@@ -58,9 +58,10 @@ class RoomSearch(Generic[T]):
     def send(self, task: Task[Q, R], request: Q, node: str) -> Operation[R]:
         """The first task has the operation's own id."""
         self._require_wanted()
-        step = self._session.new_operation(None if self._step else self._operation.id)
-        self._step = step
-        self._session.send(step, task, request, node, unchanged, report=self.report)
+        own_id = None if self._step else self._operation.id
+        step = self._step = self._session.submit_step(
+            task, request, node, unchanged, report=self.report, operation_id=own_id
+        )
         return step
 
     async def reserve(self, demand: Demand) -> list[str]:
@@ -70,7 +71,7 @@ class RoomSearch(Generic[T]):
         self._deadline = deadline = self._deadline or time.monotonic() + self._wait
         try:
             answer = await despite_restart(
-                lambda: placement.ask(demand, self._ticket, self._shunned())
+                lambda: placement.ask(demand, self._ticket, self._avoided())
             )
         except NoNetwork:  # anywhere, and only a node knows what a policy means there
             return await self.reserve(replace(demand, networked=False))
@@ -82,7 +83,7 @@ class RoomSearch(Generic[T]):
             self._ticket = ticket = answer.ticket
             if answer.nodes:
                 return answer.nodes
-        return await self._wait_in_line(Waiter(demand, ticket, self._job, self._shunned), deadline)
+        return await self._wait_in_line(Waiter(demand, ticket, self._job, self._avoided), deadline)
 
     async def attempt(
         self, step: Callable[[], Awaitable[R]], demand: Demand, node: str
@@ -91,7 +92,8 @@ class RoomSearch(Generic[T]):
         try:
             return await step()
         except Exception as error:
-            await self.give_back(demand.sandboxes)
+            with suppress(BrokerUnavailable):  # then the reservations lapse
+                await self._session.placement.unreserve(demand.sandboxes)
             if isinstance(error, NoNetwork) and await self._has_other_than(node, demand):
                 return None
             if not isinstance(error, NoCapacity | NotBegun):
@@ -127,10 +129,6 @@ class RoomSearch(Generic[T]):
             # The node may have left a record of its failure.
             request = request.model_copy(update={"sandbox": new_id("sb")})
 
-    async def give_back(self, sandboxes: Sequence[str]) -> None:
-        with suppress(BrokerUnavailable):  # then the reservations lapse
-            await self._session.placement.unreserve(sandboxes)
-
     def note_refusal(self, refusal: NoCapacity) -> None:
         """Of a request that had reserved nothing."""
         self._refusal = refusal
@@ -162,11 +160,11 @@ class RoomSearch(Generic[T]):
         demand = replace(demand, networked=True)
         return any(demand.suits(node) and node.id not in self._offline for node in nodes)
 
-    def _shunned(self) -> list[str]:
+    def _avoided(self) -> list[str]:
         """Once the wait is over, no node gets a second chance."""
         now = time.monotonic()
         over = now >= (self._deadline or 0)
-        lately = (n for n, at in self._refused_at.items() if over or now - at < _SHUNNED_SECONDS)
+        lately = (n for n, at in self._refused_at.items() if over or now - at < _AVOIDED_SECONDS)
         return [*self._offline, *lately]
 
     async def _await_upload(self, snapshot: SnapshotInfo) -> None:

@@ -17,7 +17,7 @@ from aenv_broker.errors import AenvError, BrokerUnavailable, JobEnded, as_aenv_e
 from aenv_broker.models import new_id
 from aenv_broker.records.placement import STANDING_SECONDS, Demand
 from aenv_client._transport.session import Session
-from aenv_client._transport.timeouts import ABSENCE_SECONDS, OUTAGE_SECONDS, REGATHERING_SECONDS
+from aenv_client._transport.timeouts import ABSENCE_SECONDS, OUTAGE_SECONDS, REJOIN_SECONDS
 
 # It asks often while those ahead of it are being served, and seldom while nothing moves.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
@@ -83,7 +83,7 @@ class WaitingList:
             self._ticket = first.ticket
         if due:
             self._renewed_at = time.monotonic()
-            await self._dismiss_those_whose_job_has_ended()
+            await self._fail_those_whose_job_has_ended()
         answer = await self._placement.ask(first.demand, first.ticket, first.avoided())
         if answer.nodes and first.outcome.done():
             await self._placement.unreserve(first.demand.sandboxes)
@@ -91,7 +91,7 @@ class WaitingList:
             first.outcome.set_result(answer.nodes)
         return answer.behind
 
-    async def _dismiss_those_whose_job_has_ended(self) -> None:
+    async def _fail_those_whose_job_has_ended(self) -> None:
         endings = await self._jobs.endings({waiter.job for waiter in self.waiters if waiter.job})
         for waiter in self.waiters:
             if waiter.job in endings and not waiter.outcome.done():
@@ -108,13 +108,15 @@ class WaitingList:
             give_up_at = self._troubled_since + OUTAGE_SECONDS
         else:
             give_up_at = max(
-                self._troubled_since + ABSENCE_SECONDS, self._last_outage + REGATHERING_SECONDS
+                self._troubled_since + ABSENCE_SECONDS, self._last_outage + REJOIN_SECONDS
             )
         if (now >= give_up_at or not may_pass) and not first.outcome.done():
             first.outcome.set_exception(error)
 
 
 class WaitingLists:
+    """One session's lists. Each lasts while anyone waits in it."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lists: dict[str, WaitingList] = {}

@@ -33,7 +33,7 @@ _FIRST_RETRY, _LAST_RETRY = 0.1, 1.0
 
 
 class _Unreached(NodeUnavailable):
-    pass
+    """The call was never sent."""
 
 
 class DataLink:
@@ -54,6 +54,24 @@ class DataLink:
                 return await self._call(owner, method, request)
             await self._router.require_not_ended(request)
             raise NodeUnavailable(str(error)) from error
+
+    async def call_patiently(
+        self, node: str, method: Method[Q, R], request: Q, *, repeatable: bool
+    ) -> R:
+        """Wait out a pause and, for a call that is safe to repeat, a restart of the node."""
+        while True:
+            node = self._router.latest(request, node)
+            try:
+                async with self._router.liveness.watching(node):
+                    return await self._call_until_answered(node, method, request, repeatable)
+            except NodeDead:
+                if not (repeatable and await self._router.follow(request, node)):
+                    raise
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop()[1].close()
 
     async def _call(self, node: str, method: Method[Q, R], request: Q) -> R:
         room = self._long_polls if method in LONG_POLLS else self._short_calls
@@ -76,19 +94,6 @@ class DataLink:
                 streams[1].close()
             return reply
 
-    async def call_patiently(
-        self, node: str, method: Method[Q, R], request: Q, *, repeatable: bool
-    ) -> R:
-        """Wait out a pause and, for a call that is safe to repeat, a restart of the node."""
-        while True:
-            node = self._router.latest(request, node)
-            try:
-                async with self._router.liveness.watching(node):
-                    return await self._call_until_answered(node, method, request, repeatable)
-            except NodeDead:
-                if not (repeatable and await self._router.follow(request, node)):
-                    raise
-
     async def _call_until_answered(
         self, node: str, method: Method[Q, R], request: Q, repeatable: bool
     ) -> R:
@@ -105,11 +110,6 @@ class DataLink:
                 if not repeatable or time.monotonic() - down_since >= OUTAGE_SECONDS:
                     raise
             await asyncio.sleep(next(pauses))
-
-    def close(self) -> None:
-        for idle in self._idle.values():
-            while idle:
-                idle.pop()[1].close()
 
     def _take_idle(self, node: str) -> Streams | None:
         while self._idle[node]:
@@ -140,10 +140,10 @@ class DataLink:
 
 
 class PinnedLink:
-    """Its first reply pins it to the guest's generation.
+    """For calls that build on each other's replies, as those of a stream or a file's transfer do.
 
-    After a rollback or a reboot each call raises `SandboxReset`, so no offset or cursor is used in
-    a guest for which it means something else.
+    Its first reply pins it to the guest's generation. After a rollback or a reboot each call raises
+    `SandboxReset`, so no offset or cursor is used in a guest for which it means something else.
     """
 
     def __init__(self, link: DataLink, node: str, generation: int | None = None) -> None:

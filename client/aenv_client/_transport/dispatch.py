@@ -57,7 +57,7 @@ class Dispatcher:
     def __init__(self, app: Celery, redis: Any, router: Router) -> None:
         self._outbox = Outbox(app)
         self._router = router
-        self._nudge = asyncio.Event()
+        self._check_now = asyncio.Event()
         self._redis = redis
         self._prefix = f"op-{secrets.token_hex(8)}-"
         self._numbers = count(1)
@@ -83,10 +83,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         subscription = await self._subscribe()
         self._outbox.start()
-        self._tasks = [
-            start_task(self._listen(subscription)),
-            start_task(self._watch()),
-        ]
+        self._tasks = [start_task(self._listen(subscription)), start_task(self._watch())]
 
     async def stop(self) -> None:
         await cancel_all(self._tasks)
@@ -162,14 +159,12 @@ class Dispatcher:
                 self._succeed(sent, result)
         elif meta["status"] in states.READY_STATES:
             failure = _stored_error(meta["result"])
-            if (
-                not isinstance(failure, SandboxMoved | NoCapacity | NoNetwork)
-                or not sent.may_detour
-            ):
+            may_work_elsewhere = isinstance(failure, SandboxMoved | NoCapacity | NoNetwork)
+            if not (may_work_elsewhere and sent.may_detour):
                 self._fail(sent, failure)
-            elif not sent.bounced:
-                sent.bounced = failure
-                self._nudge.set()
+            elif not sent.refusal:
+                sent.refusal = failure
+                self._check_now.set()
 
     def _succeed(self, sent: SentTask, result: Any) -> None:
         sent.operation._succeed(sent.convert(result))
@@ -184,8 +179,8 @@ class Dispatcher:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    await self._nudge.wait()
-            self._nudge.clear()
+                    await self._check_now.wait()
+            self._check_now.clear()
             try:
                 await self._drop_bulky_results()
                 await self._check_open_operations()
@@ -226,8 +221,8 @@ class Dispatcher:
                 self._receive(stored)
             if sent.id not in self._open:
                 continue
-            if sent.bounced:
-                await self._redirect(sent, sent.bounced)
+            if sent.refusal:
+                await self._redirect(sent, sent.refusal)
             elif node := nodes.get(sent.node):
                 await self._resend_if_lost(sent, node, claim, _queue_of(sent) in busy)
             else:
@@ -289,7 +284,7 @@ class Dispatcher:
 
     def _detour(self, sent: SentTask, node: str) -> None:
         if self._open.pop(sent.id, None):
-            again = replace(sent, node=node, detours=(sent.detours or 0) + 1, bounced=None)
+            again = replace(sent, node=node, detours=(sent.detours or 0) + 1, refusal=None)
             self._open[again.id] = again
             self._outbox.put(again)
 

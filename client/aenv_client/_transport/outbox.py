@@ -22,7 +22,7 @@ from aenv_client._transport.timeouts import NEW_CALL_SECONDS, RETRY_SECONDS
 from aenv_client.operation import Operation
 from aenv_tasks.catalog import DETOUR, Task
 
-FIRST_RESEND_SECONDS = 3
+_FIRST_RESEND_SECONDS = 3
 _MAX_DETOURS = 8
 
 
@@ -43,8 +43,8 @@ class SentTask:
     first_sent: float = field(default_factory=time.time)
     """In Unix seconds, from which its node counts its time in the queue."""
     in_outbox: bool = False
-    resend_after: float = FIRST_RESEND_SECONDS
-    bounced: AenvError | None = None
+    resend_after: float = _FIRST_RESEND_SECONDS
+    refusal: AenvError | None = None
     """Its node did nothing, for a reason that another node may not have."""
 
     @property

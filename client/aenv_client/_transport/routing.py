@@ -14,59 +14,14 @@ from aenv_broker.models import Durability, NodeInfo, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.placement import Demand, Placement
 from aenv_broker.schema import Request
-from aenv_client._transport.timeouts import ABSENCE_SECONDS, REGATHERING_SECONDS
+from aenv_client._transport.timeouts import ABSENCE_SECONDS, REJOIN_SECONDS, time_limit
 from aenv_tasks import catalog
 from aenv_tasks.catalog import CreateRequest, SandboxRequest, StoredSnapshotRequest, Task
 
 _REMEMBERED_MOVES = 10_000
+# The tasks for which another node may take a sandbox over; the latter only if they would wake it.
 _TAKE_OVER = (catalog.RESUME, catalog.ROLLBACK, catalog.UPDATE, catalog.SET_TIMEOUT)
 _WAKE = (catalog.EXEC, catalog.SPAWN, catalog.FORK, catalog.SNAPSHOT)
-
-
-class NodeDead(NodeUnavailable):
-    """It has had no lease for long enough to give up on it."""
-
-
-class Liveness:
-    """The dispatcher calls `look` about once a second."""
-
-    def __init__(self, records: NodeRecords) -> None:
-        self.dead: set[str] = set()
-        self._records = records
-        self._absent_since: dict[str, float] = {}
-        self._last_outage = -math.inf
-        self._watchers: dict[asyncio.Timeout, str] = {}
-
-    async def look(self, nodes: Iterable[str]) -> dict[str, NodeInfo]:
-        """Returns those that have a lease."""
-        wanted, now = {*nodes, *self._watchers.values()}, time.monotonic()
-        try:
-            found = await self._records.find_all(list(wanted))
-        except BrokerUnavailable:
-            self._absent_since, self._last_outage = {}, time.monotonic()
-            raise
-        self._absent_since = {n: self._absent_since.get(n, now) for n in wanted - found.keys()}
-        lapsed = (n for n, since in self._absent_since.items() if now - since >= ABSENCE_SECONDS)
-        self.dead = set(lapsed if now - self._last_outage >= REGATHERING_SECONDS else ())
-        for alarm, node in self._watchers.items():
-            if node in self.dead and not alarm.expired():
-                alarm.reschedule(0)
-        return found
-
-    @asynccontextmanager
-    async def watching(self, node: str) -> AsyncIterator[None]:
-        """Ends a wait for the node with `NodeDead`, as one that is frozen closes no connection."""
-        try:
-            async with asyncio.timeout(None) as alarm:
-                self._watchers[alarm] = node
-                try:
-                    yield
-                finally:
-                    del self._watchers[alarm]
-        except TimeoutError:
-            if alarm.expired():
-                raise NodeDead(f"node {node} is down") from None
-            raise
 
 
 class Router:
@@ -82,7 +37,7 @@ class Router:
         """Where the request's sandbox was last found, if it had left `node`."""
         return self._moves.get((getattr(request, "sandbox", ""), node), node)
 
-    def note(self, sandbox: str, node: str) -> None:
+    def note_location(self, sandbox: str, node: str) -> None:
         """It is there now, even if it had left."""
         self._moves.pop((sandbox, node), None)
 
@@ -141,9 +96,53 @@ class Router:
             return None
         if len(self._moves) >= _REMEMBERED_MOVES:
             self._moves.clear()
-        self.note(info.id, info.node)
+        self.note_location(info.id, info.node)
         self._moves[info.id, node] = info.node
         return info.node
+
+
+class NodeDead(NodeUnavailable):
+    """It has had no lease for long enough to give up on it."""
+
+
+class Liveness:
+    """Tells a dead node from one whose lease is missing for a moment.
+
+    The dispatcher calls `look` about once a second.
+    """
+
+    def __init__(self, records: NodeRecords) -> None:
+        self.dead: set[str] = set()
+        self._records = records
+        self._absent_since: dict[str, float] = {}
+        self._last_outage = -math.inf
+        self._watchers: dict[asyncio.Timeout, str] = {}
+
+    async def look(self, nodes: Iterable[str]) -> dict[str, NodeInfo]:
+        """Returns those that have a lease."""
+        wanted, now = {*nodes, *self._watchers.values()}, time.monotonic()
+        try:
+            found = await self._records.find_all(list(wanted))
+        except BrokerUnavailable:
+            self._absent_since, self._last_outage = {}, time.monotonic()
+            raise
+        self._absent_since = {n: self._absent_since.get(n, now) for n in wanted - found.keys()}
+        lapsed = (n for n, since in self._absent_since.items() if now - since >= ABSENCE_SECONDS)
+        self.dead = set(lapsed if now - self._last_outage >= REJOIN_SECONDS else ())
+        for alarm, node in self._watchers.items():
+            if node in self.dead and not alarm.expired():
+                alarm.reschedule(0)
+        return found
+
+    @asynccontextmanager
+    async def watching(self, node: str) -> AsyncIterator[None]:
+        """Ends a wait for the node with `NodeDead`, as one that is frozen closes no connection."""
+        async with time_limit(None, NodeDead(f"node {node} is down")) as alarm:
+            self._watchers[alarm] = node
+            try:
+                yield
+            finally:
+                del self._watchers[alarm]
 
 
 def demand_of(info: SandboxInfo) -> Demand:

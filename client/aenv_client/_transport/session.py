@@ -32,41 +32,11 @@ from aenv_tasks.catalog import Task
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_exit_callbacks: set[Callable[[], None]] = set()
-
 Report = Callable[[str], None]
+"""It is told what a long operation is doing."""
 
 _CLOSED = "the fleet is closed"
-
-
-def _before_exit() -> None:
-    """Sessions flush while threads can still help with it."""
-    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        for callback in _exit_callbacks.copy():
-            callback()
-
-
-# By the time of `atexit`, asyncio has no threads to resolve names or read files with, and a child
-# of multiprocessing never gets there. It still serves threads that outlive the main one.
-threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
-atexit.register(_before_exit)
-os.register_at_fork(after_in_child=_exit_callbacks.clear)
-
-
-def _ignore(_: str) -> None:
-    pass
-
-
-def _nothing() -> None:
-    pass
-
-
-def _may_block() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return True
-    return False
+_exit_callbacks: set[Callable[[], None]] = set()
 
 
 class Session:
@@ -108,12 +78,23 @@ class Session:
         *,
         extra_seconds: float = 0,
         only_there: bool = False,
-        report: Report = _ignore,
+        report: Report = lambda _: None,
+        operation_id: str | None = None,
     ) -> Operation[T]:
         """Put a task on a node's queue. Outside an event loop, it is there when this returns."""
-        operation: Operation[T] = self.new_operation()
-        self.send(operation, task, request, node, convert, extra_seconds, only_there, report)
+        operation: Operation[T] = self.new_operation(operation_id)
+        own_id = operation.id  # not the operation itself, which would then be a cycle
+        operation._withdraw = lambda: self._run_and_wait(self.withdraw(own_id))
+        deadline = time.time() + task.seconds + extra_seconds
+        node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
+        sent = SentTask(operation, task, request, node, deadline, convert, report, detours)
+        self._await_at_close(published := self._dispatcher.send(sent))
+        if _may_block():
+            wait([published])
         return operation
+
+    submit_step = submit
+    """For a step whose failure its operation recovers from. `FaultWatcher` does not see it."""
 
     async def ask(
         self,
@@ -122,42 +103,13 @@ class Session:
         node: str | None = None,
         *,
         extra_seconds: float = 0,
-        report: Report = _ignore,
+        report: Report = lambda _: None,
     ) -> R:
         """One step of a longer operation, by default on any node."""
         node = node or await despite_restart(self.nodes.any)
         return await self.submit(
             task, request, node, unchanged, extra_seconds=extra_seconds, report=report
         )
-
-    def send(
-        self,
-        operation: Operation[T],
-        task: Task[Q, R],
-        request: Q,
-        node: str,
-        convert: Callable[[R], T],
-        extra_seconds: float = 0,
-        only_there: bool = False,
-        report: Report = _ignore,
-    ) -> None:
-        operation_id = operation.id  # not the operation itself, which would then be a cycle
-        operation._withdraw = lambda: self._run_and_wait(self.withdraw(operation_id))
-        deadline = time.time() + task.seconds + extra_seconds
-        node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
-        sent = SentTask(operation, task, request, node, deadline, convert, report, detours)
-        self._await_at_close(published := self._dispatcher.send(sent))
-        if _may_block():
-            wait([published])
-
-    async def withdraw(self, operation: str) -> None:
-        await self._dispatcher.revoke(operation)
-
-    def part(self, kind: Callable[["Session"], T]) -> T:
-        """The session's one `kind`, made on first use. Its `close` is awaited at the end."""
-        if kind not in self._parts:
-            self._parts[kind] = kind(self)
-        return cast(T, self._parts[kind])
 
     def run(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
         """Do something that needs no queue, behind the same kind of result."""
@@ -181,9 +133,10 @@ class Session:
         """As `run`, for what only reads Redis, and so can be repeated while that restarts."""
         return self.run(despite_restart(ask))
 
-    def run_reporting(self, work: Callable[[Operation[T]], Coroutine[Any, Any, T]]) -> Operation[T]:
+    def run_reporting(self, work: Callable[[Report], Coroutine[Any, Any, T]]) -> Operation[T]:
+        """As `run`, for work that says how far it has got."""
         operation: Operation[T] = self.new_operation()
-        self.carry_out(operation, work(operation))
+        self.carry_out(operation, work(operation._report))
         return operation
 
     def carry_out(
@@ -192,30 +145,25 @@ class Session:
         work: Coroutine[Any, Any, T],
         revoke: Callable[[], Coroutine[Any, Any, None]] | None = None,
     ) -> None:
+        """As `run`, for an operation that was made beforehand."""
         if revoke:
             operation._withdraw = lambda: self._run_and_wait(revoke())
         self._await_at_close(operation._outcome)
         self._start(operation, work)
 
-    def _start(self, operation: Operation[T], work: Coroutine[Any, Any, T]) -> None:
-        def ended(task: asyncio.Task[T]) -> None:
-            self._work.discard(task)
-            operation._withdraw = _nothing
-            if error := IllegalState(_CLOSED) if task.cancelled() else task.exception():
-                operation._fail(as_aenv_error(error))
-            else:
-                operation._succeed(task.result())
-
-        def start() -> None:
-            self._work.add(task := self._loop.create_task(work))
-            task.add_done_callback(ended)
-
-        self._loop.call_soon_threadsafe(start)
-
     def new_operation(self, operation_id: str | None = None) -> Operation[Any]:
         if self._closed:
             raise IllegalState(_CLOSED)
         return Operation(operation_id or self._dispatcher.next_id(), self._app, self._backend)
+
+    async def withdraw(self, operation: str) -> None:
+        await self._dispatcher.revoke(operation)
+
+    def part(self, kind: Callable[["Session"], T]) -> T:
+        """The session's one `kind`, made on first use. Its `close` is awaited at the end."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return cast(T, self._parts[kind])
 
     def flush(self) -> None:
         """Wait until each task is on its queue, and each operation of several steps has ended."""
@@ -245,6 +193,21 @@ class Session:
             asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
             self._stop_loop()
 
+    def _start(self, operation: Operation[T], work: Coroutine[Any, Any, T]) -> None:
+        def ended(task: asyncio.Task[T]) -> None:
+            self._work.discard(task)
+            operation._withdraw = lambda: None
+            if error := IllegalState(_CLOSED) if task.cancelled() else task.exception():
+                operation._fail(as_aenv_error(error))
+            else:
+                operation._succeed(task.result())
+
+        def start() -> None:
+            self._work.add(task := self._loop.create_task(work))
+            task.add_done_callback(ended)
+
+        self._loop.call_soon_threadsafe(start)
+
     def _await_at_close(self, outcome: Future[Any]) -> None:
         self._awaited_at_close.add(outcome)
         outcome.add_done_callback(self._awaited_at_close.discard)
@@ -271,3 +234,25 @@ class Session:
 
 def unchanged(result: T) -> T:
     return result
+
+
+def _may_block() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _before_exit() -> None:
+    """Sessions flush while threads can still help with it."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for callback in _exit_callbacks.copy():
+            callback()
+
+
+# By the time of `atexit`, asyncio has no threads to resolve names or read files with, and a child
+# of multiprocessing never gets there. It still serves threads that outlive the main one.
+threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
+atexit.register(_before_exit)
+os.register_at_fork(after_in_child=_exit_callbacks.clear)

@@ -1,12 +1,12 @@
-"""Arguments that several commands share, and their completion."""
+"""Arguments that several modules' commands share, and their completion."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_client.fleet import Fleet
 
@@ -21,18 +21,23 @@ def new_app(help_text: str | None = None, *, completion: bool = False) -> typer.
     )
 
 
-def _sandbox_ids(incomplete: str) -> list[str]:
-    with suppress(AenvError), Fleet.connect() as fleet:
-        return [box.id for box in fleet.sandboxes().get() if box.id.startswith(incomplete)]
-    return []
+def completer(list_names: Callable[[Fleet], Iterable[str]]) -> Callable[[str], list[str]]:
+    def complete(incomplete: str) -> list[str]:
+        with suppress(AenvError), Fleet.connect() as fleet:
+            return [name for name in list_names(fleet) if name.startswith(incomplete)]
+        return []
+
+    return complete
 
 
-def _snapshot_names(incomplete: str) -> list[str]:
-    with suppress(AenvError), Fleet.connect() as fleet:
-        names = (snapshot.name or snapshot.id for snapshot in fleet.snapshots().get())
-        return [name for name in names if name.startswith(incomplete)]
-    return []
+def assignments(option: str, given: list[str] | None) -> dict[str, str]:
+    if not all("=" in each for each in given or ()):
+        raise InvalidRequest(f"{option} takes NAME=VALUE")
+    return dict(each.split("=", 1) for each in given or ())
 
+
+_sandbox_ids = completer(lambda fleet: (box.id for box in fleet.sandboxes().get()))
+_snapshot_names = completer(lambda fleet: (s.name or s.id for s in fleet.snapshots().get()))
 
 SandboxId = Annotated[str, typer.Argument(metavar="ID", autocompletion=_sandbox_ids)]
 SandboxIds = Annotated[list[str], typer.Argument(metavar="ID...", autocompletion=_sandbox_ids)]
@@ -49,7 +54,6 @@ User = Annotated[
     str | None, typer.Option("--user", "-u", help="The guest's user; by default the image's.")
 ]
 Lifetime = Annotated[float, typer.Option(metavar="S", help="Seconds to run for; 0 for no limit.")]
-NewLifetime = Annotated[float | None, typer.Option(metavar="S", help="Seconds to run for.")]
 OnTimeout = Annotated[
     Literal["pause", "pause_disk", "kill"], typer.Option(help="What happens at the timeout.")
 ]
@@ -58,24 +62,3 @@ Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB."
 DiskOnly = Annotated[bool, typer.Option("--disk-only", help="Leave its memory out.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]
 Node = Annotated[str | None, typer.Option(metavar="ID", help="The node to run it on.")]
-Labels = Annotated[
-    list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Its node must have this.")
-]
-Wait = Annotated[float, typer.Option(metavar="S", help="Seconds to wait for room.")]
-EgressDefault = Annotated[
-    Literal["open", "closed"] | None, typer.Option("--egress", help="For what no list names.")
-]
-Allow = Annotated[list[str] | None, typer.Option(metavar="CIDR|NAME", help="It may reach this.")]
-Deny = Annotated[list[str] | None, typer.Option(metavar="CIDR|NAME", help="It may not reach this.")]
-
-
-def egress_from(default: EgressDefault, allow: Allow, deny: Deny) -> Egress | None:
-    if not (default or allow or deny):
-        return None
-    return Egress.checked(default=default, allow=allow or (), deny=deny or ())
-
-
-def labels_from(labels: Labels) -> dict[str, str]:
-    if not all("=" in label for label in labels or ()):
-        raise InvalidRequest("--label takes NAME=VALUE")
-    return dict(label.split("=", 1) for label in labels or ())

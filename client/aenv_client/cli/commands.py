@@ -14,11 +14,11 @@ from typing import Annotated, Any
 
 import typer
 
-from aenv_broker.errors import AenvError, BrokerUnavailable, InvalidRequest
+from aenv_broker.errors import AenvError, BrokerUnavailable
 from aenv_broker.models import ExecResult
 from aenv_client._transport.routing import ending_of
 from aenv_client.cli import display
-from aenv_client.cli.arguments import SandboxId, User, new_app
+from aenv_client.cli.arguments import SandboxId, User, assignments, new_app
 from aenv_client.fleet import Fleet
 from aenv_client.process import Process
 
@@ -44,13 +44,15 @@ def execute(
     terminal: Annotated[bool, typer.Option("--tty", "-t", help="Give it a terminal.")] = False,
 ) -> None:
     """Run a command, passing stdin, stdout, stderr and the exit code through."""
-    _stand_in(sandbox, command, env or [], terminal=terminal, cwd=cwd, user=user, timeout=timeout)
+    _run_attached(
+        sandbox, command, env or [], terminal=terminal, cwd=cwd, user=user, timeout=timeout
+    )
 
 
 @app.command(rich_help_panel=_PANEL)
 def shell(sandbox: SandboxId, cwd: Cwd = None, user: User = None) -> None:
     """Open a shell in a sandbox."""
-    _stand_in(sandbox, 'exec "$0" -l', [], terminal=os.isatty(_STDIN), cwd=cwd, user=user)
+    _run_attached(sandbox, 'exec "$0" -l', [], terminal=os.isatty(_STDIN), cwd=cwd, user=user)
 
 
 @app.command("forward", rich_help_panel=_PANEL)
@@ -72,14 +74,15 @@ def forward_port(
         raise ending_of(box.info)
 
 
-def _stand_in(
+def _run_attached(
     sandbox: str, command: str | list[str], env: list[str], *, terminal: bool, **options: Any
 ) -> None:
     try:
         with Fleet.connect() as fleet:
             size = _terminal_size() if terminal else None
             box = fleet.sandbox(sandbox).get()
-            spawn = box.spawn(command, env=_parse(env), stdin=True, terminal=size, **options)
+            variables = assignments("--env", env)
+            spawn = box.spawn(command, env=variables, stdin=True, terminal=size, **options)
             result = _relay(spawn.get(), terminal=terminal)
     except AenvError as error:
         display.complain(error)
@@ -143,9 +146,3 @@ def _raw_terminal() -> Iterator[None]:
 def _terminal_size() -> tuple[int, int]:
     columns, rows = shutil.get_terminal_size()
     return rows, columns
-
-
-def _parse(assignments: list[str]) -> dict[str, str]:
-    if not all("=" in assignment for assignment in assignments):
-        raise InvalidRequest("--env takes NAME=VALUE")
-    return dict(assignment.split("=", 1) for assignment in assignments)

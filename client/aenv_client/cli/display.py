@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _REFRESH_SECONDS = 0.3
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def note(text: str) -> None:
@@ -49,27 +50,6 @@ def show_live(headings: Sequence[str], tables: Iterable[Iterable[Sequence[object
     with Live(console=_console(), auto_refresh=False, screen=True) as live:
         for rows in tables:
             live.update(_table(headings, rows), refresh=True)
-
-
-def _text(cell: object) -> str:
-    return one_line("-" if cell is None else str(cell))
-
-
-def _console() -> "Console":
-    from rich.console import Console  # here, so that scripts do not wait for the import
-
-    return Console(markup=False, highlight=False, emoji=False)
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
-    from rich.table import Column, Table
-
-    # An id must stay whole, to be copied.
-    columns = (Column(name, no_wrap=name == "ID", overflow="fold") for name in headings)
-    table = Table(*columns, box=None, pad_edge=False, header_style="bold")
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
 
 
 @contextmanager
@@ -120,4 +100,22 @@ def distance(moment: datetime | None) -> str | None:
     return f"{seconds / size:.0f}{unit}"
 
 
-_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+def _text(cell: object) -> str:
+    return one_line("-" if cell is None else str(cell))
+
+
+def _console() -> "Console":
+    from rich.console import Console  # here, so that scripts do not wait for the import
+
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    from rich.table import Column, Table
+
+    # An id must stay whole, to be copied.
+    columns = (Column(name, no_wrap=name == "ID", overflow="fold") for name in headings)
+    table = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table

@@ -8,31 +8,21 @@ from typing import Annotated
 
 import typer
 
-from aenv_broker.errors import AenvError
 from aenv_broker.models import NodeInfo
 from aenv_broker.reports import NodeLoad, Usage
 from aenv_client.cli import display
-from aenv_client.cli.arguments import Json, new_app
+from aenv_client.cli.arguments import Json, completer, new_app
 from aenv_client.fleet import Fleet
 
 app = new_app("List the nodes, and empty one for maintenance.")
 monitoring = new_app()
 
-_HEADINGS = ("ID", "STATE", "VCPU", "CPU %", "MEMORY MIB", "DISK MIB")
+_TOP_HEADINGS = ("ID", "STATE", "VCPU", "CPU %", "MEMORY MIB", "DISK MIB")
 _FIRST_INTERVAL = 0.5
 
 
-def _node_ids(incomplete: str) -> list[str]:
-    with suppress(AenvError), Fleet.connect() as fleet:
-        return [node.id for node in fleet.nodes().get() if node.id.startswith(incomplete)]
-    return []
-
-
+_node_ids = completer(lambda fleet: (node.id for node in fleet.nodes().get()))
 NodeId = Annotated[str, typer.Argument(metavar="ID", autocompletion=_node_ids)]
-
-
-def _state_of(node: NodeInfo) -> str:
-    return "draining" if node.draining else "no network" if node.network_fault else "ready"
 
 
 @app.command("list")
@@ -88,10 +78,14 @@ def top(
             return display.print_json(fleet.usage().get())
         tables = _tables(fleet, interval)
         if once or not sys.stdout.isatty():
-            return display.print_table(_HEADINGS, next(tables))
+            return display.print_table(_TOP_HEADINGS, next(tables))
         with suppress(KeyboardInterrupt):
-            display.show_live(_HEADINGS, tables)
+            display.show_live(_TOP_HEADINGS, tables)
         return None
+
+
+def _state_of(node: NodeInfo) -> str:
+    return "draining" if node.draining else "no network" if node.network_fault else "ready"
 
 
 def _tables(fleet: Fleet, interval: float) -> Iterator[list[tuple[object, ...]]]:

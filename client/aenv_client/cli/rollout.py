@@ -46,7 +46,7 @@ def rollout(
     as_json: Json = False,
 ) -> None:
     """Run and grade the episodes of a task file. Run it again to carry on where it stopped."""
-    terms = _supply.Terms.checked(
+    options = _supply.RunOptions.checked(
         concurrency=concurrency, retries=retries, wait=wait, name=tasks.name[:256]
     )
     declared = read_tasks(tasks)
@@ -65,7 +65,7 @@ def rollout(
                 Fleet.connect() as fleet,
                 _progress(earlier, len(wanted)) as show,
                 closing(
-                    run_declared(_supply.Supply(fleet, terms), declared, set(results.done), out)
+                    run_declared(_supply.Supply(fleet, options), declared, set(results.done), out)
                 ) as records,
             ):
                 for record in records:

@@ -5,36 +5,41 @@ from typing import Annotated, Literal
 
 import typer
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_client._placement.reserve import DEFAULT_WAIT
 from aenv_client.cli import display
 from aenv_client.cli.arguments import (
-    Allow,
     Cpu,
-    Deny,
     Disk,
     DiskOnly,
-    EgressDefault,
     Json,
-    Labels,
     Lifetime,
     Memory,
-    NewLifetime,
     Node,
     OnTimeout,
     SandboxId,
     SandboxIds,
     User,
-    Wait,
-    egress_from,
-    labels_from,
+    assignments,
     new_app,
 )
 from aenv_client.fleet import Fleet
 
 app = new_app()
 _PANEL = "Sandboxes"
+
+NewLifetime = Annotated[float | None, typer.Option(metavar="S", help="Seconds to run for.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Its node must have this.")
+]
+Wait = Annotated[float, typer.Option(metavar="S", help="Seconds to wait for room.")]
+EgressDefault = Annotated[
+    Literal["open", "closed"] | None, typer.Option("--egress", help="For what no list names.")
+]
+Allow = Annotated[list[str] | None, typer.Option(metavar="CIDR|NAME", help="It may reach this.")]
+Deny = Annotated[list[str] | None, typer.Option(metavar="CIDR|NAME", help="It may not reach this.")]
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -66,9 +71,9 @@ def run(
             memory_mb=memory,
             disk_mb=disk,
             node=node,
-            labels=labels_from(labels),
+            labels=assignments("--label", labels),
             wait=wait,
-            egress=egress_from(egress, allow, deny),
+            egress=_egress_from(egress, allow, deny),
             timeout=timeout or None,
             on_timeout=on_timeout,
             auto_resume=auto_resume,
@@ -91,7 +96,7 @@ def fork(
 ) -> None:
     """Copy a running sandbox, and print each child's id."""
     with Fleet.connect() as fleet:
-        parent, policy = fleet.sandbox(sandbox).get(), egress_from(egress, allow, deny)
+        parent, policy = fleet.sandbox(sandbox).get(), _egress_from(egress, allow, deny)
         forking = parent.fork(count, timeout=timeout, egress=policy, wait=wait, spread=spread)
         children = display.follow(forking, "forking")
     if as_json:
@@ -181,7 +186,7 @@ def set_egress(
     """Replace what a running sandbox may connect to; or with no policy, show it."""
     with Fleet.connect() as fleet:
         box = fleet.sandbox(sandbox).get()
-        if policy := egress_from(default, allow, deny):
+        if policy := _egress_from(default, allow, deny):
             box.set_egress(policy).get()
         elif box.info.egress:
             display.print_json(box.info.egress)
@@ -222,3 +227,9 @@ def cp(
             display.follow(box.download(path, target, user=user), "downloading")
         else:
             display.follow(box.upload(source, path, user=user), "uploading")
+
+
+def _egress_from(default: EgressDefault, allow: Allow, deny: Deny) -> Egress | None:
+    if not (default or allow or deny):
+        return None
+    return Egress.checked(default=default, allow=allow or (), deny=deny or ())

@@ -50,7 +50,7 @@ def down() -> None:
         if not _stack.stop(home):
             display.note(f"no stack is running in {home.path}")
         if any(home.path.glob("nodes/*/vms")):  # a node that stops in good order removes it
-            _stack.run_errand("sweep", home, Settings())
+            _stack.run_role("sweep", home, Settings())
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -71,10 +71,10 @@ def doctor(
     home, settings = Home.from_environment(), load_settings(config)
     if fetch_firecracker:
         with display.busy("fetching Firecracker"):
-            folder = _stack.run_errand("fetch-firecracker", home, settings)
+            folder = _stack.run_role("fetch-firecracker", home, settings)
         display.note(f"Firecracker is in {folder}")
     with display.busy("examining this host"):
-        report = Report.model_validate_json(_stack.run_errand("doctor", home, settings))
+        report = Report.model_validate_json(_stack.run_role("doctor", home, settings))
     if as_json:
         display.print_json(report)
     else:
@@ -90,6 +90,13 @@ def doctor(
 def worker(config: Config = None) -> None:
     """Run one node of a fleet whose Redis is elsewhere."""
     argv, environment = _stack.command("node", Home.from_environment(), _load(config))
+    os.execve(argv[0], argv, environment)
+
+
+@app.command(rich_help_panel=_PANEL)
+def flower(config: Config = None) -> None:
+    """Run Flower for a fleet whose Redis is elsewhere. It needs FLOWER_BASIC_AUTH=USER:PASSWORD."""
+    argv, environment = _stack.command("flower", Home.from_environment(), load_settings(config))
     os.execve(argv[0], argv, environment)
 
 
@@ -127,10 +134,3 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
             (node.id, node.pid, f"{platform.vmm} {platform.version} ({platform.accelerator})")
         )
     return display.print_table(("PART", "PID", "DETAIL"), rows)
-
-
-@app.command(rich_help_panel="The stack")
-def flower(config: Config = None) -> None:
-    """Run Flower for a fleet whose Redis is elsewhere. It needs FLOWER_BASIC_AUTH=USER:PASSWORD."""
-    argv, environment = _stack.command("flower", Home.from_environment(), load_settings(config))
-    os.execve(argv[0], argv, environment)

@@ -79,10 +79,10 @@ def _family(
 
 
 def _walk(roots: Sequence[_Member]) -> Iterator[tuple[str, _Member]]:
-    stack = [("", "", root) for root in reversed(roots)]
-    while stack:
-        branches, indent, member = stack.pop()
+    waiting = [("", "", root) for root in reversed(roots)]
+    while waiting:
+        branches, indent, member = waiting.pop()
         yield branches, member
         for place, child in enumerate(reversed(member.children)):
             branch, below = ("├─ ", "│  ") if place else ("└─ ", "   ")
-            stack.append((indent + branch, indent + below, child))
+            waiting.append((indent + branch, indent + below, child))

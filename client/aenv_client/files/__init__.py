@@ -2,15 +2,14 @@
 
 import io
 import os
-import posixpath
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import SandboxInfo, new_id
-from aenv_client._transport.session import Session
-from aenv_client.files import _remote, _transfer
+from aenv_client._transport.session import Report, Session
+from aenv_client.files import _transfer
 from aenv_client.files._remote import RemoteFiles
 from aenv_client.files._transfer import MAX_ENTRIES, Tally
 from aenv_client.files.info import FileInfo
@@ -25,7 +24,7 @@ AnyPath = str | os.PathLike[str]
 
 
 class Paged(Generic[T]):
-    """Iterate over it once, with `for` or `async for`."""
+    """Results too long to hold, fetched a page ahead. Iterate once, with `for` or `async for`."""
 
     def __init__(self, session: Session, pages: AsyncIterator[Sequence[T]]) -> None:
         self._session = session
@@ -69,8 +68,8 @@ class SandboxFiles:
     ) -> Operation[int]:
         """Copy a file or folder in, and return its bytes. A relative target starts at the home."""
 
-        async def copy(operation: Operation[int]) -> int:
-            tally = Tally(operation._report)
+        async def copy(report: Report) -> int:
+            tally = Tally(report)
             await _transfer.upload(self._files(user), Path(source), os.fsencode(target), tally)
             return tally.total
 
@@ -86,8 +85,8 @@ class SandboxFiles:
     ) -> Operation[int]:
         """Copy a file or folder out, and return its bytes."""
 
-        async def copy(operation: Operation[int]) -> int:
-            tally = Tally(operation._report, max_bytes)
+        async def copy(report: Report) -> int:
+            tally = Tally(report, max_bytes)
             await _transfer.download(self._files(user), os.fsencode(source), Path(target), tally)
             return tally.total
 
@@ -101,7 +100,7 @@ class SandboxFiles:
         async def write() -> None:
             files, raw_path = self._files(user), os.fsencode(path)
             source = io.BytesIO(content.encode() if isinstance(content, str) else content)
-            await files.make_folders(posixpath.dirname(raw_path) or b".")
+            await files.make_parents(raw_path)
             await files.write(raw_path, source, mode, Tally())
 
         return self._session.run(write())
@@ -143,10 +142,10 @@ class SandboxFiles:
         self, path: AnyPath, *, depth: int = 1, user: str | None = None, max_entries: int = 100_000
     ) -> Operation[list[FileInfo]]:
         """What a folder holds, `depth` levels deep, sorted with each folder before its content."""
-        pages = self._walk(path, user, depth, False, True, max_entries)
+        walk = self.walk(path, depth=depth, detailed=True, user=user, max_entries=max_entries)
 
         async def gather() -> list[FileInfo]:
-            found = [info async for page in pages for info in page]
+            found = [info async for page in walk._pages for info in page]
             return sorted(found, key=lambda info: info.path.split("/"))
 
         return self._session.run(gather())
@@ -165,7 +164,11 @@ class SandboxFiles:
 
         With `one_filesystem`, a mount point is listed but not entered.
         """
-        pages = self._walk(path, user, depth, one_filesystem, detailed, max_entries)
+        if depth is not None and depth < 1:
+            raise InvalidRequest(f"depth must be at least 1, not {depth}")
+        pages = self._files(user).walk(
+            os.fsencode(path), max_entries, depth, one_filesystem=one_filesystem, detailed=detailed
+        )
         return Paged(self._session, pages)
 
     def make_folder(self, path: AnyPath, *, user: str | None = None) -> Operation[None]:
@@ -178,7 +181,7 @@ class SandboxFiles:
         async def move() -> None:
             files, old, new = self._files(user), os.fsencode(source), os.fsencode(target)
             await files.describe(old)
-            await files.make_folders(posixpath.dirname(new.rstrip(b"/")) or b".")
+            await files.make_parents(new.rstrip(b"/"))
             await files.move(old, new)
 
         return self._session.run(move())
@@ -221,26 +224,6 @@ class SandboxFiles:
         """A watch by its id, here or in an ancestor."""
         address = data_port.WatchRequest.checked(sandbox=self.id, watch=watch_id)
         return Watch(self._session, self.info.node, address)
-
-    def _walk(
-        self,
-        path: AnyPath,
-        user: str | None,
-        depth: int | None,
-        one_filesystem: bool,
-        detailed: bool,
-        max_entries: int,
-    ) -> AsyncIterator[list[FileInfo]]:
-        if depth is not None and depth < 1:
-            raise InvalidRequest(f"depth must be at least 1, not {depth}")
-        return _remote.walk(
-            self._files(user),
-            os.fsencode(path),
-            depth=depth,
-            one_filesystem=one_filesystem,
-            detailed=detailed,
-            max_entries=max_entries,
-        )
 
     def _files(self, user: str | None) -> RemoteFiles:
         return RemoteFiles(self._session.data, self.info.node, self.id, user)

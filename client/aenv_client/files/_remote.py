@@ -15,11 +15,16 @@ from aenv_broker.rpc import Method
 from aenv_client._transport.data_link import DataLink, GuestQ, GuestR, PinnedLink
 from aenv_client.files.info import FileInfo, absolute, file_info
 from aenv_tasks import data_port
-from aenv_tasks.data_port import CHUNK_BYTES, FOLDERS_AT_ONCE, Entry, FoldersPage
+from aenv_tasks.data_port import CHUNK_BYTES, FOLDERS_AT_ONCE, Entry
 
 _MAX_PATH_BYTES = 4095
 _MAX_WAITING_BYTES = 64 << 20  # of the paths of folders that are yet to be listed
 _MAX_EMPTY_PAGES = 100
+
+
+class _Folder(NamedTuple):
+    path: bytes
+    depth: int
 
 
 class RemoteFiles:
@@ -45,10 +50,57 @@ class RemoteFiles:
         described = await self._call(data_port.DESCRIBE, path)
         return file_info(absolute(described.home, path), described.inode)
 
-    async def list_folders(self, paths: list[bytes], cursor: int, detailed: bool) -> FoldersPage:
-        fields = {"paths": paths, "cursor": cursor, "detailed": detailed}
-        request = data_port.ListFolders.checked(**self._address, **fields)
-        return await self._link.call(data_port.LIST_FOLDERS, request)
+    async def walk(
+        self,
+        top: bytes,
+        max_entries: int,
+        depth: int | None = None,
+        *,
+        one_filesystem: bool = False,
+        detailed: bool = False,
+        enter: Callable[[str], bool] = lambda _: True,
+    ) -> AsyncIterator[list[FileInfo]]:
+        """Breadth first, many folders at a call. An inner one that vanishes is passed over."""
+        device = (await self.describe(top + b"/.")).device if one_filesystem else None
+        waiting, waiting_bytes = deque([_Folder(top, 0)]), len(top)
+        cursor = seen = empty_pages = 0
+        while waiting:
+            batch = list(islice(waiting, FOLDERS_AT_ONCE))
+            request = data_port.ListFolders.checked(
+                **self._address, paths=[f.path for f in batch], cursor=cursor, detailed=detailed
+            )
+            try:
+                page = await self._link.call(data_port.LIST_FOLDERS, request)
+            except (NotFound, NotAFolder):
+                if batch[0].depth == 0:
+                    raise
+                await self.describe(top)  # in case it is the sandbox that has gone
+                waiting_bytes, cursor = waiting_bytes - len(waiting.popleft().path), 0
+                continue
+
+            found = []
+            for index, inode in page.entries:
+                outer = batch[index]
+                inner = _Folder(posixpath.join(outer.path, inode.name), outer.depth + 1)
+                found.append(file_info(absolute(page.home, inner.path), inode))
+                is_in_reach = inner.depth != depth and device in (None, inode.device)
+                if stat.S_ISDIR(inode.mode) and is_in_reach and enter(found[-1].path):
+                    if len(inner.path) > _MAX_PATH_BYTES:
+                        raise FileError(
+                            f"a path in the guest is longer than {_MAX_PATH_BYTES} bytes"
+                        )
+                    waiting.append(inner)
+                    waiting_bytes += len(inner.path)
+            waiting_bytes -= sum(len(waiting.popleft().path) for _ in range(page.finished))
+            cursor, seen = page.cursor, seen + len(found)
+            empty_pages += not (found or page.finished)
+            if seen > max_entries:
+                raise FileError(f"the guest's folder has more than {max_entries} entries")
+            if waiting_bytes > _MAX_WAITING_BYTES:
+                raise FileError("the guest's folder has too many folders in it")
+            if empty_pages > _MAX_EMPTY_PAGES:
+                raise GuestError("the guest's listing makes no progress")
+            yield found
 
     async def chunks(self, path: bytes, offset: int = 0) -> AsyncIterator[bytes]:
         """The last is short, and may be empty."""
@@ -109,6 +161,9 @@ class RemoteFiles:
     async def make_folders(self, path: bytes) -> None:
         await self._call(data_port.MAKE_FOLDERS, path)
 
+    async def make_parents(self, path: bytes) -> None:
+        await self.make_folders(posixpath.dirname(path) or b".")
+
     async def make_symlink(self, path: bytes, target: bytes) -> None:
         await self._call(data_port.MAKE_SYMLINK, path, target=target)
 
@@ -118,56 +173,3 @@ class RemoteFiles:
     async def _call(self, method: Method[GuestQ, GuestR], path: bytes, **fields: Any) -> GuestR:
         request = method.request.checked(**self._address, path=path, **fields)
         return await self._link.call(method, request)
-
-
-class _Folder(NamedTuple):
-    path: bytes
-    depth: int
-
-
-async def walk(
-    remote: RemoteFiles,
-    top: bytes,
-    *,
-    depth: int | None,
-    one_filesystem: bool,
-    detailed: bool,
-    max_entries: int,
-    enter: Callable[[str], bool] = lambda _: True,
-) -> AsyncIterator[list[FileInfo]]:
-    """Breadth first. An inner folder that vanishes meanwhile is passed over."""
-    device = (await remote.describe(top + b"/.")).device if one_filesystem else None
-    waiting, waiting_bytes = deque([_Folder(top, 0)]), len(top)
-    cursor = seen = empty_pages = 0
-    while waiting:
-        batch = list(islice(waiting, FOLDERS_AT_ONCE))
-        try:
-            page = await remote.list_folders([folder.path for folder in batch], cursor, detailed)
-        except (NotFound, NotAFolder):
-            if batch[0].depth == 0:
-                raise
-            await remote.describe(top)  # in case it is the sandbox that has gone
-            waiting_bytes, cursor = waiting_bytes - len(waiting.popleft().path), 0
-            continue
-
-        found = []
-        for index, inode in page.entries:
-            inner = _Folder(posixpath.join(batch[index].path, inode.name), batch[index].depth + 1)
-            found.append(file_info(absolute(page.home, inner.path), inode))
-            if stat.S_ISDIR(inode.mode) and inner.depth != depth and device in (None, inode.device):
-                if not enter(found[-1].path):
-                    continue
-                if len(inner.path) > _MAX_PATH_BYTES:
-                    raise FileError(f"a path in the guest is longer than {_MAX_PATH_BYTES} bytes")
-                waiting.append(inner)
-                waiting_bytes += len(inner.path)
-        waiting_bytes -= sum(len(waiting.popleft().path) for _ in range(page.finished))
-        cursor, seen = page.cursor, seen + len(found)
-        empty_pages += not (found or page.finished)
-        if seen > max_entries:
-            raise FileError(f"the guest's folder has more than {max_entries} entries")
-        if waiting_bytes > _MAX_WAITING_BYTES:
-            raise FileError("the guest's folder has too many folders in it")
-        if empty_pages > _MAX_EMPTY_PAGES:
-            raise GuestError("the guest's listing makes no progress")
-        yield found

@@ -54,23 +54,20 @@ async def upload(remote: RemoteFiles, source: Path, target: bytes, tally: Tally)
                 raise FileError(f"{source} is neither a regular file nor a folder")
             if target.endswith(b"/") or await _is_folder(remote, target):
                 target = posixpath.join(target, os.fsencode(source.name))
-            await remote.make_folders(posixpath.dirname(target) or b".")
+            await remote.make_parents(target)
             return await send((source, target))
 
         folders, files = [(source, target)], []
         for folder, path in folders:  # which grows as it is walked
             await remote.make_folders(path)
             for local in folder.iterdir():
-                copy, mode = (
-                    (local, posixpath.join(path, os.fsencode(local.name))),
-                    local.lstat().st_mode,
-                )
+                inner, mode = posixpath.join(path, os.fsencode(local.name)), local.lstat().st_mode
                 if stat.S_ISLNK(mode):
-                    await remote.make_symlink(copy[1], os.readlink(bytes(local)))  # noqa: PTH115
+                    await remote.make_symlink(inner, os.readlink(bytes(local)))  # noqa: PTH115
                 elif stat.S_ISDIR(mode):
-                    folders.append(copy)
+                    folders.append((local, inner))
                 elif stat.S_ISREG(mode):
-                    files.append(copy)
+                    files.append((local, inner))
         await for_each(files, send)
         for folder, path in reversed(folders[1:]):  # last, as one may be read-only
             await remote.change_mode(path, stat.S_IMODE(folder.stat().st_mode))
@@ -117,12 +114,6 @@ async def download(remote: RemoteFiles, source: bytes, target: Path, tally: Tall
         return None
 
 
-async def _is_folder(remote: RemoteFiles, path: bytes) -> bool:
-    with suppress(NotFound):
-        return stat.S_ISDIR((await remote.stat(path)).mode)
-    return False
-
-
 async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
     """A few at a time. After a failure no more are begun, and those under way may finish."""
     waiting = list(items)
@@ -138,6 +129,12 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> 
     for failure in await outcomes_of(turns):
         if failure:
             raise failure
+
+
+async def _is_folder(remote: RemoteFiles, path: bytes) -> bool:
+    with suppress(NotFound):
+        return stat.S_ISDIR((await remote.stat(path)).mode)
+    return False
 
 
 @contextmanager

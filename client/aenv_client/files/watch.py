@@ -3,15 +3,13 @@
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
 
 from aenv_broker.errors import IllegalState, NotFound
 from aenv_client._transport.data_link import PinnedLink
 from aenv_client._transport.session import Session
 from aenv_client.files.info import absolute
-from aenv_client.operation import Operation
+from aenv_client.operation import ContextHandle, Operation
 from aenv_tasks import data_port
 from aenv_tasks.data_port import ChangeKind, WatchRequest
 
@@ -25,11 +23,13 @@ class FileEvent:
     """Absolute."""
 
 
-class Watch:
+class Watch(ContextHandle):
     """Iterate over it with `for` or `async for` until it is closed, or `poll` it.
 
     It outlives snapshots, pauses and this client. As a context manager it closes on the way out.
     """
+
+    _ignored_on_exit = NotFound, IllegalState  # its lease ends one that cannot be reached
 
     def __init__(self, session: Session, node: str, address: WatchRequest) -> None:
         self.id = address.watch
@@ -43,20 +43,6 @@ class Watch:
 
     def __repr__(self) -> str:
         return f"<Watch {self.id} in {self._address.sandbox}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(NotFound, IllegalState):  # its lease sees to one that cannot be reached
-            self.close().get()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        with suppress(NotFound, IllegalState):
-            await self.close()
 
     def __iter__(self) -> Iterator[FileEvent]:
         while self._unseen or not self._closed:
@@ -90,6 +76,9 @@ class Watch:
             await self._session.data.call(self._node, data_port.STOP_WATCH, self._address)
 
         return self._session.run(close())
+
+    def _exit(self, failed: bool) -> Operation[None]:
+        return self.close()
 
     async def _wait(self) -> None:
         offset = self._offset

@@ -1,19 +1,18 @@
 """Writing one of a sandbox's files piece by piece."""
 
 import asyncio
-import posixpath
-from typing import Self
+from typing import Any
 
 from aenv_broker.errors import IllegalState
 from aenv_broker.models import new_id
 from aenv_client._transport.session import Session
 from aenv_client.files._remote import RemoteFiles
 from aenv_client.files.info import FileInfo
-from aenv_client.operation import Operation
+from aenv_client.operation import ContextHandle, Operation
 from aenv_tasks.data_port import CHUNK_BYTES
 
 
-class FileWriter:
+class FileWriter(ContextHandle):
     """As a context manager it is closed on the way out, or after an exception abandoned."""
 
     def __init__(
@@ -32,18 +31,6 @@ class FileWriter:
         self._failure: Exception | None = None
         self._order = asyncio.Lock()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        (self.abandon() if failure else self.close()).get()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, failure: object, *_: object) -> None:
-        await (self.abandon() if failure else self.close())
-
     def write(self, data: bytes | str) -> Operation[None]:
         """Writes arrive in the order of the calls. Less than 256 KiB may be held until `close`."""
         return self._session.run(
@@ -56,6 +43,9 @@ class FileWriter:
     def abandon(self) -> Operation[None]:
         """The old file stays, unless it was being written in place."""
         return self._session.run(self._abandon())
+
+    def _exit(self, failed: bool) -> Operation[Any]:
+        return self.abandon() if failed else self.close()
 
     async def _write(self, data: bytes) -> None:
         async with self._order:
@@ -83,7 +73,7 @@ class FileWriter:
         del self._unsent[:CHUNK_BYTES]
         try:
             if self._offset == 0:
-                await remote.make_folders(posixpath.dirname(path) or b".")
+                await remote.make_parents(path)
             if self._mode is None:
                 await remote.write_in_place(path, self._offset, data)
             else:

@@ -70,14 +70,14 @@ class LossTracker:
                 self.lose(DeadlineExceeded(f"its node kept {box.id} waiting for {delay:.0f} s"))
             raise
 
+    def lose(self, cause: BaseException) -> EpisodeLost:
+        self.loss = self.loss or self._error_class(f"{type(cause).__name__}: {cause}")
+        return self._error_class(*self.loss.args)
+
     async def _delay_of(self, box: Sandbox) -> float:
         with suppress(AenvError):  # the calls that matter will meet it too
             return (await box.usage()).delayed_seconds
         return 0
-
-    def lose(self, cause: BaseException) -> EpisodeLost:
-        self.loss = self.loss or self._error_class(f"{type(cause).__name__}: {cause}")
-        return self._error_class(*self.loss.args)
 
 
 def _is_the_agents(error: AenvError) -> bool:

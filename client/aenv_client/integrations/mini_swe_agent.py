@@ -37,9 +37,9 @@ from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import KEPT_BYTES, Transcript
 from aenv_tasks.collecting import CUT_NOTICE
 
-T = TypeVar("T")
-
 __all__ = ["AenvEnvironment", "AenvEnvironmentConfig"]
+
+T = TypeVar("T")
 
 _SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 # One pipe for both streams keeps them in the order that they were written.
@@ -85,7 +85,7 @@ class AenvEnvironment:
         self, *, config_class: type[AenvEnvironmentConfig] = AenvEnvironmentConfig, **config: Any
     ) -> None:
         self.config = config_class.checked(**config)
-        self._episode = LossTracker()
+        self._losses = LossTracker()
         try:
             with ExitStack() as undo:
                 fleet = shared_fleet()
@@ -96,7 +96,7 @@ class AenvEnvironment:
         except AenvError as error:
             if error.blame == "caller":
                 raise
-            raise self._episode.lose(error) from error
+            raise self._losses.lose(error) from error
         # mini-swe-agent's runners never call `cleanup`: they drop the environment.
         weakref.finalize(self, self._job.close).atexit = False
 
@@ -115,7 +115,7 @@ class AenvEnvironment:
         """The model sees what it caused. Any other failure raises `EpisodeLost`, ending the run."""
         output, command = Transcript(), action.get("command", "")
         try:
-            with self._episode.watching():
+            with self._losses.watching():
                 code = self._run(command, cwd, timeout or self.config.timeout, output)
             _submit_if_asked(code, output)
         except Submitted:
@@ -135,11 +135,6 @@ class AenvEnvironment:
             self._review()
         return {"output": str(output), "returncode": code, "exception_info": ""}
 
-    def _review(self) -> None:
-        """Raises `EpisodeLost` if the fleet has failed the run, even in a way that no call met."""
-        _run(self._episode.review(self.sandbox))
-        self._episode.require_intact()
-
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
         """`system`, `machine` and the like describe the guest."""
         return dict(recursive_merge(self.config.model_dump(), self._uname, kwargs))
@@ -151,11 +146,15 @@ class AenvEnvironment:
         }
         return {"info": {"config": config, "sandbox_id": self.sandbox.id}}
 
+    def _review(self) -> None:
+        """Raises `EpisodeLost` if the fleet has failed the run, even in a way that no call met."""
+        _wait_for(self._losses.review(self.sandbox))
+        self._losses.require_intact()
+
     def _start(self, fleet: Fleet) -> Sandbox:
         config = self.config
         sizing = size_for(fleet, Size(config.vcpu, config.memory_mb), config.image, config.labels)
-        size = _run(sizing)
-        sizes: dict[str, Any] = {**size._asdict(), "disk_mb": config.disk_mb}
+        sizes: dict[str, Any] = {**_wait_for(sizing)._asdict(), "disk_mb": config.disk_mb}
         source = config.image or ""
         if config.dockerfile:
             file = config.dockerfile.absolute()
@@ -209,7 +208,7 @@ class AenvEnvironment:
         return stream.exit.exit_code
 
 
-def _run(work: Coroutine[Any, Any, T]) -> T:
+def _wait_for(work: Coroutine[Any, Any, T]) -> T:
     """In another thread, as this one may have an event loop of its own."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()

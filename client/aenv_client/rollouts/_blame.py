@@ -1,7 +1,6 @@
-"""Deciding whose fault an episode's failure was."""
+"""Noticing an episode's failures, and deciding whose fault each was."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +24,6 @@ from aenv_client.sandbox import Sandbox
 from aenv_tasks import data_port
 from aenv_tasks.catalog import SandboxRequest
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1, 30
 _PRECEDENCE: tuple[Blame, ...] = ("infrastructure", "guest")
 _PROMPT_SECONDS = 10
 _NOTICEABLE_SECONDS = 2
@@ -33,6 +31,8 @@ _NOTICEABLE_SECONDS = 2
 
 @dataclass
 class Failed(Exception):
+    """Carries a failure whose blame is settled."""
+
     failure: Failure
 
 
@@ -68,33 +68,15 @@ def our_own_code() -> Iterator[None]:
         raise as_aenv_error(error) from error
 
 
-async def back_off(failures: int) -> None:
-    """At random, so that the episodes of a lost node do not all come back at once."""
-    longest = min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE)
-    await asyncio.sleep(random.SystemRandom().uniform(longest / 2, longest))
-
-
-def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    if error is None or id(error) in seen:
-        return
-    seen.add(id(error))
-    yield error
-    if not isinstance(error, AenvError):  # which has settled the blame for its own causes
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        context = None if error.__suppress_context__ else error.__context__
-        for inner in (*members, error.__cause__, context):
-            yield from _causes(inner, seen)
-
-
 class FaultWatcher:
-    """Noticing the infrastructure's failures, even those that the user's function catches.
+    """Notices the infrastructure's failures, even those that the user's function catches.
 
     Agents' loops often turn every error into an observation and carry on. The episode would then be
     graded on work that it was kept from doing.
     """
 
     def __init__(self, box: Sandbox) -> None:
-        self.box = Sandbox(cast(Session, _Reporting(box._session, self._follow)), box.info)
+        self.box = Sandbox(cast(Session, _WatchedSession(box._session, self._follow)), box.info)
         """The handle to use. Its forks and processes are watched too."""
         self._session = box._session
         self._fault: AenvError | None = None
@@ -164,7 +146,7 @@ class FaultWatcher:
             raise cause
 
 
-class _Reporting:
+class _WatchedSession:
     """A session that tells of each operation, but not of the steps within one."""
 
     def __init__(self, session: Session, tell: Callable[[Operation[Any]], None]) -> None:
@@ -184,3 +166,15 @@ class _Reporting:
             return outcome
 
         return call
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    yield error
+    if not isinstance(error, AenvError):  # which has settled the blame for its own causes
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        context = None if error.__suppress_context__ else error.__context__
+        for inner in (*members, error.__cause__, context):
+            yield from _causes(inner, seen)

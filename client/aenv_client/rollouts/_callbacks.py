@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
 from aenv_broker.errors import WaitTimeout
+from aenv_client._transport.timeouts import time_limit
 
 T = TypeVar("T")
 
@@ -19,26 +20,8 @@ async def call_within(
     seconds: float, function: Callable[..., Awaitable[T] | T], *arguments: object
 ) -> T:
     """A plain function that overruns cannot be stopped, but finds its sandbox killed."""
-    try:
-        async with asyncio.timeout(seconds) as deadline:
-            return await _call(function, *arguments)
-    except TimeoutError:
-        if deadline.expired():
-            raise WaitTimeout(f"it did not end in {seconds:g} s") from None
-        raise
-
-
-async def _call(function: Callable[..., Awaitable[T] | T], *arguments: object) -> T:
-    """Whatever it raises comes out as an `Exception`, so it ends no more than its own episode."""
-    try:
-        if inspect.iscoroutinefunction(function):
-            return cast(T, await function(*arguments))
-        outcome = await _in_new_thread(lambda: function(*arguments))
-        return cast(T, await outcome if inspect.isawaitable(outcome) else outcome)
-    except (SystemExit, asyncio.CancelledError) as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError(f"the function raised {error!r}") from error
+    async with time_limit(seconds, WaitTimeout(f"it did not end in {seconds:g} s")):
+        return await _call(function, *arguments)
 
 
 async def drawn_from(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
@@ -54,6 +37,19 @@ async def drawn_from(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
             yield cast(T, drawn)
     finally:
         thread.shutdown(wait=False)
+
+
+async def _call(function: Callable[..., Awaitable[T] | T], *arguments: object) -> T:
+    """Whatever it raises comes out as an `Exception`, so it ends no more than its own episode."""
+    try:
+        if inspect.iscoroutinefunction(function):
+            return cast(T, await function(*arguments))
+        outcome = await _in_new_thread(lambda: function(*arguments))
+        return cast(T, await outcome if inspect.isawaitable(outcome) else outcome)
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"the function raised {error!r}") from error
 
 
 async def _in_new_thread(work: Callable[[], T]) -> T:

@@ -9,7 +9,7 @@ from aenv_broker.errors import AenvError, InvalidRequest, NotFound, SnapshotLost
 from aenv_broker.models import Durability
 from aenv_client.rollouts._blame import Failed, blamed, our_own_code
 from aenv_client.rollouts._callbacks import call_within
-from aenv_client.rollouts._supply import Supply
+from aenv_client.rollouts._supply import Supply, remove
 from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec, Setup
 from aenv_client.rollouts.grading.grader import Grader
 from aenv_client.rollouts.grading.judge import Judge
@@ -62,7 +62,7 @@ class TaskSetup(Generic[T]):
             raise SnapshotLost(f"the set-up must be done again: {error}") from error
 
     async def discard(self) -> None:
-        await asyncio.gather(*map(self._supply.delete, self._taken))
+        await asyncio.gather(*(remove(snapshot.delete) for snapshot in self._taken))
 
     async def _prepare(self) -> Prepared:
         group = self._group

@@ -1,6 +1,7 @@
 """The sandboxes of one run. All belong to a job, so that none can outlast it."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Protocol
@@ -13,7 +14,7 @@ from aenv_broker.models import NodeInfo
 from aenv_broker.schema import MAX_SECONDS, Request, Seconds, Text
 from aenv_client.jobs import Job
 from aenv_client.operation import Operation
-from aenv_client.rollouts._blame import FaultWatcher, back_off, blame_for
+from aenv_client.rollouts._blame import FaultWatcher, blame_for
 from aenv_client.rollouts.episodes import SandboxSpec, Source
 from aenv_client.sandbox import Sandbox
 from aenv_client.snapshot import Snapshot
@@ -25,9 +26,10 @@ SPARE_SECONDS = 3600
 
 _LEASE_SECONDS = 60
 _REMOVAL_TRIES = 5
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 30
 
 
-class Terms(Request):
+class RunOptions(Request):
     concurrency: Annotated[int, Field(ge=1, le=100_000)]
     retries: Annotated[int, Field(ge=0)]
     wait: Seconds
@@ -48,16 +50,18 @@ class FleetCalls(Protocol):
 
 
 class Supply:
-    def __init__(self, fleet: FleetCalls, terms: Terms) -> None:
+    """Makes them, watches them while they are in use, and kills them."""
+
+    def __init__(self, fleet: FleetCalls, options: RunOptions) -> None:
         self.fleet = fleet
-        self.terms = terms
+        self.options = options
         self._jobs: list[Job] = []
 
     def job(self) -> Job:
         """A lease that ran out, as in a long partition, is one more fault to recover from."""
         self.require_wanted()
         if not self._jobs or self._jobs[-1].ended:
-            self._jobs.append(self.fleet.job(self.terms.name, lease=_LEASE_SECONDS))
+            self._jobs.append(self.fleet.job(self.options.name, lease=_LEASE_SECONDS))
         return self._jobs[-1]
 
     def require_wanted(self) -> None:
@@ -88,7 +92,7 @@ class Supply:
                 timeout=min(seconds + SPARE_SECONDS, MAX_SECONDS),
                 on_timeout="kill",
                 job=self.job(),
-                wait=self.terms.wait,
+                wait=self.options.wait,
             )
         except AenvError as error:
             # Nobody has used it yet, nor been told its id.
@@ -108,21 +112,25 @@ class Supply:
             raise
         finally:
             if not _is_cancelled():  # in which case the job is about to close
-                await self._remove(box.kill)
+                await remove(box.kill)
 
-    async def delete(self, snapshot: Snapshot) -> None:
-        await self._remove(snapshot.delete)
 
-    async def _remove(self, remove: Callable[[], Awaitable[object]]) -> None:
-        """The job would do it in the end, but the room is wanted now."""
-        for failures in range(1, _REMOVAL_TRIES + 1):
-            try:
-                await remove()
+async def remove(kill_or_delete: Callable[[], Awaitable[object]]) -> None:
+    """The job would do it in the end, but the room is wanted now."""
+    for failures in range(1, _REMOVAL_TRIES + 1):
+        try:
+            await kill_or_delete()
+            return
+        except AenvError as error:
+            if not error.retryable or failures == _REMOVAL_TRIES:
                 return
-            except AenvError as error:
-                if not error.retryable or failures == _REMOVAL_TRIES:
-                    return
-            await back_off(failures)
+        await back_off(failures)
+
+
+async def back_off(failures: int) -> None:
+    """At random, so that the episodes of a lost node do not all come back at once."""
+    longest = min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE)
+    await asyncio.sleep(random.SystemRandom().uniform(longest / 2, longest))
 
 
 def _is_cancelled() -> bool:

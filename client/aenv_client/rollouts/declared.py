@@ -144,10 +144,10 @@ def _record(result: EpisodeResult[Declared, _Acted]) -> Record:
         error=_problem(result.failure) if result.failure else None,
         act=acted.ran if acted else None,
         grade=_ran(grade.result) if grade and grade.result else None,
-        tests={_printable(test): outcome for test, outcome in grade.tests.items()} if grade else {},
-        reason=_printable(grade.reason) if grade and grade.reason else None,
-        refused=tuple(map(_printable, grade.refused if grade else ())),
-        ignored=tuple(map(_printable, grade.ignored if grade else ())),
+        tests={_encodable(test): outcome for test, outcome in grade.tests.items()} if grade else {},
+        reason=_encodable(grade.reason) if grade and grade.reason else None,
+        refused=tuple(map(_encodable, grade.refused if grade else ())),
+        ignored=tuple(map(_encodable, grade.ignored if grade else ())),
         files=acted.files if acted else {},
         retried=tuple(_problem(failure).code for failure in result.retried),
         seconds=round(result.seconds, 3),
@@ -159,11 +159,11 @@ def _record(result: EpisodeResult[Declared, _Acted]) -> Record:
 def _problem(failure: Failure) -> Problem:
     error = failure.error
     code = error.code if isinstance(error, AenvError) else type(error).__name__
-    message = _printable(str(error))
+    message = _encodable(str(error))
     return Problem(blame=failure.blame, stage=failure.stage, code=code, message=message)
 
 
-def _printable(text: str) -> str:
+def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 

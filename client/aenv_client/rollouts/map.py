@@ -1,4 +1,4 @@
-"""What `Fleet.map` returns: episodes' results, for `for` and for `async for`."""
+"""`Fleet.map`: keeping a bounded number of episodes under way, and handing over their results."""
 
 import asyncio
 import sys
@@ -14,7 +14,7 @@ from aenv_broker.errors import IllegalState, InvalidRequest
 from aenv_broker.schema import Request, Seconds
 from aenv_client.rollouts._blame import Failed
 from aenv_client.rollouts._callbacks import drawn_from
-from aenv_client.rollouts._episode import EpisodeRunner
+from aenv_client.rollouts._runner import EpisodeRunner
 from aenv_client.rollouts._setup import TaskSetup
 from aenv_client.rollouts._supply import Supply
 from aenv_client.rollouts.episodes import (
@@ -37,7 +37,110 @@ _THREAD = "aenv-map"
 Tasks = Iterable[T] | AsyncIterable[T]
 
 
-class Run(Generic[T, V]):
+class Rollouts(Generic[T, V]):
+    """The work begins with the first iteration, and ends when the loop is left.
+
+    After `break`, Python ends an `async for` only later. `async with` waits for it.
+    """
+
+    def __init__(self, supply: Supply, groups: AsyncIterator[Group[T]], act: Act[T, V]) -> None:
+        """Use `Fleet.map`."""
+        self._start = partial(_Scheduler[T, V], supply, groups, act)
+        self._used = False
+        self._scheduler: _Scheduler[T, V] | None = None
+        self._own_loop: _OwnLoop | None = None
+
+    def __iter__(self) -> Iterator[EpisodeResult[T, V]]:
+        self._claim()
+        self._own_loop = loop = _OwnLoop()
+        try:
+            scheduler = loop.run(self._begin())
+            while self._own_loop and (result := loop.run(scheduler.next_result())):
+                yield result
+        finally:
+            self._close(wait=_may_wait())
+
+    async def __aiter__(self) -> AsyncIterator[EpisodeResult[T, V]]:
+        self._claim()
+        scheduler = await self._begin()
+        try:
+            while result := await scheduler.next_result():
+                yield result
+        finally:
+            await self.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def close(self) -> None:
+        """Give up the episodes of a `for` loop, and remove their sandboxes and snapshots."""
+        self._close(wait=True)
+
+    async def aclose(self) -> None:
+        """Likewise, for either kind of loop."""
+        await (asyncio.to_thread(self.close) if self._own_loop else self._stop())
+
+    def _close(self, *, wait: bool) -> None:
+        loop, self._own_loop = self._own_loop, None
+        if loop:
+            stopping = loop.finish_with(self._stop())
+            if wait:
+                stopping.result()
+
+    def _claim(self) -> None:
+        if self._used:
+            raise IllegalState("the results of a map can be iterated only once")
+        self._used = True
+
+    async def _begin(self) -> "_Scheduler[T, V]":
+        self._scheduler = self._start()
+        return self._scheduler
+
+    async def _stop(self) -> None:
+        if self._scheduler:
+            await self._scheduler.stop()
+
+
+class _Sizes(Request):
+    forks: Annotated[int, Field(ge=1, le=100_000)]
+    timeout: Seconds
+
+
+def groups_of(
+    tasks: Tasks[T],
+    source: Sources[T],
+    setup: Setup[T] | None,
+    grader: Graders[T],
+    forks: int,
+    timeout: float,
+) -> AsyncIterator[Group[T]]:
+    sizes = _Sizes.checked(forks=forks, timeout=timeout)
+    if isinstance(tasks, str | bytes) or not isinstance(tasks, Iterable | AsyncIterable):
+        raise InvalidRequest(f"tasks must be a list or an iterator, not {type(tasks).__name__}")
+    if setup is not None and not callable(setup):
+        raise InvalidRequest("setup must be a function of a sandbox and a task")
+    if not (isinstance(grader, Grader | None) or callable(grader)):
+        raise InvalidRequest("grader must be a Grader, or a function of a task that gives one")
+
+    async def groups() -> AsyncIterator[Group[T]]:
+        index = 0
+        async for task in drawn_from(tasks):
+            yield Group(task, index, range(sizes.forks), source, setup, grader, sizes.timeout)
+            index += 1
+
+    return groups()
+
+
+class _Scheduler(Generic[T, V]):
     """A set-up or an episode takes a slot, and has one sandbox at a time.
 
     So nothing waits for room while it holds some, and a full fleet cannot deadlock. Slots go in
@@ -47,8 +150,8 @@ class Run(Generic[T, V]):
     def __init__(self, supply: Supply, groups: AsyncIterator[Group[T]], act: Act[T, V]) -> None:
         self._supply = supply
         self._act = act
-        self._slots = asyncio.Semaphore(supply.terms.concurrency)
-        self._room_for_results = asyncio.Semaphore(supply.terms.concurrency)
+        self._slots = asyncio.Semaphore(supply.options.concurrency)
+        self._room_for_results = asyncio.Semaphore(supply.options.concurrency)
         self._results: asyncio.Queue[EpisodeResult[T, V] | None] = asyncio.Queue()
         self._error: BaseException | None = None
         self._work = asyncio.create_task(self._run(groups))
@@ -93,11 +196,8 @@ class Run(Generic[T, V]):
             failure = failed.failure
         async with asyncio.TaskGroup() as episodes:
             for fork in group.forks:
-                episodes.create_task(
-                    self._run_episode(
-                        EpisodeRunner(self._supply, group, setup, self._act, fork), failure
-                    )
-                )
+                runner = EpisodeRunner(self._supply, group, setup, self._act, fork)
+                episodes.create_task(self._run_episode(runner, failure))
             asyncio.get_running_loop().call_soon(self._slots.release)  # once they are in line
         await setup.discard()
 
@@ -108,83 +208,6 @@ class Run(Generic[T, V]):
             result = await runner.result(setup_failure)
             await self._room_for_results.acquire()
             self._results.put_nowait(result)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-class Rollouts(Generic[T, V]):
-    """The work begins with the first iteration, and ends when the loop is left.
-
-    After `break`, Python ends an `async for` only later. `async with` waits for it.
-    """
-
-    def __init__(self, supply: Supply, groups: AsyncIterator[Group[T]], act: Act[T, V]) -> None:
-        """Use `Fleet.map`."""
-        self._start = partial(Run[T, V], supply, groups, act)
-        self._used = False
-        self._run: Run[T, V] | None = None
-        self._own_loop: _OwnLoop | None = None
-
-    def __iter__(self) -> Iterator[EpisodeResult[T, V]]:
-        self._claim()
-        self._own_loop = loop = _OwnLoop()
-        try:
-            run = loop.run(self._begin())
-            while self._own_loop and (result := loop.run(run.next_result())):
-                yield result
-        finally:
-            self._close(wait=_may_wait())
-
-    async def __aiter__(self) -> AsyncIterator[EpisodeResult[T, V]]:
-        self._claim()
-        run = await self._begin()
-        try:
-            while result := await run.next_result():
-                yield result
-        finally:
-            await self.aclose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
-    def close(self) -> None:
-        """Give up the episodes of a `for` loop, and remove their sandboxes and snapshots."""
-        self._close(wait=True)
-
-    async def aclose(self) -> None:
-        """Likewise, for either kind of loop."""
-        await (asyncio.to_thread(self.close) if self._own_loop else self._stop())
-
-    def _close(self, *, wait: bool) -> None:
-        loop, self._own_loop = self._own_loop, None
-        if loop:
-            stopping = loop.finish_with(self._stop())
-            if wait:
-                stopping.result()
-
-    def _claim(self) -> None:
-        if self._used:
-            raise IllegalState("the results of a map can be iterated only once")
-        self._used = True
-
-    async def _begin(self) -> Run[T, V]:
-        self._run = self._start()
-        return self._run
-
-    async def _stop(self) -> None:
-        if self._run:
-            await self._run.stop()
 
 
 class _OwnLoop:
@@ -214,31 +237,5 @@ def _may_wait() -> bool:
     return not (sys.is_finalizing() or threading.current_thread().name in ("aenv", _THREAD))
 
 
-class _Sizes(Request):
-    forks: Annotated[int, Field(ge=1, le=100_000)]
-    timeout: Seconds
-
-
-def groups_of(
-    tasks: Tasks[T],
-    source: Sources[T],
-    setup: Setup[T] | None,
-    grader: Graders[T],
-    forks: int,
-    timeout: float,
-) -> AsyncIterator[Group[T]]:
-    sizes = _Sizes.checked(forks=forks, timeout=timeout)
-    if isinstance(tasks, str | bytes) or not isinstance(tasks, Iterable | AsyncIterable):
-        raise InvalidRequest(f"tasks must be a list or an iterator, not {type(tasks).__name__}")
-    if setup is not None and not callable(setup):
-        raise InvalidRequest("setup must be a function of a sandbox and a task")
-    if not (isinstance(grader, Grader | None) or callable(grader)):
-        raise InvalidRequest("grader must be a Grader, or a function of a task that gives one")
-
-    async def groups() -> AsyncIterator[Group[T]]:
-        index = 0
-        async for task in drawn_from(tasks):
-            yield Group(task, index, range(sizes.forks), source, setup, grader, sizes.timeout)
-            index += 1
-
-    return groups()
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -53,7 +53,7 @@ Policy = Annotated[
 ]
 
 
-class _Declared(Request):
+class _TaskPart(Request):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: object) -> object:
@@ -63,7 +63,7 @@ class _Declared(Request):
         return {key: value for key, value in given.items() if value is not None}
 
 
-class File(_Declared):
+class File(_TaskPart):
     """A string is the file's text."""
 
     text: str | None = Field(None, min_length=0)
@@ -98,7 +98,7 @@ class File(_Declared):
 Files = dict[GuestPath, File]
 
 
-class Variant(_Declared):
+class Variant(_TaskPart):
     """One way to act. A string or a list is its command."""
 
     id: Name | None = None
@@ -112,7 +112,7 @@ class Variant(_Declared):
         return {"command": given} if isinstance(given, str | list) else given
 
 
-class Grading(_Declared):
+class Grading(_TaskPart):
     command: Command
     paths: Annotated[list[GuestPath], Field(min_length=1)]
     exclude: list[Text] = Field(default_factory=list)
@@ -129,7 +129,7 @@ class Grading(_Declared):
     max_entries: Annotated[int, Field(ge=1)] = Grader.max_entries
 
 
-class Task(_Declared):
+class Task(_TaskPart):
     id: Name
     image: Source | None = None
     template: Source | None = None

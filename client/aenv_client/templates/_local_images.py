@@ -73,15 +73,15 @@ class LocalImage:
     def archive(self) -> Iterator[IO[bytes]]:
         """A seekable file to upload. A compressed archive stays so: the node unpacks it."""
         path, name = self._path_and_name()
-        with ExitStack() as stack:
+        with ExitStack() as undo:
             file: IO[bytes]
             with self._typed_errors():
                 if self.form == "oci":
-                    file = stack.enter_context(tempfile.TemporaryFile())
+                    file = undo.enter_context(tempfile.TemporaryFile())
                     _Layout(path).pack(name, file)
                     file.seek(0)
                 else:
-                    file = stack.enter_context(path.open("rb"))
+                    file = undo.enter_context(path.open("rb"))
             yield file
 
     def _path_and_name(self) -> tuple[Path, str]:

@@ -8,7 +8,7 @@ from aenv_client import Egress, Grader
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
 from aenv_client.rollouts.grading.evidence import Evidence
 from aenv_client.rollouts.grading.hidden_tests import HiddenTests
-from aenv_client.rollouts.grading.reward import settled
+from aenv_client.rollouts.grading.reward import settled_outcomes
 from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
@@ -314,7 +314,7 @@ def test_a_node_test_file_that_ends_early_earns_nothing_for_the_tests_it_missed(
     seen, hidden = {work: evidence_of(work) for work in works}, HiddenTests({str(file): file})
     for untouched in map(evidence_of, ("does not load", "exports.square = () => 0")):
         for work, outcomes in works.items():
-            found = sorted(settled(seen[work], untouched, hidden).values())
+            found = sorted(settled_outcomes(seen[work], untouched, hidden).values())
             assert (len(found), " ".join(found).startswith(outcomes)) == (3, True), (work, found)
 
 

@@ -21,7 +21,7 @@ from aenv_client.errors import (
     SnapshotLost,
     WaitTimeout,
 )
-from aenv_client.rollouts import _blame
+from aenv_client.rollouts import _supply
 from tests.rigs.waiting import eventually
 
 SAYS_YES = Grader("grep -q yes /work/answer", paths=["/work"])
@@ -29,7 +29,7 @@ SAYS_YES = Grader("grep -q yes /work/answer", paths=["/work"])
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(_blame, "_FIRST_PAUSE", 0.05)
+    monkeypatch.setattr(_supply, "_FIRST_PAUSE", 0.05)
 
 
 def run(box, script):

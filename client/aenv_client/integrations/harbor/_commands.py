@@ -16,15 +16,15 @@ _STREAMS = ("stdout", "stderr")
 
 
 async def finish(
-    spawning: Operation[Process], on_output: OutputCallback | None, episode: LossTracker
+    spawning: Operation[Process], on_output: OutputCallback | None, losses: LossTracker
 ) -> ExecResult | None:
     """None if it timed out. If the wait for it is given up, it is killed."""
     try:
         return await _follow(await spawning, on_output)
     except asyncio.CancelledError:
         # Or an agent that is out of time would work on, and see the tests arrive.
-        # If the fleet cannot do it, the fleet may be what used up the time: the episode notes that.
-        with suppress(AenvError, EpisodeLost), episode.watching():
+        # If the fleet cannot do it, the fleet may be what used up the time: `losses` notes that.
+        with suppress(AenvError, EpisodeLost), losses.watching():
             await (await spawning).kill()
         raise
 

@@ -35,7 +35,7 @@ from aenv_client.integrations._fleet import shared_fleet
 from aenv_client.integrations._losses import LossTracker
 from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations.harbor._commands import finish
-from aenv_client.integrations.harbor._scoring import episode_of
+from aenv_client.integrations.harbor._scoring import losses_of
 
 _USUAL_DISK_MB = 10 << 10
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
@@ -70,8 +70,8 @@ class AenvEnvironment(BaseEnvironment):
 
     @context_id.setter
     def context_id(self, trial: UUID | None) -> None:
-        """Holds the episode for the whole trial, even a regrade, which never starts this."""
-        self._context_id, self._episode = trial, episode_of(trial)
+        """Holds the tracker for the whole trial, even a regrade, which never starts this."""
+        self._context_id, self._losses = trial, losses_of(trial)
 
     @staticmethod
     def type() -> str:
@@ -112,11 +112,11 @@ class AenvEnvironment(BaseEnvironment):
         return self._sandbox
 
     async def start(self, force_build: bool) -> None:
-        self._episode.require_intact()
+        self._losses.require_intact()
         try:
             await self._start(force_build)
         except BaseException as error:  # Harbor's timeout too: no agent has had a hand in it
-            self._episode.lose(error)
+            self._losses.lose(error)
             raise
 
     async def _start(self, force_build: bool) -> None:
@@ -134,7 +134,7 @@ class AenvEnvironment(BaseEnvironment):
         except AenvError as error:
             if error.blame == "caller":
                 raise SandboxBuildFailedError(str(error)) from error
-            raise self._episode.lose(error) from error
+            raise self._losses.lose(error) from error
 
     async def stop(self, delete: bool) -> None:
         """Unless it is to be deleted, it is kept as a snapshot."""
@@ -145,7 +145,7 @@ class AenvEnvironment(BaseEnvironment):
         try:
             async with job:
                 if sandbox:
-                    await self._episode.review(sandbox)
+                    await self._losses.review(sandbox)
                 if sandbox and not delete:
                     await self._keep(sandbox)
         except AenvError as error:  # the job's lease sees to it
@@ -160,7 +160,7 @@ class AenvEnvironment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         user = self._resolve_user(user)
-        with self._episode.watching():
+        with self._losses.watching():
             spawning = self.sandbox.spawn(
                 ["bash", "-c", command],
                 timeout=timeout_sec or None,
@@ -168,12 +168,12 @@ class AenvEnvironment(BaseEnvironment):
                 cwd=cwd or self.task_env_config.workdir,
                 user=None if user is None else str(user),
             )
-            if result := await finish(spawning, self._output_callback(), self._episode):
+            if result := await finish(spawning, self._output_callback(), self._losses):
                 return result
         raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        with self._episode.watching():
+        with self._losses.watching():
             await self.sandbox.upload(source_path, target_path, user="root")
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
@@ -184,7 +184,7 @@ class AenvEnvironment(BaseEnvironment):
         target = Path(target_path).absolute()
         with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
             copy = Path(folder, target.name)
-            with self._episode.watching():
+            with self._losses.watching():
                 await self.sandbox.download(source_path, copy, user="root")
             for refusal in await asyncio.to_thread(copy_via_tar, copy, target.parent):
                 self.logger.warning("Left out of %s: %s", source_path, refusal)
@@ -206,7 +206,7 @@ class AenvEnvironment(BaseEnvironment):
             if opened:
                 await self._set_egress(Egress(default="open"))
                 undo.push_async_callback(self._set_egress, self._egress(self.network_policy))
-            async with self._episode.timing(self.sandbox):
+            async with self._losses.timing(self.sandbox):
                 yield
 
     def _validate_definition(self) -> None:
@@ -219,7 +219,7 @@ class AenvEnvironment(BaseEnvironment):
         await self._set_egress(self._egress(network_policy))
 
     async def _set_egress(self, egress: Egress) -> None:
-        with self._episode.watching():
+        with self._losses.watching():
             await self.sandbox.set_egress(egress)
 
     def _egress(self, policy: NetworkPolicy) -> Egress:
@@ -229,8 +229,8 @@ class AenvEnvironment(BaseEnvironment):
         return Egress(default="open" if is_written else self.options.egress)
 
     @cached_property
-    def _episode(self) -> LossTracker:
-        return episode_of(self.context_id)
+    def _losses(self) -> LossTracker:
+        return losses_of(self.context_id)
 
     async def _sizes(self, fleet: Fleet, source: str | None) -> dict[str, Any]:
         cpus, disk_mb = self._effective_cpus, self._effective_storage_mb or 0

@@ -34,7 +34,7 @@ class RuntimeRequestError(EpisodeLost):
     """This name is in Harbor's table as one to retry, and neither to grade nor to count."""
 
 
-def episode_of(trial: UUID | None) -> LossTracker:
+def losses_of(trial: UUID | None) -> LossTracker:
     """The agent's environment and a separate verifier's share one.
 
     Harbor ignores a failure to fetch the agent's files, and would grade their absence.
@@ -43,11 +43,11 @@ def episode_of(trial: UUID | None) -> LossTracker:
     return _by_trial.setdefault(trial, fresh) if trial else fresh
 
 
-def settle(result: TrialResult, episode: LossTracker) -> None:
-    if episode.loss:
-        _void(result, episode.loss)
+def settle(result: TrialResult, losses: LossTracker) -> None:
+    if losses.loss:
+        _void(result, losses.loss)
     elif any(part.agent_execution for part in (result, *(result.step_results or ()))):
-        _count(result, episode)
+        _count(result, losses)
 
 
 def _void(result: TrialResult, loss: EpisodeLost) -> None:
@@ -61,14 +61,14 @@ def _void(result: TrialResult, loss: EpisodeLost) -> None:
         result.exception_info = ExceptionInfo.from_exception(loss, override_error_policy=overrides)
 
 
-def _count(result: TrialResult, episode: LossTracker) -> None:
+def _count(result: TrialResult, losses: LossTracker) -> None:
     recorded = result.recorded_exceptions()
     if not all(_may_count(error) for error in recorded):
         return  # the model's provider failed, say
     steps = result.step_results or ()
     is_graded = not result.config.verifier.disable
     is_thwarted = is_graded and not all(map(_rewards_of, (result, *steps)))
-    is_forfeit = is_thwarted or episode.is_wrecked
+    is_forfeit = is_thwarted or losses.is_wrecked
     if is_graded and is_forfeit:
         earned = _rewards_of(result) or {"reward": 0}
         result.verifier_result = VerifierResult(rewards={k: min(v, 0) for k, v in earned.items()})

@@ -14,7 +14,7 @@ from harbor.models.task.config import NetworkMode, NetworkPolicy
 from harbor.trial.trial import Trial
 
 from aenv_client.integrations.harbor._environment import AenvEnvironment
-from aenv_client.integrations.harbor._scoring import episode_of, settle
+from aenv_client.integrations.harbor._scoring import losses_of, settle
 
 _finalize, _phase = Trial._finalize, Trial._phase_network_policy
 
@@ -30,7 +30,7 @@ async def _settle_and_finalize(trial: Trial) -> None:
     try:
         if isinstance(trial.agent_environment, AenvEnvironment) and not is_cancelled:
             await trial._stop_agent_environment()
-            settle(trial.result, episode_of(trial.id))
+            settle(trial.result, losses_of(trial.id))
     finally:
         await _finalize(trial)
 

@@ -80,7 +80,7 @@ class Judge:
         if alone.reward == grader.lowest and (
             alone.error
             or diagnose(grader, self._hidden, trial)
-            or reward.unknown(evidence.tests, grader.must_pass)
+            or reward.unknown_tests(evidence.tests, grader.must_pass)
         ):
             return True
         return not self._is_beyond_hope(trial) and bool(evidence.findings or grader.junit)

@@ -10,7 +10,8 @@ from hashlib import sha256
 from pathlib import Path
 
 from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotAFolder, NotFound
-from aenv_client.files._remote import RemoteFiles, walk
+from aenv_client._transport.timeouts import time_limit
+from aenv_client.files._remote import RemoteFiles
 from aenv_client.files._transfer import Tally, for_each
 from aenv_client.files.info import FileInfo
 from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between, is_within
@@ -104,17 +105,14 @@ async def submitted(box: Sandbox, trusted: Tree) -> AsyncIterator[Submission]:
     remote, scope = box._files(ROOT), trusted.scope
 
     async def take(folder: Path) -> Submission:
+        late = GuestError(f"the agent's files were not read in {_READING_SECONDS} s")
         try:
-            async with asyncio.timeout(_READING_SECONDS) as deadline:
+            async with time_limit(_READING_SECONDS, late):
                 agents = await _survey(remote, scope)
                 submission = await asyncio.to_thread(Submission, trusted, agents, folder)
                 await submission.fetch(remote, scope.max_bytes)
         except (FileError, NotFound, InvalidRequest) as error:
             raise GuestError(f"the agent's files cannot be read: {error}") from error
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise GuestError(f"the agent's files were not read in {_READING_SECONDS} s") from None
         await remote.describe(b"/")  # in case what was not found is the sandbox, and not its files
         return submission
 
@@ -128,14 +126,8 @@ async def _survey(remote: RemoteFiles, scope: Scope) -> Tree:
         if top := await _top(remote, os.fsencode(root)):
             tree.add(top)
         if top and top.is_folder and root in tree.entries:
-            async for page in walk(
-                remote,
-                os.fsencode(root),
-                depth=None,
-                one_filesystem=False,
-                detailed=False,
-                max_entries=scope.max_entries,
-                enter=lambda path: not scope.protects(path),
+            async for page in remote.walk(
+                os.fsencode(root), scope.max_entries, enter=lambda path: not scope.protects(path)
             ):
                 for entry in page:
                     tree.add(entry)

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from aenv_broker.errors import GuestError
-from aenv_client.rollouts._blame import Failed, back_off, blamed, is_stall, our_own_code
+from aenv_client.rollouts._blame import Failed, blamed, is_stall, our_own_code
 from aenv_client.rollouts._callbacks import call_within
 from aenv_client.rollouts._setup import TaskSetup
-from aenv_client.rollouts._supply import Supply
+from aenv_client.rollouts._supply import Supply, back_off
 from aenv_client.rollouts.episodes import (
     Act,
     Episode,
@@ -29,36 +29,6 @@ from aenv_client.sandbox import Sandbox
 R = TypeVar("R")
 T = TypeVar("T")
 V = TypeVar("V")
-
-
-async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
-    """On its own, for a sandbox that no map has made."""
-    start = partial(supply.create, spec.source, spec, "closed")
-    try:
-        judge = await asyncio.to_thread(Judge, grader)
-        unused = [await start(grader.timeout)]
-        trusted = await survey(unused[0], scope_of(grader))
-
-        async def start_or_reuse(seconds: float) -> Sandbox:
-            return unused.pop() if unused else await start(seconds)
-
-        try:
-            async with submitted(box, trusted) as work:
-                return await judge.grade(work, partial(_fresh, supply, start_or_reuse))
-        except GuestError as error:
-            return judge.forfeit(error)
-    finally:
-        await supply.close()
-
-
-@asynccontextmanager
-async def _fresh(
-    supply: Supply, start: Callable[[float], Awaitable[Sandbox]], seconds: float
-) -> AsyncIterator[Sandbox]:
-    box = await start(seconds)
-    async with supply.using(box) as watch:
-        yield box
-        await watch.require_unharmed()  # tests can fail on a disk that is being lost
 
 
 class EpisodeRunner(Generic[T, V]):
@@ -112,7 +82,7 @@ class EpisodeRunner(Generic[T, V]):
 
     async def _recover_from(self, failure: Failure) -> None:
         self._supply.require_wanted()
-        if failure.blame != "infrastructure" or len(self._retried) >= self._supply.terms.retries:
+        if failure.blame != "infrastructure" or len(self._retried) >= self._supply.options.retries:
             raise Failed(failure)
         self._retried.append(failure)
         await back_off(len(self._retried))
@@ -147,3 +117,33 @@ class EpisodeRunner(Generic[T, V]):
 
     async def _start_for_grading(self, seconds: float) -> Sandbox:
         return await self._setup.start(await self._setup.prepared(), "closed", seconds)
+
+
+async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:
+    """`Fleet.grade`: the last step of an episode, for a sandbox that no map has made."""
+    start = partial(supply.create, spec.source, spec, "closed")
+    try:
+        judge = await asyncio.to_thread(Judge, grader)
+        unused = [await start(grader.timeout)]
+        trusted = await survey(unused[0], scope_of(grader))
+
+        async def start_or_reuse(seconds: float) -> Sandbox:
+            return unused.pop() if unused else await start(seconds)
+
+        try:
+            async with submitted(box, trusted) as work:
+                return await judge.grade(work, partial(_fresh, supply, start_or_reuse))
+        except GuestError as error:
+            return judge.forfeit(error)
+    finally:
+        await supply.close()
+
+
+@asynccontextmanager
+async def _fresh(
+    supply: Supply, start: Callable[[float], Awaitable[Sandbox]], seconds: float
+) -> AsyncIterator[Sandbox]:
+    box = await start(seconds)
+    async with supply.using(box) as watch:
+        yield box
+        await watch.require_unharmed()  # tests can fail on a disk that is being lost
