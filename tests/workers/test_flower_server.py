@@ -8,7 +8,7 @@ from celery.events.state import State
 from aenv_broker.app import PROGRESS, claim_key, make_app
 from aenv_broker.connection import connect
 from aenv_broker.errors import NotFound
-from aenv_workers.flower_server import LooseEnds
+from aenv_workers.flower_server import StuckTasks
 from tests.rigs.redis_server import running_redis
 
 
@@ -17,9 +17,9 @@ def test_a_task_ends_as_its_result_says_or_with_its_worker(tmp_path):
 
     async def watch(url):
         async with connect(url) as redis:
-            loose_ends = LooseEnds(state, redis)
+            stuck_tasks = StuckTasks(state, redis)
             for _ in range(10):
-                await loose_ends.tie({"aenv@up": "this-boot"})
+                await stuck_tasks.end_overdue({"aenv@up": "this-boot"})
 
     with running_redis(tmp_path) as url, make_app(url) as app:
         for task in ("succeeded", "failed", "running", "unclaimed", "restarted", "lost"):

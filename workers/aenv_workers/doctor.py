@@ -12,11 +12,11 @@ from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.reports import Finding, Report
 from aenv_broker.settings import Settings
 from aenv_workers.blockserver.exports import why_not_ublk
-from aenv_workers.blockserver.fuse import mount, unmount
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.keeper.confinement.gaps import confinement_gaps
 from aenv_workers.network.host import why_no_way_out
 from aenv_workers.store.repository import open_repository
+from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.tools import find_tool
 from aenv_workers.vmm.selection import Selector
 
@@ -42,15 +42,12 @@ def examine(settings: Settings) -> Report:
         driver = Finding(subject="driver", level="ok" if best else "warning", detail=detail)
     except SetupError as error:
         platform, driver = None, Finding(subject="driver", level="problem", detail=str(error))
+    uses_s3 = bool(settings.storage.overlaybd.s3.bucket)
     findings = [
         driver,
         _check("FUSE", _try_fuse),
         _check("disk export", partial(_choose_export, settings)),
-        *(
-            [_check("S3", partial(_try_s3, settings))]
-            if settings.storage.overlaybd.s3.bucket
-            else []
-        ),
+        *([_check("S3", partial(_try_s3, settings))] if uses_s3 else []),
         _check("Redis", lambda: find_tool("redis-server", "redis-server")),
         _check("image tools", _find_build_tools),
         _check("disk", partial(_check_space, nearest, settings)),

@@ -37,7 +37,31 @@ _ROUNDS_OF_GRACE = 3  # in which an event may arrive, or a restarted worker take
 _ROUND_SECONDS = 3
 
 
-class LooseEnds:
+async def run_flower(settings: Settings) -> None:
+    if not settings.redis_url:
+        raise ConfigError("Flower needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
+    _configure(settings)
+    stopping = stop_event()
+    async with connect(settings.redis_url) as redis:
+        app = make_app(settings.redis_url, with_backend=False)
+        flower = Flower(capp=app, options=options, **urls.settings)
+        # Its own client knows only what a Celery URL can say.
+        flower.broker_uri = str(RedisAddress.parse(settings.redis_url))
+        BaseHandler.get_broker = lambda _: _Queues(redis)
+        try:
+            port = flower.start_http_server()
+        except OSError as error:
+            raise SetupError(f"Flower cannot listen on port {options.port}: {error}") from None
+        log.info("listening on %s port %s", options.address, port)
+        flower.events.start()
+        async with asyncio.TaskGroup() as group:
+            following = group.create_task(_follow_fleet(flower, redis))
+            await stopping.wait()
+            following.cancel()
+        flower.events.stop()
+
+
+class StuckTasks:
     """Ending the tasks that Flower would show as running for ever.
 
     Events are not stored, so an outage loses them, and a worker that is killed sends none.
@@ -48,7 +72,7 @@ class LooseEnds:
         self._redis = redis
         self._overdue: Counter[str] = Counter()
 
-    async def tie(self, boots: Mapping[str, str]) -> None:
+    async def end_overdue(self, boots: Mapping[str, str]) -> None:
         """`boots` has the boot id of each worker that is up."""
         tasks = [task for task in self._state.tasks.values() if task.worker and not task.ready]
         pipeline = self._redis.pipeline(transaction=False)
@@ -82,28 +106,14 @@ class LooseEnds:
             self._state.event(event | origin | {"timestamp": time.time(), "local_received": None})
 
 
-async def run_flower(settings: Settings) -> None:
-    if not settings.redis_url:
-        raise ConfigError("Flower needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
-    _configure(settings)
-    stopping = stop_event()
-    async with connect(settings.redis_url) as redis:
-        app = make_app(settings.redis_url, with_backend=False)
-        flower = Flower(capp=app, options=options, **urls.settings)
-        # Its own client knows only what a Celery URL can say.
-        flower.broker_uri = str(RedisAddress.parse(settings.redis_url))
-        BaseHandler.get_broker = lambda _: _Queues(redis)
-        try:
-            port = flower.start_http_server()
-        except OSError as error:
-            raise SetupError(f"Flower cannot listen on port {options.port}: {error}") from None
-        log.info("listening on %s port %s", options.address, port)
-        flower.events.start()
-        async with asyncio.TaskGroup() as group:
-            following = group.create_task(_follow_fleet(flower, redis))
-            await stopping.wait()
-            following.cancel()
-        flower.events.stop()
+class _Queues:
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+
+    async def queues(self, _: Iterable[str]) -> list[dict[str, object]]:
+        nodes = await NodeRecords(self._redis).all()
+        depths = await queue_depths(self._redis, (node.id for node in nodes))
+        return [{"name": node_queue(*key).name, "messages": n} for key, n in depths.items()]
 
 
 def _configure(settings: Settings) -> None:
@@ -121,25 +131,15 @@ def _configure(settings: Settings) -> None:
     command.setup_logging()
 
 
-class _Queues:
-    def __init__(self, redis: Any) -> None:
-        self._redis = redis
-
-    async def queues(self, _: Iterable[str]) -> list[dict[str, object]]:
-        nodes = await NodeRecords(self._redis).all()
-        depths = await queue_depths(self._redis, (node.id for node in nodes))
-        return [{"name": node_queue(*key).name, "messages": n} for key, n in depths.items()]
-
-
 async def _follow_fleet(flower: Any, redis: Any) -> None:
-    records, loose_ends = NodeRecords(redis), LooseEnds(flower.events.state, redis)
+    records, stuck_tasks = NodeRecords(redis), StuckTasks(flower.events.state, redis)
     while True:
         try:
             boots = {worker_name(node.id): node.boot_id for node in await records.all()}
             # By itself it asks the workers about themselves only at its start.
             if any("active_queues" not in flower.workers.get(name, ()) for name in boots):
                 flower.update_workers()
-            await loose_ends.tie(boots)
+            await stuck_tasks.end_overdue(boots)
         except BrokerUnavailable as error:
             log.warning("%s", error)
         await asyncio.sleep(_ROUND_SECONDS)

@@ -25,7 +25,7 @@ def test_a_reply_is_found_after_noise_and_a_frame_cut_short(data, noise, cut, st
     decoder = ReplyDecoder()
     pieces = (stream[at : at + step] for at in range(0, len(stream), step))
     *_, last = (reply for piece in pieces for reply in decoder.feed(piece))
-    assert (last.request, last.data(), last.has_more()) == (2, data, False)
+    assert (last.request, last.data(), last.remaining) == (2, data, 0)
 
 
 def test_an_endless_frame_is_not_kept():

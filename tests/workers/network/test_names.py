@@ -13,7 +13,7 @@ import pytest
 from aenv_broker.egress import Egress
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.gate import MAX_LOOKUPS, Lookups
-from aenv_workers.network.resolver import MAX_STREAMS, Pace
+from aenv_workers.network.resolver import MAX_STREAMS, RateLimiter
 from tests.rigs.internet import HOST, NAMESERVER, OTHER, PRIVATE, WEB
 from tests.rigs.slots import echoes
 from tests.rigs.waiting import eventually
@@ -146,9 +146,9 @@ def test_callers_beyond_the_burst_are_spaced_out(monkeypatch):
 
     async def call_at_once():
         monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: 100.0)
-        pace = Pace(per_second=1, burst=2)
+        limiter = RateLimiter(per_second=1, burst=2)
         for _ in range(5):
-            await pace.take_turn()
+            await limiter.take_turn()
 
     monkeypatch.setattr(asyncio, "sleep", note)
     asyncio.run(call_at_once())

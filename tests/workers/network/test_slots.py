@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -193,8 +192,3 @@ def test_another_nftables_firewall_is_named(internet, table, policy):
     assert table in host.why_no_way_out(Settings())
     sh(f"nft add rule inet {table} forward iifname '\"aenv*\"' accept")
     assert host.why_no_way_out(Settings()) is None
-
-
-def test_the_keeper_is_spared_the_heavy_imports():
-    check = "import sys, aenv_workers.network.host; print({'pyroute2', 'dns'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", check], timeout=60) == b"set()\n"

@@ -11,7 +11,7 @@ import pytest
 from aenv_broker.errors import SetupError
 from aenv_broker.settings import GuestSettings
 from aenv_workers.boot_files import BootFiles, ensure_boot_files
-from aenv_workers.system import linux
+from aenv_workers.system import procfs
 from aenv_workers.vmm import probes
 from aenv_workers.vmm.selection import Selector
 
@@ -55,7 +55,7 @@ def host(tmp_path, monkeypatch):
     host = Host(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    monkeypatch.setattr(linux, "read_cpu_field", lambda _: host.flags)
+    monkeypatch.setattr(procfs, "read_cpu_field", lambda _: host.flags)
     monkeypatch.setattr(probes, "_KVM", host.kvm)
     return host
 

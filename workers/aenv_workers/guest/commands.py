@@ -22,7 +22,6 @@ from aenv_workers.guest.protocol import (
     Overflow,
     Poll,
     Reply,
-    describe_errno,
     take_span,
 )
 from aenv_workers.store.formats import CommandDefaults
@@ -40,14 +39,14 @@ class GuestCommands:
         async def read(stdout_offset: int, stderr_offset: int) -> Output:
             return await self.read(command, stdout_offset, stderr_offset, until="exit")
 
-        await self._start(command, request, InputKind.GIVEN, Overflow.KEEP_FIRST, request.stdin)
+        await self._start(command, request, InputKind.GIVEN, Overflow.KEEP_FIRST)
         return await collect(read, request.max_output)
 
     async def spawn(self, command: str, request: SpawnRequest) -> int:
         kind = InputKind.PIPE if request.stdin else InputKind.GIVEN
         kind = InputKind.TERMINAL if request.terminal else kind
         overflow = Overflow.BLOCK_WRITER if request.overflow == "block" else Overflow.KEEP_LAST
-        return await self._start(command, request, kind, overflow, terminal=request.terminal)
+        return await self._start(command, request, kind, overflow)
 
     async def read(
         self, command: str, stdout_offset: int, stderr_offset: int, until: Until
@@ -56,7 +55,7 @@ class GuestCommands:
         reply = await self._call(Op.READ_OUTPUT, command, stdout_offset, stderr_offset, *limits)
         ending = _take_ending(reply)
         (stdout, out), (stderr, err) = take_span(reply), take_span(reply)
-        if ending and reply.has_more():  # the first release's envd does not say
+        if ending and reply.remaining:  # the first release's envd does not say
             flags = ("left_open", "stdout_truncated", "stderr_truncated")
             ending = ending.model_copy(update={flag: bool(reply.number()) for flag in flags})
         if until == "output":
@@ -87,11 +86,11 @@ class GuestCommands:
 
     async def running(self, request: ListProcesses) -> Processes:
         reply = await self.link.call(Op.LIST_COMMANDS, request.before, request.pid or 0)
-        if reply.error:
-            raise GuestError(f"the guest cannot list its processes: {describe_errno(reply.error)}")
-        reply.require_at_most(2 * PAGE_BYTES + _MAX_NOTE_BYTES)
+        reply.or_raise("cannot list its processes").require_at_most(
+            2 * PAGE_BYTES + _MAX_NOTE_BYTES
+        )
         processes, before = [], request.before
-        while reply.has_more():
+        while reply.remaining:
             processes.append(process := _take_process(reply))
             if process.serial >= before:
                 raise GuestError("the guest listed its processes out of order")
@@ -99,22 +98,17 @@ class GuestCommands:
         return Processes(processes=processes)
 
     async def _start(
-        self,
-        command: str,
-        request: ExecRequest | SpawnRequest,
-        kind: InputKind,
-        overflow: Overflow,
-        stdin: bytes = b"",
-        terminal: TerminalSize | None = None,
+        self, command: str, request: ExecRequest | SpawnRequest, kind: InputKind, overflow: Overflow
     ) -> int:
+        if isinstance(request, ExecRequest):
+            stdin, terminal, tag, patience = request.stdin, None, None, None
+        else:
+            stdin, terminal, tag, patience = b"", request.terminal, request.tag, request.patience
         defaults, words = self._defaults, request.command
         argv = [*defaults.shell, words] if isinstance(words, str) else words
         env = defaults.env | ({"TERM": "xterm-256color"} if terminal else {}) | request.env
         user, cwd = request.user or defaults.user, request.cwd or defaults.cwd
         size = (terminal.rows, terminal.columns) if terminal else (0, 0)
-        tag, patience = (
-            (None, None) if isinstance(request, ExecRequest) else (request.tag, request.patience)
-        )
         reply = await call_as(
             self.link,
             user,
@@ -125,9 +119,7 @@ class GuestCommands:
         )
         if reply.error == Failure.BAD_CWD:
             raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
-        if reply.error:
-            raise GuestError(f"the guest cannot start a process: {describe_errno(reply.error)}")
-        return reply.number()
+        return reply.or_raise("cannot start a process").number()
 
     async def _call(self, operation: Op, command: str, *fields: Field) -> Reply:
         reply = await self.link.call(operation, command, *fields)
@@ -137,9 +129,7 @@ class GuestCommands:
             raise IllegalState("the process's stdin is closed, or was not asked for")
         if reply.error == errno.ENOTTY:
             raise IllegalState("the process has no terminal")
-        if reply.error:
-            raise GuestError(f"the guest refused {operation.name}: {describe_errno(reply.error)}")
-        return reply
+        return reply.or_raise(f"refused {operation.name}")
 
 
 def _milliseconds(seconds: float | None) -> int:

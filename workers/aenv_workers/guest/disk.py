@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from aenv_broker.errors import GuestError
-from aenv_workers.guest.files import require_success
+from aenv_broker.retry import doubling
+from aenv_workers.guest.files import as_text, require_success
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.listings import take_listing
-from aenv_workers.guest.protocol import MAX_DATA_BYTES, Field, Op, Reply, describe_errno
+from aenv_workers.guest.protocol import MAX_DATA_BYTES, Field, Op, Reply
 
 MAX_PATH_BYTES = 4095
 HARD_LINK = 0
@@ -55,9 +56,9 @@ class GuestDisk:
             return None
         require_success(reply, _raw(path)).require_at_most(MAX_DATA_BYTES)
         mode, uid, gid, modified_ns, size, major, minor, number = (reply.number() for _ in range(8))
-        target, attributes = _text(reply.data(MAX_PATH_BYTES)), []
-        while reply.has_more():
-            attributes.append((_text(reply.data(_MAX_ATTRIBUTE_NAME_BYTES)), reply.data()))
+        target, attributes = as_text(reply.data(MAX_PATH_BYTES)), []
+        while reply.remaining:
+            attributes.append((as_text(reply.data(_MAX_ATTRIBUTE_NAME_BYTES)), reply.data()))
         if stat.S_IFMT(mode := mode & 0xFFFF) == HARD_LINK:
             raise GuestError(f"the guest gave {path!r} no type")
         size = size if stat.S_ISREG(mode) else 0
@@ -71,7 +72,7 @@ class GuestDisk:
         while (page := take_listing(await self._call(Op.DISK_LIST, folder, cursor), 0)).entries:
             cursor = page.cursor
             for entry in page.entries:
-                yield _text(entry.name)
+                yield as_text(entry.name)
 
     async def read(self, path: str, offset: int) -> bytes:
         return (await self._call(Op.DISK_READ, path, offset)).data()
@@ -89,17 +90,14 @@ class GuestDisk:
 
     async def close(self, seconds: float = _CLOSE_SECONDS) -> None:
         """Kill every process, and leave the filesystem written out, clean and read-only."""
-        delay = _FIRST_POLL
+        delays = doubling(_FIRST_POLL, _LAST_POLL)
         async with self._link.deadline(seconds, "write its disk out"):
-            while (error := (await self._link.call(Op.DISK_CLOSE)).error) == errno.EAGAIN:
-                await asyncio.sleep(delay)
-                delay = min(2 * delay, _LAST_POLL)
-        if error:
-            raise GuestError(f"the guest cannot write its disk out: {describe_errno(error)}")
+            while (reply := await self._link.call(Op.DISK_CLOSE)).error == errno.EAGAIN:
+                await asyncio.sleep(next(delays))
+        reply.or_raise("cannot write its disk out")
 
     async def reopen(self) -> None:
-        if error := (await self._link.call(Op.DISK_REOPEN)).error:
-            raise GuestError(f"the guest cannot write to its disk again: {describe_errno(error)}")
+        (await self._link.call(Op.DISK_REOPEN)).or_raise("cannot write to its disk again")
 
     async def _call(self, operation: Op, path: str, *fields: Field) -> Reply:
         return require_success(await self._link.call(operation, path, *fields), _raw(path))
@@ -107,7 +105,3 @@ class GuestDisk:
 
 def _raw(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
-
-
-def _text(raw: bytes) -> str:
-    return raw.decode(errors="surrogateescape")

@@ -97,9 +97,9 @@ class GuestFiles:
             await self._call(Op.SET_ATTRIBUTE, request, name, value is not None, value or b"")
 
     def user_of(self, named: str | None) -> str:
-        return (
-            PRIVILEGED + self._default_user if named == PRIVILEGED else named or self._default_user
-        )
+        if named == PRIVILEGED:
+            return PRIVILEGED + self._default_user
+        return named or self._default_user
 
     async def _give_to(self, user: str, request: FileRequest) -> None:
         """Even if it is theirs already: as at E2B, watchers see a change with every write."""
@@ -110,9 +110,8 @@ class GuestFiles:
     async def _call(
         self, operation: Op, request: FileRequest, *fields: Field, path: bytes | None = None
     ) -> Reply:
-        return require_success(
-            await self._ask(operation, request, *fields, path=path), request.path
-        )
+        reply = await self._ask(operation, request, *fields, path=path)
+        return require_success(reply, request.path)
 
     async def _ask(
         self, operation: Op, request: FileRequest, *fields: Field, path: bytes | None = None

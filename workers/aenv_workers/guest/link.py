@@ -20,18 +20,18 @@ from aenv_broker.errors import (
     GuestUnresponsive,
     as_aenv_error,
 )
+from aenv_broker.retry import doubling
 from aenv_broker.rpc import Streams
 from aenv_workers.guest import protocol
 from aenv_workers.guest.protocol import FRAME_END, Field, Op, Reply, ReplyDecoder, encode_request
 
-BURST_BYTES = 4 << 20  # more than the longest reply, which counts as junk until it is whole
+SILENCE_SECONDS = 60
+"""How long a running guest may answer nothing at all while a request waits."""
+BURST_BYTES = 4 << 20  # of junk: more than the longest reply, which is junk until it is whole
 BYTES_PER_SECOND = 256 << 10
 
 _DELIMITER_BYTES = 16  # a frame costs more to look at than its length says
 _FRAMING_BYTES = 128  # at least the header and both delimiters
-SILENCE_SECONDS = 60
-"""How long a running guest may answer nothing at all while a request waits."""
-
 _MAX_EXCUSED_SECONDS = 240
 _UNTIMED_SHARE = 1 / 4  # of a deadline, so that a call that ends in good time reads no delay
 _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
@@ -49,28 +49,6 @@ _RESENT_BYTES_PER_SECOND = 32 << 20
 _HANG_UPS = (ConnectionError, TimeoutError, BlockingIOError)
 
 Connect = Callable[[], Awaitable[Streams]]
-
-
-class JunkAllowance:
-    """A token bucket. All that arrives is charged, and what proves to be an answer is refunded."""
-
-    def __init__(self) -> None:
-        self._balance: float = BURST_BYTES
-        self._refilled_at = time.monotonic()
-
-    def charge(self, received: bytes) -> None:
-        now = time.monotonic()
-        earned, self._refilled_at = (now - self._refilled_at) * BYTES_PER_SECOND, now
-        cost = len(received) + _DELIMITER_BYTES * received.count(FRAME_END)
-        self._balance = min(self._balance + earned, BURST_BYTES) - cost
-
-    def refund(self, answer: Reply) -> None:
-        self._balance += 2 * answer.remaining + _FRAMING_BYTES  # every byte may have been escaped
-
-    async def wait(self) -> None:
-        """Until more may be read. It always lets the other guests have a turn."""
-        repaid_at = self._refilled_at - self._balance / BYTES_PER_SECOND
-        await asyncio.sleep(repaid_at - time.monotonic())
 
 
 class GuestLink:
@@ -224,7 +202,7 @@ class GuestLink:
 
     async def _stay_connected(self, connect: Connect) -> None:
         """A failure of our own ends it, and the requests that wait. The next starts it again."""
-        delay, give_up_at = _FIRST_RETRY, None
+        delays, give_up_at = doubling(_FIRST_RETRY, _LAST_RETRY), None
         while True:
             try:
                 with suppress(*_HANG_UPS):
@@ -239,8 +217,7 @@ class GuestLink:
                     return self._fail_all(as_aenv_error(error))
             # Hanging up must not be a cheap way to make us send everything again.
             resent, self._resent_bytes = self._resent_bytes, 0
-            await asyncio.sleep(delay + resent / _RESENT_BYTES_PER_SECOND)
-            delay = min(2 * delay, _LAST_RETRY)
+            await asyncio.sleep(next(delays) + resent / _RESENT_BYTES_PER_SECOND)
 
     async def _converse(self, connect: Connect) -> None:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
@@ -275,7 +252,7 @@ class GuestLink:
             raise ConnectionResetError
 
         if (version := (await ask(Op.HELLO)).number()) != protocol.VERSION:
-            raise GuestError(f"the guest's agent speaks protocol {version}, which is unknown here")
+            raise GuestError(f"the guest's envd speaks protocol {version}, which is unknown here")
         identified = await ask(
             Op.IDENTIFY, time.time_ns(), os.urandom(_SEED_BYTES), *self._identity
         )
@@ -283,6 +260,31 @@ class GuestLink:
             raise GuestError(f"the guest refused its clock or entropy: errno {identified.error}")
         self._identity = "", 0
         return identified
+
+
+class JunkAllowance:
+    """A limit on how much of the host's time a guest can waste with bytes that answer nothing.
+
+    A token bucket: all that arrives is charged, and what proves to be an answer is refunded.
+    """
+
+    def __init__(self) -> None:
+        self._balance: float = BURST_BYTES
+        self._refilled_at = time.monotonic()
+
+    def charge(self, received: bytes) -> None:
+        now = time.monotonic()
+        earned, self._refilled_at = (now - self._refilled_at) * BYTES_PER_SECOND, now
+        cost = len(received) + _DELIMITER_BYTES * received.count(FRAME_END)
+        self._balance = min(self._balance + earned, BURST_BYTES) - cost
+
+    def refund(self, answer: Reply) -> None:
+        self._balance += 2 * answer.remaining + _FRAMING_BYTES  # every byte may have been escaped
+
+    async def wait(self) -> None:
+        """Until more may be read. It always lets the other guests have a turn."""
+        repaid_at = self._refilled_at - self._balance / BYTES_PER_SECOND
+        await asyncio.sleep(repaid_at - time.monotonic())
 
 
 async def _replies(

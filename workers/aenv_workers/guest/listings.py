@@ -18,7 +18,7 @@ def take_entry(reply: Reply, name: bytes = b"") -> Entry:
 def take_listing(reply: Reply, cursor: int) -> Listing:
     reply.require_at_most(MAX_DATA_BYTES + 2 * MAX_PATH_BYTES)  # its last entry overshoots
     entries = []
-    while reply.has_more():
+    while reply.remaining:
         cursor = reply.number()
         entries.append(take_entry(reply, _take_name(reply)))
     return Listing(entries=entries, cursor=cursor)
@@ -48,7 +48,7 @@ def take_folders_page(reply: Reply, folders: int) -> FoldersPage:
     reply.require_at_most(PAGE_BYTES + _MAX_INODE_BYTES)
     finished, cursor, home = reply.number(), reply.number(), reply.data(MAX_PATH_BYTES)
     entries = []
-    while reply.has_more():
+    while reply.remaining:
         entries.append((reply.number(), take_inode(reply, _take_name(reply))))
     if finished > folders or any(index >= folders for index, _ in entries):
         raise GuestError("the guest listed more folders than it was asked to")

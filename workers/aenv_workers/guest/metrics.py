@@ -2,10 +2,9 @@
 
 import asyncio
 
-from aenv_broker.errors import GuestError
 from aenv_tasks.data_port import GuestMetrics
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Op, describe_errno
+from aenv_workers.guest.protocol import Op
 
 _SAMPLE_SECONDS = 0.2
 
@@ -27,7 +26,5 @@ async def measure_guest(link: GuestLink) -> GuestMetrics:
 
 
 async def _sample(link: GuestLink) -> list[int]:
-    reply = await link.call(Op.MEASURE)
-    if reply.error:
-        raise GuestError(f"the guest cannot measure itself: {describe_errno(reply.error)}")
+    reply = (await link.call(Op.MEASURE)).or_raise("cannot measure itself")
     return [reply.number() % (1 << 63) for _ in range(8)]

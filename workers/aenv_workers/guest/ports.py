@@ -2,26 +2,11 @@
 
 import errno
 
-from aenv_broker.errors import (
-    AenvError,
-    GuestError,
-    IllegalState,
-    NotFound,
-    PortClosed,
-)
+from aenv_broker.errors import AenvError, GuestError, IllegalState, NotFound, PortClosed
 from aenv_tasks import data_port
 from aenv_tasks.data_port import Received, Written
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import (
-    WAIT_MS,
-    Failure,
-    Field,
-    Op,
-    Poll,
-    Reply,
-    describe_errno,
-    take_span,
-)
+from aenv_workers.guest.protocol import WAIT_MS, Failure, Field, Op, Poll, Reply, take_span
 
 _REFUSALS: dict[int, tuple[type[AenvError], str]] = {
     errno.ECONNRESET: (PortClosed, "the server in the guest reset the connection"),
@@ -76,6 +61,4 @@ def _require_success(reply: Reply, operation: Op) -> Reply:
     if reply.error in _REFUSALS:
         error, message = _REFUSALS[reply.error]
         raise error(message)
-    if reply.error:
-        raise GuestError(f"the guest refused {operation.name}: {describe_errno(reply.error)}")
-    return reply
+    return reply.or_raise(f"refused {operation.name}")

@@ -1,4 +1,7 @@
-"""envd's wire protocol: the other half of workers/envd/protocol.h."""
+"""envd's wire protocol: the other half of workers/envd/protocol.h.
+
+The bytes of commands and connections are kept in the guest, and polled for by offset.
+"""
 
 import asyncio
 import errno
@@ -8,6 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Self
 
 from aenv_broker.errors import GuestError
 from aenv_tasks.data_port import Span
@@ -19,14 +23,13 @@ PAGE_BYTES = 64 << 10
 MAX_ATTRIBUTES_BYTES = 16 << 10
 MAX_FRAME_BYTES = 2 * (2 * MAX_DATA_BYTES + 8192)  # two streams, every byte escaped
 FRAME_END = b"\xc0"
+WAIT_MS = 10_000
+"""How long envd may hold a request back while there is nothing to tell."""
 
 _HEADER = struct.Struct("<QII")
 _NUMBER = struct.Struct("<Q")
 _ESCAPE = b"\xdb"
 _ESCAPED_END, _ESCAPED_ESCAPE = b"\xdb\xdc", b"\xdb\xdd"
-WAIT_MS = 10_000
-"""How long envd may hold a request back while there is nothing to tell."""
-
 _FRUITLESS_SECONDS = 0.25
 
 
@@ -129,6 +132,12 @@ class Reply:
     error: int
     _rest: memoryview
 
+    def or_raise(self, failure: str) -> Self:
+        """`failure` completes "the guest ..." in the error."""
+        if self.error:
+            raise GuestError(f"the guest {failure}: {describe_errno(self.error)}")
+        return self
+
     def number(self) -> int:
         return int.from_bytes(self._take(_NUMBER.size), "little")
 
@@ -145,9 +154,6 @@ class Reply:
         """For a reply that repeats its fields, as each costs far more to parse than to send."""
         if self.remaining > limit:
             raise GuestError(f"the guest sent {self.remaining} bytes where {limit} are allowed")
-
-    def has_more(self) -> bool:
-        return bool(self._rest)
 
     def _take(self, size: int) -> memoryview:
         if size > len(self._rest):

@@ -7,16 +7,7 @@ from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.files import as_text, require_success
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.listings import MAX_PATH_BYTES, is_name
-from aenv_workers.guest.protocol import (
-    MAX_DATA_BYTES,
-    WAIT_MS,
-    Failure,
-    Field,
-    Op,
-    Poll,
-    Reply,
-    describe_errno,
-)
+from aenv_workers.guest.protocol import MAX_DATA_BYTES, WAIT_MS, Failure, Field, Op, Poll, Reply
 
 # By inotify's masks. Those from 0x400 to 0x800 are about the watched folder itself.
 _KINDS: dict[int, ChangeKind] = {
@@ -50,7 +41,7 @@ class GuestWatches:
         root, end = reply.data(MAX_PATH_BYTES), reply.number() % (1 << 63)
         reply.require_at_most(MAX_DATA_BYTES)
         changes: list[tuple[ChangeKind, bytes]] = []
-        while reply.has_more():
+        while reply.remaining:
             mask, path = reply.number(), reply.data(MAX_PATH_BYTES)
             if path and not all(map(is_name, path.split(b"/"))):
                 raise GuestError(f"the guest reported {path!r}, which is not under the folder")
@@ -66,6 +57,4 @@ class GuestWatches:
         reply = await self._link.call(operation, watch, *fields)
         if reply.error == Failure.NO_WATCHER:
             raise NotFound(f"the guest has no watch {watch!r}: was it closed, or left unread?")
-        if reply.error:
-            raise GuestError(f"the guest refused {operation.name}: {describe_errno(reply.error)}")
-        return reply
+        return reply.or_raise(f"refused {operation.name}")

@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack, suppress
 from aenv_broker.errors import SetupError
 from aenv_broker.home import Home, read_refusal
 from aenv_broker.rpc import NoArguments
-from aenv_workers.blockserver.fuse import unmount
 from aenv_workers.blockserver.ublk.disks import sweep as sweep_devices
 from aenv_workers.keeper.calls import READY
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
@@ -18,6 +17,7 @@ from aenv_workers.keeper.confinement.watchdog import watchdog
 from aenv_workers.keeper.launcher import Launcher
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.files import sole_owner
+from aenv_workers.system.fusermount import unmount
 from aenv_workers.system.processes import Child, Supervised, own_command, stop_event
 from aenv_workers.system.sockets import serve_locally
 
@@ -25,10 +25,11 @@ WORKER_GRACE = 300
 """Seconds that a stopping worker has to save and upload its paused sandboxes."""
 
 ClearNetwork = Callable[[NodeLayout], None]
+"""It is handed in, because `network` is a layer above this one."""
 
 
 async def run_keeper(layout: NodeLayout, clear_network: ClearNetwork) -> None:
-    stopping, served, stillborn = stop_event(), asyncio.Event(), asyncio.Event()
+    stopping, served, failed = stop_event(), asyncio.Event(), asyncio.Event()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
@@ -38,7 +39,7 @@ async def run_keeper(layout: NodeLayout, clear_network: ClearNetwork) -> None:
     def part_exited() -> None:
         # Restarting it would only hide why.
         if not served.is_set() or read_refusal(layout.refusal_file):
-            stillborn.set()
+            failed.set()
             stopping.set()
 
     def block_server_exited() -> None:
@@ -65,7 +66,7 @@ async def run_keeper(layout: NodeLayout, clear_network: ClearNetwork) -> None:
         await undo.enter_async_context(serve_locally(service, layout.keeper_socket))
         await undo.enter_async_context(worker)
         await stopping.wait()
-    if stillborn.is_set():
+    if failed.is_set():
         raise read_refusal(layout.refusal_file) or SetupError("the node did not start")
 
 

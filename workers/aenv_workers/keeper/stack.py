@@ -28,10 +28,29 @@ _FLOWER_USER = "aenv"
 _GATEWAY_GRACE = 15
 
 
+async def run_stack(home: Home, settings: Settings, owner: int | None = None) -> None:
+    """Runs until a signal, or until the process `owner` ends."""
+    stopping = stop_event()
+    if owner:
+        on_exit(owner, stopping.set)
+    with ExitStack() as held:
+        held.enter_context(sole_owner(home.lock_file, "a stack"))
+        held.enter_context(noting_refusal(home.refusal_file))
+        home.stack_file.unlink(missing_ok=True)
+        stack = Stack(home, settings, stopping, held)
+        with suppress(_Interrupted):
+            await stack.run()
+        if stack.refusal:
+            raise stack.refusal
+
+
 class Stack:
-    def __init__(self, home: Home, settings: Settings, held: ExitStack) -> None:
+    def __init__(
+        self, home: Home, settings: Settings, stopping: asyncio.Event, held: ExitStack
+    ) -> None:
         self._home = home
         self._settings = settings
+        self._stopping = stopping
         self._redis_password = _secret(home.path / "redis.password")
         self._flower_password = _secret(home.path / "flower.password")
         self._redis_port = claim_port(settings.stack.redis_port, held)
@@ -45,17 +64,17 @@ class Stack:
         self._ready = False
         self.refusal: AenvError | None = None
 
-    async def run(self, stopping: asyncio.Event) -> None:
+    async def run(self) -> None:
         self._home.logs.mkdir(exist_ok=True)
         async with AsyncExitStack() as undo:
             undo.callback(self._home.stack_file.unlink, missing_ok=True)
             redis = await undo.enter_async_context(Supervised("Redis", self._start_redis, 30))
             records = NodeRecords(await undo.enter_async_context(connect(self._redis_url)))
-            await _until(records.all, {"redis": redis}, stopping, self._home)
+            await self._until(records.all, {"redis": redis})
             for node in self._nodes:  # a lease may be left from a stack that crashed
                 await records.withdraw(node)
 
-            nodes = {node: self._supervise_node(node, stopping) for node in self._nodes}
+            nodes = {node: self._supervise_node(node) for node in self._nodes}
             for node_keeper in nodes.values():
                 await node_keeper.__aenter__()
             undo.push_async_callback(_stop_together, list(nodes.values()))
@@ -63,22 +82,39 @@ class Stack:
                 gateway = Supervised("the gateway", self._start_gateway, _GATEWAY_GRACE)
                 await undo.enter_async_context(gateway)
                 serves = partial(_accepts, local_host(self._gateway.listen), self._gateway.port)
-                await _until(serves, {"gateway": gateway, **nodes}, stopping, self._home)
-            await _until(partial(self._nodes_serve, records), nodes, stopping, self._home)
+                await self._until(serves, {"gateway": gateway, **nodes})
+            await self._until(partial(self._nodes_serve, records), nodes)
 
             if self._settings.stack.flower_enabled:
                 flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
                 serves = partial(_accepts, LOOPBACK, self._flower_port)
-                await _until(serves, {"flower": flower}, stopping, self._home)
+                await self._until(serves, {"flower": flower})
             self._ready = True
-            self._describe()
-            await stopping.wait()
+            self._write_stack_file()
+            await self._stopping.wait()
+
+    async def _until(
+        self, check: Callable[[], Awaitable[object]], children: dict[str, Supervised]
+    ) -> None:
+        """Wait for `check` to pass. Restarting would not mend a child that exits meanwhile."""
+        for _ in range(int(_START_SECONDS / _POLL_SECONDS)):
+            with suppress(BrokerUnavailable, OSError):
+                await check()
+                return
+            if self._stopping.is_set():
+                raise _Interrupted
+            for name, child in children.items():
+                if child.exits:
+                    log = (self._home.logs / f"{name}.log").read_text(errors="replace")
+                    raise SetupError("\n".join((f"{name} did not start:", *log.splitlines()[-10:])))
+            await asyncio.sleep(_POLL_SECONDS)
+        raise SetupError(f"the stack was not up after {_START_SECONDS} s; see {self._home.logs}")
 
     async def _nodes_serve(self, records: NodeRecords) -> None:
         if not {node.id for node in await records.all()}.issuperset(self._nodes):
             raise ConnectionRefusedError
 
-    def _describe(self) -> None:
+    def _write_stack_file(self) -> None:
         flower_url = f"http://{LOOPBACK}:{self._flower_port}"
         api_url = local_url(self._gateway.listen, self._gateway.port)
         info = StackInfo(
@@ -122,97 +158,49 @@ class Stack:
             "client-output-buffer-limit pubsub 256mb 0 0",  # a result can be tens of megabytes
         )
         replace_file(folder / "redis.conf", "\n".join(configuration).encode())
-        child = self._start(
-            "redis", [find_tool("redis-server", "redis-server"), "redis.conf"], folder
-        )
+        server = find_tool("redis-server", "redis-server")
+        child = self._start("redis", [server, "redis.conf"], folder)
         self._redis_pid = child.pid
-        self._describe()
+        self._write_stack_file()
         return child
 
-    def _supervise_node(self, node: str, stopping: asyncio.Event) -> Supervised:
-        settings = self._settings.model_copy(
-            update={
-                "redis_url": self._redis_url,
-                "node": self._settings.node.model_copy(
-                    update={"id": node, "data_port": self._data_port(node)}
-                ),
-            }
-        )
-        argv = own_command("node")
+    def _supervise_node(self, node: str) -> Supervised:
+        first_port = self._settings.node.data_port
+        own = {"id": node, "data_port": first_port and first_port + self._nodes.index(node)}
+        settings = self._child_settings(node=self._settings.node.model_copy(update=own))
 
         def start() -> Child:
-            return self._start(
-                node, argv, self._home.path, AENV_SETTINGS=settings.model_dump_json()
-            )
+            return self._start(node, own_command("node"), self._home.path, AENV_SETTINGS=settings)
 
         def exited() -> None:
             if refusal := read_refusal(NodeLayout.of(self._home, node).refusal_file):
                 self.refusal = refusal
-                stopping.set()
+                self._stopping.set()
 
         return Supervised(node, start, WORKER_GRACE + 60, exited)
 
-    def _data_port(self, node: str) -> int:
-        first = self._settings.node.data_port
-        return first and first + self._nodes.index(node)
-
     def _start_gateway(self) -> Child:
-        changes = {"redis_url": self._redis_url, "gateway": self._gateway}
-        settings = self._settings.model_copy(update=changes).model_dump_json()
+        settings = self._child_settings(gateway=self._gateway)
         argv = [sys.executable, "-P", "-m", "aenv_gateway"]
         return self._start("gateway", argv, self._home.path, AENV_SETTINGS=settings)
 
     def _start_flower(self) -> Child:
-        settings = self._settings.model_copy(update={"redis_url": self._redis_url})
         return self._start(
             "flower",
             own_command("flower"),
             self._home.logs,
-            AENV_SETTINGS=settings.model_dump_json(),
+            AENV_SETTINGS=self._child_settings(),
             FLOWER_PORT=str(self._flower_port),
             FLOWER_BASIC_AUTH=f"{_FLOWER_USER}:{self._flower_password}",
         )
 
-
-async def run_stack(home: Home, settings: Settings, owner: int | None = None) -> None:
-    """Runs until a signal, or until the process `owner` ends."""
-    stopping = stop_event()
-    if owner:
-        on_exit(owner, stopping.set)
-    with ExitStack() as held:
-        held.enter_context(sole_owner(home.lock_file, "a stack"))
-        held.enter_context(noting_refusal(home.refusal_file))
-        home.stack_file.unlink(missing_ok=True)
-        stack = Stack(home, settings, held)
-        with suppress(_Interrupted):
-            await stack.run(stopping)
-        if stack.refusal:
-            raise stack.refusal
+    def _child_settings(self, **changes: object) -> str:
+        changes["redis_url"] = self._redis_url
+        return self._settings.model_copy(update=changes).model_dump_json()
 
 
 class _Interrupted(Exception):
     """The stack was told to stop before it was up."""
-
-
-async def _until(
-    check: Callable[[], Awaitable[object]],
-    children: dict[str, Supervised],
-    stopping: asyncio.Event,
-    home: Home,
-) -> None:
-    """Wait for `check` to pass. A child that exits meanwhile will not get better by restarting."""
-    for _ in range(int(_START_SECONDS / _POLL_SECONDS)):
-        with suppress(BrokerUnavailable, OSError):
-            await check()
-            return
-        if stopping.is_set():
-            raise _Interrupted
-        for name, child in children.items():
-            if child.exits:
-                tail = (home.logs / f"{name}.log").read_text(errors="replace").splitlines()[-10:]
-                raise SetupError("\n".join((f"{name} did not start:", *tail)))
-        await asyncio.sleep(_POLL_SECONDS)
-    raise SetupError(f"the stack was not up after {_START_SECONDS} s; see {home.logs}")
 
 
 async def _accepts(host: str, port: int) -> None:

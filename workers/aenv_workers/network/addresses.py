@@ -7,11 +7,12 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.tap import TAP as TAP
 
 # Snapshots hold these, so they can never change. RFC 7335 keeps the range for use inside a host.
 GUEST, GATEWAY, INNER_PREFIX = "192.0.0.2", "192.0.0.1", 29
 GUEST_MAC, GATEWAY_MAC = "06:00:00:00:00:02", "06:00:00:00:00:01"
-TAP, UPLINK = "tap0", "uplink"
+UPLINK = "uplink"
 HOST_END_MAC, SLOT_END_MAC = "06:00:00:00:01:01", "06:00:00:00:01:02"
 LINK_PREFIX = "aenv"
 

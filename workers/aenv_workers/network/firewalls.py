@@ -11,16 +11,17 @@ from pathlib import Path
 
 from aenv_broker.settings import NetworkSettings
 from aenv_workers.network.addresses import LINK_PREFIX, Footprint
-from aenv_workers.network.programs import apply_rules, find_program, run_program
+from aenv_workers.network.programs import apply_rules, run_program
 from aenv_workers.network.slot_rules import as_set
+from aenv_workers.system.tools import find_program
 
-_USUAL_TABLE = 262_144
+_USUAL_CONNTRACK_MAX = 262_144
 _LINGER_SECONDS = 120
-_DOCKERS_HOOK = "DOCKER-USER"
+_DOCKER_CHAIN = "DOCKER-USER"
 _LINKS = f"{LINK_PREFIX}+"
 
 
-def install(footprint: Footprint, settings: NetworkSettings) -> None:
+def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
     group, opened = footprint.group, settings.open_ranges
     unless_opened = f"ip daddr != {as_set(opened)}" if opened else ""
     apply_rules(f"""
@@ -56,7 +57,7 @@ def install(footprint: Footprint, settings: NetworkSettings) -> None:
     """)
 
 
-def are_installed(footprint: Footprint) -> bool:
+def has_table(footprint: Footprint) -> bool:
     with suppress(OSError):
         return "masquerade" in run_program(
             "nft", "list", "chain", "inet", footprint.name, "leaving_as"
@@ -64,39 +65,27 @@ def are_installed(footprint: Footprint) -> bool:
     return False
 
 
-def remove(footprint: Footprint) -> None:
+def remove_table(footprint: Footprint) -> None:
     apply_rules(_removal(footprint))
-
-
-def _new_connections() -> str:
-    """Closed ones linger in the host's table, where all guests together may take half the room."""
-    room = _USUAL_TABLE
-    with suppress(OSError):  # until the first rule has loaded the module
-        room = int(Path("/proc/sys/net/netfilter/nf_conntrack_max").read_text()) or room
-    return f"{max(1, room // 4 // _LINGER_SECONDS)}/second burst {room // 4} packets"
-
-
-def _removal(footprint: Footprint) -> str:
-    return f"add table inet {footprint.name}\ndelete table inet {footprint.name}\n"
 
 
 def pass_docker(footprint: Footprint) -> None:
     """Docker drops what it does not know, and offers a chain for exceptions."""
     for program, rules in _iptables():
-        if f"-N {_DOCKERS_HOOK}" not in rules or any(footprint.name in rule for rule in rules):
+        if f"-N {_DOCKER_CHAIN}" not in rules or any(footprint.name in rule for rule in rules):
             continue
         # After the operator's own rules, which so apply to guests as they do to containers.
-        chain = [rule for rule in rules if rule.startswith(f"-A {_DOCKERS_HOOK} ")]
-        place = len(chain) + (chain[-1:] != [f"-A {_DOCKERS_HOOK} -j RETURN"])
+        chain = [rule for rule in rules if rule.startswith(f"-A {_DOCKER_CHAIN} ")]
+        place = len(chain) + (chain[-1:] != [f"-A {_DOCKER_CHAIN} -j RETURN"])
         for direction in ("-i", "-o"):
             rule = direction, _LINKS, "-m", "comment", "--comment", footprint.name, "-j", "ACCEPT"
-            run_program(program, "-w", "-I", _DOCKERS_HOOK, str(place), *rule)
+            run_program(program, "-w", "-I", _DOCKER_CHAIN, str(place), *rule)
 
 
 def leave_docker(footprint: Footprint) -> None:
     for program, rules in _iptables():
         for rule in rules:
-            if rule.startswith(f"-A {_DOCKERS_HOOK} ") and footprint.name in rule:
+            if rule.startswith(f"-A {_DOCKER_CHAIN} ") and footprint.name in rule:
                 run_program(program, "-w", "-D", *shlex.split(rule)[1:])
 
 
@@ -106,7 +95,7 @@ def why_blocked() -> str | None:
         drops = "-P FORWARD DROP" in rules or any(
             rule.startswith(("-A FORWARD -j DROP", "-A FORWARD -j REJECT")) for rule in rules
         )
-        if drops and f"-N {_DOCKERS_HOOK}" not in rules and not any(_LINKS in r for r in rules):
+        if drops and f"-N {_DOCKER_CHAIN}" not in rules and not any(_LINKS in r for r in rules):
             allow = (f"{program} -I FORWARD {way} {_LINKS} -j ACCEPT" for way in ("-i", "-o"))
             return f"{program} drops forwarded packets: run `{'; '.join(allow)}`"
     for entry in json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]:
@@ -129,6 +118,18 @@ def why_blocked() -> str | None:
             f'`iifname "{LINK_PREFIX}*" accept` and `oifname "{LINK_PREFIX}*" accept` to it'
         )
     return None
+
+
+def _new_connections() -> str:
+    """Closed ones linger in the host's table, where all guests together may take half the room."""
+    room = _USUAL_CONNTRACK_MAX
+    with suppress(OSError):  # until the first rule has loaded the module
+        room = int(Path("/proc/sys/net/netfilter/nf_conntrack_max").read_text()) or room
+    return f"{max(1, room // 4 // _LINGER_SECONDS)}/second burst {room // 4} packets"
+
+
+def _removal(footprint: Footprint) -> str:
+    return f"add table inet {footprint.name}\ndelete table inet {footprint.name}\n"
 
 
 def _iptables() -> Iterator[tuple[str, list[str]]]:

@@ -39,12 +39,6 @@ class Policy:
         return self.otherwise_open and not any(denied)
 
 
-def _matches(name: str, patterns: frozenset[str]) -> bool:
-    labels = name.split(".")
-    parents = (".".join(labels[start:]) for start in range(1, len(labels)))
-    return name in patterns or any(f"*.{parent}" in patterns for parent in parents)
-
-
 class Lookups:
     """The addresses that a guest was last given for each name. A file keeps them for a restart."""
 
@@ -139,3 +133,9 @@ class Gate:
             with self._namespace.entered():
                 apply_rules(preamble + verdicts.script())
         self.policy, self.protected, self._in_force = policy, protected, verdicts
+
+
+def _matches(name: str, patterns: frozenset[str]) -> bool:
+    labels = name.split(".")
+    parents = (".".join(labels[start:]) for start in range(1, len(labels)))
+    return name in patterns or any(f"*.{parent}" in patterns for parent in parents)

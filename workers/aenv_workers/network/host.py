@@ -15,8 +15,8 @@ from aenv_broker.settings import Settings
 from aenv_workers.network import firewalls
 from aenv_workers.network.addresses import LINK_PREFIX, Footprint, Pair
 from aenv_workers.network.namespace import Namespace
-from aenv_workers.network.programs import find_program
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.tools import find_program
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def sweep(layout: NodeLayout) -> None:
     try:
         remove_links(footprint)
         firewalls.leave_docker(footprint)
-        firewalls.remove(footprint)
+        firewalls.remove_table(footprint)
     except OSError as error:
         log.warning("cannot clear the host of %s: %s", footprint.name, error)
     else:

@@ -1,10 +1,11 @@
-"""Links, addresses, routes and queues. Each call blocks, and acts in its thread's namespace."""
+"""Links, addresses, routes, queues and tracked connections.
+
+Each call blocks, and acts in its thread's namespace.
+"""
 
 import errno
-import fcntl
 import io
 import socket
-import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from ipaddress import IPv4Address, IPv4Network
@@ -31,9 +32,8 @@ from aenv_workers.network.addresses import (
     Pair,
 )
 from aenv_workers.network.namespace import Namespace, set_sysctl
+from aenv_workers.system import tap
 
-_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
-_IFF_TAP_NO_PI_VNET_HDR, _IFF_TUN_NO_PI, _IFF_MULTI_QUEUE = 0x5002, 0x1001, 0x0100
 _LOOPBACK, _SCOPE_HOST, _NUD_PERMANENT = 1, 254, 0x80
 _SMALLEST_BURST, _QUEUE_SECONDS = 16 << 10, 0.1
 
@@ -48,33 +48,21 @@ _SYSCTLS = {
 }
 
 
-@contextmanager
-def as_os_errors() -> Iterator[None]:
-    try:
-        yield
-    except NetlinkError as error:
-        raise OSError(error.code, f"netlink: {error}") from None
-
-
 def make_tap(multi_queue: bool) -> None:
     for name, value in _SYSCTLS.items():
         set_sysctl(name, value)
-    flags = _IFF_TAP_NO_PI_VNET_HDR | (_IFF_MULTI_QUEUE if multi_queue else 0)
-    with Path("/dev/net/tun").open("r+b", buffering=0) as device:
-        fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), flags))
-        fcntl.ioctl(device, _TUNSETPERSIST, 1)
-    tap = socket.if_nametoindex(TAP)
+    tap.create(multi_queue=multi_queue)
+    link = socket.if_nametoindex(TAP)
     with _netlink() as ip:
         ip.link("set", index=_LOOPBACK, state="up")
-        ip.link("set", index=tap, address=GATEWAY_MAC, state="up")
-        _address(ip, tap, GATEWAY, INNER_PREFIX, GUEST, GUEST_MAC)
+        ip.link("set", index=link, address=GATEWAY_MAC, state="up")
+        _address(ip, link, GATEWAY, INNER_PREFIX, GUEST, GUEST_MAC)
 
 
 def open_tun(name: str, sources: IPv4Network, metric: int) -> io.FileIO:
     """A link on which the IP packets that are written arrive. It goes when it is closed."""
     with ExitStack() as undo, _netlink() as ip:
-        device = undo.enter_context(io.FileIO("/dev/net/tun", "r+"))
-        fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TUN_NO_PI))
+        device = undo.enter_context(tap.open_tun(name))
         set_sysctl(f"ipv6/conf/{name}/disable_ipv6", 1)
         # A loose check of the source, as a slot may have it too. That takes an address and a route.
         set_sysctl(f"ipv4/conf/{name}/rp_filter", 2)
@@ -104,7 +92,7 @@ def claim(pair: Pair, group: int, namespace: Namespace) -> bool:
     return False
 
 
-def raise_host_end(pair: Pair) -> None:
+def bring_up_host_end(pair: Pair) -> None:
     set_sysctl(f"ipv6/conf/{pair.link}/disable_ipv6", 1)
     link = socket.if_nametoindex(pair.link)
     with _netlink() as ip:
@@ -112,7 +100,7 @@ def raise_host_end(pair: Pair) -> None:
         _address(ip, link, str(pair.host), 31, str(pair.slot), SLOT_END_MAC)
 
 
-def raise_uplink(pair: Pair, bytes_per_second: float | None) -> None:
+def bring_up_uplink(pair: Pair, bytes_per_second: float | None) -> None:
     uplink = socket.if_nametoindex(UPLINK)
     with _netlink() as ip:
         ip.link("set", index=uplink, state="up")
@@ -143,8 +131,12 @@ def exists(link: str) -> bool:
 
 def delete(link: str) -> None:
     """With a link go its peer, addresses, routes and neighbours."""
-    with _netlink() as ip, _unless_gone():
-        ip.link("del", ifname=link)
+    try:
+        with _netlink() as ip:
+            ip.link("del", ifname=link)
+    except OSError as error:
+        if error.errno != errno.ENODEV:
+            raise
 
 
 def in_group(group: int) -> list[str]:
@@ -167,19 +159,32 @@ def foreign_routes() -> list[tuple[IPv4Network, str]]:
     return routes
 
 
+def forget_connections(source: IPv4Address) -> None:
+    """The host would remember a slot's connections for days after the slot."""
+    with _as_os_errors(), closing(NFCTSocket()) as table:
+        entries = table.dump(tuple_orig=NFCTAttrTuple(saddr=str(source)))
+        origins = [
+            NFCTAttrTuple.from_netlink(entry["nfgen_family"], entry.get_attr("CTA_TUPLE_ORIG"))
+            for entry in entries
+        ]
+        for origin in origins:
+            if origin.saddr == str(source):  # before Linux 5.8 the dump is not filtered
+                with suppress(FileNotFoundError), _as_os_errors():
+                    table.entry("del", tuple_orig=origin)
+
+
 @contextmanager
 def _netlink() -> Iterator[Any]:
-    with as_os_errors(), closing(IPRoute(groups=0)) as ip:
+    with _as_os_errors(), closing(IPRoute(groups=0)) as ip:
         yield ip
 
 
 @contextmanager
-def _unless_gone() -> Iterator[None]:
+def _as_os_errors() -> Iterator[None]:
     try:
         yield
     except NetlinkError as error:
-        if error.code != errno.ENODEV:
-            raise
+        raise OSError(error.code, f"netlink: {error}") from None
 
 
 def _address(ip: Any, link: int, own: str, prefix: int, peer: str, peer_mac: str) -> None:
@@ -193,16 +198,3 @@ def _shape(ip: Any, link: int, bytes_per_second: float) -> None:
     burst = max(_SMALLEST_BURST, rate // 50)
     limit = 4 * burst + int(rate * _QUEUE_SECONDS)
     ip.tc("add", "tbf", link, 0x10000, rate=f"{8 * rate}bit", burst=burst, limit=limit)
-
-
-def forget_connections(source: IPv4Address) -> None:
-    with as_os_errors(), closing(NFCTSocket()) as table:
-        entries = table.dump(tuple_orig=NFCTAttrTuple(saddr=str(source)))
-        origins = [
-            NFCTAttrTuple.from_netlink(entry["nfgen_family"], entry.get_attr("CTA_TUPLE_ORIG"))
-            for entry in entries
-        ]
-        for origin in origins:
-            if origin.saddr == str(source):  # before Linux 5.8 the dump is not filtered
-                with suppress(FileNotFoundError), as_os_errors():
-                    table.entry("del", tuple_orig=origin)

@@ -1,6 +1,5 @@
 """A network namespace that lives by a descriptor, and by the processes in it. It has no mount."""
 
-import ctypes
 import errno
 import os
 import threading
@@ -9,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_CLONE_NEWNET = 0x40000000
-_THIS_THREADS = "/proc/thread-self/ns/net"
+from aenv_workers.system import linux
+from aenv_workers.system.files import open_fd
+
+_CURRENT = "/proc/thread-self/ns/net"
 
 
 class Namespace:
-    def __init__(self, path: Path | str = _THIS_THREADS) -> None:
+    def __init__(self, path: Path | str = _CURRENT) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
-        self.inode = os.fstat(self.descriptor).st_ino
         self.path = Path(f"/proc/{os.getpid()}/fd/{self.descriptor}")
         self._closed = False
         self._in_use = threading.RLock()  # a closed descriptor's number is soon another's
@@ -25,7 +24,7 @@ class Namespace:
     @classmethod
     def new(cls) -> Self:
         with _returning():
-            _check(_libc.unshare(_CLONE_NEWNET))
+            linux.unshare(linux.Namespace.NETWORK)
             return cls()
 
     @contextmanager
@@ -34,7 +33,7 @@ class Namespace:
         with self._in_use, _returning():
             if self._closed:
                 raise OSError(errno.EBADF, "the network namespace is closed")
-            _check(_libc.setns(self.descriptor, _CLONE_NEWNET))
+            linux.setns(self.descriptor, linux.Namespace.NETWORK)
             yield
 
     def close(self) -> None:
@@ -53,18 +52,10 @@ def set_sysctl(name: str, value: int) -> None:
 
 @contextmanager
 def _returning() -> Iterator[None]:
-    home = os.open(_THIS_THREADS, os.O_RDONLY)
-    try:
-        yield
-    finally:
+    """Afterwards the thread is back in the namespace that it is in now."""
+    with open_fd(_CURRENT, os.O_RDONLY) as home:
         try:
-            if os.fstat(home).st_ino != Path(_THIS_THREADS).stat().st_ino:
-                _check(_libc.setns(home, _CLONE_NEWNET))
+            yield
         finally:
-            os.close(home)
-
-
-def _check(returned: int) -> None:
-    if returned < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number), "network namespace")
+            if os.fstat(home).st_ino != Path(_CURRENT).stat().st_ino:
+                linux.setns(home, linux.Namespace.NETWORK)

@@ -1,4 +1,4 @@
-"""The node's side of its guests' networks."""
+"""The node's side of its guests' networks: a pool of slots, and a watch on their way out."""
 
 import asyncio
 import logging
@@ -28,30 +28,31 @@ from aenv_workers.network.addresses import LINK_PREFIX, Footprint
 from aenv_workers.network.answers import Answers
 from aenv_workers.network.probe import Probe
 from aenv_workers.network.protected import AddressScan
-from aenv_workers.network.resolver import Pace
+from aenv_workers.network.resolver import RateLimiter
+from aenv_workers.network.slot_factory import SlotFactory, SlotParts
 from aenv_workers.network.upstream import Upstream
-from aenv_workers.network.wiring import Wires, Wiring
 from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeLayout
 
 log = logging.getLogger(__name__)
 
-_CLOSED = Egress(default="closed")
 WATCH_SECONDS = 10.0
+
+_CLOSED = Egress(default="closed")
 _REFILL_AFTER_SECONDS = 0.5  # the sandboxes that emptied the pool are still starting
-_MAKING_SECONDS = 60
-_MAKERS = 4  # the kernel changes one link at a time anyway
+_BUILD_SECONDS = 60
+_THREADS = 4  # the kernel changes one link at a time anyway
 
 
 class WayOut:
     """Whether guests have the way out that they are meant to, and so which work the node takes."""
 
-    def __init__(self, settings: NetworkSettings, proof: Path) -> None:
+    def __init__(self, settings: NetworkSettings, networked_file: Path) -> None:
         self.fault: str | None = None
         """Why there is none now. A node whose networks are turned off never has a fault."""
         self._configured = settings.default_egress
-        self._proof = proof
-        self._is_expected = not settings.enabled or proof.exists()
+        self._networked_file = networked_file
+        self._is_expected = not settings.enabled or networked_file.exists()
         self._last_fault = -math.inf, ""
 
     @property
@@ -63,7 +64,7 @@ class WayOut:
         """The host has shown that it has a network to give. Later workers remember that."""
         if not self._is_expected:
             with suppress(OSError):  # on a full disk only this one does
-                self._proof.touch()
+                self._networked_file.touch()
         self._is_expected = True
 
     def note(self, fault: str | None) -> None:
@@ -97,14 +98,14 @@ class WayOut:
 class Slot:
     """One machine's network. It is never given to another."""
 
-    def __init__(self, wires: Wires, release: Callable[[], Awaitable[None]]) -> None:
-        self.namespace = wires.namespace.path
+    def __init__(self, parts: SlotParts, release: Callable[[], Awaitable[None]]) -> None:
+        self.namespace = parts.namespace.path
         self.release = release
-        self._gate = wires.gate
+        self._gate = parts.gate
 
     async def set_egress(self, egress: Egress) -> None:
         if self._gate and egress != self._gate.policy.egress:
-            with _typed("change a sandbox's rules"):
+            with _as_node_unavailable("change a sandbox's rules"):
                 await asyncio.to_thread(self._gate.set_egress, egress)
 
 
@@ -119,18 +120,18 @@ class Networks:
         self._layout = layout
         self._background = background
         self._footprint = Footprint.of(layout)
-        self._wiring = Wiring(settings, self._footprint, multi_queue=vmm == "qemu")
+        self._factory = SlotFactory(settings, self._footprint, multi_queue=vmm == "qemu")
         self._address_scan = AddressScan(settings)
         self._upstream = Upstream(settings.network)
-        self._lookups_pace = Pace(per_second=500, burst=2000)  # they share the event loop
-        self._makers = ThreadPoolExecutor(_MAKERS, "network")
-        self._all: set[Wires] = set()
-        self._pool: deque[Wires] = deque()
+        self._lookup_limiter = RateLimiter(per_second=500, burst=2000)  # all share the event loop
+        self._threads = ThreadPoolExecutor(_THREADS, "network")
+        self._all: set[SlotParts] = set()
+        self._pool: deque[SlotParts] = deque()
         self._pool_changed = asyncio.Event()
-        self._knows_its_slots = False
+        self._has_adopted = False
         self._probe: Probe | None = None
-        self._examining = asyncio.Lock()
-        self._examined_at = -math.inf
+        self._checking = asyncio.Lock()
+        self._checked_at = -math.inf
 
     @property
     def default_egress(self) -> Egress:
@@ -140,12 +141,12 @@ class Networks:
         obstacle = await asyncio.to_thread(self._prepare_host)
         if self._settings.network.enabled:
             self.way_out.note(obstacle)
-        await self._examine()
+        await self._check_way_out()
 
     async def require_unbroken(self, since: float) -> None:
         """Raises `NoNetwork` if there has been a fault since that monotonic time, however new."""
         self.way_out.require(since)
-        await self._examine()
+        await self._check_way_out()
         self.way_out.require(since)
 
     def grant(self, asked: Egress | None, *, has_nic: bool, kept: Egress | None = None) -> Egress:
@@ -179,12 +180,12 @@ class Networks:
             await self.require_unbroken(began)
 
     async def adopt(self, pid: int, egress: Egress) -> Slot:
-        return self._hand_over(await self._wire(partial(self._wiring.find, pid, egress)))
+        return self._hand_over(await self._build(partial(self._factory.find, pid, egress)))
 
     async def finish_adopting(self) -> None:
-        self._knows_its_slots = True
-        if self._wiring.protected:
-            adopted = {wires.pair.link for wires in self._all if wires.pair}
+        self._has_adopted = True
+        if self._factory.protected:
+            adopted = {parts.pair.link for parts in self._all if parts.pair}
             await asyncio.to_thread(host.remove_links, self._footprint, adopted)
             self._background.start(self._watch_host())
         if self.provides_nic:
@@ -192,14 +193,14 @@ class Networks:
 
     async def acquire(self, egress: Egress) -> Slot:
         if self._pool:
-            wires = self._pool.popleft()
+            parts = self._pool.popleft()
         else:
-            wires = await self._wire(partial(self._wiring.make, egress))
+            parts = await self._build(partial(self._factory.make, egress))
         self._pool_changed.set()
-        slot = self._hand_over(wires)
+        slot = self._hand_over(parts)
         try:
             await slot.set_egress(egress)
-            await self._protect(wires)
+            await self._protect(parts)
         except BaseException:
             await slot.release()
             raise
@@ -207,16 +208,16 @@ class Networks:
 
     async def close(self) -> None:
         """Slots whose VMMs may still run are left for the next worker, or the keeper's sweep."""
-        await asyncio.to_thread(self._makers.shutdown, cancel_futures=True)
-        await asyncio.gather(*map(self._unwire, self._pool))
+        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        await asyncio.gather(*map(self._destroy, self._pool))
         self._pool.clear()
         if self._probe:
             self._probe.close()
-        await asyncio.gather(*(wires.resolver.stop() for wires in self._all))
-        for wires in self._all:
-            wires.resolver.close()
-            wires.namespace.close()
-        if self._knows_its_slots and not self._all:
+        await asyncio.gather(*(parts.resolver.stop() for parts in self._all))
+        for parts in self._all:
+            parts.resolver.close()
+            parts.namespace.close()
+        if self._has_adopted and not self._all:
             await asyncio.to_thread(host.sweep, self._layout)
 
     def _prepare_host(self) -> str | None:
@@ -226,39 +227,39 @@ class Networks:
         if not (obstacle := obstacle or host.why_no_uplinks(self._settings)):
             try:
                 self._footprint.folder.mkdir(exist_ok=True)
-                firewalls.install(self._footprint, self._settings.network)
-                self._tend_host()
+                firewalls.install_table(self._footprint, self._settings.network)
+                self._refresh_host()
                 self._probe = Probe(self._footprint, self._settings.network.address_range)
                 return None
             except OSError as error:
-                obstacle, self._wiring.protected = str(error), None
+                obstacle, self._factory.protected = str(error), None
         host.sweep(self._layout)
         return obstacle
 
-    def _tend_host(self) -> None:
-        self._wiring.protected = self._address_scan.take()
-        if not firewalls.are_installed(self._footprint):
+    def _refresh_host(self) -> None:
+        self._factory.protected = self._address_scan.take()
+        if not firewalls.has_table(self._footprint):
             log.warning("the table %s was removed, and is being put back", self._footprint.name)
-            firewalls.install(self._footprint, self._settings.network)
+            firewalls.install_table(self._footprint, self._settings.network)
         host.start_forwarding()
         with _logged("pass Docker's firewall"):
             firewalls.pass_docker(self._footprint)
 
-    async def _examine(self, *, tending: bool = False) -> None:
-        """Those who ask meanwhile share the next examination."""
+    async def _check_way_out(self, *, refresh: bool = False) -> None:
+        """Those who ask meanwhile share the next check."""
         asked_at, loop = time.monotonic(), asyncio.get_running_loop()
-        async with self._examining:
-            if not (probe := self._probe) or (self._examined_at > asked_at and not tending):
+        async with self._checking:
+            if not (probe := self._probe) or (self._checked_at > asked_at and not refresh):
                 return
-            self._examined_at = time.monotonic()
-            blocked = await loop.run_in_executor(self._makers, _why_blocked, probe)
+            self._checked_at = time.monotonic()
+            blocked = await loop.run_in_executor(self._threads, _why_blocked, probe)
             if blocked:
                 self.way_out.note(blocked)  # even if it is mended now, guests have felt it
-            if blocked or tending:
+            if blocked or refresh:
                 with _logged("look after the host's rules"):
-                    await loop.run_in_executor(self._makers, self._tend_host)
+                    await loop.run_in_executor(self._threads, self._refresh_host)
             if blocked:
-                blocked = await loop.run_in_executor(self._makers, _why_blocked, probe)
+                blocked = await loop.run_in_executor(self._threads, _why_blocked, probe)
             if not (silent := await self._upstream.why_silent()):
                 self.way_out.expect()
             self.way_out.note(blocked or silent)
@@ -266,49 +267,49 @@ class Networks:
     async def _watch_host(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            await self._examine(tending=True)
-            for wires in list(self._all):
+            await self._check_way_out(refresh=True)
+            for parts in list(self._all):
                 with _logged("update a slot"):
-                    await self._protect(wires)
+                    await self._protect(parts)
 
-    async def _protect(self, wires: Wires) -> None:
-        protected = self._wiring.protected
-        if wires.gate and protected and wires.gate.protected != protected:
-            with _typed("change a sandbox's rules"):
-                await asyncio.to_thread(wires.gate.protect, protected)
+    async def _protect(self, parts: SlotParts) -> None:
+        protected = self._factory.protected
+        if parts.gate and protected and parts.gate.protected != protected:
+            with _as_node_unavailable("change a sandbox's rules"):
+                await asyncio.to_thread(parts.gate.protect, protected)
 
     async def _keep_pool_full(self) -> None:
         while True:
-            make = partial(self._wiring.make, self.default_egress)
+            make = partial(self._factory.make, self.default_egress)
             self._pool_changed.clear()
             with _logged("fill the pool"), suppress(NoCapacity):
                 while len(self._pool) < self._settings.network.pool_size:
-                    self._pool.append(await self._wire(make))
+                    self._pool.append(await self._build(make))
             await self._pool_changed.wait()
             await asyncio.sleep(_REFILL_AFTER_SECONDS)
 
-    async def _wire(self, make: Callable[[], Wires]) -> Wires:
-        making = self._makers.submit(make)
+    async def _build(self, make: Callable[[], SlotParts]) -> SlotParts:
+        making = self._threads.submit(make)
         try:
-            with _typed("give a sandbox its network"):
-                async with asyncio.timeout(_MAKING_SECONDS):
-                    wires = await asyncio.wrap_future(making)
+            with _as_node_unavailable("give a sandbox its network"):
+                async with asyncio.timeout(_BUILD_SECONDS):
+                    parts = await asyncio.wrap_future(making)
         except BaseException:
             making.add_done_callback(log_failure)
             making.add_done_callback(_undo_unwanted)  # since a thread cannot be stopped
             raise
-        self._all.add(wires)
-        return wires
+        self._all.add(parts)
+        return parts
 
-    def _hand_over(self, wires: Wires) -> Slot:
-        wires.resolver.serve(Answers(wires.gate, self._upstream), self._lookups_pace)
-        return Slot(wires, lambda: self._background.finish(self._unwire(wires)))
+    def _hand_over(self, parts: SlotParts) -> Slot:
+        parts.resolver.serve(Answers(parts.gate, self._upstream), self._lookup_limiter)
+        return Slot(parts, lambda: self._background.finish(self._destroy(parts)))
 
-    async def _unwire(self, wires: Wires) -> None:
-        self._all.discard(wires)
-        await wires.resolver.stop()
+    async def _destroy(self, parts: SlotParts) -> None:
+        self._all.discard(parts)
+        await parts.resolver.stop()
         with _logged("remove a slot"):
-            await asyncio.to_thread(wires.undo.close)
+            await asyncio.to_thread(parts.undo.close)
         self._pool_changed.set()
 
 
@@ -324,13 +325,13 @@ def _why_blocked(probe: Probe) -> str | None:
         return f"the node's own rules or links were disturbed: {error}"
 
 
-def _undo_unwanted(making: Future[Wires]) -> None:
+def _undo_unwanted(making: Future[SlotParts]) -> None:
     if not (making.cancelled() or making.exception()):
         making.result().undo.close()
 
 
 @contextmanager
-def _typed(purpose: str) -> Iterator[None]:
+def _as_node_unavailable(purpose: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -3,15 +3,11 @@
 libnftables would spare a process, but it ends its caller when short of descriptors.
 """
 
-import os
-import shutil
 import subprocess
 
+from aenv_workers.system.tools import find_program
+
 _SECONDS = 60
-
-
-def find_program(name: str) -> str | None:
-    return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
 
 
 def run_program(name: str, *arguments: str, stdin: str = "") -> str:

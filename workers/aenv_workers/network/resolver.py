@@ -2,13 +2,11 @@
 
 import asyncio
 import socket
-from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
-from typing import Any
 
-from aenv_broker.concurrency import cancel_all, start_task
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.answers import Answers
+from aenv_workers.system.background import Background
 
 MAX_PENDING, MAX_STREAMS = 64, 8
 _PORT = 53
@@ -17,7 +15,7 @@ _BUFFER_BYTES = 64 << 10
 _STREAM_SECONDS = 20
 
 
-class Pace:
+class RateLimiter:
     """A token bucket whose callers wait their turn, in the order that they came."""
 
     def __init__(self, per_second: int, burst: int) -> None:
@@ -45,31 +43,25 @@ class Resolver:
                 port.bind((GATEWAY, _PORT))
             self._tcp.listen(MAX_STREAMS)
             undo.pop_all()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._own_pace = Pace(per_second=100, burst=200)
+        self._tasks = Background()
+        self._own_limiter = RateLimiter(per_second=100, burst=200)
 
-    def serve(self, answers: Answers, nodes_pace: Pace) -> None:
-        self._answers, self._nodes_pace = answers, nodes_pace
-        self._start(self._serve_datagrams())
-        self._start(self._serve_streams())
+    def serve(self, answers: Answers, node_limiter: RateLimiter) -> None:
+        self._answers, self._node_limiter = answers, node_limiter
+        self._tasks.start(self._serve_datagrams())
+        self._tasks.start(self._serve_streams())
 
     async def stop(self) -> None:
-        await cancel_all(self._tasks)
+        await self._tasks.cancel_all()
 
     def close(self) -> None:
         self._udp.close()
         self._tcp.close()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = start_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
     async def _take_turn(self) -> None:
         """A flood waits in the socket's buffer, and overflows there at no cost to the worker."""
-        await self._own_pace.take_turn()
-        await self._nodes_pace.take_turn()
+        await self._own_limiter.take_turn()
+        await self._node_limiter.take_turn()
 
     async def _serve_datagrams(self) -> None:
         loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_PENDING)
@@ -77,7 +69,7 @@ class Resolver:
             with suppress(OSError):
                 packet, sender = await loop.sock_recvfrom(self._udp, _QUERY_BYTES)
                 await room.acquire()
-                task = self._start(self._answer_datagram(packet, sender))
+                task = self._tasks.start(self._answer_datagram(packet, sender))
                 task.add_done_callback(lambda _: room.release())
             await self._take_turn()
 
@@ -90,7 +82,7 @@ class Resolver:
         loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_STREAMS)
 
         def serve(stream: socket.socket) -> None:
-            task = self._start(self._answer_stream(stream))
+            task = self._tasks.start(self._answer_stream(stream))
             task.add_done_callback(lambda _: stream.close())
             task.add_done_callback(lambda _: room.release())
 

@@ -12,13 +12,15 @@ from aenv_broker.retry import retrying
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_ALARM_RETRY_SECONDS = 10
-
 Action = Callable[[], Coroutine[Any, Any, None]]
-_RETRY_SECONDS = 0.5
+
+_ALARM_RETRY_SECONDS = 10
+_REPEAT_RETRY_SECONDS = 0.5
 
 
 class Background:
+    """Owns tasks, so that none is lost and all can be cancelled together."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -93,4 +95,4 @@ async def repeat(step: Callable[[], Awaitable[None]], interval: float) -> None:
             failures.add(type(error))
         else:
             failures.clear()
-        await asyncio.sleep(_RETRY_SECONDS if failures else interval)
+        await asyncio.sleep(_REPEAT_RETRY_SECONDS if failures else interval)

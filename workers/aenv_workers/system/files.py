@@ -13,30 +13,35 @@ from aenv_broker.errors import SetupError, StorageError
 _LOCK_TRIES = 10  # a client that checks whether we are running holds the lock for an instant
 
 
+@contextmanager
+def open_fd(path: Path | str, flags: int) -> Iterator[int]:
+    """A file that it creates is private to its owner."""
+    fd = os.open(path, flags, 0o600)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
 def replace_file(
     path: Path, content: bytes, *, durable: bool = False, drafts: Path | None = None
 ) -> None:
     """Readers see the old content or the new. The file is private to its owner."""
     draft = (drafts or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
-    try:
-        write_fully(fd, memoryview(content), 0)
-        if durable:
-            os.fdatasync(fd)
-        draft.rename(path)
-    except BaseException:
-        draft.unlink()
-        raise
-    finally:
-        os.close(fd)
+    with open_fd(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+        try:
+            write_fully(fd, memoryview(content), 0)
+            if durable:
+                os.fdatasync(fd)
+            draft.rename(path)
+        except BaseException:
+            draft.unlink()
+            raise
 
 
 def sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_DIRECTORY | os.O_CLOEXEC)
-    try:
+    with open_fd(folder, os.O_DIRECTORY) as fd:
         os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def write_fully(fd: int, data: memoryview, offset: int) -> None:

@@ -10,21 +10,19 @@ from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-_PR_SET_PDEATHSIG, _PR_SET_PTRACER = 1, 0x59616D61
+PUNCH_HOLE_KEEPING_SIZE = 3
+CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_KILL, CAP_SYS_PTRACE = (1 << bit for bit in (0, 1, 5, 19))
+
+_CAP_SYS_ADMIN = 1 << 21
+_CAPABILITIES_VERSION = 0x20080522
+_PR_SET_PDEATHSIG, _PR_SET_IO_FLUSHER, _PR_SET_PTRACER = 1, 57, 0x59616D61
 _PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
 _SECCOMP_MODE_FILTER = 2
 _MNT_DETACH = 2
 _MFD_CLOEXEC = 1
 
-PUNCH_HOLE_KEEPING_SIZE = 3
-_CAPABILITIES_VERSION = 0x20080522
-_SYS_ADMIN = 1 << 21
-_PR_SET_IO_FLUSHER = 57
-
 _CapabilityHeader = ctypes.c_uint32 * 2  # version, thread
-_CapabilitySets = (
-    ctypes.c_uint32 * 6
-)  # effective, permitted and inheritable: the low words, then the high
+_CapabilitySets = ctypes.c_uint32 * 6  # effective, permitted, inheritable: low words, then high
 
 
 class Namespace(IntFlag):
@@ -60,6 +58,15 @@ def unshare(kinds: Namespace) -> None:
     _check(_libc.unshare(int(kinds)), "unshare")
 
 
+def setns(fd: int, kind: Namespace) -> None:
+    _check(_libc.setns(fd, int(kind)), "setns")
+
+
+def join_namespace(path: Path) -> None:
+    with path.open("rb", 0) as namespace:
+        _check(_libc.setns(namespace.fileno(), 0), f"setns {path}")
+
+
 def mount(source: Path | str | None, target: Path, flags: Mount, options: str = "") -> None:
     """A source that is a string names a kind of filesystem."""
     name = os.fsencode(source) if source else None
@@ -77,16 +84,32 @@ def change_root(mount_point: Path) -> None:
         os.chroot(".")
 
 
+def has_capabilities(wanted: int) -> bool:
+    return _capabilities()[0] & wanted == wanted
+
+
+def is_administrator() -> bool:
+    return has_capabilities(_CAP_SYS_ADMIN)
+
+
+def become_device_server() -> None:
+    """Affects only this thread.
+
+    The kernel looks for partitions on a new disk only if an administrator serves it, and it must
+    not parse what a guest wrote. A flusher is not made to wait for the dirty pages that only it
+    can clean; a container may refuse that, and the server is then merely slower under pressure.
+    """
+    _libc.prctl(_PR_SET_IO_FLUSHER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    sets = _capabilities()
+    sets[0] &= ~_CAP_SYS_ADMIN
+    _check(_libc.capset(_CapabilityHeader(_CAPABILITIES_VERSION), sets), "capset")
+
+
 def renounce_capabilities() -> None:
     """The next program gets none, even as root. The kernel refuses the number after its last."""
     for number in range(64):
         if _libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(number)) < 0:
             return
-
-
-def join_namespace(path: Path) -> None:
-    with path.open("rb", 0) as namespace:
-        _check(_libc.setns(namespace.fileno(), 0), f"setns {path}")
 
 
 def forbid_new_privileges() -> None:
@@ -127,31 +150,13 @@ def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _capabilities() -> "ctypes.Array[ctypes.c_uint32]":
+    sets = _CapabilitySets()
+    _check(_libc.capget(_CapabilityHeader(_CAPABILITIES_VERSION), sets), "capget")
+    return sets
+
+
 def _check(returned: int, what: str) -> None:
     if returned < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), what)
-
-
-def is_administrator() -> bool:
-    return bool(_capabilities()[0] & _SYS_ADMIN)
-
-
-def become_device_server() -> None:
-    """Affects only this thread.
-
-    The kernel looks for partitions on a new disk only if an administrator serves it, and it must
-    not parse what a guest wrote. A flusher is not made to wait for the dirty pages that only it
-    can clean; a container may refuse that, and the server is then merely slower under pressure.
-    """
-    _libc.prctl(_PR_SET_IO_FLUSHER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    sets = _capabilities()
-    sets[0] &= ~_SYS_ADMIN
-    _check(_libc.capset(_CapabilityHeader(_CAPABILITIES_VERSION), sets), "capset")
-
-
-def _capabilities() -> "ctypes.Array[ctypes.c_uint32]":
-    _check(
-        _libc.capget(_CapabilityHeader(_CAPABILITIES_VERSION), sets := _CapabilitySets()), "capget"
-    )
-    return sets

@@ -13,6 +13,7 @@ from typing import Any
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.pidfd import open_pidfd
+from aenv_broker.retry import doubling
 from aenv_workers.system import linux
 
 log = logging.getLogger(__name__)
@@ -107,17 +108,17 @@ class Supervised:
         await self.child.stop(self._grace)
 
     async def _restart_on_exit(self) -> None:
-        delay = _FIRST_DELAY
+        delays = doubling(_FIRST_DELAY, _LONGEST_DELAY)
         while True:
             started = time.monotonic()
             status = await self.child.wait()
             self.exits += 1
             self._exited()
             if time.monotonic() - started > _STEADY_SECONDS:
-                delay = _FIRST_DELAY
+                delays = doubling(_FIRST_DELAY, _LONGEST_DELAY)
+            delay = next(delays)
             log.warning("%s exited with status %d; restarting in %g s", self._name, status, delay)
             await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_DELAY)
             try:
                 self.child = self._start()
             except OSError as error:

@@ -17,9 +17,9 @@ class ThreadTimes(NamedTuple):
     waited: float
 
     def since(self, earlier: "ThreadTimes | None") -> "ThreadTimes":
-        return (
-            ThreadTimes(self.ran - earlier.ran, self.waited - earlier.waited) if earlier else self
-        )
+        if not earlier:
+            return self
+        return ThreadTimes(self.ran - earlier.ran, self.waited - earlier.waited)
 
 
 def private_bytes(pid: int) -> int:
@@ -32,7 +32,7 @@ def private_bytes(pid: int) -> int:
 
 def cpu_seconds(pid: int) -> float:
     with suppress(OSError):
-        user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        user, system = _stat_fields(pid)[11:13]
         return (int(user) + int(system)) / _TICKS_A_SECOND
     return 0
 
@@ -51,8 +51,15 @@ def thread_times(pid: int) -> dict[str, ThreadTimes]:
 def is_stopped(pid: int) -> bool:
     """By a signal or a debugger."""
     with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+        return _stat_fields(pid)[0] in (b"T", b"t")
     return False
+
+
+def process_start_time(pid: int) -> int | None:
+    """With the pid, it tells a process from a later one that was given the same pid."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return int(_stat_fields(pid)[19])
+    return None
 
 
 async def idle_cpus(seconds: float) -> float:
@@ -60,12 +67,6 @@ async def idle_cpus(seconds: float) -> float:
     began, before = time.monotonic(), _idle_seconds()
     await asyncio.sleep(seconds)
     return (_idle_seconds() - before) / (time.monotonic() - began)
-
-
-def _idle_seconds() -> float:
-    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
-    rows = (line.split(maxsplit=6) for line in Path("/proc/stat").read_text().splitlines())
-    return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in ours) / _TICKS_A_SECOND
 
 
 def read_sizes(path: str) -> dict[str, int]:
@@ -86,9 +87,12 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
-def process_start_time(pid: int) -> int | None:
-    """With the pid, it tells a process from a later one that was given the same pid."""
-    try:
-        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
-    except (FileNotFoundError, ProcessLookupError):
-        return None
+def _idle_seconds() -> float:
+    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = (line.split(maxsplit=6) for line in Path("/proc/stat").read_text().splitlines())
+    return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in ours) / _TICKS_A_SECOND
+
+
+def _stat_fields(pid: int) -> list[bytes]:
+    """Those after the program's name, which may itself hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -12,21 +12,13 @@ from aenv_broker import rpc
 from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.retry import retrying
 from aenv_broker.rpc import Method, Q, R, Service
+from aenv_workers.system.files import open_fd
+
+LOOPBACK = "127.0.0.1"
 
 _CALL_SECONDS = 120
 _FIRST_RETRY, _LAST_RETRY = 0.001, 0.02
-LOOPBACK = "127.0.0.1"
 _PORT_TRIES = 20
-
-
-@contextmanager
-def _short_name(path: Path) -> Iterator[str]:
-    """A socket's address holds only 108 bytes, which a deep home would overflow."""
-    folder = os.open(path.parent, os.O_PATH | os.O_CLOEXEC)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
 
 
 def connect_now(path: Path) -> socket.socket:
@@ -99,3 +91,10 @@ def claim_port(preferred: int, held: ExitStack) -> int:
             continue
         return port
     raise SetupError("found no free port on loopback")
+
+
+@contextmanager
+def _short_name(path: Path) -> Iterator[str]:
+    """A socket's address holds only 108 bytes, which a deep home would overflow."""
+    with open_fd(path.parent, os.O_PATH) as folder:
+        yield f"/proc/self/fd/{folder}/{path.name}"

@@ -1,13 +1,13 @@
-"""Run the host's build tools so that they can neither hang nor outlive us."""
+"""Finding the host's programs, and running them so that they can neither hang nor outlive us."""
 
 import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from aenv_broker.errors import SetupError
 
@@ -21,11 +21,14 @@ class ToolFailed(SetupError):
     output = ""
 
 
+def find_program(name: str) -> str | None:
+    # Debian keeps mke2fs and chroot off an ordinary user's PATH, though anyone may run them.
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+
+
 def find_tool(name: str, package: str) -> str:
     """Return the path of a program, which the Debian package `package` would provide."""
-    # Debian keeps mke2fs and chroot off an ordinary user's PATH, though anyone may run them.
-    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
-    if path is None:
+    if not (path := find_program(name)):
         raise SetupError(f"`{name}` is not installed: run `apt-get install {package}`")
     return path
 
@@ -46,7 +49,18 @@ def run_tool(
     """
     with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
         try:
-            status = _run(command, timeout, cwd, env or {}, stdout, stderr)
+            with tethered_process_group() as group:
+                status = subprocess.run(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    cwd=cwd,
+                    env={**os.environ, "LC_ALL": "C.UTF-8", **(env or {})},
+                    umask=0o022,
+                    process_group=group,
+                    timeout=timeout,
+                ).returncode
         except subprocess.TimeoutExpired:
             problem = f"did not finish in {timeout:g} s"
         except OSError as error:
@@ -63,46 +77,31 @@ def run_tool(
     raise failure
 
 
-@contextmanager
-def tethered_process_group() -> Iterator[int]:
+def tethered_process_group() -> AbstractContextManager[int]:
     """Yield a process group that is killed when the block ends, or when this process dies.
 
-    Its leader waits on a pipe that only we hold, so even our SIGKILL is noticed. Unlike a
-    parent-death signal, that reaches grandchildren too, and is not tied to the calling thread.
+    Unlike a parent-death signal, that reaches grandchildren, and is not tied to the calling thread.
     """
-    leader = subprocess.Popen(
-        ["/bin/sh", "-c", "trap '' HUP INT TERM; read -r _; kill -KILL 0"],
+    return waiting_shell("trap '' HUP INT TERM; read -r _; kill -KILL 0", process_group=0)
+
+
+@contextmanager
+def waiting_shell(script: str, **popen: Any) -> Iterator[int]:
+    """Yield the pid of a shell whose `read` returns when the block ends, or this process dies.
+
+    It waits on a pipe that only we hold, so even our SIGKILL is noticed.
+    """
+    shell = subprocess.Popen(
+        ["/bin/sh", "-c", script],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        process_group=0,
+        **popen,
     )
     try:
-        yield leader.pid
+        yield shell.pid
     finally:
-        leader.communicate(b"\n", timeout=_REAP_TIMEOUT)
-
-
-def _run(
-    command: Sequence[str | Path],
-    timeout: float,
-    cwd: Path | None,
-    env: Mapping[str, str],
-    stdout: IO[bytes],
-    stderr: IO[bytes],
-) -> int:
-    with tethered_process_group() as group:
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=cwd,
-            env={**os.environ, "LC_ALL": "C.UTF-8", **env},
-            umask=0o022,
-            process_group=group,
-            timeout=timeout,
-        ).returncode
+        shell.communicate(b"\n", timeout=_REAP_TIMEOUT)
 
 
 def _text(output: IO[bytes]) -> str:

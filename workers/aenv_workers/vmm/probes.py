@@ -55,11 +55,8 @@ def require_kvm() -> None:
             raise Unsuitable(
                 f"there is no {_KVM}: load the kvm module, or pass the device through"
             ) from None
-        advice = (
-            ": join the `kvm` group, or set node.emulate"
-            if isinstance(error, PermissionError)
-            else ""
-        )
+        is_forbidden = isinstance(error, PermissionError)
+        advice = ": join the `kvm` group, or set node.emulate" if is_forbidden else ""
         raise SetupError(f"cannot open {_KVM} ({error.strerror}){advice}") from None
 
 
@@ -96,9 +93,8 @@ def boot_firecracker(binary: Path, files: BootFiles) -> None:
 
 def boot_qemu(binary: Path, target: Platform, files: BootFiles) -> None:
     machine = command_line.machine_arguments(target)
-    _boot(
-        [binary, *machine, "-m", str(_MEMORY_MB), *command_line.boot_arguments(target, files, "")]
-    )
+    boot = command_line.boot_arguments(target, files, "")
+    _boot([binary, *machine, "-m", str(_MEMORY_MB), *boot])
 
 
 def _boot(command: Sequence[str | Path]) -> None:

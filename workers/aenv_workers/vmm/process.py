@@ -11,7 +11,7 @@ from qemu.qmp import QMPError
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError, as_aenv_error
 from aenv_broker.models import MemoryUsage
-from aenv_workers.keeper import calls as calls
+from aenv_workers.keeper import calls
 from aenv_workers.keeper.confinement.plan import Plan
 from aenv_workers.system import procfs
 from aenv_workers.system.configuration import NodeLayout

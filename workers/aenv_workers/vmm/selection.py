@@ -19,8 +19,7 @@ from aenv_workers.boot_files import BootFiles
 from aenv_workers.system import procfs
 from aenv_workers.system.tools import find_tool, run_tool
 from aenv_workers.vmm import probes
-from aenv_workers.vmm.firecracker.driver import Firecracker
-from aenv_workers.vmm.firecracker.jail import Binaries
+from aenv_workers.vmm.firecracker.driver import Binaries, Firecracker
 from aenv_workers.vmm.firecracker.release import Version, fetched_releases
 from aenv_workers.vmm.probes import Unsuitable
 from aenv_workers.vmm.protocol import Vmm

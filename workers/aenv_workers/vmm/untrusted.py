@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aenv_broker.errors import VmmError
 from aenv_workers.system import sockets
+from aenv_workers.system.files import open_fd
 
 _MAX_DEVICE_STATE_BYTES = 16 << 20
 
@@ -33,10 +34,7 @@ def read_device_state(path: Path) -> bytes:
 @contextmanager
 def _pinned(path: Path, kind: int) -> Iterator[Path]:
     """Another name for the same file, which the VMM cannot point at anything else."""
-    fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    try:
+    with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as fd:
         if stat.S_IFMT(os.fstat(fd).st_mode) != kind:
             raise VmmError(f"the VMM's {path.name} is the wrong kind of file")
         yield Path(f"/proc/self/fd/{fd}")
-    finally:
-        os.close(fd)

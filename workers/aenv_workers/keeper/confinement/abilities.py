@@ -16,7 +16,7 @@ from aenv_workers.system import linux
 
 log = logging.getLogger(__name__)
 
-_CHOWN, _DAC_OVERRIDE, _KILL, _SYS_PTRACE = (1 << bit for bit in (0, 1, 5, 19))
+_FOR_ANOTHER_UID = linux.CAP_CHOWN | linux.CAP_DAC_OVERRIDE | linux.CAP_KILL
 _TRIAL_SECONDS = 60
 _REFUSED, _BROKEN = 1, 2
 
@@ -35,35 +35,14 @@ def host_abilities() -> Abilities:
     if not works(_make_namespaces):
         borrowed = works(namespaces.enter_user_namespace, _make_namespaces)
         return Abilities(namespaces=borrowed, through_user_namespace=borrowed)
-    # Either of these would otherwise keep the worker from reading a guest's memory.
+    # Without this, a PID namespace or another uid keeps the worker from reading a guest's memory.
+    may_inspect = linux.has_capabilities(linux.CAP_SYS_PTRACE)
+    may_change_uid = may_inspect and linux.has_capabilities(_FOR_ANOTHER_UID)
     return Abilities(
         namespaces=True,
-        pid_namespace=_capable(_SYS_PTRACE) and works(_make_pid_namespace),
-        own_uid=_capable(_CHOWN | _DAC_OVERRIDE | _KILL | _SYS_PTRACE)
-        and works(_make_namespaces, _take_a_uid),
+        pid_namespace=may_inspect and works(_make_pid_namespace),
+        own_uid=may_change_uid and works(_make_namespaces, _take_a_uid),
     )
-
-
-def _make_namespaces() -> None:
-    namespaces.enter_private_namespaces(empty_network=True)
-    linux.mount("tmpfs", scratch := Path(tempfile.gettempdir()), linux.Mount.NO_SETUID)
-    os.chdir(scratch)
-
-
-def _make_pid_namespace() -> None:
-    with namespaces.next_child_as_init():
-        pass
-
-
-def _take_a_uid() -> None:
-    os.mknod("null", stat.S_IFCHR, Path(os.devnull).stat().st_rdev)
-    with uids.claim_uid() as uid:
-        uids.become(uid)
-
-
-def _capable(wanted: int) -> bool:
-    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    return int(effective, 16) & wanted == wanted
 
 
 def works(*steps: Callable[[], None]) -> bool:
@@ -84,3 +63,20 @@ def works(*steps: Callable[[], None]) -> bool:
         log.exception("a trial of confinement failed")
     finally:
         os._exit(_BROKEN)
+
+
+def _make_namespaces() -> None:
+    namespaces.enter_private_namespaces(empty_network=True)
+    linux.mount("tmpfs", scratch := Path(tempfile.gettempdir()), linux.Mount.NO_SETUID)
+    os.chdir(scratch)
+
+
+def _make_pid_namespace() -> None:
+    with namespaces.next_child_as_init():
+        pass
+
+
+def _take_a_uid() -> None:
+    os.mknod("null", stat.S_IFCHR, Path(os.devnull).stat().st_rdev)
+    with uids.claim_uid() as uid:
+        uids.become(uid)

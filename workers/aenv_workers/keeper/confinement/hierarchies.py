@@ -23,7 +23,7 @@ class Hierarchy:
         """Make the controllers apply to the parent's children."""
         if self.version == 2:
             switches = self.parent / "cgroup.subtree_control"
-            if missing := self.controllers.difference(switches.read_text().split()):
+            if missing := self.controllers.difference(_words(switches)):
                 switches.write_text(" ".join(f"+{name}" for name in missing))
 
 

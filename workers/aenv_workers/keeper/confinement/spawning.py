@@ -10,10 +10,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from aenv_broker.pidfd import open_pidfd
-from aenv_workers.keeper.confinement import memory_guard, namespaces, tap, uids
+from aenv_workers.keeper.confinement import memory_guard, namespaces, uids
 from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import Cgroups
-from aenv_workers.keeper.confinement.namespaces import enter_cell
 from aenv_workers.keeper.confinement.plan import (
     CONSOLE_FD,
     TAP_FD,
@@ -23,7 +22,8 @@ from aenv_workers.keeper.confinement.plan import (
     Jailer,
     Plan,
 )
-from aenv_workers.system import linux
+from aenv_workers.system import linux, tap
+from aenv_workers.system.files import open_fd
 from aenv_workers.system.processes import Child
 
 
@@ -35,21 +35,17 @@ def spawn(
     if abilities.own_uid or isinstance(plan.walls, Jailer):
         uid = held.enter_context(uids.claim_uid())
     with ExitStack() as undo:
-
-        def closed_later(fd: int) -> int:
-            undo.callback(os.close, fd)
-            return fd
-
         # The child puts the real things in these descriptors' places.
         reserved = {
-            mark: closed_later(os.open(os.devnull, os.O_RDONLY))
+            mark: undo.enter_context(open_fd(os.devnull, os.O_RDONLY))
             for mark in (CONSOLE_FD, TAP_FD)
             if any(mark in word for word in argv)
         }
         for mark, value in {UID: uid, **reserved}.items():
             argv = [word.replace(mark, str(value)) for word in argv]
         keeper = os.getpid()
-        keeper_exit = closed_later(open_pidfd(keeper))
+        keeper_exit = open_pidfd(keeper)
+        undo.callback(os.close, keeper_exit)
 
         def prepare() -> None:
             cgroups.join()
@@ -82,13 +78,14 @@ def _confine(plan: Plan, folder: Path, uid: int | None, reserved: dict[str, int]
     if plan.network:
         linux.join_namespace(plan.network)
     if TAP_FD in reserved:
-        os.dup2(tap.open_queue(), reserved[TAP_FD])
+        with tap.open_queue() as queue:
+            os.dup2(queue.fileno(), reserved[TAP_FD])
     if CONSOLE_FD in reserved:
         os.dup2(1, reserved[CONSOLE_FD])
     if uid is not None:
         os.chown(plan.disk, uid, -1)
     if isinstance(plan.walls, Cell):
-        _lock_up(plan, plan.walls, folder, uid)
+        _confine_to_cell(plan, plan.walls, folder, uid)
     else:
         if plan.network and uid is not None:
             tap.give_to(uid)
@@ -97,7 +94,7 @@ def _confine(plan: Plan, folder: Path, uid: int | None, reserved: dict[str, int]
             linux.mount(source, target, linux.Mount.BIND)
 
 
-def _lock_up(plan: Plan, cell: Cell, folder: Path, uid: int | None) -> None:
+def _confine_to_cell(plan: Plan, cell: Cell, folder: Path, uid: int | None) -> None:
     abilities, working = host_abilities(), folder / WORKING_FOLDER
     memory_guard.open_memory(cell.memory)
     working.mkdir(mode=0o700)
@@ -108,7 +105,7 @@ def _lock_up(plan: Plan, cell: Cell, folder: Path, uid: int | None) -> None:
         namespaces.enter_user_namespace()
     if abilities.namespaces:
         namespaces.enter_private_namespaces(empty_network=not plan.network)
-        enter_cell(cell, folder / "root", plan.disk, working, uid)
+        namespaces.enter_cell(cell, folder / "root", plan.disk, working, uid)
         linux.renounce_capabilities()
     if uid is not None:
         uids.become(uid)

@@ -4,30 +4,16 @@ The kernel does that for QEMU, but Firecracker's jailer cancels the arrangement 
 its uid. So one shell for the whole node waits for the keeper's end of a pipe to close.
 """
 
-import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+
+from aenv_workers.system.tools import waiting_shell
 
 PID_FILE = "pid"
 """In a VM's folder for as long as that pid is its VMM's."""
 
 _SCRIPT = f'read _; for file in */{PID_FILE}; do read pid < "$file" && kill -KILL "$pid"; done'
-_EXIT_SECONDS = 30
 
 
-@contextmanager
-def watchdog(vms: Path) -> Iterator[None]:
-    shell = subprocess.Popen(
-        ["/bin/sh", "-c", _SCRIPT],
-        cwd=vms,
-        env={},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    try:
-        yield
-    finally:
-        shell.communicate(timeout=_EXIT_SECONDS)
+def watchdog(vms: Path) -> AbstractContextManager[int]:
+    return waiting_shell(_SCRIPT, cwd=vms, env={}, start_new_session=True)

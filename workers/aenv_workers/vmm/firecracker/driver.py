@@ -1,4 +1,4 @@
-"""Starting, capturing and restoring Firecracker through its API."""
+"""Starting, capturing and restoring Firecracker, through its jailer and its API."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_broker.errors import IncompatibleSnapshot, VmmError
@@ -16,46 +17,36 @@ from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.guest.protocol import VSOCK_PORT
-from aenv_workers.keeper.confinement import tap
-from aenv_workers.network.addresses import GUEST_MAC
+from aenv_workers.keeper.confinement.plan import UID, Budget, Jailer, Plan
+from aenv_workers.network.addresses import GUEST_MAC, TAP
 from aenv_workers.store.staging import Staging
 from aenv_workers.vmm.firecracker import diffs
-from aenv_workers.vmm.firecracker.jail import API_SOCKET, Binaries, Jail
 from aenv_workers.vmm.firecracker.release import Version
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, Capture, VmSpec
 from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
 
-_MAX_REPLY_BYTES = 64 << 10
 BOOT_ARGUMENTS = f"{KERNEL_ARGUMENTS} console=ttyS0 reboot=k pci=off i8042.noaux i8042.nokbd"
 
-_VSOCK = "vsock.sock"
+_API_SOCKET, _VSOCK = "api.sock", "vsock.sock"
+_MAX_REPLY_BYTES = 64 << 10
+_SPARE_THREADS = 16
 _GUEST_CID = 3
 # Only its statistics tell a balloon's size. That figure is always fresh, so the rest need not be.
 _BALLOON_STATISTICS_SECONDS = 3600
 
 
-async def request(socket: Path, method: str, path: str, **fields: object) -> bytes:
-    """Returns the reply's body. The caller sets the deadline."""
-    body = json.dumps(fields) if fields else ""
-    reader, writer = await asyncio.open_unix_connection(sock=await connect_when_listening(socket))
-    with closing(writer):
-        writer.write(
-            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        head = await reader.readuntil(b"\r\n\r\n")
-        length = re.search(rb"content-length: *(\d+)", head, re.IGNORECASE)
-        reply = await reader.readexactly(min(int(length[1]), _MAX_REPLY_BYTES) if length else 0)
-        if not head.startswith(b"HTTP/1.1 2"):
-            raise VmmError(f"{method} {path}: {reply.decode(errors='replace')}")
-        return reply
+@dataclass(frozen=True)
+class Binaries:
+    firecracker: Path
+    jailer: Path
 
 
 class FirecrackerVm:
-    def __init__(self, process: VmmProcess, jail: Jail, spec: VmSpec, version: Version) -> None:
+    def __init__(self, process: VmmProcess, root: Path, spec: VmSpec, version: Version) -> None:
         self._memory_mb = spec.resources.memory_mb
         self._process = process
-        self._root = jail.root
+        self._root = root
         self._limits = spec.limits
         self._version = version
 
@@ -99,7 +90,7 @@ class FirecrackerVm:
         return await connect_to_agent(self._root)
 
     async def request(self, method: str, path: str, **fields: object) -> bytes:
-        work = request(self._root / API_SOCKET, method, path, **fields)
+        work = request(self._root / _API_SOCKET, method, path, **fields)
         return await self._process.attempt("drive Firecracker", work)
 
     def _stage(self, staging: Staging) -> Capture:
@@ -127,26 +118,45 @@ class Firecracker:
         self._version = Version.parse(platform.version)
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> FirecrackerVm:
-        _require_network(spec)
-        jail = Jail(self._binaries, process)
-        boot_files = {"kernel": files.kernel, "initramfs": files.initramfs}
-        await jail.start(spec, boot_files)
-        vm = FirecrackerVm(process, jail, spec, self._version)
+        vm = await self._launch(process, spec, kernel=files.kernel, initramfs=files.initramfs)
         for path, fields in configuration(spec, self._version).items():
             await vm.request("PUT", path, **fields)
         await vm.request("PUT", "/actions", action_type="InstanceStart")
         return vm
 
     async def prepare(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
-        _require_network(spec)
-        jail = Jail(self._binaries, process)
-        await jail.start(spec, {"memory": spec.memory})
-        vm = FirecrackerVm(process, jail, spec, self._version)
+        vm = await self._launch(process, spec, memory=spec.memory)
         await vm.request("GET", "/version")
         return vm
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
-        return FirecrackerVm(process, Jail(self._binaries, process), spec, self._version)
+        return FirecrackerVm(process, self._jail_root(process), spec, self._version)
+
+    async def _launch(self, process: VmmProcess, spec: VmSpec, **files: Path) -> FirecrackerVm:
+        """The jailer gives it a uid, and a root with only its disk and `files` by these names."""
+        if spec.nic and not spec.network:
+            raise IncompatibleSnapshot(
+                "the guest has a NIC, which Firecracker cannot leave unplugged, and this node has "
+                "no network namespace for it: `aenv doctor` says why"
+            )
+        root = self._jail_root(process)
+        root.mkdir(parents=True, exist_ok=True)
+        binds = {root / name: source for name, source in {"disk": spec.disk, **files}.items()}
+        for target in binds:
+            target.touch()
+        argv = [
+            *(self._binaries.jailer, "--exec-file", self._binaries.firecracker),
+            *("--id", process.name, "--uid", UID, "--gid", UID),
+            *("--chroot-base-dir", process.folder),
+            *("--", "--api-sock", _API_SOCKET, "--level", "Warn"),  # seccomp is on by default
+        ]
+        budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)
+        plan = Plan(budget=budget, network=spec.network, disk=spec.disk, walls=Jailer(binds=binds))
+        await process.launch(argv, plan)
+        return FirecrackerVm(process, root, spec, self._version)
+
+    def _jail_root(self, process: VmmProcess) -> Path:
+        return process.folder / self._binaries.firecracker.name / process.name / "root"
 
 
 def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]]:
@@ -176,7 +186,7 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
         balloon = {"amount_mib": 0, "deflate_on_oom": True, **version.balloon_fields()}
         puts["/balloon"] = {**balloon, "stats_polling_interval_s": _BALLOON_STATISTICS_SECONDS}
     if spec.nic:
-        nic = {"iface_id": "nic", "host_dev_name": tap.NAME, "guest_mac": GUEST_MAC}
+        nic = {"iface_id": "nic", "host_dev_name": TAP, "guest_mac": GUEST_MAC}
         puts["/network-interfaces/nic"] = {**nic}
     return puts
 
@@ -190,12 +200,20 @@ def rate_limiter(limits: LimitSettings) -> dict[str, dict[str, int]]:
     return {name: {"size": rate, "refill_time": 1000} for name, rate in rates.items()}
 
 
-def _require_network(spec: VmSpec) -> None:
-    if spec.nic and not spec.network:
-        raise IncompatibleSnapshot(
-            "the guest has a NIC, which Firecracker cannot leave unplugged, and this node has no "
-            "network namespace for it: `aenv doctor` says why"
+async def request(socket: Path, method: str, path: str, **fields: object) -> bytes:
+    """Returns the reply's body. The caller sets the deadline."""
+    body = json.dumps(fields) if fields else ""
+    reader, writer = await asyncio.open_unix_connection(sock=await connect_when_listening(socket))
+    with closing(writer):
+        writer.write(
+            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
+        head = await reader.readuntil(b"\r\n\r\n")
+        length = re.search(rb"content-length: *(\d+)", head, re.IGNORECASE)
+        reply = await reader.readexactly(min(int(length[1]), _MAX_REPLY_BYTES) if length else 0)
+        if not head.startswith(b"HTTP/1.1 2"):
+            raise VmmError(f"{method} {path}: {reply.decode(errors='replace')}")
+        return reply
 
 
 async def connect_to_agent(folder: Path) -> Streams:

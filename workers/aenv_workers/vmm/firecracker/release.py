@@ -16,7 +16,7 @@ import httpx
 from aenv_broker.errors import SetupError
 from aenv_workers.boot_files.cache import build_once, entry_name
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 RELEASES_URL = "https://github.com/firecracker-microvm/firecracker/releases/download"
 
@@ -33,10 +33,16 @@ _PINNED_SHA256 = {
     "v1.15.1-x86_64": "d4a32ab2322d887ca1bc4a4e7afa9cc35393e6362dfc2b3becb389d362e4275a",
 }
 
+# The first release with a flaw, the first without it, and the flaw.
+_FLAWS = (
+    ((0, 0, 0), (1, 12, 0), "is older than 1.12, the oldest that aenv can drive"),
+    ((1, 12, 0), (1, 12, 1), "lets a slow disk starve vsock and the other devices"),
+    ((1, 14, 0), (1, 14, 2), "corrupts diff snapshots of guests with more than 3 GiB"),
+    ((1, 16, 0), (1, 16, 2), "hangs every new vsock connection after a pause and resume"),
+)
+
 
 class Version(NamedTuple):
-    """Which releases are safe to use, and how each spells its API."""
-
     major: int
     minor: int
     patch: int
@@ -72,14 +78,6 @@ class Version(NamedTuple):
 
 RECOMMENDED = Version(1, 15, 1)
 
-# The first release with a flaw, the first without it, and the flaw.
-_FLAWS = (
-    ((0, 0, 0), (1, 12, 0), "is older than 1.12, the oldest that aenv can drive"),
-    ((1, 12, 0), (1, 12, 1), "lets a slow disk starve vsock and the other devices"),
-    ((1, 14, 0), (1, 14, 2), "corrupts diff snapshots of guests with more than 3 GiB"),
-    ((1, 16, 0), (1, 16, 2), "hangs every new vsock connection after a pause and resume"),
-)
-
 
 def fetch_release(
     cache: Path, version: Version = RECOMMENDED, base_url: str = RELEASES_URL
@@ -104,7 +102,7 @@ def fetched_releases(cache: Path) -> list[Path]:
 def _fetch(folder: Path, version: Version, base_url: str) -> None:
     build = f"v{version}-{platform.machine()}"
     url = f"{base_url.rstrip('/')}/v{version}/firecracker-{build}.tgz"
-    logger.info("Downloading %s", url)
+    log.info("Downloading %s", url)
     archive = _download(url)
 
     expected = _PINNED_SHA256.get(build) or _download(f"{url}.sha256.txt")[:64].decode("latin-1")

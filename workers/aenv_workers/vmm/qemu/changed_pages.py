@@ -104,9 +104,8 @@ def _batches(base: int, blocks: Blocks) -> Iterator[tuple[slice, memoryview]]:
     lengths = np.diff(runs, append=len(blocks))
     ranges = np.column_stack((base + blocks[runs] * BLOCK, lengths * BLOCK))
     firsts = range(0, len(blocks), _BLOCKS_A_BATCH)
-    for first, own in zip(
-        firsts, np.split(ranges, np.searchsorted(runs, firsts[1:])), strict=False
-    ):
+    by_batch = np.split(ranges, np.searchsorted(runs, firsts[1:]))
+    for first, own in zip(firsts, by_batch, strict=False):
         yield slice(first, first + _BLOCKS_A_BATCH), own.data
 
 

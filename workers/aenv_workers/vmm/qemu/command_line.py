@@ -14,14 +14,14 @@ from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, VmSpec
 
 MONITOR_SOCKET = "monitor.sock"
 AGENT_SOCKET = "agent.sock"
-AGENT_CHARDEV = "agent"
+ENVD_CHARDEV = "agent"
 
 # An emulated CPU does not speculate, reuses translated code only at the same address, and runs
 # `rep movs` a byte at a time. QEMU 7.2's cmpxchg16b can also leave rubbish in the flags register,
 # which an interrupt at that instant turns into a kernel panic.
 _EMULATED_KERNEL_ARGUMENTS = "mitigations=off norandmaps clearcpuid=rep_good,cx16"
-_UNDER_A_PREFIX = ("lib", "lib64", "share/qemu", "share/qemu-firmware", "share/seabios")
-_ELSEWHERE = ("/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
+_FILES_UNDER_A_PREFIX = ("lib", "lib64", "share/qemu", "share/qemu-firmware", "share/seabios")
+_FILES_ELSEWHERE = ("/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
         *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
         *("-global", "virtio-mmio.force-legacy=off"),
         *("-drive", f"id=disk,if=none,{disk}", "-device", "virtio-blk-device,drive=disk"),
-        *("-chardev", f"socket,id={AGENT_CHARDEV},path={AGENT_SOCKET},server=on,wait=off"),
+        *("-chardev", f"socket,id={ENVD_CHARDEV},path={AGENT_SOCKET},server=on,wait=off"),
         *("-device", "virtio-serial-device,max_ports=2"),
-        *("-device", f"virtserialport,chardev={AGENT_CHARDEV}"),
+        *("-device", f"virtserialport,chardev={ENVD_CHARDEV}"),
         *(balloon if spec.balloon else ()),
         *_nic_arguments(spec),
         *("-qmp", f"unix:{MONITOR_SOCKET},server=on,wait=off"),
@@ -94,6 +94,18 @@ def boot_arguments(platform: Platform, files: BootFiles, extra: str) -> list[str
         *("-kernel", str(files.kernel), "-initrd", str(files.initramfs)),
         *("-append", " ".join(arguments)),
     ]
+
+
+def program_files(binary: Path) -> list[Path]:
+    """The program, its libraries and its firmware: what QEMU cannot run without."""
+    prefixes = (Path("/usr"), binary.parent.parent)
+    paths = {prefix / name for prefix in prefixes for name in _FILES_UNDER_A_PREFIX}
+    return sorted(filter(Path.exists, {binary, *paths, *map(Path, _FILES_ELSEWHERE)}))
+
+
+def device_nodes(platform: Platform) -> list[Path]:
+    names = ("null", "urandom", *(["kvm"] if platform.accelerator == "kvm" else []))
+    return [Path("/dev", name) for name in names]
 
 
 @cache
@@ -121,15 +133,3 @@ def _tsc_khz(files: BootFiles) -> int:
 
 def _quoted(path: Path) -> str:
     return str(path).replace(",", ",,")
-
-
-def program_files(binary: Path) -> list[Path]:
-    """The program, its libraries and its firmware."""
-    prefixes = (Path("/usr"), binary.parent.parent)
-    paths = {prefix / name for prefix in prefixes for name in _UNDER_A_PREFIX}
-    return sorted(filter(Path.exists, {binary, *paths, *map(Path, _ELSEWHERE)}))
-
-
-def devices(platform: Platform) -> list[Path]:
-    names = ("null", "urandom", *(["kvm"] if platform.accelerator == "kvm" else []))
-    return [Path("/dev", name) for name in names]

@@ -95,15 +95,15 @@ class QemuVm:
 
     async def _save_devices(self) -> bytes:
         """Despite its name the call needs no Xen. It saves everything but RAM."""
-        await self._await_agent_silence()
+        await self._await_envd_disconnected()
         file = self._working / "devices"
         await self._execute("xen-save-devices-state", filename=file.name, live=False)
         return read_device_state(file)
 
-    async def _await_agent_silence(self) -> None:
+    async def _await_envd_disconnected(self) -> None:
         """Even while paused, QEMU writes what the socket brings into the guest's memory."""
         while any(
-            device["label"] == command_line.AGENT_CHARDEV
+            device["label"] == command_line.ENVD_CHARDEV
             and not device["filename"].startswith("disconnected")
             for device in await self._execute("query-chardev")
         ):
@@ -158,7 +158,7 @@ class Qemu:
         devices = command_line.device_arguments(spec, io_uring=io_uring)
         cell = Cell(
             read_only=[*self._program_files, *files],
-            devices=command_line.devices(self.platform),
+            devices=command_line.device_nodes(self.platform),
             memory=spec.memory,
         )
         budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)

@@ -17,7 +17,7 @@ from aenv_workers.network.resolver import Resolver
 
 
 @dataclass(frozen=True, eq=False)
-class Wires:
+class SlotParts:
     namespace: Namespace
     resolver: Resolver
     pair: Pair | None
@@ -25,7 +25,7 @@ class Wires:
     undo: ExitStack
 
 
-class Wiring:
+class SlotFactory:
     def __init__(self, settings: Settings, footprint: Footprint, multi_queue: bool) -> None:
         self.protected: Protected | None = None
         """While there is none, slots get no uplink."""
@@ -34,7 +34,7 @@ class Wiring:
         self._multi_queue = multi_queue
         self._numbers = itertools.count(footprint.group)  # so nodes seldom try each other's
 
-    def make(self, egress: Egress) -> Wires:
+    def make(self, egress: Egress) -> SlotParts:
         with ExitStack() as undo:
             namespace = Namespace.new()
             undo.callback(namespace.close)
@@ -42,7 +42,7 @@ class Wiring:
                 links.make_tap(self._multi_queue)
             return self._complete(namespace, None, egress, undo)
 
-    def find(self, pid: int, egress: Egress) -> Wires:
+    def find(self, pid: int, egress: Egress) -> SlotParts:
         with ExitStack() as undo:
             namespace = Namespace(f"/proc/{pid}/ns/net")
             undo.callback(namespace.close)
@@ -54,7 +54,7 @@ class Wiring:
 
     def _complete(
         self, namespace: Namespace, found: Pair | None, egress: Egress, undo: ExitStack
-    ) -> Wires:
+    ) -> SlotParts:
         with namespace.entered():
             resolver = Resolver()
             undo.callback(resolver.close)
@@ -62,7 +62,7 @@ class Wiring:
                 if found:
                     links.delete(UPLINK)
                 links.make_dead_end()
-                return Wires(namespace, resolver, None, None, undo.pop_all())
+                return SlotParts(namespace, resolver, None, None, undo.pop_all())
 
         pair = found or self._claim(namespace)
         undo.callback(links.delete, pair.link)
@@ -78,10 +78,10 @@ class Wiring:
         gate.install(pair, self._settings.network.max_connections)
         if not found:
             megabytes = self._settings.limits.network_mb_per_second
-            links.raise_host_end(pair)
+            links.bring_up_host_end(pair)
             with namespace.entered():
-                links.raise_uplink(pair, megabytes and megabytes * 2**20)
-        return Wires(namespace, resolver, pair, gate, undo.pop_all())
+                links.bring_up_uplink(pair, megabytes and megabytes * 2**20)
+        return SlotParts(namespace, resolver, pair, gate, undo.pop_all())
 
     def _claim(self, namespace: Namespace) -> Pair:
         addresses, first = self._settings.network.address_range, next(self._numbers)
