@@ -53,19 +53,32 @@ if $for_tests && ! command -v systemd-analyze >/dev/null; then
     install_packages systemd
 fi
 
+install_micromamba() {
+    # conda's own library for Python can install it, and pip can install that.
+    rm -rf .venv/rattler
+    python3 -m venv .venv/rattler
+    .venv/rattler/bin/pip install --quiet py-rattler
+    .venv/rattler/bin/python - <<'END'
+import asyncio, rattler
+packages = asyncio.run(rattler.solve(["conda-forge"], ["micromamba"], virtual_packages=rattler.VirtualPackage.detect()))
+asyncio.run(rattler.install(packages, ".venv/micromamba", show_progress=False))
+END
+}
+
 # What Debian 12 lacks, or has too old a version of, goes into .venv/FOLDER.
-conda=$(type -P micromamba || type -P mamba || type -P conda || true)
 from_conda_forge() { # FOLDER PACKAGE...
+    local conda
+    if ! conda=$(type -P micromamba || type -P mamba || type -P conda); then
+        conda=.venv/micromamba/bin/micromamba
+        [[ -x $conda ]] || install_micromamba
+    fi
     echo "Installing ${*:2} into .venv/$1"
     rm -rf ".venv/$1"
     "$conda" create --quiet --yes --prefix "$PWD/.venv/$1" --override-channels -c conda-forge "${@:2}"
 }
 
 python=${PYTHON:-$(cat .venv/made-with 2>/dev/null || echo python3)}
-if [[ $python == newest && -z $conda ]]; then
-    echo "The newest Python comes from conda-forge: put micromamba on the PATH, or set PYTHON." >&2
-    exit 1
-elif [[ $python != newest ]]; then
+if [[ $python != newest ]]; then
     # Its real path, in case it is the one in the .venv that is about to be replaced.
     interpreter=$("$python" -c 'import os, sys; print(os.path.realpath(sys.executable))')
 fi
@@ -106,10 +119,6 @@ install_on_another_python() { # FOLDER VERSION EXTRAS [OPTION...]
 }
 
 install_test_tools() {
-    if [[ -z $conda ]]; then
-        echo "Without micromamba on the PATH, tests that need what Debian lacks are skipped." >&2
-        return
-    fi
     [[ -x .venv/minio/bin/minio ]] || command -v minio >/dev/null ||
         from_conda_forge minio minio-server
     [[ -x .venv/compose/bin/docker-compose ]] || from_conda_forge compose docker-compose

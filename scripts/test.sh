@@ -1,12 +1,50 @@
 #!/usr/bin/env bash
-# Sets up, then runs the tests. Arguments go to pytest.
-# With --oldest first, they run on the oldest Python that aenv supports.
+# Sets up, then runs the tests.
+#   scripts/test.sh                  what CI runs: the linters, then every test that is not long
+#   scripts/test.sh --all            the same, then the long tests, a file at a time
+#   scripts/test.sh [--all] ARGS...  only pytest, with those arguments
+#   scripts/test.sh --oldest ARGS... the same, on the oldest Python that aenv supports
 set -euo pipefail
 cd "$(dirname "$0")/.."
+[[ -e .venv/made-with ]] || export PYTHON=${PYTHON:-newest}
 scripts/setup.sh --tests
+
 environment=.venv
-if [[ ${1:-} == --oldest ]]; then
-    environment=.venv/oldest
+chosen="not long"
+while [[ ${1:-} == --all || ${1:-} == --oldest ]]; do
+    if [[ $1 == --all ]]; then chosen=""; else environment=.venv/oldest; fi
     shift
+done
+if (($#)) || [[ $environment != .venv ]]; then
+    exec "$environment/bin/python" -m pytest -m "$chosen" "$@"
 fi
-exec "$environment/bin/python" -m pytest "$@"
+
+lint() {
+    .venv/bin/ruff check .
+    .venv/bin/ruff format --check .
+    .venv/bin/mypy
+    .venv/oldest/bin/mypy # which knows what the standard library did not yet have
+    .venv/bin/lint-imports
+    "${CC:-cc}" -static -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror \
+        -o /dev/null workers/envd/*.c
+}
+
+# Each of these two keeps only one CPU busy.
+lint &
+linting=$!
+.venv/bin/python -c 'from tests.rigs.targets import prepare_cache; prepare_cache()'
+wait "$linting"
+
+options=(-m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations=10)
+.venv/oldest/bin/python -m pytest "${options[@]}" -k "not firecracker" \
+    tests/e2e/stack/test_pythons.py tests/e2e/fleet/test_{exec,fork}.py \
+    tests/client/rollouts/test_rollout_command.py
+.venv/bin/python -m pytest "${options[@]}"
+[[ -z $chosen ]] || exit 0
+
+# Each file has the host to itself, and gives back all that it held before the next begins.
+failed=()
+for file in $(.venv/bin/python -m pytest -m long --collect-only -qq | sed -n 's/\(\.py\): .*/\1/p'); do
+    .venv/bin/python -m pytest -m long "$file" || failed+=("$file")
+done
+((${#failed[@]} == 0)) || { echo "Long tests failed in: ${failed[*]}" >&2 && exit 1; }

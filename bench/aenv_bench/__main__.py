@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from aenv_bench import tables
+from aenv_bench import results
 from aenv_bench.groups import calls, crowd, disk, memory, snapshots, starts
 from aenv_bench.results import Report
 from aenv_bench.rig import Rig
@@ -41,15 +41,15 @@ async def measure(options: BenchOptions, settings: Settings, writers: list[Write
             cpus, kernel = len(os.sched_getaffinity(0)), os.uname().release
             platform = rig.node.platform
             report = Report(platform=platform, cpus=cpus, kernel=kernel, options=options, rows=[])
-            print(f"{platform}, {cpus} CPUs, Linux {kernel}\n\n{tables.HEADINGS}", flush=True)
+            print(f"{platform}, {cpus} CPUs, Linux {kernel}\n\n{results.HEADINGS}", flush=True)
             for group in dict.fromkeys(options.groups):
                 async with asyncio.timeout(_GROUP_SECONDS):
                     async for row in _GROUPS[group](rig):
                         report.rows.append(row)
-                        print(tables.line(row), flush=True)
+                        print(results.line(row), flush=True)
                 for write in writers:
                     write(report)
-            print(f"\n{tables.stages(report.rows)}".rstrip())
+            print(f"\n{results.stages(report.rows)}".rstrip())
         finally:
             await rig.stop()
 

@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from qemu.qmp import QMPClient
 
+from aenv_bench.memory_cap import MemoryCap
 from aenv_broker.errors import GuestError
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import Streams
@@ -41,6 +42,9 @@ class Guest:
     resources: Resources
     disk: Path
     scratch: Path
+    cap: MemoryCap
+    process_group: int
+    """It is killed if the benchmark is, or its VMMs would hold their memory for ever."""
 
 
 class BareVm(ABC):
@@ -96,7 +100,9 @@ class BareVm(ABC):
 
     def _spawn(self, *arguments: str) -> None:
         quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        process = subprocess.Popen([self.guest.program, *arguments], cwd=self.folder, **quiet)
+        command = self.guest.cap.around([str(self.guest.program), *arguments])
+        group = self.guest.process_group
+        process = subprocess.Popen(command, cwd=self.folder, process_group=group, **quiet)
         self._undo.callback(process.wait, 60)
         self._undo.callback(process.kill)
 
@@ -133,7 +139,7 @@ class BareQemu(BareVm):
         shutil.copyfile(self._memory, snapshot / "memory")
 
     async def connect(self) -> Streams:
-        agent = connect_now(self.folder / command_line.AGENT_SOCKET)
+        agent = connect_now(self.folder / command_line.ENVD_SOCKET)
         return await asyncio.open_unix_connection(sock=agent)
 
     async def _start(self, memory: Path, share: str, arguments: list[str]) -> None:
@@ -187,7 +193,7 @@ class BareFirecracker(BareVm):
         await self._request("PUT", "/snapshot/create", snapshot_type="Full", **paths)
 
     async def connect(self) -> Streams:
-        return await driver.connect_to_agent(self.folder)
+        return await driver.connect_to_envd(self.folder)
 
     def _start(self, **files: Path) -> None:
         for name, target in {"disk": self.guest.disk, **files}.items():

@@ -1,7 +1,8 @@
-"""What a run has found. Its JSON form is versioned, and described in docs/performance.md."""
+"""What a run has found: as Markdown tables, and in the versioned JSON of docs/performance.md."""
 
 import math
 import statistics
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field, computed_field
@@ -9,6 +10,11 @@ from pydantic import Field, computed_field
 from aenv_broker.models import Platform
 from aenv_broker.schema import Model
 from aenv_tasks.benchmarking import BenchOptions
+
+HEADINGS = (
+    "| Measure | p50 | p99 | Baseline | Its p50 | Ratio | Target | Met |\n"
+    "|---|--:|--:|---|--:|--:|--:|---|"
+)
 
 
 class Samples(Model):
@@ -61,3 +67,34 @@ class Report(Model):
     kernel: str
     options: BenchOptions
     rows: list[Row]
+
+
+def line(row: Row) -> str:
+    target = f"≤ {row.at_most:g}" if row.at_most else f"≥ {row.at_least:g}" if row.at_least else ""
+    return _cells(
+        row.name,
+        f"{_figure(row.ours.p50)} {row.unit}",
+        _figure(row.ours.p99),
+        row.against or "",
+        _figure(row.baseline.p50) if row.baseline else "",
+        "" if row.ratio is None else f"{row.ratio:.{3 if row.ratio < 0.2 else 2}f}",
+        target,
+        {True: "yes", False: "**no**", None: ""}[row.met],
+    )
+
+
+def stages(rows: Iterable[Row]) -> str:
+    lines = [
+        _cells(row.name, ", ".join(f"{stage} {_figure(ms)}" for stage, ms in row.stages.items()))
+        for row in rows
+        if row.stages
+    ]
+    return "\n".join(("| Measure | Median ms by stage |", "|---|---|", *lines)) if lines else ""
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{1 if value < 100 else 0}f}"
+
+
+def _cells(*texts: str) -> str:
+    return f"| {' | '.join(texts)} |"

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from aenv_bench.bare import BareFirecracker, BareQemu, BareVm, Guest
+from aenv_bench.memory_cap import MemoryCap, memory_cap
 from aenv_bench.series import Lap, NodeLog
 from aenv_bench.workload import FILLED, Workload
 from aenv_broker.errors import GuestError
@@ -22,6 +23,7 @@ from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.boot_files.base import ensure_base_image
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.procfs import idle_cpus
+from aenv_workers.system.tools import tethered_process_group
 from aenv_workers.templates.boots import WARM_UP
 from aenv_workers.vmm.firecracker.release import fetched_releases
 
@@ -29,6 +31,7 @@ _COMMAND_SECONDS = 3600
 _QUIET_SECONDS = 0.5
 _QUIET_CPUS = 0.15
 _DISK_SPARE_MB = 2048
+_VMM_MB = 128
 _TEMPLATE = "bench"
 
 
@@ -114,14 +117,17 @@ class Rig:
         async with AsyncExitStack() as undo:
             (scratch := self._folder / new_id("bare")).mkdir()
             undo.callback(shutil.rmtree, scratch)
-            guest = self._make_guest(scratch)
+            memory_mb, vmms = self.options.memory_mb, self.options.forks + 1
+            needed_mb, cache_mb = memory_mb + vmms * _VMM_MB, 3 * memory_mb + self._disk_mb
+            cap = undo.enter_context(memory_cap("the bare VMMs", needed_mb, cache_mb))
+            guest = self._make_guest(scratch, cap, undo.enter_context(tethered_process_group()))
             vm = (BareFirecracker if guest.platform.vmm == "firecracker" else BareQemu)(guest)
             undo.push_async_callback(vm.close)
             await vm.boot()
             await vm.run(f"{WARM_UP} && {self.workload.fill_memory()} && sync")
             yield vm
 
-    def _make_guest(self, scratch: Path) -> Guest:
+    def _make_guest(self, scratch: Path, cap: MemoryCap, group: int) -> Guest:
         cache, settings, platform = (
             cache_from_environment(),
             self._settings.guest,
@@ -133,9 +139,8 @@ class Rig:
         name = f"qemu-system-{platform.architecture}" if platform.vmm == "qemu" else platform.vmm
         program = Path(shutil.which(name) or fetched_releases(cache)[0] / name)
         resources = Resources(vcpu=1, memory_mb=self.options.memory_mb)
-        return Guest(
-            platform, program, ensure_boot_files(cache, settings), resources, disk, scratch
-        )
+        files = ensure_boot_files(cache, settings)
+        return Guest(platform, program, files, resources, disk, scratch, cap, group)
 
 
 async def run(box: Sandbox, command: str | list[str], lap: Lap | None = None) -> bytes:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from aenv_bench.memory_cap import memory_cap
 from aenv_broker.errors import SetupError
 from aenv_workers.boot_files.initramfs import pack_initramfs
 from aenv_workers.boot_files.kernel import Kernel
@@ -17,6 +18,7 @@ from tests.rigs.lab.tsc import tsc_khz
 
 _HERE = Path(__file__).parent
 _EXIT_TIMEOUT = 30
+_TRANSLATED_MB, _OVERHEAD_MB, _CACHE_MB = 1024, 512, 1024
 _MODULES = (
     *("virtio_pci", "virtiofs", "overlay", "virtio_net", "kvm_amd", "tun", "veth", "ublk_drv"),
     *("nft_ct", "nft_nat", "nft_masq", "nft_chain_nat", "nft_reject_inet", "nft_fib_inet"),
@@ -64,12 +66,14 @@ class Machine:
         """Power on, and yield the serial line to the agent."""
         self._write_initramfs()
         with ExitStack() as stack:
+            needed_mb = self.memory_mb + _TRANSLATED_MB + _OVERHEAD_MB
+            cap = stack.enter_context(memory_cap("the lab", needed_mb, _CACHE_MB))
             group = stack.enter_context(tethered_process_group())
 
             def spawn(name: str, command: list[str], *sockets: socket.socket) -> None:
                 with (self.workdir / f"{name}.log").open("wb") as log:
                     process = subprocess.Popen(
-                        command,
+                        cap.around(command),
                         stdin=subprocess.DEVNULL,
                         stdout=log,
                         stderr=log,
@@ -119,7 +123,7 @@ class Machine:
             find_tool("qemu-system-x86_64", package="qemu-system-x86"),
             *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
             *("-machine", "q35,memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off"),
-            *("-accel", "tcg,thread=multi,tb-size=1024", "-cpu", _CPU),
+            *("-accel", f"tcg,thread=multi,tb-size={_TRANSLATED_MB}", "-cpu", _CPU),
             *("-smp", str(self.cpus + 1)),  # steady.py leaves the first one idle
             *("-m", str(self.memory_mb)),
             *("-object", f"memory-backend-memfd,id=ram,size={self.memory_mb}M,share=on"),
