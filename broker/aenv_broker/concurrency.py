@@ -7,7 +7,8 @@ reads, or of the errors that `gather` returns.
 import asyncio
 import concurrent.futures
 import logging
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -50,3 +51,15 @@ def log_failure(
     if error and not isinstance(error, (AenvError, *expected)):
         name = future.get_name() if isinstance(future, asyncio.Task) else "work in the background"
         log.error("%s failed", name, exc_info=error)
+
+
+@asynccontextmanager
+async def time_limit(seconds: float | None, error: AenvError) -> AsyncIterator[asyncio.Timeout]:
+    """Raises `error` when the time is up. A `TimeoutError` of the block's own passes through."""
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield limit
+    except TimeoutError:
+        if limit.expired():
+            raise error from None
+        raise

@@ -1,11 +1,11 @@
-"""What aenv reports about sandboxes, snapshots, nodes and commands."""
+"""What aenv reports about sandboxes, snapshots, nodes, commands and builds."""
 
 import secrets
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, AliasChoices, Field
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, error_from_code
@@ -14,6 +14,9 @@ from aenv_broker.schema import Model, Request, Text
 
 BASE_TEMPLATE = "base"
 MAX_METADATA_BYTES = 64 << 10
+BuildState = Literal["waiting", "building", "ready", "failed"]
+BuildPlace = int | Literal["base", "service"]
+"""A step by its number, from 1, or what comes before or after the steps."""
 
 
 def _within_limit(metadata: dict[str, str]) -> dict[str, str]:
@@ -262,3 +265,43 @@ class MemoryUsage(Model):
     private_bytes: int
     proportional_bytes: int
     """Private memory, plus its share of what it shares with other sandboxes."""
+
+
+class BuildInfo(Model):
+    format: Literal[1] = 1
+    id: str
+    """A UUID."""
+    template: str
+    """Its name, without a tag."""
+    tags: list[str]
+    """They move to the template once it is ready."""
+    vcpu: int | None = None
+    memory_mb: int | None = None
+    free_disk_mb: int = 0
+    state: BuildState = "waiting"
+    created_at: datetime
+    finished_at: datetime | None = None
+    cause: Fault | None = None
+    failed_at: BuildPlace | None = None
+
+    def finished(self, cause: Fault | None = None, place: BuildPlace | None = None) -> Self:
+        outcome = {"state": "failed" if cause else "ready", "cause": cause, "failed_at": place}
+        return self.model_copy(update={**outcome, "finished_at": datetime.now(UTC)})
+
+
+class BuildLine(Model):
+    format: Literal[1] = 1
+    at: datetime
+    place: BuildPlace
+    text: str
+    is_error: bool = False
+
+
+class Upload(Model):
+    """An archive that waits on a node for the builds that will copy from it."""
+
+    format: Literal[1] = 1
+    node: str
+    boot_id: str
+    upload_id: str = Field(validation_alias=AliasChoices("upload_id", "parcel"))
+    """The first release stored it as `parcel`."""

@@ -1,10 +1,10 @@
 """All that `aenv_client` exports."""
 
-from aenv_broker.builds import BuildInfo as BuildInfo
-from aenv_broker.builds import BuildLine as BuildLine
 from aenv_broker.egress import Egress as Egress
 from aenv_broker.errors import AenvError as AenvError
 from aenv_broker.lifecycle import State as State
+from aenv_broker.models import BuildInfo as BuildInfo
+from aenv_broker.models import BuildLine as BuildLine
 from aenv_broker.models import Durability as Durability
 from aenv_broker.models import ExecResult as ExecResult
 from aenv_broker.models import JobInfo as JobInfo

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from uuid import uuid4
 
-from aenv_broker.builds import BuildInfo, BuildLine, Upload
 from aenv_broker.errors import InvalidRequest, NodeUnavailable
-from aenv_broker.models import NodeInfo, new_id
+from aenv_broker.models import BuildInfo, BuildLine, NodeInfo, Upload, new_id
 from aenv_broker.records.builds import UPLOAD_SECONDS
 from aenv_broker.records.nodes import unfitness_to_build
 from aenv_client._transport.session import Session, unchanged

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import WaitTimeout
 from aenv_broker.models import ExecResult
 from aenv_broker.rpc import Method, Q, R
 from aenv_client._transport.data_link import PinnedLink
 from aenv_client._transport.session import Session
-from aenv_client._transport.timeouts import time_limit
 from aenv_client.operation import Operation
 from aenv_tasks import data_port
 from aenv_tasks.catalog import MAX_OUTPUT_BYTES

@@ -1,6 +1,5 @@
 """What stands before every API route: the key is checked first, and the body is bounded."""
 
-import asyncio
 import base64
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from starlette.datastructures import Headers, MutableHeaders, QueryParams
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import AenvError
 from aenv_broker.schema import require_shallow
 from aenv_gateway.auth import SIGNED_PREFIX, key_in
@@ -73,17 +73,15 @@ def _password_in(headers: Headers) -> str | None:
 
 async def _with_whole_body(receive: Receive) -> Receive:
     body, more = bytearray(), True
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            while more:
-                if (message := await receive())["type"] == "http.disconnect":
-                    raise ClientDisconnect
-                body += message.get("body", b"")
-                more = message.get("more_body", False)
-                if len(body) > MAX_BODY_BYTES:
-                    raise TooLarge(f"a request's body may have {MAX_BODY_BYTES} bytes")
-    except TimeoutError:
-        raise TooSlow(f"the request's body did not arrive in {_BODY_SECONDS} s") from None
+    late = TooSlow(f"the request's body did not arrive in {_BODY_SECONDS} s")
+    async with time_limit(_BODY_SECONDS, late):
+        while more:
+            if (message := await receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > MAX_BODY_BYTES:
+                raise TooLarge(f"a request's body may have {MAX_BODY_BYTES} bytes")
     require_shallow(whole := bytes(body))
     unread: list[Message] = [{"type": "http.request", "body": whole}]
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Generic, Literal, Self
 from pydantic import Field, model_validator
 
 from aenv_broker.app import Lane
-from aenv_broker.builds import BuildInfo
 from aenv_broker.egress import Egress
 from aenv_broker.models import (
+    BuildInfo,
     DiskMb,
     ExecResult,
     Labels,

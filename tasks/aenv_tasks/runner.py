@@ -18,13 +18,7 @@ from redis import RedisError
 
 from aenv_broker.app import RESULT_PREFIX, SENT_AT, WITHDRAWN, claim_key, claim_seconds
 from aenv_broker.concurrency import log_failure
-from aenv_broker.errors import (
-    AenvError,
-    DeadlineExceeded,
-    NodeUnavailable,
-    Revoked,
-    as_aenv_error,
-)
+from aenv_broker.errors import AenvError, DeadlineExceeded, NodeUnavailable, Revoked, as_aenv_error
 from aenv_broker.models import Fault
 from aenv_broker.rpc import Q, R
 from aenv_broker.schema import Model

@@ -9,7 +9,6 @@ from functools import partial
 
 from aenv_broker.settings import Settings
 from aenv_workers.blockserver import calls as calls
-from aenv_workers.blockserver.fuse import mount, unmount
 from aenv_workers.blockserver.server import BlockServer
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.extents import Extents
@@ -17,6 +16,7 @@ from aenv_workers.store.publishing import publish_layer
 from aenv_workers.store.repository import PACKS, Repository
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.fusermount import mount, unmount
 
 SECONDS = 60
 

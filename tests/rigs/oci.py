@@ -272,7 +272,7 @@ def write_docker_archive(path, images, *, compression=""):
     return path
 
 
-class FileWorkshop:
+class FileWorkspace:
     """A workspace for pulls that needs no node. Each stack is one whole file, `path_of` it."""
 
     def __init__(self, folder, **image_settings):

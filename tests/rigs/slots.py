@@ -19,11 +19,12 @@ import dns.rcode
 from aenv_broker.egress import as_egress
 from aenv_broker.settings import Settings
 from aenv_workers.network import links
-from aenv_workers.network.addresses import GATEWAY, GUEST, GUEST_MAC, TAP
+from aenv_workers.network.addresses import GATEWAY, GUEST, GUEST_MAC
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.networks import Networks
 from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.tap import TAP
 from tests.rigs.internet import ECHO_PORT, GREETING, HTTP_PORT, NAMESERVER, sh
 
 SECONDS = 20

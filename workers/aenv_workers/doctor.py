@@ -10,12 +10,14 @@ from pathlib import Path
 from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.reports import Finding, Report
-from aenv_broker.settings import Settings
+from aenv_broker.settings import LimitSettings, Settings
 from aenv_workers.blockserver.exports import why_not_ublk
 from aenv_workers.boot_files import ensure_boot_files
-from aenv_workers.keeper.confinement.gaps import confinement_gaps
+from aenv_workers.keeper.confinement.abilities import host_abilities
+from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
 from aenv_workers.network.host import why_no_way_out
 from aenv_workers.store.repository import open_repository
+from aenv_workers.system import procfs
 from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.tools import find_tool
 from aenv_workers.vmm.selection import Selector
@@ -27,6 +29,7 @@ _BUILD_TOOLS = {
     "mmdebstrap": "mmdebstrap",
     "skopeo": "skopeo",
 }
+_AS_ROOT = "run the node as root, and make its container privileged if it has one"
 
 
 def examine(settings: Settings) -> Report:
@@ -104,3 +107,37 @@ def _check_space(folder: Path, settings: Settings) -> str:
     if free_mb < settings.storage.reserve_mb:
         raise SetupError(f"{folder} has {free_mb} MiB free: make room, or move AENV_HOME")
     return f"{free_mb >> 10} GiB free in {folder}"
+
+
+def confinement_gaps(settings: Settings) -> list[str]:
+    """Each with its remedy."""
+    return [*_process_gaps(), *_limit_gaps(settings)]
+
+
+def _process_gaps() -> list[str]:
+    abilities, gaps = host_abilities(), []
+    if not abilities.namespaces:
+        gaps.append(
+            "VMMs get no mount, network, IPC or UTS namespace, so they see the node's files and "
+            f"network: allow unprivileged user namespaces, or {_AS_ROOT}"
+        )
+    if not abilities.pid_namespace:
+        gaps.append(f"VMMs get no PID namespace: {_AS_ROOT}")
+    if not abilities.own_uid:
+        gaps.append(f"QEMU runs under the node's uid, not one of its own: {_AS_ROOT}")
+    return gaps
+
+
+def _limit_gaps(settings: Settings) -> list[str]:
+    offered = {limit for limits in usable_hierarchies().values() for limit in limits}
+    gaps = []
+    if missing := [name for name in ("cpu", "memory", "pids") if name not in offered]:
+        gaps.append(
+            f"no cgroup limits a VMM's {', '.join(missing)}: run `aenv worker` alone in a cgroup "
+            f"that it may write to (systemd's Delegate=yes), or {_AS_ROOT}"
+        )
+    if "swap" not in offered and procfs.read_sizes("/proc/meminfo").get("SwapTotal"):
+        gaps.append("guests' memory can be swapped out: turn swap off, or give the node cgroups")
+    if "io" not in offered and settings.limits.io_weight != LimitSettings().io_weight:
+        gaps.append("limits.io_weight has no effect: it needs the io controller, and iocost or BFQ")
+    return gaps

@@ -23,7 +23,7 @@ from aenv_broker.app import (
     queue_depths,
     worker_name,
 )
-from aenv_broker.connection import connect, reaching_redis
+from aenv_broker.connection import connect
 from aenv_broker.errors import BrokerUnavailable, ConfigError, NodeUnavailable, SetupError
 from aenv_broker.records import NodeRecords
 from aenv_broker.redis_address import RedisAddress
@@ -79,8 +79,7 @@ class StuckTasks:
         for task in tasks:
             # A result can be large, and its status comes first.
             pipeline.get(claim_key(task.uuid)).getrange(RESULT_PREFIX + task.uuid, 0, 20)
-        with reaching_redis():
-            replies = await pipeline.execute()
+        replies = await pipeline.execute()
         earlier, self._overdue = self._overdue, Counter()
         for task, claim, head in zip(tasks, replies[::2], replies[1::2], strict=True):
             boot = boots.get(task.worker.hostname)
@@ -92,8 +91,7 @@ class StuckTasks:
 
     async def _end(self, task: Any) -> None:
         """If the node reports a success after all, that takes the place of a failure."""
-        with reaching_redis():
-            stored = json.loads(await self._redis.get(RESULT_PREFIX + task.uuid) or "{}")
+        stored = json.loads(await self._redis.get(RESULT_PREFIX + task.uuid) or "{}")
         if stored.get("status") == states.SUCCESS:
             event = {"type": "task-succeeded"}
         elif stored.get("status") == states.FAILURE:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aenv_broker.builds import BuildInfo, BuildLine, Upload
 from aenv_broker.errors import IllegalState, NodeUnavailable, NotFound
-from aenv_broker.models import Fault
+from aenv_broker.models import BuildInfo, BuildLine, Fault, Upload
 
 LEASE_SECONDS = 60
 """A build has failed if its node says nothing for this long."""

@@ -106,8 +106,7 @@ class Dispatcher:
         for sent in tasks:
             seconds = claim_seconds(sent.deadline - time.time())
             pipeline.set(claim_key(sent.id), WITHDRAWN, nx=True, ex=seconds).get(claim_key(sent.id))
-        with reaching_redis():
-            return [claim == WITHDRAWN for claim in (await pipeline.execute())[1::2]]
+        return [claim == WITHDRAWN for claim in (await pipeline.execute())[1::2]]
 
     async def _subscribe(self) -> Any:
         subscription = self._redis.pubsub()
@@ -197,8 +196,7 @@ class Dispatcher:
         """Once they have arrived, so that commands' output does not pile up in Redis."""
         keys, self._bulky = self._bulky, []
         if keys:
-            with reaching_redis():
-                await self._redis.unlink(*keys)
+            await self._redis.unlink(*keys)
 
     async def _check_open_operations(self) -> None:
         tasks = list(self._open.values())
@@ -211,8 +209,7 @@ class Dispatcher:
         transaction.mget(RESULT_PREFIX + sent.id for sent in tasks)
         for queue in queues:
             transaction.llen(queue)
-        with reaching_redis():
-            claims, results, *lengths = await transaction.execute()
+        claims, results, *lengths = await transaction.execute()
         busy = {queue for queue, length in zip(queues, lengths, strict=True) if length}
 
         stranded = defaultdict(list)

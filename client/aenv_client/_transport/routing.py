@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, BrokerUnavailable, NodeUnavailable, SandboxKilled
 from aenv_broker.lifecycle import State
@@ -14,14 +15,11 @@ from aenv_broker.models import Durability, NodeInfo, SandboxInfo
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.placement import Demand, Placement
 from aenv_broker.schema import Request
-from aenv_client._transport.timeouts import ABSENCE_SECONDS, REJOIN_SECONDS, time_limit
+from aenv_client._transport.timeouts import ABSENCE_SECONDS, REJOIN_SECONDS
 from aenv_tasks import catalog
 from aenv_tasks.catalog import CreateRequest, SandboxRequest, StoredSnapshotRequest, Task
 
 _REMEMBERED_MOVES = 10_000
-# The tasks for which another node may take a sandbox over; the latter only if they would wake it.
-_TAKE_OVER = (catalog.RESUME, catalog.ROLLBACK, catalog.UPDATE, catalog.SET_TIMEOUT)
-_WAKE = (catalog.EXEC, catalog.SPAWN, catalog.FORK, catalog.SNAPSHOT)
 
 
 class Router:
@@ -164,4 +162,4 @@ def ending_of(info: SandboxInfo) -> AenvError:
 
 
 def _takes_over(task: Task[Any, Any], info: SandboxInfo) -> bool:
-    return task in _TAKE_OVER or (task in _WAKE and info.wakes)
+    return task.takes_over or (task.wakes and info.wakes)

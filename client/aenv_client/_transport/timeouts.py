@@ -1,12 +1,10 @@
 """How long a client bears with Redis, and with a node, before it says that either is down."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aenv_broker.errors import AenvError, BrokerUnavailable
+from aenv_broker.errors import BrokerUnavailable
 from aenv_broker.retry import retrying
 
 T = TypeVar("T")
@@ -28,15 +26,3 @@ async def despite_restart(ask: Callable[[], Awaitable[T]]) -> T:
     """For a question to Redis that is safe to repeat."""
     deadline = time.monotonic() + NEW_CALL_SECONDS
     return await retrying(ask, BrokerUnavailable, RETRY_SECONDS, deadline=deadline)
-
-
-@asynccontextmanager
-async def time_limit(seconds: float | None, error: AenvError) -> AsyncIterator[asyncio.Timeout]:
-    """Raises `error` when the time is up. A `TimeoutError` of the block's own passes through."""
-    try:
-        async with asyncio.timeout(seconds) as limit:
-            yield limit
-    except TimeoutError:
-        if limit.expired():
-            raise error from None
-        raise

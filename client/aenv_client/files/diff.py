@@ -58,7 +58,8 @@ async def diff(session: Session, box: SandboxFiles, snapshot: str, folder: str) 
 async def _tree(box: SandboxFiles, folder: str) -> _Tree | None:
     try:
         files = box.walk(folder, one_filesystem=True, user="+")
-        return {file.path: fingerprint(file) async for file in files}
+        # A link or a device that was made again has changed too.
+        return {f.path: (*fingerprint(f), f.is_folder or f.changed_ns) async for f in files}
     except (NotFound, NotAFolder):
         await box.stat("/", user="+")  # in case it is the sandbox that is missing
         return None

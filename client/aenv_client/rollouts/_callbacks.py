@@ -8,8 +8,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, cast
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import WaitTimeout
-from aenv_client._transport.timeouts import time_limit
 
 T = TypeVar("T")
 

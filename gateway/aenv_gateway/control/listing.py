@@ -1,6 +1,8 @@
-"""Reading about sandboxes."""
+"""Reading about sandboxes. A guest's metrics are sampled when asked for, and never otherwise."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Literal, get_args
 from urllib.parse import parse_qsl, unquote
@@ -8,8 +10,9 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from aenv_broker.errors import InvalidRequest
-from aenv_client import SandboxInfo, State
+from aenv_broker.errors import InvalidRequest, SandboxPaused
+from aenv_broker.schema import Model
+from aenv_client import GuestMetrics, SandboxInfo, State
 from aenv_gateway.context import Context
 from aenv_gateway.control import replies
 from aenv_gateway.control.replies import E2bState
@@ -23,6 +26,8 @@ router = e2b_router()
 
 _MOST_UNPAGED = 5000
 _Filter = Callable[[SandboxInfo], bool]
+_KEPT_SAMPLES = 120
+_KEPT_SECONDS = 3600
 
 
 @router.get("/sandboxes/{sandbox}")
@@ -102,3 +107,39 @@ def _is_from(name: str, source: Source | None) -> _Filter:
         )
 
     return passes
+
+
+class _Sample(Model):
+    format: Literal[1] = 1
+    at: float
+    figures: GuestMetrics
+
+
+@router.get("/sandboxes/{sandbox}/metrics")
+async def get_metrics(
+    gateway: Context, sandbox: str, start: int = 0, end: int | None = None
+) -> Response:
+    box, asked_at = await gateway.sandbox(sandbox), time.time()
+    key = f"aenv:samples:{box.id}"
+    with suppress(SandboxPaused):
+        newest = _Sample(at=asked_at, figures=await box.metrics())
+        transaction = gateway.redis.pipeline().rpush(key, newest.model_dump_json())
+        await transaction.ltrim(key, -_KEPT_SAMPLES, -1).expire(key, _KEPT_SECONDS).execute()
+    samples = map(_Sample.model_validate_json, await gateway.redis.lrange(key, 0, -1))
+    wanted = (s for s in samples if start <= s.at and (end is None or int(s.at) <= end))
+    return JSONResponse([_describe(sample) for sample in sorted(wanted, key=lambda s: s.at)])
+
+
+def _describe(sample: _Sample) -> Json:
+    figures = sample.figures
+    return {
+        "timestamp": datetime.fromtimestamp(sample.at, UTC).isoformat(),
+        "timestampUnix": int(sample.at),
+        "cpuCount": figures.vcpu,
+        "cpuUsedPct": figures.cpu_percent,
+        "memUsed": figures.memory_used_bytes,
+        "memTotal": figures.memory_bytes,
+        "memCache": figures.memory_cached_bytes,
+        "diskUsed": figures.disk_used_bytes,
+        "diskTotal": figures.disk_bytes,
+    }

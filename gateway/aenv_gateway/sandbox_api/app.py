@@ -1,12 +1,17 @@
-"""Admits a request to its sandbox, and hands it to the route that it names."""
+"""Admits a request to its sandbox, by its token or its signed URL, and hands it to its route."""
 
+import asyncio
 import base64
+import hashlib
+import time
+from collections.abc import Iterable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from aenv_broker.errors import AenvError, NotFound, UnknownUser
+from aenv_broker.records import SandboxRecords
 from aenv_client import Sandbox, State
 from aenv_gateway.auth import same_secret
 from aenv_gateway.context import Gateway
@@ -15,7 +20,6 @@ from aenv_gateway.errors import Unauthorized, Unsupported, WrongMethod
 from aenv_gateway.sandbox_api import downloads, filesystem, processes, uploads
 from aenv_gateway.sandbox_api.call import Call, Route
 from aenv_gateway.sandbox_api.failures import NotRunning, http_failure
-from aenv_gateway.sandbox_api.signatures import Signatures
 
 
 async def _check_health(call: Call) -> Response:
@@ -87,3 +91,40 @@ def _user_of(request: Request) -> str | None:
         return base64.b64decode(login, validate=True).decode().partition(":")[0] or None
     except ValueError:
         raise UnknownUser("the Authorization header does not hold a user's name") from None
+
+
+class Signatures:
+    """File URLs that an E2B SDK has signed with a sandbox's access token."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._tokens = gateway.tokens
+        self._records = SandboxRecords(gateway.redis)
+        self._searching = asyncio.Lock()  # anyone can ask for a search, so only one runs at a time
+
+    async def signer_of(self, request: Request, sandbox: str) -> str:
+        """Unless its host names a sandbox, a URL does not, and each one's token has to be tried."""
+        expires = request.query_params.get("signature_expiration")
+        if expires is not None and _expiry(expires) < time.time():
+            raise Unauthorized("signature is already expired")
+        if sandbox:
+            return self._find(request, [sandbox])
+        async with self._searching:
+            return await asyncio.to_thread(self._find, request, await self._records.ids())
+
+    def _find(self, request: Request, sandboxes: Iterable[str]) -> str:
+        query, operation = request.query_params, "read" if request.method == "GET" else "write"
+        start = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
+        end = f":{query['signature_expiration']}" if "signature_expiration" in query else ""
+        given = query["signature"].replace(" ", "+")  # a URL that was decoded once too often
+        for sandbox in sandboxes:
+            digest = hashlib.sha256((start + self._tokens.access(sandbox) + end).encode()).digest()
+            if same_secret(f"v1_{base64.b64encode(digest).decode().rstrip('=')}", given):
+                return sandbox
+        raise Unauthorized("invalid signature")
+
+
+def _expiry(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise Unauthorized("invalid signature: its expiration is not a number") from None

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive
 
-from aenv_broker.concurrency import cancel_all, start_task
+from aenv_broker.concurrency import cancel_all, start_task, time_limit
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.schema import MAX_SECONDS
 from aenv_client import Sandbox
@@ -47,11 +47,9 @@ class Call:
     async def body(self, stall_seconds: float | None = STALL_SECONDS) -> AsyncIterator[bytes]:
         pieces = self.request.stream()
         while True:
-            try:
-                async with asyncio.timeout(stall_seconds):
-                    piece = await anext(pieces, None)
-            except TimeoutError:
-                raise TooSlow(f"none of the request's body came for {stall_seconds} s") from None
+            late = TooSlow(f"none of the request's body came for {stall_seconds} s")
+            async with time_limit(stall_seconds, late):
+                piece = await anext(pieces, None)
             if piece is None:
                 return
             yield piece

@@ -1,5 +1,6 @@
 """The service `process.Process`. All that it knows of a process, it asks the guest."""
 
+import asyncio
 import base64
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator, Container
@@ -8,18 +9,61 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from aenv_broker.errors import DeadlineExceeded, IllegalState, InvalidRequest, NotFound
-from aenv_client import ExecResult, Process, ProcessInfo
+from aenv_broker.errors import (
+    DeadlineExceeded,
+    FileError,
+    GuestDiskFull,
+    IllegalState,
+    InvalidRequest,
+    NotFound,
+)
+from aenv_client import ExecResult, Process, ProcessInfo, Sandbox
 from aenv_gateway.e2b_wire import Json
+from aenv_gateway.notes import Notes
 from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path
 from aenv_gateway.sandbox_api.connect import Message, client_stream, server_stream, unary
-from aenv_gateway.sandbox_api.environment import prepare, variables_of
 from aenv_tasks.collecting import CUT_NOTICE
 
+_BASH = "/bin/bash"
+_ID = "E2B_SANDBOX_ID"
 PATIENCE_SECONDS = 30
 """How long a process with a full buffer waits for a reader, before its oldest output is dropped."""
 
 _KEEPALIVE: Json = {"event": {"keepalive": {}}}
+
+
+def variables_of(box: Sandbox) -> dict[str, str]:
+    template = Notes.of(box.info).template or box.info.source
+    return {"E2B_SANDBOX": "true", "E2B_TEMPLATE_ID": template, _ID: box.id}
+
+
+async def prepare(box: Sandbox, program: str) -> str:
+    """Returns the program to run, as an image need not have bash."""
+    program, _ = await asyncio.gather(_available(box, program), _write_variables(box))
+    return program
+
+
+async def _available(box: Sandbox, program: str) -> str:
+    try:
+        if program == _BASH:
+            await box.stat(_BASH, user="root")
+    except NotFound:
+        return "/bin/sh"
+    return program
+
+
+async def _write_variables(box: Sandbox) -> None:
+    """At the first command, so that creating and forking need not enter the guest."""
+    with suppress(NotFound, FileError):
+        if await box.read_file(_file_for(_ID), user="root", max_bytes=256) == box.id.encode():
+            return
+    with suppress(NotFound, FileError, GuestDiskFull):
+        for name, value in variables_of(box).items():  # the id last, as it stands for all
+            await box.write_file(_file_for(name), value, user="root")
+
+
+def _file_for(variable: str) -> str:
+    return f"/run/e2b/.{variable}"
 
 
 def _from_base64(text: Any) -> bytes:

@@ -9,8 +9,8 @@ from fastapi import Path, Query, Request, Response
 from pydantic import Field
 from starlette.requests import ClientDisconnect
 
-from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
 from aenv_broker.errors import InvalidRequest, NotFound
+from aenv_broker.models import BuildInfo, BuildLine, BuildPlace
 from aenv_gateway.auth import SIGNED_PREFIX
 from aenv_gateway.context import Context, Gateway
 from aenv_gateway.e2b_wire import CamelCase, Json, e2b_router

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from uuid import NAMESPACE_OID, uuid5
 
-from aenv_broker.builds import BuildInfo
 from aenv_broker.errors import InvalidRequest, NotFound
-from aenv_broker.models import BASE_TEMPLATE, TemplateInfo
+from aenv_broker.models import BASE_TEMPLATE, BuildInfo, TemplateInfo
 from aenv_gateway.context import Gateway
 from aenv_gateway.templates.names import is_base, is_build_id, split
 from aenv_tasks.fields import DEFAULT_TAG, FROM_CLIENT

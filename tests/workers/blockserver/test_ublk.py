@@ -15,9 +15,9 @@ import pytest
 
 from aenv_broker.errors import DiskFull, StorageError
 from aenv_broker.models import Platform, Resources
-from aenv_workers.blockserver.fuse import unmount
 from aenv_workers.blockserver.ublk import control, disks
 from aenv_workers.store.extents import BLOCK
+from aenv_workers.system.fusermount import unmount
 from aenv_workers.vmm.protocol import VmSpec
 from aenv_workers.vmm.qemu import command_line
 from tests.rigs.block_server import SECONDS, block_server, opened, read_uncached, write_uncached

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from aenv_broker.builds import BuildInfo, BuildLine
 from aenv_broker.connection import connect
 from aenv_broker.errors import BuildFailed, IllegalState, InvalidRequest, NotFound
+from aenv_broker.models import BuildInfo, BuildLine
 from aenv_broker.records import builds
 from aenv_broker.records.builds import BuildRecords
 from aenv_tasks.recipes import CopyStep, EnvStep, RunStep, UserStep, WorkdirStep

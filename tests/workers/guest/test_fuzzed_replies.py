@@ -15,10 +15,9 @@ from aenv_tasks.catalog import ExecRequest
 from aenv_workers.guest import accounts, metrics
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.disk import GuestDisk
-from aenv_workers.guest.files import GuestFiles
+from aenv_workers.guest.files import GuestFiles, GuestWatches
 from aenv_workers.guest.ports import GuestPorts
 from aenv_workers.guest.protocol import Failure, Reply, ReplyDecoder
-from aenv_workers.guest.watches import GuestWatches
 from aenv_workers.templates.service import BASE_DEFAULTS
 from tests.rigs.fake_guest import encode_reply
 

@@ -13,8 +13,9 @@ import pytest
 from aenv_broker.home import cache_from_environment
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.settings import GuestSettings, Settings
+from aenv_workers import doctor
 from aenv_workers.boot_files import ensure_boot_files
-from aenv_workers.keeper.confinement import gaps, spawning
+from aenv_workers.keeper.confinement import spawning
 from aenv_workers.keeper.confinement.abilities import Abilities
 from aenv_workers.keeper.launcher import Launcher
 from aenv_workers.store.staging import Staging
@@ -84,9 +85,9 @@ def test_a_nic_restores_plugged_in_or_not_beside_its_predecessor(tmp_path, netwo
 @pytest.mark.parametrize("user_namespaces", [False, True])
 def test_it_runs_with_what_can_be_had_and_the_rest_is_named(tmp_path, monkeypatch, user_namespaces):
     abilities = Abilities(namespaces=user_namespaces, through_user_namespace=user_namespaces)
-    for module in (gaps, spawning):
+    for module in (doctor, spawning):
         monkeypatch.setattr(module, "host_abilities", lambda: abilities)
-    monkeypatch.setattr(gaps, "usable_hierarchies", dict)
+    monkeypatch.setattr(doctor, "usable_hierarchies", dict)
 
     async def scenario():
         async with launching(tmp_path) as start:
@@ -95,7 +96,7 @@ def test_it_runs_with_what_can_be_had_and_the_rest_is_named(tmp_path, monkeypatc
             assert "NoNewPrivs:\t1" in Path(f"/proc/{pid}/status").read_text()
 
     asyncio.run(scenario())
-    named = "\n".join(gaps.confinement_gaps(Settings(limits={"io_weight": 5})))
+    named = "\n".join(doctor.confinement_gaps(Settings(limits={"io_weight": 5})))
     assert ("no mount" in named) != user_namespaces
     for lack in ("no PID namespace", "node's uid", "cpu, memory, pids", "limits.io_weight"):
         assert lack in named

@@ -8,10 +8,8 @@ import errno
 import mmap
 import os
 import select
-import socket
 import stat
 import struct
-import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,11 +17,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import NamedTuple
 from weakref import ref
 
-from aenv_broker.errors import SetupError
 from aenv_workers.blockserver.fetching import NotYet
 from aenv_workers.blockserver.first_reads import GUESSING
 from aenv_workers.blockserver.volume import Parked, Volume
@@ -64,7 +60,6 @@ _DIRECT_IO, _KEEP_CACHE = 1 << 0, 1 << 1
 _SET_UID = 1 << 1
 _NOTIFY_INVALID_ENTRY = 3
 _LARGE_READ = 256 << 10
-_MOUNT_SECONDS = 30
 
 _Reply = bytes | memoryview
 
@@ -263,36 +258,3 @@ class Replies(threading.local):
 
     def _room_for(self, volume: Volume, read: _Read) -> memoryview:
         return self._buffer[: max(0, min(read.size, volume.size - read.offset))]
-
-
-def mount(point: Path) -> int:
-    """Returns the open /dev/fuse that serves the mount."""
-    # Jailed VMMs have uids of their own; the kernel checks them against each file's owner.
-    options = "fsname=aenv,subtype=aenv,noatime,default_permissions"
-    options += ",allow_other" if os.geteuid() == 0 else ""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        mounted = _fusermount("-o", options, "--", str(point), channel=theirs.fileno())
-        if mounted.returncode:
-            raise SetupError(f"cannot mount FUSE at {point}: {mounted.stderr.strip()}")
-        ours.settimeout(_MOUNT_SECONDS)
-        return socket.recv_fds(ours, 1, 1, socket.MSG_CMSG_CLOEXEC)[1][0]
-
-
-def unmount(point: Path) -> None:
-    """Detach the mount, whether or not its server is alive, if there is one."""
-    _fusermount("-u", "-z", "-q", "--", str(point))
-
-
-def _fusermount(*arguments: str, channel: int | None = None) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            ["fusermount3", *arguments],
-            env={**os.environ, "_FUSE_COMMFD": str(channel)},
-            pass_fds=() if channel is None else (channel,),
-            capture_output=True,
-            text=True,
-            timeout=_MOUNT_SECONDS,
-        )
-    except FileNotFoundError:
-        raise SetupError("fusermount3 is missing: `apt-get install fuse3`") from None

@@ -21,7 +21,7 @@ from aenv_workers.blockserver.disk import Disk
 from aenv_workers.blockserver.exports import DiskExport, DiskExports, MemoryViews
 from aenv_workers.blockserver.fetching import Fetcher
 from aenv_workers.blockserver.first_reads import Trails
-from aenv_workers.blockserver.fuse import FuseFolder, mount, unmount
+from aenv_workers.blockserver.fuse import FuseFolder
 from aenv_workers.blockserver.layers import LayerReader
 from aenv_workers.blockserver.ublk.disks import sweep
 from aenv_workers.blockserver.volume import Volume
@@ -29,6 +29,7 @@ from aenv_workers.blockserver.working_sets import WorkingSets
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.sockets import serve_locally
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """Each step that changes files is one layer, made once for the fleet."""
 
 import asyncio
+import posixpath
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,19 +16,27 @@ from aenv_broker.errors import (
     InvalidRequest,
     NotFound,
 )
+from aenv_broker.models import ExecResult, new_id
+from aenv_tasks.catalog import SpawnRequest
+from aenv_tasks.collecting import CUT_NOTICE, split
+from aenv_tasks.data_port import CHUNK_BYTES, FileRequest, WriteFile
 from aenv_workers.builds.archives import Context, decompressed, unpacked
 from aenv_workers.builds.copying import copy_in, copy_out, make_folder
 from aenv_workers.builds.guests import Guests
-from aenv_workers.builds.running import run
 from aenv_workers.builds.sources import Source, Spool, digest, heredoc_source, new_spool
 from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run, Step, step_key
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.guest.accounts import add_user
+from aenv_workers.guest.commands import GuestCommands
+from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.store.formats import Filesystem, Image, Layers
+from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Layers
 
 Origin = Context | Image | Path
 """What a `Copy` reads: the build's context, another image, or a recipe's uploaded archive."""
+_SANDBOX = "build"
+_TAIL_BYTES = 4096
+_TAIL_LINES = 30
 
 
 @dataclass
@@ -120,3 +129,68 @@ class StepLayer:
         except (BuildFailed, FileError, GuestError, InvalidRequest, NotFound) as error:
             advice = "; raise the build's disk_mb" if isinstance(error, GuestDiskFull) else ""
             raise BuildFailed(f"{self.where}: {error}{advice}") from error
+
+
+async def run(link: GuestLink, step: Run, log: Callable[[bytes], None]) -> None:
+    if step.cwd:
+        await make_folder(link, step.cwd, "root")
+    for cache in step.caches:
+        await make_folder(link, cache, step.user)
+    files = GuestFiles(link, "root")
+    if step.script:
+        await _write_script(files, *step.script)
+    result, tail = await _stream(link, step, log)
+    if result.exit_code:
+        raise BuildFailed(_explain(result, tail))
+    if step.script:
+        await files.remove(FileRequest(sandbox=_SANDBOX, path=step.script[0].encode()))
+
+
+async def _write_script(files: GuestFiles, path: str, text: str) -> None:
+    await files.make_folders(FileRequest(sandbox=_SANDBOX, path=posixpath.dirname(path).encode()))
+    data = text.encode()
+    for offset in range(0, len(data), CHUNK_BYTES):
+        end = offset + CHUNK_BYTES
+        chunk = WriteFile(
+            sandbox=_SANDBOX,
+            path=path.encode(),
+            draft="script",
+            offset=offset,
+            data=data[offset:end],
+            final_mode=0o755 if end >= len(data) else None,
+        )
+        await files.write(chunk)
+
+
+async def _stream(
+    link: GuestLink, step: Run, log: Callable[[bytes], None]
+) -> tuple[ExecResult, bytes]:
+    """The build's own timeout is the only one."""
+    env = dict(step.proxies + step.env)
+    commands = GuestCommands(link, CommandDefaults(shell=(), env=env, user=step.user, cwd=step.cwd))
+    request = SpawnRequest(
+        sandbox=_SANDBOX, command=list(step.argv), timeout=None, max_output=CHUNK_BYTES
+    )
+    await commands.spawn(command := new_id("step"), request)
+    offsets, tail, at_line_start = [0, 0], b"", True
+    while True:
+        output = await commands.read(command, offsets[0], offsets[1], until="output")
+        for data in filter(None, split(output)):
+            log(data)
+            tail, at_line_start = (tail + data)[-_TAIL_BYTES:], data.endswith(b"\n")
+        spans = output.stdout, output.stderr
+        offsets = [span.start + span.size for span in spans]
+        if output.exit and all(span.complete and span.exhausted for span in spans):
+            if output.exit.truncated:
+                log(CUT_NOTICE)
+            elif not at_line_start:
+                log(b"\n")
+            return output.exit, tail
+
+
+def _explain(result: ExecResult, tail: bytes) -> str:
+    cause = f"it ended with exit code {result.exit_code}"
+    if result.oom_killed:
+        cause += ", after the guest ran out of memory; raise the build's memory_mb"
+    lines = tail.decode(errors="replace").splitlines()[-_TAIL_LINES:]
+    return "\n".join([f"{cause}. Its last output:" if lines else cause, *lines])

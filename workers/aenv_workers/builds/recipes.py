@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 
-from aenv_broker.builds import BuildPlace
 from aenv_broker.errors import BuildFailed, InvalidRequest, UnknownUser
-from aenv_broker.models import BASE_TEMPLATE, Resources
+from aenv_broker.models import BASE_TEMPLATE, BuildPlace, Resources
 from aenv_tasks.catalog import RecipeRequest
 from aenv_tasks.recipes import RECIPE, CopyStep, EnvStep, RecipeStep, RunStep, UserStep, WorkdirStep
 from aenv_workers.builds.dockerfile.expansion import Expander

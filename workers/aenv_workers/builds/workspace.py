@@ -36,10 +36,6 @@ class ScratchDisk:
 class Workspace:
     def __init__(
         self,
-        report: Callable[[str], None],
-        log: Callable[[bytes], None] = lambda _: None,
-        note: Callable[[str], None] | None = None,
-        *,
         configuration: NodeConfiguration,
         machines: Machines,
         networks: Networks,
@@ -47,6 +43,9 @@ class Workspace:
         store: SnapshotStore,
         locks: FleetLocks,
         background: Background,
+        report: Callable[[str], None],
+        log: Callable[[bytes], None] = lambda _: None,
+        note: Callable[[str], None] | None = None,
     ) -> None:
         """`note` takes the lines of progress, if they are not to go to `log`."""
         self.settings = configuration.settings

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Literal
 
-from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import BrokerUnavailable, NodeUnavailable
 from aenv_broker.records import NodeRecords
 from aenv_workers.store.pins import PinCounts
@@ -28,27 +27,26 @@ class PinQuery:
         """Each live node's layers: at the beginning, or at any time from then to the end."""
         question = f"{collection} {round_}"
         deadline = asyncio.get_running_loop().time() + _ANSWER_SECONDS
-        with reaching_redis():
-            await self._redis.set(_QUESTION, question, ex=_QUESTION_SECONDS)
-            while True:
-                live = {node.id for node in await self._nodes.all()}
-                silent = live.difference(await self._redis.hkeys(f"{_QUESTION}:{question}"))
-                if await self._redis.get(_QUESTION) != question:
-                    raise BrokerUnavailable("Redis lost its data during the collection")
-                if not silent:
-                    break
-                if asyncio.get_running_loop().time() > deadline:
-                    raise NodeUnavailable(f"node {min(silent)} does not say which layers it uses")
-                await asyncio.sleep(_POLL_SECONDS)
-            stored = await self._redis.hgetall(f"{_QUESTION}:{question}")
-            await self._redis.delete(f"{_QUESTION}:{question}")
+        await self._redis.set(_QUESTION, question, ex=_QUESTION_SECONDS)
+        while True:
+            live = {node.id for node in await self._nodes.all()}
+            silent = live.difference(await self._redis.hkeys(f"{_QUESTION}:{question}"))
+            if await self._redis.get(_QUESTION) != question:
+                raise BrokerUnavailable("Redis lost its data during the collection")
+            if not silent:
+                break
+            if asyncio.get_running_loop().time() > deadline:
+                raise NodeUnavailable(f"node {min(silent)} does not say which layers it uses")
+            await asyncio.sleep(_POLL_SECONDS)
+        stored = await self._redis.hgetall(f"{_QUESTION}:{question}")
+        await self._redis.delete(f"{_QUESTION}:{question}")
         answers = {node: json.loads(answer) for node, answer in stored.items()}
         if newcomer := next((node for node, held in answers.items() if held is None), None):
             raise NodeUnavailable(f"node {newcomer} started during the collection; run it again")
         return answers
 
     async def dismiss(self) -> None:
-        with suppress(BrokerUnavailable), reaching_redis():
+        with suppress(BrokerUnavailable):
             await self._redis.delete(_QUESTION)
 
     async def answer(
@@ -58,7 +56,7 @@ class PinQuery:
         answered = None
         while True:
             await asyncio.sleep(_LISTEN_SECONDS)
-            with suppress(BrokerUnavailable), reaching_redis():
+            with suppress(BrokerUnavailable):
                 if (question := await self._redis.get(_QUESTION)) == answered:
                     continue
                 previous, answered = answered, None

@@ -6,9 +6,18 @@ from pydantic import ValidationError
 
 from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
 from aenv_broker.models import ExecResult
-from aenv_tasks.catalog import ExecRequest, SpawnRequest, TerminalSize
+from aenv_tasks.catalog import ExecRequest, SpawnRequest
 from aenv_tasks.collecting import collect
-from aenv_tasks.data_port import Launch, ListProcesses, Output, Processes, RunningProcess, Until
+from aenv_tasks.data_port import (
+    Launch,
+    ListProcesses,
+    Output,
+    Processes,
+    Resize,
+    RunningProcess,
+    Signal,
+    Until,
+)
 from aenv_workers.guest.accounts import call_as
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.protocol import (
@@ -78,11 +87,11 @@ class GuestCommands:
     async def close_input(self, command: str) -> None:
         await self._call(Op.CLOSE_INPUT, command)
 
-    async def signal(self, command: str, number: int) -> None:
-        await self._call(Op.SIGNAL, command, number)
+    async def signal(self, request: Signal) -> None:
+        await self._call(Op.SIGNAL, request.process, request.number)
 
-    async def resize(self, command: str, size: TerminalSize) -> None:
-        await self._call(Op.RESIZE, command, size.rows, size.columns)
+    async def resize(self, request: Resize) -> None:
+        await self._call(Op.RESIZE, request.process, request.size.rows, request.size.columns)
 
     async def running(self, request: ListProcesses) -> Processes:
         reply = await self.link.call(Op.LIST_COMMANDS, request.before, request.pid or 0)

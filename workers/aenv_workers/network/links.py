@@ -27,12 +27,12 @@ from aenv_workers.network.addresses import (
     INNER_PREFIX,
     LINK_PREFIX,
     SLOT_END_MAC,
-    TAP,
     UPLINK,
     Pair,
 )
 from aenv_workers.network.namespace import Namespace, set_sysctl
 from aenv_workers.system import tap
+from aenv_workers.system.tap import TAP
 
 _LOOPBACK, _SCOPE_HOST, _NUD_PERMANENT = 1, 254, 0x80
 _SMALLEST_BURST, _QUEUE_SECONDS = 16 << 10, 0.1

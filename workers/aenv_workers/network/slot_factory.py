@@ -9,11 +9,12 @@ from aenv_broker.egress import Egress
 from aenv_broker.errors import NoCapacity
 from aenv_broker.settings import Settings
 from aenv_workers.network import links
-from aenv_workers.network.addresses import TAP, UPLINK, Footprint, Pair
+from aenv_workers.network.addresses import UPLINK, Footprint, Pair
 from aenv_workers.network.gate import Gate, Lookups
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.protected import Protected
 from aenv_workers.network.resolver import Resolver
+from aenv_workers.system.tap import TAP
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Network, collapse_addresses
 
-from aenv_workers.network.addresses import GATEWAY, GUEST, TAP, UPLINK, Pair
+from aenv_workers.network.addresses import GATEWAY, GUEST, UPLINK, Pair
 from aenv_workers.network.protected import Protected
+from aenv_workers.system.tap import TAP
 
 _TABLE = "inet aenv"
 _NEW_CONNECTIONS = "200/second burst 2000 packets"  # closed ones linger in the host's table

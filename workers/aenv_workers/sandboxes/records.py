@@ -5,7 +5,6 @@ The node's one `RecordWriter` writes it to a file, for the next worker, and then
 The files are not synced. What a reboot takes from them is made good from the saved states.
 """
 
-import asyncio
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import (
     AenvError,
     BrokerUnavailable,
@@ -91,11 +91,9 @@ class RecordWriter:
         self._unwritten.pop(sandbox, None)
 
     async def _put(self, info: SandboxInfo) -> None:
-        try:
-            async with asyncio.timeout(_STOPPING_WRITE_SECONDS if self._is_stopping else None):
-                is_ours = await self.records.put(info, self._admission.load)
-        except TimeoutError:
-            raise BrokerUnavailable("Redis does not answer") from None
+        late = BrokerUnavailable("Redis does not answer")
+        async with time_limit(_STOPPING_WRITE_SECONDS if self._is_stopping else None, late):
+            is_ours = await self.records.put(info, self._admission.load)
         if self._unwritten.get(info.id, info).revision <= info.revision:
             self._unwritten.pop(info.id, None)
         if not is_ours:

@@ -9,10 +9,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 
-from aenv_broker.builds import BuildInfo, BuildLine, BuildPlace
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import BrokerUnavailable, BuildFailed, NodeUnavailable, as_aenv_error
-from aenv_broker.models import Fault
+from aenv_broker.models import BuildInfo, BuildLine, BuildPlace, Fault
 from aenv_broker.records.builds import LEASE_SECONDS, BuildRecords
 from aenv_broker.retry import retrying
 from aenv_broker.text import printable

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import (
     BuildFailed,
     ImageDenied,
@@ -186,13 +187,8 @@ class TemplateService:
     @asynccontextmanager
     async def _build_slot(self, seconds: float) -> AsyncIterator[None]:
         async with self._build_slots:
-            try:
-                async with asyncio.timeout(seconds) as deadline:
-                    yield
-            except TimeoutError:
-                if deadline.expired():
-                    raise BuildFailed(f"the build took over {seconds:g} s") from None
-                raise
+            async with time_limit(seconds, BuildFailed(f"the build took over {seconds:g} s")):
+                yield
 
     async def _image_named(self, workspace: Workspace, source: str) -> Image:
         if source == "scratch":

@@ -10,9 +10,9 @@ from aenv_broker.reports import NodeLoad, SandboxUsage
 from aenv_broker.rpc import Method, NoArguments, R, Service, WithData
 from aenv_tasks import data_port as calls
 from aenv_tasks.catalog import SandboxRequest
+from aenv_workers.guest.files import GuestWatches
 from aenv_workers.guest.metrics import measure_guest
 from aenv_workers.guest.ports import GuestPorts
-from aenv_workers.guest.watches import GuestWatches
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.usage import measure_sandbox
@@ -71,14 +71,8 @@ def data_port_service(
     on(calls.READ_CONSOLE, _read_console)
     on(calls.READ_OUTPUT, _read_output)
     on(calls.WRITE_INPUT, _write_input)
-    on(
-        calls.SIGNAL,
-        lambda box, request: box.guest.commands().signal(request.process, request.number),
-    )
-    on(
-        calls.RESIZE,
-        lambda box, request: box.guest.commands().resize(request.process, request.size),
-    )
+    on(calls.SIGNAL, lambda box, request: box.guest.commands().signal(request))
+    on(calls.RESIZE, lambda box, request: box.guest.commands().resize(request))
     on(calls.LIST_PROCESSES, lambda box, request: box.guest.commands().running(request))
     on(calls.READ_METRICS, lambda box, _: measure_guest(box.guest.commands().link))
     on(calls.CONNECT, lambda box, request: _ports(box).connect(request))

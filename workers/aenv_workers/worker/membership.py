@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 from blake3 import blake3
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import (
     BrokerUnavailable,
     FleetConflict,
@@ -370,8 +371,6 @@ def _rank(seat: str, candidate: Presence, claim: Claim | None) -> tuple[bool, st
 
 
 async def _briefly(request: Awaitable[T]) -> T:
-    try:
-        async with asyncio.timeout(_REDIS_SECONDS):
-            return await request
-    except TimeoutError:
-        raise BrokerUnavailable(f"Redis did not answer within {_REDIS_SECONDS} s") from None
+    late = BrokerUnavailable(f"Redis did not answer within {_REDIS_SECONDS} s")
+    async with time_limit(_REDIS_SECONDS, late):
+        return await request

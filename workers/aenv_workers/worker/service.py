@@ -17,6 +17,7 @@ from aenv_broker.errors import (
     BrokerUnavailable,
     FleetConflict,
     RepositoryUnavailable,
+    SandboxFailed,
     SetupError,
 )
 from aenv_broker.locks import FleetLocks
@@ -43,16 +44,18 @@ from aenv_workers.sandboxes.migration import Migrations
 from aenv_workers.sandboxes.operations import SandboxOperations
 from aenv_workers.sandboxes.pressure import PressureRelief
 from aenv_workers.sandboxes.records import RecordWriter
-from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.registry import ASLEEP, Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.sandboxes.usage import measure_node
 from aenv_workers.store.copying import carry_over
+from aenv_workers.store.formats import Manifest
 from aenv_workers.store.repository import repository_folder
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import Background, repeat
 from aenv_workers.system.configuration import NodeConfiguration
+from aenv_workers.system.linux import uptime
 from aenv_workers.templates.boots import Boots
 from aenv_workers.templates.service import TemplateService
 from aenv_workers.vmm.process import keeper_of
@@ -63,7 +66,6 @@ from aenv_workers.worker.indexing import Indexer
 from aenv_workers.worker.membership import BEAT_SECONDS, Membership
 from aenv_workers.worker.metrics import NodeMetrics
 from aenv_workers.worker.recovery import recover
-from aenv_workers.worker.shutdown import stop_sandboxes
 from aenv_workers.worker.sweeper import Sweeper
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,9 @@ _RETRY_SECONDS = 2
 _BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _SAVING_SECONDS = 240  # within the keeper's grace
 _LEAVING_SECONDS = 3
+_STALL_SECONDS = 8
+_LAST_CHANCE_SECONDS = 3
+_POLL_SECONDS = 0.1
 
 
 class NodeService:
@@ -101,14 +106,7 @@ class NodeService:
 
         self._boots = boots = Boots(settings.node, machines, networks, store, background)
         new_workspace = partial(
-            Workspace,
-            configuration=configuration,
-            machines=machines,
-            networks=networks,
-            blocks=blocks,
-            store=store,
-            locks=locks,
-            background=background,
+            Workspace, configuration, machines, networks, blocks, store, locks, background
         )
         architecture, builds = vmm.platform.architecture, BuildRecords(redis)
         self._templates = templates = TemplateService(
@@ -327,3 +325,49 @@ async def _outage_in(step: Awaitable[None]) -> RepositoryUnavailable | None:
     except RepositoryUnavailable as outage:
         return outage
     return None
+
+
+async def stop_sandboxes(
+    registry: Registry, store: SnapshotStore, membership: Membership, background: Background
+) -> None:
+    """Running sandboxes end, and paused ones are saved. What cannot be uploaded stays staged."""
+    start = background.start
+    unsaved = [box for box in registry if box.info.state in ASLEEP and not box.info.saved_as]
+    # These may wait for the repository, and lose nothing if they are left to the keeper.
+    rest = start(
+        _until_stalled({start(_save_or_end(box)) for box in registry if box not in unsaved})
+    )
+    if saves := [start(_save_or_end(box)) for box in unsaved]:
+        await asyncio.wait(saves)
+
+    uploads = {start(_upload(store, registry, manifest)) for manifest in store.lasting_uploads()}
+    soonest = uptime() + _LAST_CHANCE_SECONDS
+    while uploads and uptime() < max(soonest, membership.answered_at + _STALL_SECONDS):
+        _, uploads = await asyncio.wait(uploads, timeout=_POLL_SECONDS)
+    await rest
+
+
+async def _save_or_end(sandbox: Sandbox) -> None:
+    cause = "its node was stopped"
+    if sandbox.info.state in ASLEEP:
+        try:
+            await sandbox.pause_and_release()
+        except (AenvError, OSError) as error:
+            cause += f", and it could not be saved: {error}"
+    if not sandbox.info.saved_as:
+        await sandbox.end(SandboxFailed(cause))
+
+
+async def _upload(store: SnapshotStore, registry: Registry, manifest: Manifest) -> None:
+    is_over = await store.give_time(manifest.id, _LAST_CHANCE_SECONDS)
+    if is_over and manifest.sandbox and (sandbox := registry.find(manifest.sandbox.id)):
+        await sandbox.await_upload()  # so that other nodes may resume it
+
+
+async def _until_stalled(pending: set[asyncio.Task[None]]) -> None:
+    while pending:
+        done, pending = await asyncio.wait(
+            pending, timeout=_STALL_SECONDS, return_when=asyncio.FIRST_COMPLETED
+        )
+        if not done:
+            return

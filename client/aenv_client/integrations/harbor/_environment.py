@@ -1,19 +1,25 @@
 """Harbor's `BaseEnvironment`, on a sandbox."""
 
 import asyncio
+import codecs
 import re
 import shlex
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
 
-from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
+from harbor.environments.base import (
+    BaseEnvironment,
+    ExecResult,
+    OutputCallback,
+    SandboxBuildFailedError,
+)
 from harbor.environments.capabilities import (
     EnvironmentCapabilities,
     EnvironmentResourceCapabilities,
@@ -30,18 +36,20 @@ from pydantic import Field
 from aenv_broker.egress import Default, Egress
 from aenv_broker.errors import AenvError, IllegalState
 from aenv_broker.schema import MAX_SECONDS
-from aenv_client import Fleet, Job, Operation, Sandbox, Template
+from aenv_client import Fleet, Job, Operation, Process, Sandbox, Template
 from aenv_client.integrations._fleet import shared_fleet
-from aenv_client.integrations._losses import LossTracker
+from aenv_client.integrations._losses import EpisodeLost, LossTracker
 from aenv_client.integrations._sizing import Size, size_for
-from aenv_client.integrations.harbor._commands import finish
+from aenv_client.integrations._transcript import Transcript
 from aenv_client.integrations.harbor._scoring import losses_of
+from aenv_tasks.collecting import CUT_NOTICE
 
 _USUAL_DISK_MB = 10 << 10
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
 
 _builds: WeakValueDictionary[tuple[object, ...], Operation[Template]] = WeakValueDictionary()
 """Trials of one task that overlap share a build."""
+_STREAMS = ("stdout", "stderr")
 
 
 class AenvOptions(EnvironmentOptions):
@@ -294,3 +302,34 @@ class AenvEnvironment(BaseEnvironment):
 
 def _as_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "-", text)[-90:]
+
+
+async def finish(
+    spawning: Operation[Process], on_output: OutputCallback | None, losses: LossTracker
+) -> ExecResult | None:
+    """None if it timed out. If the wait for it is given up, it is killed."""
+    try:
+        return await _follow(await spawning, on_output)
+    except asyncio.CancelledError:
+        # Or an agent that is out of time would work on, and see the tests arrive.
+        # If the fleet cannot do it, the fleet may be what used up the time: `losses` notes that.
+        with suppress(AenvError, EpisodeLost), losses.watching():
+            await (await spawning).kill()
+        raise
+
+
+async def _follow(process: Process, on_output: OutputCallback | None) -> ExecResult | None:
+    kept = {name: Transcript() for name in _STREAMS}
+    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in _STREAMS}
+    async for chunk in (stream := process.stream()):
+        kept[chunk.stream].add(chunk.data)
+        if on_output and (text := decoders[chunk.stream].decode(chunk.data)):
+            await on_output(text, chunk.stream)
+    assert stream.exit
+    if stream.exit.timed_out:
+        return None
+    if stream.exit.truncated:
+        kept["stderr"].add(CUT_NOTICE)
+    return ExecResult(
+        stdout=str(kept["stdout"]), stderr=str(kept["stderr"]), return_code=stream.exit.exit_code
+    )

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotAFolder, NotFound
-from aenv_client._transport.timeouts import time_limit
 from aenv_client.files._remote import RemoteFiles
 from aenv_client.files._transfer import Tally, for_each
 from aenv_client.files.info import FileInfo

@@ -24,7 +24,7 @@ from aenv_workers.builds.oci.unpacking.layers import apply_layer, prepare_layer
 from aenv_workers.system.tools import find_tool
 from tests.rigs import oci
 from tests.rigs.oci import (
-    FileWorkshop,
+    FileWorkspace,
     Layer,
     entry,
     file,
@@ -71,7 +71,7 @@ def convert(place, *layers, size=8 * MIB):
 
 
 def pulled(place, *layers, **image_settings):
-    workspace = FileWorkshop(place / "workspace", **image_settings)
+    workspace = FileWorkspace(place / "workspace", **image_settings)
     path = oci.write_docker_archive(place / "image.tar", oci.image(*layers))
     filesystem = asyncio.run(pull(workspace, Archive("docker-archive", path, "test"))).filesystem
     return check(workspace.path_of(filesystem.layers))
@@ -431,7 +431,7 @@ def test_entries_that_cost_more_than_their_bytes_count_against_the_limit(tmp_pat
 
 @pytest.mark.parametrize("room_kib", [512, 1100, 1800], ids=["unpacking", "mke2fs", "writing"])
 def test_a_full_disk_is_reported_as_such(mount, tmp_path, room_kib):
-    workspace = FileWorkshop(mount("tmpfs", "-t", "tmpfs", "-o", f"size={room_kib}k"))
+    workspace = FileWorkspace(mount("tmpfs", "-t", "tmpfs", "-o", f"size={room_kib}k"))
     path = oci.write_docker_archive(tmp_path / "tar", oci.image(layer(file("a", b"a" * MIB))))
     with pytest.raises(DiskFull, match="test: layer 1 of 1"):
         asyncio.run(pull(workspace, Archive("docker-archive", path, "test")))

@@ -14,7 +14,7 @@ from aenv_client.templates._local_images import LocalImage
 from aenv_workers.builds.oci.archive import Archive
 from aenv_workers.builds.oci.pull import pull
 from tests.rigs import oci
-from tests.rigs.oci import FileWorkshop, Index, file, image, layer, symlink
+from tests.rigs.oci import FileWorkspace, Index, file, image, layer, symlink
 
 ONE = image(layer(file("name", "one")), user="one")
 TWO = image(layer(file("name", "two")), user="two")
@@ -23,7 +23,7 @@ FOREIGN = replace(TWO, architecture=oci.OTHER_ARCHITECTURE)
 
 @pytest.fixture
 def workspace(tmp_path):
-    return FileWorkshop(tmp_path / "node: files")
+    return FileWorkspace(tmp_path / "node: files")
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.oci.registry import endpoints_for
 from aenv_workers.builds.oci.skopeo import Endpoint, Refusal, refusal_from
 from aenv_workers.system.tools import find_tool
-from tests.rigs.oci import OTHER_ARCHITECTURE, FileWorkshop, Index, file, image, layer
+from tests.rigs.oci import OTHER_ARCHITECTURE, FileWorkspace, Index, file, image, layer
 from tests.rigs.registry import proxy_to, running_registry, write_auth_file
 
 LOGIN = ("someone", "hunter2-secret")
@@ -67,7 +67,7 @@ def docker_config(tmp_path, monkeypatch):
 
 @pytest.fixture
 def workspace(tmp_path):
-    workspace = FileWorkshop(tmp_path / "workspace")
+    workspace = FileWorkspace(tmp_path / "workspace")
     yield workspace
     assert not list(workspace.scratch.iterdir())
 

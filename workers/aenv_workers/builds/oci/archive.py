@@ -26,7 +26,7 @@ from aenv_workers.builds.oci.manifests import (
     verified,
 )
 from aenv_workers.builds.oci.reference import Reference
-from aenv_workers.builds.oci.unpacking.archives import plain_name
+from aenv_workers.builds.oci.unpacking.tars import plain_name
 
 _OCI, _DOCKER = "oci-archive", "docker-archive"
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")

@@ -18,8 +18,9 @@ from aenv_broker.settings import LimitSettings
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.guest.protocol import VSOCK_PORT
 from aenv_workers.keeper.confinement.plan import UID, Budget, Jailer, Plan
-from aenv_workers.network.addresses import GUEST_MAC, TAP
+from aenv_workers.network.addresses import GUEST_MAC
 from aenv_workers.store.staging import Staging
+from aenv_workers.system.tap import TAP
 from aenv_workers.vmm.firecracker import diffs
 from aenv_workers.vmm.firecracker.release import Version
 from aenv_workers.vmm.process import VmmProcess
@@ -87,7 +88,7 @@ class FirecrackerVm:
         return min(int(statistics["actual_mib"]), self._memory_mb) << 20
 
     async def connect(self) -> Streams:
-        return await connect_to_agent(self._root)
+        return await connect_to_envd(self._root)
 
     async def request(self, method: str, path: str, **fields: object) -> bytes:
         work = request(self._root / _API_SOCKET, method, path, **fields)
@@ -216,7 +217,7 @@ async def request(socket: Path, method: str, path: str, **fields: object) -> byt
         return reply
 
 
-async def connect_to_agent(folder: Path) -> Streams:
+async def connect_to_envd(folder: Path) -> Streams:
     reader, writer = await asyncio.open_unix_connection(sock=connect_now(folder / _VSOCK))
     try:
         writer.write(f"CONNECT {VSOCK_PORT}\n".encode())

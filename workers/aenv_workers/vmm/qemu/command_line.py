@@ -13,7 +13,7 @@ from aenv_workers.network.addresses import GUEST_MAC
 from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, VmSpec
 
 MONITOR_SOCKET = "monitor.sock"
-AGENT_SOCKET = "agent.sock"
+ENVD_SOCKET = "agent.sock"
 ENVD_CHARDEV = "agent"
 
 # An emulated CPU does not speculate, reuses translated code only at the same address, and runs
@@ -75,7 +75,7 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
         *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
         *("-global", "virtio-mmio.force-legacy=off"),
         *("-drive", f"id=disk,if=none,{disk}", "-device", "virtio-blk-device,drive=disk"),
-        *("-chardev", f"socket,id={ENVD_CHARDEV},path={AGENT_SOCKET},server=on,wait=off"),
+        *("-chardev", f"socket,id={ENVD_CHARDEV},path={ENVD_SOCKET},server=on,wait=off"),
         *("-device", "virtio-serial-device,max_ports=2"),
         *("-device", f"virtserialport,chardev={ENVD_CHARDEV}"),
         *(balloon if spec.balloon else ()),

@@ -70,7 +70,7 @@ class QemuVm:
         return max(0, min(self._memory_bytes - int(balloon["actual"]), self._memory_bytes))
 
     async def connect(self) -> Streams:
-        connection = connect_now(self._working / command_line.AGENT_SOCKET)
+        connection = connect_now(self._working / command_line.ENVD_SOCKET)
         return await asyncio.open_unix_connection(sock=connection)
 
     async def attach(self) -> None:

@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Callable
 
 from aenv_broker.errors import AenvError, InvalidImage, as_aenv_error
-from aenv_workers.builds.oci.unpacking.archives import index_archive
 from aenv_workers.builds.oci.unpacking.layers import apply_layer, prepare_layer
+from aenv_workers.builds.oci.unpacking.tars import index_archive
 
 _JOBS: dict[str, Callable[..., object]] = {
     job.__name__: job for job in (index_archive, prepare_layer, apply_layer)

@@ -1,4 +1,7 @@
-"""`tarfile`, made strict: alone, it takes a damaged header for the end of the archive."""
+"""Reading tar archives: each entry in turn, or where each file lies, to extract none.
+
+`tarfile` is made strict here: alone, it takes a damaged header for the end of the archive.
+"""
 
 import io
 import os
@@ -9,6 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from aenv_broker.errors import InvalidImage
+from aenv_workers.builds.oci.unpacking.streams import Span, decompress, is_compressed
 
 Parts = tuple[bytes, ...]
 """A path from the root, with no `.` or `..` in it."""
@@ -29,6 +33,9 @@ XATTR_RECORD = "SCHILY.xattr."
 
 _MAX_HEADER = 1 << 20
 _END_MARKER = 2 * tarfile.BLOCKSIZE
+_MAX_MEMBERS = 20_000
+_MAX_NAME = 255
+_MAX_LINKS = 40
 
 
 class _Headers(io.BufferedReader):
@@ -103,3 +110,41 @@ def _members(file: _Headers, limit: int) -> Iterator[tarfile.TarInfo]:
 
 def _stored_size(member: tarfile.TarInfo) -> int:
     return sum(length for _, length in stored_segments(member)) if member.isreg() else 0
+
+
+def index_archive(path: str, spool: str, limit: int) -> tuple[str, dict[str, tuple[int, int]]]:
+    """The plain archive, which is `spool` if `path` is compressed, and each file's offset and size.
+
+    A link leads to another file of the archive, or nowhere.
+    """
+    with Path(path).open("rb") as file:
+        span = Span(file.fileno(), 0, Path(path).stat().st_size)
+        if is_compressed(span):
+            decompress(span, Path(spool), limit)
+            path = spool
+
+    files: dict[str, tuple[int, int]] = {}
+    links: dict[str, str] = {}
+    for member in members(Path(path), _MAX_MEMBERS):
+        name = plain_name(member.name)
+        if max(len(name), len(member.linkname)) > _MAX_NAME or not name.isascii():
+            continue  # no tool names a blob so
+        if member.isreg() and member.sparse is None:
+            files[name] = member.offset_data, member.size
+        elif member.issym() or member.islnk():
+            links[name] = plain_name(_target(member))
+    for name, target in links.items():
+        for _ in range(_MAX_LINKS):
+            target = links.get(target, target)
+        if target in files:
+            files[name] = files[target]
+    return path, files
+
+
+def plain_name(name: str) -> str:
+    return b"/".join(split_path(encoded(name))).decode(errors="replace")
+
+
+def _target(link: tarfile.TarInfo) -> str:
+    is_from_root = link.islnk() or link.linkname.startswith("/")
+    return link.linkname if is_from_root else f"{link.name}/../{link.linkname}"
