@@ -36,9 +36,12 @@ def _driver_of(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """On x86-64 CI everything can run, so a skip there would only hide a broken lab."""
+    """On x86-64 CI everything can run, so a skip there would only hide a broken lab.
+
+    The exception is a clone without the history from which the first release is taken.
+    """
     report = yield
-    if report.skipped and _MUST_NOT_SKIP:
+    if report.skipped and _MUST_NOT_SKIP and "--unshallow" not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"skipped on x86-64 CI: {report.longrepr}"
     return report
 

@@ -13,7 +13,6 @@ from aenv_client import AenvError, Egress, Grader, SandboxSpec
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
 from aenv_client.files.info import FileInfo
 from aenv_client.integrations._losses import EpisodeLost
-from aenv_client.rollouts.episodes import Episode
 from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between
 from tests.rigs.embedded import frozen
 from tests.rigs.guest import sh
@@ -62,7 +61,7 @@ def test_a_sandbox_that_nobody_knows_is_not_graded_as_one_without_files(fleet, b
 
 def test_an_adapter_tells_a_missing_file_from_a_missing_sandbox(fleet, busybox):
     async def read(box):
-        episode = Episode()
+        episode = LossTracker()
         with pytest.raises(NotFound), episode.watching():
             await box.read_file("/missing")
         await episode.review(box)

@@ -23,7 +23,7 @@ def test_a_released_folder_is_carried_into_the_bucket_that_replaces_it(s3, tmp_p
         assert f"s3://{bucket['bucket']}" in stack.output("store", "du")
         stack.output("snapshot", "rm", "snap-1")
         stack.output("template", "rm", "app:1")
-        stack.output("kill", *(each["id"] for each in stack.json("list")))
+        stack.output("rm", *(each["id"] for each in stack.json("list")))
         assert stack.json("store", "gc")["layers"] == 2
     with stack.running(**config):
         assert stack.json("store", "du")["items"] == []

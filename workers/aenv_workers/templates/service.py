@@ -186,9 +186,9 @@ class TemplateService:
 
     @asynccontextmanager
     async def _build_slot(self, seconds: float) -> AsyncIterator[None]:
-        async with self._build_slots:
-            async with time_limit(seconds, BuildFailed(f"the build took over {seconds:g} s")):
-                yield
+        late = BuildFailed(f"the build took over {seconds:g} s")
+        async with self._build_slots, time_limit(seconds, late):
+            yield
 
     async def _image_named(self, workspace: Workspace, source: str) -> Image:
         if source == "scratch":
