@@ -12,7 +12,7 @@ import pytest
 from aenv_client import AenvError, Egress, Grader, SandboxSpec
 from aenv_client.errors import GuestError, InvalidRequest, NotFound
 from aenv_client.files.info import FileInfo
-from aenv_client.integrations._losses import EpisodeLost
+from aenv_client.integrations._losses import EpisodeLost, LossTracker
 from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between
 from tests.rigs.embedded import frozen
 from tests.rigs.guest import sh

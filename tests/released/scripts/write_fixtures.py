@@ -20,9 +20,7 @@ from types import SimpleNamespace
 import yaml
 from blake3 import blake3
 
-from aenv_broker.models import BuildInfo
-from aenv_broker.models import BuildLine
-from aenv_broker.models import Upload
+from aenv_broker.builds import BuildInfo, BuildLine, Upload
 from aenv_broker.connection import connect
 from aenv_broker.egress import Egress
 from aenv_broker.home import StackInfo
@@ -47,20 +45,17 @@ from aenv_broker.settings import Settings
 from aenv_client.rollouts.declared import episodes_of
 from aenv_client.rollouts.result_file import Problem, Ran, Record, open_results
 from aenv_client.rollouts.task_file import read_tasks
-from aenv_gateway.control.metrics import _keep
-from aenv_gateway.control.metrics import _Sample
-from aenv_gateway.control.idempotency import once
+from aenv_gateway.control.metrics import _keep, _Sample
+from aenv_gateway.control.once import once
 from aenv_gateway.notes import Notes
-from aenv_gateway.auth import Tokens
+from aenv_gateway.tokens import Tokens
 from aenv_tasks.data_port import GuestMetrics, Launch
-from aenv_workers.machine.machine import Handover
+from aenv_workers.sandboxes.handover import Handover
 from aenv_workers.sandboxes.journal import Journal
 from aenv_workers.storage import staging as staging_module
-from aenv_workers.blockserver.cache import ChunkCache
-from aenv_workers.storage.extents import BLOCK
-from aenv_workers.store.extents import Extents
-from aenv_workers.store.formats import CommandDefaults
-from aenv_workers.storage.formats import Manifest
+from aenv_workers.storage.cache import ChunkCache
+from aenv_workers.storage.extents import BLOCK, Extents
+from aenv_workers.storage.formats import CommandDefaults, Manifest
 from aenv_workers.supervision.launcher import _Traces
 from aenv_workers.vmm.protocol import VmSpec
 
