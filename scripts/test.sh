@@ -44,7 +44,8 @@ options=(-m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder 
 
 # Each file has the host to itself, and gives back all that it held before the next begins.
 failed=()
-for file in $(.venv/bin/python -m pytest -m long --collect-only -qq | sed -n 's/\(\.py\): .*/\1/p'); do
+files=$(.venv/bin/python -m pytest -m long --collect-only -qq | grep -o '^tests/.*\.py')
+for file in $files; do
     .venv/bin/python -m pytest -m long "$file" || failed+=("$file")
 done
 ((${#failed[@]} == 0)) || { echo "Long tests failed in: ${failed[*]}" >&2 && exit 1; }

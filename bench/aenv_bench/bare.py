@@ -17,7 +17,6 @@ from typing import Any, Self
 
 from qemu.qmp import QMPClient
 
-from aenv_bench.memory_cap import MemoryCap
 from aenv_broker.errors import GuestError
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import Streams
@@ -42,7 +41,7 @@ class Guest:
     resources: Resources
     disk: Path
     scratch: Path
-    cap: MemoryCap
+    cap: list[str]
     process_group: int
     """It is killed if the benchmark is, or its VMMs would hold their memory for ever."""
 
@@ -100,7 +99,7 @@ class BareVm(ABC):
 
     def _spawn(self, *arguments: str) -> None:
         quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        command = self.guest.cap.around([str(self.guest.program), *arguments])
+        command = [*self.guest.cap, str(self.guest.program), *arguments]
         group = self.guest.process_group
         process = subprocess.Popen(command, cwd=self.folder, process_group=group, **quiet)
         self._undo.callback(process.wait, 60)

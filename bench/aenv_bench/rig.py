@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from aenv_bench.bare import BareFirecracker, BareQemu, BareVm, Guest
-from aenv_bench.memory_cap import MemoryCap, memory_cap
+from aenv_bench.memory_cap import memory_cap
 from aenv_bench.series import Lap, NodeLog
 from aenv_bench.workload import FILLED, Workload
 from aenv_broker.errors import GuestError
@@ -48,7 +48,7 @@ class Rig:
         self._folder = folder
         self._home = Home(folder / "home")
         self._disk_mb = options.disk_mb + _DISK_SPARE_MB
-        self._stack = AsyncExitStack()
+        self._undo = AsyncExitStack()
         self._has_template = False
 
     async def start(self, *, pools: bool = True) -> None:
@@ -68,8 +68,8 @@ class Rig:
         }
         settings = _stack.adjusted(usual.model_copy(update=changes), nodes=1)
         self.redis_url = _stack.start(self._home, settings, owner=os.getpid()).redis_url
-        self._stack.callback(_stack.stop, self._home)
-        self.fleet = await self._stack.enter_async_context(Fleet.connect(self.redis_url))
+        self._undo.callback(_stack.stop, self._home)
+        self.fleet = await self._undo.enter_async_context(Fleet.connect(self.redis_url))
         (self.node,) = await self.fleet.nodes()
         self.log = NodeLog(self._home.logs / f"{self.node.id}.log")
 
@@ -80,7 +80,7 @@ class Rig:
         await self.start()
 
     async def stop(self) -> None:
-        await self._stack.aclose()
+        await self._undo.aclose()
 
     async def settle(self, busy_cpus: float = 0) -> None:
         """Wait for uploads, new spares and the like, so that they slow neither side."""
@@ -127,7 +127,7 @@ class Rig:
             await vm.run(f"{WARM_UP} && {self.workload.fill_memory()} && sync")
             yield vm
 
-    def _make_guest(self, scratch: Path, cap: MemoryCap, group: int) -> Guest:
+    def _make_guest(self, scratch: Path, cap: list[str], group: int) -> Guest:
         cache, settings, platform = (
             cache_from_environment(),
             self._settings.guest,

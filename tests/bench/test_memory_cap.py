@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,10 +14,12 @@ def test_what_the_host_cannot_hold_is_refused():
         pass
 
 
-def test_a_process_is_killed_at_the_cap_and_no_cgroup_is_left(root):
+def test_a_process_is_killed_at_the_cap_and_no_cgroup_is_left():
     def fill(mb):
-        return subprocess.run(cap.around([sys.executable, "-c", f"b'x' * ({mb} << 20)"])).returncode
+        return subprocess.run([*cap, sys.executable, "-c", f"b'x' * ({mb} << 20)"]).returncode
 
     with memory_cap("a test", 64, 0) as cap:
+        if not cap:
+            pytest.skip("this process may not make cgroups")
         assert (fill(16), fill(256)) == (0, -signal.SIGKILL)
-    assert not cap.members.exists()
+    assert not Path(cap[-1]).exists()

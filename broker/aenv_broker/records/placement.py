@@ -144,6 +144,7 @@ if #candidates > 0 then
   end
 end
 
+-- The choice: each sandbox goes to the least loaded candidate. An advantage of FULL beats any load.
 local chosen = {{}}
 for _ = 1, count do
   local best, least = nil, math.huge
@@ -210,7 +211,7 @@ class Demand:
     source: str = ""
     """A node that has lately been given this template, image or snapshot is preferred."""
     near: str = ""
-    """So is this one."""
+    """This node is preferred as much."""
     prefer: str = ""
     """This one is chosen if it has room."""
     networked: bool = False

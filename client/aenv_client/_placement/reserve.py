@@ -73,7 +73,7 @@ class RoomSearch(Generic[T]):
             answer = await despite_restart(
                 lambda: placement.ask(demand, self._ticket, self._avoided())
             )
-        except NoNetwork:  # anywhere, and only a node knows what a policy means there
+        except NoNetwork:  # no node has one; ask one anyway, as its default policy may need none
             return await self.reserve(replace(demand, networked=False))
         except NodeUnavailable:
             if time.monotonic() >= deadline or isinstance(self._refusal, NotBegun):

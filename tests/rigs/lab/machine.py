@@ -73,7 +73,7 @@ class Machine:
             def spawn(name: str, command: list[str], *sockets: socket.socket) -> None:
                 with (self.workdir / f"{name}.log").open("wb") as log:
                     process = subprocess.Popen(
-                        cap.around(command),
+                        [*cap, *command],
                         stdin=subprocess.DEVNULL,
                         stdout=log,
                         stderr=log,

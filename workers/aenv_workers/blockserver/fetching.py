@@ -1,4 +1,4 @@
-"""Getting chunks from the repository without ever making a reader wait."""
+"""Getting chunks from the repository, in threads of its own. A reader is told `NotYet`."""
 
 import logging
 import random

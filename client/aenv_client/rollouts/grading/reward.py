@@ -147,7 +147,7 @@ def require_sound(grader: Grader, hidden: HiddenTests, trial: Trial, untouched: 
     if names := _misspelt(
         untouched.evidence, unknown_tests(trial.evidence.tests, grader.must_pass)
     ):
-        fault = f"it has no test {names[0]!r}, but such as {next(iter(untouched.evidence.tests))!r}"
+        fault = f"it has no test {names[0]!r}; its first is {min(untouched.evidence.tests)!r}"
     if fault:
         said = (result.stderr.strip() or result.stdout.strip())[-500:].decode(errors="replace")
         detail = said if fault in said else f"{fault}\n{said}"
