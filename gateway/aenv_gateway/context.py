@@ -1,23 +1,25 @@
-"""What every API route is given."""
+"""What every API route is given, and the steps on sandboxes that several APIs share."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from fastapi import Depends
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
 
+from aenv_broker.concurrency import outcomes_of
 from aenv_broker.connection import connect
-from aenv_broker.errors import ConfigError, IllegalState, NotFound
+from aenv_broker.errors import ConfigError, IllegalState, NotFound, Revoked
 from aenv_broker.home import Home
 from aenv_broker.settings import Settings
-from aenv_client import Fleet, Sandbox, State
+from aenv_client import Fleet, Sandbox, SandboxInfo, State
 from aenv_gateway.auth import Keys, Tokens
 
+_MOST_AT_ONCE = 1000
 _WOKEN_FOR_SECONDS = 300
 """At least, as at E2B: the timeout that paused it may have been too short for any request."""
 _LOOPBACK = re.compile(r"^(127\.0\.0\.1|\[::1\])(?=:|$)")
@@ -52,6 +54,25 @@ class Gateway:
             await resume_if_paused(box, timeout=timeout)
         return box
 
+    async def sandbox_page(
+        self,
+        wanted: Callable[[SandboxInfo], bool],
+        limit: int,
+        after: str | None,
+        *,
+        newest_first: bool,
+    ) -> tuple[list[SandboxInfo], str | None]:
+        """Also returns the cursor for the next page, if anything is on it."""
+        found: list[SandboxInfo] = []
+        size = min(limit + 1, _MOST_AT_ONCE)
+        while len(found) <= limit:
+            boxes = await self.fleet.sandbox_page(size, after=after, newest_first=newest_first)
+            found += (box.info for box in boxes if wanted(box.info))
+            if len(boxes) < size:
+                break
+            after, size = boxes[-1].info.cursor, _MOST_AT_ONCE
+        return found[:limit], found[limit - 1].cursor if len(found) > limit else None
+
     def url(self, connection: HTTPConnection) -> str:
         """What this client reaches the gateway at, without a final slash."""
         return (self.settings.gateway.public_url or str(connection.base_url)).removesuffix("/")
@@ -73,6 +94,13 @@ async def resume_if_paused(box: Sandbox, **terms: Any) -> bool:
             raise
         return False
     return True
+
+
+async def kill_if_abandoned(request: Request, made: Sequence[Sandbox]) -> None:
+    """A caller that has hung up will never learn their ids."""
+    if await request.is_disconnected():
+        await outcomes_of(box.kill() for box in made)
+        raise Revoked("the caller hung up")
 
 
 @asynccontextmanager

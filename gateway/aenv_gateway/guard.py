@@ -1,4 +1,4 @@
-"""What stands before every API route: the key is checked first, and the body is bounded."""
+"""What an API request must pass: it has a key, a bounded body, and names no local image."""
 
 import base64
 from contextlib import suppress
@@ -9,11 +9,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_broker.concurrency import time_limit
-from aenv_broker.errors import AenvError
+from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_broker.schema import require_shallow
 from aenv_gateway.auth import SIGNED_PREFIX, key_in
 from aenv_gateway.context import Gateway
 from aenv_gateway.errors import TooLarge, TooSlow, Unauthorized, response_for
+from aenv_tasks.fields import is_local
 
 MAX_BODY_BYTES = 4 << 20
 _BODY_SECONDS = 60
@@ -69,6 +70,13 @@ def _password_in(headers: Headers) -> str | None:
         login = base64.b64decode(headers.get("authorization", "").removeprefix("Basic "))
         return login.decode().partition(":")[2]
     return None
+
+
+def require_remote(source: str) -> str:
+    """The client would read a local image from the gateway's own disk."""
+    if is_local(source):
+        raise InvalidRequest("an image on disk cannot be named over HTTP: `aenv pull` it first")
+    return source
 
 
 async def _with_whole_body(receive: Receive) -> Receive:

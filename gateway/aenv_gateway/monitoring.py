@@ -45,6 +45,7 @@ async def metrics(gateway: Context, only: Literal["fleet", "gateway"] | None = N
 
 
 async def _fleet_pages(redis: Any) -> list[bytes]:
+    # Not `Fleet`: it gives out no node's data key, and its calls would run on past the deadline.
     ours, records = CollectorRegistry(), NodeRecords(redis)
     redis_up = Gauge("aenv_redis_up", "Whether Redis answered", registry=ours)
     node_up = Gauge("aenv_node_up", "Whether a node with a lease answered", ["node"], registry=ours)

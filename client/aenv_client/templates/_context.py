@@ -149,13 +149,14 @@ def _local(name: str) -> str:
 
 
 def _read_lines(path: Path) -> list[str]:
-    """Bytes that are not UTF-8 come as surrogates, as they do in file names."""
+    """Stray bytes in UTF-8 come as surrogates, as they do in file names."""
     with path.open("rb") as file:
         raw = file.read(_MAX_TEXT_BYTES + 1)
     if len(raw) > _MAX_TEXT_BYTES:
         raise FileError(f"{path} is larger than {_MAX_TEXT_BYTES >> 20} MiB")
+    encoding = json.detect_encoding(raw)
     try:
-        text = raw.decode(json.detect_encoding(raw), "surrogateescape")
+        text = raw.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
     except UnicodeDecodeError as error:
         raise FileError(f"{path} is damaged {error.encoding}; save it as UTF-8") from None
     if "\0" in text:

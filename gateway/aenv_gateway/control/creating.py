@@ -4,14 +4,13 @@ from fastapi import Request, Response
 
 from aenv_broker.errors import InvalidRequest, SandboxPaused
 from aenv_client import Sandbox
-from aenv_gateway.context import Context, Gateway
+from aenv_gateway.context import Context, Gateway, kill_if_abandoned
 from aenv_gateway.control import bodies, replies, sources
 from aenv_gateway.control.bodies import Fork, NewSandbox
 from aenv_gateway.control.idempotency import once
 from aenv_gateway.e2b_wire import Json, e2b_router
 from aenv_gateway.errors import Unsupported
 from aenv_gateway.notes import Notes, refuse_reserved
-from aenv_gateway.sandboxes import kill_if_abandoned
 
 router = e2b_router()
 

@@ -1,8 +1,6 @@
-"""Reading about sandboxes. A guest's metrics are sampled when asked for, and never otherwise."""
+"""Describing one sandbox, and listing those that match."""
 
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Literal, get_args
 from urllib.parse import parse_qsl, unquote
@@ -10,24 +8,20 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from aenv_broker.errors import InvalidRequest, SandboxPaused
-from aenv_broker.schema import Model
-from aenv_client import GuestMetrics, SandboxInfo, State
+from aenv_broker.errors import InvalidRequest
+from aenv_client import SandboxInfo, State
 from aenv_gateway.context import Context
 from aenv_gateway.control import replies
 from aenv_gateway.control.replies import E2bState
 from aenv_gateway.control.sources import find_source, without_default_tag
 from aenv_gateway.e2b_wire import MAX_PAGE, Json, Limit, NextToken, e2b_router
 from aenv_gateway.notes import Notes, callers_metadata
-from aenv_gateway.sandboxes import page_of
 from aenv_gateway.templates import Source
 
 router = e2b_router()
 
 _MOST_UNPAGED = 5000
 _Filter = Callable[[SandboxInfo], bool]
-_KEPT_SAMPLES = 120
-_KEPT_SECONDS = 3600
 
 
 @router.get("/sandboxes/{sandbox}")
@@ -52,8 +46,8 @@ async def list_sandboxes(
         filters.append(lambda info: info.created_at >= since)
     if template:
         filters.append(_is_from(template, await find_source(gateway, template)))
-    found, following = await page_of(
-        gateway.fleet, _all_of(*filters), limit, next_token, newest_first=order == "desc"
+    found, following = await gateway.sandbox_page(
+        _all_of(*filters), limit, next_token, newest_first=order == "desc"
     )
     return paged([replies.summary(info) for info in found], following)
 
@@ -61,7 +55,7 @@ async def list_sandboxes(
 @router.get("/sandboxes")
 async def list_running(gateway: Context, metadata: str = "") -> Response:
     wanted = _all_of(_is_in({"running"}), _has_metadata(metadata))
-    found, more = await page_of(gateway.fleet, wanted, _MOST_UNPAGED, None, newest_first=True)
+    found, more = await gateway.sandbox_page(wanted, _MOST_UNPAGED, None, newest_first=True)
     if more:
         raise InvalidRequest(f"more than {_MOST_UNPAGED} match: page through /v2/sandboxes")
     return JSONResponse([replies.summary(info) for info in found])
@@ -107,39 +101,3 @@ def _is_from(name: str, source: Source | None) -> _Filter:
         )
 
     return passes
-
-
-class _Sample(Model):
-    format: Literal[1] = 1
-    at: float
-    figures: GuestMetrics
-
-
-@router.get("/sandboxes/{sandbox}/metrics")
-async def get_metrics(
-    gateway: Context, sandbox: str, start: int = 0, end: int | None = None
-) -> Response:
-    box, asked_at = await gateway.sandbox(sandbox), time.time()
-    key = f"aenv:samples:{box.id}"
-    with suppress(SandboxPaused):
-        newest = _Sample(at=asked_at, figures=await box.metrics())
-        transaction = gateway.redis.pipeline().rpush(key, newest.model_dump_json())
-        await transaction.ltrim(key, -_KEPT_SAMPLES, -1).expire(key, _KEPT_SECONDS).execute()
-    samples = map(_Sample.model_validate_json, await gateway.redis.lrange(key, 0, -1))
-    wanted = (s for s in samples if start <= s.at and (end is None or int(s.at) <= end))
-    return JSONResponse([_describe(sample) for sample in sorted(wanted, key=lambda s: s.at)])
-
-
-def _describe(sample: _Sample) -> Json:
-    figures = sample.figures
-    return {
-        "timestamp": datetime.fromtimestamp(sample.at, UTC).isoformat(),
-        "timestampUnix": int(sample.at),
-        "cpuCount": figures.vcpu,
-        "cpuUsedPct": figures.cpu_percent,
-        "memUsed": figures.memory_used_bytes,
-        "memTotal": figures.memory_bytes,
-        "memCache": figures.memory_cached_bytes,
-        "diskUsed": figures.disk_used_bytes,
-        "diskTotal": figures.disk_bytes,
-    }

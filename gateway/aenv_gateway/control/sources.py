@@ -10,7 +10,7 @@ from aenv_broker.errors import ImageDenied, InvalidRequest, NotFound, RegistryUn
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_client import Fleet, Snapshot, SnapshotInfo
 from aenv_gateway.context import Gateway
-from aenv_gateway.sandboxes import require_remote
+from aenv_gateway.guard import require_remote
 from aenv_gateway.templates import Source, find_template
 
 _DEFAULT_TAG = ":default"

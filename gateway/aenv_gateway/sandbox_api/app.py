@@ -98,6 +98,7 @@ class Signatures:
 
     def __init__(self, gateway: Gateway) -> None:
         self._tokens = gateway.tokens
+        # A search needs only the ids, and `Fleet.sandboxes` would read and parse every record.
         self._records = SandboxRecords(gateway.redis)
         self._searching = asyncio.Lock()  # anyone can ask for a search, so only one runs at a time
 

@@ -11,10 +11,10 @@ from fastapi.security import HTTPBearer
 from aenv_broker.errors import IncompatibleSnapshot, NoCapacity
 from aenv_broker.models import VmmName
 from aenv_client import Fleet, Sandbox, SandboxInfo, State
-from aenv_gateway.context import Context, Gateway
+from aenv_gateway.context import Context, Gateway, kill_if_abandoned
 from aenv_gateway.errors import Problem
+from aenv_gateway.guard import require_remote
 from aenv_gateway.notes import refuse_reserved
-from aenv_gateway.sandboxes import kill_if_abandoned, page_of, require_remote
 from aenv_gateway.v1 import models
 
 router = APIRouter(
@@ -62,8 +62,8 @@ async def list_sandboxes(
     after: str | None = None,
 ) -> models.SandboxPage:
     """Those that have not ended, oldest first."""
-    found, following = await page_of(
-        gateway.fleet, lambda info: state in (None, info.state), limit, after, newest_first=False
+    found, following = await gateway.sandbox_page(
+        lambda info: state in (None, info.state), limit, after, newest_first=False
     )
     return models.SandboxPage(sandboxes=[_describe(gateway, i) for i in found], next=following)
 

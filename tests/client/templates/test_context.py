@@ -74,6 +74,12 @@ def test_a_bad_pattern_is_named(folder, pattern):
         packed(folder)
 
 
+def test_a_damaged_ignore_file_is_refused(folder):
+    (folder / ".dockerignore").write_bytes("a.md".encode("utf-16") + b"\xff")
+    with pytest.raises(FileError, match="dockerignore is damaged utf-16"):
+        packed(folder)
+
+
 def test_links_and_modes_are_kept_and_pipes_are_not(folder):
     (folder / "link").symlink_to("src/")
     (folder / "twin").hardlink_to(folder / "a.md")
@@ -110,6 +116,8 @@ def test_a_dockerfile_is_read_however_it_was_saved(tmp_path, encoding, newline):
         (b"# caf\xe9\nENV a=\xe9", "line 2: not UTF-8"),
         (b"FROM base\0", "NUL"),
         (codecs.BOM_UTF16_LE + b"F", "damaged"),
+        ("FROM x\n".encode("utf-16") + b"\xff", "damaged utf-16"),
+        ("FROM x\n# a".encode("utf-16") + b"\xff", "damaged utf-16"),
     ],
 )
 def test_an_undecodable_dockerfile_is_refused(tmp_path, raw, cause):

@@ -33,7 +33,7 @@ from aenv_client.rollouts.result_file import Record, open_results
 from aenv_client.rollouts.task_file import read_tasks
 from aenv_gateway.auth import Tokens
 from aenv_gateway.control.idempotency import once
-from aenv_gateway.control.listing import _Sample
+from aenv_gateway.control.metrics import _Sample
 from aenv_gateway.notes import Notes, callers_metadata
 from aenv_tasks.data_port import Launch
 from aenv_workers.blockserver.cache import ChunkCache

@@ -37,6 +37,7 @@ from aenv_workers.guest.protocol import MAX_DATA_BYTES
 _LATEST_SECOND = 1 << 33
 _MAX_HEADER_BYTES = 128 << 10
 _BYTES_PER_KEYWORD = 64
+# Not those of `unpacking.streams`: these run in the worker, which cannot afford its zstd window.
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,

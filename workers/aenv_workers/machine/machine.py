@@ -17,6 +17,7 @@ from aenv_broker.tracing import timed
 from aenv_workers.blockserver.calls import ExportRequest, FillRequest, Lineage
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.boot_files import BootFiles
+from aenv_workers.machine.balloon import Balloon
 from aenv_workers.machine.delays import DelayMeter
 from aenv_workers.machine.spares import Spare, SparePool
 from aenv_workers.network.networks import Slot
@@ -303,46 +304,6 @@ class MachineLayers:
         self.pins.add(new := set(self.state.layers).difference(before.layers))
         self._unreported_bytes += (added := sum(map(self._staging.data_size, new)))
         return added
-
-
-class Balloon:
-    """A machine's balloon. It is empty whenever the machine is paused, so no snapshot holds it."""
-
-    def __init__(self, vm: Callable[[], Vm], background: Background) -> None:
-        self.is_being_squeezed = False
-        self.withheld_bytes = 0
-        """What the last squeeze hoped for and did not get."""
-        self._vm = vm
-        self._background = background
-        self._lock = asyncio.Lock()
-        self._inflated = self._forbidden = False
-
-    async def size(self) -> int:
-        return await self._vm().balloon_size()
-
-    @asynccontextmanager
-    async def inflated(self, size: int) -> AsyncIterator[None]:
-        try:
-            async with self._lock:
-                if not self._forbidden:
-                    self._inflated = True
-                    await self._vm().set_balloon(size)
-            yield
-        finally:
-            await self._background.finish(self._deflate())
-
-    async def forbid(self) -> None:
-        self._forbidden = True
-        await self._deflate()
-
-    def allow(self) -> None:
-        self._forbidden = False
-
-    async def _deflate(self) -> None:
-        async with self._lock:
-            if self._inflated:
-                await self._vm().set_balloon(0)
-                self._inflated = False
 
 
 class Handover(Model):

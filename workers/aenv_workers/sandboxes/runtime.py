@@ -1,130 +1,26 @@
-"""The machine that a sandbox lives in: the way into it, and its passage to a saved state and back.
+"""The machine that a sandbox lives in, and its passage to a saved state and back.
 
 The sandbox decides when; nothing here takes its lock.
 """
 
-import asyncio
-import secrets
-from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from aenv_broker.errors import (
-    AenvError,
-    DeadlineExceeded,
-    GuestError,
-    SandboxFailed,
-    SandboxReset,
-    as_aenv_error,
-)
+from aenv_broker.errors import AenvError, SandboxFailed, as_aenv_error
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, Resources, new_id
 from aenv_broker.tracing import timed
-from aenv_workers.guest.commands import GuestCommands
-from aenv_workers.guest.files import GuestFiles
-from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.protocol import Op
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines
 from aenv_workers.machine.machine import Machine
 from aenv_workers.network.networks import Networks
-from aenv_workers.sandboxes.records import Record, refusal
-from aenv_workers.store.formats import CommandDefaults, Manifest
+from aenv_workers.sandboxes.guest_access import GuestAccess
+from aenv_workers.sandboxes.records import Record
+from aenv_workers.store.formats import Manifest
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import PAUSED
 from aenv_workers.store.snapshots import SnapshotStore
-
-_TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
-_FLUSH_SECONDS = 5
-_REMEMBERED_COMMANDS = 1024
-# E2B's clients name a process by its pid, so after a reset the guest counts on from one of these.
-_FRESH_PIDS = range(100_000, 4_000_000)
-
-
-class GuestAccess:
-    """The way into a sandbox's guest, for as long as the sandbox's state allows it."""
-
-    def __init__(self, record: Record, store: SnapshotStore) -> None:
-        info = record.info
-        self.link = GuestLink(hostname=info.id if info.state == State.CREATING else "")
-        self.defaults: CommandDefaults | None = None
-        self._record = record
-        self._store = store
-        self._begun: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
-        self._begun_before_reset: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
-
-    @property
-    def generation(self) -> int:
-        """It comes from the record, so it is the same after a restart and on another node."""
-        reset_at = self._record.info.reset_at
-        return round(reset_at.timestamp() * 1e6) if reset_at else 0
-
-    def require_generation(self, generation: int | None) -> None:
-        if generation not in (None, self.generation):
-            raise self._reset_error()
-
-    def commands(self) -> GuestCommands:
-        return GuestCommands(self.link, self._require_awake("run commands"))
-
-    async def commands_again(self, sent_at: float) -> GuestCommands:
-        """For a command that may have begun already, perhaps before a pause."""
-        if not self.defaults and (saved := self._record.info.saved_as):
-            async with self._store.pin() as pins:
-                manifest = await self._store.find(saved, pins)
-            self.defaults = manifest.defaults if manifest else self.defaults
-        info = self._record.info
-        if info.reset_at and info.reset_at.timestamp() > sent_at:
-            raise self._reset_error()  # envd has forgotten it, and would run it twice
-        if self.defaults and info.state == State.PAUSED and not info.disk_only:
-            return GuestCommands(self.link, self.defaults)
-        return self.commands()
-
-    def note_command(self, command: str) -> None:
-        """Refuses one that envd has forgotten, which comes again if Redis has too."""
-        self.require_not_lost(command)
-        self._begun.append(command)
-
-    def require_not_lost(self, command: str) -> None:
-        if command in self._begun_before_reset:
-            raise self._reset_error()
-
-    def files(self) -> GuestFiles:
-        return GuestFiles(self.link, self._require_awake("use files").user)
-
-    @asynccontextmanager
-    async def deadline(self, seconds: float, action: str, asked: float = 0) -> AsyncIterator[None]:
-        """As the link's. A wait that a pause has outlasted is not our failure."""
-        try:
-            async with self.link.deadline(seconds, action, asked):
-                yield
-        except DeadlineExceeded:
-            if (info := self._record.info).state == State.PAUSED:
-                raise refusal(info, action) from None
-            raise
-
-    async def flush(self) -> None:
-        """Hear the answers to what it was sent, which another node could not safely send again."""
-        with suppress(TimeoutError, GuestError):
-            async with asyncio.timeout(_FLUSH_SECONDS):
-                await self.link.call(Op.FIND_ACCOUNT, "root")  # any will do: it answers in order
-
-    def reset(self) -> None:
-        """Its processes are gone, so no request of theirs may reach their successors."""
-        self.link.close(self._reset_error())
-        self.link = GuestLink(hostname=self._record.info.id, last_pid=secrets.choice(_FRESH_PIDS))
-        self._begun_before_reset += self._begun
-        self._begun.clear()
-
-    def _reset_error(self) -> SandboxReset:
-        return SandboxReset(f"sandbox {self._record.info.id} was rolled back or rebooted")
-
-    def _require_awake(self, action: str) -> CommandDefaults:
-        """In the states that pass quickly, the link holds a request until the guest runs again."""
-        if self._record.info.state not in _TAKES_COMMANDS or not self.defaults:
-            raise refusal(self._record.info, action)
-        return self.defaults
 
 
 class SandboxRuntime:

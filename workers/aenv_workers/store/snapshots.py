@@ -128,7 +128,7 @@ class SnapshotStore:
             if upload.failure and not (patient or may_pass):
                 raise upload.failure
 
-    async def give_time(self, snapshot: str, failing_seconds: float) -> bool:
+    async def wait_for_upload(self, snapshot: str, failing_seconds: float) -> bool:
         """Wait for its upload to end. False means that it did nothing but fail for that long."""
         loop, deadline = asyncio.get_running_loop(), None
         while upload := self._uploads.get(snapshot):

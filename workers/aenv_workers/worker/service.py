@@ -359,7 +359,7 @@ async def _save_or_end(sandbox: Sandbox) -> None:
 
 
 async def _upload(store: SnapshotStore, registry: Registry, manifest: Manifest) -> None:
-    is_over = await store.give_time(manifest.id, _LAST_CHANCE_SECONDS)
+    is_over = await store.wait_for_upload(manifest.id, _LAST_CHANCE_SECONDS)
     if is_over and manifest.sandbox and (sandbox := registry.find(manifest.sandbox.id)):
         await sandbox.await_upload()  # so that other nodes may resume it
 

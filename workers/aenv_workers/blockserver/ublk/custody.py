@@ -68,7 +68,7 @@ class Custody:
         with self._locked(deadline):
             self._exchange(deadline, name, *arguments)
 
-    def insist(self, deadline: float, name: str, number: int) -> None:
+    def call_reconnecting(self, deadline: float, name: str, number: int) -> None:
         """Call about the started device `number`, handing it to a new custodian if need be."""
         with self._locked(deadline):
             for _ in range(_TRIES):

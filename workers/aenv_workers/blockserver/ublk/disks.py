@@ -109,7 +109,8 @@ class UblkDisks:
         if not (device := self._devices.get(path)):
             raise StorageError(f"there is no ublk device {path}")
         try:
-            device.custody.insist(time.monotonic() + _FLUSH_SECONDS, "flush", device.number)
+            deadline = time.monotonic() + _FLUSH_SECONDS
+            device.custody.call_reconnecting(deadline, "flush", device.number)
         except OSError as error:
             if not device.queue.loss:
                 raise StorageError(f"cannot flush {path}: {_explain(error)}") from error
@@ -124,7 +125,7 @@ class UblkDisks:
         try:
             with closing(device.custody):
                 self._server.detach(device.queue, deadline)
-                device.custody.insist(deadline, "delete", device.number)
+                device.custody.call_reconnecting(deadline, "delete", device.number)
         except OSError as error:
             raise StorageError(f"cannot remove {path}: {_explain(error)}") from error
 

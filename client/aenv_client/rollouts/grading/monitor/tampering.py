@@ -184,7 +184,7 @@ def _watch_skips(case: ModuleType) -> None:
     """unittest forgets where a skip came from."""
 
     def note(self: Exception, *arguments: object) -> None:
-        askers = skip_askers(_stack())
+        askers = skip_askers(_frames())
         for code in filter(_is_suspect, askers):
             plan.accuse(f"skipped a test in {code.co_filename}")
         if not means_to_skip(askers):
@@ -205,7 +205,7 @@ def _watch_runs(runner: "Any") -> None:
     runner.run = run
 
 
-def _stack() -> "Iterator[FrameType]":
+def _frames() -> "Iterator[FrameType]":
     frame = sys._getframe()
     while frame.f_back:
         frame = frame.f_back
