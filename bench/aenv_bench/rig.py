@@ -11,7 +11,7 @@ from pathlib import Path
 
 from aenv_bench.bare import BareFirecracker, BareQemu, BareVm, Guest
 from aenv_bench.memory_cap import memory_cap
-from aenv_bench.series import Lap, NodeLog
+from aenv_bench.series import Lap, NodeLog, Series
 from aenv_bench.workload import FILLED, Workload
 from aenv_broker.errors import GuestError
 from aenv_broker.home import Home, cache_from_environment
@@ -54,19 +54,14 @@ class Rig:
     async def start(self, *, pools: bool = True) -> None:
         """Or start it again. What it has stored is kept."""
         await self.stop()
-        options, usual = self.options, self._settings
-        node = {
-            "max_microvms": options.crowd + options.forks + 8,
-            "fork_max_count": options.forks,
-            "release_after_seconds": _COMMAND_SECONDS,
-            "spare_vmms": usual.node.spare_vmms if pools else 0,
-        }
-        network = {} if pools else {"pool_size": 0}
-        changes = {
-            "node": usual.node.model_copy(update=node),
-            "network": usual.network.model_copy(update=network),
-        }
-        settings = _stack.adjusted(usual.model_copy(update=changes), nodes=1)
+        settings = self._settings.changed("stack", nodes=1).changed(
+            "node",
+            max_microvms=self.options.crowd + self.options.forks + 8,
+            fork_max_count=self.options.forks,
+            release_after_seconds=_COMMAND_SECONDS,
+        )
+        if not pools:
+            settings = settings.changed("node", spare_vmms=0).changed("network", pool_size=0)
         self.redis_url = _stack.start(self._home, settings, owner=os.getpid()).redis_url
         self._undo.callback(_stack.stop, self._home)
         self.fleet = await self._undo.enter_async_context(Fleet.connect(self.redis_url))
@@ -88,6 +83,16 @@ class Rig:
         enough = len(os.sched_getaffinity(0)) * (1 - _QUIET_CPUS / 10) - _QUIET_CPUS - busy_cpus
         while time.monotonic() < deadline and await idle_cpus(_QUIET_SECONDS) < enough:
             pass
+
+    async def time_create(
+        self, source: str | Template, series: Series, busy_cpus: float = 0
+    ) -> None:
+        """One lap, until the new sandbox has answered. It is then killed."""
+        await self.settle(busy_cpus)
+        with series.lap() as lap:
+            box = await lap.trace(self.fleet.create(source))
+            await answer(box, lap)
+        await box.kill()
 
     async def filled_sandbox(self, memory_mb: int | None = None) -> Sandbox:
         size = memory_mb or self.options.memory_mb
@@ -128,11 +133,8 @@ class Rig:
             yield vm
 
     def _make_guest(self, scratch: Path, cap: list[str], group: int) -> Guest:
-        cache, settings, platform = (
-            cache_from_environment(),
-            self._settings.guest,
-            self.node.platform,
-        )
+        cache, platform = cache_from_environment(), self.node.platform
+        settings = self._settings.guest
         image, disk = ensure_base_image(cache, settings.apt_sources), scratch / "disk"
         subprocess.run(["cp", "--sparse=always", image, disk], check=True, timeout=600)
         os.truncate(disk, self._disk_mb << 20)

@@ -6,6 +6,8 @@ An error is its class and one message, so it crosses Redis and sockets unchanged
 import errno
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar, Literal
 
 from aenv_broker.text import printable
@@ -29,8 +31,8 @@ class AenvError(Exception):
         super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
 
     def __init_subclass__(cls) -> None:
-        """Here a class's code is its name in snake case. A subclass elsewhere keeps its base's."""
-        if cls.__module__ == __name__ and "code" not in vars(cls):
+        """Here and in the gateway, a code is its class's name in snake case. Others inherit it."""
+        if cls.__module__.startswith((__name__, "aenv_gateway.")) and "code" not in vars(cls):
             cls.code = re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
         AenvError._by_code.setdefault(cls.code, cls)
 
@@ -265,3 +267,24 @@ def as_aenv_error(error: BaseException) -> AenvError:
     typed = AenvError(f"{type(error).__name__}: {error}")
     typed.__cause__ = error
     return typed
+
+
+@contextmanager
+def os_errors_as(kind: type[AenvError], problem: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{problem}: {error}") from None
+
+
+@contextmanager
+def local_file_errors(problem: str) -> Iterator[None]:
+    """For work on the caller's own files."""
+    try:
+        yield
+    except AenvError:
+        raise
+    except FileNotFoundError as error:
+        raise NotFound(f"{error.filename or problem}: {error.strerror}") from error
+    except (OSError, ValueError) as error:
+        raise FileError(f"{problem}: {error}") from error

@@ -1,20 +1,19 @@
 """Where a stack keeps its state, and how a client finds the stack or learns why it did not run."""
 
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
-from aenv_broker.errors import AenvError, FleetConflict, SetupError
+from aenv_broker.errors import AenvError, FleetConflict, SetupError, os_errors_as
 from aenv_broker.keys import new_key
 from aenv_broker.models import Fault
 from aenv_broker.schema import Model
+from aenv_broker.syscalls import try_lock
 
 
 class StackInfo(Model):
@@ -34,35 +33,20 @@ class StackInfo(Model):
     """Only if it is configured. Else it is the home's first key."""
 
 
-@dataclass(frozen=True)
 class Home:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.stack_file = path / "stack.json"
+        self.lock_file = path / "stack.lock"
+        """Locked for as long as the stack's supervisor lives."""
+        self.refusal_file = path / "refusal.json"
+        """Why the last stack would not run."""
+        self.logs = path / "logs"
+        self.key_file = path / "api.key"
 
     @classmethod
     def from_environment(cls) -> "Home":
         return cls(_folder("AENV_HOME", "XDG_STATE_HOME", ".local/state"))
-
-    @property
-    def stack_file(self) -> Path:
-        return self.path / "stack.json"
-
-    @property
-    def lock_file(self) -> Path:
-        """Locked for as long as the stack's supervisor lives."""
-        return self.path / "stack.lock"
-
-    @property
-    def refusal_file(self) -> Path:
-        """Why the last stack would not run."""
-        return self.path / "refusal.json"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def key_file(self) -> Path:
-        return self.path / "api.key"
 
     def first_key(self) -> str | None:
         """The API key that the first gateway to start here made."""
@@ -72,7 +56,7 @@ class Home:
 
     def ensure_first_key(self) -> str:
         """Gateways that start together all get the same one."""
-        try:
+        with os_errors_as(SetupError, f"cannot keep a key in {self.path}"):
             if not self.key_file.exists():
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with tempfile.NamedTemporaryFile("w", dir=self.path) as draft:
@@ -81,18 +65,11 @@ class Home:
                     with suppress(FileExistsError):
                         self.key_file.hardlink_to(draft.name)
             return self.key_file.read_text().strip()
-        except OSError as error:
-            raise SetupError(f"cannot keep a key in {self.path}: {error}") from None
 
     def running_stack(self) -> StackInfo | None:
-        try:
-            with self.lock_file.open() as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return StackInfo.model_validate_json(self.stack_file.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            pass
+        with suppress(FileNotFoundError, NotADirectoryError), self.lock_file.open() as lock:
+            if not try_lock(lock, shared=True):
+                return StackInfo.model_validate_json(self.stack_file.read_bytes())
         return None
 
 

@@ -45,6 +45,9 @@ class Resources(Request):
     def __str__(self) -> str:
         return f"{self.vcpu} vCPU and {self.memory_mb} MiB"
 
+    def changed(self, vcpu: int | None, memory_mb: int | None) -> "Resources":
+        return Resources(vcpu=vcpu or self.vcpu, memory_mb=memory_mb or self.memory_mb)
+
 
 class Platform(Model):
     """What a snapshot's device state and registers are tied to."""

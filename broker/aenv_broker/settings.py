@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import yaml
 from pydantic import (
@@ -204,6 +204,17 @@ class Settings(Request):
     guest: GuestSettings = Field(default_factory=GuestSettings)
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
     stack: StackSettings = Field(default_factory=StackSettings)
+
+    def changed(self, section: str, **changes: object) -> Self:
+        """With changes to one section, which are checked. None changes nothing."""
+        usual: Request = getattr(self, section)
+        given = {key: value for key, value in changes.items() if value is not None}
+        return self.model_copy(update={section: usual.checked(**usual.model_dump() | given)})
+
+    def require_redis_url(self, who: str) -> str:
+        if not self.redis_url:
+            raise ConfigError(f"{who} needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
+        return self.redis_url
 
     def idle_keys(self) -> list[str]:
         """A warning for each key that is set, and accepted, but has nothing to act on."""

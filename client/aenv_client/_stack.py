@@ -8,12 +8,12 @@ import sys
 import time
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any
+from typing import NoReturn
 
-from aenv_broker.errors import IllegalState, SetupError
+from aenv_broker.errors import IllegalState, SetupError, os_errors_as
 from aenv_broker.home import Home, StackInfo, cache_from_environment, read_refusal
-from aenv_broker.pidfd import open_pidfd
-from aenv_broker.settings import OverlaybdSettings, Settings, StackSettings
+from aenv_broker.settings import OverlaybdSettings, Settings
+from aenv_broker.syscalls import open_pidfd
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines
 _STOP_SECONDS = 450
@@ -36,13 +36,6 @@ _supervisors: dict[int, subprocess.Popen[bytes]] = {}
 """Those that are our children, and so ours to reap."""
 
 
-def adjusted(settings: Settings, **changes: Any) -> Settings:
-    """With changes to its `stack` section. None changes nothing."""
-    given = {key: value for key, value in changes.items() if value is not None}
-    stack = StackSettings.checked(**settings.stack.model_dump() | given)
-    return settings.model_copy(update={"stack": stack})
-
-
 def private(settings: Settings, *, keep_repository: bool) -> Settings:
     """For a stack that serves one process.
 
@@ -50,29 +43,18 @@ def private(settings: Settings, *, keep_repository: bool) -> Settings:
     """
     own = {} if keep_repository else {"repository": None, "overlaybd": OverlaybdSettings()}
     settings = settings.model_copy(update={"storage": settings.storage.model_copy(update=own)})
-    return adjusted(settings, redis_port=0, flower_enabled=False, gateway_enabled=False)
+    return settings.changed("stack", redis_port=0, flower_enabled=False, gateway_enabled=False)
 
 
-def command(role: str, home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment of one of the node's processes."""
-    _require_node()
-    return [sys.executable, "-P", "-m", "aenv_workers", role], _environment(home, settings)
-
-
-def gateway_command(home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    _require(_GATEWAY_PACKAGES)
-    return [sys.executable, "-P", "-m", "aenv_gateway"], _environment(home, settings)
-
-
-def bench_command(settings: Settings) -> tuple[list[str], dict[str, str]]:
-    _require_node()
-    home = Home.from_environment()
-    return [sys.executable, "-P", "-m", "aenv_bench"], _environment(home, settings)
+def become(role: str, home: Home, settings: Settings, *arguments: str) -> NoReturn:
+    """Replace this process with the one that has that role."""
+    argv, environment = _command(role, home, settings)
+    os.execve(argv[0], [*argv, *arguments], environment)
 
 
 def run_role(role: str, home: Home, settings: Settings) -> str:
     """Run a short-lived role, and return what it printed."""
-    argv, environment = command(role, home, settings)
+    argv, environment = _command(role, home, settings)
     try:
         done = subprocess.run(
             argv, env=environment, capture_output=True, text=True, timeout=_ROLE_SECONDS
@@ -88,9 +70,9 @@ def start(home: Home, settings: Settings, *, owner: int | None = None) -> StackI
     """Returns when it is ready. With an `owner`, it stops when that process ends."""
     if home.running_stack():
         raise IllegalState(f"a stack is already running in {home.path}: stop it with `aenv down`")
-    argv, environment = command("stack", home, settings)
+    argv, environment = _command("stack", home, settings)
     log_file = home.logs / "stack.log"
-    try:
+    with os_errors_as(SetupError, f"cannot use {home.path} as AENV_HOME"):
         home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         home.logs.mkdir(mode=0o700, exist_ok=True)
         home.refusal_file.unlink(missing_ok=True)
@@ -105,8 +87,6 @@ def start(home: Home, settings: Settings, *, owner: int | None = None) -> StackI
                 stderr=log,
                 start_new_session=True,
             )
-    except OSError as error:
-        raise SetupError(f"cannot use {home.path} as AENV_HOME: {error}") from None
     _supervisors[supervisor.pid] = supervisor
     try:
         deadline = time.monotonic() + _START_SECONDS
@@ -150,19 +130,14 @@ def await_exit(supervisor: int, seconds: float | None) -> bool:
     return True
 
 
-def _require_node() -> None:
-    if sys.platform != "linux":
+def _command(role: str, home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment of a gateway, the benchmark, or one of the node's processes."""
+    if role != "gateway" and sys.platform != "linux":
         raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
-    _require(_NODE_PACKAGES)
-
-
-def _require(packages: tuple[str, ...]) -> None:
-    if not all(map(find_spec, packages)):
+    if not all(map(find_spec, _GATEWAY_PACKAGES if role == "gateway" else _NODE_PACKAGES)):
         raise SetupError("only the client is installed: install aenv-fleet with its `node` extra")
-
-
-def _environment(home: Home, settings: Settings) -> dict[str, str]:
+    program = [f"aenv_{role}"] if role in ("gateway", "bench") else ["aenv_workers", role]
     ours = {"AENV_HOME": str(home.path), "AENV_SETTINGS": settings.model_dump_json()}
     ours["AENV_CACHE"] = str(cache_from_environment())
-    # The node's numpy does no linear algebra, so it needs no threads for it.
-    return {**os.environ, **ours, "OPENBLAS_NUM_THREADS": "1"}
+    ours["OPENBLAS_NUM_THREADS"] = "1"  # the node's numpy does no linear algebra
+    return [sys.executable, "-P", "-m", *program], {**os.environ, **ours}

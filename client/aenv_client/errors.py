@@ -1,45 +1,16 @@
-"""The errors that the client raises. docs/client.md says when."""
+"""The errors that the client raises: each class in `aenv_broker.errors`. See docs/client.md."""
 
-from aenv_broker.errors import AenvError as AenvError
-from aenv_broker.errors import BrokerUnavailable as BrokerUnavailable
-from aenv_broker.errors import BuildFailed as BuildFailed
-from aenv_broker.errors import ConfigError as ConfigError
-from aenv_broker.errors import DeadlineExceeded as DeadlineExceeded
-from aenv_broker.errors import DiskFull as DiskFull
-from aenv_broker.errors import FileError as FileError
-from aenv_broker.errors import FleetConflict as FleetConflict
-from aenv_broker.errors import GuestCrashed as GuestCrashed
-from aenv_broker.errors import GuestDiskFull as GuestDiskFull
-from aenv_broker.errors import GuestError as GuestError
-from aenv_broker.errors import GuestUnresponsive as GuestUnresponsive
-from aenv_broker.errors import IllegalState as IllegalState
-from aenv_broker.errors import ImageDenied as ImageDenied
-from aenv_broker.errors import ImageNotFound as ImageNotFound
-from aenv_broker.errors import IncompatibleSnapshot as IncompatibleSnapshot
-from aenv_broker.errors import InvalidImage as InvalidImage
-from aenv_broker.errors import InvalidRequest as InvalidRequest
-from aenv_broker.errors import JobEnded as JobEnded
-from aenv_broker.errors import NoCapacity as NoCapacity
-from aenv_broker.errors import NoCompatibleNode as NoCompatibleNode
-from aenv_broker.errors import NodeUnavailable as NodeUnavailable
-from aenv_broker.errors import NoNetwork as NoNetwork
-from aenv_broker.errors import NotAFolder as NotAFolder
-from aenv_broker.errors import NotFound as NotFound
-from aenv_broker.errors import PortClosed as PortClosed
-from aenv_broker.errors import RegistryUnavailable as RegistryUnavailable
-from aenv_broker.errors import RepositoryInUse as RepositoryInUse
-from aenv_broker.errors import RepositoryUnavailable as RepositoryUnavailable
-from aenv_broker.errors import Revoked as Revoked
-from aenv_broker.errors import SandboxFailed as SandboxFailed
-from aenv_broker.errors import SandboxKilled as SandboxKilled
-from aenv_broker.errors import SandboxMoved as SandboxMoved
-from aenv_broker.errors import SandboxPaused as SandboxPaused
-from aenv_broker.errors import SandboxReset as SandboxReset
-from aenv_broker.errors import SetupError as SetupError
-from aenv_broker.errors import SnapshotLost as SnapshotLost
-from aenv_broker.errors import StorageError as StorageError
-from aenv_broker.errors import UnknownUser as UnknownUser
-from aenv_broker.errors import VmmError as VmmError
-from aenv_broker.errors import WaitTimeout as WaitTimeout
-from aenv_broker.errors import WrongArchitecture as WrongArchitecture
-from aenv_broker.errors import WrongRepository as WrongRepository
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aenv_broker.errors import *  # noqa: F403
+else:
+    from aenv_broker import errors as _errors
+
+    # A star would also bring what is not public.
+    __all__ = [
+        name
+        for name, kind in vars(_errors).items()
+        if isinstance(kind, type) and issubclass(kind, _errors.AenvError)
+    ]
+    globals().update({name: getattr(_errors, name) for name in __all__})

@@ -86,7 +86,7 @@ class Fleet:
         """
         settings = load_settings(Path(config) if config else None)
         settings = _stack.private(settings, keep_repository=bool(config))
-        settings = _stack.adjusted(settings, nodes=nodes)
+        settings = settings.changed("stack", nodes=nodes)
         with ExitStack() as undo:
             home = Home(Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="aenv-"))))
             stack = _stack.start(home, settings, owner=os.getpid())

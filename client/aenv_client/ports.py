@@ -14,6 +14,7 @@ from aenv_broker.errors import (
     InvalidRequest,
     NotFound,
     SandboxPaused,
+    os_errors_as,
 )
 from aenv_broker.rpc import Method
 from aenv_client._transport.data_link import GuestQ, GuestR, PinnedLink
@@ -76,10 +77,8 @@ class Forward(ContextHandle):
     def __init__(
         self, session: Session, local_port: int, new_stream: Callable[[], "PortStream"]
     ) -> None:
-        try:
+        with os_errors_as(InvalidRequest, f"cannot listen on {_HOST}:{local_port}"):
             self._listener = socket.create_server((_HOST, local_port), backlog=1024)
-        except OSError as error:
-            raise InvalidRequest(f"cannot listen on {_HOST}:{local_port}: {error}") from None
         self._listener.setblocking(False)
         self.host = _HOST
         self.port: int = self._listener.getsockname()[1]

@@ -10,7 +10,7 @@ import sys
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from aenv_broker.errors import AenvError, SetupError
+from aenv_broker.errors import AenvError, SetupError, os_errors_as
 from aenv_broker.home import Home
 from aenv_broker.logs import log_as_json
 from aenv_broker.settings import GatewaySettings, Settings
@@ -59,10 +59,8 @@ async def serve(settings: Settings) -> None:
 
 def _listen(settings: GatewaySettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.listen else socket.AF_INET
-    try:
+    with os_errors_as(SetupError, "cannot use gateway.listen and gateway.port"):
         listener = socket.create_server((settings.listen, settings.port), family=family)
-    except OSError as error:
-        raise SetupError(f"cannot use gateway.listen and gateway.port: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
     return listener
 

@@ -13,7 +13,7 @@ from starlette.requests import HTTPConnection, Request
 
 from aenv_broker.concurrency import outcomes_of
 from aenv_broker.connection import connect
-from aenv_broker.errors import ConfigError, IllegalState, NotFound, Revoked
+from aenv_broker.errors import IllegalState, NotFound, Revoked
 from aenv_broker.home import Home
 from aenv_broker.settings import Settings
 from aenv_client import Fleet, Sandbox, SandboxInfo, State
@@ -105,9 +105,7 @@ async def kill_if_abandoned(request: Request, made: Sequence[Sandbox]) -> None:
 
 @asynccontextmanager
 async def open_gateway(settings: Settings, home: Home) -> AsyncIterator[Gateway]:
-    if not settings.redis_url:
-        raise ConfigError("a gateway needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
-    url = settings.redis_url
+    url = settings.require_redis_url("a gateway")
     async with connect(url) as redis, await asyncio.to_thread(Fleet.connect, url) as fleet:
         keys = Keys(redis, home, settings.gateway.api_key)
         await keys.enrol_first()

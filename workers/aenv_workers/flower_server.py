@@ -38,15 +38,14 @@ _ROUND_SECONDS = 3
 
 
 async def run_flower(settings: Settings) -> None:
-    if not settings.redis_url:
-        raise ConfigError("Flower needs redis_url, or AENV_REDIS_URL; `aenv up` starts a Redis")
+    url = settings.require_redis_url("Flower")
     _configure(settings)
     stopping = stop_event()
-    async with connect(settings.redis_url) as redis:
-        app = make_app(settings.redis_url, with_backend=False)
+    async with connect(url) as redis:
+        app = make_app(url, with_backend=False)
         flower = Flower(capp=app, options=options, **urls.settings)
         # Its own client knows only what a Celery URL can say.
-        flower.broker_uri = str(RedisAddress.parse(settings.redis_url))
+        flower.broker_uri = str(RedisAddress.parse(url))
         BaseHandler.get_broker = lambda _: _Queues(redis)
         try:
             port = flower.start_http_server()

@@ -25,11 +25,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             await asyncio.gather(*(add() for _ in range(min(missing, _AT_ONCE))))
         series = Series()
         for _ in range(rig.options.rounds):
-            await rig.settle(busy_cpus=count * _CPUS_AN_IDLE_GUEST)
-            with series.lap() as lap:
-                box = await lap.trace(rig.fleet.create(template))
-                await answer(box, lap)
-            await box.kill()
+            await rig.time_create(template, series, busy_cpus=count * _CPUS_AN_IDLE_GUEST)
         return series
 
     sparse, crowded = await create_among(many // 10), await create_among(many)

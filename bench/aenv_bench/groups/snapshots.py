@@ -4,9 +4,8 @@ import shutil
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
-from aenv_bench.bare import BareVm
 from aenv_bench.results import Row
-from aenv_bench.rig import Rig, answer, run
+from aenv_bench.rig import Rig, run
 from aenv_bench.series import Series
 from aenv_bench.workload import CHANGED_MB
 from aenv_client import Sandbox, Snapshot
@@ -42,10 +41,13 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
                 single = await _change_and_snapshot(rig, child, Series(), at_once=True)
             last = await _change_and_snapshot(rig, chain, Series(), at_once=True)
             pairs.append((single, last))
-        await _restore(rig, unrelated, Series())  # which shows the node what to keep spare
+        await rig.time_create(unrelated.id, Series())  # which shows the node what to keep spare
         shallow, deep = await _restore_in_turn(rig, pairs)
         for _ in range(options.rounds):
-            await _snapshot_bare(rig, bare, full)
+            await rig.settle()
+            with full.lap():
+                folder = await bare.snapshot()
+            shutil.rmtree(folder)
         for _ in range(_CYCLE * options.rounds):
             await run(writer, rig.workload.write_disk())
             await _change_and_snapshot(rig, writer, written, at_once=True)
@@ -88,13 +90,6 @@ async def _snapshot(
     return snapshot
 
 
-async def _snapshot_bare(rig: Rig, bare: BareVm, series: Series) -> None:
-    await rig.settle()
-    with series.lap():
-        snapshot = await bare.snapshot()
-    shutil.rmtree(snapshot)
-
-
 async def _restore_in_turn(
     rig: Rig, pairs: list[tuple[Snapshot, Snapshot]], *, restarting: bool = False
 ) -> tuple[Series, Series]:
@@ -103,13 +98,5 @@ async def _restore_in_turn(
         for side in (0, 1) if turn % 2 else (1, 0):
             if restarting:
                 await rig.restart_cold()
-            await _restore(rig, pair[side], both[side])
+            await rig.time_create(pair[side].id, both[side])
     return both
-
-
-async def _restore(rig: Rig, snapshot: Snapshot, series: Series) -> None:
-    await rig.settle()
-    with series.lap() as lap:
-        box = await lap.trace(rig.fleet.create(snapshot.id))
-        await answer(box, lap)
-    await box.kill()

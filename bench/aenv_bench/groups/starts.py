@@ -49,7 +49,7 @@ class _Starts:
 
     async def measure(self, *, pools: bool) -> list[Row]:
         rig, count = self._rig, self._rig.options.forks
-        self._template = await rig.filled_template()
+        create = partial(rig.time_create, await rig.filled_template())
         restore, bare_fork = "a bare restore", f"a bare snapshot and {count} restores"
         short, long = _SHORT_TURNS_A_ROUND * rig.options.rounds, rig.options.rounds
 
@@ -59,7 +59,7 @@ class _Starts:
             return rig.log.row(f"{name}, pools exhausted", *both, against=against)
 
         async with await rig.filled_sandbox() as box:
-            creates = await _take_turns(self._create, self._restore_bare, short)
+            creates = await _take_turns(create, self._restore_bare, short)
             resumes = await _take_turns(partial(self._resume, box), self._restore_bare, short)
             forks = await _take_turns(partial(self._fork, box), self._fork_bare, long)
         rows = [
@@ -73,13 +73,6 @@ class _Starts:
             name = f"- a guest's first, with {rig.options.memory_mb // 2} MiB changed"
             rows.append(row(name, (first, forks[1]), bare_fork, 0.5))
         return rows
-
-    async def _create(self, series: Series) -> None:
-        await self._rig.settle()
-        with series.lap() as lap:
-            box = await lap.trace(self._rig.fleet.create(self._template))
-            await answer(box, lap)
-        await box.kill()
 
     async def _resume(self, box: Sandbox, series: Series) -> None:
         await box.pause(durability="repository")

@@ -6,6 +6,7 @@ This side finds the room and sends the task. The node makes the copies, in `aenv
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -35,23 +36,18 @@ _MAX_SPREAD_COUNT = 1024
 _JOB_LEASE = 30
 
 
+@dataclass(eq=False)
 class Fork(Generic[T]):
     """Either way the first task is queued at once, so it keeps its order among the parent's."""
 
-    def __init__(
-        self,
-        session: Session,
-        parent: SandboxInfo,
-        request: ForkRequest,
-        wait: float,
-        handle: Callable[[SandboxInfo], T],
-    ) -> None:
-        self._session = session
-        self._parent = parent
-        self._request = request
-        self._wait = wait
-        self._handle = handle
-        self._search: RoomSearch[list[T]] = RoomSearch(session, wait, parent.job)
+    _session: Session
+    _parent: SandboxInfo
+    _request: ForkRequest
+    _wait: float
+    _handle: Callable[[SandboxInfo], T]
+
+    def __post_init__(self) -> None:
+        self._search: RoomSearch[list[T]] = RoomSearch(self._session, self._wait, self._parent.job)
 
     def here(self) -> Operation[list[T]]:
         """It asks for a place in line only if the node refuses."""

@@ -1,11 +1,11 @@
 """aenv bench."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from aenv_broker.home import Home
 from aenv_broker.settings import load_settings
 from aenv_client import _stack
 from aenv_client.cli.arguments import Config, new_app
@@ -54,7 +54,5 @@ def bench(
         json_file=json,
         plot_file=plot,
     )
-    settings = _stack.private(load_settings(config), keep_repository=False)
-    node = settings.node.model_copy(update={"vmm": vmm or settings.node.vmm})
-    argv, environment = _stack.bench_command(settings.model_copy(update={"node": node}))
-    os.execve(argv[0], [*argv, options.model_dump_json()], environment)
+    settings = _stack.private(load_settings(config), keep_repository=False).changed("node", vmm=vmm)
+    _stack.become("bench", Home.from_environment(), settings, options.model_dump_json())

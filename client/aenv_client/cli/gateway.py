@@ -1,7 +1,6 @@
 """aenv gateway, env and key."""
 
 import asyncio
-import os
 import shlex
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
@@ -12,7 +11,7 @@ from aenv_broker.connection import check_redis_url, connect
 from aenv_broker.errors import SetupError
 from aenv_broker.home import Home, local_url
 from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id, new_key
-from aenv_broker.settings import GatewaySettings, load_settings
+from aenv_broker.settings import load_settings
 from aenv_client import _stack
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Config, Json, new_app
@@ -33,18 +32,12 @@ def gateway(
     config: Config = None,
 ) -> None:
     """Run one HTTP gateway, for a fleet that is running already."""
-    home, settings = Home.from_environment(), load_settings(config)
-    given = {
-        name: value for name, value in (("port", port), ("listen", listen)) if value is not None
-    }
-    changes = {
-        "gateway": GatewaySettings.checked(**settings.gateway.model_dump() | given),
-        "redis_url": settings.redis_url or find_redis_url(),
-    }
+    home = Home.from_environment()
+    settings = load_settings(config).changed("gateway", port=port, listen=listen)
+    settings = settings.model_copy(update={"redis_url": settings.redis_url or find_redis_url()})
     if not settings.gateway.api_key:
         display.note(f"its first key is kept in {home.key_file}")
-    argv, environment = _stack.gateway_command(home, settings.model_copy(update=changes))
-    os.execve(argv[0], argv, environment)
+    _stack.become("gateway", home, settings)
 
 
 @app.command(rich_help_panel=_PANEL)

@@ -27,7 +27,7 @@ def up(
     config: Config = None,
 ) -> None:
     """Start Redis, nodes, a gateway and Flower on this machine."""
-    home, settings = Home.from_environment(), _stack.adjusted(_load(config), nodes=nodes)
+    home, settings = Home.from_environment(), _load(config).changed("stack", nodes=nodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with display.busy("starting the stack"):
         stack = _stack.start(home, settings, owner=None if detach else os.getpid())
@@ -89,15 +89,13 @@ def doctor(
 @app.command(rich_help_panel=_PANEL)
 def worker(config: Config = None) -> None:
     """Run one node of a fleet whose Redis is elsewhere."""
-    argv, environment = _stack.command("node", Home.from_environment(), _load(config))
-    os.execve(argv[0], argv, environment)
+    _stack.become("node", Home.from_environment(), _load(config))
 
 
 @app.command(rich_help_panel=_PANEL)
 def flower(config: Config = None) -> None:
     """Run Flower for a fleet whose Redis is elsewhere. It needs FLOWER_BASIC_AUTH=USER:PASSWORD."""
-    argv, environment = _stack.command("flower", Home.from_environment(), load_settings(config))
-    os.execve(argv[0], argv, environment)
+    _stack.become("flower", Home.from_environment(), load_settings(config))
 
 
 def _load(config: Path | None) -> Settings:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from aenv_broker.concurrency import outcomes_of
-from aenv_broker.errors import AenvError, FileError, NotFound
+from aenv_broker.errors import FileError, NotFound, local_file_errors
 from aenv_client.files._remote import RemoteFiles
 from aenv_tasks.data_port import Entry
 
@@ -48,7 +48,7 @@ async def upload(remote: RemoteFiles, source: Path, target: bytes, tally: Tally)
         with local.open("rb") as file:
             await remote.write(path, file, stat.S_IMODE(os.fstat(file.fileno()).st_mode), tally)
 
-    with _local_errors():
+    with local_file_errors("cannot upload"):
         if not stat.S_ISDIR(mode := source.stat().st_mode):
             if not stat.S_ISREG(mode):
                 raise FileError(f"{source} is neither a regular file nor a folder")
@@ -84,7 +84,7 @@ async def download(remote: RemoteFiles, source: bytes, target: Path, tally: Tall
             draft.chmod(entry.mode & 0o755)
 
     top = await remote.stat(source)
-    with _local_errors():
+    with local_file_errors("cannot download"):
         if not stat.S_ISDIR(top.mode):
             if target.is_dir():
                 target /= os.fsdecode(posixpath.basename(source))
@@ -145,15 +145,3 @@ def _replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def _local_errors() -> Iterator[None]:
-    try:
-        yield
-    except AenvError:
-        raise
-    except FileNotFoundError as error:
-        raise NotFound(f"{error.filename}: {error.strerror}") from error
-    except (OSError, ValueError) as error:
-        raise FileError(str(error)) from error

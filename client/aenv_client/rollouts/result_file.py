@@ -1,6 +1,5 @@
 """The file of results, which is also what lets a run carry on where the last one stopped."""
 
-import fcntl
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from pydantic import JsonValue, ValidationError
 
 from aenv_broker.errors import Blame, FileError, IllegalState, InvalidRequest
 from aenv_broker.schema import Model
+from aenv_broker.syscalls import try_lock
 from aenv_client.rollouts.episodes import Stage
 from aenv_client.rollouts.grading.grader import Outcome
 
@@ -184,13 +184,8 @@ class ResultFile:
             raise InvalidRequest(f"{path} is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         file = self._undo.enter_context(path.open("ab", 0))
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            pass
-        else:
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
+        if try_lock(file) and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return file
         raise IllegalState(f"another run is writing to {self._path}")
 
 

@@ -10,7 +10,7 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from aenv_broker.concurrency import start_task
-from aenv_broker.errors import AenvError, FileError, InvalidRequest, NotFound
+from aenv_broker.errors import AenvError, FileError, InvalidRequest, NotFound, os_errors_as
 from aenv_broker.models import TemplateInfo, new_id
 from aenv_broker.text import printable
 from aenv_client._transport.session import Report, Session
@@ -119,10 +119,8 @@ class TemplateMaker:
         with ExitStack() as undo:
             file, offset, more = await asyncio.to_thread(undo.enter_context, source), 0, True
             while more:
-                try:
+                with os_errors_as(FileError, "cannot read what is to be sent"):
                     data = await asyncio.to_thread(file.read, PIECE_BYTES)
-                except OSError as error:
-                    raise FileError(f"cannot read what is to be sent: {error}") from error
                 await write_upload(self._session, node, upload_id, offset, data)
                 offset, more = offset + len(data), bool(data)
                 report(f"{offset / (1 << 20):.1f} MiB sent")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from aenv_broker.errors import AenvError, FileError, NotFound
+from aenv_broker.errors import FileError, local_file_errors, os_errors_as
 
 _MAX_TEXT_BYTES = 4 << 20
 _COPY_BYTES = 1 << 20
@@ -24,7 +24,7 @@ _PATTERN_PART = re.compile(r"\*\*/?|\\.|\[\^?(?:\\.|[^\]\\])+\]|.", re.DOTALL)
 
 def read_dockerfile(path: Path) -> str:
     """Its text, with plain newlines."""
-    with _local_errors():
+    with local_file_errors("cannot read the Dockerfile"):
         lines = _read_lines(path)
     for number, line in enumerate(lines, 1):
         if _UNDECODED.search(line) and not line.lstrip().startswith("#"):
@@ -36,7 +36,7 @@ def read_dockerfile(path: Path) -> str:
 def packed_context(folder: Path, dockerfile: Path) -> Iterator[IO[bytes]]:
     """An uncompressed tar of what the ignore file leaves, less pipes, sockets and devices."""
     with ExitStack() as undo:
-        with _local_errors():
+        with local_file_errors("cannot pack the build's context"):
             if not stat.S_ISDIR(folder.stat().st_mode):
                 raise FileError(f"{folder}: a build's context must be a folder")
             rules = _read_rules(folder, dockerfile)
@@ -132,11 +132,8 @@ def _add(archive: tarfile.TarFile, path: Path, name: str) -> None:
         archive.addfile(member)
     elif stat.S_ISREG(status.st_mode):
         member.size = status.st_size
-        with path.open("rb") as file:
-            try:
-                archive.addfile(member, file)
-            except OSError as error:
-                raise FileError(f"cannot pack {path}: {error}") from error
+        with path.open("rb") as file, os_errors_as(FileError, f"cannot pack {path}"):
+            archive.addfile(member, file)
 
 
 def _portable(name: str) -> str:
@@ -162,15 +159,3 @@ def _read_lines(path: Path) -> list[str]:
     if "\0" in text:
         raise FileError(f"{path} holds NUL bytes; save it as UTF-8 text")
     return re.split(r"\r*\n" if "\n" in text else "\r", text)
-
-
-@contextmanager
-def _local_errors() -> Iterator[None]:
-    try:
-        yield
-    except AenvError:
-        raise
-    except OSError as error:
-        kind = NotFound if isinstance(error, FileNotFoundError) else FileError
-        where = error.filename or "cannot pack the build's context"
-        raise kind(f"{where}: {error.strerror or error}") from error

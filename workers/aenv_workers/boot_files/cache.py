@@ -1,6 +1,5 @@
 """Cache entries that are built once, however many processes ask for them at the same time."""
 
-import fcntl
 import logging
 import os
 import platform
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aenv_broker.errors import SetupError
+from aenv_broker.syscalls import try_lock
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +75,10 @@ def _seal(folder: Path) -> None:
 def _sole_builder(entry: Path) -> Iterator[None]:
     deadline = time.monotonic() + _LOCK_TIMEOUT
     with entry.with_name(f".{entry.name}.lock").open("ab") as lock:
-        if not _try_lock(lock.fileno()):
+        if not try_lock(lock):
             logger.info("Waiting for another process to build %s", entry)
             # A blocking flock could not be given a deadline.
-            while not _try_lock(lock.fileno()):
+            while not try_lock(lock):
                 if time.monotonic() > deadline:
                     raise SetupError(
                         f"another process has been building {entry} for {_LOCK_TIMEOUT} s: "
@@ -86,11 +86,3 @@ def _sole_builder(entry: Path) -> Iterator[None]:
                     )
                 time.sleep(_LOCK_POLL_INTERVAL)
         yield
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

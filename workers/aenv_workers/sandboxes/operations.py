@@ -19,7 +19,6 @@ from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background
-from aenv_workers.templates.boots import Shape
 
 _DEADLINE_MARGIN = 1  # so that the sandbox, which knows more, reports a deadline first
 
@@ -47,7 +46,7 @@ class SandboxOperations:
         require_host_can_hold(request.memory_mb)
         sandbox = await self._registry.get_or_take(request.sandbox)
         info, boots = sandbox.info, request.reboot or sandbox.info.disk_only
-        size = Shape(info.resources, 0).changed(request.vcpu, request.memory_mb, None).resources
+        size = info.resources.changed(request.vcpu, request.memory_mb)
         if size != info.resources and not boots:
             raise IncompatibleSnapshot(f"{info.id} has {info.resources}; only a reboot resizes it")
         resuming = sandbox.resume(request.timeout, size if boots else None)

@@ -14,7 +14,7 @@ from aenv_broker.models import new_id
 from aenv_workers.store.extents import NO_EXTENTS, Extents
 from aenv_workers.store.formats import Manifest, StagedLayer
 from aenv_workers.system import procfs
-from aenv_workers.system.files import replace_file, sync_folder
+from aenv_workers.system.files import allocated_bytes, replace_file, sync_folder
 
 _SYNCED = b"synced\n"
 
@@ -76,11 +76,7 @@ class Staging:
         return not data.is_symlink() and (data.exists() or self._map_file(layer).exists())
 
     def used_bytes(self) -> int:
-        used = 0
-        for path in self.folder.iterdir():
-            with suppress(FileNotFoundError):
-                used += path.lstat().st_blocks * 512
-        return used
+        return sum(map(allocated_bytes, self.folder.iterdir()))
 
     def open_layer(self, layer: str) -> tuple[StagedLayer, int] | None:
         """Its map and its open data file, or None if it is not here."""

@@ -1,6 +1,5 @@
 """File operations that happen whole or raise, and a lock on a file."""
 
-import fcntl
 import os
 import secrets
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_broker.errors import SetupError, StorageError
+from aenv_broker.syscalls import try_lock
 
 _LOCK_TRIES = 10  # a client that checks whether we are running holds the lock for an instant
 
@@ -59,7 +59,7 @@ def read_fully(fd: int, into: memoryview, offset: int) -> None:
 
 def allocated_bytes(file: Path) -> int:
     with suppress(FileNotFoundError):
-        return file.stat().st_blocks * 512
+        return file.lstat().st_blocks * 512
     return 0
 
 
@@ -68,11 +68,9 @@ def sole_owner(lock_file: Path, what: str) -> Iterator[None]:
     lock_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with lock_file.open("a") as lock:
         for _ in range(_LOCK_TRIES):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if try_lock(lock):
                 break
-            except BlockingIOError:
-                time.sleep(0.01)
+            time.sleep(0.01)
         else:
             raise SetupError(f"{what} is already running in {lock_file.parent}")
         yield

@@ -9,11 +9,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from aenv_broker.concurrency import start_task
-from aenv_broker.pidfd import open_pidfd
 from aenv_broker.retry import doubling
+from aenv_broker.syscalls import open_pidfd
 from aenv_workers.system import linux
 
 log = logging.getLogger(__name__)
@@ -82,21 +83,15 @@ class Child:
                 await asyncio.wait([self._status], timeout=seconds)
 
 
+@dataclass(eq=False)
 class Supervised:
     """A child that is started again whenever it exits, ever more slowly if it keeps doing so."""
 
-    def __init__(
-        self,
-        name: str,
-        start: Callable[[], Child],
-        grace: float,
-        exited: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._exited = exited
-        self._name = name
-        self._start = start
-        self._grace = grace
-        self.exits = 0
+    _name: str
+    _start: Callable[[], Child]
+    _grace: float
+    _exited: Callable[[], None] = lambda: None
+    exits: int = 0
 
     async def __aenter__(self) -> "Supervised":
         self.child = self._start()

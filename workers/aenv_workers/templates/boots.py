@@ -51,9 +51,7 @@ class Shape(NamedTuple):
         return f"{self.resources}, on a disk of {self.disk_mb} MiB"
 
     def changed(self, vcpu: int | None, memory_mb: int | None, disk_mb: int | None) -> "Shape":
-        usual = self.resources
-        resources = Resources(vcpu=vcpu or usual.vcpu, memory_mb=memory_mb or usual.memory_mb)
-        return Shape(resources, disk_mb or self.disk_mb)
+        return Shape(self.resources.changed(vcpu, memory_mb), disk_mb or self.disk_mb)
 
 
 class Boots:

@@ -39,7 +39,7 @@ from aenv_workers.store.pins import Pins
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.templates.boots import Boots, Shape
+from aenv_workers.templates.boots import Boots
 from aenv_workers.templates.build_log import DockerfileLogs, recipe_log
 from aenv_workers.templates.store import TemplateStore, template_info
 from aenv_workers.templates.uploads import ClientUploads
@@ -181,8 +181,7 @@ class TemplateService:
 
     def _resources(self, vcpu: int | None, memory_mb: int | None) -> Resources:
         require_host_can_hold(memory_mb)
-        usual = Shape(self._configuration.settings.node.default_resources, 0)
-        return usual.changed(vcpu, memory_mb, None).resources
+        return self._configuration.settings.node.default_resources.changed(vcpu, memory_mb)
 
     @asynccontextmanager
     async def _build_slot(self, seconds: float) -> AsyncIterator[None]:

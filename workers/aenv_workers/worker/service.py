@@ -19,6 +19,7 @@ from aenv_broker.errors import (
     RepositoryUnavailable,
     SandboxFailed,
     SetupError,
+    os_errors_as,
 )
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
@@ -274,10 +275,8 @@ class NodeService:
         service = data_port_service(self._registry, self._templates, self._measure, self._data_key)
         service.on(READ_NODE_METRICS, self.metrics.read)
         serve = service.serve
-        try:
+        with os_errors_as(SetupError, f"cannot listen on {node.listen}:{node.data_port}"):
             return await asyncio.start_server(serve, node.listen, node.data_port, backlog=1024)
-        except OSError as error:
-            raise SetupError(f"cannot listen on {node.listen}:{node.data_port}: {error}") from None
 
     async def _read_repository(self) -> None:
         folder = repository_folder(self._configuration.settings.storage)

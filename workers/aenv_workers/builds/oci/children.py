@@ -93,31 +93,30 @@ async def run_child(
     command: Command,
     *,
     timeout: float,
+    late: Exception,
     stdin: bytes = b"",
     env: Mapping[str, str] | None = None,
     pass_fds: Sequence[int] = (),
 ) -> Outcome:
-    """Run it to its end, or raise `TimeoutError`."""
+    """Run it to its end, or raise `late`."""
     with memory_file(stdin) as given, memory_file() as output:
-        async with (
-            start_child(command, stdin=given, stdout=output, env=env, pass_fds=pass_fds) as child,
-            asyncio.timeout(timeout),
-        ):
-            status = await child.process.wait()
-            size = min(os.fstat(output).st_size, _MAX_OUTPUT)
-            return Outcome(status, os.pread(output, size, 0), child.complaint())
+        starting = start_child(command, stdin=given, stdout=output, env=env, pass_fds=pass_fds)
+        try:
+            async with starting as child, asyncio.timeout(timeout):
+                status = await child.process.wait()
+                size = min(os.fstat(output).st_size, _MAX_OUTPUT)
+                return Outcome(status, os.pread(output, size, 0), child.complaint())
+        except TimeoutError:
+            raise late from None
 
 
 async def run_job(job: str, *, input_bytes: int, **arguments: object) -> Any:
     """Call a job of the `unpacking` package in a process of its own. Paths arrive as strings."""
     timeout = _LEAST_JOB_TIMEOUT + input_bytes / _SLOWEST_BYTES_A_SECOND
     encoded = json.dumps(arguments, default=str)
-    try:
-        outcome = await run_child(
-            [sys.executable, "-P", "-m", unpacking.__name__, job, encoded], timeout=timeout
-        )
-    except TimeoutError:
-        raise DeadlineExceeded(f"unpacking it did not finish in {timeout:.0f} s") from None
+    command = [sys.executable, "-P", "-m", unpacking.__name__, job, encoded]
+    late = DeadlineExceeded(f"unpacking it did not finish in {timeout:.0f} s")
+    outcome = await run_child(command, timeout=timeout, late=late)
     if outcome.status:
         raise AenvError(f"unpacking it ended with status {outcome.status}: {outcome.complaint}")
     reply = json.loads(outcome.output)

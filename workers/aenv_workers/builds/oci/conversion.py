@@ -152,10 +152,8 @@ def _groups(blocks: int) -> int:
 
 async def _run(tool: str, *arguments: object) -> None:
     command = [find_tool(tool, package="e2fsprogs"), *map(str, arguments)]
-    try:
-        outcome = await run_child(command, timeout=_TIMEOUT, env=_ENVIRONMENT)
-    except TimeoutError:
-        raise DeadlineExceeded(f"`{tool}` did not finish in {_TIMEOUT} s") from None
+    late = DeadlineExceeded(f"`{tool}` did not finish in {_TIMEOUT} s")
+    outcome = await run_child(command, timeout=_TIMEOUT, late=late, env=_ENVIRONMENT)
     if any(sign in outcome.complaint for sign in (os.strerror(errno.ENOSPC), "short write")):
         raise DiskFull(f"the node's disk is full: {outcome.complaint}")
     if outcome.status:

@@ -75,10 +75,8 @@ async def _ask(program: str, server: str) -> _Login | None:
     """What a helper prints may be secret, so no error repeats it."""
     if "/" in program or not (path := shutil.which(program)):
         raise SetupError(f"the credential helper `{program}` is not on the node's PATH")
-    try:
-        outcome = await run_child([path, "get"], stdin=server.encode(), timeout=_HELPER_TIMEOUT)
-    except TimeoutError:
-        raise ImageDenied(f"`{program}` did not answer in {_HELPER_TIMEOUT} s") from None
+    command, late = [path, "get"], ImageDenied(f"`{program}` did not answer in {_HELPER_TIMEOUT} s")
+    outcome = await run_child(command, stdin=server.encode(), timeout=_HELPER_TIMEOUT, late=late)
     if outcome.status and b"credentials not found" in outcome.output:
         return None
     try:

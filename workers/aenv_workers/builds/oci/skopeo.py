@@ -171,10 +171,8 @@ class Skopeo:
         """As the registry sent it, unverified."""
         async with self._options() as (options, fds):
             command = [self._program, "inspect", "--raw", *options, self.endpoint.name(version)]
-            try:
-                outcome = await run_child(command, timeout=STALL_SECONDS, pass_fds=fds)
-            except TimeoutError:
-                raise self._stalled() from None
+            late = self._stalled()
+            outcome = await run_child(command, timeout=STALL_SECONDS, late=late, pass_fds=fds)
         if outcome.status:
             raise refusal_from(self.endpoint, outcome.complaint, version)
         return outcome.output

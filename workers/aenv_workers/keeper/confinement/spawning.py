@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from aenv_broker.pidfd import open_pidfd
+from aenv_broker.syscalls import open_pidfd
 from aenv_workers.keeper.confinement import memory_guard, namespaces, uids
 from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import Cgroups
