@@ -37,7 +37,7 @@ def memory_cap(what: str, needed_mb: int, cache_mb: int) -> Iterator[list[str]]:
             hierarchy = next(each for each in find_hierarchies() if "memory" in each.controllers)
             replace(hierarchy, controllers=frozenset({"memory"})).delegate()
             (folder := hierarchy.parent / new_id("aenv-cap")).mkdir()
-            undo.callback(subprocess.run, ["sh", "-c", _REMOVE, folder])
+            undo.callback(lambda: subprocess.run(["sh", "-c", _REMOVE, folder]))
             members, limit, swap = (folder / name for name in _FILES[hierarchy.version])
             limit.write_text(str(min(needed_mb + cache_mb, room_mb) << 20))
             with suppress(OSError):  # the kernel may not count swap

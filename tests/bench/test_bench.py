@@ -37,10 +37,11 @@ def test_every_group_compares_the_two_sides(aenv, tmp_path):
         row for row in json.loads((tmp_path / "r.json").read_text())["rows"] if row["ratio"]
     ]
     assert len(compared) == 29
+    drawn = (tmp_path / "r.svg").read_text().replace("- -", "--")  # its text is in XML comments
     for row in compared:
         assert row["ratio"] == row["ours"]["p50"] / row["baseline"]["p50"]
         assert f"| {row['name']} |" in printed
-        assert row["name"].replace("`", "") in (tmp_path / "r.svg").read_text()
+        assert row["name"].replace("`", "") in drawn
     assert "stall" in printed
 
 
