@@ -35,6 +35,11 @@ linting=$!
 .venv/bin/python -c 'from tests.rigs.targets import prepare_cache; prepare_cache()'
 wait "$linting"
 
+# Each run of pytest below would otherwise boot `base` for itself.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export HEAD_START_FOLDER=$scratch/head-start
+
 options=(-m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations=10)
 .venv/oldest/bin/python -m pytest "${options[@]}" -k "not firecracker" \
     tests/e2e/stack/test_pythons.py tests/e2e/fleet/test_{exec,fork}.py \

@@ -50,7 +50,7 @@ def pytest_runtest_makereport():
 def _head_start(tmp_path_factory, worker_id):
     ours = tmp_path_factory.getbasetemp()
     shared = ours if worker_id == "master" else ours.parent
-    os.environ[head_start.FOLDER_VARIABLE] = str(shared / "head-start")
+    os.environ.setdefault(head_start.FOLDER_VARIABLE, str(shared / "head-start"))
 
 
 @pytest.fixture
