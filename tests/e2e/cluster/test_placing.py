@@ -212,6 +212,7 @@ def test_a_sandbox_runs_on_if_whoever_was_moving_it_goes_away(pair, fleet, busyb
         operator.drain(pair.first.id)
         eventually(lambda: pair.redis.exists("aenv:reservations"), interval=0.01)
         operator.nodes().get()
+        operator._session.abandon()  # as Ctrl-C does; or closing would wait for the drain
     eventually(lambda: box.refresh().get().move)
     assert sh(box, "echo on") == "on"
     info = box.refresh().get()
