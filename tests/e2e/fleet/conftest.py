@@ -10,8 +10,8 @@ from tests.rigs import targets
 def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only")
     vmms = only.args if only else ("qemu", "firecracker")
-    in_ci = metafunc.definition.get_closest_marker("lab_in_ci")
-    marks = {} if in_ci else {"firecracker": pytest.mark.long}
+    is_long = metafunc.definition.get_closest_marker("long_on_firecracker")
+    marks = {"firecracker": pytest.mark.long} if is_long else {}
     cases = [pytest.param(vmm, marks=marks.get(vmm, ())) for vmm in vmms]
     metafunc.parametrize("target", cases, indirect=True)
 

@@ -51,7 +51,6 @@ def seconds_for(box, script):
     return time.monotonic() - started
 
 
-@pytest.mark.lab_in_ci
 def test_each_vmm_has_its_own_namespaces_and_uid_and_no_privilege(target, box):
     pids = [target.vmm_pid(each) for each in (box, *box.fork().get())]
     links = target.sh(f"readlink /proc/{{{pids[0]},{pids[1]},self}}/ns/{{{','.join(NAMESPACES)}}}")
@@ -71,7 +70,6 @@ def test_each_vmm_has_its_own_namespaces_and_uid_and_no_privilege(target, box):
     assert len(uids - {"0"}) == 2
 
 
-@pytest.mark.lab_in_ci
 def test_a_vmm_sees_only_its_own_files(target, fleet, box):
     fleet.create().get()
     pid, folder = target.vmm_pid(box), target.vm_folder(box)
@@ -94,7 +92,6 @@ def test_a_vmm_sees_only_its_own_files(target, fleet, box):
     assert owners.split()[0] == f"{owners.split()[1]}:600"
 
 
-@pytest.mark.lab_in_ci
 def test_a_vmm_can_only_read_the_memory_that_it_shares(target, box):
     pid, folder = target.vmm_pid(box), shlex.quote(str(target.vm_folder(box)))
     memory = shlex.quote(json.loads(target.sh(f"cat {folder}/handover.json"))["spec"]["memory"])
@@ -105,7 +102,6 @@ def test_a_vmm_can_only_read_the_memory_that_it_shares(target, box):
     assert " mg" not in target.sh(f"grep VmFlags /proc/{pid}/smaps"), "KSM may merge its pages"
 
 
-@pytest.mark.lab_in_ci
 def test_a_vmm_has_limits_inside_its_nodes_cgroup_which_go_with_it(target, box):
     pid, name = target.vmm_pid(box), target.vm_folder(box).name
     values, memory = cgroup_values(target, name), str((2 * 256 + 128) * MIB)
@@ -187,6 +183,7 @@ def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, bo
 
 
 @pytest.mark.only("firecracker")
+@pytest.mark.long_on_firecracker
 def test_firecracker_throttles_a_disk_but_not_by_its_snapshots_limits(target, box):
     def api(each, request):
         jail = shlex.quote(str(target.vm_folder(each)))

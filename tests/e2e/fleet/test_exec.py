@@ -12,7 +12,6 @@ from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
 
-@pytest.mark.lab_in_ci
 def test_a_result_has_the_exit_code_and_both_streams(box):
     result = box.exec("echo out; echo err >&2; exit 3").get()
     assert (result.exit_code, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
@@ -110,6 +109,7 @@ def test_a_flood_is_cut_and_flagged(box):
     assert not box.exec(["printf", "1234"], max_output=4).get().truncated
 
 
+@pytest.mark.long_on_firecracker
 def test_an_oom_kill_is_reported_as_one(fleet):
     box = fleet.create().get()
     result = box.exec(["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]).get()
@@ -117,7 +117,6 @@ def test_an_oom_kill_is_reported_as_one(fleet):
     assert not box.exec("kill -KILL $$").get().oom_killed
 
 
-@pytest.mark.lab_in_ci
 def test_killing_the_vmm_fails_the_command_and_blames_us(target, box):
     running = box.exec("touch /tmp/began; sleep 600")
     sh(box, "until [ -e /tmp/began ]; do sleep 0.1; done")
@@ -128,6 +127,7 @@ def test_killing_the_vmm_fails_the_command_and_blames_us(target, box):
     assert box.refresh().get().state == State.FAILED
 
 
+@pytest.mark.long_on_firecracker
 def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(target, box):
     """The client must then resend it, and only envd knows that it has already run."""
     server = redis.Redis.from_url(target.redis_url)

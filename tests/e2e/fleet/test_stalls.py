@@ -11,7 +11,7 @@ from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
 HALT = "python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0xCDEF0123)'"
-UNPLUG_THE_AGENT = """
+UNPLUG_ENVD = """
     for device in /sys/bus/virtio/drivers/{virtio_console,vmw_vsock*}/virtio*; do
         echo ${device##*/} > ${device%/*}/unbind
     done
@@ -43,13 +43,14 @@ def silenced(fleet, script):
     return box
 
 
+@pytest.mark.long_on_firecracker
 def test_a_silence_is_the_guests_unless_the_host_caused_it(target, fleet, box):
     """All in one, as each of these takes a minute."""
     with frozen_vmm(target, box):
         held_up = box.exec("echo late")
-        halted, unplugged = silenced(fleet, HALT), silenced(fleet, UNPLUG_THE_AGENT)
+        halted, unplugged = silenced(fleet, HALT), silenced(fleet, UNPLUG_ENVD)
         snapshot = halted.snapshot().get()
-        unplugged.pause(durability="node").get()
+        saved = unplugged.pause(durability="node").get(propagate=False)
         calls = {
             "exec": halted.exec("true"),
             "spawn": halted.spawn("true"),
@@ -58,8 +59,11 @@ def test_a_silence_is_the_guests_unless_the_host_caused_it(target, fleet, box):
             "disk snapshot": halted.snapshot(disk_only=True),
             "restore": fleet.create(snapshot),
             "rollback": fleet.create().get().rollback(snapshot),
-            "resume": unplugged.resume(),
         }
+        if isinstance(saved, Exception):  # Firecracker will not save a device that was unplugged
+            assert (target.vmm, type(saved)) == ("firecracker", errors.GuestCrashed)
+        else:
+            calls["resume"] = unplugged.resume()
         outcomes = {name: type(call.get(propagate=False)) for name, call in calls.items()}
         assert outcomes == dict.fromkeys(calls, errors.GuestUnresponsive)
         assert not held_up.ready()
@@ -67,7 +71,6 @@ def test_a_silence_is_the_guests_unless_the_host_caused_it(target, fleet, box):
     assert held_up.get().stdout == b"late\n"
 
 
-@pytest.mark.lab_in_ci
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has triple faults")
 def test_a_triple_fault_is_the_guests(box):
     with pytest.raises(errors.GuestCrashed):
@@ -86,6 +89,6 @@ def test_a_disk_that_the_guest_has_ruined_is_its_own_loss(box):
 @pytest.mark.long
 def test_a_frozen_filesystem_is_the_guests(box):
     sh(box, "fsfreeze --freeze /")
-    box.spawn("echo stuck > /file").get()
-    with pytest.raises(errors.GuestUnresponsive, match="write its disk out"):
+    box.spawn("echo stuck > /file").get()  # the guest stalls if this has begun, and else refuses
+    with pytest.raises(errors.GuestError, match="write its disk out"):
         box.snapshot(disk_only=True).get()

@@ -8,7 +8,6 @@ from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
 
-@pytest.mark.lab_in_ci
 def test_pauses_outlast_a_stop_without_redis_or_the_repository(target, fleet, box):
     sh(box, "echo memory > /dev/shm/note; echo disk > /note")
     (staged,) = box.fork().get()

@@ -49,12 +49,12 @@ def wheel(repository, tmp_path_factory):
     return wheel
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_node_runs_and_forks(source, wheel, repository, tmp_path):
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
-    stack = Embedded(tmp_path / "home", install(tmp_path / "venv", f"aenv-fleet[node] @ {url}"))
-    with stack.running():
+    program = install(tmp_path / "venv", f"aenv-fleet[node] @ {url}")
+    stack = Embedded(head_start.give_to_home(tmp_path / "home"), program)
+    with stack.running(node={"default_resources": {"memory_mb": 256}}):
         box = stack.output("run")
         stack.output("exec", box, "--", "sh", "-c", "echo inherited > /file")
         children = stack.output("fork", box, "--count", "2").split()
@@ -63,7 +63,6 @@ def test_an_installed_node_runs_and_forks(source, wheel, repository, tmp_path):
         ] * 2
 
 
-@pytest.mark.long
 def test_the_client_alone_drives_a_fleet(wheel, tmp_path):
     client = Embedded(tmp_path / "unused", install(tmp_path / "venv", wheel))
     assert b"`node` extra" in client.aenv("up").stderr

@@ -18,3 +18,11 @@ TRIPLE_FAULT = "[vm:fc_vcpu 0] Unexpected exit reason on vcpu run: Shutdown\n"
 )
 def test_newer_firecrackers_take_a_triple_fault_for_an_error(status, console, blame):
     assert exit_cause(Exit(status=status, console=console, log="", reason=None)).blame == blame
+
+
+@pytest.mark.parametrize(
+    ("status", "blame"), [(-6, "guest"), (-11, "guest"), (-9, "infrastructure")]
+)
+def test_a_corrupt_queue_is_the_guests_doing(status, blame):
+    console = "The number of available virtio descriptors 65535 is greater than queue size: 256!"
+    assert exit_cause(Exit(status=status, console=console, log="", reason=None)).blame == blame

@@ -26,6 +26,7 @@ _LAST_WORDS_CHARACTERS = 600
 _CONSOLE_CHARACTERS = 6000  # room for a whole oops
 # Firecracker's words for a triple fault, and for an instruction that KVM cannot carry out.
 _VCPU_FAULTS = ("exit reason on vcpu run: Shutdown", "KVM_EXIT_INTERNAL_ERROR")
+_BAD_QUEUE = "available virtio descriptors"  # Firecracker aborts if a guest claims too many
 
 
 def keeper_of(layout: NodeLayout) -> LocalPeer:
@@ -98,6 +99,9 @@ class VmmProcess:
 
 
 def exit_cause(ending: calls.Exit) -> AenvError:
+    is_abort = ending.status != -signal.SIGKILL and not ending.reason
+    if is_abort and _BAD_QUEUE in (ending.console + ending.log)[-_CONSOLE_CHARACTERS:]:
+        return GuestCrashed("the guest left a device's queue corrupt, and its VMM stopped it")
     if _is_guests_doing(ending):
         panics = [line for line in ending.console.splitlines() if "Kernel panic" in line]
         detail = panics[-1][-_LAST_WORDS_CHARACTERS:] if panics else "it rebooted or powered off"
