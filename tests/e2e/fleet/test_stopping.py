@@ -1,6 +1,5 @@
 """What a node has paused outlasts a stop that neither Redis nor the repository hears of."""
 
-import pytest
 import redis
 
 from aenv_client import AenvError, State

@@ -37,7 +37,6 @@ def fleet(target):
     eventually(lambda: not slot_links() and not namespaces_held_by(node.pid))
 
 
-@pytest.mark.long  # CI runs it on Firecracker
 def test_forks_fetch_at_once_and_keep_to_their_policy(target, fleet):
     check_forks_and_policy(target)
 
