@@ -40,7 +40,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export HEAD_START_FOLDER=$scratch/head-start
 
-options=(-m "not long" --numprocesses 3 --dist loadgroup --no-loadscope-reorder --durations=10)
+options=(-m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations=10)
 .venv/oldest/bin/python -m pytest "${options[@]}" -k "not firecracker" \
     tests/e2e/stack/test_pythons.py tests/e2e/fleet/test_{exec,fork}.py \
     tests/client/rollouts/test_rollout_command.py
