@@ -10,7 +10,7 @@ from tests.rigs import targets
 def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only")
     vmms = only.args if only else ("qemu", "firecracker")
-    is_long = metafunc.definition.get_closest_marker("long_on_firecracker")
+    is_long = metafunc.definition.get_closest_marker("long_in_lab")
     marks = {"firecracker": pytest.mark.long} if is_long else {}
     cases = [pytest.param(vmm, marks=marks.get(vmm, ())) for vmm in vmms]
     metafunc.parametrize("target", cases, indirect=True)

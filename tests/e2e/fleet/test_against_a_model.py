@@ -129,7 +129,7 @@ def test_the_model_can_object():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_concurrent_operations_follow_the_lifecycle(target, fleet, seed):
     dice, subject = random.Random(seed), Subject(fleet)
     for number in range(ROUNDS):

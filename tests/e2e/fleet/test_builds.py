@@ -70,7 +70,7 @@ def output(box, *argv, **options):
     return result.stdout.decode().strip()
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_an_image_with_no_shell_is_built_and_runs(build):
     box = build(
         """FROM scratch

@@ -183,7 +183,7 @@ def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, bo
 
 
 @pytest.mark.only("firecracker")
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_firecracker_throttles_a_disk_but_not_by_its_snapshots_limits(target, box):
     def api(each, request):
         jail = shlex.quote(str(target.vm_folder(each)))

@@ -109,7 +109,7 @@ def test_a_flood_is_cut_and_flagged(box):
     assert not box.exec(["printf", "1234"], max_output=4).get().truncated
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_an_oom_kill_is_reported_as_one(fleet):
     box = fleet.create().get()
     result = box.exec(["dd", "if=/dev/zero", "of=/dev/null", "bs=200M", "count=1"]).get()
@@ -127,7 +127,7 @@ def test_killing_the_vmm_fails_the_command_and_blames_us(target, box):
     assert box.refresh().get().state == State.FAILED
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_command_runs_once_though_its_connection_claim_and_result_are_lost(target, box):
     """The client must then resend it, and only envd knows that it has already run."""
     server = redis.Redis.from_url(target.redis_url)

@@ -53,7 +53,7 @@ def digest(box):
     return sh(box, f"dd if=/data iflag=direct {_ONE_MIB} | md5sum")
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_unsynced_writes_cross_forks_between_ublk_and_fuse_and_no_device_is_left(target, box):
     kind, device = disk_of(target, box)
     assert kind == "block special file"
@@ -81,7 +81,7 @@ def test_unsynced_writes_cross_forks_between_ublk_and_fuse_and_no_device_is_left
     eventually(lambda: set(numbers).isdisjoint(re.findall(r"ublk.(\d+)", target.sh(remaining))))
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_the_storage_tests_that_need_ublk(target):
     script = (
         f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {shlex.quote(sys.executable)} -m pytest -v --tb=short "

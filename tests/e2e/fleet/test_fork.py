@@ -25,7 +25,7 @@ def test_children_continue_the_parents_process_and_then_differ(target, box):
     assert len({ask("os.urandom(8).hex()") for ask in inheritors}) == target.forks
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_each_child_reads_back_its_own_disk(fleet, box):
     sh(box, "echo parent > /file")  # unsynced: it reaches the children through memory
     children = box.fork(2).get()
@@ -35,7 +35,7 @@ def test_each_child_reads_back_its_own_disk(fleet, box):
     assert fleet.create().get().exec(["test", "-e", "/file"]).get().exit_code == 1
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_forks_of_forks_outlive_their_ancestors(box):
     for generation in range(3):
         sh(box, f"echo {generation} | tee -a /dev/shm/line >> /line; sync")
@@ -47,7 +47,7 @@ def test_forks_of_forks_outlive_their_ancestors(box):
     ]
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_memory_that_a_child_gives_back_stays_intact_for_the_others(target, fleet, box):
     fill = "for i in $(seq 12); do cat /dev/shm/seed; done > /dev/shm/"
     sh(box, f"head -c 4M /dev/urandom > /dev/shm/seed; {fill}freed")

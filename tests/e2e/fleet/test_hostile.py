@@ -23,7 +23,7 @@ def answers(box):
     return sh(box, "echo fine") == "fine" and box.refresh().get().state == State.RUNNING
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_fork_bomb_stays_inside_its_guest(target, box, neighbour):
     pid = target.vmm_pid(box)
     bomb = box.spawn("bomb() { bomb | bomb & }; bomb 2> /dev/null; sleep 999").get()
@@ -37,7 +37,7 @@ def test_a_fork_bomb_stays_inside_its_guest(target, box, neighbour):
         bomb.wait().get()
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_memory_hog_is_killed_by_its_own_kernel(box, neighbour):
     hog = box.exec("dd if=/dev/zero of=/dev/null bs=200M count=1")
     assert answers(neighbour)
@@ -67,7 +67,7 @@ def test_a_disk_filler_fills_only_its_own_disk(target, fleet, neighbour, tmp_pat
             template.delete().get()
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_flood_of_output_and_of_the_console_is_cut_short(target, box, neighbour):
     console = "$(cut -d' ' -f1 /proc/consoles | head -1)"
     box.spawn(f"yes flooding the console > /dev/{console}").get()

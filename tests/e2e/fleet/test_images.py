@@ -85,7 +85,7 @@ def test_an_image_from_a_registry_is_as_docker_would_give_it(fleet, registry):
     assert fleet.template(reference).get().info.source == reference
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_an_image_without_a_shell_runs_from_a_layout_on_the_client(fleet, tmp_path):
     image = oci.shell_less_image(env=["A=1"], user="1000:2000", workdir="/app")
     source = f"oci:{oci.write_layout(tmp_path / 'a layout', image)}"

@@ -107,7 +107,7 @@ def changes(events):
     return [f"{event.kind} {event.name}" for event in events]
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_watch_follows_folders_and_outlives_a_pause_and_a_fork(box):
     box.make_folder("/w/old").get()
     deep, flat = box.watch("/w", recursive=True).get(), box.watch("/w").get()
@@ -139,7 +139,7 @@ def test_a_watch_follows_folders_and_outlives_a_pause_and_a_fork(box):
             attempt.get()
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_watches_are_bounded_and_abandoned_ones_end(box):
     flooded = box.watch("/srv").get()
     sh(box, "echo 100 > /proc/sys/fs/inotify/max_queued_events")
@@ -158,7 +158,7 @@ def test_watches_are_bounded_and_abandoned_ones_end(box):
     assert kept[0].poll().get() == []
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_any_client_finds_the_running_processes_and_their_unread_output(fleet, box):
     echo = box.spawn(["cat"], stdin=True, env={"A": "é"}, cwd="/tmp", user="user", tag="echo").get()
     big = [box.spawn(["sleep", "999"], env={"BIG": "x" * 100_000}).get() for _ in range(2)]

@@ -61,7 +61,7 @@ def test_resume_works_from_every_stage_of_a_pause(target, box):
 
 
 @pytest.mark.parametrize("durability", ["memory", "node"])
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_the_clock_is_right_after_a_resume_and_a_pause_is_no_timeout(box, durability):
     command = box.spawn("read; echo $EPOCHREALTIME", stdin=True, timeout=6).get()
     box.pause(durability=durability).get()
@@ -137,7 +137,7 @@ def test_a_timeout_kills_on_request(fleet):
     ],
     ids=["snapshotting", "forking", "pausing", "resuming", "paused"],
 )
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_kill_works_in_the_middle_of_anything_and_leaves_nothing(target, fleet, box, begin):
     sh(box, "echo data > /file; sync")
     interrupted = begin(box)
@@ -170,7 +170,7 @@ def test_a_kernel_panic_is_blamed_on_the_guest(box):
     assert (info.state, info.cause.code) == (State.FAILED, "guest_crashed")
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_restarted_worker_adopts_running_and_paused_sandboxes(target, fleet, box):
     ask = Interpreter.start(box)
     secret = ask("(secret := os.urandom(8).hex())")

@@ -7,7 +7,7 @@ from tests.rigs.networked import networked_node
 
 
 @pytest.mark.only("firecracker")
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_forks_fetch_at_once_and_keep_to_their_policy(target, tmp_path):
     if target.in_lab:
         check_forks_and_policy(target)

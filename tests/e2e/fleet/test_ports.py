@@ -64,7 +64,7 @@ def read_all(connection):
     return b"".join(iter(lambda: connection.read().get(120), b""))
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_connection_carries_bytes_both_ways_across_a_snapshot(box, server):
     data = random.Random(1).randbytes(200_000)
     with box.connect(ECHO).get() as connection:

@@ -15,7 +15,7 @@ def said(box, command):
 
 
 @pytest.mark.parametrize("before", [None, "memory", "repository"])
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_rollback_keeps_the_id_and_brings_back_disk_and_processes(fleet, box, before):
     box.write_file("/state", "early").get()
     cat = box.spawn(["cat"], stdin=True).get()
@@ -48,7 +48,7 @@ def test_a_rollback_that_cannot_be_done_changes_nothing(fleet, box):
     assert said(box, "cat /state") == "kept"
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_disk_only_pause_keeps_unsynced_files_and_boots_at_another_size(fleet):
     box = fleet.create(env={"KEPT": "too"}).get()
     boot = said(box, f"echo unsynced > /state; {BOOT_ID}")

@@ -35,7 +35,7 @@ def test_twenty_generations_keep_memory_and_disk_intact(fleet, box):
     assert found.split()[::2] == [hashlib.sha256(c).hexdigest() for c in expected.values()]
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_zeros_written_over_data_are_restored_as_zeros(fleet, box):
     ask = Interpreter.start(box)
     ask(f"pages = bytearray(b'\\xff') * {4 * MIB}")
@@ -48,7 +48,7 @@ def test_zeros_written_over_data_are_restored_as_zeros(fleet, box):
         )
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_snapshot_that_fails_after_the_stop_loses_nothing(target, fleet, box, request):
     if not target.in_lab:
         request.getfixturevalue("root")
@@ -72,7 +72,7 @@ def test_a_snapshot_that_fails_after_the_stop_loses_nothing(target, fleet, box, 
     assert len(fleet.snapshots().get()) == 2
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_stream_loses_and_repeats_nothing_through_snapshots_and_a_pause(box):
     count = "i=0; until [ -e /tmp/stop ]; do seq $((i + 1)) $((i += 2000)); done; echo $i >&2"
     process = box.spawn(count, max_output=20_000).get()

@@ -54,7 +54,7 @@ def test_what_a_command_leaves_behind_lives_on_and_is_reported(box):
     assert (detached.truncated, detached.left_open) == (False, False)
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_flood_or_a_stuck_filter_that_is_left_behind_is_cut_and_flagged(box):
     stuck = box.exec("exec > >(sleep 999); echo PASSED")
     flood = box.spawn("yes &").get()
@@ -91,7 +91,7 @@ def test_a_stream_is_never_read_at_an_offset_from_before_a_rollback(box):
     assert box.spawn(["true"]).get().pid > lost.pid + 1000
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_stream_carries_on_through_all_that_rewinds_nothing(target, box):
     shell = box.spawn(["bash"], stdin=True).get()
     box.rollback(box.snapshot().get()).get()
@@ -112,7 +112,7 @@ def test_a_stream_carries_on_through_all_that_rewinds_nothing(target, box):
         streamed(shell)
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_no_other_handle_keeps_its_place_across_a_rollback(box):
     sh(box, "mkdir /w; head -c 2M /dev/zero > /big")
     listener = "import _socket as s; l = s.socket(); l.bind(('', 7000)); l.listen(); print(1)"
@@ -135,7 +135,7 @@ def test_no_other_handle_keeps_its_place_across_a_rollback(box):
     assert [event.name for event in box.watching(watch.id).poll().get()] == ["later"]
 
 
-@pytest.mark.long_on_firecracker
+@pytest.mark.long_in_lab
 def test_a_write_that_a_rollback_interrupts_is_not_finished_afterwards(box):
     process = box.spawn("until [ -e /go ]; do sleep 0.1; done; wc -c", stdin=True).get()
     snapshot = box.snapshot().get()
