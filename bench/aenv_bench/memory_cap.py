@@ -1,21 +1,21 @@
 """A limit on the memory of VMMs that no node looks after, so that they cannot exhaust the host."""
 
+import asyncio
 import logging
-import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from aenv_broker.errors import NoCapacity
 from aenv_broker.models import new_id
+from aenv_workers.keeper.confinement.cgroups import remove_cgroup
 from aenv_workers.keeper.confinement.hierarchies import find_hierarchies
 from aenv_workers.system import procfs
 
 log = logging.getLogger(__name__)
 
 _RESERVE_MB = 1024
-# KVM's own threads leave a cgroup a moment after their VMM.
-_REMOVE = 'for _ in $(seq 100); do rmdir "$0" 2>/dev/null && break; sleep 0.1; done'
 _FILES = {
     1: ("tasks", "memory.limit_in_bytes", "memory.swappiness"),
     2: ("cgroup.procs", "memory.max", "memory.swap.max"),
@@ -37,7 +37,8 @@ def memory_cap(what: str, needed_mb: int, cache_mb: int) -> Iterator[list[str]]:
             hierarchy = next(each for each in find_hierarchies() if "memory" in each.controllers)
             replace(hierarchy, controllers=frozenset({"memory"})).delegate()
             (folder := hierarchy.parent / new_id("aenv-cap")).mkdir()
-            undo.callback(lambda: subprocess.run(["sh", "-c", _REMOVE, folder]))
+            thread = undo.enter_context(ThreadPoolExecutor(1))  # this one may have an event loop
+            undo.callback(lambda: thread.submit(asyncio.run, remove_cgroup(folder)).result())
             members, limit, swap = (folder / name for name in _FILES[hierarchy.version])
             limit.write_text(str(min(needed_mb + cache_mb, room_mb) << 20))
             with suppress(OSError):  # the kernel may not count swap

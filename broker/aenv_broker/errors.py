@@ -31,8 +31,8 @@ class AenvError(Exception):
         super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
 
     def __init_subclass__(cls) -> None:
-        """Here and in the gateway, a code is its class's name in snake case. Others inherit it."""
-        if cls.__module__.startswith((__name__, "aenv_gateway.")) and "code" not in vars(cls):
+        """Here a class's code is its name in snake case. One elsewhere sets or inherits its own."""
+        if cls.__module__ == __name__ and "code" not in vars(cls):
             cls.code = re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
         AenvError._by_code.setdefault(cls.code, cls)
 
@@ -274,7 +274,7 @@ def os_errors_as(kind: type[AenvError], problem: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise kind(f"{problem}: {error}") from None
+        raise kind(f"{problem}: {error}") from error
 
 
 @contextmanager

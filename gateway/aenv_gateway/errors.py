@@ -15,23 +15,32 @@ log = logging.getLogger(__name__)
 class Unauthorized(AenvError):
     """The key, token or signature is missing or wrong."""
 
+    code = "unauthorized"
     blame = "caller"
 
 
 class TooLarge(InvalidRequest):
     """The request's body is above its limit."""
 
+    code = "too_large"
+
 
 class TooSlow(InvalidRequest):
     """The request's body did not arrive in time."""
+
+    code = "too_slow"
 
 
 class WrongMethod(InvalidRequest):
     """The route exists, but not for this method."""
 
+    code = "wrong_method"
+
 
 class Unsupported(InvalidRequest):
     """E2B has it, and aenv does not."""
+
+    code = "unsupported"
 
 
 class KeyReused(InvalidRequest):

@@ -16,7 +16,7 @@ import aenv_client
 from aenv_broker.settings import load_settings
 from aenv_client import Fleet, cli
 from tests.rigs import head_start
-from tests.rigs.embedded import AENV, Embedded
+from tests.rigs.embedded import AENV
 from tests.rigs.paths import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -52,12 +52,7 @@ def pages_that_run(language):
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    stack = Embedded(head_start.give_to_home(tmp_path_factory.mktemp("docs") / "home"))
-    with stack.running(
-        gateway={"port": 0},
-        node={"vmm": "qemu", "default_resources": {"memory_mb": 256}},
-        stack={"redis_port": 0, "flower_enabled": False},
-    ):
+    with head_start.stack_with_gateway(tmp_path_factory.mktemp("docs")) as stack:
         yield stack
 
 

@@ -8,18 +8,11 @@ import pytest
 
 from aenv_client import Fleet
 from tests.rigs import head_start
-from tests.rigs.embedded import Embedded
 
 
 @pytest.fixture(scope="session")
 def stack(tmp_path_factory):
-    """It has `api_url`, `api_key` and `redis_url`."""
-    stack = Embedded(head_start.give_to_home(tmp_path_factory.mktemp("gateway") / "home"))
-    with stack.running(
-        gateway={"port": 0},
-        node={"vmm": "qemu", "default_resources": {"memory_mb": 256}},
-        stack={"redis_port": 0, "flower_enabled": False},
-    ):
+    with head_start.stack_with_gateway(tmp_path_factory.mktemp("gateway")) as stack:
         yield stack
 
 

@@ -10,12 +10,14 @@ from aenv_gateway.errors import TooLarge, TooSlow, Unauthorized, Unsupported
 class NotRunning(AenvError):
     """The sandbox is paused or gone. The message says that it "was not found"."""
 
+    code = "not_running"
     blame = "caller"
 
 
 class AlreadyExists(AenvError):
     """The folder that was to be made is there."""
 
+    code = "already_exists"
     blame = "caller"
 
 

@@ -1,6 +1,7 @@
 """What the client sends of a Dockerfile and its context."""
 
 import codecs
+import errno
 import os
 import tarfile
 
@@ -124,3 +125,16 @@ def test_an_undecodable_dockerfile_is_refused(tmp_path, raw, cause):
     (tmp_path / "Dockerfile").write_bytes(raw)
     with pytest.raises(FileError, match=cause):
         read_dockerfile(tmp_path / "Dockerfile")
+
+
+def test_a_full_disk_stays_the_cause_of_a_failure_to_pack(tmp_path, monkeypatch):
+    """The adapters tell this machine's full disk from an agent's fault by that cause."""
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "Dockerfile").write_text("FROM base")
+    monkeypatch.setattr(tarfile.TarFile, "addfile", full)
+    with pytest.raises(FileError) as failure, packed_context(tmp_path, tmp_path / "Dockerfile"):
+        pass
+    assert failure.value.__cause__.errno == errno.ENOSPC
