@@ -86,8 +86,8 @@ def test_episodes_do_not_inherit_the_set_ups_network(fleet, busybox):
 
 
 def test_a_graders_timeout_is_a_0_at_once_unless_the_host_took_the_time(target, fleet, busybox):
-    def graded(script, while_it_runs):
-        seen, grader = set(), Grader(script, paths=["/work"], timeout=4)
+    def graded(script, timeout, while_it_runs):
+        seen, grader = set(), Grader(script, paths=["/work"], timeout=timeout)
         grading = fleet.grade(box, grader, source=busybox)
         while not grading.ready():
             for fresh in fleet.sandboxes().get():
@@ -95,6 +95,7 @@ def test_a_graders_timeout_is_a_0_at_once_unless_the_host_took_the_time(target, 
                     if fresh.id not in {box.id, *seen} and fresh.stat("/began").get():
                         seen.add(fresh.id)
                         while_it_runs(fresh, len(seen))
+            time.sleep(0.2)
         return grading.get().reward, len(seen)
 
     def freeze_the_first(fresh, number):
@@ -105,9 +106,10 @@ def test_a_graders_timeout_is_a_0_at_once_unless_the_host_took_the_time(target, 
             fresh.write_file("/go", "").get()
 
     with fleet.create(busybox).get() as box:
+        # It wants no CPU, as a guest that a busy host keeps from one has earned its second try.
+        assert graded("touch /began; sleep 100", 12, lambda *_: None) == (0, 1)
         waits = "touch /began; until [ -e /go ]; do sleep 0.1; done"
-        assert graded(waits, lambda *_: None) == (0, 1)
-        assert graded(waits, freeze_the_first) == (1, 2)
+        assert graded(waits, 4, freeze_the_first) == (1, 2)
 
 
 def test_a_wait_that_ran_out_on_a_frozen_node_is_retried(target, fleet, busybox, monkeypatch):
