@@ -10,12 +10,10 @@ import os
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
-
-from qemu.qmp import QMPClient
 
 from aenv_broker.errors import GuestError
 from aenv_broker.models import Platform, Resources, new_id
@@ -31,6 +29,7 @@ from aenv_workers.vmm.firecracker import driver
 from aenv_workers.vmm.firecracker.release import Version
 from aenv_workers.vmm.protocol import VmSpec
 from aenv_workers.vmm.qemu import command_line
+from aenv_workers.vmm.qemu.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -117,13 +116,11 @@ class BareQemu(BareVm):
         await self._start(self._memory, "on", boot)
 
     async def restore(self, snapshot: Path) -> None:
-        await self._start(snapshot / "memory", "off", ["-S", "-incoming", "defer"])
-        await self._monitor.execute("migrate-incoming", {"uri": "unix:incoming.sock"})
+        await self._start(snapshot / "memory", "off", ["-S", "-incoming", "unix:incoming.sock"])
         with closing(connect_now(self.folder / "incoming.sock")) as incoming:
             devices = (snapshot / "devices").read_bytes()
             await asyncio.get_running_loop().sock_sendall(incoming, devices)
-        while (await self._monitor.events.get()).get("data") != {"status": "completed"}:
-            pass
+        await self._monitor.await_migration()
         await self.resume()
 
     async def pause(self) -> None:
@@ -134,7 +131,7 @@ class BareQemu(BareVm):
 
     async def save(self, snapshot: Path) -> None:
         devices = {"filename": str(snapshot / "devices"), "live": False}
-        await self._monitor.execute("xen-save-devices-state", devices)
+        await self._monitor.execute("xen-save-devices-state", **devices)
         shutil.copyfile(self._memory, snapshot / "memory")
 
     async def connect(self) -> Streams:
@@ -143,26 +140,23 @@ class BareQemu(BareVm):
 
     async def _start(self, memory: Path, share: str, arguments: list[str]) -> None:
         # No balloon: it would punch holes in the snapshot's file.
-        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk, memory=memory)
-        devices = [
-            a.replace("share=off", f"share={share}") for a in command_line.device_arguments(spec)
-        ]
+        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk)
+        devices = command_line.device_arguments(spec)
+        for name, fd in command_line.SOCKETS.items():
+            devices = [word.replace(f"fd={fd},", f"path={name},") for word in devices]
+        ram = f"memory-backend-file,id=ram,mem-path={memory},size={spec.resources.memory_mb}M"
+        devices += "-machine", "memory-backend=ram", "-object", f"{ram},share={share}"
         self._spawn(*command_line.machine_arguments(self.guest.platform), *devices, *arguments)
-        self._monitor = QMPClient()
-        await self._monitor.connect(
-            await connect_when_listening(self.folder / command_line.MONITOR_SOCKET)
-        )
-        self._undo.push_async_callback(self._disconnect)
-
-    async def _disconnect(self) -> None:
-        with suppress(Exception):
-            await self._monitor.disconnect()
+        connection = await connect_when_listening(self.folder / command_line.MONITOR_SOCKET)
+        self._monitor = Monitor(await asyncio.open_unix_connection(sock=connection))
+        self._undo.callback(self._monitor.close)
+        await self._monitor.execute("query-status")  # it has started once it answers
 
 
 class BareFirecracker(BareVm):
     async def boot(self) -> None:
         self._start(kernel=self.guest.files.kernel, initramfs=self.guest.files.initramfs)
-        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk, memory=Path())
+        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk)
         configuration = driver.configuration(spec, Version.parse(self.guest.platform.version))
         configuration["/machine-config"]["track_dirty_pages"] = False
         configuration["/drives/disk"]["cache_type"] = "Unsafe"

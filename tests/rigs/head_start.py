@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from aenv_client import Fleet
-from aenv_workers.boot_files.cache import build_once
+from aenv_workers.system.build_cache import build_once
 from tests.rigs.embedded import Embedded
 from tests.rigs.waiting import eventually
 

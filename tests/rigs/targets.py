@@ -18,6 +18,7 @@ from aenv_client import Fleet
 from aenv_client.errors import BrokerUnavailable
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.boot_files.base import ensure_base_image
+from aenv_workers.system.native import ensure_native
 from aenv_workers.system.sockets import claim_port
 from tests.rigs import head_start
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded, frozen
@@ -68,9 +69,7 @@ class Target:
         return Path(self.sh(f"{search} | grep .")).parent
 
     def vmm_pid(self, box):
-        return json.loads(self.sh(f"cat {shlex.quote(str(self.vm_folder(box)))}/traces.json"))[
-            "pid"
-        ]
+        return int(self.sh(f"cat {shlex.quote(str(self.vm_folder(box)))}/pid").split()[0])
 
     def stored_bytes(self):
         """In staging and in the repository together."""
@@ -180,6 +179,7 @@ def prepare_cache():
     cache = cache_from_environment()
     ensure_boot_files(cache, GuestSettings())
     ensure_base_image(cache)
+    ensure_native()
     return cache
 
 

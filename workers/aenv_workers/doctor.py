@@ -11,7 +11,7 @@ from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.reports import Finding, Report
 from aenv_broker.settings import LimitSettings, Settings
-from aenv_workers.blockserver.exports import why_not_ublk
+from aenv_workers.blockserver.exports import uses_ublk
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
@@ -86,8 +86,7 @@ def _try_fuse() -> str:
 
 
 def _choose_export(settings: Settings) -> str:
-    reason = why_not_ublk(settings.storage)
-    return f"FUSE, not ublk: {reason}" if reason else "ublk"
+    return "ublk" if uses_ublk(settings.storage) else "FUSE"
 
 
 def _try_s3(settings: Settings) -> str:
@@ -129,7 +128,7 @@ def _process_gaps() -> list[str]:
 
 
 def _limit_gaps(settings: Settings) -> list[str]:
-    offered = {limit for limits in usable_hierarchies().values() for limit in limits}
+    offered = {limit for files in usable_hierarchies().values() for limit in files.values()}
     gaps = []
     if missing := [name for name in ("cpu", "memory", "pids") if name not in offered]:
         gaps.append(

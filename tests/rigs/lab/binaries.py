@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 
 from aenv_broker.errors import SetupError
-from aenv_workers.boot_files.cache import build_once, entry_name
+from aenv_workers.system.build_cache import build_once, entry_name
 from aenv_workers.system.tools import run_tool
 
 VERSION = "1.12.1"

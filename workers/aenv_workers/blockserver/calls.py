@@ -9,10 +9,15 @@ from pathlib import Path
 from pydantic import Field
 
 from aenv_broker.models import Fault
-from aenv_broker.rpc import Done, Method, NoArguments
+from aenv_broker.rpc import Done, Method, NoArguments, WithData
 from aenv_broker.schema import Id, Model, Request
 from aenv_broker.tracing import subject
 from aenv_workers.store.formats import Layers
+
+ZEROS = -1
+"""In place of a run's file."""
+MAX_RUNS = 4096
+"""Each costs a start some microseconds, and the kernel some memory."""
 
 
 class Holder(Request):
@@ -28,38 +33,43 @@ class Lineage(Request):
 
 
 class ExportRequest(Holder):
-    layers: Layers
+    """For a blank disk, which refuses every request until it is filled."""
+
     size: int
-    lineage: Lineage = Lineage()
     as_file: bool = False
     """Never as a block device."""
-    subject: dict[str, str] = Field(default_factory=lambda: dict(subject()))
-    """For the block server's log."""
-
-
-class BlankRequest(Holder):
-    size: int
-
-
-class FillRequest(ExportRequest):
-    blank: Id
-    """The holder of a blank export, which passes to `holder`."""
 
 
 class Exported(Model):
     path: Path
-    trail: list[tuple[int, int]] = Field(default_factory=list)
-    """What is worth reading ahead, of a memory file that is new."""
 
 
-class Filled(Model):
-    export: Exported | None = None
-    """None if it was not done."""
+class Memory(Request):
+    layers: Layers
+    size: int
+    process: int
+    """The VMM that will map it."""
 
 
-class Abandon(Holder):
-    process: int = 0
-    """Memory is shared, so only this process's requests for it are refused."""
+class FillRequest(Holder):
+    disk: Layers
+    memory: Memory | None = None
+    lineage: Lineage = Lineage()
+    subject: dict[str, str] = Field(default_factory=lambda: dict(subject()))
+    """For the block server's log."""
+
+
+class MapRequest(Holder):
+    memory: Memory
+
+
+class MemoryMap(WithData):
+    """Its data is runs, to be mapped in order: each an offset, a size and a file, in 64 bits.
+
+    A run lies at the same offset in its file as in the guest's memory.
+    """
+
+    files: list[str] = Field(default_factory=list)
 
 
 class LayerList(Request):
@@ -100,15 +110,12 @@ class CacheCounts(Model):
 
 
 EXPORT_DISK = Method("export_disk", ExportRequest, Exported)
-EXPORT_MEMORY = Method("export_memory", ExportRequest, Exported)
-EXPORT_BLANK_DISK = Method("export_blank_disk", BlankRequest, Exported)
-EXPORT_BLANK_MEMORY = Method("export_blank_memory", BlankRequest, Exported)
-FILL_DISK = Method("fill_disk", FillRequest, Filled)
-FILL_MEMORY = Method("fill_memory", ExportRequest, Filled)
-"""It is not done if those layers have a file already, as the host would then hold them twice."""
+FILL = Method("fill", FillRequest, MemoryMap)
+MAP_MEMORY = Method("map_memory", MapRequest, MemoryMap)
 SEAL = Method("seal", Holder, LayerList)
 """Replies with the disk's whole chain."""
-ABANDON = Method("abandon", Abandon, Done)
+ABANDON = Method("abandon", Holder, Done)
+"""Refuses the requests that its VMM waits for, so that the VMM can die."""
 RELEASE = Method("release", Holder, Done)
 RELEASE_ALL_BUT = Method("release_all_but", Holders, Done)
 FORGET_LAYERS = Method("forget_layers", LayerList, Done)

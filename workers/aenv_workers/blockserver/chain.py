@@ -1,8 +1,7 @@
 """A chain of layers behind one merged index, so that its depth does not slow a read."""
 
 import asyncio
-import threading
-from bisect import bisect_right
+import ctypes
 from collections import OrderedDict
 from contextlib import suppress
 
@@ -10,86 +9,77 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aenv_workers.blockserver.fetching import NotYet
-from aenv_workers.blockserver.layers import LayerReader
-from aenv_workers.store.extents import BLOCK, MAX_READ, Blocks, Extents
+from aenv_workers.blockserver.layers import Layer, LayerReader
+from aenv_workers.store.extents import Blocks, Extents
 from aenv_workers.store.formats import Layers
 
-_ZEROS = memoryview(bytes(MAX_READ))
-_NOBODY = -1
+NOBODY = -1
+"""The owner of blocks that read as zeros."""
+
 _RECENT_CHAINS = 64
 
 
 class LayerChain:
-    """Immutable. The blocks from `edges[i]` to the next edge come from layer `owners[i]`."""
+    """Immutable. The blocks from `edges[i]` to the next edge come from `opened[owners[i]]`."""
 
     def __init__(
-        self, reader: LayerReader, layers: Layers, edges: Blocks, owners: NDArray[np.int32]
+        self,
+        reader: LayerReader,
+        opened: tuple[Layer, ...],
+        edges: Blocks,
+        owners: NDArray[np.int32],
     ) -> None:
-        self.layers = layers
-        self._reader = reader
-        # Memoryviews, as indexing one is several times quicker than indexing an array.
-        self._edges = edges.data
-        self._owners = owners.data
+        self.reader, self.opened, self.edges, self.owners = reader, opened, edges, owners
+        self.layers: Layers = tuple(layer.name for layer in opened)
+        self._pointers = np.array([layer.pointer for layer in opened], np.uintp)
+        fields = edges.ctypes.data, owners.ctypes.data, len(edges), self._pointers.ctypes.data
+        self.struct = (ctypes.c_uint64 * 4)(*fields)
+        """A `struct chain`."""
 
     @classmethod
     def empty(cls, reader: LayerReader) -> "LayerChain":
-        return cls(reader, (), np.array([0], np.int64), np.array([_NOBODY], np.int32))
+        return cls(reader, (), np.array([0], np.int64), np.array([NOBODY], np.int32))
 
-    def under(self, layer: str) -> "LayerChain":
-        """This chain with `layer` on top."""
-        blocks = self._reader.blocks(layer)
-        data, zeros = Extents.from_bytes(blocks.data), Extents.from_bytes(blocks.zeros)
-        lower_edges, lower_owners = np.asarray(self._edges), np.asarray(self._owners)
-
-        edges = np.concatenate((lower_edges, data.starts, data.ends, zeros.starts, zeros.ends))
+    def under(self, name: str) -> "LayerChain":
+        """This chain with that layer on top."""
+        layer = self.reader.open(name)
+        data, zeros = layer.data, layer.zeros
+        edges = np.concatenate((self.edges, data.starts, data.ends, zeros.starts, zeros.ends))
         edges.sort(kind="stable")  # merges the sorted runs
-        owners = lower_owners[np.searchsorted(lower_edges, edges, side="right") - 1]
-        owners[zeros.contains(edges)] = _NOBODY
-        owners[data.contains(edges)] = len(self.layers)
+        owners = self._owners_of(edges)
+        owners[zeros.contains(edges)] = NOBODY
+        owners[data.contains(edges)] = len(self.opened)
         changes = np.append(True, owners[1:] != owners[:-1])
-        return LayerChain(self._reader, (*self.layers, layer), edges[changes], owners[changes])
-
-    def read_into(self, into: memoryview, offset: int) -> None:
-        """At most `MAX_READ` bytes. What no layer defines reads as zeros."""
-        run = bisect_right(self._edges, offset // BLOCK) - 1
-        while into:
-            owner, size = self._owners[run], len(into)
-            if (run := run + 1) < len(self._edges):
-                size = min(size, self._edges[run] * BLOCK - offset)
-            if owner == _NOBODY:
-                into[:size] = _ZEROS[:size]
-            else:
-                self._reader.read_into(self.layers[owner], into[:size], offset)
-            into, offset = into[size:], offset + size
+        return LayerChain(self.reader, (*self.opened, layer), edges[changes], owners[changes])
 
     def prefetch(self, extents: Extents) -> None:
-        blocks = extents.blocks()
-        owners = np.asarray(self._owners)[np.searchsorted(self._edges, blocks, side="right") - 1]
-        for owner in np.unique(owners[owners != _NOBODY]).tolist():
-            self._reader.prefetch(self.layers[owner], blocks[owners == owner])
+        owners = self._owners_of(blocks := extents.blocks())
+        for owner in np.unique(owners[owners != NOBODY]).tolist():
+            with suppress(NotYet):
+                self.reader.prefetch(self.opened[owner], blocks[owners == owner])
+
+    def _owners_of(self, blocks: Blocks) -> NDArray[np.int32]:
+        return self.owners[np.searchsorted(self.edges, blocks, side="right") - 1]
 
 
 class Chains:
     """Merging layers into chains, and keeping the recent ones."""
 
-    def __init__(self, reader: LayerReader, lock: threading.RLock) -> None:
-        """`lock` guards the reader."""
+    def __init__(self, reader: LayerReader) -> None:
         self.reader = reader
-        self._lock = lock
         self._recent: OrderedDict[Layers, LayerChain] = OrderedDict()
 
     async def merge(self, layers: Layers) -> LayerChain:
         """Merges only the layers above the deepest chain that is already merged."""
         prefixes = (layers[:depth] for depth in range(len(layers), 0, -1))
         known = (self._recent[prefix] for prefix in prefixes if prefix in self._recent)
-        chain = next(known, None) or LayerChain.empty(self.reader)
+        chain, held = next(known, None) or LayerChain.empty(self.reader), []
         for layer in layers[len(chain.layers) + 1 :]:
-            with self._lock, suppress(NotYet):  # so that their maps are all fetched at once
-                self.reader.blocks(layer)
+            with suppress(NotYet):  # so that their maps are all fetched at once
+                held.append(self.reader.open(layer))
         while len(chain.layers) < len(layers):
             try:
-                with self._lock:
-                    chain = chain.under(layers[len(chain.layers)])
+                chain = chain.under(layers[len(chain.layers)])
             except NotYet as missing:
                 await asyncio.shield(asyncio.wrap_future(missing.fetch))
         self.remember(chain)

@@ -1,6 +1,5 @@
 """The worker's handle on its block server."""
 
-import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -9,10 +8,8 @@ from aenv_broker.errors import AenvError, StorageError
 from aenv_broker.retry import retrying
 from aenv_broker.rpc import NoArguments
 from aenv_broker.tracing import timed
-from aenv_workers.blockserver import calls, first_reads
-from aenv_workers.blockserver.calls import BlankRequest, ExportRequest, FillRequest
+from aenv_workers.blockserver import calls
 from aenv_workers.store.formats import Layers
-from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.sockets import LocalPeer
 
@@ -21,32 +18,21 @@ _CACHING_SECONDS = 1800
 
 
 class BlockClient:
-    def __init__(self, layout: NodeLayout, background: Background) -> None:
-        self._background = background
+    def __init__(self, layout: NodeLayout) -> None:
         self._server = LocalPeer(layout.block_socket, "the block server", StorageError)
         self._on_fault: dict[str, Callable[[AenvError], object]] = {}
 
-    async def disk(self, request: ExportRequest) -> Path:
+    async def export_disk(self, request: calls.ExportRequest) -> Path:
         return (await timed("disk", self._server.call(calls.EXPORT_DISK, request))).path
 
-    async def memory(self, request: ExportRequest) -> Path:
-        export = await timed("memory", self._server.call(calls.EXPORT_MEMORY, request))
-        self._read_ahead(export)
-        return export.path
+    async def fill(self, request: calls.FillRequest) -> calls.MemoryMap:
+        return await timed("disk", self._server.call(calls.FILL, request))
 
-    async def blank_disk(self, request: BlankRequest) -> Path:
-        return (await self._server.call(calls.EXPORT_BLANK_DISK, request)).path
+    async def map_memory(self, request: calls.MapRequest) -> calls.MemoryMap:
+        return await timed("memory", self._server.call(calls.MAP_MEMORY, request))
 
-    async def blank_memory(self, request: BlankRequest) -> Path:
-        return (await self._server.call(calls.EXPORT_BLANK_MEMORY, request)).path
-
-    async def fill_disk(self, request: FillRequest) -> bool:
-        return bool((await timed("disk", self._server.call(calls.FILL_DISK, request))).export)
-
-    async def fill_memory(self, request: ExportRequest) -> bool:
-        if export := (await timed("memory", self._server.call(calls.FILL_MEMORY, request))).export:
-            self._read_ahead(export)
-        return bool(export)
+    async def abandon(self, holder: str) -> None:
+        await self._server.call(calls.ABANDON, calls.Holder(holder=holder))
 
     def on_fault(self, holder: str, notify: Callable[[AenvError], object]) -> None:
         """`notify` is told if the export's data cannot be had. Its reader waits until abandoned."""
@@ -68,9 +54,6 @@ class BlockClient:
         sealing = self._server.call(calls.SEAL, calls.Holder(holder=holder))
         return (await timed("seal", sealing)).layers
 
-    async def abandon(self, holder: str, process: int = 0) -> None:
-        await self._server.call(calls.ABANDON, calls.Abandon(holder=holder, process=process))
-
     async def release(self, holder: str) -> None:
         self._on_fault.pop(holder, None)
         await self._server.call(calls.RELEASE, calls.Holder(holder=holder))
@@ -87,7 +70,3 @@ class BlockClient:
 
     async def cache_counts(self) -> calls.CacheCounts:
         return await self._server.call(calls.COUNT_CACHES, NoArguments())
-
-    def _read_ahead(self, export: calls.Exported) -> None:
-        if export.trail:
-            self._background.start(asyncio.to_thread(first_reads.follow, export.path, export.trail))

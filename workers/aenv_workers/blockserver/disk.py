@@ -1,111 +1,132 @@
-"""A running disk: a chain of sealed layers under a writable top."""
+"""A chain of sealed layers, usually under a writable top. It drives workers/native/volume.c."""
 
+import ctypes
 import errno
-import mmap
-import os
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aenv_workers.blockserver.chain import LayerChain
 from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.store.staging import Staging
-from aenv_workers.system.files import read_fully, write_fully
+from aenv_workers.system import native
+
+_new = native.function("volume_new", "q*?", "*")
+_free = native.function("volume_free", "*")
+_read = native.function("volume_read", "**qq*", "i")
+_write = native.function("volume_write", "**qq", "i")
+_copy_up = native.function("volume_copy_up", "**q", "i")
+_lock = native.function("volume_lock", "*")
+_unlock = native.function("volume_unlock", "*")
+_set_chain = native.function("volume_set_chain", "**")
+_written = native.function("volume_written", "*", "*")
+_forget_top = native.function("volume_forget_top", "*")
+_record = native.function("volume_record", "**q")
 
 
 class Disk:
-    """The top is a sparse file, made at the first write, with each block at its own offset."""
+    """Any thread may use it. Until it is filled, and once it is closed, it refuses all requests."""
 
-    def __init__(self, chain: LayerChain, size: int, top: Path, *, direct: bool = False) -> None:
+    def __init__(self, size: int, top: Path | None, *, direct: bool = False) -> None:
         """With `direct` the top bypasses the page cache, for an export that has a cache itself.
 
-        That holds for whole blocks in page-aligned buffers, where the filesystem allows it.
+        That holds for whole blocks in aligned buffers, where the filesystem allows it.
         """
-        self.chain = chain
-        self.size = size
-        self._top = top
-        self._direct = direct
-        self._fd: int | None = None
-        self._direct_fd: int | None = None
-        self._written = self._no_blocks()
+        self.size, self.top = size, top
+        self.chain: LayerChain | None = None
+        self.pointer = native.owned_by(self, _new(size, top and bytes(top), direct), _free)
+        self._words = size // BLOCK // 64 + 1
+        self._sealing = threading.Lock()
+        self._reads: NDArray[np.uint64] | None = None
+
+    def fill(self, chain: LayerChain) -> None:
+        with self._without_requests():
+            self._use(chain)
 
     def read_into(self, into: memoryview, offset: int) -> None:
-        last = (offset + len(into) - 1) // BLOCK
-        while into:
-            block = offset // BLOCK
-            in_top = self._written[block]
-            change = self._written.find(b"\0" if in_top else b"\1", block, last + 1)
-            size = len(into) if change < 0 else change * BLOCK - offset
-            if in_top and self._fd is not None:
-                self._transfer(read_fully, into[:size], offset)
-            else:
-                self.chain.read_into(into[:size], offset)
-            into, offset = into[size:], offset + size
-
-    def map_top(self, offset: int, size: int) -> mmap.mmap | None:
-        """The range without a copy, if it is all in the top. Use it before the next write."""
-        blocks = offset // BLOCK, -(-(offset + size) // BLOCK)
-        if self._fd is None or offset % mmap.PAGESIZE or self._written.find(b"\0", *blocks) >= 0:
-            return None
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        return mmap.mmap(self._fd, size, flags, mmap.PROT_READ, offset=offset)
+        """At most `MAX_READ` bytes."""
+        if (offset | len(into)) % BLOCK:
+            skip = offset % BLOCK
+            whole = memoryview(bytearray(-(-(skip + len(into)) // BLOCK) * BLOCK))
+            self.read_into(whole, offset - skip)
+            into[:] = whole[skip : skip + len(into)]
+        elif into:
+            gaps = np.empty((len(into) // BLOCK, 3), np.int64)
+            found = _read(
+                self.pointer, native.address_of(into), offset, len(into), gaps.ctypes.data
+            )
+            for owner, start, size in gaps[: native.checked(found, "a disk")].tolist():
+                if not (chain := self.chain):  # a seal since then has only added to it
+                    raise OSError(errno.ENODEV, "the disk is closed")
+                part = into[start - offset : start - offset + size]
+                chain.reader.read_into(chain.opened[owner], part, start)
 
     def write(self, data: memoryview, offset: int) -> None:
         """If a block cannot be copied up yet, nothing has changed that a reader could see."""
-        end = offset + len(data)
-        for edge in (offset, end):
-            if edge % BLOCK and not self._written[edge // BLOCK]:
-                self._copy_up(edge - edge % BLOCK)
-        if self._fd is None:
-            self._make_top()
-        self._transfer(write_fully, data, offset)
-        first, stop = offset // BLOCK, -(-end // BLOCK)
-        self._written[first:stop] = b"\1" * (stop - first)
+        arguments = self.pointer, native.address_of(data), offset, len(data)
+        with self._sealing:
+            if (result := _write(*arguments)) == -errno.EAGAIN:
+                for edge in (offset, offset + len(data)):
+                    if edge % BLOCK:
+                        self._copy_up(edge - edge % BLOCK)
+                result = _write(*arguments)
+        native.checked(result, str(self.top))
 
-    def seal(self, staging: Staging) -> None:
+    def seal(self, staging: Staging) -> LayerChain:
         """Make the top a layer of the chain, copying nothing. If this raises, nothing changed."""
-        if self._fd is None:
-            return
-        blocks = np.flatnonzero(np.frombuffer(self._written, np.bool_))
-        self.chain = self.chain.under(staging.add_layer(self._top, Extents.of_blocks(blocks)))
-        self.close()
-        self._written = self._no_blocks()
+        assert self.chain and self.top
+        with self._sealing, self._without_requests():
+            if written := _written(self.pointer):
+                bits = np.ctypeslib.as_array((ctypes.c_uint64 * self._words).from_address(written))
+                self._use(self.chain.under(staging.add_layer(self.top, _extents_of(bits))))
+                _forget_top(self.pointer)
+        return self.chain
+
+    def begin_recording(self, most_bytes: int) -> None:
+        with self._without_requests():
+            self._reads = np.zeros(self._words, np.uint64)
+            _record(self.pointer, self._reads.ctypes.data, most_bytes // BLOCK)
+
+    def end_recording(self) -> Extents | None:
+        """The blocks that have been read meanwhile, the first time that it is asked."""
+        with self._without_requests():
+            _record(self.pointer, None, 0)
+            reads, self._reads = self._reads, None
+        return None if reads is None else _extents_of(reads)
+
+    @property
+    def has_top(self) -> bool:
+        return bool(_written(self.pointer))
 
     def close(self) -> None:
-        if self._direct_fd is not None:
-            os.close(self._direct_fd)
-            self._direct_fd = None
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
-            self._top.unlink(missing_ok=True)
+        with self._without_requests():
+            self._use(None)
+            if self.top and self.has_top:
+                self.top.unlink(missing_ok=True)
+            _forget_top(self.pointer)
 
-    def _make_top(self) -> None:
-        self._fd = os.open(self._top, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
-        if self._direct:
-            with suppress(OSError):  # not every filesystem has it
-                self._direct_fd = os.open(self._top, os.O_RDWR | os.O_DIRECT | os.O_CLOEXEC)
-
-    def _transfer(
-        self, move: Callable[[int, memoryview, int], None], data: memoryview, offset: int
-    ) -> None:
-        """The kernel keeps the two ways coherent, as they are never used at the same time."""
-        if self._direct_fd is not None and not (offset | len(data)) % BLOCK:
-            try:
-                return move(self._direct_fd, data, offset)
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # the buffer is not aligned
-                    raise
-        assert self._fd is not None
-        return move(self._fd, data, offset)
+    def _use(self, chain: LayerChain | None) -> None:
+        _set_chain(self.pointer, chain and chain.struct)
+        self.chain = chain
 
     def _copy_up(self, offset: int) -> None:
-        block = memoryview(bytearray(BLOCK))
-        self.chain.read_into(block, offset)
-        self.write(block, offset)
+        self.read_into(block := memoryview(bytearray(BLOCK)), offset)
+        native.checked(_copy_up(self.pointer, native.address_of(block), offset), str(self.top))
 
-    def _no_blocks(self) -> mmap.mmap:
-        """One byte a block, mapped so that the untouched parts cost no memory."""
-        return mmap.mmap(-1, self.size // BLOCK, mmap.MAP_PRIVATE)
+    @contextmanager
+    def _without_requests(self) -> Iterator[None]:
+        _lock(self.pointer)
+        try:
+            yield
+        finally:
+            _unlock(self.pointer)
+
+
+def _extents_of(bits: NDArray[np.uint64]) -> Extents:
+    used = np.flatnonzero(bits)
+    within = np.flatnonzero(np.unpackbits(bits[used].view(np.uint8), bitorder="little"))
+    return Extents.of_blocks(used[within // 64] * 64 + within % 64)

@@ -26,7 +26,11 @@ _CHUNKS_IN_MEMORY = 256  # 64 MiB
 _CHUNKS_A_BATCH = 8  # unpacked and not yet cached, in each thread
 _URGENT_THREADS, _EARLY_THREADS = 16, 4
 _MAX_EARLY_CHUNKS = 4096  # asked for and not yet fetched
+_GIVING_WAY_SECONDS = 0.05  # at most, so that a stream of misses does not stop all guessing
 _FIRST_RETRY, _LAST_RETRY = 0.1, 2
+_STREAMS = 32  # that may run through one layer at once
+_SHORTEST_STREAM = 2  # neighbours in a row, which scattered reads seldom are
+_MAX_WINDOW = 32  # 8 MiB
 
 
 class NotYet(Exception):
@@ -55,8 +59,11 @@ class Fetcher:
         self._repository = repository
         self._outage_seconds = outage_seconds
         self._lock = threading.Lock()
+        self._no_reader_waits, self._urgent_fetches = threading.Condition(self._lock), 0
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()
         self._under_way: dict[bytes, Future[None]] = {}
+        self._queued_guesses: set[bytes] = set()
+        """Under way, but not begun. A reader who needs one takes it out of the queue."""
         # Apart, so that a guest that waits is never queued behind mere guesses.
         self._urgent = ThreadPoolExecutor(_URGENT_THREADS, "fetch")
         self._early = ThreadPoolExecutor(_EARLY_THREADS, "prefetch")
@@ -67,20 +74,13 @@ class Fetcher:
         digest = layer.chunk(index).digest
         while (content := self._at_hand(digest)) is None:
             needed = map(layer.chunk, range(index, last + 1))
-            if fetch := self._start(layer, needed, self._urgent).get(digest):
+            if fetch := self._start(layer, needed, is_guess=False).get(digest):
                 raise NotYet(fetch)
         return content
 
-    def read_part(self, chunk: Chunk, size: int, into: memoryview, offset: int) -> bool:
-        """From the cache, if that is quicker than asking for the chunk's `content`."""
-        if not self.cache or chunk.digest in self._recent:
-            return False
-        self.hits += (found := self.cache.read_part(chunk.digest, size, into, offset))
-        return found
-
     def prefetch(self, layer: PublishedLayer, indices: Iterable[int]) -> None:
         if len(self._under_way) < _MAX_EARLY_CHUNKS:
-            self._start(layer, map(layer.chunk, indices), self._early)
+            self._start(layer, map(layer.chunk, indices), is_guess=True)
 
     def describe(self, layer: str) -> Future[PublishedLayer]:
         ask = partial(self._repository.layer, layer)
@@ -109,7 +109,7 @@ class Fetcher:
                 self._recent.popitem(last=False)
 
     def _start(
-        self, layer: PublishedLayer, chunks: Iterable[Chunk], threads: ThreadPoolExecutor
+        self, layer: PublishedLayer, chunks: Iterable[Chunk], *, is_guess: bool
     ) -> dict[bytes, Future[None]]:
         """Returns the fetches of those that are not at hand."""
         fetches, new = {}, []
@@ -121,17 +121,40 @@ class Fetcher:
                 if digest not in self._under_way:
                     self._under_way[digest] = Future()
                     new.append(chunk)
+                elif not is_guess and digest in self._queued_guesses:
+                    self._queued_guesses.remove(digest)
+                    new.append(chunk)
                 fetches[digest] = self._under_way[digest]
-            if threads is self._urgent:
-                self.misses += len(new)
-            else:
+            if is_guess:
+                self._queued_guesses.update(chunk.digest for chunk in new)
                 self.prefetches += len(new)
+            else:
+                self.misses += len(new)
+        threads, fetch = (self._early, self._guess) if is_guess else (self._urgent, self._fetch)
         for group in packs.neighbours(new):
-            fetching = threads.submit(self._fetch, layer, group, self._deadline())
-            fetching.add_done_callback(log_failure)
+            threads.submit(fetch, layer, group, self._deadline()).add_done_callback(log_failure)
         return fetches
 
+    def _guess(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
+        """It gives way to readers, with whom it shares the link to S3 and the interpreter."""
+        with self._lock:
+            self._no_reader_waits.wait_for(lambda: not self._urgent_fetches, _GIVING_WAY_SECONDS)
+            group = [chunk for chunk in group if chunk.digest in self._queued_guesses]
+            self._queued_guesses.difference_update(chunk.digest for chunk in group)
+        if group:
+            self._fetch_group(layer, group, deadline)
+
     def _fetch(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
+        with self._lock:
+            self._urgent_fetches += 1
+        try:
+            self._fetch_group(layer, group, deadline)
+        finally:
+            with self._lock:
+                self._urgent_fetches -= 1
+                self._no_reader_waits.notify_all()
+
+    def _fetch_group(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
         try:
             fetched = self._through_outage(partial(self._repository.fetch, layer, group), deadline)
         except Exception as error:  # noqa: BLE001
@@ -176,3 +199,25 @@ class Fetcher:
                 pause = next(delays) * random.uniform(0.5, 1)
                 if time.monotonic() + pause > deadline or self._closed.wait(pause):
                     raise
+
+
+class ReadAhead:
+    """The longer a stream of reads has run, the further ahead of it we fetch."""
+
+    def __init__(self, chunks: int) -> None:
+        self._chunks = chunks
+        self._streams: dict[int, tuple[int, int]] = {}
+        """By the chunk that it read last: its length, and where our fetching for it has got to."""
+
+    def after(self, index: int) -> range | None:
+        if index in self._streams:
+            return None
+        length, fetched_to = self._streams.pop(index - 1, (0, 0))
+        start, window = max(fetched_to, index + 1), min(2 * length, _MAX_WINDOW)
+        ahead = None
+        if length >= _SHORTEST_STREAM and start - index <= window // 2:  # batches share requests
+            ahead = range(start, min(index + 1 + window, self._chunks))
+        self._streams[index] = length + 1, ahead.stop if ahead else start
+        if len(self._streams) > _STREAMS:
+            del self._streams[next(iter(self._streams))]
+        return ahead

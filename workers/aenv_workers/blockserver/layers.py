@@ -1,160 +1,236 @@
 """Reading layers from whichever tier has them."""
 
+import logging
 import os
+import threading
 from collections import OrderedDict
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from aenv_broker.concurrency import log_failure
 from aenv_broker.errors import StorageError
-from aenv_workers.blockserver.cache import RecentLayers
-from aenv_workers.blockserver.fetching import Fetcher, NotYet
-from aenv_workers.store.extents import Blocks, Extents, Packing
-from aenv_workers.store.formats import LayerMap, PublishedLayer
+from aenv_workers.blockserver.cache import Allowance
+from aenv_workers.blockserver.fetching import Fetcher, NotYet, ReadAhead
+from aenv_workers.store.extents import BLOCK, Blocks, Extents, Packing
+from aenv_workers.store.formats import CHUNK_ENTRY_BYTES, LayerMap, PublishedLayer
 from aenv_workers.store.staging import Staging
-from aenv_workers.system.files import read_fully
+from aenv_workers.system import native
+from aenv_workers.system.files import open_fd, read_fully
 
-_STREAMS = 32  # that may run through one layer at once
-_SHORTEST_STREAM = 2  # neighbours in a row, which scattered reads seldom are
-_MAX_WINDOW = 32  # 8 MiB
-_OPEN_LAYERS = 4096
+log = logging.getLogger(__name__)
 
+_KEPT_SHARE = 1 / 4  # of the disk's free space
+_MAX_KEPT = 1024
 
-class _Staged:
-    def __init__(self, blocks: LayerMap, fd: int) -> None:
-        self.blocks = blocks
-        self._fd = fd
-
-    def read_into(self, into: memoryview, offset: int) -> None:
-        read_fully(self._fd, into, offset)
-
-    def prefetch(self, blocks: Blocks) -> None:
-        pass
-
-    def close(self) -> None:
-        os.close(self._fd)
+_new = native.function("layer_new", "**qq", "*")
+_free = native.function("layer_free", "*")
+_set_file = native.function("layer_set_file", "*i")
+_trust_file = native.function("layer_trust_file", "*", "?")
+_set_chunks = native.function("layer_set_chunks", "**qqi*")
+_trust = native.function("layer_trust", "**qq")
+_take_hits = native.function("layer_take_hits", "*", "q")
 
 
-class _Published:
-    def __init__(self, blocks: PublishedLayer, fetcher: Fetcher) -> None:
-        self.blocks = blocks
-        self._fetcher = fetcher
-        self._read_ahead = _ReadAhead(blocks.chunk_count)
-        data = Extents.from_bytes(blocks.data)
-        self._size = data.size
-        self._packing = Packing(data)
+class Layer:
+    """An open one. The C code reads its file, and those of its chunks that have been checked."""
 
-    def read_into(self, into: memoryview, offset: int) -> None:
-        layer = self.blocks
-        packed = self._packing.place_of(offset)
-        last = (packed + len(into) - 1) // layer.chunk_bytes
+    def __init__(self, name: str, blocks: LayerMap, file: int | None = None) -> None:
+        self.name = name
+        self.data, self.zeros = Extents.from_bytes(blocks.data), Extents.from_bytes(blocks.zeros)
+        self.size = self.data.size
+        self.file = file
+        """The sparse file in which it was staged, for as long as the node keeps that."""
+        self.published: PublishedLayer | None = None
+        self._packing = packing = Packing(self.data)
+        runs = packing.starts.ctypes.data, packing.places.ctypes.data, len(packing.starts)
+        self.pointer = native.owned_by(self, _new(*runs, self.size // BLOCK), _free)
+        if file is not None:
+            _set_file(self.pointer, file)
+
+    @property
+    def path(self) -> Path | None:
+        """By which another process can open its file. Later that may open /dev/null instead."""
+        return None if self.file is None else Path(f"/proc/{os.getpid()}/fd/{self.file}")
+
+    def trust_file(self) -> bool:
+        """It blocks. Returns whether the file could be read."""
+        return bool(_trust_file(self.pointer))
+
+    def take_file(self) -> int:
+        """A reader may be about to use its descriptor, so that must not become another file's."""
+        assert self.file is not None
+        taken = os.dup(self.file)
+        with open_fd(os.devnull, os.O_RDONLY) as empty:
+            os.dup2(empty, self.file, inheritable=False)
+        self.file = None
+        return taken
+
+    def set_published(self, published: PublishedLayer, fetcher: Fetcher) -> None:
+        if published.data != self.data.to_bytes():
+            raise StorageError(f"the repository's {self.name} has other blocks than the node's")
+        self.published, self._read_ahead = published, ReadAhead(published.chunk_count)
+        self._chunks_read = np.zeros(published.chunk_count, np.uint8)
+        if cache := fetcher.cache:
+            table = published.chunks, CHUNK_ENTRY_BYTES, published.chunk_bytes
+            _set_chunks(self.pointer, *table, cache.descriptor, self._chunks_read.ctypes.data)
+
+    def read_chunks(self, fetcher: Fetcher, into: memoryview, offset: int) -> None:
+        published = self.published
+        assert published
+        packed, chunk_bytes = self._packing.place_of(offset), published.chunk_bytes
+        last = (packed + len(into) - 1) // chunk_bytes
         while into:
-            index, skip = divmod(packed, layer.chunk_bytes)
-            size = min(len(into), layer.chunk_bytes - skip)
-            self._read_chunk(index, last, into[:size], skip)
+            index, skip = divmod(packed, chunk_bytes)
+            content = fetcher.content(published, index, last)
+            if len(content) != min(chunk_bytes, self.size - index * chunk_bytes):
+                key = published.packs[published.chunk(index).pack]
+                raise StorageError(f"a chunk in {key} is not the size that its layer needs")
+            _trust(self.pointer, content, index * chunk_bytes // BLOCK, len(content) // BLOCK)
+            size = min(len(into), chunk_bytes - skip)
+            into[:size] = memoryview(content)[skip : skip + size]
             if ahead := self._read_ahead.after(index):
-                self._fetcher.prefetch(layer, ahead)
+                fetcher.prefetch(published, ahead)
             into, packed = into[size:], packed + size
 
-    def prefetch(self, blocks: Blocks) -> None:
-        packed = self._packing.places_of(blocks)
-        self._fetcher.prefetch(self.blocks, np.unique(packed // self.blocks.chunk_bytes).tolist())
+    def chunks_of(self, blocks: Blocks) -> list[int]:
+        assert self.published
+        return np.unique(self._packing.places_of(blocks) // self.published.chunk_bytes).tolist()
 
-    def close(self) -> None:
-        pass
-
-    def _read_chunk(self, index: int, last: int, into: memoryview, skip: int) -> None:
-        layer = self.blocks
-        chunk = layer.chunk(index)
-        size = min(layer.chunk_bytes, self._size - index * layer.chunk_bytes)
-        if self._fetcher.read_part(chunk, size, into, skip):
-            return
-        if len(content := self._fetcher.content(layer, index, last)) != size:
-            key = layer.packs[chunk.pack]
-            raise StorageError(f"a chunk in {key} is not the size that its layer needs")
-        into[:] = memoryview(content)[skip : skip + len(into)]
+    def take_hits(self) -> tuple[int, list[bytes]]:
+        """How many checked reads the C code has served since the last call, and of which chunks."""
+        if not (hits := _take_hits(self.pointer)) or not self.published:
+            return hits, []
+        self._chunks_read[read := np.flatnonzero(self._chunks_read)] = 0
+        return hits, [self.published.chunk(index).digest for index in read.tolist()]
 
 
 class LayerReader:
-    """For one thread at a time. It never waits for the repository: it raises `NotYet`."""
+    """Any thread may use it. It never waits for the repository: it raises `NotYet`.
 
-    def __init__(self, staging: Staging, fetcher: Fetcher, recent: RecentLayers) -> None:
+    It keeps the files of the layers that the node uploaded last, up to `kept_bytes`. Guests can map
+    those, and a page of one costs a page, not the chunk around it. They have no names, so a crash
+    leaves nothing behind.
+    """
+
+    def __init__(self, staging: Staging, fetcher: Fetcher, kept_bytes: int, reserve: int) -> None:
         self.fetcher = fetcher
-        self.recent = recent
+        self.hits = self._kept_bytes = 0
         self._staging = staging
-        self._open: OrderedDict[str, _Staged | _Published] = OrderedDict()
-        self._opening: dict[str, Future[PublishedLayer]] = {}
+        self._allowance = Allowance(staging.folder, kept_bytes, reserve, _KEPT_SHARE)
+        self._lock = threading.RLock()
+        self._open: WeakValueDictionary[str, Layer] = WeakValueDictionary()
+        self._describing: dict[str, Future[PublishedLayer]] = {}
+        self._kept: OrderedDict[Layer, None] = OrderedDict()
+        self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
 
     @property
     def cached_bytes(self) -> int:
-        return self.recent.used + (self.fetcher.cache.used if self.fetcher.cache else 0)
+        return self._kept_bytes + (self.fetcher.cache.used if self.fetcher.cache else 0)
 
-    def blocks(self, layer: str) -> LayerMap:
-        return self.recent.blocks(layer) or self._layer(layer).blocks
+    def open(self, name: str) -> Layer:
+        with self._lock:
+            if not (layer := self._open.get(name) or self._open_staged(name)):
+                self._open[name] = layer = Layer(name, published := self._describe(name))
+                layer.set_published(published, self.fetcher)
+            return layer
 
-    def read_into(self, layer: str, into: memoryview, offset: int) -> None:
-        """The range must be all data in that layer."""
-        if not self.recent.read_into(layer, into, offset):
-            self._layer(layer).read_into(into, offset)
+    def read_into(self, layer: Layer, into: memoryview, offset: int) -> None:
+        """A range of its data that the C code could not read."""
+        with self._lock:
+            if layer in self._kept:
+                log.warning("dropping the node's copy of %s, which is damaged", layer.name)
+                self._drop_file(layer)
+            if layer.file is not None:
+                return read_fully(layer.file, into, offset)
+            self._require_published(layer)
+            return layer.read_chunks(self.fetcher, into, offset)
 
-    def prefetch(self, layer: str, blocks: Blocks) -> None:
-        if not self.recent.blocks(layer):
-            self._layer(layer).prefetch(blocks)
+    def prefetch(self, layer: Layer, blocks: Blocks) -> None:
+        with self._lock:
+            if layer.file is None:
+                self.fetcher.prefetch(self._require_published(layer), layer.chunks_of(blocks))
 
-    def forget(self, layer: str) -> None:
+    def keep(self, name: str, *, checked: bool) -> None:
+        """A staged layer that has been uploaded, unless it would push out too much. It blocks."""
+        with self._lock:
+            layer = self._open.get(name) or self._open_staged(name)
+            if not layer or layer.file is None or layer in self._kept:
+                return
+        if layer.size > self._allowance.given(self._kept_bytes) / 2:
+            return
+        if not checked or layer.trust_file():
+            with self._lock:
+                if layer.file is not None and layer not in self._kept:
+                    self._kept[layer] = None
+                    self._kept_bytes += layer.size
+                self.trim()
+
+    def note_use(self, layer: Layer) -> None:
+        with self._lock:
+            if layer in self._kept:
+                self._kept.move_to_end(layer)
+
+    def note_published(self, name: str, published: PublishedLayer) -> None:
+        """So that its chunks can be read from the cache while the repository is away."""
+        with self._lock:
+            if (layer := self._open.get(name)) and not layer.published:
+                layer.set_published(published, self.fetcher)
+
+    def forget(self, name: str) -> None:
         """Let go of a staged file that has been deleted, so that its space is freed."""
-        if isinstance(self._open.get(layer), _Staged):
-            self._open.pop(layer).close()
+        with self._lock:
+            if (layer := self._open.get(name)) and layer not in self._kept:
+                self._drop_file(layer)
 
-    def republish(self, layer: str, published: PublishedLayer) -> None:
-        """Read it from the repository from now on."""
-        self.forget(layer)
-        self._add(layer, _Published(published, self.fetcher))
+    def trim(self) -> None:
+        """Call it often, so that the caches have given way by the time that the disk is full."""
+        cache = self.fetcher.cache
+        with self._lock:
+            for layer in list(self._open.values()):
+                hits, chunks = layer.take_hits()
+                if hits:
+                    self.hits += hits
+                    self.note_use(layer)
+                if cache:
+                    cache.note_use(chunks)
+            room = self._allowance.given(self._kept_bytes)
+            while self._kept_bytes > room or len(self._kept) > _MAX_KEPT:
+                self._drop_file(next(iter(self._kept)))
 
     def close(self) -> None:
         self.fetcher.close()
-        self.recent.close()
+        with self._lock:
+            for layer in list(self._kept):
+                self._drop_file(layer)
+        self._closer.shutdown()
 
-    def _layer(self, layer: str) -> _Staged | _Published:
-        if layer in self._open:
-            self._open.move_to_end(layer)
-        else:
-            staged = self._staging.open_layer(layer)
-            self._add(layer, _Staged(*staged) if staged else self._published(layer))
-        return self._open[layer]
-
-    def _add(self, layer: str, opened: _Staged | _Published) -> None:
-        self._open[layer] = opened
-        if len(self._open) > _OPEN_LAYERS:
-            self._open.popitem(last=False)[1].close()
-
-    def _published(self, layer: str) -> _Published:
-        opening = self._opening.get(layer)
-        if not opening or (opening.done() and opening.exception()):  # its waiters have been told
-            self._opening[layer] = opening = self.fetcher.describe(layer)
-            raise NotYet(opening)
-        if not opening.done():
-            raise NotYet(opening)
-        return _Published(self._opening.pop(layer).result(), self.fetcher)
-
-
-class _ReadAhead:
-    """The longer a stream of reads has run, the further ahead of it we fetch."""
-
-    def __init__(self, chunks: int) -> None:
-        self._chunks = chunks
-        self._streams: dict[int, tuple[int, int]] = {}
-        """By the chunk that it read last: its length, and where our fetching for it has got to."""
-
-    def after(self, index: int) -> range | None:
-        if index in self._streams:
+    def _open_staged(self, name: str) -> Layer | None:
+        if not (staged := self._staging.open_layer(name)):
             return None
-        length, fetched_to = self._streams.pop(index - 1, (0, 0))
-        start, window = max(fetched_to, index + 1), min(2 * length, _MAX_WINDOW)
-        ahead = None
-        if length >= _SHORTEST_STREAM and start - index <= window // 2:  # batches share requests
-            ahead = range(start, min(index + 1 + window, self._chunks))
-        self._streams[index] = length + 1, ahead.stop if ahead else start
-        if len(self._streams) > _STREAMS:
-            del self._streams[next(iter(self._streams))]
-        return ahead
+        self._open[name] = layer = Layer(name, *staged)
+        return layer
+
+    def _drop_file(self, layer: Layer) -> None:
+        if layer.file is not None:
+            self._closer.submit(os.close, layer.take_file()).add_done_callback(log_failure)
+        if layer in self._kept:
+            del self._kept[layer]
+            self._kept_bytes -= layer.size
+
+    def _require_published(self, layer: Layer) -> PublishedLayer:
+        if not layer.published:
+            layer.set_published(self._describe(layer.name), self.fetcher)
+        assert layer.published
+        return layer.published
+
+    def _describe(self, name: str) -> PublishedLayer:
+        asked = self._describing.get(name)
+        if not asked or (asked.done() and asked.exception()):  # its waiters have been told
+            self._describing[name] = asked = self.fetcher.describe(name)
+            raise NotYet(asked)
+        if not asked.done():
+            raise NotYet(asked)
+        return self._describing.pop(name).result()

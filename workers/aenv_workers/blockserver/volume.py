@@ -1,25 +1,22 @@
-"""An export's content, as FUSE and ublk serve it.
+"""The requests of an export that cannot be answered at once.
 
 A request whose data must first be fetched is parked, so that it holds up no other.
 """
 
 import errno
-import mmap
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from aenv_broker.errors import AenvError, as_aenv_error
-from aenv_workers.blockserver.chain import LayerChain
 from aenv_workers.blockserver.disk import Disk
 from aenv_workers.blockserver.fetching import NotYet
-from aenv_workers.blockserver.first_reads import FirstReads
-from aenv_workers.store.extents import BLOCK, Extents
 
-_RECORDED_BYTES = 128 << 20
+# Any other failure is ours, and an I/O error would pass for the guest's.
+_TOLD_TO_THE_GUEST = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 @dataclass(eq=False, frozen=True)
@@ -29,86 +26,40 @@ class Parked:
     retry: Callable[[], None]
     refuse: Callable[[], None]
     thread: int = 0
-    """The id of the thread that waits for it, if that is known."""
-    is_guess: bool = False
-    """Nobody needs it, so its failure is nobody's fault."""
+    """The id of the thread that asked for it, if that is known."""
+
+
+OnFault = Callable[["Volume", Parked, AenvError], None]
 
 
 class Volume:
-    """A `Disk` is writable. A `LayerChain` is memory, which VMs share. Any thread may use it."""
+    """Any thread may use it."""
 
-    def __init__(
-        self,
-        content: Disk | LayerChain,
-        size: int,
-        lock: threading.RLock,
-        on_fault: Callable[["Volume", AenvError], None],
-        *,
-        blank: bool = False,
-    ) -> None:
-        """`lock` guards the content, and all that it shares with other volumes."""
-        self.content = content
-        self.size = size
-        self.blank = blank
-        """Until it is filled it refuses every request, so that nobody has anything to cache."""
-        self.trail: FirstReads | None = None
-        self.writes = 0
-        """What was read from it is true for as long as this stays the same."""
-        self._lock = lock
+    def __init__(self, disk: Disk, on_fault: OnFault) -> None:
+        self.disk = disk
+        self.size = disk.size
         self._on_fault = on_fault
+        self._lock = threading.Lock()
         self._parked: set[Parked] = set()
         self._waited = self._counted_to = 0.0
         self._closed = False
-        self._working_set: FirstReads | None = FirstReads(_RECORDED_BYTES, _RECORDED_BYTES // BLOCK)
-
-    @property
-    def writable(self) -> bool:
-        return isinstance(self.content, Disk)
-
-    def fill(self, content: Disk | LayerChain) -> None:
-        with self._lock:
-            self.content, self.blank = content, False
 
     def read_into(self, into: memoryview, offset: int) -> None:
         """At most `MAX_READ` bytes. On `NotYet`, park the request. On `OSError`, fail it."""
-        with self._lock:
-            self._require_content()
-            if self._working_set:
-                self._working_set.note(offset, len(into))
-            try:
-                self.content.read_into(into, offset)
-            except NotYet:
-                raise
-            except Exception as error:  # noqa: BLE001 (an I/O error would pass for the guest's)
-                raise NotYet.failed(as_aenv_error(error)) from None
-
-    def map(self, offset: int, size: int) -> mmap.mmap | None:
-        with self._lock:
-            return self.content.map_top(offset, size) if isinstance(self.content, Disk) else None
+        with _failing_quietly():
+            self.disk.read_into(into, offset)
 
     def write(self, data: memoryview, offset: int) -> None:
         """It raises as `read_into` does, and is then safe to repeat."""
-        with self._lock:
-            self._require_content()
-            self.writes += 1
-            try:
-                assert isinstance(self.content, Disk)
-                self.content.write(data, offset)
-            except NotYet:
-                raise
-            except Exception as error:
-                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise NotYet.failed(as_aenv_error(error)) from None
+        with _failing_quietly():
+            self.disk.write(data, offset)
 
     def park(self, missing: NotYet, request: Parked) -> None:
         """If the data never comes, the guest is not told: its VM is ended, with the true cause."""
 
         def arrived(fetch: Future[None]) -> None:
-            if request.is_guess and fetch.exception():
-                self.abandon(lambda parked: parked is request)
-            elif error := fetch.exception():
-                self._on_fault(self, as_aenv_error(error))
+            if error := fetch.exception():
+                self._on_fault(self, request, as_aenv_error(error))
             elif self._unpark(lambda parked: parked is request):
                 try:
                     request.retry()
@@ -119,6 +70,9 @@ class Volume:
             self._count_wait()
             self._parked.add(request)
         self.abandon() if self._closed else missing.fetch.add_done_callback(arrived)
+
+    def is_parked(self, request: Parked) -> bool:
+        return request in self._parked
 
     def take_wait(self) -> float:
         """For how long some request has been parked, since this was last called."""
@@ -137,24 +91,9 @@ class Volume:
         self._closed = True
         self.abandon()
 
-    def prefetch(self, extents: Extents) -> None:
-        content = self.content
-        with self._lock, suppress(NotYet):
-            (content.chain if isinstance(content, Disk) else content).prefetch(extents)
-
-    def end_recording(self) -> Extents | None:
-        """The blocks that have been read so far, the first time that it is asked."""
-        with self._lock:
-            reads, self._working_set = self._working_set, None
-        return reads.extents() if reads else None
-
-    def _require_content(self) -> None:
-        if self.blank:
-            raise OSError(errno.EIO, "the export is blank")
-
     def _count_wait(self) -> None:
         since, self._counted_to = self._counted_to, time.monotonic()
-        if any(not request.is_guess for request in self._parked):
+        if self._parked:
             self._waited += self._counted_to - since
 
     def _unpark(self, chosen: Callable[[Parked], bool]) -> set[Parked]:
@@ -163,3 +102,18 @@ class Volume:
             taken = set(filter(chosen, self._parked))
             self._parked -= taken
         return taken
+
+
+@contextmanager
+def _failing_quietly() -> Iterator[None]:
+    try:
+        yield
+    except NotYet:
+        raise
+    except Exception as error:
+        number = error.errno if isinstance(error, OSError) else None
+        if number == errno.ENODEV:
+            raise OSError(errno.EIO, "the export is blank, or has been released") from None
+        if number in _TOLD_TO_THE_GUEST:
+            raise
+        raise NotYet.failed(as_aenv_error(error)) from None

@@ -1,17 +1,12 @@
 """The initramfs that every guest boots: envd as /init, and the drivers that it loads."""
 
-import os
-import shlex
 import stat
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from blake3 import blake3
-
-from aenv_broker.errors import SetupError
-from aenv_workers.boot_files.cache import build_once, entry_name
 from aenv_workers.boot_files.kernel import Kernel
-from aenv_workers.system.tools import find_tool, run_tool
+from aenv_workers.system.build_cache import build_once, entry_name
+from aenv_workers.system.native import compile_c, digest_of, source_folder
 
 GUEST_MODULES = (
     "virtio_mmio",
@@ -24,16 +19,14 @@ GUEST_MODULES = (
 )
 
 _FORMAT = 1
-_COMPILER_FLAGS = ("-static", "-O2", "-s", "-std=gnu11", "-D_GNU_SOURCE")
-_COMPILE_TIMEOUT = 300
 _CONSOLE_DEVICE = (5, 1)
 
 
 def ensure_initramfs(cache: Path, kernel: Kernel) -> Path:
     """Return the initramfs for this kernel and this envd. The compiled `envd` lies beside it."""
-    source = _envd_source()
+    source = source_folder("envd")
     entry = build_once(
-        cache / entry_name("initramfs", _FORMAT, _digest_inputs(source, kernel)),
+        cache / entry_name("initramfs", _FORMAT, digest_of(source, kernel.version, GUEST_MODULES)),
         lambda folder: _build(folder, source, kernel),
     )
     return entry / "initramfs.cpio"
@@ -67,34 +60,9 @@ def _append(
         archive += part + bytes(-len(part) % 4)
 
 
-def _envd_source() -> Path:
-    package = Path(__file__).resolve().parents[1]
-    in_checkout, in_wheel = package.parent / "envd", package / "envd"
-    # In site-packages, a neighbour called envd would be somebody else's.
-    is_checkout = package.parent.name == "workers"
-    for folder in (in_checkout, in_wheel) if is_checkout else (in_wheel,):
-        if any(folder.glob("*.c")):
-            return folder
-    raise SetupError(f"the source of envd is missing from {package}: reinstall aenv-fleet")
-
-
-def _digest_inputs(source: Path, kernel: Kernel) -> str:
-    """Leaves out the compiler, so that a host without one can use a cache built elsewhere."""
-    files = [(path.name, path.read_bytes()) for path in sorted(source.glob("*.[ch]"))]
-    inputs = (kernel.version, GUEST_MODULES, _COMPILER_FLAGS, files)
-    return blake3(repr(inputs).encode()).hexdigest(8)
-
-
 def _build(folder: Path, source: Path, kernel: Kernel) -> None:
     envd = folder / "envd"
-    compiler, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    compiler = find_tool(compiler, package="gcc libc6-dev")
-    run_tool(
-        [compiler, *options, *_COMPILER_FLAGS, "-o", envd, *sorted(source.glob("*.c"))],
-        purpose="compile envd",
-        advice="It needs a C compiler and a static C library: `apt-get install gcc libc6-dev`.",
-        timeout=_COMPILE_TIMEOUT,
-    )
+    compile_c(envd, source.glob("*.c"), "-static")
     files = {"/init": envd.read_bytes()}
     for position, module in enumerate(kernel.modules(GUEST_MODULES)):
         files[f"/modules/{position:02}-{module.name}"] = module.read_bytes()

@@ -12,7 +12,7 @@ import zstandard
 
 from aenv_broker.errors import SetupError
 from aenv_workers.boot_files.apt import DebianArchive, debian_architecture, open_archive
-from aenv_workers.boot_files.cache import build_once, entry_name
+from aenv_workers.system.build_cache import build_once, entry_name
 from aenv_workers.system.tools import find_tool, run_tool
 
 _FORMAT = 1

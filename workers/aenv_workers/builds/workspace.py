@@ -12,7 +12,7 @@ from aenv_broker.errors import AenvError, as_aenv_error
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import Resources, new_id
 from aenv_broker.text import printable
-from aenv_workers.blockserver.calls import ExportRequest
+from aenv_workers.blockserver.calls import ExportRequest, FillRequest
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.machine.factory import BootedGuest, Machines
 from aenv_workers.network.networks import Networks
@@ -110,8 +110,10 @@ class Workspace:
 
         self._blocks.on_fault(holder, give_up)
         try:
-            request = ExportRequest(holder=holder, layers=layers, size=size, as_file=True)
-            yield ScratchDisk(await self._blocks.disk(request), seal)
+            request = ExportRequest(holder=holder, size=size, as_file=True)
+            path = await self._blocks.export_disk(request)
+            await self._blocks.fill(FillRequest(holder=holder, disk=layers))
+            yield ScratchDisk(path, seal)
         except Exception as error:
             if faults:
                 raise faults[0] from as_aenv_error(error)

@@ -10,7 +10,7 @@ class VmName(Request):
 
 
 class Launch(VmName):
-    """The VM's folder must exist. It is deleted by `REMOVE`."""
+    """It makes the VM's folder, which `REMOVE` deletes."""
 
     argv: list[str]
     plan: Plan

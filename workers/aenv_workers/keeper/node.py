@@ -14,10 +14,11 @@ from aenv_workers.keeper.calls import READY
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
 from aenv_workers.keeper.confinement.hierarchies import vacated_own_cgroup
 from aenv_workers.keeper.confinement.watchdog import watchdog
-from aenv_workers.keeper.launcher import Launcher
+from aenv_workers.keeper.launcher import Launcher, remove_orphans
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.files import sole_owner
 from aenv_workers.system.fusermount import unmount
+from aenv_workers.system.native import ensure_native
 from aenv_workers.system.processes import Child, Supervised, own_command, stop_event
 from aenv_workers.system.sockets import serve_locally
 
@@ -56,9 +57,10 @@ async def run_keeper(layout: NodeLayout, clear_network: ClearNetwork) -> None:
         layout.vms.mkdir()
         layout.records.mkdir(mode=0o700, exist_ok=True)
         undo.push_async_callback(_clear, layout, clear_network)
+        ensure_native()
         undo.enter_context(vacated_own_cgroup())  # before it has any child
         undo.enter_context(watchdog(layout.vms))
-        launcher = Launcher(layout.vms, list(usable_hierarchies()))
+        launcher = Launcher(layout, usable_hierarchies())
         service = launcher.service()
         service.on(READY, ready)
         await undo.enter_async_context(blocks)
@@ -80,7 +82,7 @@ async def sweep(home: Home, clear_network: ClearNetwork) -> None:
 
 async def _clear(layout: NodeLayout, clear_network: ClearNetwork) -> None:
     """Staging and the records stay: they may be all that is known of a paused sandbox."""
-    await Launcher(layout.vms).remove_all()
+    await remove_orphans(layout)
     unmount(layout.exports)
     sweep_devices(layout.devices)
     clear_network(layout)

@@ -34,7 +34,7 @@ class Admission:
     def __init__(self, settings: NodeSettings) -> None:
         self.relieve: Callable[[int], Awaitable[None]] = _no_relief
         """Tries to make that much headroom."""
-        self.bytes_in_vmms: Callable[[], int] = lambda: 0
+        self.private_bytes: Callable[[], int] = lambda: 0
         """The private memory of all the node's machines and spare VMMs."""
         cpus = len(os.sched_getaffinity(0))
         # More at once would finish no sooner, and would starve the node's heartbeat.
@@ -70,7 +70,7 @@ class Admission:
         total, available = sizes["MemTotal"], sizes["MemAvailable"]
         if limit_mb := self._settings.memory_limit_mb:
             total = min(total, limit_mb << 20)
-            available = min(available, total - self.bytes_in_vmms())
+            available = min(available, total - self.private_bytes())
         reserve = int(total * self._settings.memory_reserve_percent / 100)
         self._measured = Memory(total, available, reserve)
         return self._measured

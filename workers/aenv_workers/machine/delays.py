@@ -22,43 +22,42 @@ _LATE_SECONDS = _ROUND_SECONDS + _ANSWER_SECONDS
 
 
 class Delays:
-    """Those of one machine, through all of its VMMs."""
+    """Those of one machine."""
 
-    def __init__(self, disk: str, cpus: float) -> None:
-        """`disk` is the holder of its disk's export. `cpus` is how many it is meant to get."""
-        self._disk = disk
+    def __init__(self, vmm: VmmProcess, cpus: float) -> None:
+        """`cpus` is how many it is meant to get."""
+        self._vmm = vmm
+        self._is_running = False
         self._cpus = min(cpus, len(os.sched_getaffinity(0)))
-        self._vmm: VmmProcess | None = None
         self._threads: dict[str, ThreadTimes] = {}
         self._seconds = 0.0
         self._counted_to = time.monotonic()
 
-    def follow(self, vmm: VmmProcess) -> None:
-        self._count_starving()
-        self._vmm, self._threads = vmm, {}
+    def begin(self) -> None:
+        self._is_running = True
 
     def stop(self) -> None:
-        self._vmm = None
+        self._is_running = False
 
     def seconds(self) -> float:
         """It never falls, and asks no other process. It is too slow to read for every call."""
         self._count_starving()
         overdue = time.monotonic() - self._counted_to
-        return self._seconds + (overdue if self._vmm and overdue >= _LATE_SECONDS else 0)
+        return self._seconds + (overdue if self._is_running and overdue >= _LATE_SECONDS else 0)
 
     def count_round(self, parked: Mapping[str, float]) -> None:
         """`parked` is how long each holder's export has waited for data in this round."""
         since, self._counted_to = self._counted_to, time.monotonic()
         length = self._counted_to - since
-        if not self._vmm:
+        if not self._is_running:
             return
         if length >= _LATE_SECONDS or procfs.is_stopped(self._vmm.pid):
             self._seconds += length
         else:
-            self._seconds += min(length, parked.get(self._disk, 0) + parked.get(self._vmm.name, 0))
+            self._seconds += min(length, parked.get(self._vmm.name, 0))
 
     def _count_starving(self) -> None:
-        if self._vmm:
+        if self._is_running:
             before, self._threads = self._threads, procfs.thread_times(self._vmm.pid)
             spent = [now.since(before.get(thread)) for thread, now in self._threads.items()]
             self._seconds += starved_seconds(spent, self._cpus)
@@ -72,8 +71,8 @@ class DelayMeter:
         self._machines: set[Delays] = set()
 
     @contextmanager
-    def watching(self, disk: str, cpus: float) -> Iterator[Delays]:
-        self._machines.add(delays := Delays(disk, cpus))
+    def watching(self, vmm: VmmProcess, cpus: float) -> Iterator[Delays]:
+        self._machines.add(delays := Delays(vmm, cpus))
         try:
             yield delays
         finally:

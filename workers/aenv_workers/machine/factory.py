@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -29,16 +29,18 @@ from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.keeper.calls import LIST
 from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.berth import Berth, Berths, Kind
 from aenv_workers.machine.delays import DelayMeter
 from aenv_workers.machine.machine import Handover, Machine
-from aenv_workers.machine.spares import SpareMaker, SparePool
-from aenv_workers.network.networks import Networks, Slot
+from aenv_workers.machine.spares import SparePool
+from aenv_workers.network.networks import Networks
 from aenv_workers.store.formats import Image, Layers, Manifest
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import BOOTED, FORKED, PAUSED, TAKEN
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
+from aenv_workers.vmm.memory import MapOutdated
 from aenv_workers.vmm.process import VmmProcess, keeper_of
 from aenv_workers.vmm.protocol import Vmm
 
@@ -78,16 +80,15 @@ class Machines:
         self.live: set[Machine] = set()
         """Those of builds and of booting templates too."""
         self.delays = delays = DelayMeter(blocks)
-        maker = SpareMaker(configuration.settings, configuration.layout, vmm, blocks, networks)
-        self.spares = spares = SparePool(maker, admission, background)
+        settings, layout = configuration.settings, configuration.layout
+        self._berths = Berths(settings, layout, keeper_of(layout), vmm, blocks, networks)
+        self.spares = SparePool(self._berths, admission)
         self._configuration, self._vmm, self._blocks = configuration, vmm, blocks
         self._networks, self._admission, self._background = networks, admission, background
         self._boot_files: BootFiles | None = None
         self._making_boot_files: SharedWork[BootFiles] = SharedWork(background)
-        self._new = partial(
-            Machine, configuration, vmm, blocks, store, spares, delays, self.live, background
-        )
-        admission.bytes_in_vmms = self._private_bytes
+        self._new = partial(Machine, configuration, blocks, store, delays, self.live, background)
+        admission.private_bytes = self._private_bytes
 
     def require_compatible(self, state: Manifest) -> None:
         if state.platform != self.platform:
@@ -111,7 +112,7 @@ class Machines:
     async def start(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
         """It is running on return. One without memory is booted, and its envd has answered."""
         if not state.disk_only:
-            return await self._start(owner, state, egress)
+            return await self._restore(owner, state, egress or self._networks.default_egress)
         try:
             return await self._boot(owner, state, egress)
         except GuestError as error:  # an emulated boot fails now and then
@@ -160,11 +161,11 @@ class Machines:
 
     async def adopt(self, owners: Mapping[str, Egress | None]) -> dict[str, Machine]:
         """Those that an earlier worker ran for `owners`. All else that it left is removed."""
-        layout = self._configuration.layout
-        running = await keeper_of(layout).call(LIST, NoArguments())
+        layout, keeper = self._configuration.layout, self._berths.keeper
+        running = await keeper.call(LIST, NoArguments())
         machines: dict[str, Machine] = {}
-        for name in {*running.pids, *(folder.name for folder in layout.vms.iterdir())}:
-            process = VmmProcess(layout, name)
+        for name in {*running.pids, *(folder.name for folder in layout.vms.glob("vm-*"))}:
+            process = VmmProcess(layout, keeper, name)
             try:
                 owner = (handover := Handover.read(process)).owner
                 if name in running.pids and owner in owners.keys() - machines.keys():
@@ -174,8 +175,7 @@ class Machines:
             except (OSError, ValidationError, AenvError) as error:
                 log.info("removing %s, which is a spare or cannot be adopted: %s", name, error)
             await process.close()
-        holders = [*machines, *(machine.process.name for machine in machines.values())]
-        await self._blocks.release_all_but(holders)
+        await self._blocks.release_all_but(each.process.name for each in machines.values())
         await self._networks.finish_adopting()
         return machines
 
@@ -190,51 +190,56 @@ class Machines:
             await vm.set_balloon(0)  # the earlier worker may have been squeezing it
         if handover.spec.network:
             slot = await self._networks.adopt(process.pid, egress or self._networks.default_egress)
-        machine = self._new(handover.owner, handover.state)
-        if slot:
-            machine.attach_network(slot)
-        machine.adopt(process, vm, handover.spec)
+        berth = Berth(process, handover.spec, slot, self._berths.undoing(process, slot), vm)
+        (machine := self._new(berth, handover.owner, handover.state)).adopt(vm)
         return machine
 
-    async def _start(
-        self, owner: str, state: Manifest, egress: Egress | None, boot: BootFiles | None = None
-    ) -> Machine:
+    async def _restore(self, owner: str, state: Manifest, egress: Egress) -> Machine:
         self.require_compatible(state)
-        lineage = Lineage() if boot else _lineage_of(state)
-        egress = egress or self._networks.default_egress
-        if not boot and (spare := await self.spares.take(state, lineage)):
-            try:
-                machine = self._new(owner, _descendant_of(state))
-                async with machine.closed_on_failure():
-                    await machine.launch_in_spare(spare, lineage, egress)
-                    return machine
-            except VmmError as error:
-                log.warning("%s cannot use a spare VMM: %s", owner, error)
-        machine = self._new(owner, _descendant_of(state))
+        spare, make = self.spares.take(kind := Kind.of(state), egress), self._berths.make_spare
+        try:
+            return await self._load(
+                spare or await self._new_berth(make, kind, egress), owner, state, egress
+            )
+        except VmmError as error:
+            if not (spare or isinstance(error, MapOutdated)):
+                raise
+            log.warning("%s starts again in another VMM: %s", owner, error)
+        return await self._load(await self._new_berth(make, kind, egress), owner, state, egress)
+
+    async def _load(self, spare: Berth, owner: str, state: Manifest, egress: Egress) -> Machine:
+        assert spare.vm
+        machine = self._new(spare, owner, _descendant_of(state))
         async with machine.closed_on_failure():
-            if state.nic and self._networks.provides_nic:
-                machine.attach_network(await timed("network", self._acquire_slot(egress)))
-            await machine.launch(lineage, boot)
+            await timed("network", machine.set_egress(egress))
+            await machine.restore(spare.vm, _lineage_of(state))
             return machine
 
-    async def _acquire_slot(self, egress: Egress) -> Slot:
-        try:
-            return await self._networks.acquire(egress)
-        except NoCapacity:
-            if not await self.spares.clear():
-                raise
-        return await self._networks.acquire(egress)
-
     async def _boot(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
-        files = await self.boot_files()
+        self.require_compatible(state)
+        files, egress = await self.boot_files(), egress or self._networks.default_egress
         async with self._admission.turn_to_boot:
-            machine = await self._start(owner, state, egress, files)
+            berth = await self._new_berth(self._berths.make, Kind.of(state), egress)
+            machine = self._new(berth, owner, _descendant_of(state))
+            async with machine.closed_on_failure():
+                await machine.boot(self._vmm, files)
             try:
                 async with _linked(machine):
                     return machine
             except BaseException:
                 await self._background.finish(machine.close())
                 raise
+
+    async def _new_berth(
+        self, make: Callable[[Kind, Egress], Awaitable[Berth]], kind: Kind, egress: Egress
+    ) -> Berth:
+        """Spares give way if they hold the last of the networks' addresses."""
+        try:
+            return await make(kind, egress)
+        except NoCapacity:
+            if not await self.spares.clear():
+                raise
+        return await make(kind, egress)
 
     @asynccontextmanager
     async def _scratch(

@@ -1,109 +1,100 @@
 """One live microVM with its disk and memory."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from aenv_broker.egress import Egress
-from aenv_broker.errors import AenvError, StorageError, VmmError, as_aenv_error
-from aenv_broker.models import new_id
+from aenv_broker.errors import AenvError, SandboxFailed, StorageError, VmmError, as_aenv_error
 from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
 from aenv_broker.tracing import timed
-from aenv_workers.blockserver.calls import ExportRequest, FillRequest, Lineage
+from aenv_workers.blockserver.calls import FillRequest, Lineage, MapRequest, Memory
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.boot_files import BootFiles
+from aenv_workers.keeper.calls import Exit
 from aenv_workers.machine.balloon import Balloon
+from aenv_workers.machine.berth import Berth
 from aenv_workers.machine.delays import DelayMeter
-from aenv_workers.machine.spares import Spare, SparePool
-from aenv_workers.network.networks import Slot
 from aenv_workers.store.formats import Layers, Manifest
-from aenv_workers.store.repository import FORKED
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system import procfs
 from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.system.files import allocated_bytes, replace_file
+from aenv_workers.system.files import allocated_bytes, write_file
+from aenv_workers.vmm.memory import MapOutdated
 from aenv_workers.vmm.process import VmmProcess, exit_cause
-from aenv_workers.vmm.protocol import Vm, Vmm, VmSpec
-
-log = logging.getLogger(__name__)
+from aenv_workers.vmm.protocol import Capture, Vm, Vmm, VmSpec
 
 _HANDOVER_FILE = "handover.json"
 _DYING_SECONDS = 0.5
 
+Thaw = Callable[[], Awaitable[None]]
+
 
 class Machine:
-    process: VmmProcess
     _vm: Vm
-    _spec: VmSpec
 
     def __init__(
         self,
         configuration: NodeConfiguration,
-        vmm: Vmm,
         blocks: BlockClient,
         store: SnapshotStore,
-        spares: SparePool,
         delays: DelayMeter,
         live: set["Machine"],
         background: Background,
+        berth: Berth,
         owner: str,
         state: Manifest,
     ) -> None:
-        """`Machines` makes one, and then calls `launch`, `launch_in_spare` or `adopt`."""
+        """It takes over the berth. `Machines` makes one, and calls `restore`, `boot` or `adopt`."""
         self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
+        self.process = berth.process
         self.defaults = state.defaults
         self.has_balloon = state.balloon
         self.has_nic = state.nic
         self.balloon = Balloon(lambda: self._vm, background)
         self.disk_bytes = state.disk_bytes
         self.layers = MachineLayers(store, state)
+        self.shared_bytes = 0
+        """Its share of the pages that it maps from files, as that was last measured."""
         self._settings, self._layout = configuration.settings, configuration.layout
-        self._vmm, self._blocks, self._staging = vmm, blocks, store.staging
-        self._spares, self._live, self._background = spares, live, background
-        self._earlier_cpu_seconds = 0.0
-        self._slot: Slot | None = None
-        self._owner = owner
-        self._restart_advised = False
-        self._starting: VmmProcess | None = None
+        self._blocks, self._staging = blocks, store.staging
+        self._live, self._background = live, background
+        self._berth, self._owner, self._holder = berth, owner, berth.process.name
         self._undo = AsyncExitStack()
         self._undo.push_async_callback(self.layers.pins.release)
-        self._undo.push_async_callback(blocks.release, owner)
+        self._undo.push_async_callback(berth.undo.aclose)
         cpus = state.resources.vcpu * self._settings.limits.cpu_percent / 100
-        self._delays = self._undo.enter_context(delays.watching(owner, cpus))
-        blocks.on_fault(owner, self.fail)
+        self._delays = self._undo.enter_context(delays.watching(self.process, cpus))
+        blocks.on_fault(self._holder, self.fail)
 
-    async def launch(self, lineage: Lineage, boot: BootFiles | None) -> None:
-        """In a new VMM: restore its state, or with `boot`, boot its disk."""
-        await self._start_vmm(await self._blocks.disk(self._disk_request(lineage)), lineage, boot)
-        if not boot:
-            await self.resume()
-
-    async def launch_in_spare(self, spare: Spare, lineage: Lineage, egress: Egress) -> None:
-        self._slot = spare.slot
-        self._undo.push_async_callback(spare.undo.aclose)
-        async with self._starting_in(spare.process):
-            memory = await self._export_memory(spare.process, lineage)
-            disk = FillRequest(**dict(self._disk_request(lineage)), blank=spare.disk_holder)
-            if memory != spare.spec.memory or not await self._blocks.fill_disk(disk):
-                raise VmmError("its files have gone")
-            await timed("network", self.set_egress(egress))
-            await timed("load", spare.vm.load(self._state.device_state))
-        self._use(spare.process, spare.vm, spare.spec)
+    async def restore(self, vm: Vm, lineage: Lineage) -> None:
+        state, holder = self._state, self._holder
+        request = FillRequest(
+            holder=holder, disk=state.disk, memory=self._memory(), lineage=lineage
+        )
+        await timed("load", vm.load(state.device_state, await self._blocks.fill(request)))
+        self.adopt(vm)
+        self._write_handover()
         await self.resume()
 
-    def adopt(self, process: VmmProcess, vm: Vm, spec: VmSpec) -> None:
-        self._use(process, vm, spec)
-        self._blocks.on_fault(process.name, self.fail)
+    async def boot(self, vmm: Vmm, files: BootFiles) -> None:
+        await self._blocks.fill(FillRequest(holder=self._holder, disk=self._state.disk))
+        self.adopt(await timed("vmm", vmm.boot(self.process, self._berth.spec, files)))
+        self._write_handover()
 
-    def attach_network(self, slot: Slot) -> None:
-        self._slot = slot
-        self._undo.push_async_callback(slot.release)
+    def adopt(self, vm: Vm) -> None:
+        def on_exit(exited: asyncio.Future[Exit]) -> None:
+            if not (self._lost.done() or exited.cancelled()):
+                self._lost.set_result(exit_cause(exited.result()))
+
+        self._vm = vm
+        self._live.add(self)
+        self._delays.begin()
+        self.process.exited.add_done_callback(on_exit)
 
     @asynccontextmanager
     async def closed_on_failure(self) -> AsyncIterator[None]:
@@ -124,54 +115,60 @@ class Machine:
         return await self._vm.connect()
 
     async def set_egress(self, egress: Egress) -> None:
-        if self._slot:
-            await self._slot.set_egress(egress)
+        if slot := self._berth.slot:
+            await slot.set_egress(egress)
 
     def private_bytes(self) -> int:
         return procfs.private_bytes(self.process.pid)
 
+    def used_bytes(self) -> int:
+        return self.private_bytes() + self.shared_bytes
+
     def cpu_seconds(self) -> float:
-        return self._earlier_cpu_seconds + procfs.cpu_seconds(self.process.pid)
+        return procfs.cpu_seconds(self.process.pid)
 
     def delayed_seconds(self) -> float:
         return self._delays.seconds()
 
     def unsealed_bytes(self) -> int:
-        return allocated_bytes(self._layout.tops / self._owner)
+        return allocated_bytes(self._layout.tops / self._holder)
 
     async def pause(self) -> None:
         await self.balloon.forbid()
         await timed("freeze", self._vm.pause())
 
     async def resume(self) -> None:
-        if self._restart_advised:
-            self._restart_advised = False
-            await self._restart()
         await timed("thaw", self._vm.resume())
         self.balloon.allow()
 
-    async def capture(self, snapshot: str) -> Manifest:
-        """Of a paused machine. Its layers stay staged for as long as the machine lives."""
-        staging, reserve = self._staging, self._settings.storage.reserve_mb << 20
-        needed = self.private_bytes() + reserve  # no capture can be larger
-        staging.require_space(needed)
-        Handover.withdraw(self.process)  # half a capture cannot be carried on
-        self._restart_advised = False
+    async def capture(self, snapshot: str, thaw: Thaw | None = None) -> Manifest:
+        """Of a paused machine. Its layers stay staged for as long as the machine lives.
+
+        `thaw` is called as early as it can be, whether or not the capture succeeds.
+        """
+        needed = self.private_bytes() + (self._settings.storage.reserve_mb << 20)  # at the most
         try:
             # Each step is recorded as it succeeds, because none can be taken twice.
-            captured = await timed("capture", self._vm.capture(staging))
-            self.layers.add_memory(captured.memory_layer)
-            await self.seal_disk()
+            async with AsyncExitStack() as afterwards, AsyncExitStack() as frozen:
+                if thaw:
+                    frozen.push_async_callback(thaw)
+                self._staging.require_space(needed)
+                Handover.withdraw(self.process)  # half a capture cannot be carried on
+                afterwards.callback(self._write_handover)
+                captured = await timed("capture", self._vm.capture(self._staging))
+                if captured.remap_advised and thaw:
+                    await self._stage(captured)
+                    await self._remap()
+                else:
+                    afterwards.push_async_callback(self._stage, captured)
+                await self.seal_disk()
         except (VmmError, OSError):
-            staging.require_space(needed)  # a VMM's own account of a full disk is obscure
+            self._staging.require_space(needed)  # a VMM's own account of a full disk is obscure
             raise
-        finally:
-            self._write_handover()
-        self._restart_advised = captured.restart_advised
         return self.layers.as_snapshot(snapshot, captured.device_state)
 
     async def seal_disk(self) -> Layers:
-        self.layers.set_disk(await self._blocks.seal(self._owner))
+        self.layers.set_disk(await self._blocks.seal(self._holder))
         return self._state.disk
 
     def fail(self, cause: AenvError) -> None:
@@ -182,98 +179,57 @@ class Machine:
             self._background.start(self.kill())
 
     async def kill(self) -> None:
-        for process in filter(None, (self._starting, getattr(self, "process", None))):
-            await self._unblocking(process.kill(), process, process.name, self._owner)
+        with self._unblocking():
+            await self.process.kill()
 
     async def close(self) -> None:
         self._lost.cancel()
         self._live.discard(self)
         async with self._undo:
-            if hasattr(self, "process"):
-                await self._discard(self.process, self._owner)
+            with self._unblocking():
+                await self.process.close()
 
     @property
     def _state(self) -> Manifest:
         return self.layers.state
 
-    def _disk_request(self, lineage: Lineage) -> ExportRequest:
-        layers, size = self._state.disk, self._state.disk_bytes
-        return ExportRequest(holder=self._owner, layers=layers, size=size, lineage=lineage)
+    def _memory(self) -> Memory:
+        size = self._state.resources.memory_mb << 20
+        return Memory(layers=self._state.memory, size=size, process=self.process.pid)
 
-    async def _export_memory(self, process: VmmProcess, lineage: Lineage) -> Path:
-        layers, size = self._state.memory, self._state.resources.memory_mb << 20
-        request = ExportRequest(holder=process.name, layers=layers, size=size, lineage=lineage)
-        return await self._blocks.memory(request)
+    async def _stage(self, captured: Capture) -> None:
+        self.layers.add_memory(await timed("stage", captured.stage_memory()))
 
-    async def _start_vmm(self, disk: Path, lineage: Lineage, boot: BootFiles | None = None) -> None:
-        state, vmm, settings = self._state, self._vmm, self._settings
-        async with self._starting_in(process := VmmProcess(self._layout, new_id("vm"))):
-            memory = await self._export_memory(process, lineage)
-            network = self._slot.namespace if self._slot else None
-            spec = VmSpec(
-                state.resources, state.balloon, disk, memory, nic=state.nic, network=network
-            ).under(settings)
-            if boot:
-                vm = await timed("vmm", vmm.boot(process, spec, boot))
-            else:
-                vm = await timed("vmm", vmm.prepare(process, spec))
-                await timed("load", vm.load(state.device_state))
-        self._use(process, vm, spec)
-
-    @asynccontextmanager
-    async def _starting_in(self, process: VmmProcess) -> AsyncIterator[None]:
-        self._starting = process
-        self._blocks.on_fault(process.name, self.fail)
+    async def _remap(self) -> None:
+        memory = await self._blocks.map_memory(
+            MapRequest(holder=self._holder, memory=self._memory())
+        )
         try:
-            yield
-        except BaseException:
-            await self._discard(process, *(() if hasattr(self, "process") else (self._owner,)))
+            with suppress(MapOutdated):  # it will ask again
+                await timed("memory", self._vm.map_memory(memory))
+        except VmmError as error:
+            self.fail(SandboxFailed(str(error)))
+            await self.kill()  # before anyone can thaw it
             raise
-        finally:
-            self._starting = None
-
-    async def _restart(self) -> None:
-        """Swap the VMM for one restored from the capture just made. The disk stays as it is."""
-        old = self.process
-        try:
-            if self._state.purpose == FORKED:  # first, so that it shares its children's memory file
-                await self._spares.earmark(self._state, Lineage())
-            await self._start_vmm(self._spec.disk, Lineage())
-        except (AenvError, OSError) as error:
-            log.warning("%s keeps its VMM: %s", self._owner, as_aenv_error(error))
-        else:
-            self._earlier_cpu_seconds += procfs.cpu_seconds(old.pid)
-            Handover.withdraw(old)
-            self._background.start(self._discard(old))
-
-    def _use(self, process: VmmProcess, vm: Vm, spec: VmSpec) -> None:
-        def on_exit(_: object) -> None:
-            if process is self.process and not (self._lost.done() or process.exited.cancelled()):
-                self._lost.set_result(exit_cause(process.exited.result()))
-
-        self.process, self._vm, self._spec = process, vm, spec
-        self._delays.follow(process)
-        self._live.add(self)
-        process.exited.add_done_callback(on_exit)
-        self._write_handover()
 
     def _write_handover(self) -> None:
         state = self._state.model_copy(update={"device_state": b""})
-        Handover(owner=self._owner, spec=self._spec, state=state).write(self.process)
+        Handover(owner=self._owner, spec=self._berth.spec, state=state).write(self.process)
 
-    async def _discard(self, process: VmmProcess, *other_holders: str) -> None:
-        await self._unblocking(process.close(), process, process.name, *other_holders)
-        await self._blocks.release(process.name)
-
-    async def _unblocking(
-        self, ending: Coroutine[Any, Any, None], process: VmmProcess, *holders: str
-    ) -> None:
+    @contextmanager
+    def _unblocking(self) -> Iterator[None]:
         """A VMM that waits for data cannot die, so if it is slow to, its requests are refused."""
-        task = self._background.start(ending)
-        while not (await asyncio.wait([task], timeout=_DYING_SECONDS))[0]:
-            for holder in holders:
-                await self._blocks.abandon(holder, process.pid)
-        task.result()
+
+        def refuse() -> None:
+            self._background.start(self._blocks.abandon(self._holder))
+            timers.append(loop.call_later(_DYING_SECONDS, refuse))
+
+        loop = asyncio.get_running_loop()
+        timers = [loop.call_later(_DYING_SECONDS, refuse)]
+        try:
+            yield
+        finally:
+            timers[-1].cancel()
 
 
 class MachineLayers:
@@ -319,7 +275,7 @@ class Handover(Model):
 
     def write(self, process: VmmProcess) -> None:
         with suppress(OSError):  # on a full disk it just cannot be adopted
-            replace_file(process.folder / _HANDOVER_FILE, self.model_dump_json().encode())
+            write_file(process.folder / _HANDOVER_FILE, self.model_dump_json().encode())
 
     @staticmethod
     def withdraw(process: VmmProcess) -> None:

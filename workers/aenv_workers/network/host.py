@@ -38,7 +38,7 @@ def why_no_nic() -> str | None:
 
     try:
         with closing(Namespace.new()) as namespace, namespace.entered():
-            links.make_tap(multi_queue=False)
+            links.make_tap()
     except OSError as error:
         return (
             f"cannot make a network namespace with a TAP device ({error}): "

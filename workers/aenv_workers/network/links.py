@@ -48,10 +48,10 @@ _SYSCTLS = {
 }
 
 
-def make_tap(multi_queue: bool) -> None:
+def make_tap() -> None:
     for name, value in _SYSCTLS.items():
         set_sysctl(name, value)
-    tap.create(multi_queue=multi_queue)
+    tap.create()
     link = socket.if_nametoindex(TAP)
     with _netlink() as ip:
         ip.link("set", index=_LOOPBACK, state="up")

@@ -21,7 +21,6 @@ from aenv_broker.errors import (
     NodeUnavailable,
     NoNetwork,
 )
-from aenv_broker.models import VmmName
 from aenv_broker.settings import NetworkSettings, Settings
 from aenv_workers.network import firewalls, host
 from aenv_workers.network.addresses import LINK_PREFIX, Footprint
@@ -41,6 +40,7 @@ WATCH_SECONDS = 10.0
 _CLOSED = Egress(default="closed")
 _REFILL_AFTER_SECONDS = 0.5  # the sandboxes that emptied the pool are still starting
 _BUILD_SECONDS = 60
+_RETURNS_ALLOWED = 8  # times the size to which the pool is filled
 _THREADS = 4  # the kernel changes one link at a time anyway
 
 
@@ -96,31 +96,36 @@ class WayOut:
 
 
 class Slot:
-    """One machine's network. It is never given to another."""
+    """One machine's network."""
 
-    def __init__(self, parts: SlotParts, release: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, parts: SlotParts, release: Callable[[bool], Awaitable[None]]) -> None:
         self.namespace = parts.namespace.path
-        self.release = release
+        self._release = release
         self._gate = parts.gate
+        self._is_changing = False
 
     async def set_egress(self, egress: Egress) -> None:
         if self._gate and egress != self._gate.policy.egress:
+            self._is_changing = True  # and stays so if we are cancelled, as the thread goes on
             with _as_node_unavailable("change a sandbox's rules"):
                 await asyncio.to_thread(self._gate.set_egress, egress)
+            self._is_changing = False
+
+    async def release(self, *, is_vacant: bool = False) -> None:
+        """If its VMM is known to have gone, and its guest never sent a frame, it is as new."""
+        await self._release(is_vacant and not self._is_changing)
 
 
 class Networks:
     provides_nic = False
 
-    def __init__(
-        self, settings: Settings, layout: NodeLayout, vmm: VmmName, background: Background
-    ) -> None:
+    def __init__(self, settings: Settings, layout: NodeLayout, background: Background) -> None:
         self.way_out = WayOut(settings.network, layout.networked_file)
         self._settings = settings
         self._layout = layout
         self._background = background
         self._footprint = Footprint.of(layout)
-        self._factory = SlotFactory(settings, self._footprint, multi_queue=vmm == "qemu")
+        self._factory = SlotFactory(settings, self._footprint)
         self._address_scan = AddressScan(settings)
         self._upstream = Upstream(settings.network)
         self._lookup_limiter = RateLimiter(per_second=500, burst=2000)  # all share the event loop
@@ -128,7 +133,7 @@ class Networks:
         self._all: set[SlotParts] = set()
         self._pool: deque[SlotParts] = deque()
         self._pool_changed = asyncio.Event()
-        self._has_adopted = False
+        self._has_adopted = self._is_closed = False
         self._probe: Probe | None = None
         self._checking = asyncio.Lock()
         self._checked_at = -math.inf
@@ -193,10 +198,11 @@ class Networks:
 
     async def acquire(self, egress: Egress) -> Slot:
         if self._pool:
-            parts = self._pool.popleft()
+            parts = self._take_pooled(egress)
         else:
             parts = await self._build(partial(self._factory.make, egress))
-        self._pool_changed.set()
+        if len(self._pool) < self._settings.network.pool_size:
+            self._pool_changed.set()
         slot = self._hand_over(parts)
         try:
             await slot.set_egress(egress)
@@ -208,6 +214,7 @@ class Networks:
 
     async def close(self) -> None:
         """Slots whose VMMs may still run are left for the next worker, or the keeper's sweep."""
+        self._is_closed = True
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
         await asyncio.gather(*map(self._destroy, self._pool))
         self._pool.clear()
@@ -302,8 +309,22 @@ class Networks:
         return parts
 
     def _hand_over(self, parts: SlotParts) -> Slot:
-        parts.resolver.serve(Answers(parts.gate, self._upstream), self._lookup_limiter)
-        return Slot(parts, lambda: self._background.finish(self._destroy(parts)))
+        if not parts.resolver.is_serving:
+            parts.resolver.serve(Answers(parts.gate, self._upstream), self._lookup_limiter)
+        return Slot(parts, partial(self._take_back, parts))
+
+    async def _take_back(self, parts: SlotParts, is_vacant: bool) -> None:
+        has_room = len(self._pool) < self._settings.network.pool_size * _RETURNS_ALLOWED
+        if is_vacant and has_room and not self._is_closed and parts.is_unused():
+            self._pool.append(parts)
+        else:
+            await self._background.finish(self._destroy(parts))
+
+    def _take_pooled(self, egress: Egress) -> SlotParts:
+        """One that has the policy already, if there is one."""
+        suited = (p for p in reversed(self._pool) if not p.gate or p.gate.policy.egress == egress)
+        self._pool.remove(parts := next(suited, self._pool[0]))
+        return parts
 
     async def _destroy(self, parts: SlotParts) -> None:
         self._all.discard(parts)

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -14,7 +15,10 @@ from aenv_workers.network.gate import Gate, Lookups
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.protected import Protected
 from aenv_workers.network.resolver import Resolver
+from aenv_workers.system.files import open_fd
 from aenv_workers.system.tap import TAP
+
+_COUNTERS_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +28,21 @@ class SlotParts:
     pair: Pair | None
     gate: Gate | None
     undo: ExitStack
+    counters: int
+    """The namespace's /proc/net/dev."""
+
+    def is_unused(self) -> bool:
+        """Only a guest's frames can leave anything in a slot: connections, lookups or a trace."""
+        received = os.pread(self.counters, _COUNTERS_BYTES, 0).partition(f"{TAP}:".encode())[2]
+        return received.split()[:4] == [b"0"] * 4  # bytes, packets, errors, drops
 
 
 class SlotFactory:
-    def __init__(self, settings: Settings, footprint: Footprint, multi_queue: bool) -> None:
+    def __init__(self, settings: Settings, footprint: Footprint) -> None:
         self.protected: Protected | None = None
         """While there is none, slots get no uplink."""
         self._settings = settings
         self._footprint = footprint
-        self._multi_queue = multi_queue
         self._numbers = itertools.count(footprint.group)  # so nodes seldom try each other's
 
     def make(self, egress: Egress) -> SlotParts:
@@ -40,7 +50,7 @@ class SlotFactory:
             namespace = Namespace.new()
             undo.callback(namespace.close)
             with namespace.entered():
-                links.make_tap(self._multi_queue)
+                links.make_tap()
             return self._complete(namespace, None, egress, undo)
 
     def find(self, pid: int, egress: Egress) -> SlotParts:
@@ -59,11 +69,12 @@ class SlotFactory:
         with namespace.entered():
             resolver = Resolver()
             undo.callback(resolver.close)
+            counters = undo.enter_context(open_fd("/proc/thread-self/net/dev", os.O_RDONLY))
             if not (protected := self.protected):
                 if found:
                     links.delete(UPLINK)
                 links.make_dead_end()
-                return SlotParts(namespace, resolver, None, None, undo.pop_all())
+                return SlotParts(namespace, resolver, None, None, undo.pop_all(), counters)
 
         pair = found or self._claim(namespace)
         undo.callback(links.delete, pair.link)
@@ -82,7 +93,7 @@ class SlotFactory:
             links.bring_up_host_end(pair)
             with namespace.entered():
                 links.bring_up_uplink(pair, megabytes and megabytes * 2**20)
-        return SlotParts(namespace, resolver, pair, gate, undo.pop_all())
+        return SlotParts(namespace, resolver, pair, gate, undo.pop_all(), counters)
 
     def _claim(self, namespace: Namespace) -> Pair:
         addresses, first = self._settings.network.address_range, next(self._numbers)

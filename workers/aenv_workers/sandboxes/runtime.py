@@ -4,13 +4,14 @@ The sandbox decides when; nothing here takes its lock.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
 
 from aenv_broker.errors import AenvError, SandboxFailed, as_aenv_error
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, Resources, new_id
-from aenv_broker.tracing import timed
+from aenv_broker.tracing import spanning, timed
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines
 from aenv_workers.machine.machine import Machine
@@ -73,12 +74,19 @@ class SandboxRuntime:
 
     async def capture(self, snapshot: str, pins: Pins) -> Manifest:
         """Of a running machine, which runs on."""
+
+        async def thaw() -> None:
+            with stall:
+                await self.thaw()
+
+        (stall := ExitStack()).enter_context(spanning("stall"))
         try:
             await self.freeze()
-            pins.add((manifest := await self.live.capture(snapshot)).layers)
-            return manifest
-        finally:
-            await self.thaw()
+        except BaseException:
+            await thaw()
+            raise
+        pins.add((manifest := await self.live.capture(snapshot, thaw)).layers)
+        return manifest
 
     async def save(self, *, disk_only: bool) -> None:
         """Of a frozen machine, which can be dropped afterwards."""

@@ -27,7 +27,7 @@ from aenv_broker.models import Durability, Fault, Metadata, Move, OnTimeout, Res
 from aenv_broker.retry import retrying
 from aenv_broker.schema import Request
 from aenv_broker.settings import NodeSettings
-from aenv_broker.tracing import spanning, timed
+from aenv_broker.tracing import timed
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines, was_used
 from aenv_workers.machine.machine import Machine
@@ -125,8 +125,7 @@ class Sandbox:
             self._record.enter(state)
             await self._record.publish()
             try:
-                with spanning("stall"):
-                    return await self._runtime.capture(snapshot, pins)
+                return await self._runtime.capture(snapshot, pins)
             finally:
                 self._record.enter(State.RUNNING)
                 await self._record.publish()
@@ -403,7 +402,7 @@ class Sandbox:
         await self._record.publish()
         self.guest.link.close(refusal(self.info, "answer"))
         try:
-            if self.machine:
+            if self.machine and self._lock.locked():
                 await self.machine.kill()
             async with self._lock:
                 # One that has a machine here has seen to the snapshot that it resumed from.

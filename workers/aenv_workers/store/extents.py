@@ -1,8 +1,8 @@
 """Sets of blocks, held as sorted runs."""
 
 import errno
+import mmap
 import os
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -78,16 +78,18 @@ class Packing:
     """Where the bytes of some extents lie, once the holes between them are squeezed out."""
 
     def __init__(self, data: Extents) -> None:
-        # Memoryviews, as indexing one is several times quicker than indexing an array.
-        self._starts = (data.starts * BLOCK).data
-        self._shifts: memoryview = ((data.ends - np.cumsum(data.ends - data.starts)) * BLOCK).data
+        lengths = data.ends - data.starts
+        self.starts = data.starts
+        self.places: Blocks = np.cumsum(lengths) - lengths
+        """For each run, how many blocks come before it."""
 
     def place_of(self, offset: int) -> int:
-        return offset - self._shifts[bisect_right(self._starts, offset) - 1]
+        return int(self.places_of(np.array(offset // BLOCK))) + offset % BLOCK
 
     def places_of(self, blocks: Blocks) -> NDArray[np.int64]:
-        runs = np.searchsorted(self._starts, offsets := blocks * BLOCK, side="right") - 1
-        return offsets - np.asarray(self._shifts, np.int64)[runs]
+        """In bytes."""
+        runs = np.searchsorted(self.starts, blocks, side="right") - 1
+        return (blocks - self.starts[runs] + self.places[runs]) * BLOCK
 
 
 def checked_size(packed: bytes) -> int:
@@ -106,3 +108,11 @@ def _next_data(fd: int, offset: int) -> int | None:
         if error.errno != errno.ENXIO:
             raise
         return None
+
+
+def are_zeros(pages: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """For each block, whether its whole page is. Less than a page could not be mapped."""
+    words = pages.view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)
+    is_zero = words[:, 0] == 0  # one word rules most out
+    is_zero[is_zero] = words[is_zero].max(axis=1) == 0
+    return np.repeat(is_zero, mmap.PAGESIZE // BLOCK)

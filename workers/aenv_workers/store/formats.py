@@ -20,6 +20,7 @@ MAX_CHUNK_BYTES = 256 << 10
 
 _HEADER = struct.Struct("<8sI32s")
 _CHUNK = struct.Struct("<32sIII")
+CHUNK_ENTRY_BYTES = _CHUNK.size
 _CHUNK_TABLE = np.dtype([("digest", "V32"), ("pack", "<u4"), ("offset", "<u4"), ("size", "<u4")])
 _MAX_STORED_CHUNK_BYTES = MAX_CHUNK_BYTES + 4096  # what does not compress grows a little
 _PACK_KEY = re.compile(r"packs/[a-z0-9][a-z0-9-]{0,127}/[0-9a-f]{1,64}")

@@ -33,6 +33,10 @@ class NodeLayout:
         """Its sandboxes' records, for the next worker."""
         self.tops = folder / "tops"
         self.staging = folder / "staging"
+        self.cgroups_file = folder / "cgroups"
+        """It names the parents of the VMMs' cgroups, in case the keeper is killed."""
+        self.cell = folder / "cell"
+        """Each QEMU has its root mounted here, where only it can see that."""
         self.vms = folder / "vms"
         """A folder for each VMM process: its sockets, or its jail."""
 

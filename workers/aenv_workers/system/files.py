@@ -23,6 +23,12 @@ def open_fd(path: Path | str, flags: int) -> Iterator[int]:
         os.close(fd)
 
 
+def write_file(path: Path | str, content: bytes) -> None:
+    """For a small one that need not outlast a reboot. ext4 would flush one that is replaced."""
+    with open_fd(path, os.O_WRONLY | os.O_CREAT) as fd:
+        write_fully(fd, memoryview(content), 0)
+
+
 def replace_file(
     path: Path, content: bytes, *, durable: bool = False, drafts: Path | None = None
 ) -> None:

@@ -6,19 +6,15 @@ import os
 import struct
 import time
 from enum import IntFlag
-from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-PUNCH_HOLE_KEEPING_SIZE = 3
+_PUNCH_HOLE_KEEPING_SIZE = 3
 CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_KILL, CAP_SYS_PTRACE = (1 << bit for bit in (0, 1, 5, 19))
 
 _CAP_SYS_ADMIN = 1 << 21
 _CAPABILITIES_VERSION = 0x20080522
-_PR_SET_PDEATHSIG, _PR_SET_IO_FLUSHER, _PR_SET_PTRACER = 1, 57, 0x59616D61
-_PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
-_SECCOMP_MODE_FILTER = 2
-_MNT_DETACH = 2
+_PR_SET_PDEATHSIG, _PR_SET_IO_FLUSHER = 1, 57
 _MFD_CLOEXEC = 1
 
 _CapabilityHeader = ctypes.c_uint32 * 2  # version, thread
@@ -49,39 +45,12 @@ def signal_on_parent_death(number: int) -> None:
     _check(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)), "prctl")
 
 
-def allow_inspection_by(ancestor: int) -> None:
-    """Let that process's descendants read our memory. Without Yama they can already."""
-    _libc.prctl(_PR_SET_PTRACER, ctypes.c_ulong(ancestor))
-
-
 def unshare(kinds: Namespace) -> None:
     _check(_libc.unshare(int(kinds)), "unshare")
 
 
 def setns(fd: int, kind: Namespace) -> None:
     _check(_libc.setns(fd, int(kind)), "setns")
-
-
-def join_namespace(path: Path) -> None:
-    with path.open("rb", 0) as namespace:
-        _check(_libc.setns(namespace.fileno(), 0), f"setns {path}")
-
-
-def mount(source: Path | str | None, target: Path, flags: Mount, options: str = "") -> None:
-    """A source that is a string names a kind of filesystem."""
-    name = os.fsencode(source) if source else None
-    kind = name if isinstance(source, str) else None
-    returned = _libc.mount(name, bytes(target), kind, ctypes.c_ulong(flags), options.encode())
-    _check(returned, str(target))
-
-
-def change_root(mount_point: Path) -> None:
-    """Let go of every other mount. Where that is refused, as on an initramfs, just hide them."""
-    os.chdir(mount_point)
-    if _libc.pivot_root(b".", b".") == 0:
-        _check(_libc.umount2(b".", _MNT_DETACH), "the old root")
-    else:
-        os.chroot(".")
 
 
 def has_capabilities(wanted: int) -> bool:
@@ -105,23 +74,6 @@ def become_device_server() -> None:
     _check(_libc.capset(_CapabilityHeader(_CAPABILITIES_VERSION), sets), "capset")
 
 
-def renounce_capabilities() -> None:
-    """The next program gets none, even as root. The kernel refuses the number after its last."""
-    for number in range(64):
-        if _libc.prctl(_PR_CAPBSET_DROP, ctypes.c_ulong(number)) < 0:
-            return
-
-
-def forbid_new_privileges() -> None:
-    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))), "no_new_privs")
-
-
-def filter_system_calls(program: bytes) -> None:
-    instructions = ctypes.create_string_buffer(program)
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
-    _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), header), "seccomp")
-
-
 def memory_file(name: str) -> int:
     """A Python built for an older C library, as conda-forge's is, has no `os.memfd_create`."""
     fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
@@ -131,7 +83,7 @@ def memory_file(name: str) -> int:
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
     span = map(ctypes.c_int64, (offset, length))
-    _check(_libc.fallocate(fd, PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+    _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
 
 
 def read_process_memory(pid: int, into: memoryview, ranges: memoryview) -> None:

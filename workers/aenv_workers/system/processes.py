@@ -7,9 +7,10 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aenv_broker.concurrency import start_task
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.2, 5  # well within node.lost_after_seconds
 _STEADY_SECONDS = 30
-_DYING_SECONDS = 30
+DYING_SECONDS = 30
 
 
 def own_command(role: str) -> list[str]:
@@ -29,15 +30,18 @@ def own_command(role: str) -> list[str]:
     return [sys.executable, "-P", "-m", "aenv_workers", role]
 
 
-def on_exit(pid: int, callback: Callable[[], None]) -> None:
-    loop, pidfd = asyncio.get_running_loop(), open_pidfd(pid)
+def on_exit(pid: int, callback: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function that calls it off."""
+    loop, watching = asyncio.get_running_loop(), ExitStack()
+    watching.callback(os.close, pidfd := open_pidfd(pid))
+    watching.callback(loop.remove_reader, pidfd)
 
     def exited() -> None:
-        loop.remove_reader(pidfd)
-        os.close(pidfd)
+        watching.close()
         callback()
 
     loop.add_reader(pidfd, exited)
+    return watching.close
 
 
 class Child:
@@ -46,22 +50,9 @@ class Child:
         argv: Sequence[str],
         *,
         orphan_signal: int = signal.SIGKILL,
-        prepare: Callable[[], None] = lambda: None,
         **popen: Any,
     ) -> None:
-        """`prepare` runs in the child, before the program does."""
-
-        def before_exec() -> None:
-            linux.signal_on_parent_death(orphan_signal)
-            try:
-                prepare()
-            except OSError as error:
-                os.write(2, f"cannot prepare {argv[0]}: {error}\n".encode())
-                os._exit(125)
-            except Exception:  # noqa: BLE001 (subprocess would keep nothing of it)
-                os.write(2, traceback.format_exc().encode())
-                os._exit(125)
-
+        before_exec = partial(linux.signal_on_parent_death, orphan_signal)
         # A session of its own, so that Ctrl-C reaches only the parent, which stops things in order.
         self.process = subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=before_exec, **popen
@@ -76,7 +67,7 @@ class Child:
 
     async def stop(self, grace: float = 0) -> None:
         """Ask it to stop, and kill it after `grace` seconds."""
-        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, _DYING_SECONDS)):
+        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, DYING_SECONDS)):
             if seconds and not self._status.done():
                 self.process.send_signal(number)
                 self.process.send_signal(signal.SIGCONT)  # a frozen one would never hear it

@@ -5,13 +5,12 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_broker import rpc
 from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.retry import retrying
-from aenv_broker.rpc import Method, Q, R, Service
+from aenv_broker.rpc import Method, Q, R, Service, Streams
 from aenv_workers.system.files import open_fd
 
 LOOPBACK = "127.0.0.1"
@@ -19,6 +18,7 @@ LOOPBACK = "127.0.0.1"
 _CALL_SECONDS = 120
 _FIRST_RETRY, _LAST_RETRY = 0.001, 0.02
 _PORT_TRIES = 20
+_IDLE_CONNECTIONS = 16
 
 
 def connect_now(path: Path) -> socket.socket:
@@ -44,6 +44,15 @@ async def connect_when_listening(
     return await retrying(attempt, not_yet, _FIRST_RETRY, longest_pause=_LAST_RETRY)
 
 
+def listen_at(path: Path, backlog: int = 16) -> socket.socket:
+    with ExitStack() as undo, _short_name(path) as name:
+        listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(name)
+        listener.listen(backlog)
+        undo.pop_all()
+        return listener
+
+
 @asynccontextmanager
 async def serve_locally(service: Service, path: Path) -> AsyncIterator[None]:
     path.unlink(missing_ok=True)
@@ -58,25 +67,39 @@ async def serve_locally(service: Service, path: Path) -> AsyncIterator[None]:
                 path.unlink(missing_ok=True)
 
 
-@dataclass(frozen=True)
 class LocalPeer:
-    """Each call has its own connection, so a peer that restarts needs no special care."""
+    """Each call has a connection to itself. A peer that restarts needs no special care."""
 
-    path: Path
-    name: str
-    error: type[AenvError]
+    def __init__(self, path: Path, name: str, error: type[AenvError]) -> None:
+        self._path, self._name, self._error = path, name, error
+        self._idle: list[Streams] = []
 
     async def call(
         self, method: Method[Q, R], request: Q, seconds: float | None = _CALL_SECONDS
     ) -> R:
         try:
             async with asyncio.timeout(seconds):
-                connection = await connect_when_listening(self.path)
-                reader, writer = await asyncio.open_unix_connection(sock=connection)
-                with closing(writer):
-                    return await rpc.call((reader, writer), method, request)
+                streams = self._take_idle() or await self._connect()
+                try:
+                    reply = await rpc.call(streams, method, request)
+                except BaseException:
+                    streams[1].close()
+                    raise
         except (ConnectionError, TimeoutError) as error:
-            raise self.error(f"{self.name} did not answer {method.name}: {error!r}") from error
+            raise self._error(f"{self._name} did not answer {method.name}: {error!r}") from error
+        self._idle.append(streams) if len(self._idle) < _IDLE_CONNECTIONS else streams[1].close()
+        return reply
+
+    def _take_idle(self) -> Streams | None:
+        while self._idle:
+            reader, writer = streams = self._idle.pop()
+            if not (reader.at_eof() or writer.is_closing()):
+                return streams
+            writer.close()
+        return None
+
+    async def _connect(self) -> Streams:
+        return await asyncio.open_unix_connection(sock=await connect_when_listening(self._path))
 
 
 def claim_port(preferred: int, held: ExitStack) -> int:

@@ -2,11 +2,8 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine, Sequence
-from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
-
-from qemu.qmp import QMPError
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import AenvError, GuestCrashed, SandboxFailed, VmmError, as_aenv_error
@@ -15,11 +12,11 @@ from aenv_workers.keeper import calls
 from aenv_workers.keeper.confinement.plan import Plan
 from aenv_workers.system import procfs
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.processes import on_exit
 from aenv_workers.system.sockets import LocalPeer
+from aenv_workers.vmm.memory import MapOutdated
 
-T = TypeVar("T")
-
-_VMM_FAILURES = (OSError, EOFError, QMPError)  # how one that dies or refuses is heard
+_VMM_FAILURES = (OSError, EOFError, VmmError)  # how one that dies or refuses is heard
 _REQUEST_SECONDS = 120
 _LAST_WORDS_SECONDS = 3  # a VMM hangs up some time before it has exited
 _LAST_WORDS_CHARACTERS = 600
@@ -35,39 +32,50 @@ def keeper_of(layout: NodeLayout) -> LocalPeer:
 
 class VmmProcess:
     pid: int = 0
-    exited: asyncio.Task[calls.Exit]
+    _stop_watching: Callable[[], object]
 
-    def __init__(self, layout: NodeLayout, name: str) -> None:
+    def __init__(self, layout: NodeLayout, keeper: LocalPeer, name: str) -> None:
         self.name = name
+        self.layout = layout
         self.folder = layout.vms / name
         self.undo = AsyncExitStack()
         """Unwound by `close`, once the process is gone."""
-        self._keeper = keeper_of(layout)
+        self.exited: asyncio.Future[calls.Exit] = asyncio.get_running_loop().create_future()
+        """It is cancelled by `close`."""
+        self._keeper = keeper
         self._request = calls.VmName(vm=name)
+        self._attempts: set[asyncio.Timeout] = set()
+        self.is_removed = False
 
-    async def launch(self, argv: Sequence[object], plan: Plan) -> None:
-        self.folder.mkdir(exist_ok=True)
-        request = calls.Launch(vm=self.name, argv=list(map(str, argv)), plan=plan)
+    async def launch(self, argv: list[str], plan: Plan) -> None:
+        request = calls.Launch(vm=self.name, argv=argv, plan=plan)
         self.watch((await self._keeper.call(calls.LAUNCH, request)).pid)
 
     def watch(self, pid: int) -> None:
         self.pid = pid
-        self.exited = start_task(self._await_exit())
-        self.undo.callback(self.exited.cancel)
-
-    async def attempt(self, what: str, work: Coroutine[Any, Any, T]) -> T:
-        """Do `work` under a deadline. If the VMM dies meanwhile, say so and say why."""
-        task = start_task(work, expected=_VMM_FAILURES)
         try:
-            either = (task, self.exited)
-            await asyncio.wait(either, timeout=_REQUEST_SECONDS, return_when="FIRST_COMPLETED")
-        finally:
-            task.cancel()
-        problem = f"no answer in {_REQUEST_SECONDS} s"
-        if task.done():
-            if not (error := task.exception()):
-                return task.result()
+            self._stop_watching = on_exit(pid, self._ask_why)
+        except ProcessLookupError:
+            self._ask_why()
+
+    @asynccontextmanager
+    async def attempting(self, what: str) -> AsyncIterator[None]:
+        """A deadline for a talk with the VMM. If it dies meanwhile, say so and say why."""
+        try:
+            async with asyncio.timeout(0 if self.exited.done() else _REQUEST_SECONDS) as limit:
+                self._attempts.add(limit)
+                try:
+                    yield
+                finally:
+                    self._attempts.remove(limit)
+            return
+        except MapOutdated:
+            raise
+        except _VMM_FAILURES as error:
             problem = str(error) or repr(error)
+        if limit.expired():
+            problem = f"no answer in {_REQUEST_SECONDS} s"
+        else:
             await asyncio.wait([self.exited], timeout=_LAST_WORDS_SECONDS)
         if self.exited.done() and not self.exited.cancelled():
             if isinstance(cause := exit_cause(self.exited.result()), GuestCrashed):
@@ -87,15 +95,31 @@ class VmmProcess:
         await self._keeper.call(calls.KILL, self._request)
 
     async def close(self) -> None:
+        if self.pid:
+            self._stop_watching()
+        self.exited.cancel()
+        self._end_attempts()
         async with self.undo:
-            await self._keeper.call(calls.REMOVE, self._request)
+            if not self.is_removed:
+                await self._keeper.call(calls.REMOVE, self._request)
+                self.is_removed = True
 
-    async def _await_exit(self) -> calls.Exit:
-        try:
-            return await self._keeper.call(calls.AWAIT_EXIT, self._request, seconds=None)
-        except Exception as error:  # noqa: BLE001 (a VMM that nobody watches is as good as lost)
-            reason = str(as_aenv_error(error))
-            return calls.Exit(status=-signal.SIGKILL, console="", log="", reason=reason)
+    def _ask_why(self) -> None:
+        async def ask() -> None:
+            try:
+                ending = await self._keeper.call(calls.AWAIT_EXIT, self._request)
+            except Exception as error:  # noqa: BLE001 (it has gone all the same)
+                reason = str(as_aenv_error(error))
+                ending = calls.Exit(status=-signal.SIGKILL, console="", log="", reason=reason)
+            self.exited.set_result(ending)
+            self._end_attempts()
+
+        self._stop_watching = start_task(ask()).cancel
+
+    def _end_attempts(self) -> None:
+        for limit in self._attempts:
+            if not limit.expired():
+                limit.reschedule(0)
 
 
 def exit_cause(ending: calls.Exit) -> AenvError:

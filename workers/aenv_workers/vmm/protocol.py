@@ -1,5 +1,6 @@
 """What the node needs from a VMM."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, Self
@@ -7,6 +8,7 @@ from typing import Protocol, Self
 from aenv_broker.models import Platform, Resources
 from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings, Settings
+from aenv_workers.blockserver.calls import MemoryMap
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.store.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
@@ -25,8 +27,6 @@ class VmSpec:
     balloon: bool
     disk: Path
     """A file or a block device. The guest cannot tell which, so a snapshot restores on either."""
-    memory: Path
-    """Shared with other VMs, so it must be mapped privately. All zeros for a boot."""
     direct_io: bool = True
     """Bypass a block device's page cache, if the VMM can."""
     nic: bool = False
@@ -41,21 +41,24 @@ class VmSpec:
 @dataclass(frozen=True)
 class Capture:
     device_state: bytes
-    memory_layer: str
-    """What changed since the VM's previous capture, or since it started."""
-    restart_advised: bool = False
-    """The VM would be cheaper to run and to capture if it were restored from this capture."""
+    stage_memory: Callable[[], Awaitable[str]]
+    """Makes a layer of what changed since the VM's last capture, or its start. The VM may run."""
+    remap_advised: bool = False
+    """Before it runs on, it should be given a map of all its memory, this capture included."""
 
 
 class Vm(Protocol):
-    async def load(self, device_state: bytes) -> None:
+    async def load(self, device_state: bytes, memory: MemoryMap) -> None:
         """Once, into a VMM that has only been prepared. The VM is then paused."""
+
+    async def map_memory(self, memory: MemoryMap) -> None:
+        """Only on its own advice. If it raises other than `MapOutdated`, the memory is lost."""
 
     async def pause(self) -> None: ...
     async def resume(self) -> None: ...
 
     async def capture(self, staging: Staging) -> Capture:
-        """Of a paused VM with no open connection. If it raises, the next capture is still whole."""
+        """Of a paused VM with no open connection. If it fails, the next capture is still whole."""
 
     async def set_balloon(self, size: int) -> None:
         """Ask the guest to hand over that many bytes in all. It does so in its own time."""

@@ -1,6 +1,8 @@
 """Using what is in a folder that a VMM can write to. Any name there may be a link to elsewhere."""
 
+import fcntl
 import os
+import signal
 import socket
 import stat
 from collections.abc import Iterator
@@ -29,6 +31,18 @@ def read_device_state(path: Path) -> bytes:
     if len(state) > _MAX_DEVICE_STATE_BYTES:
         raise VmmError(f"the VMM's {path.name} is larger than {_MAX_DEVICE_STATE_BYTES >> 20} MiB")
     return state
+
+
+def require_given_up(file: Path) -> None:
+    """Of one that has been moved out of the VMM's reach. Other guests are about to map it."""
+    with _pinned(file, stat.S_IFREG) as pinned, pinned.open("rb", 0) as opened:
+        try:
+            fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)  # by default a breach would end us
+            fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            raise VmmError(f"the VMM still has its {file.name} open for writing") from None
+        if os.fstat(opened.fileno()).st_nlink != 1:
+            raise VmmError(f"the VMM has another name for its {file.name}")
 
 
 @contextmanager

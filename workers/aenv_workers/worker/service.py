@@ -94,12 +94,12 @@ class NodeService:
         self._membership = Membership(configuration, redis)
         self._indexer = Indexer(self._membership, locks, redis)
 
-        self._blocks = blocks = BlockClient(layout, background)
+        self._blocks = blocks = BlockClient(layout)
         staging, repository = Staging(layout.staging), self._membership.repository
         self._store = store = SnapshotStore(
             node, staging, repository, blocks, background, settings.storage.outage_seconds
         )
-        self._networks = networks = Networks(settings, layout, vmm.platform.vmm, background)
+        self._networks = networks = Networks(settings, layout, background)
         self._admission = admission = Admission(settings.node)
         self._machines = machines = Machines(
             configuration, vmm, blocks, store, networks, admission, background

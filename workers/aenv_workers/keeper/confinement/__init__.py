@@ -1,1 +1,1 @@
-"""What a VMM process may see and use: its namespaces, root folder, uid and cgroups."""
+"""Confining a VMM. It is decided here, as steps that workers/native/confine.c takes."""

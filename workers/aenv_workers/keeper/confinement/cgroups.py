@@ -3,70 +3,73 @@
 import asyncio
 import errno
 import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from aenv_broker.models import new_id
-from aenv_workers.keeper.confinement.abilities import works
 from aenv_workers.keeper.confinement.hierarchies import Hierarchy, find_hierarchies
 from aenv_workers.keeper.confinement.plan import Budget
+from aenv_workers.keeper.confinement.steps import Step, works
 
 log = logging.getLogger(__name__)
 
 _PERIOD_MICROSECONDS = 100_000
 _CPU_WEIGHT = 20  # of the usual 100, so that busy guests do not starve the node itself
 _REMOVAL_TRIES, _REMOVAL_SECONDS = 200, 0.05
-_TRIAL_BUDGET = Budget(cpus=1, memory_bytes=1 << 30, threads=1, io_weight=100)
+_TRIAL_BUDGET = Budget(cpus=1, memory_bytes=1 << 30, threads=8, io_weight=100)
+_V1_QUOTA = "cpu.cfs_quota_us"  # v1 refuses one above an ancestor's, which then is the limit
+
+Offers = Mapping[Hierarchy, Mapping[str, str]]
+"""The files that the kernel has in each, with what they limit: cpu, memory, swap, pids or io."""
 
 
 class Cgroups:
-    def __init__(self, hierarchies: Sequence[Hierarchy], name: str) -> None:
-        self._hierarchies = {each.parent / f"aenv-{name}": each for each in hierarchies}
-        self.folders = list(self._hierarchies)
+    def __init__(self, offers: Offers, name: str) -> None:
+        self._offers = offers
+        self._folders = {hierarchy: f"{hierarchy.parent}/aenv-{name}" for hierarchy in offers}
+        self.folders = list(self._folders.values())
 
-    def create(self, budget: Budget) -> set[str]:
-        """Returns the limits that the kernel offers: of cpu, memory, swap, pids and io."""
-        applied = set()
-        for folder, hierarchy in self._hierarchies.items():
-            hierarchy.delegate()
-            folder.mkdir()
-            for limit, file, value in _settings(hierarchy.version, budget):
-                if _write(folder / file, value):
-                    applied.add(limit)
-        return applied
-
-    def join(self) -> None:
-        """For a process with one thread, which v1 can move without its host-wide lock."""
-        for folder, hierarchy in self._hierarchies.items():
-            (folder / ("tasks" if hierarchy.version == 1 else "cgroup.procs")).write_text("0")
+    def steps(self, budget: Budget) -> Iterator[Step]:
+        """To make them and join them, for one thread, which v1 moves without its host-wide lock."""
+        for hierarchy, folder in self._folders.items():
+            yield "mkdir", folder, 0o755
+            for _, file, value in _settings(hierarchy.version, budget):
+                if file in self._offers[hierarchy]:
+                    yield "try-write" if file == _V1_QUOTA else "write", f"{folder}/{file}", value
+            yield "write", f"{folder}/{'tasks' if hierarchy.version == 1 else 'cgroup.procs'}", 0
 
     def killed_for_memory(self) -> bool:
-        for folder, hierarchy in self._hierarchies.items():
-            events = folder / ("memory.oom_control" if hierarchy.version == 1 else "memory.events")
+        for hierarchy, folder in self._folders.items():
+            events = "memory.oom_control" if hierarchy.version == 1 else "memory.events"
             with suppress(OSError):
-                return bool(re.search(r"^oom_kill [1-9]", events.read_text(), re.MULTILINE))
+                counts = Path(folder, events).read_text()
+                return bool(re.search(r"^oom_kill [1-9]", counts, re.MULTILINE))
         return False
 
 
-def usable_hierarchies() -> dict[Hierarchy, set[str]]:
-    """Those in which a trial run worked, each with the limits that it offers."""
+def usable_hierarchies() -> Offers:
+    """Those in which a trial run worked."""
     usable = {}
     for hierarchy in find_hierarchies():
-        trial = Cgroups([hierarchy], new_id("trial"))
+        folder = hierarchy.parent / f"aenv-{(name := new_id('trial'))}"
         with suppress(OSError), ExitStack() as undo:
-            undo.callback(trial.folders[0].rmdir)
-            limits = trial.create(_TRIAL_BUDGET)
-            if limits and works(trial.join):
-                usable[hierarchy] = limits
+            hierarchy.delegate()
+            folder.mkdir()
+            undo.callback(folder.rmdir)
+            settings = _settings(hierarchy.version, _TRIAL_BUDGET)
+            files = {file: limit for limit, file, value in settings if _write(folder / file, value)}
+            if files and works(Cgroups({hierarchy: files}, name).steps(_TRIAL_BUDGET)):
+                usable[hierarchy] = files
     return usable
 
 
-async def remove_cgroup(folder: Path) -> None:
+async def remove_cgroup(folder: Path | str) -> None:
     for _ in range(_REMOVAL_TRIES):
         try:
-            return folder.rmdir()
+            return os.rmdir(folder)  # noqa: PTH106
         except FileNotFoundError:
             return None
         except OSError:  # KVM's own threads leave a moment after the VMM
@@ -88,7 +91,7 @@ def _settings(version: int, budget: Budget) -> list[tuple[str, str, object]]:
             ("io", "io.bfq.weight", narrow_weight),
         ]
     return [
-        ("cpu", "cpu.cfs_quota_us", quota),
+        ("cpu", _V1_QUOTA, quota),
         ("cpu", "cpu.shares", _CPU_WEIGHT * 1024 // 100),
         ("memory", "memory.limit_in_bytes", budget.memory_bytes),
         ("swap", "memory.memsw.limit_in_bytes", budget.memory_bytes),
@@ -106,7 +109,6 @@ def _write(file: Path, value: object) -> bool:
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.EOPNOTSUPP):
             return False
-        # v1 refuses a quota above an ancestor's, which then is the limit.
-        if (file.name, error.errno) != ("cpu.cfs_quota_us", errno.EINVAL):
+        if (file.name, error.errno) != (_V1_QUOTA, errno.EINVAL):
             raise OSError(error.errno, error.strerror, str(file)) from None
     return True

@@ -7,10 +7,9 @@ from aenv_broker.models import Resources
 from aenv_broker.schema import Request
 from aenv_broker.settings import LimitSettings
 
-# Marks in a command line, for what only the keeper knows.
 UID = "<uid>"
-CONSOLE_FD = "<console-fd>"
-TAP_FD = "<tap-fd>"
+"""A word of a command line, for what only the keeper knows."""
+KEEPER_FD, CONSOLE_FD, TAP_FD, FIRST_SOCKET_FD = 3, 4, 5, 6
 
 WORKING_FOLDER = "run"
 """Inside the VM's folder. It is all that a VMM in a cell can write to, besides its disk."""
@@ -50,9 +49,11 @@ class Cell(Request):
     Each keeps its path, so the command line is the same on a host that allows no cell.
     """
 
-    read_only: list[Path]
-    devices: list[Path]
-    memory: Path
+    read_only: tuple[Path, ...]
+    devices: tuple[Path, ...]
+    mount_point: Path
+    sockets: dict[str, int]
+    """Its descriptors, by their names in the VM's folder. They listen before the program runs."""
 
 
 class Plan(Request):

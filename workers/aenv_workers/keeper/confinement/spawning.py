@@ -1,20 +1,20 @@
 """Starting a VMM inside its confinement. For a single-threaded parent only."""
 
+import fcntl
 import os
-import resource
-import select
 import signal
-import subprocess
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 from aenv_broker.syscalls import open_pidfd
-from aenv_workers.keeper.confinement import memory_guard, namespaces, uids
+from aenv_workers.keeper.confinement import namespaces, uids
 from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import Cgroups
 from aenv_workers.keeper.confinement.plan import (
     CONSOLE_FD,
+    KEEPER_FD,
     TAP_FD,
     UID,
     WORKING_FOLDER,
@@ -22,101 +22,102 @@ from aenv_workers.keeper.confinement.plan import (
     Jailer,
     Plan,
 )
-from aenv_workers.system import linux, tap
-from aenv_workers.system.files import open_fd
-from aenv_workers.system.processes import Child
+from aenv_workers.keeper.confinement.steps import Step, command_line
+from aenv_workers.system.sockets import listen_at
+from aenv_workers.system.tap import TAP
+
+_NO_NEW_PRIVILEGES, _NO_HUGE_PAGES, _SET_TRACER = 38, 41, 0x59616D61  # options of prctl
+_ABOVE_THEIRS = 16
 
 
 def spawn(
-    argv: Sequence[str], plan: Plan, folder: Path, cgroups: Cgroups, held: ExitStack
-) -> Child:
-    """What is put on `held` must be kept until the process has gone."""
+    argv: Sequence[str],
+    plan: Plan,
+    folder: Path,
+    cgroups: Cgroups,
+    output: tuple[int, int],
+    held: ExitStack,
+) -> int:
+    """Returns its pid. What is put on `held` must be kept until the process has gone."""
     abilities, uid = host_abilities(), None
     if abilities.own_uid or isinstance(plan.walls, Jailer):
         uid = held.enter_context(uids.claim_uid())
+    program: Step = "exec", *(str(uid) if word == UID else word for word in argv)
+    steps = [*cgroups.steps(plan.budget), *_steps(plan, folder, uid), program]
     with ExitStack() as undo:
-        # The child puts the real things in these descriptors' places.
-        reserved = {
-            mark: undo.enter_context(open_fd(os.devnull, os.O_RDONLY))
-            for mark in (CONSOLE_FD, TAP_FD)
-            if any(mark in word for word in argv)
-        }
-        for mark, value in {UID: uid, **reserved}.items():
-            argv = [word.replace(mark, str(value)) for word in argv]
-        keeper = os.getpid()
-        keeper_exit = open_pidfd(keeper)
-        undo.callback(os.close, keeper_exit)
-
-        def prepare() -> None:
-            cgroups.join()
-            _volunteer_for_oom_kills()
-            _confine(plan, folder, uid, reserved)
-            linux.allow_inspection_by(keeper)  # the worker reads a guest's changed pages
-            _die_with(keeper_exit)
-
+        given = {1: output[0], 2: output[1], KEEPER_FD: _own_pidfd()}
+        if isinstance(plan.walls, Cell):
+            given[CONSOLE_FD] = output[0]
+            for name, fd in plan.walls.sockets.items():
+                given[fd] = undo.enter_context(listen_at(folder / name)).fileno()
+        actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
+        for theirs, ours in given.items():
+            if ours < _ABOVE_THEIRS:  # or an earlier action could overwrite it
+                undo.callback(
+                    os.close, ours := fcntl.fcntl(ours, fcntl.F_DUPFD_CLOEXEC, _ABOVE_THEIRS)
+                )
+            actions.append((os.POSIX_SPAWN_DUP2, ours, theirs))
         if abilities.pid_namespace:
             undo.enter_context(namespaces.next_child_as_init())
-        return Child(
-            argv,
-            prepare=prepare,
-            cwd=folder,
-            env={},  # ours may hold the Redis password
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=tuple(reserved.values()),
+        command = command_line(steps)
+        # It gets no environment, as ours may hold the Redis password.
+        return os.posix_spawn(
+            command[0],
+            command,
+            {},
+            file_actions=actions,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
         )
 
 
-def _volunteer_for_oom_kills() -> None:
-    """A host that runs out should lose one VM, and not the block server that all depend on."""
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("500")
+@cache
+def _own_pidfd() -> int:
+    return open_pidfd(os.getpid())
 
 
-def _confine(plan: Plan, folder: Path, uid: int | None, reserved: dict[str, int]) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core would hold the guest's memory
+def _steps(plan: Plan, folder: Path, uid: int | None) -> Iterator[Step]:
+    yield ("setsid",)  # so that Ctrl-C reaches only the keeper, which stops things in order
+    # A host that runs out should lose one VM, and not the block server that all depend on.
+    yield "try-write", "/proc/self/oom_score_adj", 500
+    yield ("forbid-cores",)  # one would hold the guest's memory
+    yield "prctl", _NO_HUGE_PAGES, 1  # or one touched byte would be 2 MiB of memory, and of change
     if plan.network:
-        linux.join_namespace(plan.network)
-    if TAP_FD in reserved:
-        with tap.open_queue() as queue:
-            os.dup2(queue.fileno(), reserved[TAP_FD])
-    if CONSOLE_FD in reserved:
-        os.dup2(1, reserved[CONSOLE_FD])
+        yield "setns", plan.network
     if uid is not None:
-        os.chown(plan.disk, uid, -1)
+        yield "chown", plan.disk, uid
     if isinstance(plan.walls, Cell):
-        _confine_to_cell(plan, plan.walls, folder, uid)
+        yield from _cell(plan, plan.walls, folder, uid)
     else:
-        if plan.network and uid is not None:
-            tap.give_to(uid)
-        namespaces.enter_private_namespaces(empty_network=not plan.network)
-        for target, source in plan.walls.binds.items():
-            linux.mount(source, target, linux.Mount.BIND)
+        yield from _jail(plan, plan.walls, folder, uid)
+    yield "try-prctl", _SET_TRACER, os.getpid()  # Yama then lets the worker at the guest's memory
+    yield "die-with-parent", KEEPER_FD  # last, because a change of uid cancels it
 
 
-def _confine_to_cell(plan: Plan, cell: Cell, folder: Path, uid: int | None) -> None:
+def _jail(plan: Plan, jailer: Jailer, folder: Path, uid: int | None) -> Iterator[Step]:
+    yield "chdir", folder
+    if plan.network:  # some kernels let only an administrator open a TAP that has no owner
+        yield "give-tap", TAP, uid
+    yield from namespaces.private_namespaces(empty_network=not plan.network)
+    for target, source in jailer.binds.items():
+        yield "touch", target
+        yield namespaces.bind(source, target)
+    yield ("skip-fsync",)  # Firecracker would sync each snapshot while its guest is frozen
+
+
+def _cell(plan: Plan, cell: Cell, folder: Path, uid: int | None) -> Iterator[Step]:
     abilities, working = host_abilities(), folder / WORKING_FOLDER
-    memory_guard.open_memory(cell.memory)
-    working.mkdir(mode=0o700)
-    os.chdir(working)
+    if plan.network:
+        yield "open-tap", TAP, TAP_FD
+    yield "mkdir", working, 0o700
+    yield "chdir", working
     if uid is not None:
-        os.chown(working, uid, uid)
+        yield "chown", working, uid
     if abilities.through_user_namespace:
-        namespaces.enter_user_namespace()
+        yield from namespaces.user_namespace()
     if abilities.namespaces:
-        namespaces.enter_private_namespaces(empty_network=not plan.network)
-        namespaces.enter_cell(cell, folder / "root", plan.disk, working, uid)
-        linux.renounce_capabilities()
+        yield from namespaces.private_namespaces(empty_network=not plan.network)
+        yield from namespaces.cell(cell, plan.disk, working, uid)
+        yield ("renounce-capabilities",)
     if uid is not None:
-        uids.become(uid)
-    linux.forbid_new_privileges()
-    memory_guard.install_filter()
-
-
-def _die_with(parent_exit: int) -> None:
-    """Asked for again, because a change of uid cancels it."""
-    linux.signal_on_parent_death(signal.SIGKILL)
-    poller = select.poll()
-    poller.register(parent_exit, select.POLLIN)
-    if poller.poll(0):
-        raise ProcessLookupError("the keeper has gone")
+        yield "become", uid
+    yield "prctl", _NO_NEW_PRIVILEGES, 1

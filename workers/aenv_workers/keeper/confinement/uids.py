@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aenv_broker.errors import VmmError
+from aenv_workers.system.files import open_fd
 
 UIDS = range(0x7000_0000, 0x7100_0000)
 """Above the ranges of accounts, subordinate ids and systemd's containers."""
@@ -20,7 +21,7 @@ _TRIES = 100
 @contextmanager
 def claim_uid() -> Iterator[int]:
     """Every node on the host locks the uid's byte of one file."""
-    with LOCKS.open("ab") as locks:
+    with open_fd(LOCKS, os.O_WRONLY | os.O_CREAT) as locks:
         for _ in range(_TRIES):
             uid = secrets.choice(UIDS)
             byte = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, uid, 1, 0)
@@ -31,9 +32,3 @@ def claim_uid() -> Iterator[int]:
             yield uid
             return
     raise VmmError("found no free uid for the VM")
-
-
-def become(uid: int) -> None:
-    os.setgroups([])
-    os.setresgid(uid, uid, uid)
-    os.setresuid(uid, uid, uid)

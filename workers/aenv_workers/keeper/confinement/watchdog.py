@@ -10,9 +10,15 @@ from pathlib import Path
 from aenv_workers.system.tools import waiting_shell
 
 PID_FILE = "pid"
-"""In a VM's folder for as long as that pid is its VMM's."""
+"""In a VM's folder while its VMM runs: the pid, and its start time, as pids are reused."""
 
-_SCRIPT = f'read _; for file in */{PID_FILE}; do read pid < "$file" && kill -KILL "$pid"; done'
+_SCRIPT = f"""
+read _
+for file in */{PID_FILE}; do
+    read pid started < "$file" && read stat < "/proc/$pid/stat" && set -- ${{stat##*) }} &&
+        [ "${{20}}" = "$started" ] && kill -KILL "$pid"
+done
+"""
 
 
 def watchdog(vms: Path) -> AbstractContextManager[int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aenv_workers.store.extents import BLOCK, Blocks, Extents
+from aenv_workers.store.extents import BLOCK, Blocks, Extents, are_zeros
 from aenv_workers.store.staging import Staging
 from aenv_workers.system import linux
 from aenv_workers.system.files import read_fully
@@ -21,12 +21,11 @@ def stage(file: Path, staging: Staging) -> str:
         fd = opened.fileno()
         written = Extents.of_sparse_file(fd).blocks()
         is_zero = np.zeros(len(written), np.bool_)
-        buffer = np.empty((_BLOCKS_A_BATCH, BLOCK // 8), np.uint64)
+        buffer = np.empty(_BLOCKS_A_BATCH * BLOCK, np.uint8)
         for first in range(0, len(written), _BLOCKS_A_BATCH):
             batch = written[first : first + _BLOCKS_A_BATCH]
-            _read_packed(fd, batch, buffer.data.cast("B"))
-            likely = np.flatnonzero(buffer[: len(batch), 0] == 0)  # one word rules most out
-            is_zero[first + likely] = buffer[likely].max(axis=1) == 0
+            _read_packed(fd, batch, buffer.data)
+            is_zero[first : first + len(batch)] = are_zeros(buffer[: len(batch) * BLOCK])
         zeros = Extents.of_blocks(written[is_zero])
         layer = staging.add_layer(file, Extents.of_blocks(written[~is_zero]), zeros)
         _free(fd, zeros)  # not before: in a diff that is not yet a layer, a hole means unchanged

@@ -5,16 +5,17 @@ import json
 import math
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from aenv_broker.errors import IncompatibleSnapshot, VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings
+from aenv_workers.blockserver.calls import MemoryMap
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.guest.protocol import VSOCK_PORT
 from aenv_workers.keeper.confinement.plan import UID, Budget, Jailer, Plan
@@ -23,9 +24,15 @@ from aenv_workers.store.staging import Staging
 from aenv_workers.system.tap import TAP
 from aenv_workers.vmm.firecracker import diffs
 from aenv_workers.vmm.firecracker.release import Version
+from aenv_workers.vmm.memory import map_on_load
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, Capture, VmSpec
-from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
+from aenv_workers.vmm.untrusted import (
+    connect_now,
+    connect_when_listening,
+    read_device_state,
+    require_given_up,
+)
 
 BOOT_ARGUMENTS = f"{KERNEL_ARGUMENTS} console=ttyS0 reboot=k pci=off i8042.noaux i8042.nokbd"
 
@@ -51,19 +58,34 @@ class FirecrackerVm:
         self._limits = spec.limits
         self._version = version
 
-    async def load(self, device_state: bytes) -> None:
-        with (self._root / "devices").open("xb") as file:
-            file.write(device_state)
-            os.fchmod(file.fileno(), 0o644)
-        await self.request(
+    async def load(self, device_state: bytes, memory: MemoryMap) -> None:
+        """It is given a blank file. Once it has loaded, its seccomp filter allows no remapping."""
+        with (self._root / "devices").open("xb") as devices:
+            devices.write(device_state)
+            os.fchmod(devices.fileno(), 0o644)
+        with (self._root / "memory").open("xb") as blank:
+            blank.truncate(size := self._memory_mb << 20)
+            os.fchmod(blank.fileno(), 0o644)
+        fields = {"mem_backend": {"backend_type": "File", "backend_path": "memory"}}
+        load = _encode(
             "PUT",
             "/snapshot/load",
             snapshot_path="devices",
-            mem_backend={"backend_type": "File", "backend_path": "memory"},
+            **fields,
             **self._version.load_fields(),
         )
+        async with self._process.attempting("restore"):
+            connection = connect_now(self._root / _API_SOCKET)
+            reader, writer = await asyncio.open_unix_connection(sock=connection)
+            with closing(writer), connection.dup() as for_the_thread:
+                begin = partial(for_the_thread.sendall, load)
+                await asyncio.to_thread(map_on_load, self._process.pid, size, memory, begin)
+                await _read_reply(reader, "PUT /snapshot/load")
         limiter = rate_limiter(self._limits)  # the snapshot has those of the node that made it
         await self.request("PATCH", "/drives/disk", drive_id="disk", rate_limiter=limiter)
+
+    async def map_memory(self, memory: MemoryMap) -> None:
+        raise VmmError("Firecracker's memory can be mapped only as it loads")
 
     async def pause(self) -> None:
         await self.request("PATCH", "/vm", state="Paused")
@@ -78,7 +100,9 @@ class FirecrackerVm:
         """
         paths = {"snapshot_path": "saved-devices", "mem_file_path": "changes"}
         await self.request("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
-        return await asyncio.to_thread(self._stage, staging)
+        device_state = read_device_state(self._root / "saved-devices")
+        (self._root / "saved-devices").unlink()  # ext4 would flush a file that is written over
+        return Capture(device_state, partial(asyncio.to_thread, self._stage, staging))
 
     async def set_balloon(self, size: int) -> None:
         await self.request("PATCH", "/balloon", amount_mib=min(size >> 20, self._memory_mb))
@@ -91,21 +115,19 @@ class FirecrackerVm:
         return await connect_to_envd(self._root)
 
     async def request(self, method: str, path: str, **fields: object) -> bytes:
-        work = request(self._root / _API_SOCKET, method, path, **fields)
-        return await self._process.attempt("drive Firecracker", work)
+        async with self._process.attempting("drive Firecracker"):
+            return await request(self._root / _API_SOCKET, method, path, **fields)
 
-    def _stage(self, staging: Staging) -> Capture:
-        device_state = read_device_state(self._root / "saved-devices")
+    def _stage(self, staging: Staging) -> str:
         with self._out_of_jail("changes") as file:
-            return Capture(device_state, diffs.stage(file, staging))
+            return diffs.stage(file, staging)
 
     @contextmanager
     def _out_of_jail(self, name: str) -> Iterator[Path]:
         """Where the VMM cannot swap the file for a link to one of the host's."""
         file = (self._root / name).rename(self._process.folder / name)
         try:
-            if not stat.S_ISREG(file.lstat().st_mode):
-                raise VmmError(f"Firecracker's {name} is not a plain file")
+            require_given_up(file)
             yield file
         finally:
             if os.path.lexists(file):
@@ -126,7 +148,7 @@ class Firecracker:
         return vm
 
     async def prepare(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
-        vm = await self._launch(process, spec, memory=spec.memory)
+        vm = await self._launch(process, spec)
         await vm.request("GET", "/version")
         return vm
 
@@ -143,8 +165,6 @@ class Firecracker:
         root = self._jail_root(process)
         root.mkdir(parents=True, exist_ok=True)
         binds = {root / name: source for name, source in {"disk": spec.disk, **files}.items()}
-        for target in binds:
-            target.touch()
         argv = [
             *(self._binaries.jailer, "--exec-file", self._binaries.firecracker),
             *("--id", process.name, "--uid", UID, "--gid", UID),
@@ -153,7 +173,7 @@ class Firecracker:
         ]
         budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)
         plan = Plan(budget=budget, network=spec.network, disk=spec.disk, walls=Jailer(binds=binds))
-        await process.launch(argv, plan)
+        await process.launch(list(map(str, argv)), plan)
         return FirecrackerVm(process, root, spec, self._version)
 
     def _jail_root(self, process: VmmProcess) -> Path:
@@ -203,18 +223,24 @@ def rate_limiter(limits: LimitSettings) -> dict[str, dict[str, int]]:
 
 async def request(socket: Path, method: str, path: str, **fields: object) -> bytes:
     """Returns the reply's body. The caller sets the deadline."""
-    body = json.dumps(fields) if fields else ""
     reader, writer = await asyncio.open_unix_connection(sock=await connect_when_listening(socket))
     with closing(writer):
-        writer.write(
-            f"{method} {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        head = await reader.readuntil(b"\r\n\r\n")
-        length = re.search(rb"content-length: *(\d+)", head, re.IGNORECASE)
-        reply = await reader.readexactly(min(int(length[1]), _MAX_REPLY_BYTES) if length else 0)
-        if not head.startswith(b"HTTP/1.1 2"):
-            raise VmmError(f"{method} {path}: {reply.decode(errors='replace')}")
-        return reply
+        writer.write(_encode(method, path, **fields))
+        return await _read_reply(reader, f"{method} {path}")
+
+
+def _encode(method: str, path: str, **fields: object) -> bytes:
+    body = json.dumps(fields) if fields else ""
+    return f"{method} {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+async def _read_reply(reader: asyncio.StreamReader, asked: str) -> bytes:
+    head = await reader.readuntil(b"\r\n\r\n")
+    length = re.search(rb"content-length: *(\d+)", head, re.IGNORECASE)
+    reply = await reader.readexactly(min(int(length[1]), _MAX_REPLY_BYTES) if length else 0)
+    if not head.startswith(b"HTTP/1.1 2"):
+        raise VmmError(f"{asked}: {reply.decode(errors='replace')}")
+    return reply
 
 
 async def connect_to_envd(folder: Path) -> Streams:

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import httpx
 
 from aenv_broker.errors import SetupError
-from aenv_workers.boot_files.cache import build_once, entry_name
+from aenv_workers.system.build_cache import build_once, entry_name
 
 log = logging.getLogger(__name__)
 

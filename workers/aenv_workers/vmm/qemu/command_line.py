@@ -8,13 +8,15 @@ from pathlib import Path
 
 from aenv_broker.models import Platform
 from aenv_workers.boot_files import BootFiles
-from aenv_workers.keeper.confinement.plan import TAP_FD
+from aenv_workers.keeper.confinement.plan import FIRST_SOCKET_FD, TAP_FD
 from aenv_workers.network.addresses import GUEST_MAC
 from aenv_workers.vmm.protocol import KERNEL_ARGUMENTS, VmSpec
 
 MONITOR_SOCKET = "monitor.sock"
 ENVD_SOCKET = "agent.sock"
 ENVD_CHARDEV = "agent"
+SOCKETS = {MONITOR_SOCKET: FIRST_SOCKET_FD, ENVD_SOCKET: FIRST_SOCKET_FD + 1}
+"""It is given them listening, so nobody has to wait for it to make them."""
 
 # An emulated CPU does not speculate, reuses translated code only at the same address, and runs
 # `rep movs` a byte at a time. QEMU 7.2's cmpxchg16b can also leave rubbish in the flags register,
@@ -29,6 +31,7 @@ class Board:
     machine: str
     emulated_cpu: str
     kernel_arguments: str
+    ram_address: int = 0
 
 
 BOARDS = {
@@ -37,7 +40,7 @@ BOARDS = {
     "x86_64": Board(
         "microvm,pit=on,pic=on,rtc=on", "Nehalem-v1,+arat", "console=ttyS0 reboot=t no_timer_check"
     ),
-    "aarch64": Board("virt,gic-version=max", "cortex-a72", "console=ttyAMA0"),
+    "aarch64": Board("virt,gic-version=max", "cortex-a72", "console=ttyAMA0", 1 << 30),
 }
 
 
@@ -55,10 +58,7 @@ def machine_arguments(platform: Platform, console: str = "/dev/stdout") -> list[
 
 
 def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
-    size = f"{spec.resources.memory_mb}M"
-    # No locking: when a VM is restarted, its successor opens the disk first.
     disk = f"file.filename={_quoted(spec.disk)},file.locking=off,format=raw,werror=report"
-    disk += ",discard=ignore"  # a confined QEMU only seems to punch holes
     if rate := spec.limits.disk_mb_per_second:
         disk += f",throttling.bps-total={math.ceil(rate * (1 << 20))}"
     if spec.limits.disk_iops:
@@ -69,18 +69,17 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
         disk += ",aio=io_uring" if spec.direct_io and io_uring else ""
     balloon = ("-device", "virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on")
     return [
-        *("-smp", str(spec.resources.vcpu), "-m", size, "-machine", "memory-backend=ram"),
-        "-object",
-        f"memory-backend-file,id=ram,mem-path={_quoted(spec.memory)},size={size},share=off",
+        *("-smp", str(spec.resources.vcpu), "-m", f"{spec.resources.memory_mb}M"),
         *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
         *("-global", "virtio-mmio.force-legacy=off"),
         *("-drive", f"id=disk,if=none,{disk}", "-device", "virtio-blk-device,drive=disk"),
-        *("-chardev", f"socket,id={ENVD_CHARDEV},path={ENVD_SOCKET},server=on,wait=off"),
+        *("-chardev", f"socket,id={ENVD_CHARDEV},fd={SOCKETS[ENVD_SOCKET]},server=on,wait=off"),
         *("-device", "virtio-serial-device,max_ports=2"),
         *("-device", f"virtserialport,chardev={ENVD_CHARDEV}"),
         *(balloon if spec.balloon else ()),
         *_nic_arguments(spec),
-        *("-qmp", f"unix:{MONITOR_SOCKET},server=on,wait=off"),
+        *("-chardev", f"socket,id=monitor,fd={SOCKETS[MONITOR_SOCKET]},server=on,wait=off"),
+        *("-mon", "chardev=monitor,mode=control"),
     ]
 
 

@@ -2,123 +2,153 @@
 
 import asyncio
 import logging
-from contextlib import closing, suppress
+import os
+from contextlib import closing
 from pathlib import Path
 from typing import Any
-
-from qemu.qmp import QMPClient, QMPError
 
 from aenv_broker.errors import GuestCrashed, VmmError
 from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
+from aenv_workers.blockserver.calls import MAX_RUNS, MemoryMap
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.keeper.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Budget, Cell, Plan
 from aenv_workers.store.staging import Staging
+from aenv_workers.system import sockets
+from aenv_workers.system.files import open_fd
+from aenv_workers.vmm import untrusted
+from aenv_workers.vmm.memory import RUN_BYTES, map_at, map_of_layer
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import Capture, VmSpec
 from aenv_workers.vmm.qemu import command_line
-from aenv_workers.vmm.qemu.changed_pages import ChangedPages
-from aenv_workers.vmm.untrusted import connect_now, connect_when_listening, read_device_state
+from aenv_workers.vmm.qemu.changed_pages import write_changes
+from aenv_workers.vmm.qemu.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
-# Every capture reads all of a VM's private pages, changed or not. Beyond this many it is cheaper to
-# restart the VM on its own snapshot, which also lets it share those pages with its forks.
-_RESTART_BYTES = 64 << 20
 _NEEDS_RESET = "Resetting the Virtual Machine is required"
 _INCOMING_SOCKET = "incoming.sock"
 # QEMU aborts if it cannot start a thread, and may want 64 for a file and 128 for io_uring.
 _SPARE_THREADS = 224
 
-logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)  # it takes each kill for a fault
-
 
 class QemuVm:
-    def __init__(self, process: VmmProcess, spec: VmSpec) -> None:
+    _monitor: Monitor
+    _address: int
+    """Of the guest's memory, in the process."""
+
+    def __init__(self, process: VmmProcess, spec: VmSpec, *, is_adopted: bool = False) -> None:
         self._process = process
         self._working = process.folder / WORKING_FOLDER
-        self._monitor = QMPClient()
         self._memory_bytes = spec.resources.memory_mb << 20
-        self._pages = ChangedPages(process.pid, spec.memory, self._memory_bytes)
+        # What captures have laid over its memory. Each run costs, and keeps its file on the disk.
+        self._runs_laid, self._bytes_laid = MAX_RUNS if is_adopted else 0, 0
 
-    async def load(self, device_state: bytes) -> None:
-        await self._process.attempt("restore", self._load(device_state))
+    async def attach(self, architecture: str) -> None:
+        connection = sockets.connect_now(self._process.folder / command_line.MONITOR_SOCKET)
+        self._monitor = Monitor(await asyncio.open_unix_connection(sock=connection))
+        self._process.undo.callback(self._monitor.close)
+        question = {"command-line": f"gpa2hva {command_line.BOARDS[architecture].ram_address}"}
+        answer = await self._monitor.execute("human-monitor-command", **question)
+        try:
+            self._address = int(str(answer).rpartition(" is ")[2], 16)
+        except ValueError:
+            raise VmmError("QEMU does not say where its guest's memory is") from None
+
+    async def load(self, device_state: bytes, memory: MemoryMap) -> None:
+        """xen-load-devices-state would be the obvious call, but it aborts QEMU 7.2."""
+        await self.map_memory(memory)
+        async with self._process.attempting("restore"):
+            with closing(untrusted.connect_now(self._working / _INCOMING_SOCKET)) as incoming:
+                await asyncio.get_running_loop().sock_sendall(incoming, device_state)
+            await self._monitor.await_migration()
+
+    async def map_memory(self, memory: MemoryMap) -> None:
+        async with self._process.attempting("map the guest's memory"):
+            await asyncio.to_thread(self._map, memory)
+        self._runs_laid = self._bytes_laid = 0
 
     async def pause(self) -> None:
-        await self._process.attempt("pause", self._execute("stop"))
+        await self._execute("pause", "stop")
 
     async def resume(self) -> None:
         try:
-            await self._process.attempt("resume", self._execute("cont"))
+            await self._execute("resume", "cont")
         except VmmError as error:
             if _NEEDS_RESET in str(error):
                 raise GuestCrashed("the guest's CPU did what KVM cannot carry out") from error
             raise
 
     async def capture(self, staging: Staging) -> Capture:
-        device_state = await self._process.attempt("save the devices", self._save_devices())
-        file = self._process.folder / "changes"
-        layer = await asyncio.to_thread(self._pages.capture, file, staging)
-        return Capture(device_state, layer, self._pages.private_bytes > _RESTART_BYTES)
+        async with self._process.attempting("save the devices"):
+            device_state = await self._save_devices()
+        layer = await asyncio.to_thread(self._capture_memory, staging)
+        is_worn = self._runs_laid > MAX_RUNS or self._bytes_laid > self._memory_bytes
+        return Capture(device_state, lambda: asyncio.sleep(0, layer), remap_advised=is_worn)
 
     async def set_balloon(self, size: int) -> None:
         left = max(1, self._memory_bytes - size)  # QEMU speaks of what the guest keeps
-        await self._process.attempt("set the balloon", self._execute("balloon", value=left))
+        await self._execute("set the balloon", "balloon", value=left)
 
     async def balloon_size(self) -> int:
-        balloon = await self._process.attempt("read the balloon", self._execute("query-balloon"))
+        balloon = await self._execute("read the balloon", "query-balloon")
         return max(0, min(self._memory_bytes - int(balloon["actual"]), self._memory_bytes))
 
     async def connect(self) -> Streams:
-        connection = connect_now(self._working / command_line.ENVD_SOCKET)
+        connection = sockets.connect_now(self._process.folder / command_line.ENVD_SOCKET)
         return await asyncio.open_unix_connection(sock=connection)
 
-    async def attach(self) -> None:
-        path = self._working / command_line.MONITOR_SOCKET
-        await self._monitor.connect(await connect_when_listening(path))
-        self._process.undo.push_async_callback(self._detach)
+    def _map(self, memory: MemoryMap) -> None:
+        map_at(self._process.pid, self._address, self._memory_bytes, memory)
 
-    async def expect_state(self) -> None:
-        """xen-load-devices-state would be the obvious call, but it aborts QEMU 7.2."""
-        await self.attach()
-        await self._execute("migrate-incoming", uri=f"unix:{_INCOMING_SOCKET}")
+    def _capture_memory(self, staging: Staging) -> str:
+        """The new layer then takes the place of the private pages.
 
-    async def _load(self, device_state: bytes) -> None:
-        with closing(connect_now(self._working / _INCOMING_SOCKET)) as incoming:
-            await asyncio.get_running_loop().sock_sendall(incoming, device_state)
-        async for event in self._monitor.events:
-            details: Any = event.get("data")
-            if event["event"] == "MIGRATION" and details["status"] == "completed":
-                return
-            if event["event"] == "MIGRATION" and details["status"] == "failed":
-                raise VmmError("QEMU refused the device state")
+        So the guest shares those with its forks, and the next capture finds only what is new.
+        """
+        path = self._process.folder / "changes"
+        try:
+            with open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                data, zeros = write_changes(
+                    self._process.pid, self._address, self._memory_bytes, file
+                )
+                layer = staging.add_layer(path, data, zeros)
+                self._lay(map_of_layer(f"/proc/self/fd/{file}", data, zeros), data.size)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        return layer
+
+    def _lay(self, layer: MemoryMap, size: int) -> None:
+        self._runs_laid += len(layer.data) // RUN_BYTES
+        self._bytes_laid += size
+        try:
+            if self._runs_laid <= MAX_RUNS:
+                self._map(layer)
+        except (OSError, VmmError) as error:  # the next capture then has those pages again
+            log.warning("%s keeps its private pages: %s", self._process.name, error)
 
     async def _save_devices(self) -> bytes:
         """Despite its name the call needs no Xen. It saves everything but RAM."""
         await self._await_envd_disconnected()
         file = self._working / "devices"
-        await self._execute("xen-save-devices-state", filename=file.name, live=False)
-        return read_device_state(file)
+        await self._monitor.execute("xen-save-devices-state", filename=file.name, live=False)
+        state = untrusted.read_device_state(file)
+        file.unlink()  # ext4 would flush a file that is written over
+        return state
 
     async def _await_envd_disconnected(self) -> None:
         """Even while paused, QEMU writes what the socket brings into the guest's memory."""
         while any(
             device["label"] == command_line.ENVD_CHARDEV
             and not device["filename"].startswith("disconnected")
-            for device in await self._execute("query-chardev")
+            for device in await self._monitor.execute("query-chardev")
         ):
             await asyncio.sleep(0.001)
 
-    async def _execute(self, command: str, **arguments: object) -> Any:
-        self._monitor.events.clear()  # or they would pile up
-        return await self._monitor.execute(command, arguments)
-
-    async def _detach(self) -> None:
-        try:
-            with suppress(OSError, EOFError, QMPError):  # it re-raises what ended the connection
-                await self._monitor.disconnect()
-        except Exception:
-            log.exception("the connection to QEMU's monitor had failed")
+    async def _execute(self, purpose: str, command: str, **arguments: object) -> Any:
+        async with self._process.attempting(purpose):
+            return await self._monitor.execute(command, **arguments)
 
 
 class Qemu:
@@ -126,8 +156,9 @@ class Qemu:
         self.platform = platform
         self._binary = binary.resolve()
         self._program_files = command_line.program_files(self._binary)
+        self._devices = tuple(command_line.device_nodes(platform))
         self._command = [
-            *(self._binary, "-add-fd", f"fd={CONSOLE_FD},set=1"),  # a cell has no /dev/stdout
+            *(str(self._binary), "-add-fd", f"fd={CONSOLE_FD},set=1"),  # a cell has no /dev/stdout
             *command_line.machine_arguments(platform, console="/dev/fdset/1"),
         ]
 
@@ -135,35 +166,36 @@ class Qemu:
         boot = await asyncio.to_thread(
             command_line.boot_arguments, self.platform, files, "AENV_LINK=serial"
         )
-        vm = await self._launch(process, spec, boot, files.kernel, files.initramfs)
-        await process.attempt("boot", vm.attach())
-        return vm
+        await self._launch(process, spec, boot, files.kernel, files.initramfs)
+        return await self._attached(QemuVm(process, spec), process, "boot")
 
     async def prepare(self, process: VmmProcess, spec: VmSpec) -> QemuVm:
-        vm = await self._launch(process, spec, ["-S", "-incoming", "defer"])
-        await process.attempt("restore", vm.expect_state())
-        return vm
+        await self._launch(process, spec, ["-S", "-incoming", f"unix:{_INCOMING_SOCKET}"])
+        return await self._attached(QemuVm(process, spec), process, "restore")
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> QemuVm:
-        vm = QemuVm(process, spec)
-        await process.attempt("adopt", vm.attach())
+        return await self._attached(QemuVm(process, spec, is_adopted=True), process, "adopt")
+
+    async def _attached(self, vm: QemuVm, process: VmmProcess, purpose: str) -> QemuVm:
+        async with process.attempting(purpose):
+            await vm.attach(self.platform.architecture)
         return vm
 
     async def _launch(
         self, process: VmmProcess, spec: VmSpec, arguments: list[str], *files: Path
-    ) -> QemuVm:
+    ) -> None:
         io_uring = spec.disk.is_block_device() and await asyncio.to_thread(
             command_line.has_io_uring, self._binary
         )
         devices = command_line.device_arguments(spec, io_uring=io_uring)
         cell = Cell(
-            read_only=[*self._program_files, *files],
-            devices=command_line.device_nodes(self.platform),
-            memory=spec.memory,
+            read_only=(*self._program_files, *files),
+            devices=self._devices,
+            mount_point=process.layout.cell,
+            sockets=command_line.SOCKETS,
         )
         budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)
         await process.launch(
             [*self._command, "-name", process.name, *devices, *arguments],
             Plan(budget=budget, network=spec.network, disk=spec.disk, walls=cell),
         )
-        return QemuVm(process, spec)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from aenv_broker.errors import SetupError
-from aenv_workers.boot_files.cache import build_once
+from aenv_workers.system.build_cache import build_once
 
 RACER = """
 import sys, time

@@ -1,0 +1,98 @@
+"""Which files a VMM should map as its guest's memory.
+
+Each run of pages is mapped from the layer that it belongs to, so the host holds one copy of a
+layer however many snapshots are built on it. A layer that the node has no file of is mapped from a
+*view*: a FUSE file, whose pages are fetched as they are first touched.
+"""
+
+import asyncio
+import mmap
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from aenv_workers.blockserver.calls import MAX_RUNS, ZEROS, MemoryMap
+from aenv_workers.blockserver.chain import NOBODY, LayerChain
+from aenv_workers.blockserver.disk import Disk
+from aenv_workers.blockserver.fuse import FuseFolder
+from aenv_workers.blockserver.volume import OnFault, Volume
+from aenv_workers.store.extents import BLOCK
+from aenv_workers.store.formats import Layers
+
+_MAX_FILES = 200
+_IDLE_VIEWS = 64  # kept for their page cache, which makes the next restore quick
+# A mapping keeps its whole file on the disk, so a large layer is not mapped for a sliver of it.
+_LARGE_LAYER_BYTES, _SLIVER = 64 << 20, 1 / 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: list[int | None]
+    """For each file, its layer's place in the chain, or None for a view of the whole chain."""
+    runs: bytes
+
+
+def plan(chain: LayerChain, size: int) -> Plan:
+    """What is not worth a mapping of its own comes from the view of the chain, beneath the rest."""
+    starts = np.minimum(chain.edges * BLOCK, size)
+    sizes, owners = np.diff(starts, append=size), chain.owners
+    has_data = (owners != NOBODY) & (sizes > 0)
+    in_use = np.bincount(owners[has_data], sizes[has_data], len(chain.opened))
+    whole = np.array([layer.size for layer in chain.opened])
+    in_use[(whole > _LARGE_LAYER_BYTES) & (in_use < whole * _SLIVER)] = 0
+    layers = np.argsort(-in_use)[: min(_MAX_FILES, np.count_nonzero(in_use))]
+
+    file_of = np.full(len(chain.opened) + 1, ZEROS)  # its last is for NOBODY
+    file_of[layers] = np.arange(len(layers))
+    files = file_of[owners]
+    can_map = (sizes > 0) & ((starts | sizes) % mmap.PAGESIZE == 0) & ((files >= 0) == has_data)
+    mapped_layers: list[int | None] = list(layers.tolist())
+    if can_map[has_data].all() and has_data.sum() <= MAX_RUNS:
+        chosen, beneath = np.flatnonzero(has_data), ZEROS
+    else:
+        longest = np.argsort(-sizes[can_map], kind="stable")[:MAX_RUNS]
+        chosen, beneath = np.flatnonzero(can_map)[np.sort(longest)], len(mapped_layers)
+        mapped_layers.append(None)
+    runs = np.vstack(([0, size, beneath], np.column_stack((starts, sizes, files))[chosen]))
+    return Plan(mapped_layers, runs.astype(np.int64).tobytes())
+
+
+class MemoryFiles:
+    def __init__(self, folder: FuseFolder, mount: Path, on_fault: OnFault) -> None:
+        self._folder, self._mount, self._on_fault = folder, mount, on_fault
+        self._plans: WeakKeyDictionary[LayerChain, dict[int, Plan]] = WeakKeyDictionary()
+        self._views: OrderedDict[tuple[Layers, int], tuple[Volume, str]] = OrderedDict()
+
+    def map(self, chain: LayerChain, size: int, hold: Callable[[Volume], object]) -> MemoryMap:
+        """`hold` is given each view in it. The paths are good for as long as the chain is held."""
+        if size not in (plans := self._plans.setdefault(chain, {})):
+            plans[size] = plan(chain, size)
+        files = []
+        for place in plans[size].layers:
+            layer = None if place is None else chain.opened[place]
+            if layer and (path := layer.path):
+                chain.reader.note_use(layer)
+            else:
+                volume, name = self._view(chain, layer.name if layer else None, size)
+                hold(volume)
+                path = self._mount / name
+            files.append(str(path))
+        return MemoryMap(files=files, data=plans[size].runs)
+
+    async def drop_idle(self, held: Collection[Volume]) -> None:
+        idle = [key for key, (volume, _) in self._views.items() if volume not in held]
+        for volume, name in [self._views.pop(key) for key in idle[:-_IDLE_VIEWS]]:
+            volume.close()
+            await asyncio.to_thread(self._folder.remove, name)
+
+    def _view(self, chain: LayerChain, layer: str | None, size: int) -> tuple[Volume, str]:
+        if (key := ((layer,) if layer else chain.layers, size)) not in self._views:
+            volume = Volume(Disk(size, None), self._on_fault)
+            volume.disk.fill(LayerChain.empty(chain.reader).under(layer) if layer else chain)
+            self._views[key] = volume, self._folder.add(volume)
+        self._views.move_to_end(key)
+        return self._views[key]
