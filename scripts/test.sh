@@ -27,6 +27,8 @@ lint() {
     .venv/bin/lint-imports
     "${CC:-cc}" -static -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror \
         -o /dev/null workers/envd/*.c
+    "${CC:-cc}" -shared -fPIC -O2 -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wshadow -Werror \
+        -o /dev/null workers/native/*.c
 }
 
 # Each of these two keeps only one CPU busy.

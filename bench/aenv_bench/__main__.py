@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from aenv_bench import results
+from aenv_bench import host, peers, results
 from aenv_bench.groups import calls, crowd, disk, memory, snapshots, starts
 from aenv_bench.results import Report
 from aenv_bench.rig import Rig
@@ -18,6 +18,7 @@ from aenv_client.cli import display
 from aenv_tasks.benchmarking import BenchOptions
 
 _GROUPS = {
+    "host": host.measure,
     "calls": calls.measure,
     "starts": starts.measure,
     "snapshots": snapshots.measure,
@@ -49,7 +50,8 @@ async def measure(options: BenchOptions, settings: Settings, writers: list[Write
                         print(results.line(row), flush=True)
                 for write in writers:
                     write(report)
-            print(f"\n{results.stages(report.rows)}".rstrip())
+            for table in filter(None, (results.stages(report.rows), peers.table(report))):
+                print(f"\n{table}")
         finally:
             await rig.stop()
 

@@ -26,8 +26,8 @@ def _make_app(redis_url: str) -> tuple[Celery, Any]:
 
 
 @contextmanager
-def noop_worker(redis_url: str) -> Iterator[Callable[[], None]]:
-    """Yields a function that makes one round trip."""
+def noop_worker(redis_url: str) -> Iterator[tuple[Callable[[], None], int]]:
+    """Yields a function that makes one round trip, and the worker's pid."""
     app, task = _make_app(redis_url)
     worker = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
@@ -41,7 +41,7 @@ def noop_worker(redis_url: str) -> Iterator[Callable[[], None]]:
 
     try:
         round_trip()
-        yield round_trip
+        yield round_trip, worker.pid
     finally:
         worker.kill()
         worker.wait(_SECONDS)

@@ -35,7 +35,7 @@ class Samples(Model):
 
 class Row(Model):
     name: str
-    unit: Literal["ms", "MiB/s", "IOPS", "MiB"] = "ms"
+    unit: Literal["ms", "MiB/s", "IOPS", "MiB", "µs", "/s"] = "ms"
     ours: Samples
     baseline: Samples | None = None
     against: str | None = None
@@ -56,8 +56,8 @@ class Row(Model):
     def met(self) -> bool | None:
         if self.at_most is None and self.at_least is None:
             return None
-        figure = self.ours.p50 if self.ratio is None else self.ratio
-        return (self.at_least or 0) <= figure <= (self.at_most or math.inf)
+        found = self.ours.p50 if self.ratio is None else self.ratio
+        return (self.at_least or 0) <= found <= (self.at_most or math.inf)
 
 
 class Report(Model):
@@ -71,12 +71,12 @@ class Report(Model):
 
 def line(row: Row) -> str:
     target = f"≤ {row.at_most:g}" if row.at_most else f"≥ {row.at_least:g}" if row.at_least else ""
-    return _cells(
+    return cells(
         row.name,
-        f"{_figure(row.ours.p50)} {row.unit}",
-        _figure(row.ours.p99),
+        f"{figure(row.ours.p50)} {row.unit}",
+        figure(row.ours.p99),
         row.against or "",
-        _figure(row.baseline.p50) if row.baseline else "",
+        figure(row.baseline.p50) if row.baseline else "",
         "" if row.ratio is None else f"{row.ratio:.{3 if row.ratio < 0.2 else 2}f}",
         target,
         {True: "yes", False: "**no**", None: ""}[row.met],
@@ -85,16 +85,16 @@ def line(row: Row) -> str:
 
 def stages(rows: Iterable[Row]) -> str:
     lines = [
-        _cells(row.name, ", ".join(f"{stage} {_figure(ms)}" for stage, ms in row.stages.items()))
+        cells(row.name, ", ".join(f"{stage} {figure(ms)}" for stage, ms in row.stages.items()))
         for row in rows
         if row.stages
     ]
     return "\n".join(("| Measure | Median ms by stage |", "|---|---|", *lines)) if lines else ""
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:,.{1 if value < 100 else 0}f}"
 
 
-def _cells(*texts: str) -> str:
+def cells(*texts: str) -> str:
     return f"| {' | '.join(texts)} |"

@@ -39,39 +39,44 @@ class Rig:
     fleet: Fleet
     node: NodeInfo
     redis_url: str
+    redis_pid: int
+    layout: NodeLayout
     log: NodeLog
 
     def __init__(self, options: BenchOptions, settings: Settings, folder: Path) -> None:
         self.options = options
         self.workload = Workload(options.memory_mb // 2, options.disk_mb)
         self._settings = settings
-        self._folder = folder
+        self.folder = folder
         self._home = Home(folder / "home")
         self._disk_mb = options.disk_mb + _DISK_SPARE_MB
         self._undo = AsyncExitStack()
         self._has_template = False
 
-    async def start(self, *, pools: bool = True) -> None:
-        """Or start it again. What it has stored is kept."""
+    async def start(self, *, pools: bool = True, **node: object) -> None:
+        """Or start it again, with these settings for its node. What it has stored is kept."""
         await self.stop()
         settings = self._settings.changed("stack", nodes=1).changed(
             "node",
             max_microvms=self.options.crowd + self.options.forks + 8,
-            fork_max_count=self.options.forks,
+            fork_max_count=max(self.options.forks, self.options.crowd // 2, 8),
             release_after_seconds=_COMMAND_SECONDS,
+            **node,
         )
         if not pools:
             settings = settings.changed("node", spare_vmms=0).changed("network", pool_size=0)
-        self.redis_url = _stack.start(self._home, settings, owner=os.getpid()).redis_url
+        stack = _stack.start(self._home, settings, owner=os.getpid())
+        self.redis_url, self.redis_pid = stack.redis_url, stack.redis_pid or 0
         self._undo.callback(_stack.stop, self._home)
         self.fleet = await self._undo.enter_async_context(Fleet.connect(self.redis_url))
         (self.node,) = await self.fleet.nodes()
+        self.layout = NodeLayout.of(self._home, self.node.id)
         self.log = NodeLog(self._home.logs / f"{self.node.id}.log")
 
     async def restart_cold(self) -> None:
         """Leave the node nothing but the repository."""
         await self.stop()
-        shutil.rmtree(NodeLayout.of(self._home, self.node.id).cache)
+        shutil.rmtree(self.layout.cache)
         await self.start()
 
     async def stop(self) -> None:
@@ -102,7 +107,7 @@ class Rig:
 
     async def filled_template(self) -> Template:
         if not self._has_template:
-            (context := self._folder / "context").mkdir()
+            (context := self.folder / "context").mkdir()
             (context / "Dockerfile").write_text("FROM base\n")
             await self.fleet.build(
                 context,
@@ -120,7 +125,7 @@ class Rig:
     @asynccontextmanager
     async def filled_bare_vm(self) -> AsyncIterator[BareVm]:
         async with AsyncExitStack() as undo:
-            (scratch := self._folder / new_id("bare")).mkdir()
+            (scratch := self.folder / new_id("bare")).mkdir()
             undo.callback(shutil.rmtree, scratch)
             memory_mb, vmms = self.options.memory_mb, self.options.forks + 1
             needed_mb, cache_mb = memory_mb + vmms * _VMM_MB, 3 * memory_mb + self._disk_mb

@@ -43,6 +43,9 @@ class Workload:
         start = next(self._changes) % (self._used_mb // CHANGED_MB) * CHANGED_MB
         return f"dd if=/dev/urandom of={_DATA} bs=1M count={CHANGED_MB} seek={start} conv=notrunc"
 
+    def read_memory(self) -> str:
+        return f"dd if={_DATA} of=/dev/null bs=1M"
+
     def write_disk(self) -> str:
         """From memory, past the guest's page cache. Copies are shifted, so no chunk repeats."""
         pieces = (

@@ -131,5 +131,5 @@ def _vmm_of(node: Any, sandbox: str) -> int:
     for handover in node.folder.glob("vms/*/handover.json"):
         with suppress(FileNotFoundError):
             if json.loads(handover.read_text())["owner"] == sandbox:
-                return int(json.loads(handover.with_name("traces.json").read_text())["pid"])
+                return int(handover.with_name("pid").read_text().split()[0])
     raise ProcessLookupError(f"{sandbox} has no VMM")

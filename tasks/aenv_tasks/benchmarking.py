@@ -7,7 +7,7 @@ from pydantic import Field
 
 from aenv_broker.schema import Request
 
-Group = Literal["calls", "starts", "snapshots", "disk", "memory", "crowd"]
+Group = Literal["host", "calls", "starts", "snapshots", "disk", "memory", "crowd"]
 
 
 class BenchOptions(Request):

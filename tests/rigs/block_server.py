@@ -5,13 +5,12 @@ import mmap
 import os
 import threading
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from aenv_broker.settings import Settings
 from aenv_workers.blockserver import calls as calls
 from aenv_workers.blockserver.server import BlockServer
 from aenv_workers.store.buckets.folder import FolderBucket
-from aenv_workers.store.extents import Extents
+from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.store.publishing import publish_layer
 from aenv_workers.store.repository import PACKS, Repository
 from aenv_workers.store.staging import Staging
@@ -64,9 +63,6 @@ class Blocks:
         undo.callback(self._server.close)
         undo.callback(self.clear)
 
-        self.disk = partial(self._export, "export_disk")
-        self.memory = partial(self._export, "export_memory")
-
     @property
     def custodian(self):
         """The process id of ublk's."""
@@ -84,11 +80,26 @@ class Blocks:
         self.staging.remove_layer(layer)
         return layer
 
+    def blank(self, holder, size):
+        return self._call("export_disk", calls.ExportRequest(holder=holder, size=size)).path
+
+    def fill(self, holder, *layers, memory=None):
+        return self._call("fill", calls.FillRequest(holder=holder, disk=layers, memory=memory))
+
+    def disk(self, holder, size, *layers):
+        path = self.blank(holder, size)
+        self.fill(holder, *layers)
+        return path
+
+    def memory(self, holder, size, *layers, process=0):
+        self.blank(holder, BLOCK)
+        return self.fill(holder, memory=calls.Memory(layers=layers, size=size, process=process))
+
     def seal(self, holder):
         return self._call("seal", calls.Holder(holder=holder)).layers
 
     def abandon(self, holder):
-        self._call("abandon", calls.Abandon(holder=holder))
+        self._call("abandon", calls.Holder(holder=holder))
 
     def release(self, holder):
         self._call("release", calls.Holder(holder=holder))
@@ -100,9 +111,6 @@ class Blocks:
     def faults(self):
         """Waits for the first."""
         return self._call("await_faults", calls.Holders(holders=[])).faults
-
-    def _export(self, method, holder, size, *layers):
-        return self._call(method, calls.ExportRequest(holder=holder, layers=layers, size=size)).path
 
     def _call(self, method, request):
         return self._await(getattr(self._server, method)(request))

@@ -106,7 +106,7 @@ def on_this_host(vmm, folder, env=None, *, node=None, **config):
 
 
 @contextmanager
-def in_the_lab(folder, *, node=None):
+def in_the_lab(folder, *, node=None, **config):
     """Redis and `aenv worker` run in the lab. The client runs here, as it would on another host.
 
     The lab has no route out. Its guests reach only a stand-in for the internet, inside it.
@@ -147,6 +147,7 @@ def in_the_lab(folder, *, node=None):
                         "node": node,
                         "images": LOOPBACK_IMAGES,
                         "network": {"nameservers": [NAMESERVER], "pool_size": 4},
+                        **config,
                     }
                 ),
                 "FIRST_HOME": str(home),

@@ -23,7 +23,7 @@ class Model(pydantic.BaseModel):
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
     async with await rig.filled_sandbox() as box, rig.filled_bare_vm() as bare:
-        with noop_worker(rig.redis_url) as round_trip:
+        with noop_worker(rig.redis_url) as (round_trip, _):
             for rounds in (1, rig.options.rounds):  # the first only warms up
                 noop, execs, pauses, resumes, bare_execs, bare_pauses, bare_resumes = (
                     Series() for _ in range(7)

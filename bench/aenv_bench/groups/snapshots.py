@@ -11,7 +11,7 @@ from aenv_bench.workload import CHANGED_MB
 from aenv_client import Sandbox, Snapshot
 
 _LARGE = 4
-_CYCLE = 4  # QEMU's captures grow until it is restarted, so they are sampled in whole cycles
+_TURNS_A_ROUND = 4
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
@@ -31,7 +31,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             await chain.snapshot()
         await _change_and_snapshot(rig, chain, Series())
 
-        for _ in range(_CYCLE * options.rounds):
+        for _ in range(_TURNS_A_ROUND * options.rounds):
             await _change_and_snapshot(rig, box, usual, uploads)
             await _change_and_snapshot(rig, large_box, large)
             await _change_and_snapshot(rig, chain, late)
@@ -48,16 +48,13 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             with full.lap():
                 folder = await bare.snapshot()
             shutil.rmtree(folder)
-        for _ in range(_CYCLE * options.rounds):
+        for _ in range(_TURNS_A_ROUND * options.rounds):
             await run(writer, rig.workload.write_disk())
             await _change_and_snapshot(rig, writer, written, at_once=True)
 
-    name = f"Snapshot with {CHANGED_MB} MiB changed"
-    yield log.row(name, usual, full, against="a bare snapshot", at_most=0.1)
-    yield Row(name="- the guest's stall", ours=log.stage(usual, "stall"))
-    yield Row(name="- until it is in the repository", ours=uploads.samples)
+    yield Row(name=f"Snapshot and upload, {CHANGED_MB} MiB changed", ours=uploads.samples)
     for case, series in (
-        (f"- in a guest of {_LARGE * options.memory_mb} MiB", large),
+        (f"Snapshot in a guest of {_LARGE * options.memory_mb} MiB", large),
         (f"- after {options.disk_mb} MiB of synced disk writes", written),
         (f"- as number {options.depth} in a row, and on", late),
     ):

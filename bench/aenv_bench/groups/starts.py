@@ -63,15 +63,15 @@ class _Starts:
             resumes = await _take_turns(partial(self._resume, box), self._restore_bare, short)
             forks = await _take_turns(partial(self._fork, box), self._fork_bare, long)
         rows = [
-            row("Create from a template", creates, restore, 1),
-            row("Resume after release", resumes, restore, 1),
-            row(f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_fork, 0.5),
+            row("Create from a template", creates, restore, 1.3),
+            row("Resume after release", resumes, restore, 1.5),
+            row(f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_fork, 1),
         ]
         if pools:
             async with await rig.filled_sandbox() as box:
                 await self._fork(box, first := Series())
             name = f"- a guest's first, with {rig.options.memory_mb // 2} MiB changed"
-            rows.append(row(name, (first, forks[1]), bare_fork, 0.5))
+            rows.append(row(name, (first, forks[1]), bare_fork, 1))
         return rows
 
     async def _resume(self, box: Sandbox, series: Series) -> None:

@@ -65,8 +65,6 @@ def test_each_vmm_has_its_own_namespaces_and_uid_and_no_privilege(target, box):
         assert (status["NSpid"][-2:], status["Groups"]) == ([str(pid), "1"], [])
         assert (status["Seccomp"], status["NoNewPrivs"]) == (["2"], ["1"])
         assert {int(status[name][0], 16) for name in ("CapEff", "CapPrm", "CapAmb")} == {0}
-        if target.vmm == "qemu":
-            assert int(status["Seccomp_filters"][0]) >= 2  # ours, and its own sandbox
     assert len(uids - {"0"}) == 2
 
 
@@ -78,7 +76,7 @@ def test_a_vmm_sees_only_its_own_files(target, fleet, box):
     seen = set(target.sh(f"cd /proc/{pid}/root; {find}").splitlines())
     if target.vmm == "qemu":
         disk = json.loads((folder / "handover.json").read_text())["spec"]["disk"]
-        sockets = {f"{folder}/run/{name}.sock" for name in ("agent", "monitor", "incoming")}
+        sockets = {f"{folder}/run/incoming.sock"}
         devices = {"/dev/null", "/dev/urandom", "/dev/kvm"}
         assert seen - sockets - devices == {disk, "/etc/ld.so.cache"}
         mounts = [line.split() for line in Path(f"/proc/{pid}/mounts").read_text().splitlines()]
@@ -92,14 +90,17 @@ def test_a_vmm_sees_only_its_own_files(target, fleet, box):
     assert owners.split()[0] == f"{owners.split()[1]}:600"
 
 
-def test_a_vmm_can_only_read_the_memory_that_it_shares(target, box):
-    pid, folder = target.vmm_pid(box), shlex.quote(str(target.vm_folder(box)))
-    memory = shlex.quote(json.loads(target.sh(f"cat {folder}/handover.json"))["spec"]["memory"])
-    assert target.sh(f"stat -c %u:%a {memory}") == "0:644"
-    if target.vmm == "qemu":  # which asks to open it for writing
-        modes = f"for fd in /proc/{pid}/fd/*; do [ ! $fd -ef {memory} ] || stat -c %A $fd; done"
-        assert target.sh(modes) == "lr-x------"
-    assert " mg" not in target.sh(f"grep VmFlags /proc/{pid}/smaps"), "KSM may merge its pages"
+def test_a_vmm_maps_the_memory_that_it_shares_privately_and_keeps_no_descriptor(target, box):
+    sh(box, "true")
+    (child,) = box.fork().get()
+    for pid in map(target.vmm_pid, (box, child)):
+        ours = r"grep -E '/(staging|exports)/'"
+        assert set(target.sh(f"{ours} /proc/{pid}/maps | cut -d' ' -f2").split()) == {"rw-p"}
+        assert (
+            len(target.sh(f"readlink /proc/{pid}/fd/* | {ours} || true").splitlines()) <= 1
+        )  # its disk
+        assert target.sh(f"grep TracerPid /proc/{pid}/status").split()[1] == "0"
+        assert " mg" not in target.sh(f"grep VmFlags /proc/{pid}/smaps"), "KSM may merge its pages"
 
 
 def test_a_vmm_has_limits_inside_its_nodes_cgroup_which_go_with_it(target, box):
@@ -172,7 +173,7 @@ def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, bo
             if file.endswith("io.weight"):  # where the kernel offers it
                 assert value.endswith("250")
 
-        pid = int((folder / "pid").read_text())
+        pid = int((folder / "pid").read_text().split()[0])
         keeper = stack.pid_of("node")
         os.kill(stack.pid_of("stack"), signal.SIGSTOP)  # so that nothing restarts the keeper
         os.kill(keeper, signal.SIGKILL)

@@ -15,7 +15,12 @@ from tests.rigs.embedded import Embedded
 from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
-READ_THE_DISK = "echo 3 > /proc/sys/vm/drop_caches; cat /usr/bin/* > /dev/null"
+
+def write_part_of_a_block(box):
+    """The C code leaves that to Python."""
+    return box.exec("dd if=/dev/zero of=/dev/vda bs=512 count=1 seek=9M oflag=direct", user="root")
+
+
 ON_THE_NODE = {
     "aenv_workers.guest.protocol:ReplyDecoder.feed": lambda box: box.exec("true"),
     "aenv_workers.vmm.qemu.driver:QemuVm._execute": lambda box: box.pause(),
@@ -23,14 +28,10 @@ ON_THE_NODE = {
     "aenv_workers.store.publishing:Publisher.publish": lambda box: box.pause(
         durability="repository"
     ),
-    "aenv_workers.blockserver.disk:Disk.write": lambda box: box.exec(
-        "touch /new; sync", user="root"
-    ),
-    "aenv_workers.blockserver.disk:Disk.read_into": lambda box: box.exec(
-        READ_THE_DISK, user="root"
-    ),
-    # This one ends the thread that serves every disk.
-    "aenv_workers.blockserver.fuse:Replies.read": lambda box: box.exec(READ_THE_DISK, user="root"),
+    "aenv_workers.blockserver.disk:Disk.write": write_part_of_a_block,
+    "aenv_workers.blockserver.disk:Disk.read_into": write_part_of_a_block,
+    # This one ends the thread that answers every miss.
+    "aenv_workers.blockserver.fuse:FuseFolder._answer": write_part_of_a_block,
 }
 
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from hypothesis import settings
@@ -12,13 +13,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
 
 from aenv_broker.models import new_id
-from aenv_workers.blockserver.disk import Disk
+from aenv_workers.blockserver import memory
+from aenv_workers.blockserver.cache import ChunkCache
+from aenv_workers.blockserver.calls import ZEROS
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.store.publishing import publish_layer
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
-from tests.rigs.reading import chain_of, patiently, read, reader_of
+from tests.rigs.reading import chain_of, disk_on, patiently, read, reader_of
 
 BLOCKS = 200  # a little over three chunks
 SIZE = BLOCKS * BLOCK
@@ -43,11 +46,12 @@ class Store(RuleBasedStateMachine):
         )
         self.staging.prepare()
         self.repository.bucket.prepare()
-        self.reader = reader_of(self.staging, self.repository, recent_bytes=3 * SIZE)
+        cache = ChunkCache(self.folder / "c", 3 * SIZE, reserve=0)
+        self.reader = reader_of(self.staging, self.repository, cache, kept_bytes=3 * SIZE)
         self.flat = {}
 
     def open_disk(self, layers, content):
-        disk = Disk(chain_of(self.reader, layers), SIZE, self.folder / new_id("top"))
+        disk = disk_on(chain_of(self.reader, layers), SIZE, self.folder / new_id("top"))
         self.flat[disk] = bytearray(content)
         return disk
 
@@ -59,7 +63,7 @@ class Store(RuleBasedStateMachine):
     def write(self, disk, span, seed):
         start, end = span
         data = random.Random(seed).randbytes(end - start) if seed else bytes(end - start)
-        patiently(disk.write, memoryview(data), start)
+        patiently(disk.write, memoryview(bytearray(data)), start)
         self.flat[disk][start:end] = data
 
     @rule(disk=disks, span=ranges)
@@ -102,9 +106,25 @@ class Store(RuleBasedStateMachine):
             layer = in_order[seed % len(in_order)]
             publish_layer(layer, self.staging, self.repository, threading.Event())
             if seed % 3:
-                self.reader.recent.add(layer, self.reader.recent.copy_of(layer))
+                self.reader.keep(layer, checked=seed % 3 == 1)
             self.staging.remove_layer(layer)
             self.reader.forget(layer)
+
+    @rule(disk=disks, most_runs=st.sampled_from([1, 8, 4096]), most_files=st.sampled_from([1, 200]))
+    def map_as_memory(self, disk, most_runs, most_files):
+        chain, mapped = disk.seal(self.staging), bytearray(b"\xaa" * SIZE)
+        with mock.patch.multiple(memory, MAX_RUNS=most_runs, _MAX_FILES=most_files):
+            plan = memory.plan(chain, SIZE)
+        files = [
+            chain if place is None else chain_of(self.reader, [chain.layers[place]])
+            for place in plan.layers
+        ]
+        runs = np.frombuffer(plan.runs, np.int64).reshape(-1, 3).tolist()
+        for start, size, file in runs:
+            content = bytes(size) if file == ZEROS else read(files[file], start, start + size)
+            mapped[start : start + size] = content
+        assert mapped == self.flat[disk]
+        assert len(runs) <= most_runs + 1 and len(files) <= most_files + 1
 
     @invariant()
     def every_disk_reads_as_its_array(self):

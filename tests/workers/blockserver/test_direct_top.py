@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from aenv_workers.blockserver.chain import LayerChain
-from aenv_workers.blockserver.disk import Disk
 from aenv_workers.store.extents import BLOCK
+from tests.rigs.reading import disk_on
 
 SIZE = 64 * BLOCK
 
@@ -33,7 +33,7 @@ def test_a_direct_top_is_not_cached(tmp_path, direct):
     if subprocess.check_output(["stat", "-f", "-c%T", tmp_path]).strip() == b"tmpfs":
         pytest.skip("tmpfs is nothing but a cache")
     content, into = os.urandom(SIZE), aligned(bytes(SIZE))
-    with closing(Disk(LayerChain.empty(None), SIZE, tmp_path / "top", direct=direct)) as disk:
+    with closing(disk_on(LayerChain.empty(None), SIZE, tmp_path / "top", direct=direct)) as disk:
         disk.write(aligned(content), 0)
         disk.read_into(into, 0)
         cached = cached_bytes(tmp_path / "top")
@@ -43,7 +43,7 @@ def test_a_direct_top_is_not_cached(tmp_path, direct):
 
 def test_a_direct_top_takes_what_is_not_aligned_too(tmp_path):
     flat, into = bytearray(SIZE), aligned(bytes(SIZE + 1))
-    with closing(Disk(LayerChain.empty(None), SIZE, tmp_path / "top", direct=True)) as disk:
+    with closing(disk_on(LayerChain.empty(None), SIZE, tmp_path / "top", direct=True)) as disk:
         for skew, offset, length in [
             (0, 0, 3 * BLOCK),
             (0, 100, BLOCK),

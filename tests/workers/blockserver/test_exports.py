@@ -1,20 +1,19 @@
 """What a VMM may rely on from the block server, whichever way its disk is exported.
 
-Where the host has no ublk, tests/e2e/fleet/test_exports.py runs that half in the lab.
+Where the host has no ublk, tests/e2e/stack/test_ublk_disks.py runs that half in the lab.
 """
 
 import errno
 import os
 import random
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
-from aenv_workers.blockserver import calls as calls
-from aenv_workers.blockserver import first_reads
+from aenv_broker.errors import StorageError
 from aenv_workers.blockserver.ublk.disks import why_unavailable
 from aenv_workers.store.extents import BLOCK
 from aenv_workers.store.repository import PACKS
@@ -194,60 +193,73 @@ def test_data_that_never_comes_is_a_fault_and_not_an_answer(blocks, threads):
     assert not parked.done()
 
 
-def test_memory_is_one_file_that_no_sharer_can_change(blocks):
-    layer = blocks.layer(b"m" * SIZE)
-    memory = blocks.memory("first", SIZE, layer)
-    assert blocks.memory("second", SIZE, layer) == memory
-    with memory.open("r+b", 0) as file:
+def test_snapshots_share_the_files_of_their_common_layers(blocks):
+    base, own = blocks.layer(b"b" * SIZE), [blocks.layer(bytes([n]) * BLOCK) for n in (1, 2)]
+    cold = blocks.distant_layer(b"c" * SIZE)
+    for bottom in (base, cold):
+        one, other = (
+            set(blocks.memory(f"{bottom}-{n}", SIZE, bottom, own[n]).files) for n in (0, 1)
+        )
+        (shared,) = one & other
+        assert shared.startswith(str(blocks.layout.exports)) == (bottom == cold)
+
+
+def test_no_sharer_can_change_a_view(blocks):
+    blocks.bucket.gate.set()
+    (view,) = map(Path, blocks.memory("vm", SIZE, blocks.distant_layer(b"m" * SIZE)).files)
+    with view.open("r+b", 0) as file:
         with pytest.raises(OSError, match=os.strerror(errno.EROFS)):
             file.write(b"x")
         with pytest.raises(PermissionError):
             file.truncate(0)
-    subprocess.run(["fallocate", "--punch-hole", "--length", str(SIZE), memory], check=True)
-    # In another process, as a page fault here would hold the lock that the server's thread needs.
-    scribble = (
-        "import mmap; m = mmap.mmap(0, 0, mmap.MAP_PRIVATE); m[0] = 0; print(m[:].count(b'm'))"
-    )
-    with memory.open("rb") as file:
-        assert (
-            int(subprocess.check_output([sys.executable, "-c", scribble], stdin=file)) == SIZE - 1
-        )
-    assert memory.read_bytes() == b"m" * SIZE
+    assert view.read_bytes() == b"m" * SIZE
 
 
-def test_a_new_memory_file_comes_with_the_trail_of_its_family(blocks):
-    first, second, stranger = (blocks.layer(os.urandom(MIB)) for _ in range(3))
+def test_a_page_that_never_comes_is_the_fault_of_the_sharer_that_asked(blocks):
+    layer = blocks.distant_layer(os.urandom(BLOCK))
+    for pack in list(blocks.bucket.list(PACKS)):
+        blocks.bucket.delete(pack.key)
+    blocks.bucket.gate.set()
+    command = ["sh", "-c", 'read file; exec cat "$file"']
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as asker:
+        blocks.memory("bystander", SIZE, layer, process=os.getpid())
+        (view,) = blocks.memory("asker", SIZE, layer, process=asker.pid).files
+        asker.stdin.write(f"{view}\n".encode())
+        asker.stdin.flush()
+        assert list(blocks.faults()) == ["asker"]
+        blocks.abandon("bystander")
+        assert asker.poll() is None
+        eventually(lambda: blocks.abandon("asker") or asker.poll())
 
-    def export(holder, *layers):
-        request = calls.ExportRequest(holder=holder, layers=layers, size=MIB)
-        return blocks._call("export_memory", request)
 
-    with opened(export("parent", first).path) as file:
-        os.pread(file.fileno(), 1, MIB // 2)
-    ((offset, size),) = (child := export("child", first, second)).trail
-    assert offset <= MIB // 2 < offset + size
-    assert export("stranger", stranger).trail == []
-
-    first_reads.follow(child.path, [(0, 4096)])
-    assert export("sibling", first, stranger).trail == child.trail  # a guess leaves no trail
-
-
-def test_a_blank_export_gives_nothing_to_cache_until_it_is_filled(blocks):
-    layer, size = blocks.layer(content := os.urandom(8192)), {"size": 8192}
-    disk = blocks._call("export_blank_disk", calls.BlankRequest(holder="spare", **size)).path
-    memory = blocks._call("export_blank_memory", calls.BlankRequest(holder="group", **size)).path
-    with opened(disk) as disk_file, opened(memory) as memory_file:
-        for file in (disk_file, memory_file):
+def test_a_blank_disk_refuses_all_requests_until_it_is_filled_once(blocks):
+    layer = blocks.layer(content := os.urandom(SIZE))
+    with opened(blocks.blank("spare", SIZE)) as disk:
+        for request in (lambda: disk.read(1), lambda: disk.write(b"x")):
             with pytest.raises(OSError, match="Input/output"):
-                os.pread(file.fileno(), 8192, 0)
-        fill = calls.FillRequest(holder="box", blank="spare", layers=(layer,), **size)
-        assert blocks._call("fill_disk", fill).export
-        assert not blocks._call("fill_disk", fill).export
-        blocks._call("fill_memory", calls.ExportRequest(holder="group", layers=(layer,), **size))
-        assert [os.pread(file.fileno(), 8192, 0) for file in (disk_file, memory_file)] == [
-            content
-        ] * 2
-    assert blocks.memory("vm", 8192, layer) == memory
+                request()
+        blocks.fill("spare", layer)
+        with pytest.raises(StorageError, match="not blank"):
+            blocks.fill("spare")
+        assert disk.read(SIZE) == content
+
+
+def test_writers_readers_and_seals_at_once_lose_nothing(blocks, threads):
+    path, rounds = blocks.disk("disk", 8 * SIZE, blocks.layer(bytes(8 * SIZE))), 150
+
+    def count_up(lane):
+        """The lanes share blocks, so they race to copy those up after each seal."""
+        with opened(path) as disk:
+            for number in range(1, rounds + 1):
+                os.pwrite(disk.fileno(), content := bytes([number]) * 9000, lane * 9000)
+                assert os.pread(disk.fileno(), 9000, lane * 9000) == content
+
+    lanes = [threads.submit(count_up, lane) for lane in range(6)]
+    while not all(lane.done() for lane in lanes):
+        blocks.seal("disk")
+    assert [lane.result() for lane in lanes] == [None] * 6
+    child = blocks.disk("child", 8 * SIZE, *blocks.seal("disk"))
+    assert child.read_bytes() == (bytes([rounds]) * 54000).ljust(8 * SIZE, b"\0")
 
 
 def test_a_large_read_of_the_top_sees_the_latest_writes(blocks):

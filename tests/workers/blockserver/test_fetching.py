@@ -18,7 +18,7 @@ from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.store.packs import CHUNK_BYTES
 from aenv_workers.store.publishing import publish_layer
 from aenv_workers.store.repository import Repository
-from tests.rigs.reading import chain_of, read, reader_of
+from tests.rigs.reading import chain_of, disk_on, read, reader_of
 from tests.rigs.s3 import metering, open_bucket
 from tests.rigs.waiting import eventually
 
@@ -42,7 +42,7 @@ def remote(s3, staging, add_layer, tmp_path):
 
     def cached(count):
         """The newest process's files, once it has that many. They follow its answers."""
-        eventually(lambda: len(readers[-1].fetcher.cache._checksums) == count)
+        eventually(lambda: len(readers[-1].fetcher.cache._sizes) == count)
         return list(tmp_path.glob("cache/*/*"))
 
     with metering(s3) as meter:
@@ -73,7 +73,7 @@ def test_scattered_reads_fetch_only_their_chunks_and_only_once(remote):
 def test_one_request_serves_all_who_wait_and_all_of_a_wide_read(remote):
     chain = remote.open()
     with pytest.raises(NotYet):
-        chain.read_into(memoryview(bytearray(2 * CHUNK_BYTES)), 8 * CHUNK_BYTES)
+        disk_on(chain).read_into(memoryview(bytearray(2 * CHUNK_BYTES)), 8 * CHUNK_BYTES)
     for index in (9, 8, 9):
         assert_reads(chain, *piece(index))
     assert remote.meter.pack_reads == 1
@@ -94,6 +94,19 @@ def test_a_working_set_is_fetched_before_it_is_read(remote):
     for index in (12, 70, 10):
         assert_reads(chain, *piece(index))
     assert remote.meter.pack_reads == 2
+
+
+def test_a_reader_does_not_wait_behind_the_guesses_that_are_queued(remote):
+    chain, go_on = remote.open(), threading.Event()
+    fetcher = chain.reader.fetcher
+    for _ in range(fetching._EARLY_THREADS):
+        fetcher._early.submit(go_on.wait, 60)
+    chain.prefetch(Extents.of_blocks(np.arange(0, CHUNKS, 2) * CHUNK_BYTES // BLOCK))
+    assert_reads(chain, *piece(CHUNKS - 2))
+    assert remote.meter.pack_reads == 1
+    go_on.set()
+    remote.cached(CHUNKS // 2)
+    assert remote.meter.pack_reads == CHUNKS // 2
 
 
 def test_a_small_cache_stays_under_its_cap_and_keeps_what_is_in_use(tmp_path):

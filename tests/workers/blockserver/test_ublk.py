@@ -1,4 +1,4 @@
-"""What is special to ublk. Where the host has none, tests/e2e/fleet/test_exports.py runs these."""
+"""What is special to ublk. Without it, tests/e2e/stack/test_ublk_disks.py runs these."""
 
 import multiprocessing
 import os
@@ -38,8 +38,8 @@ def threads():
 @pytest.fixture
 def serve(threads, tmp_path):  # the servers stop before the threads, which may be waiting for them
     with ExitStack() as running:
-        yield lambda export="ublk", **ublk: running.enter_context(
-            block_server(tmp_path / "node", export=export, ublk=ublk)
+        yield lambda **ublk: running.enter_context(
+            block_server(tmp_path / "node", export="ublk", ublk=ublk)
         )
 
 
@@ -92,20 +92,17 @@ def test_direct_io_decides_how_the_top_is_opened(serve, direct_io):
     assert {bool(each & os.O_DIRECT) for each in flags} == {False, direct_io}
 
 
-def test_without_io_uring_disks_are_files(serve):
-    assert serve("auto", io_uring_enabled=False).disk("disk", MIB).is_file()
-
-
 def test_qemu_shows_its_guest_the_same_device_over_either_export(serve, tmp_path):
     blocks, machine = serve(), platform.machine()
     binary, device = Path(f"qemu-system-{machine}"), blocks.disk("disk", MIB)
     emulated = Platform(vmm="qemu", version="", accelerator="tcg", architecture=machine, cpu="")
-    memory = blocks.memory("memory", 128 * MIB)
     (file := tmp_path / "file").write_bytes(bytes(MIB))
 
     def look(disk, **options):
-        spec = VmSpec(Resources(vcpu=1, memory_mb=128), False, disk, memory, **options)
+        spec = VmSpec(Resources(vcpu=1, memory_mb=128), False, disk, **options)
         devices = command_line.device_arguments(spec, io_uring=command_line.has_io_uring(binary))
+        for name, fd in command_line.SOCKETS.items():
+            devices = [word.replace(f"fd={fd},", f"path={name},") for word in devices]
         command = [binary, *command_line.machine_arguments(emulated), *devices]
         script = 'qemu-io disk "write -P 113 512 512"\ninfo block\ninfo qtree\nquit\n'
         said = subprocess.check_output(
@@ -162,17 +159,13 @@ def test_a_write_that_is_lost_ends_the_disk_and_fails_every_seal(serve):
         subprocess.run(["umount", "--lazy", blocks.layout.tops], check=True)
 
 
-@pytest.mark.parametrize("export", ["ublk", "auto"])
-def test_when_devices_run_out_and_one_is_used_again(serve, monkeypatch, export):
+def test_when_devices_run_out_and_one_is_used_again(serve, monkeypatch):
     free = next(number for number in disks._NUMBERS if number not in control.numbers())
     monkeypatch.setattr(disks, "_NUMBERS", range(free, free + 1))
-    blocks = serve(export)
+    blocks = serve()
     old = blocks.disk("old", BLOCK, blocks.layer(b"o" * BLOCK))
-    if export == "auto":
-        assert blocks.disk("extra", BLOCK).is_file()
-    else:
-        with pytest.raises(StorageError, match="run out"):
-            blocks.disk("extra", BLOCK)
+    with pytest.raises(StorageError, match="run out"):
+        blocks.disk("extra", BLOCK)
     assert old.read_bytes() == b"o" * BLOCK
     blocks.release("old")
     assert blocks.disk("new", BLOCK, blocks.layer(b"n" * BLOCK)) == old

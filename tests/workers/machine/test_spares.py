@@ -1,14 +1,13 @@
 """VMMs that are started ahead of need serve as well as any, and go as cleanly."""
 
 import time
-from datetime import UTC, datetime
 
 import pytest
 
-from aenv_broker.models import Platform, Resources
-from aenv_workers.machine.spares import Forecast, Kind
-from aenv_workers.store.formats import Manifest
-from aenv_workers.templates.service import BASE_DEFAULTS
+from aenv_broker.egress import Egress
+from aenv_broker.models import Resources
+from aenv_workers.machine.berth import Kind
+from aenv_workers.machine.spares import Forecast
 from tests.rigs import targets
 from tests.rigs.guest import sh, sh_each
 from tests.rigs.waiting import eventually
@@ -35,8 +34,8 @@ def box(node):
 
 def spares(node):
     """Their pids. A VMM that has a guest has a handover file."""
-    script = 'for vm in "$NODE"/vms/*; do test -e "$vm/handover.json" || cat "$vm/pid" || :; done'
-    return set(map(int, node.sh(script).split()))
+    script = 'for vm in "$NODE"/vms/*; do [ -e "$vm/handover.json" ] || cat "$vm/pid" || :; done'
+    return set(map(int, node.sh(script).split()[::2]))
 
 
 def once_it_is_a_spare(node, attempt):
@@ -52,11 +51,7 @@ def once_it_is_a_spare(node, attempt):
     return eventually(used_spares, 600, 3)
 
 
-def memory_file(node, box):
-    return node.sh(f"grep -o '\"memory\":\"[^\"]*' '{node.vm_folder(box)}/handover.json'")
-
-
-def test_a_create_takes_a_spare_and_shares_its_templates_memory(node, box):
+def test_a_create_takes_a_spare(node, box):
     made = []
 
     def create():
@@ -67,11 +62,10 @@ def test_a_create_takes_a_spare_and_shares_its_templates_memory(node, box):
 
     (spare,) = once_it_is_a_spare(node, create)
     assert sh(spare, "echo $HOSTNAME | tee /file; sync") == spare.id
-    assert memory_file(node, spare) == memory_file(node, box)
     assert box.exec(["test", "-e", "/file"]).get().exit_code == 1
 
 
-def test_a_resume_fills_a_blank_spare_with_its_own_memory_and_disk(node, box):
+def test_a_resume_fills_a_spare_with_its_own_memory_and_disk(node, box):
     def resume():
         sh(box, f"echo {(stamp := time.time_ns())} | tee /file > /dev/shm/file; sync")
         box.pause(durability="node").get()
@@ -82,7 +76,7 @@ def test_a_resume_fills_a_blank_spare_with_its_own_memory_and_disk(node, box):
     once_it_is_a_spare(node, resume)
 
 
-def test_a_forks_children_share_one_blank_file_and_outlive_the_worker(node, box):
+def test_a_forks_children_take_spares_and_outlive_the_worker(node, box):
     children = []
 
     def fork():
@@ -93,7 +87,6 @@ def test_a_forks_children_share_one_blank_file_and_outlive_the_worker(node, box)
         return children
 
     once_it_is_a_spare(node, fork)
-    assert len({memory_file(node, child) for child in children}) == 1
     assert len(spares(node)) <= MOST
     node.restart_worker()
     assert not spares(node)
@@ -109,31 +102,15 @@ def test_a_spare_that_has_died_costs_no_create(node, box):
     assert sh(create_after_their_death(), "echo alive") == "alive"
 
 
-def manifest(id_, memory_mb=256):
-    return Manifest(
-        id=id_,
-        created_at=datetime.now(UTC),
-        platform=Platform(vmm="qemu", version="", accelerator="tcg", architecture="any", cpu=""),
-        resources=Resources(memory_mb=memory_mb),
-        balloon=True,
-        defaults=BASE_DEFAULTS,
-        disk_bytes=1 << 30,
-        disk=(),
-        memory=(f"layer-{id_}",),
-        device_state=b"",
-        added_bytes=0,
-    )
-
-
 def test_the_forecast_follows_demand_and_shares_a_small_pool_out():
-    template, fork, taken = map(manifest, ("template-1", "fork-1", "snap-1"))
-    forecast = Forecast()
-    for state in (template, template, *[fork] * 16, taken):
-        forecast.note(state)
-    blank, litter = Kind.blank_for(template), Kind.blank_for(fork)
-    assert forecast.wanted(32) == {Kind.of(template): 2, litter: 16, blank: 1}
-    assert forecast.wanted(6) == {Kind.of(template): 2, litter: 3, blank: 1}
-
-    forecast.note(taken)
-    assert forecast.wanted(32)[Kind.of(taken)]
+    small, usual, large = (
+        Kind(Resources(memory_mb=n), 1 << 30, True, True) for n in (128, 256, 512)
+    )
+    forecast, closed = Forecast(), Egress(default="closed")
+    for kind in (small, small, *[usual] * 16, large):
+        forecast.note(kind, Egress(default="open"))
+    assert forecast.wanted(32) == {small: 2, usual: 16, large: 1}
+    assert forecast.wanted(6) == {small: 2, usual: 3, large: 1}
     assert not forecast.wanted(0)
+    forecast.note(large, closed)
+    assert forecast.egress_of(large) == closed

@@ -37,7 +37,6 @@ from aenv_gateway.control.metrics import _Sample
 from aenv_gateway.notes import Notes, callers_metadata
 from aenv_tasks.data_port import Launch
 from aenv_workers.blockserver.cache import ChunkCache
-from aenv_workers.keeper.launcher import _VmmRecord
 from aenv_workers.machine.machine import Handover
 from aenv_workers.sandboxes.records import RecordWriter
 from aenv_workers.store.buckets.folder import FolderBucket
@@ -254,8 +253,6 @@ def test_what_lies_beside_a_vmm_opens():
     assert (handover.owner, handover.spec.resources) == ("sb-running", SIZE)
     assert handover.spec.disk == Path("/exports/disk")
     assert handover.state.device_state == b"\xff\xfe devices"
-    traces = _VmmRecord.model_validate_json((folder / "traces.json").read_bytes())
-    assert (traces.cgroups, traces.pid, traces.start_time) == ([Path("/cgroups/vm-1")], 4243, 99)
 
 
 def test_a_guests_note_of_a_command_opens():

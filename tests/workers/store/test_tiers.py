@@ -7,12 +7,11 @@ import pytest
 import zstandard
 
 from aenv_broker.errors import IncompatibleSnapshot, StorageError
-from aenv_workers.blockserver.disk import Disk
 from aenv_workers.store.extents import BLOCK
 from aenv_workers.store.formats import PublishedLayer
 from aenv_workers.store.packs import CHUNK_BYTES
 from aenv_workers.store.publishing import publish_layer
-from tests.rigs.reading import chain_of, read, reader_of
+from tests.rigs.reading import chain_of, disk_on, read, reader_of
 
 
 def publish(layer, staging, repository):
@@ -21,8 +20,8 @@ def publish(layer, staging, repository):
 
 
 def test_sealing_moves_the_top_and_copies_nothing(staging, repository, tmp_path):
-    disk = Disk(chain_of(reader_of(staging, repository), []), 10 << 30, tmp_path / "top")
-    disk.write(memoryview(b"x"), 9 << 30)
+    disk = disk_on(chain_of(reader_of(staging, repository), []), 10 << 30, tmp_path / "top")
+    disk.write(memoryview(bytearray(b"x")), 9 << 30)
     inode = (tmp_path / "top").stat().st_ino
     disk.seal(staging)
     disk.seal(staging)  # nothing was written since, so there is no second layer

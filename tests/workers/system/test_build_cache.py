@@ -10,7 +10,7 @@ from aenv_workers.system.build_cache import build_once
 RACER = """
 import sys, time
 from pathlib import Path
-from aenv_workers.boot_files.cache import build_once
+from aenv_workers.system.build_cache import build_once
 
 def build(folder):
     print("building")
@@ -25,7 +25,7 @@ assert (build_once(Path(sys.argv[1]), build) / "result").read_text() == "whole"
 DIES_WHILE_BUILDING = """
 import os, sys
 from pathlib import Path
-from aenv_workers.boot_files.cache import build_once
+from aenv_workers.system.build_cache import build_once
 
 build_once(Path(sys.argv[1]), lambda folder: ((folder / "half").touch(), os._exit(1)))
 """

@@ -14,6 +14,7 @@ from aenv_broker.home import cache_from_environment
 from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.settings import GuestSettings, Settings
 from aenv_workers import doctor
+from aenv_workers.blockserver.calls import MemoryMap
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.keeper.confinement import spawning
 from aenv_workers.keeper.confinement.abilities import Abilities
@@ -21,7 +22,7 @@ from aenv_workers.keeper.launcher import Launcher
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.sockets import serve_locally
-from aenv_workers.vmm.process import VmmProcess
+from aenv_workers.vmm.process import VmmProcess, keeper_of
 from aenv_workers.vmm.protocol import VmSpec
 from aenv_workers.vmm.qemu.driver import Qemu
 
@@ -30,23 +31,22 @@ pytestmark = pytest.mark.usefixtures("root")
 
 @asynccontextmanager
 async def launching(folder):
-    """Yields a function that boots or restores a VM, and returns its pid and its device state."""
+    """Yields a function that starts a VM in place of the last, and returns its pid and state."""
     machine, layout = platform.machine(), NodeLayout(folder)
     emulated = Platform(vmm="qemu", version="", accelerator="tcg", architecture=machine, cpu="")
     qemu = Qemu(Path(shutil.which(f"qemu-system-{machine}")), emulated)
     files = ensure_boot_files(cache_from_environment(), GuestSettings())
-    layout.vms.mkdir()
     (staging := Staging(layout.staging)).prepare()
-    for name in ("disk", "memory"):
-        (folder / name).touch()
-        os.truncate(folder / name, 128 << 20)
+    (folder / "disk").touch()
+    os.truncate(folder / "disk", 128 << 20)
 
     async def start(state=None, **options):
-        process = VmmProcess(layout, new_id("vm"))
+        await undo.aclose()
+        process = VmmProcess(layout, keeper_of(layout), new_id("vm"))
         undo.push_async_callback(process.close)
-        spec = VmSpec(Resources(memory_mb=128), True, folder / "disk", folder / "memory", **options)
+        spec = VmSpec(Resources(memory_mb=128), True, folder / "disk", **options)
         if state:
-            await (await qemu.prepare(process, spec)).load(state)
+            await (await qemu.prepare(process, spec)).load(state, MemoryMap())
             return process.pid, state
         vm = await qemu.boot(process, spec, files)
         await vm.pause()
@@ -54,7 +54,7 @@ async def launching(folder):
         return process.pid, (await vm.capture(staging)).device_state
 
     async with (
-        serve_locally(Launcher(layout.vms).service(), layout.keeper_socket),
+        serve_locally(Launcher(layout, {}).service(), layout.keeper_socket),
         AsyncExitStack() as undo,
     ):
         yield start
@@ -62,14 +62,14 @@ async def launching(folder):
 
 @pytest.fixture
 def network():
-    script = "ip tuntap add tap0 mode tap multi_queue vnet_hdr && echo ready && exec cat"
+    script = "ip tuntap add tap0 mode tap && echo ready && exec cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["unshare", "--net", "sh", "-c", script], **pipes) as holder:
         assert holder.stdout.readline() == b"ready\n"
         yield Path(f"/proc/{holder.pid}/ns/net")
 
 
-def test_a_nic_restores_plugged_in_or_not_beside_its_predecessor(tmp_path, network):
+def test_a_nic_restores_plugged_in_or_not(tmp_path, network):
     async def scenario():
         async with launching(tmp_path) as start:
             for before, after in ((network, None), (None, network), (network, network)):

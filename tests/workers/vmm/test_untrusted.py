@@ -7,6 +7,7 @@ import pytest
 
 from aenv_broker.errors import VmmError
 from aenv_workers.vmm import untrusted
+from aenv_workers.vmm.untrusted import require_given_up
 
 
 def test_a_link_to_another_socket_is_not_followed(tmp_path):
@@ -30,3 +31,13 @@ def test_device_state_must_be_a_plain_file_of_modest_size(tmp_path):
     os.truncate(plain, 1 << 30)
     with pytest.raises(VmmError, match="larger than"):
         untrusted.read_device_state(plain)
+
+
+def test_a_file_that_a_vmm_could_still_change_is_refused(tmp_path):
+    with (file := tmp_path / "changes").open("wb"), pytest.raises(VmmError, match="still has"):
+        require_given_up(file)
+    (other := tmp_path / "other").hardlink_to(file)
+    with pytest.raises(VmmError, match="another name"):
+        require_given_up(file)
+    other.unlink()
+    require_given_up(file)

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,34 +12,20 @@ from tests.rigs.guest import sh
 from tests.rigs.targets import in_the_lab
 from tests.rigs.waiting import eventually
 
-pytestmark = pytest.mark.only("firecracker")
+pytestmark = pytest.mark.long
 
 _ONE_MIB = "bs=64k count=16 status=none"
 
 
-@pytest.fixture
-def target(target, tmp_path):
-    """The lab, even on a host that runs Firecracker itself, if that host has no ublk."""
-    if target.in_lab or not why_unavailable():
-        yield target
-    else:
-        with in_the_lab(tmp_path) as lab:
-            yield lab
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with in_the_lab(tmp_path_factory.mktemp("ublk"), storage={"export": "ublk"}) as lab:
+        yield lab
 
 
-def disk_of(target, box):
+def disk_of(lab, box):
     """The kind of file that its VMM was given, and its device id."""
-    return target.sh(f"stat -c '%F,%Hr:%Lr' /proc/{target.vmm_pid(box)}/root/disk").split(",")
-
-
-@contextmanager
-def without_new_devices(target):
-    """The node then falls back to FUSE."""
-    target.sh('mount --bind -o nodev "$NODE/devices" "$NODE/devices"')
-    try:
-        yield
-    finally:
-        target.sh('umount --lazy "$NODE/devices"')
+    return lab.sh(f"stat -c '%F,%Hr:%Lr' /proc/{lab.vmm_pid(box)}/root/disk").split(",")
 
 
 def overwrite(box):
@@ -53,42 +38,39 @@ def digest(box):
     return sh(box, f"dd if=/data iflag=direct {_ONE_MIB} | md5sum")
 
 
-@pytest.mark.long_in_lab
-def test_unsynced_writes_cross_forks_between_ublk_and_fuse_and_no_device_is_left(target, box):
-    kind, device = disk_of(target, box)
+def test_unsynced_writes_cross_forks_and_no_device_is_left(lab):
+    box = lab.fleet.create().get()
+    kind, device = disk_of(lab, box)
     assert kind == "block special file"
-    name = Path(target.sh(f"readlink /sys/dev/block/{device}")).name
+    name = Path(lab.sh(f"readlink /sys/dev/block/{device}")).name
     assert re.fullmatch(r"ublkb\d+", name)
 
     first = overwrite(box)
-    with without_new_devices(target):
-        (child,) = box.fork().get()
-    assert disk_of(target, child)[0] == "regular file"
+    (child,) = box.fork().get()
     assert digest(child) == first
 
     second = overwrite(child)
     snapshot = child.snapshot().get()
-    restored = target.fleet.create(snapshot.id).get()
-    assert disk_of(target, restored)[0] == "block special file"
+    restored = lab.fleet.create(snapshot.id).get()
+    assert disk_of(lab, restored)[0] == "block special file"
     assert [digest(restored), digest(box)] == [second, first]
 
-    numbers = target.sh('ls "$NODE/devices"').replace("ublkb", "").split()
+    numbers = lab.sh('ls "$NODE/devices"').replace("ublkb", "").split()
     assert name.removeprefix("ublkb") in numbers
     for each in (box, child, restored):
         each.kill().get()
-    eventually(lambda: not target.sh('ls "$NODE/devices"'))
+    eventually(lambda: not lab.sh('ls "$NODE/devices"'))
     remaining = "ls /sys/block /sys/class/ublk-char"
-    eventually(lambda: set(numbers).isdisjoint(re.findall(r"ublk.(\d+)", target.sh(remaining))))
+    eventually(lambda: set(numbers).isdisjoint(re.findall(r"ublk.(\d+)", lab.sh(remaining))))
 
 
-@pytest.mark.long_in_lab
-def test_the_storage_tests_that_need_ublk(target):
+def test_the_storage_tests_that_need_ublk(lab):
     script = (
         f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {shlex.quote(sys.executable)} -m pytest -v --tb=short "
         "--noconftest -p no:cacheprovider --basetemp /lab/storage-tests -k ublk "
         "tests/workers/blockserver/test_exports.py tests/workers/blockserver/test_ublk.py"
     )
-    done = target.run_on_host(script, 600)
+    done = lab.run_on_host(script, 600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "[ublk] PASSED" in done.stdout
     assert "SKIPPED" not in done.stdout

@@ -1,4 +1,4 @@
-"""The plain copies that a node keeps of what it has uploaded."""
+"""The files that a node keeps of the layers that it has uploaded."""
 
 import os
 import random
@@ -19,7 +19,7 @@ CONTENT = random.Random(1).randbytes(SIZE)
 
 @pytest.fixture
 def reader(staging, repository):
-    with closing(reader_of(staging, repository, recent_bytes=2 * SIZE)) as reader:
+    with closing(reader_of(staging, repository, kept_bytes=2 * SIZE)) as reader:
         yield reader
 
 
@@ -27,9 +27,9 @@ def reader(staging, repository):
 def retire(staging, repository, reader):
     def retire(layer):
         publish_layer(layer, staging, repository, threading.Event())
-        if copy := reader.recent.copy_of(layer):
-            reader.recent.add(layer, copy)
+        reader.keep(layer, checked=True)
         staging.remove_layer(layer)
+        reader.forget(layer)
         return chain_of(reader, [layer])
 
     return retire
@@ -56,7 +56,7 @@ def test_copies_give_way_as_the_disk_fills(reader, add_layer, retire, monkeypatc
     chain = retire(add_layer(CONTENT))
     for free, kept in ((4 * SIZE, 1), (2 * SIZE, 0)):
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
-        reader.recent.trim()
+        reader.trim()
         assert reader.cached_bytes == kept * SIZE
     assert read(chain, 0, SIZE) == CONTENT
 
@@ -72,15 +72,8 @@ def test_copies_give_way_as_the_disk_fills(reader, add_layer, retire, monkeypatc
 )
 @pytest.mark.parametrize("span", [(0, SIZE), (SIZE - 5, SIZE)], ids=["whole", "unaligned"])
 def test_a_damaged_copy_gives_way_to_the_repository(reader, add_layer, retire, damage, span):
-    chain = retire(layer := add_layer(CONTENT))
-    damage(reader.recent._copies[layer].file.fileno())
+    chain = retire(add_layer(CONTENT))
+    with chain.opened[0].path.open("r+b") as file:
+        damage(file.fileno())
     assert read(chain, *span) == CONTENT[slice(*span)]
     assert reader.cached_bytes == 0
-
-
-def test_a_copy_does_not_hold_on_to_the_file_that_a_vmm_wrote(staging, reader, add_layer, retire):
-    layer = add_layer(CONTENT)
-    with (staging.folder / f"{layer}.data").open("r+b") as staged:
-        chain = retire(layer)
-        staged.truncate(0)
-    assert (read(chain, 0, SIZE), reader.fetcher.fetched_bytes) == (CONTENT, 0)

@@ -1,0 +1,49 @@
+"""The program that takes a VMM's confinement step by step."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from aenv_broker.errors import AenvError
+from aenv_broker.syscalls import open_pidfd
+from aenv_workers.keeper.confinement.steps import command_line, works
+
+
+def confine(*steps, **options):
+    return subprocess.run(
+        command_line(steps), capture_output=True, text=True, timeout=60, **options
+    )
+
+
+def test_it_stops_at_the_first_step_that_fails_and_names_it(tmp_path):
+    done = confine(("chdir", tmp_path / "missing"), ("exec", "/bin/touch", tmp_path / "ran"))
+    assert (done.returncode, list(tmp_path.iterdir())) == (125, [])
+    assert f"chdir {tmp_path}/missing: No such file" in done.stderr
+
+
+def test_an_argument_is_never_taken_for_a_step(tmp_path):
+    steps = ("chdir", tmp_path), ("mkdir", "exec", 0o700), ("touch", "exec/a b")
+    assert confine(*steps, ("exec", "/bin/ls", "exec")).stdout == "a b\n"
+
+
+@pytest.mark.parametrize("step", [("reboot",), ("mount", "a", "b"), ("exec",)])
+def test_a_step_that_it_cannot_read_is_not_taken_for_the_hosts_refusal(step):
+    with pytest.raises(AenvError, match="status 2"):
+        works([step])
+
+
+def test_it_runs_nothing_for_a_parent_that_has_gone():
+    with subprocess.Popen(["true"]) as parent:
+        pidfd = open_pidfd(parent.pid)
+    done = confine(("die-with-parent", pidfd), ("exec", "/bin/echo", "ran"), pass_fds=[pidfd])
+    os.close(pidfd)
+    assert (done.returncode, done.stdout) == (125, "")
+
+
+def test_fsync_can_be_made_to_succeed_without_running():
+    """On a descriptor that is not open, so a real one fails."""
+    program, no_new_privileges = ("exec", sys.executable, "-c", "import os; os.fsync(99)"), 38
+    assert confine(program).returncode == 1
+    assert confine(("prctl", no_new_privileges, 1), ("skip-fsync",), program).returncode == 0
