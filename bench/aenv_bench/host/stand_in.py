@@ -13,7 +13,7 @@ from aenv_bench.rig import Rig
 from aenv_workers.system.native import compile_c
 
 _RUNS = 400
-"""Of memory, as many as `base` has."""
+"""Of memory. `base` has fewer."""
 _CALLERS = 24
 
 
@@ -53,7 +53,7 @@ async def start_and_kill(rig: Rig, count: int) -> float:
 async def milliseconds_in_the_vmm(rig: Rig) -> float:
     """The node's work that is done in a VMM's own process: confining it, and mapping its memory."""
     async with await rig.fleet.create() as box:
-        return 1000 * float((await box.console()).split()[0])
+        return 1000 * float((await box.logs()).split()[-1])
 
 
 def _keep_to(cpus: set[int]) -> None:

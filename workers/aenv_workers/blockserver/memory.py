@@ -14,16 +14,18 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aenv_workers.blockserver.calls import MAX_RUNS, ZEROS, MemoryMap
 from aenv_workers.blockserver.chain import NOBODY, LayerChain
 from aenv_workers.blockserver.disk import Disk
 from aenv_workers.blockserver.fuse import FuseFolder
 from aenv_workers.blockserver.volume import OnFault, Volume
-from aenv_workers.store.extents import BLOCK
+from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.store.formats import Layers
 
 _MAX_FILES = 200
+_LARGE_HOLE_BYTES = 256 << 10
 _IDLE_VIEWS = 64  # kept for their page cache, which makes the next restore quick
 # A mapping keeps its whole file on the disk, so a large layer is not mapped for a sliver of it.
 _LARGE_LAYER_BYTES, _SLIVER = 64 << 20, 1 / 16
@@ -44,21 +46,35 @@ def plan(chain: LayerChain, size: int) -> Plan:
     in_use = np.bincount(owners[has_data], sizes[has_data], len(chain.opened))
     whole = np.array([layer.size for layer in chain.opened])
     in_use[(whole > _LARGE_LAYER_BYTES) & (in_use < whole * _SLIVER)] = 0
-    layers = np.argsort(-in_use)[: min(_MAX_FILES, np.count_nonzero(in_use))]
+    layers = np.argsort(-in_use)[: min(_MAX_FILES, np.count_nonzero(in_use))].tolist()
 
     file_of = np.full(len(chain.opened) + 1, ZEROS)  # its last is for NOBODY
     file_of[layers] = np.arange(len(layers))
-    files = file_of[owners]
-    can_map = (sizes > 0) & ((starts | sizes) % mmap.PAGESIZE == 0) & ((files >= 0) == has_data)
-    mapped_layers: list[int | None] = list(layers.tolist())
-    if can_map[has_data].all() and has_data.sum() <= MAX_RUNS:
-        chosen, beneath = np.flatnonzero(has_data), ZEROS
-    else:
-        longest = np.argsort(-sizes[can_map], kind="stable")[:MAX_RUNS]
-        chosen, beneath = np.flatnonzero(can_map)[np.sort(longest)], len(mapped_layers)
-        mapped_layers.append(None)
-    runs = np.vstack(([0, size, beneath], np.column_stack((starts, sizes, files))[chosen]))
-    return Plan(mapped_layers, runs.astype(np.int64).tobytes())
+    runs = np.column_stack((starts, sizes, file_of[owners]))
+    can_map = (sizes > 0) & ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] >= 0) == has_data)
+    if can_map[sizes > 0].all():
+        fewest = _over_commonest(runs[sizes > 0], [chain.opened[place].data for place in layers])
+        if len(fewest) <= MAX_RUNS:
+            return Plan(layers, np.vstack(([0, size, ZEROS], fewest)).tobytes())
+    longest = np.sort(np.argsort(-sizes[can_map], kind="stable")[:MAX_RUNS])
+    return Plan([*layers, None], np.vstack(([0, size, len(layers)], runs[can_map][longest])).tobytes())
+
+
+def _over_commonest(runs: NDArray[np.int64], data: list[Extents]) -> NDArray[np.int64]:
+    """Fewer runs that come to the same, over zeros: those of one file are joined, beneath the rest.
+
+    Its holes read as zeros too. But touching one costs a page of cache, so large ones are left out.
+    """
+    starts, sizes, files = runs.T
+    if not data:
+        return runs[:0]
+    ground = np.bincount(files[files >= 0]).argmax()
+    first, last = np.flatnonzero(files == ground)[[0, -1]]
+    is_hole = ~data[ground].overlaps(starts // BLOCK, (starts + sizes) // BLOCK)
+    is_covered = (starts >= starts[first]) & (starts <= starts[last])
+    zeros_needed = is_covered & (~is_hole | (sizes >= _LARGE_HOLE_BYTES))
+    joined = [starts[first], starts[last] + sizes[last] - starts[first], ground]
+    return np.vstack((joined, runs[np.where(files == ZEROS, zeros_needed, files != ground)]))
 
 
 class MemoryFiles:

@@ -70,6 +70,12 @@ class Extents:
         begun = np.searchsorted(self.starts, blocks, side="right")
         return begun > np.searchsorted(self.ends, blocks, side="right")
 
+    def overlaps(self, starts: Blocks, ends: Blocks) -> NDArray[np.bool_]:
+        """For each of those runs."""
+        begun = np.searchsorted(self.starts, ends, side="left")
+        return begun > np.searchsorted(self.ends, starts, side="right")
+
+
 
 NO_EXTENTS = Extents.from_bytes(b"")
 

@@ -71,6 +71,7 @@ def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
     return [
         *("-smp", str(spec.resources.vcpu), "-m", f"{spec.resources.memory_mb}M"),
         *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
+        *("-global", "migration.announce-rounds=0"),  # a frame would make its network a used one
         *("-global", "virtio-mmio.force-legacy=off"),
         *("-drive", f"id=disk,if=none,{disk}", "-device", "virtio-blk-device,drive=disk"),
         *("-chardev", f"socket,id={ENVD_CHARDEV},fd={SOCKETS[ENVD_SOCKET]},server=on,wait=off"),
