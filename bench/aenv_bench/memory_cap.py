@@ -29,7 +29,9 @@ def memory_cap(what: str, needed_mb: int, cache_mb: int) -> Iterator[list[str]]:
 
     It refuses unless the host has `needed_mb`. Up to `cache_mb` more is for files' pages.
     """
-    room_mb = (procfs.read_sizes("/proc/meminfo")["MemAvailable"] >> 20) - _RESERVE_MB
+    room_mb = (
+        procfs.read_sizes("/proc/meminfo", "MemAvailable")["MemAvailable"] >> 20
+    ) - _RESERVE_MB
     if room_mb < needed_mb:
         raise NoCapacity(f"{what} would need {needed_mb} MiB, and the host can spare {room_mb}")
     with ExitStack() as undo:

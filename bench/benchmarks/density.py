@@ -41,7 +41,7 @@ unittest.main()
 
 
 def free_bytes() -> int:
-    return procfs.read_sizes("/proc/meminfo")["MemFree"]
+    return procfs.read_sizes("/proc/meminfo", "MemFree")["MemFree"]
 
 
 def run_in_each(boxes: list[Sandbox], command: list[str]) -> None:

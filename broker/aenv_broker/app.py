@@ -5,9 +5,10 @@ resends instead, and the node claims each operation's id before it acts.
 """
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, Literal, get_args
 
-from celery import Celery, states
+from celery import Celery
 from celery.backends.redis import RedisBackend
 from kombu import Exchange, Queue
 from kombu.transport import redis as redis_transport
@@ -15,6 +16,7 @@ from kombu.transport.virtual import QoS
 
 from aenv_broker.connection import SOCKET_TIMEOUT
 from aenv_broker.endpoint import Endpoint, endpoint_of
+from aenv_broker.shards import SHARDS
 
 Lane = Literal["control", "exec"]
 
@@ -28,6 +30,11 @@ WITHDRAWN = "withdrawn"
 """The claim of a client that has given its operation up."""
 
 _EXCHANGE = Exchange("aenv")
+_SUM_OF_LENGTHS = """
+local sum = 0
+for _, queue in ipairs(KEYS) do sum = sum + redis.call('LLEN', queue) end
+return sum
+"""
 
 
 def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
@@ -49,6 +56,7 @@ def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
                 # With it, kombu 5.7.0 kills the worker when Redis goes down.
                 "ack_emulation": False,
                 "endpoint": endpoint,
+                "priority_steps": [0],  # or each queue would be four lists
                 "socket_connect_timeout": SOCKET_TIMEOUT,
                 "socket_timeout": SOCKET_TIMEOUT,
                 # A sender fails at once; only the worker's consumer waits for Redis.
@@ -84,13 +92,14 @@ def make_app(redis_url: str, *, with_backend: bool = True) -> Celery:
     return app
 
 
-def node_queue(node: str, lane: Lane) -> Queue:
-    name = f"aenv.{node}.{lane}"
+@cache
+def node_queue(node: str, lane: Lane, shard: int = 0) -> Queue:
+    name = f"aenv.{node}.{lane}" + (f".{shard}" if shard else "")
     return Queue(name, _EXCHANGE, routing_key=name)
 
 
-def worker_name(node: str) -> str:
-    return f"aenv@{node}"
+def worker_name(node: str, index: int = 0) -> str:
+    return f"aenv{f'.{index}' if index else ''}@{node}"
 
 
 async def queue_depths(redis: Any, nodes: Iterable[str]) -> dict[tuple[str, Lane], int]:
@@ -98,7 +107,8 @@ async def queue_depths(redis: Any, nodes: Iterable[str]) -> dict[tuple[str, Lane
     queues = [(node, lane) for node in nodes for lane in get_args(Lane)]
     pipeline = redis.pipeline(transaction=False)
     for node, lane in queues:
-        pipeline.llen(node_queue(node, lane).name)
+        names = (node_queue(node, lane, shard).name for shard in range(SHARDS))
+        pipeline.eval(_SUM_OF_LENGTHS, SHARDS, *names)
     return dict(zip(queues, await pipeline.execute(), strict=True))
 
 
@@ -135,13 +145,3 @@ class _Backend(RedisBackend):
     def _get_pool(self, **options: Any) -> Any:
         endpoint: Endpoint = self.app.conf.broker_transport_options["endpoint"]
         return self.ConnectionPool(**options, connection_class=endpoint.connection_class)
-
-    def _store_result(
-        self: Any, task_id: str, result: object, state: str, *details: Any, **options: Any
-    ) -> object:
-        """Celery reads the key first, so that nothing replaces a success. Another success may."""
-        if state != states.SUCCESS:
-            return super()._store_result(task_id, result, state, *details, **options)  # type: ignore[misc]
-        meta = self._get_result_meta(result, state, None, None) | {"task_id": task_id}
-        self.set(self.get_key_for_task(task_id), self.encode(meta))
-        return result

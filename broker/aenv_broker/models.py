@@ -224,6 +224,8 @@ class NodeInfo(Model):
     boot_id: str
     """Changes whenever the node's worker restarts."""
     pid: int
+    """Of its lead worker, whose children the others are."""
+    workers: int = 1
     platform: Platform
     data_host: str
     data_port: int

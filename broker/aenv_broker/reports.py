@@ -15,7 +15,7 @@ class Usage(Model):
     """Since its VM was last started or restored."""
     memory_bytes: int
     memory_used_bytes: int
-    """Host memory that is its alone."""
+    """Host memory that is its alone, and its share of what it has in common with others."""
     disk_bytes: int
     disk_used_bytes: int
     """What it has written since its VM was last started or restored."""

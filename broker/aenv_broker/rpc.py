@@ -124,7 +124,8 @@ async def _receive(reader: asyncio.StreamReader, limit: int) -> tuple[str, bytes
         sizes = _HEADER.unpack(await reader.readexactly(_HEADER.size))
         if sum(sizes) > limit:
             raise ConnectionError(f"a frame of {sum(sizes)} bytes is over the limit of {limit}")
-        name, text, data = [await reader.readexactly(size) for size in sizes]
+        frame = await reader.readexactly(sum(sizes))
     except asyncio.IncompleteReadError:
         raise ConnectionError("the connection was closed") from None
-    return name.decode(errors="replace"), text, data
+    name_end, text_end = sizes[0], sizes[0] + sizes[1]
+    return frame[:name_end].decode(errors="replace"), frame[name_end:text_end], frame[text_end:]

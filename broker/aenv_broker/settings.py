@@ -22,6 +22,7 @@ from aenv_broker.errors import ConfigError
 from aenv_broker.home import Home
 from aenv_broker.models import Resources, VmmName
 from aenv_broker.schema import Id, Request, Seconds, explain
+from aenv_broker.shards import SHARDS
 
 FILE_NAME = "agentenv.yaml"
 MAX_FILE_BYTES = 256 << 10
@@ -52,6 +53,8 @@ class NodeSettings(Request):
     """A sandbox can ask for a node that has certain ones."""
     max_microvms: PositiveInt = 64
     default_resources: Resources = Field(default_factory=Resources)
+    workers: Annotated[int, Field(ge=1, le=SHARDS)] | None = None
+    """Processes that share its sandboxes between them. By default it depends on the host's CPUs."""
     fork_max_count: PositiveInt = 16
     spare_vmms: Annotated[int, Field(ge=0, le=1024)] = 32
     """The most that are started ahead of need. They do not count towards `max_microvms`."""

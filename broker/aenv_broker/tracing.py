@@ -4,7 +4,7 @@ Both follow the work into the tasks and threads that it starts.
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -19,19 +19,17 @@ class Stages:
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._running: Counter[str] = Counter()
+        self._running: defaultdict[str, int] = defaultdict(int)
         self._began: dict[str, float] = {}
 
-    @contextmanager
-    def span(self, stage: str) -> Iterator[None]:
+    def begin(self, stage: str) -> None:
         self._running[stage] += 1
         self._began.setdefault(stage, time.monotonic())
-        try:
-            yield
-        finally:
-            self._running[stage] -= 1
-            if not self._running[stage]:
-                self.seconds[stage] += time.monotonic() - self._began.pop(stage)
+
+    def end(self, stage: str) -> None:
+        self._running[stage] -= 1
+        if not self._running[stage]:
+            self.seconds[stage] += time.monotonic() - self._began.pop(stage)
 
 
 _subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingProxyType({}))
@@ -65,13 +63,25 @@ def timing(stages: Stages | None) -> AbstractContextManager[None]:
 
 async def timed(stage: str, work: Awaitable[T]) -> T:
     """Count it towards a stage of the current operation, with any stages inside it."""
-    with spanning(stage), timing(None):
+    if not (stages := _stages.get()):
         return await work
+    outer = _stages.set(None)
+    stages.begin(stage)
+    try:
+        return await work
+    finally:
+        stages.end(stage)
+        _stages.reset(outer)
 
 
-def spanning(stage: str) -> AbstractContextManager[None]:
+@contextmanager
+def spanning(stage: str) -> Iterator[None]:
     """As `timed`, but the stages inside it count too."""
-    return (_stages.get() or Stages()).span(stage)
+    (stages := _stages.get() or Stages()).begin(stage)
+    try:
+        yield
+    finally:
+        stages.end(stage)
 
 
 @contextmanager

@@ -326,3 +326,9 @@ def _require_execve_fit(words: Sequence[str], env: Mapping[str, str]) -> None:
             f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
             f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
         )
+
+
+def subject_of(request: Request) -> str:
+    """The sandbox or snapshot that it is about, if any. That decides which worker gets it."""
+    fields = request.__dict__
+    return fields.get("sandbox") or fields.get("snapshot") or ""

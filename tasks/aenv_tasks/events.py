@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from celery import Celery
-from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 
 from aenv_broker.connection import reaching_redis
@@ -16,21 +15,8 @@ from aenv_broker.errors import BrokerUnavailable
 
 log = logging.getLogger(__name__)
 
-_GATHERING_SECONDS = 0.1
+_GATHERING_SECONDS = 0.5
 _MAX_UNSENT = 10_000  # beyond which the oldest are dropped
-
-
-class BatchingConsumer(Consumer):
-    """Celery's own would publish `task-received` and `task-started` while the task runs."""
-
-    hub: Any
-    _flush_events: Any
-    _flush_at = 0.0
-
-    def on_send_event_buffered(self) -> None:  # type: ignore[override]
-        if (now := time.monotonic()) >= self._flush_at:
-            self._flush_at = now + _GATHERING_SECONDS
-            self.hub.call_later(_GATHERING_SECONDS, self._flush_events)
 
 
 class HandedOver(Request):
@@ -41,7 +27,7 @@ class HandedOver(Request):
         self.request_dict["ignore_result"] = True  # whatever its sender asked for
 
     def send_event(self, type: str, **fields: Any) -> None:
-        if type != "task-succeeded":
+        if type not in ("task-started", "task-succeeded"):
             super().send_event(type, **fields)
 
 

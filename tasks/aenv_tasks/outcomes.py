@@ -1,18 +1,21 @@
 """How operations ended: told to the caller, to Flower, and to the log."""
 
+import json
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from celery import Celery
 
-from aenv_broker.app import PROGRESS
-from aenv_broker.errors import AenvError, NodeUnavailable, Revoked, as_aenv_error
+from aenv_broker.app import PROGRESS, RESULT_PREFIX, RESULT_SECONDS
+from aenv_broker.errors import AenvError, BrokerUnavailable, NodeUnavailable, Revoked, as_aenv_error
+from aenv_broker.multiplexer import Multiplexer
 from aenv_broker.schema import Model
 from aenv_tasks.catalog import Task
 from aenv_tasks.events import Announcer
@@ -20,6 +23,11 @@ from aenv_tasks.events import Announcer
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
+_QUICK_BYTES = 256 << 10  # a larger result would hold up the commands behind it
+_SUCCESS = (  # as Celery's backend stores one
+    '{"status": "SUCCESS", "result": %s, "traceback": null, "children": [], '
+    '"date_done": "%s", "task_id": %s}'
+)
 
 
 @dataclass(frozen=True)
@@ -42,25 +50,33 @@ class Outcome:
 
 
 class Reporter:
-    """Its methods return at once, and any thread may call them."""
+    """For the node's event loop. Its methods never wait for a Redis that is down."""
 
-    def __init__(self, app: Celery, hostname: str, observe: Callable[[Outcome], None]) -> None:
+    def __init__(
+        self, app: Celery, redis: Multiplexer, hostname: str, observe: Callable[[Outcome], None]
+    ) -> None:
         self._app: Any = app
+        self._redis = redis
+        self._last_write: Future[None] | None = None
         self._observe = observe
         # One thread, so that an operation's progress never overwrites its result.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="results")
-        self._events = Announcer(app, hostname)
+        self.events = Announcer(app, hostname)
         self._unrepeatable: OrderedDict[str, Outcome] = OrderedDict()
 
     def progress(self, operation: str, stage: str) -> None:
         self._later(lambda: self._app.backend.store_result(operation, stage, PROGRESS))
 
-    def report(self, outcome: Outcome) -> None:
+    async def report(self, outcome: Outcome) -> None:
         if not outcome.task.repeatable:
             self._unrepeatable[outcome.id] = outcome
             if len(self._unrepeatable) > _REMEMBERED:
                 self._unrepeatable.popitem(last=False)
-        self._later(lambda: self._publish(outcome))
+        if not await self._store_quickly(outcome):  # first, as its caller is waiting
+            self._later(lambda: self._store(outcome))
+        self._observe(outcome)
+        _log(outcome)
+        self._announce(outcome)
 
     def report_again(self, operation: str) -> bool:
         """If it has ended lately and must not run twice. Redis may have lost it, and its claim."""
@@ -69,7 +85,7 @@ class Reporter:
         return outcome is not None
 
     def drain(self, seconds: float) -> None:
-        wait([self._thread.submit(self._events.close, seconds)], seconds)
+        wait([self._thread.submit(self.events.close, seconds)], seconds)
 
     def _later(self, write: Callable[[], object]) -> None:
         def attempt() -> None:
@@ -78,15 +94,24 @@ class Reporter:
             except Exception:
                 log.exception("a report to the caller is lost")
 
-        self._thread.submit(copy_context().run, attempt)
+        self._last_write = self._thread.submit(copy_context().run, attempt)
 
-    def _publish(self, outcome: Outcome) -> None:
+    async def _store_quickly(self, outcome: Outcome) -> bool:
+        """The usual case. Celery's backend has all others, and waits for Redis to come back."""
+        is_behind = self._last_write and not self._last_write.done()
+        if is_behind or isinstance(outcome.result, AenvError):
+            return False
         try:
-            self._store(outcome)  # first, as its caller is waiting
-        finally:
-            self._observe(outcome)
-            _log(outcome)
-        self._announce(outcome)
+            result, key = outcome.result.model_dump_json(), RESULT_PREFIX + outcome.id
+            if len(result) > _QUICK_BYTES:
+                return False
+            stored = _SUCCESS % (result, datetime.now(UTC).isoformat(), json.dumps(outcome.id))
+            await self._redis.execute(
+                ("SETEX", key, RESULT_SECONDS, stored), ("PUBLISH", key, stored)
+            )
+        except (BrokerUnavailable, ValueError):
+            return False
+        return True
 
     def _store(self, outcome: Outcome) -> None:
         if isinstance(outcome.result, Revoked):  # its caller may only have given up on this node
@@ -104,7 +129,7 @@ class Reporter:
     def _announce(self, outcome: Outcome) -> None:
         # Only the type: output and paths may hold secrets, and Flower shows events to operators.
         kind = type(outcome.result).__name__
-        announce = partial(self._events.announce, uuid=outcome.id)
+        announce = partial(self.events.announce, uuid=outcome.id)
         if isinstance(outcome.result, Revoked):
             announce("task-revoked")
         elif isinstance(outcome.result, AenvError):

@@ -1,27 +1,39 @@
 """The Celery tasks.
 
-A task only claims its operation and hands it to the node's event loop, so any number of long
-commands can be open without holding up a pause or a kill. The loop reports the outcome later.
+A task only hands its operation to the worker's event loop, so any number of long commands can be
+open without holding up a pause or a kill. The loop claims the operation, and reports its outcome.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from celery import Celery
-from kombu.utils.functional import retry_over_time
-from redis import RedisError
+from celery.exceptions import InvalidTaskError
+from celery.worker.state import revoked
+from celery.worker.strategy import default as default_strategy
 
 from aenv_broker.app import RESULT_PREFIX, SENT_AT, WITHDRAWN, claim_key, claim_seconds
-from aenv_broker.concurrency import log_failure
-from aenv_broker.errors import AenvError, DeadlineExceeded, NodeUnavailable, Revoked, as_aenv_error
+from aenv_broker.concurrency import start_task
+from aenv_broker.errors import (
+    AenvError,
+    BrokerUnavailable,
+    DeadlineExceeded,
+    InvalidRequest,
+    NodeUnavailable,
+    Revoked,
+    as_aenv_error,
+)
 from aenv_broker.models import Fault
+from aenv_broker.multiplexer import Multiplexer
+from aenv_broker.retry import retrying
 from aenv_broker.rpc import Q, R
 from aenv_broker.schema import Model
+from aenv_broker.shards import Share
 from aenv_broker.tracing import Stages, about, timing
 from aenv_tasks import catalog
 from aenv_tasks.catalog import Task
@@ -30,7 +42,7 @@ from aenv_tasks.outcomes import Outcome, Reporter
 
 S = TypeVar("S")
 
-_CLAIM_RETRIES: dict[str, Any] = {"max_retries": 60, "interval_start": 0.5, "interval_step": 0}
+_CLAIM_SECONDS, _CLAIM_RETRY_SECONDS = 30, 0.5
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ def handles(task: Task[Q, R]) -> Callable[[Handler[S, Q, R]], Handler[S, Q, R]]:
 class _Message:
     task: Task[Any, Any]
     id: str
+    subject: str | None
     request: str
     deadline: float
     sent_at: float | None
@@ -73,8 +86,10 @@ class TaskRunner:
         app: Celery,
         services: Iterable[object],
         loop: asyncio.AbstractEventLoop,
+        redis: Multiplexer,
         reporter: Reporter,
         boot_id: str,
+        share: Share,
     ) -> None:
         """Each task's handler must be a method of one of the `services`."""
         self._app: Any = app
@@ -82,10 +97,10 @@ class TaskRunner:
         self._handlers = {
             task: partial(_HANDLERS[task], owners[_HANDLERS[task]]) for task in catalog.ALL
         }
-        self._loop = loop
-        self._reporter = reporter
-        self._boot_id = boot_id
-        self._open: dict[str, Future[None]] = {}
+        self._loop, self._redis, self._reporter = loop, redis, reporter
+        self._boot_id, self._share = boot_id, share
+        self._open: dict[str, asyncio.Task[None]] = {}
+        self._awaiting_redis = asyncio.Lock()  # so that an outage does not reorder the tasks
         for task in catalog.ALL:
             self._register(task)
 
@@ -93,75 +108,122 @@ class TaskRunner:
     def open_operations(self) -> int:
         return len(self._open)
 
-    def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float) -> None:
         """Wait for the open operations to end and be reported."""
         deadline = time.monotonic() + seconds
-        wait(list(self._open.values()), seconds)
-        self._reporter.drain(deadline - time.monotonic())
+        if self._open:
+            await asyncio.wait(self._open.values(), timeout=seconds)
+        await asyncio.to_thread(self._reporter.drain, deadline - time.monotonic())
 
     def _register(self, task: Task[Any, Any]) -> None:
-        def start(celery_task: Any, request: str, deadline: float) -> None:
-            sent = celery_task.request
-            # The client shows the id of the sandbox, or else of the snapshot, for the arguments.
-            kind = "sandbox" if "sandbox" in task.request.model_fields else "snapshot"
-            with about(operation=sent.id, **{kind: sent.get("argsrepr")}):
+        def hand_over(headers: Any, request: str, deadline: float) -> None:
+            subject, sent_at = headers.get("argsrepr"), headers.get(SENT_AT)
+            message = _Message(task, headers.get("id"), subject, request, deadline, sent_at)
+            self._reporter.events.announce("task-started", uuid=message.id)
+            self._loop.call_soon_threadsafe(self._start, message)
+
+        def run(celery_task: Any, request: str, deadline: float) -> None:
+            hand_over(celery_task.request, request, deadline)
+
+        def strategy(celery_task: Any, app: Celery, consumer: Any, **options: Any) -> Any:
+            """Celery's own costs as much as a short call, so it gets only what needs it."""
+            usual = default_strategy(celery_task, app, consumer, **options)
+
+            def receive(message: Any, body: Any, *rest: Any) -> None:
+                headers = message.headers
+                if body or headers.get("eta") or headers.get("expires") or headers["id"] in revoked:
+                    usual(message, body, *rest)
+                    return
+                message.ack()
+                shown = {"name": task.name, "args": headers.get("argsrepr"), "kwargs": "{}"}
+                self._reporter.events.announce("task-received", uuid=headers["id"], **shown)
                 try:
-                    self._start(_Message(task, sent.id, request, deadline, sent.get(SENT_AT)))
-                except Exception as error:  # noqa: BLE001 (Celery would tell the caller nothing)
-                    self._reporter.report(Outcome(task, sent.id, as_aenv_error(error)))
+                    (request, deadline), *_ = message.decode()
+                except (TypeError, ValueError):
+                    raise InvalidTaskError("it has other than a request and a deadline") from None
+                hand_over(headers, request, deadline)
+
+            return receive
 
         # Raising Ignore would do what HandedOver does, but formats two tracebacks each time.
-        self._app.task(
-            start, name=task.name, bind=True, shared=False, lazy=False, Request=HandedOver
-        )
+        options = {"Request": HandedOver, "Strategy": staticmethod(strategy)}
+        self._app.task(run, name=task.name, bind=True, shared=False, lazy=False, **options)
 
     def _start(self, message: _Message) -> None:
+        if (operation := message.id) not in self._open:
+            # The client shows the id of the sandbox, or else of the snapshot, for the arguments.
+            kind = "sandbox" if "sandbox" in message.task.request.model_fields else "snapshot"
+            with about(operation=operation, **{kind: message.subject}):
+                self._open[operation] = start_task(self._see_through(message))
+
+    async def _see_through(self, message: _Message) -> None:
+        try:
+            try:
+                outcome = await self._claim_and_run(message)
+            except BrokerUnavailable:
+                return  # its caller has given up on Redis by now
+            except Exception as error:  # noqa: BLE001 (or its caller would wait for the deadline)
+                outcome = Outcome(message.task, message.id, as_aenv_error(error))
+            if outcome:
+                await self._reporter.report(outcome)
+        finally:
+            del self._open[message.id]
+
+    async def _claim_and_run(self, message: _Message) -> Outcome | None:
         task, operation = message.task, message.id
-        if operation in self._open:
-            return
-        try:
-            earlier = self._claim_patiently(operation, message.deadline)
-        except RedisError:
-            return  # its caller has given up on Redis by now
+        earlier = await self._claim_patiently(operation, message.deadline)
         if earlier == self._boot_id or self._reporter.report_again(operation):
-            return
-        if earlier == WITHDRAWN:
-            self._reporter.report(Outcome(task, operation, Revoked("its caller withdrew it")))
-        elif earlier and not task.repeatable:
-            lost = NodeUnavailable(f"the node restarted during {task.method}")
-            self._reporter.report(Outcome(task, operation, lost))
-        else:
-            report = partial(self._reporter.progress, operation)
-            original, _, detours = operation.partition(catalog.DETOUR)
-            work = self._run(
-                message, Call(original, message.deadline, bool(earlier or detours), report)
-            )
-            self._open[operation] = running = asyncio.run_coroutine_threadsafe(work, self._loop)
-            running.add_done_callback(lambda _: self._open.pop(operation))
-            running.add_done_callback(log_failure)
-
-    def _claim_patiently(self, operation: str, deadline: float) -> str | None:
-        try:
-            return self._claim(operation, deadline)
-        except RedisError:
-            # The claim may have been set and only its reply lost. Then nobody would resend.
-            again = partial(self._claim, operation, deadline)
-            earlier = retry_over_time(again, RedisError, **_CLAIM_RETRIES)
-            stored = self._app.backend.client.exists(RESULT_PREFIX + operation)
-            return None if earlier == self._boot_id and not stored else earlier
-
-    def _claim(self, operation: str, deadline: float) -> str | None:
-        """Returns whoever had claimed it before."""
-        redis, key = self._app.backend.client, claim_key(operation)
-        seconds = claim_seconds(deadline - time.time())
-        if redis.set(key, self._boot_id, nx=True, ex=seconds):
             return None
-        earlier = (redis.get(key) or b"").decode()
-        if earlier not in (WITHDRAWN, self._boot_id):
-            redis.set(key, self._boot_id, ex=seconds)
-        return earlier or None
+        if earlier == WITHDRAWN:
+            return Outcome(task, operation, Revoked("its caller withdrew it"))
+        if earlier and not task.repeatable:
+            return Outcome(
+                task, operation, NodeUnavailable(f"the node restarted during {task.method}")
+            )
+        report = partial(self._reporter.progress, operation)
+        original, _, detours = operation.partition(catalog.DETOUR)
+        return await self._run(
+            message, Call(original, message.deadline, bool(earlier or detours), report)
+        )
 
-    async def _run(self, message: _Message, call: Call) -> None:
+    async def _claim_patiently(self, operation: str, deadline: float) -> str | None:
+        claim, is_in_doubt = partial(self._claim, operation, deadline), False
+        if not self._awaiting_redis.locked():
+            with suppress(BrokerUnavailable):
+                return await claim()
+            is_in_doubt = True
+
+        async def again() -> str | None:
+            """The claim may have been set and only its reply lost. Then nobody would resend."""
+            nonlocal is_in_doubt
+            was_in_doubt, is_in_doubt = is_in_doubt, True
+            earlier = await claim()
+            if was_in_doubt and earlier == self._boot_id:
+                return (
+                    earlier
+                    if await self._redis.execute(("EXISTS", RESULT_PREFIX + operation))
+                    else None
+                )
+            return earlier
+
+        give_up_at = time.monotonic() + _CLAIM_SECONDS
+        async with self._awaiting_redis:
+            return await retrying(
+                again, BrokerUnavailable, _CLAIM_RETRY_SECONDS, deadline=give_up_at
+            )
+
+    async def _claim(self, operation: str, deadline: float) -> str | None:
+        """Returns whoever had claimed it before."""
+        key = claim_key(operation)
+        claim = "SET", key, self._boot_id, "EX", claim_seconds(deadline - time.time())
+        if await self._redis.execute((*claim, "NX")):
+            return None
+        earlier: str | None = await self._redis.execute(("GET", key))
+        if earlier not in (WITHDRAWN, self._boot_id):
+            await self._redis.execute(claim)
+        return earlier
+
+    async def _run(self, message: _Message, call: Call) -> Outcome:
         task, stages, started = message.task, Stages(), time.monotonic()
         queued = max(0, time.time() - message.sent_at) if message.sent_at else None
         result: Model | AenvError
@@ -171,11 +233,11 @@ class TaskRunner:
         except Exception as error:  # noqa: BLE001
             result = Fault.of(as_aenv_error(error)).as_error()  # which holds on to no frames
         seconds = time.monotonic() - started
-        self._reporter.report(
-            Outcome(task, message.id, result, seconds, queued, dict(stages.seconds))
-        )
+        return Outcome(task, message.id, result, seconds, queued, dict(stages.seconds))
 
     async def _perform(self, task: Task[Q, R], request: Q, call: Call) -> R:
+        if not self._share.has(catalog.subject_of(request)):
+            raise InvalidRequest(f"{task.method} came on another shard's queue: upgrade the client")
         if (seconds := call.deadline - time.time()) <= 0:
             raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
         handle: Callable[[Q, Call], Awaitable[R]] = self._handlers[task]

@@ -104,6 +104,8 @@ class Embedded:
 
 @contextmanager
 def frozen(*pids):
+    """With the forks of each, which for a node's lead worker are its other workers."""
+    pids = [*pids, *(fork for pid in pids for fork in forks_of(pid))]
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
     try:
@@ -113,6 +115,18 @@ def frozen(*pids):
     finally:
         for pid in pids:
             os.kill(pid, signal.SIGCONT)
+
+
+def forks_of(pid):
+    command, forks = Path(f"/proc/{pid}/cmdline").read_bytes(), []
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with suppress(OSError):
+            if (
+                command.endswith(b"\0celery\0")
+                and Path(f"/proc/{child}/cmdline").read_bytes() == command
+            ):
+                forks.append(int(child))
+    return forks
 
 
 def _stands_still(pid):

@@ -15,11 +15,13 @@ from contextlib import ExitStack, closing, contextmanager
 import dns.message
 import dns.query
 import dns.rcode
+import uvloop
 
 from aenv_broker.egress import as_egress
 from aenv_broker.settings import Settings
 from aenv_workers.network import links
 from aenv_workers.network.addresses import GATEWAY, GUEST, GUEST_MAC
+from aenv_workers.network.host_watch import HostWatch
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.networks import Networks
 from aenv_workers.system.background import Background
@@ -38,16 +40,26 @@ class Node:
         self.settings = Settings(network=network, **settings)
         self.layout = NodeLayout(folder)
         self._undo = undo
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
         self._background = Background()
-        self.networks = Networks(self.settings, self.layout, "firecracker", self._background)
+        self.watch = HostWatch(self.settings, self.layout)
+        self.networks = Networks(self.settings, self.layout, self.watch.check, self._background)
         undo.callback(self.stop)
-        self.run(self.networks.start())
+        self.run(self.watch.start())
+        self.run(self._tell())
         for guest, pid in adopting:
             guest.node, guest.slot = self, self.run(self.networks.adopt(pid, guest.egress))
-        self.run(self.networks.finish_adopting())
+        self.run(self._serve())
+
+    async def _tell(self):
+        self.networks.follow(self.watch.found)
+
+    async def _serve(self):
+        await self.watch.remove_links_but(self.networks.links)
+        self.networks.begin_serving()
+        self._background.start(self.watch.run(self._tell))
 
     def run(self, work):
         async def awaiting():
@@ -61,7 +73,7 @@ class Node:
     def stop(self):
         if not self._loop.is_closed():
             self.run(self._background.cancel_all())
-            self.run(self.networks.close())
+            self.run(self.watch.close(has_slots=self.run(self.networks.close())))
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(SECONDS)
             self._loop.close()

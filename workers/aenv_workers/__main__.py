@@ -34,20 +34,22 @@ def run(role: str, settings: Settings) -> None:
             from aenv_workers.keeper.node import run_keeper
             from aenv_workers.network import host
 
-            asyncio.run(run_keeper(NodeConfiguration.of(settings).layout, host.sweep))
+            run_keeper(NodeConfiguration.of(settings), host.sweep)
         case "blocks":
+            import uvloop
+
             from aenv_workers.blockserver.server import run_block_server
             from aenv_workers.store.repository import open_repository
 
             layout = NodeConfiguration.of(settings).layout
             serving = run_block_server(layout, open_repository(settings.storage), settings)
-            asyncio.new_event_loop().run_until_complete(serving)  # `run` would await its threads
+            uvloop.new_event_loop().run_until_complete(serving)  # `run` would await its threads
         case "celery":
-            from aenv_workers.worker.consumer import run_worker
+            from aenv_workers.worker.consumer import run_workers
 
             configuration = NodeConfiguration.of(settings)
             with noting_refusal(configuration.layout.refusal_file):
-                run_worker(configuration)
+                run_workers(configuration)
         case "flower":
             from aenv_workers.flower_server import run_flower
 

@@ -128,14 +128,14 @@ def _process_gaps() -> list[str]:
 
 
 def _limit_gaps(settings: Settings) -> list[str]:
-    offered = {limit for files in usable_hierarchies().values() for limit in files.values()}
+    offered = {limit for offer in usable_hierarchies() for limit in offer.files.values()}
     gaps = []
     if missing := [name for name in ("cpu", "memory", "pids") if name not in offered]:
         gaps.append(
             f"no cgroup limits a VMM's {', '.join(missing)}: run `aenv worker` alone in a cgroup "
             f"that it may write to (systemd's Delegate=yes), or {_AS_ROOT}"
         )
-    if "swap" not in offered and procfs.read_sizes("/proc/meminfo").get("SwapTotal"):
+    if "swap" not in offered and procfs.read_sizes("/proc/meminfo", "SwapTotal").get("SwapTotal"):
         gaps.append("guests' memory can be swapped out: turn swap off, or give the node cgroups")
     if "io" not in offered and settings.limits.io_weight != LimitSettings().io_weight:
         gaps.append("limits.io_weight has no effect: it needs the io controller, and iocost or BFQ")

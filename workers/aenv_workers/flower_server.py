@@ -132,7 +132,11 @@ async def _follow_fleet(flower: Any, redis: Any) -> None:
     records, stuck_tasks = NodeRecords(redis), StuckTasks(flower.events.state, redis)
     while True:
         try:
-            boots = {worker_name(node.id): node.boot_id for node in await records.all()}
+            boots = {
+                worker_name(node.id, index): node.boot_id
+                for node in await records.all()
+                for index in range(node.workers)
+            }
             # By itself it asks the workers about themselves only at its start.
             if any("active_queues" not in flower.workers.get(name, ()) for name in boots):
                 flower.update_workers()

@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from aenv_bench.host import stand_in
@@ -19,8 +19,8 @@ _NO_OPS = 300
 _TURNS = 16
 _STARTS = 300
 _SEND_A_PACKET = "getent hosts localhost.invalid.; true"
-_PARALLEL = {"shard"}
-"""The roles of which a node has one for each core."""
+_PARALLEL = {"worker", "keeper"}
+"""The roles of which a node has several processes, each with a share of the sandboxes."""
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
@@ -132,7 +132,7 @@ class _Costs:
             yield each
 
     async def _take_turns(
-        self, works: dict[str, tuple[Callable[[], Awaitable[None]], int]]
+        self, works: Mapping[str, tuple[Callable[[], Awaitable[None]], int]]
     ) -> tuple[dict[str, list[Counter[str]]], Samples]:
         spent: dict[str, list[Counter[str]]] = {name: [] for name in works}
         no_ops = []

@@ -34,7 +34,10 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
             await rig.settle()
             with theirs.lap():
                 folder = await bare.snapshot()
-            with (folder / "memory").open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE):
+            with (
+                (folder / "memory").open("rb") as file,
+                mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE),
+            ):
                 _read_scattered(os.getpid(), folder, plain)
             shutil.rmtree(folder)
 

@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from aenv_broker.errors import NodeUnavailable, NotFound
 from aenv_broker.models import NodeInfo
@@ -13,11 +13,17 @@ from aenv_broker.records.rooms import EVERY_NODE, LUA_ROOMS, OFFLINE, Load, tags
 _RENEW = f"""
 {LUA_NOW}
 {LUA_ROOMS}
-local node, json, data_key, lease_ms, max_microvms, tags, load = unpack(ARGV)
-local key = 'aenv:node:' .. node
-local stood = redis.call('EXISTS', key)
+local node, json, data_key, lease_ms, max_microvms, tags, load, boot, worker, workers = unpack(ARGV)
+local key, beats = 'aenv:node:' .. node, 'aenv:beats:' .. node .. ':' .. boot
+local now_ms = math.floor(now * 1000)
+redis.call('HSET', beats, worker, now_ms)
+redis.call('PEXPIRE', beats, lease_ms)
+local latest = redis.call('HVALS', beats)
+local left_ms = #latest == tonumber(workers) and math.min(unpack(latest)) + lease_ms - now_ms or 0
+if left_ms <= 0 then return {{'', 0}} end
 redis.call('HSET', key, 'json', json, 'data_key', data_key)
-redis.call('PEXPIRE', key, lease_ms)
+redis.call('HSETNX', key, 'since', time[1] .. '.' .. time[2])
+redis.call('PEXPIRE', key, left_ms)
 
 unreserve_lapsed(now)
 local empty = {{format = 1, node = node, tags = {{}}, reserved = 0, reserved_mb = 0}}
@@ -26,10 +32,11 @@ tags = cjson.decode(tags)
 for tag in pairs(room.tags) do
   if not tags[tag] then redis.call('ZREM', 'aenv:pool:' .. tag, node) end
 end
-room.tags, room.max_microvms, room.load = tags, tonumber(max_microvms), cjson.decode(load)
+room.tags, room.max_microvms = tags, tonumber(max_microvms)
+room.load = later_load(room.load, cjson.decode(load))
 room.draining = redis.call('SISMEMBER', 'aenv:draining', node) == 1
 save(room)
-return stood
+return {{redis.call('HGET', key, 'since'), left_ms}}
 """
 
 _FORGET = f"""
@@ -49,8 +56,15 @@ return 1
 """
 
 
+class Renewal(NamedTuple):
+    since: str
+    """When the lease began. That changes if it has lapsed, or if Redis has lost it."""
+    seconds: float
+    """That it has left. None are, unless each of the node's workers has asked lately."""
+
+
 class NodeRecords:
-    """A node's record lives only as long as its heartbeats renew it."""
+    """A node's record lives only as long as the heartbeats of all its workers renew it."""
 
     def __init__(self, redis: Any) -> None:
         self._redis = redis
@@ -58,12 +72,15 @@ class NodeRecords:
         self._forget = redis.register_script(_FORGET)
         self._set_draining = redis.register_script(_SET_DRAINING)
 
-    async def renew(self, info: NodeInfo, data_key: str, load: Load, lease: float) -> bool:
-        """Returns whether the previous lease still stood."""
+    async def renew(
+        self, info: NodeInfo, data_key: str, load: Load, lease: float, worker: int = 0
+    ) -> Renewal:
         offline = [OFFLINE] if info.network_fault else []
         tags = json.dumps(dict.fromkeys(tags_of(info.platform, info.labels) + offline, True))
-        record = info.id, info.model_dump_json(), data_key, int(lease * 1000)
-        return bool(await self._renew(args=(*record, info.max_microvms, tags, load.encode())))
+        record = info.id, info.model_dump_json(), data_key, int(lease * 1000), info.max_microvms
+        asker = info.boot_id, worker, info.workers
+        since, left_ms = await self._renew(args=(*record, tags, load.encode(), *asker))
+        return Renewal(since, left_ms / 1000)
 
     async def withdraw(self, node: str) -> None:
         await self._redis.delete(f"aenv:node:{node}")

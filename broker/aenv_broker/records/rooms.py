@@ -16,6 +16,7 @@ OFFLINE = "offline"
 """The tag of a node that has a network fault."""
 FULL = 2
 """The score of a node that runs all the microVMs that it may. Others score from 0 to 1."""
+_LONGEST_LAG_SECONDS = 5  # beyond which the host has rebooted, and its clock has started again
 
 
 class Load(NamedTuple):
@@ -30,6 +31,8 @@ class Load(NamedTuple):
     """What to expect of a sandbox that does not give its size."""
     pressure: float = 0
     """From 0, while the host has memory to spare, to 1, when it has none."""
+    at: float = 0
+    """By the host's monotonic clock, as its workers' accounts may arrive out of order."""
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
@@ -51,6 +54,11 @@ local function score(room)
   local slots = (load.microvms + room.reserved) / room.max_microvms
   local memory = (load.allocated_mb + room.reserved_mb) / load.max_allocated_mb
   return slots >= 1 and {FULL} or (slots + math.min(1, math.max(memory, load.pressure))) / 2
+end
+
+local function later_load(stored, new)
+  local lag = stored and stored.at and stored.at - new.at or 0
+  return lag > 0 and lag < {_LONGEST_LAG_SECONDS} and stored or new
 end
 
 local function leave_pools(room)
@@ -99,7 +107,7 @@ do
   local room = load ~= '' and room_of(node)
   if room then
     local before = room.load
-    room.load = cjson.decode(load)
+    room.load = later_load(before, cjson.decode(load))
     if room.load.microvms ~= before.microvms or room.load.allocated_mb ~= before.allocated_mb then
       save(room)
     end

@@ -8,10 +8,12 @@ from typing import Any
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, SandboxInfo
+from aenv_broker.multiplexer import Multiplexer
 from aenv_broker.records.clock import ENDED_SECONDS, LUA_NOW
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
 from aenv_broker.records.rooms import LUA_NOTE_LOAD, Load
 from aenv_broker.records.snapshots import LISTING
+from aenv_broker.shards import WHOLE_NODE, Share
 
 _HISTORY_LINES = 200
 _TAKEN_AT_ONCE = 1000
@@ -102,9 +104,9 @@ if redis.call('TTL', key) >= 0 then redis.call('HSET', key, 'spent', {_BEYOND_EV
 
 
 class SandboxRecords:
-    def __init__(self, redis: Any) -> None:
+    def __init__(self, redis: Any, multiplexer: Multiplexer | None = None) -> None:
         self._redis = redis
-        self._put = redis.register_script(_PUT)
+        self._put = (multiplexer or redis).register_script(_PUT)
         self._take_over = redis.register_script(_TAKE_OVER)
         self._give_up = redis.register_script(_GIVE_UP)
 
@@ -135,9 +137,13 @@ class SandboxRecords:
         """One that has failed stays so, even if its node comes back with a saved pause."""
         await self._give_up(args=(sandbox,))
 
-    async def taken_from(self, node: str) -> list[str]:
-        """Those that other nodes have taken over since the last call."""
-        return list(await self._redis.spop(f"aenv:taken:{node}", _TAKEN_AT_ONCE))
+    async def taken_from(self, node: str, share: Share = WHOLE_NODE) -> list[str]:
+        """Those of that share that other nodes have taken over since the last call."""
+        key = f"aenv:taken:{node}"
+        taken = list(filter(share.has, await self._redis.srandmember(key, _TAKEN_AT_ONCE)))
+        if taken:
+            await self._redis.srem(key, *taken)
+        return taken
 
     async def find(self, sandbox: str) -> SandboxInfo | None:
         return next(iter(await self._read([sandbox])), None)

@@ -1,5 +1,6 @@
 """What has fallen due, shared out among the nodes. Each kind waits in a sorted set, by its time."""
 
+from itertools import product
 from typing import Any, NamedTuple, get_args
 
 from redis import ResponseError
@@ -8,6 +9,7 @@ from aenv_broker.app import Lane, node_queue
 from aenv_broker.errors import BrokerUnavailable
 from aenv_broker.records.clock import ENDED_SECONDS, LUA_CLOCK, LUA_NOW, LUA_WIND_CLOCK
 from aenv_broker.records.jobs import LUA_END_JOB
+from aenv_broker.shards import SHARDS
 
 _RETRY_SECONDS = 5
 _OWNERS_HEAD_START = 3  # a node that lives ends its own paused sandboxes on time
@@ -66,8 +68,8 @@ class SweepRecords:
     async def unwatch(self, node: str) -> None:
         """All that the lost node had has been seen to. Its queues go too, unless it returns."""
         transaction = self._redis.pipeline().zrem("aenv:watched", node)
-        for lane in get_args(Lane):
-            transaction.expire(node_queue(node, lane).name, ENDED_SECONDS)
+        for lane, shard in product(get_args(Lane), range(SHARDS)):
+            transaction.expire(node_queue(node, lane, shard).name, ENDED_SECONDS)
         await transaction.execute()
 
     async def redis_run(self) -> str:

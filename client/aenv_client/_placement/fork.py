@@ -14,6 +14,7 @@ from aenv_broker.concurrency import outcomes_of
 from aenv_broker.errors import AenvError, InvalidRequest, NoCapacity, NodeUnavailable
 from aenv_broker.models import SandboxInfo, SnapshotInfo, new_id
 from aenv_broker.records.placement import Demand
+from aenv_broker.shards import new_id_beside
 from aenv_client._placement.reserve import RoomSearch
 from aenv_client._transport.routing import ending_of, may_use_network
 from aenv_client._transport.session import Session
@@ -77,7 +78,8 @@ class Fork(Generic[T]):
                 raise
             search.note_refusal(refusal)
         while not forked:
-            parent, children = await self._read_parent(), self._new_ids()
+            parent = await self._read_parent()
+            children = [new_id_beside("sb", parent.id) for _ in range(self._request.count)]
             if parent.cause:  # perhaps for want of room
                 raise ending_of(parent)
             demand = Demand(children, parent.resources.memory_mb, node=parent.node)
@@ -93,7 +95,8 @@ class Fork(Generic[T]):
         return list(map(self._handle, forked.children))
 
     async def _spread(self, snapshot: SnapshotInfo) -> list[SandboxInfo]:
-        search, parent, ids = self._search, await self._read_parent(), self._new_ids()
+        search, parent = self._search, await self._read_parent()
+        ids = [new_id("sb") for _ in range(self._request.count)]
         networked = may_use_network(self._request.egress or snapshot.egress)
         size = snapshot.resources.memory_mb
         demand = Demand(ids, size, snapshot.platform, parent.labels, networked=networked)
@@ -126,6 +129,3 @@ class Fork(Generic[T]):
         """Its handle may be out of date."""
         stored = await despite_restart(lambda: self._session.sandboxes.find(self._parent.id))
         return stored or self._parent
-
-    def _new_ids(self) -> list[str]:
-        return [new_id("sb") for _ in range(self._request.count)]

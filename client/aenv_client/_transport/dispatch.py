@@ -20,7 +20,7 @@ from celery import Celery, states
 from pydantic import ValidationError
 
 from aenv_broker import errors
-from aenv_broker.app import PROGRESS, RESULT_PREFIX, WITHDRAWN, claim_key, claim_seconds, node_queue
+from aenv_broker.app import PROGRESS, RESULT_PREFIX, WITHDRAWN, claim_key, claim_seconds
 from aenv_broker.concurrency import cancel_all, start_task
 from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
 from aenv_broker.errors import (
@@ -203,7 +203,7 @@ class Dispatcher:
         nodes = await self._router.liveness.look(sent.node for sent in tasks)
         if not tasks:
             return
-        queues = list({_queue_of(sent) for sent in tasks})
+        queues = list({sent.queue.name for sent in tasks})
         transaction = self._redis.pipeline()
         transaction.mget(claim_key(sent.id) for sent in tasks)
         transaction.mget(RESULT_PREFIX + sent.id for sent in tasks)
@@ -221,7 +221,7 @@ class Dispatcher:
             if sent.refusal:
                 await self._redirect(sent, sent.refusal)
             elif node := nodes.get(sent.node):
-                await self._resend_if_lost(sent, node, claim, _queue_of(sent) in busy)
+                await self._resend_if_lost(sent, node, claim, sent.queue.name in busy)
             else:
                 stranded[sent.node, sent.task, sent.subject, sent.may_detour].append(sent)
         for alike in stranded.values():
@@ -284,10 +284,6 @@ class Dispatcher:
             again = replace(sent, node=node, detours=(sent.detours or 0) + 1, refusal=None)
             self._open[again.id] = again
             self._outbox.put(again)
-
-
-def _queue_of(sent: SentTask) -> str:
-    return str(node_queue(sent.node, sent.task.lane).name)
 
 
 def _node_down(sent: SentTask, withdrawn: bool, obstacle: AenvError | None) -> AenvError:

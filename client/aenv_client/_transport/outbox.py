@@ -13,14 +13,16 @@ from typing import Any
 
 import redis
 from celery import Celery
+from kombu import Queue
 
 from aenv_broker.app import SENT_AT, node_queue
 from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import AenvError, BrokerUnavailable, IllegalState, as_aenv_error
 from aenv_broker.schema import Request
+from aenv_broker.shards import shard_of
 from aenv_client._transport.timeouts import NEW_CALL_SECONDS, RETRY_SECONDS
 from aenv_client.operation import Operation
-from aenv_tasks.catalog import DETOUR, Task
+from aenv_tasks.catalog import DETOUR, Task, subject_of
 
 _FIRST_RESEND_SECONDS = 3
 _MAX_DETOURS = 8
@@ -54,8 +56,11 @@ class SentTask:
 
     @property
     def subject(self) -> str:
-        """The sandbox or snapshot that it is about, if any."""
-        return getattr(self.request, "sandbox", None) or getattr(self.request, "snapshot", "")
+        return subject_of(self.request)
+
+    @property
+    def queue(self) -> Queue:
+        return node_queue(self.node, self.task.lane, shard_of(self.subject))
 
     @property
     def may_detour(self) -> bool:
@@ -127,7 +132,7 @@ class Outbox:
                 argsrepr=sent.subject,  # all that Flower shows, as a command may hold secrets
                 task_id=sent.id,
                 headers={SENT_AT: sent.first_sent},
-                queue=node_queue(sent.node, sent.task.lane),
+                queue=sent.queue,
                 add_to_parent=False,
             )
 

@@ -1,11 +1,9 @@
 """Ways in which an agent could dodge its score, or be given one that it did not earn."""
 
 import asyncio
-import os
-import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -115,9 +113,8 @@ def test_a_graders_timeout_is_a_0_at_once_unless_the_host_took_the_time(target, 
 def test_a_wait_that_ran_out_on_a_frozen_node_is_retried(target, fleet, busybox, monkeypatch):
     def act(episode):
         if episode.attempt == 1:
-            worker = fleet.nodes().get()[0].pid
-            os.kill(worker, signal.SIGSTOP)
-            threading.Timer(4, os.kill, (worker, signal.SIGCONT)).start()
+            (thaw := ExitStack()).enter_context(frozen(fleet.nodes().get()[0].pid))
+            threading.Timer(4, thaw.close).start()
         episode.box.exec("true").get(timeout=1 if episode.attempt == 1 else 60)
 
     monkeypatch.setattr("aenv_client.rollouts._blame._PROMPT_SECONDS", 1)

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from aenv_broker.app import make_app, node_queue
+from aenv_broker.app import make_app, node_queue, worker_name
 from aenv_client import Fleet, errors
 from tests.rigs.browser import table_rows
 from tests.rigs.compose import Compose
@@ -207,7 +207,8 @@ def test_flower_shows_every_node_queue_and_task_of_a_rollout(compose, fleet, flo
     assert len(drawn) == 15 and drawn.items() <= shown().items()
     assert (drawn[failed.id], drawn[revoked.id]) == ("FAILURE", "REVOKED")
     rows = table_rows(f"{flower.base_url}/workers", tmp_path / "workers.png")
-    assert [row[:2] for row in rows] == [["aenv@node-1", "Online"], ["aenv@node-2", "Online"]]
+    workers = [worker_name(n.id, index) for n in fleet.nodes().get() for index in range(n.workers)]
+    assert sorted(row[:2] for row in rows) == sorted([name, "Online"] for name in workers)
     rows = table_rows(f"{flower.base_url}/broker", tmp_path / "broker.png")
     lanes = [f"aenv.node-{number}.{lane}" for number in (1, 2) for lane in ("control", "exec")]
     assert [row[:2] for row in rows] == [[lane, "0"] for lane in lanes]

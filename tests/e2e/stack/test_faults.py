@@ -9,6 +9,8 @@ import sys
 import pytest
 import redis
 
+from aenv_broker.app import node_queue
+from aenv_broker.shards import shard_of
 from aenv_client import Fleet, State, errors
 from tests.rigs import head_start
 from tests.rigs.embedded import Embedded, frozen
@@ -86,7 +88,7 @@ def test_a_lost_message_is_sent_again_and_lost_records_are_written_again(stack, 
     with frozen(fleet.nodes().get()[0].pid):
         box.exec("true")  # taken by the read that the worker had already begun
         command = box.exec("echo x >> /tmp/f; cat /tmp/f")
-        assert server.llen("aenv.node-1.exec")
+        assert server.llen(node_queue("node-1", "exec", shard_of(box.id)).name)
         server.flushall()
     assert command.get(60).stdout == b"x\n"
     assert eventually(lambda: fleet.sandboxes().get())[0].id == box.id

@@ -59,7 +59,11 @@ class Scene:
 
         await NodeRecords(self.redis).renew(node(name, room=1), "key", Load(), lease=60)
         pin_counts = PinCounts(nothing)
-        self.background.start(PinQuery(self.redis).answer(name, pin_counts, nothing))
+
+        async def begin_watch():
+            return pin_counts.begin_watch()
+
+        self.background.start(PinQuery(self.redis).answer(name, begin_watch, pin_counts.end_watch))
         return pin_counts
 
     def interrupted(self, *when):

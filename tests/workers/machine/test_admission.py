@@ -17,7 +17,8 @@ GIB = 1 << 30
 @pytest.fixture
 def host(monkeypatch):
     sizes = {"MemTotal": 100 * GIB, "MemAvailable": 100 * GIB}
-    monkeypatch.setattr(procfs, "read_sizes", lambda _: sizes)
+    monkeypatch.setattr(procfs, "read_sizes", lambda *_: sizes)
+    monkeypatch.setattr(procfs, "host_memory_bytes", lambda: sizes["MemTotal"])
     return sizes
 
 

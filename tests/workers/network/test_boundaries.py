@@ -8,7 +8,7 @@ from ipaddress import IPv4Network
 import pytest
 
 from aenv_broker.egress import Egress
-from aenv_workers.network import networks
+from aenv_workers.network import host_watch
 from aenv_workers.network.addresses import GATEWAY, GUEST
 from tests.rigs.internet import (
     ECHO_PORT,
@@ -133,7 +133,7 @@ def test_other_guests_are_closed_whatever_is_opened(start_node):
 
 
 def test_a_flush_of_the_hosts_rules_opens_nothing(start_node, monkeypatch):
-    monkeypatch.setattr(networks, "WATCH_SECONDS", 3600)
+    monkeypatch.setattr(host_watch, "WATCH_SECONDS", 3600)
     guest = start_node().guest(Egress(deny=[OTHER]))
     sh("nft flush ruleset")
     sh("nft 'add table t; add chain t c { type nat hook postrouting priority 0; masquerade; }'")
@@ -144,7 +144,7 @@ def test_a_flush_of_the_hosts_rules_opens_nothing(start_node, monkeypatch):
 def test_an_address_that_the_host_gains_is_closed_at_once_and_then_in_the_slot(
     start_node, monkeypatch
 ):
-    monkeypatch.setattr(networks, "WATCH_SECONDS", 0.2)
+    monkeypatch.setattr(host_watch, "WATCH_SECONDS", 0.2)
     gained = "192.31.196.2"
     guest = start_node().guest()
     sh(f"ip address add {gained}/24 dev outside")

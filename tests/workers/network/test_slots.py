@@ -12,7 +12,7 @@ from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple, NFCTSocket
 from aenv_broker.egress import Egress
 from aenv_broker.errors import NoCapacity
 from aenv_broker.settings import Settings
-from aenv_workers.network import host, networks
+from aenv_workers.network import host, host_watch
 from tests.rigs.internet import OTHER, WEB, sh
 from tests.rigs.networked import host_state, namespaces_held_by, slot_links
 from tests.rigs.slots import echoes
@@ -151,7 +151,7 @@ def test_without_root_there_is_no_nic(start_node, monkeypatch):
 
 
 def test_rules_that_were_flushed_are_put_back(start_node, monkeypatch):
-    monkeypatch.setattr(networks, "WATCH_SECONDS", 0.1)
+    monkeypatch.setattr(host_watch, "WATCH_SECONDS", 0.1)
     guest = start_node().guest()
     sh("nft flush ruleset")
     eventually(lambda: "masquerade" in sh("nft list ruleset"))

@@ -8,7 +8,7 @@ import pytest
 
 from aenv_client import Egress
 from aenv_client.errors import NoNetwork
-from aenv_workers.network import host, networks
+from aenv_workers.network import host, host_watch
 from tests.rigs.internet import OTHER, WEB, sh
 from tests.rigs.slots import Node
 from tests.rigs.waiting import eventually
@@ -41,7 +41,7 @@ def examine(node):
 
 @pytest.mark.parametrize(("block", "mend"), BLOCKS.values(), ids=BLOCKS)
 def test_a_firewall_that_comes_and_goes_is_noticed(start_node, monkeypatch, block, mend):
-    monkeypatch.setattr(networks, "WATCH_SECONDS", 0.1)
+    monkeypatch.setattr(host_watch, "WATCH_SECONDS", 0.1)
     node, began = start_node(), time.monotonic()
     way_out = node.networks.way_out
     assert way_out.grant(None) == OPEN

@@ -54,7 +54,7 @@ async def launching(folder):
         return process.pid, (await vm.capture(staging)).device_state
 
     async with (
-        serve_locally(Launcher(layout, {}).service(), layout.keeper_socket),
+        serve_locally(Launcher(layout, []).service(), layout.launcher_socket(0)),
         AsyncExitStack() as undo,
     ):
         yield start
@@ -87,7 +87,7 @@ def test_it_runs_with_what_can_be_had_and_the_rest_is_named(tmp_path, monkeypatc
     abilities = Abilities(namespaces=user_namespaces, through_user_namespace=user_namespaces)
     for module in (doctor, spawning):
         monkeypatch.setattr(module, "host_abilities", lambda: abilities)
-    monkeypatch.setattr(doctor, "usable_hierarchies", dict)
+    monkeypatch.setattr(doctor, "usable_hierarchies", list)
 
     async def scenario():
         async with launching(tmp_path) as start:

@@ -8,7 +8,7 @@ layer however many snapshots are built on it. A layer that the node has no file 
 import asyncio
 import mmap
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -33,7 +33,7 @@ _LARGE_LAYER_BYTES, _SLIVER = 64 << 20, 1 / 16
 
 @dataclass(frozen=True)
 class Plan:
-    layers: list[int | None]
+    layers: Sequence[int | None]
     """For each file, its layer's place in the chain, or None for a view of the whole chain."""
     runs: bytes
 
@@ -51,13 +51,17 @@ def plan(chain: LayerChain, size: int) -> Plan:
     file_of = np.full(len(chain.opened) + 1, ZEROS)  # its last is for NOBODY
     file_of[layers] = np.arange(len(layers))
     runs = np.column_stack((starts, sizes, file_of[owners]))
-    can_map = (sizes > 0) & ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] >= 0) == has_data)
+    can_map = (
+        (sizes > 0) & ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] >= 0) == has_data)
+    )
     if can_map[sizes > 0].all():
         fewest = _over_commonest(runs[sizes > 0], [chain.opened[place].data for place in layers])
         if len(fewest) <= MAX_RUNS:
             return Plan(layers, np.vstack(([0, size, ZEROS], fewest)).tobytes())
     longest = np.sort(np.argsort(-sizes[can_map], kind="stable")[:MAX_RUNS])
-    return Plan([*layers, None], np.vstack(([0, size, len(layers)], runs[can_map][longest])).tobytes())
+    return Plan(
+        [*layers, None], np.vstack(([0, size, len(layers)], runs[can_map][longest])).tobytes()
+    )
 
 
 def _over_commonest(runs: NDArray[np.int64], data: list[Extents]) -> NDArray[np.int64]:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from aenv_broker.errors import BrokerUnavailable, NodeUnavailable
 from aenv_broker.records import NodeRecords
-from aenv_workers.store.pins import PinCounts
 
 _QUESTION = "aenv:roll-call"
 _QUESTION_SECONDS = 6 * 3600
 _ANSWER_SECONDS = 120
 _LISTEN_SECONDS, _POLL_SECONDS = 0.5, 0.1
 
+Watch = Callable[[], Awaitable[set[str]]]
 Round = Literal["begin", "end"]
 
 
@@ -49,10 +49,8 @@ class PinQuery:
         with suppress(BrokerUnavailable):
             await self._redis.delete(_QUESTION)
 
-    async def answer(
-        self, node: str, pin_counts: PinCounts, let_go: Callable[[], Awaitable[None]]
-    ) -> None:
-        """Answer for ever. `let_go` releases the pins that are only a cache."""
+    async def answer(self, node: str, begin_watch: Watch, end_watch: Watch) -> None:
+        """Answer for ever. The two are as those of `PinCounts`, for all of the node's workers."""
         answered = None
         while True:
             await asyncio.sleep(_LISTEN_SECONDS)
@@ -61,10 +59,9 @@ class PinQuery:
                     continue
                 previous, answered = answered, None
                 collection, _, round_ = (question or "").partition(" ")
-                held: set[str] | None = await pin_counts.end_watch()
+                held: set[str] | None = await end_watch()
                 if round_ == "begin":
-                    await let_go()
-                    held = pin_counts.begin_watch()
+                    held = await begin_watch()
                 elif previous != f"{collection} begin":
                     held = None
                 if question:

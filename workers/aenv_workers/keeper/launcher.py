@@ -1,16 +1,17 @@
-"""The keeper's VMM processes: started here so that they outlive the worker."""
+"""A worker's VMM processes: started by the keeper, or a fork of it, so that they outlive that."""
 
 import asyncio
 import os
 import shutil
 import signal
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from aenv_broker.errors import VmmError
 from aenv_broker.rpc import NoArguments, Service, WithData
 from aenv_workers.keeper import calls
-from aenv_workers.keeper.confinement.cgroups import Cgroups, Offers, remove_cgroup
+from aenv_workers.keeper.confinement.cgroups import Cgroups, Offer, remove_cgroup
 from aenv_workers.keeper.confinement.spawning import spawn
 from aenv_workers.keeper.confinement.watchdog import PID_FILE
 from aenv_workers.system import procfs
@@ -24,13 +25,13 @@ _BLAME_SECONDS = 0.05  # a VMM may die of the block server's death before we not
 
 
 class Launcher:
-    def __init__(self, layout: NodeLayout, offers: Offers) -> None:
+    def __init__(self, layout: NodeLayout, offers: Sequence[Offer]) -> None:
         self._folder = layout.vms
         self._offers = offers
         self._vmms: dict[str, _Vmm] = {}
         for folder in (layout.vms, layout.cell):
             folder.mkdir(exist_ok=True)
-        layout.cgroups_file.write_bytes(b"\0".join(bytes(each.parent) for each in offers))
+        layout.cgroups_file.write_bytes(os.fsencode("\0".join(offer.parent for offer in offers)))
 
     def service(self) -> Service:
         service = Service()
@@ -51,9 +52,12 @@ class Launcher:
         await asyncio.gather(*(self._remove(calls.VmName(vm=name)) for name in list(self._vmms)))
 
     async def _launch(self, request: calls.Launch) -> calls.Launched:
-        (folder := self._folder / request.vm).mkdir(exist_ok=True)
+        folder = f"{self._folder}/{request.vm}"
+        with suppress(FileExistsError):
+            os.mkdir(folder)  # noqa: PTH102
         self._vmms[request.vm] = vmm = _Vmm(request, folder, Cgroups(self._offers, request.vm))
-        write_file(folder / PID_FILE, f"{vmm.pid} {procfs.process_start_time(vmm.pid)}\n".encode())
+        identity = f"{vmm.pid} {procfs.process_start_time(vmm.pid)}\n"
+        write_file(f"{folder}/{PID_FILE}", identity.encode())
         return calls.Launched(pid=vmm.pid)
 
     async def _await_exit(self, request: calls.VmName) -> calls.Exit:
@@ -80,7 +84,7 @@ class Launcher:
         if vmm := self._vmms.pop(request.vm, None):
             for cgroup in vmm.cgroups.folders:
                 await remove_cgroup(cgroup)
-        shutil.rmtree(self._folder / request.vm, ignore_errors=True)
+        shutil.rmtree(f"{self._folder}/{request.vm}", ignore_errors=True)
 
     async def _list(self, _: NoArguments) -> calls.Running:
         return calls.Running(pids={name: vmm.pid for name, vmm in self._vmms.items()})
@@ -141,7 +145,7 @@ class _Tail:
 
 
 class _Vmm:
-    def __init__(self, request: calls.Launch, folder: Path, cgroups: Cgroups) -> None:
+    def __init__(self, request: calls.Launch, folder: str, cgroups: Cgroups) -> None:
         self.cgroups = cgroups
         self.memory_bytes = request.plan.budget.memory_bytes
         self.reason: str | None = None

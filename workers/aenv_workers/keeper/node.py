@@ -1,38 +1,86 @@
-"""A node's first process: the parent of its block server, its worker and its VMMs."""
+"""A node's first process: the parent of its block server, its lead worker and its VMMs.
+
+It is the first worker's launcher itself, and forks one for each other worker.
+"""
 
 import asyncio
+import gc
+import logging
+import os
 import resource
 import shutil
+import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import partial
+
+import uvloop
 
 from aenv_broker.errors import SetupError
 from aenv_broker.home import Home, read_refusal
 from aenv_broker.rpc import NoArguments
 from aenv_workers.blockserver.ublk.disks import sweep as sweep_devices
 from aenv_workers.keeper.calls import READY
+from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
 from aenv_workers.keeper.confinement.hierarchies import vacated_own_cgroup
 from aenv_workers.keeper.confinement.watchdog import watchdog
 from aenv_workers.keeper.launcher import Launcher, remove_orphans
-from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.configuration import NodeConfiguration, NodeLayout
 from aenv_workers.system.files import sole_owner
 from aenv_workers.system.fusermount import unmount
-from aenv_workers.system.native import ensure_native
-from aenv_workers.system.processes import Child, Supervised, own_command, stop_event
+from aenv_workers.system.processes import (
+    DYING_SECONDS,
+    Child,
+    Supervised,
+    fork,
+    on_exit,
+    own_command,
+    stop_event,
+)
 from aenv_workers.system.sockets import serve_locally
+
+log = logging.getLogger(__name__)
 
 WORKER_GRACE = 300
 """Seconds that a stopping worker has to save and upload its paused sandboxes."""
+
+_KILL_ALL = signal.SIGURG  # which a launcher that is not yet serving ignores
+_BLOCK_SERVER_DIED = "the block server that held its disk died"
 
 ClearNetwork = Callable[[NodeLayout], None]
 """It is handed in, because `network` is a layer above this one."""
 
 
-async def run_keeper(layout: NodeLayout, clear_network: ClearNetwork) -> None:
-    stopping, served, failed = stop_event(), asyncio.Event(), asyncio.Event()
+def run_keeper(configuration: NodeConfiguration, clear_network: ClearNetwork) -> None:
+    layout, workers = configuration.layout, configuration.share.workers
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # The host's CPUs could change before a worker restarts, and its launchers would not.
+    os.environ["AENV_SETTINGS"] = configuration.settings.changed(
+        "node", workers=workers
+    ).model_dump_json()
+    with ExitStack() as undo:
+        undo.enter_context(sole_owner(layout.lock_file, "this node"))
+        layout.refusal_file.unlink(missing_ok=True)
+        asyncio.run(_clear(layout, clear_network))
+        layout.records.mkdir(mode=0o700, exist_ok=True)
+        undo.callback(lambda: asyncio.run(_clear(layout, clear_network)))
+        undo.enter_context(vacated_own_cgroup())  # before it has any child
+        launcher = Launcher(layout, usable_hierarchies())
+        host_abilities()
+        undo.enter_context(watchdog(layout.vms))
+        gc.freeze()
+        forks = [
+            fork(partial(_run_launcher, launcher, layout, index)) for index in range(1, workers)
+        ]
+        if not uvloop.run(_keep(launcher, layout, forks)):
+            raise read_refusal(layout.refusal_file) or SetupError("the node did not start")
+
+
+async def _keep(launcher: Launcher, layout: NodeLayout, forks: list[int]) -> bool:
+    """Returns whether it was asked to stop, and had not failed."""
+    stopping, served, failed = stop_event(), asyncio.Event(), asyncio.Event()
 
     async def ready(_: NoArguments) -> None:
         served.set()
@@ -44,32 +92,47 @@ async def run_keeper(layout: NodeLayout, clear_network: ClearNetwork) -> None:
             stopping.set()
 
     def block_server_exited() -> None:
-        launcher.kill_all("the block server that held its disk died")
+        launcher.kill_all(_BLOCK_SERVER_DIED)
+        for pid in forks:
+            os.kill(pid, _KILL_ALL)
         part_exited()
+
+    def launcher_exited() -> None:
+        log.error("a launcher has died, and its VMMs with it")
+        os._exit(1)  # as if we had too, which the node recovers from
+
+    async def stop_fork(pid: int, stop_watching: Callable[[], None]) -> None:
+        stop_watching()
+        on_exit(pid, (exited := asyncio.Event()).set)
+        os.kill(pid, signal.SIGTERM)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(exited.wait(), 2 * DYING_SECONDS)
 
     blocks = Supervised("the block server", _starter("blocks"), 30, block_server_exited)
     worker = Supervised("the worker", _starter("celery"), WORKER_GRACE, part_exited)
-
+    (service := launcher.service()).on(READY, ready)
     async with AsyncExitStack() as undo:
-        undo.enter_context(sole_owner(layout.lock_file, "this node"))
-        layout.refusal_file.unlink(missing_ok=True)
-        await _clear(layout, clear_network)
-        layout.vms.mkdir()
-        layout.records.mkdir(mode=0o700, exist_ok=True)
-        undo.push_async_callback(_clear, layout, clear_network)
-        ensure_native()
-        undo.enter_context(vacated_own_cgroup())  # before it has any child
-        undo.enter_context(watchdog(layout.vms))
-        launcher = Launcher(layout, usable_hierarchies())
-        service = launcher.service()
-        service.on(READY, ready)
         await undo.enter_async_context(blocks)
+        for pid in forks:
+            undo.push_async_callback(stop_fork, pid, on_exit(pid, launcher_exited))
         undo.push_async_callback(launcher.remove_all)
-        await undo.enter_async_context(serve_locally(service, layout.keeper_socket))
+        await undo.enter_async_context(serve_locally(service, layout.launcher_socket(0)))
         await undo.enter_async_context(worker)
         await stopping.wait()
-    if failed.is_set():
-        raise read_refusal(layout.refusal_file) or SetupError("the node did not start")
+    return not failed.is_set()
+
+
+def _run_launcher(launcher: Launcher, layout: NodeLayout, index: int) -> None:
+    async def serve() -> None:
+        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stopping.set)
+        loop.add_signal_handler(_KILL_ALL, launcher.kill_all, _BLOCK_SERVER_DIED)
+        async with serve_locally(launcher.service(), layout.launcher_socket(index)):
+            await stopping.wait()
+        await launcher.remove_all()
+
+    os.setsid()  # so that Ctrl-C reaches only the keeper, which stops things in order
+    uvloop.run(serve())
 
 
 async def sweep(home: Home, clear_network: ClearNetwork) -> None:

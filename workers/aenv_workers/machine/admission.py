@@ -12,6 +12,7 @@ from aenv_broker.errors import InvalidRequest, NoCapacity
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import NodeSettings
 from aenv_broker.tracing import timed
+from aenv_workers.machine.ledger import Ledger
 from aenv_workers.system import procfs
 
 _TURN_SECONDS = 10
@@ -31,24 +32,27 @@ class Memory(NamedTuple):
 
 
 class Admission:
-    def __init__(self, settings: NodeSettings) -> None:
-        self.relieve: Callable[[int], Awaitable[None]] = _no_relief
+    """One worker's part. Its limits and its figures are the whole node's."""
+
+    def __init__(self, settings: NodeSettings, ledger: Ledger | None = None) -> None:
+        self.ledger = ledger or Ledger()
+        self.relieve: Callable[[int], Awaitable[object]] = _no_relief
         """Tries to make that much headroom."""
         self.private_bytes: Callable[[], int] = lambda: 0
-        """The private memory of all the node's machines and spare VMMs."""
-        cpus = len(os.sched_getaffinity(0))
+        """Of the worker's machines and spare VMMs."""
+        cpus, workers = len(os.sched_getaffinity(0)), settings.workers or 1
         # More at once would finish no sooner, and would starve the node's heartbeat.
-        self._starts = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus))
-        self.turn_to_boot = asyncio.Semaphore(max(2, cpus))
+        self._starts = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus // workers))
+        self.turn_to_boot = asyncio.Semaphore(max(2, cpus // workers))
         self._settings = settings
-        self._admitted: dict[str, tuple[int, float]] = {}
+        self._admitted: dict[str, int] = {}
+        self._unsettled: dict[str, tuple[int, float]] = {}
         """Each one's memory, and when its VM started."""
-        self._host_bytes = procfs.read_sizes("/proc/meminfo")["MemTotal"]
         self.memory()
 
     @property
     def microvms(self) -> int:
-        return len(self._admitted)
+        return self.ledger.total("microvms")
 
     @property
     def load(self) -> Load:
@@ -56,36 +60,41 @@ class Admission:
         settings, memory = self._settings, self._measured
         most_mb = max(1, int(memory.total * settings.memory_overcommit) >> 20)
         free_share = memory.headroom / (memory.total - memory.reserve)
-        return Load(
-            microvms=self.microvms,
-            allocated_mb=sum(size for size, _ in self._admitted.values()) >> 20,
-            max_allocated_mb=most_mb,
-            largest_mb=self._host_bytes >> 20,
-            default_mb=settings.default_resources.memory_mb,
-            pressure=min(1, max(0, 1 - free_share / _AMPLE_SHARE)),
-        )
+        with self.ledger.locked():
+            return Load(
+                microvms=self.microvms,
+                allocated_mb=self.ledger.total("allocated") >> 20,
+                max_allocated_mb=most_mb,
+                largest_mb=procfs.host_memory_bytes() >> 20,
+                default_mb=settings.default_resources.memory_mb,
+                pressure=min(1, max(0, 1 - free_share / _AMPLE_SHARE)),
+                at=round(time.monotonic(), 6),
+            )
 
     def memory(self) -> Memory:
-        sizes = procfs.read_sizes("/proc/meminfo")
-        total, available = sizes["MemTotal"], sizes["MemAvailable"]
+        """Call it often. Unlike the kernel, it does not count guests' shared pages as available."""
+        sizes = procfs.read_sizes("/proc/meminfo", "MemTotal", "MemAvailable")
+        shared = self.ledger.total("shared")
+        total, available = sizes["MemTotal"], sizes["MemAvailable"] - shared
         if limit_mb := self._settings.memory_limit_mb:
+            self.ledger.write("private", self.private_bytes())
             total = min(total, limit_mb << 20)
-            available = min(available, total - self.private_bytes())
+            available = min(available, total - self.ledger.total("private") - shared)
         reserve = int(total * self._settings.memory_reserve_percent / 100)
         self._measured = Memory(total, available, reserve)
+        self._account()
         return self._measured
 
     async def admit(self, sandboxes: Collection[str], memory_mb: int) -> None:
         """All of them or none. Each is expected to use its memory divided by the overcommit."""
-        wanted = len(sandboxes) * memory_mb << 20
-        if self._shortfall(len(sandboxes), wanted) > 0:
+        if self._try_to_admit(sandboxes, memory_mb << 20) > 0:
+            wanted = len(sandboxes) * memory_mb << 20
             await timed("admission", self.relieve(self._expected(wanted)))
-            if (short := self._shortfall(len(sandboxes), wanted)) > 0:
+            if (short := self._try_to_admit(sandboxes, memory_mb << 20)) > 0:
                 raise NoCapacity(
                     f"the node is {-(-short >> 20)} MiB short of memory, even with its paused "
                     "sandboxes released and its balloons inflated"
                 )
-        self._admitted |= dict.fromkeys(sandboxes, (memory_mb << 20, math.inf))
 
     @asynccontextmanager
     async def turn_to_start(self, sandbox: str) -> AsyncIterator[None]:
@@ -96,40 +105,53 @@ class Admission:
         turn.callback(asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close).cancel)
         with turn:
             yield
-        if admitted := self._admitted.get(sandbox):
-            self._admitted[sandbox] = admitted[0], time.monotonic()
+        if size := self._admitted.get(sandbox):
+            self._unsettled[sandbox] = size, time.monotonic()
 
     def readmit(self, sandbox: str, memory_mb: int) -> None:
         """One that is running already."""
-        self._admitted[sandbox] = memory_mb << 20, time.monotonic()
+        self._admitted[sandbox] = memory_mb << 20
+        self._account()
 
     def discharge(self, sandbox: str) -> None:
         self._admitted.pop(sandbox, None)
+        self._unsettled.pop(sandbox, None)
+        self._account()
 
-    def _shortfall(self, count: int, wanted: int) -> int:
-        """Raises if a limit that no relief could lift is in the way."""
-        settings, memory = self._settings, self.memory()
-        if self.microvms + count > settings.max_microvms:
-            raise NoCapacity(
-                f"the node runs {self.microvms} microVMs, and {count} more would pass "
-                f"node.max_microvms ({settings.max_microvms})"
-            )
-        allocated = wanted + sum(size for size, _ in self._admitted.values())
-        if allocated > memory.total * settings.memory_overcommit:
-            raise NoCapacity(
-                f"{allocated >> 20} MiB of guests on a node of {memory.total >> 20} MiB would pass "
-                f"node.memory_overcommit ({settings.memory_overcommit:g})"
-            )
-        return self._expected(wanted) - memory.headroom
+    def _try_to_admit(self, sandboxes: Collection[str], size: int) -> int:
+        """Returns the shortfall. Raises if a limit that no relief could lift is in the way."""
+        settings, memory, count = self._settings, self.memory(), len(sandboxes)
+        with self.ledger.locked():
+            if self.microvms + count > settings.max_microvms:
+                raise NoCapacity(
+                    f"the node runs {self.microvms} microVMs, and {count} more would pass "
+                    f"node.max_microvms ({settings.max_microvms})"
+                )
+            allocated = count * size + self.ledger.total("allocated")
+            if allocated > memory.total * settings.memory_overcommit:
+                raise NoCapacity(
+                    f"{allocated >> 20} MiB of guests on a node of {memory.total >> 20} MiB would "
+                    f"pass node.memory_overcommit ({settings.memory_overcommit:g})"
+                )
+            if (short := self._expected(count * size) - memory.headroom) <= 0:
+                self._admitted |= dict.fromkeys(sandboxes, size)
+                self._unsettled |= dict.fromkeys(sandboxes, (size, math.inf))
+                self._account()
+            return short
 
     def _expected(self, wanted: int) -> int:
+        return int((wanted + self.ledger.total("unsettled")) / self._settings.memory_overcommit)
+
+    def _account(self) -> None:
         lately = time.monotonic() - _SETTLING_SECONDS
-        unsettled = sum(size for size, came in self._admitted.values() if came > lately)
-        return int((wanted + unsettled) / self._settings.memory_overcommit)
+        self._unsettled = {id_: each for id_, each in self._unsettled.items() if each[1] > lately}
+        self.ledger.write("microvms", len(self._admitted))
+        self.ledger.write("allocated", sum(self._admitted.values()))
+        self.ledger.write("unsettled", sum(size for size, _ in self._unsettled.values()))
 
 
 def require_host_can_hold(memory_mb: int | None) -> None:
-    host_mb = procfs.read_sizes("/proc/meminfo")["MemTotal"] >> 20
+    host_mb = procfs.host_memory_bytes() >> 20
     if memory_mb and memory_mb > host_mb:
         raise InvalidRequest(f"memory_mb is {memory_mb}; the node has {host_mb} MiB")
 

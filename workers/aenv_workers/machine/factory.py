@@ -32,6 +32,7 @@ from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.berth import Berth, Berths, Kind
 from aenv_workers.machine.delays import DelayMeter
 from aenv_workers.machine.machine import Handover, Machine
+from aenv_workers.machine.sharing import SharingMeter
 from aenv_workers.machine.spares import SparePool
 from aenv_workers.network.networks import Networks
 from aenv_workers.store.formats import Image, Layers, Manifest
@@ -81,10 +82,15 @@ class Machines:
         """Those of builds and of booting templates too."""
         self.delays = delays = DelayMeter(blocks)
         settings, layout = configuration.settings, configuration.layout
-        self._berths = Berths(settings, layout, keeper_of(layout), vmm, blocks, networks)
+        self._berths = Berths(
+            settings, layout, keeper_of(layout, configuration.share.index), vmm, blocks, networks
+        )
         self.spares = SparePool(self._berths, admission)
         self._configuration, self._vmm, self._blocks = configuration, vmm, blocks
         self._networks, self._admission, self._background = networks, admission, background
+        self.sharing = SharingMeter(self.live, admission.ledger, background)
+        self.may_start = asyncio.Event()
+        """Not until what earlier workers left has been cleared away."""
         self._boot_files: BootFiles | None = None
         self._making_boot_files: SharedWork[BootFiles] = SharedWork(background)
         self._new = partial(Machine, configuration, blocks, store, delays, self.live, background)
@@ -111,6 +117,7 @@ class Machines:
 
     async def start(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
         """It is running on return. One without memory is booted, and its envd has answered."""
+        await self.may_start.wait()
         if not state.disk_only:
             return await self._restore(owner, state, egress or self._networks.default_egress)
         try:
@@ -160,23 +167,21 @@ class Machines:
         return state.model_copy(update={"disk": disk, "memory": (), "device_state": b""})
 
     async def adopt(self, owners: Mapping[str, Egress | None]) -> dict[str, Machine]:
-        """Those that an earlier worker ran for `owners`. All else that it left is removed."""
+        """Those that an earlier worker ran for `owners`. Its other VMMs are removed."""
         layout, keeper = self._configuration.layout, self._berths.keeper
         running = await keeper.call(LIST, NoArguments())
         machines: dict[str, Machine] = {}
-        for name in {*running.pids, *(folder.name for folder in layout.vms.glob("vm-*"))}:
+        for name in running.pids:
             process = VmmProcess(layout, keeper, name)
             try:
                 owner = (handover := Handover.read(process)).owner
-                if name in running.pids and owner in owners.keys() - machines.keys():
+                if owner in owners.keys() - machines.keys():
                     process.watch(running.pids[name])
                     machines[owner] = await self._adopt(process, handover, owners[owner])
                     continue
             except (OSError, ValidationError, AenvError) as error:
                 log.info("removing %s, which is a spare or cannot be adopted: %s", name, error)
             await process.close()
-        await self._blocks.release_all_but(each.process.name for each in machines.values())
-        await self._networks.finish_adopting()
         return machines
 
     def _private_bytes(self) -> int:

@@ -33,9 +33,10 @@ class SparePool:
     def __init__(self, berths: Berths, admission: Admission) -> None:
         self._berths = berths
         self._most = berths.settings.node.spare_vmms
-        self._admission = admission
+        self._admission, self._ledger = admission, admission.ledger
         self._forecast = Forecast()
         self._spares: defaultdict[Kind, list[Berth]] = defaultdict(list)
+        self._coming = 0
         self._asked = asyncio.Event()
 
     def __len__(self) -> int:
@@ -46,6 +47,7 @@ class SparePool:
         self._asked.set()
         if spare := next(filter(_is_alive, self._spares.get(kind, ())), None):
             self._spares[kind].remove(spare)
+            self._account()
         return spare
 
     async def keep_full(self) -> None:
@@ -74,6 +76,7 @@ class SparePool:
         for kind, spares in before.items():
             if kept := list(islice(filter(_is_alive, spares), wanted[kind])):
                 self._spares[kind] = kept
+        self._account()
         for spare in set(chain(*before.values())).difference(*self._spares.values()):
             with suppress(AenvError):
                 await spare.undo.aclose()
@@ -84,13 +87,21 @@ class SparePool:
         deadline = time.monotonic() + _BUSY_SECONDS
         while not (idle := round(await idle_cpus(_GLANCE_SECONDS))) and time.monotonic() < deadline:
             pass
-        if self._admission.memory().headroom < _ROOM_BYTES:
-            await asyncio.sleep(_REVIEW_SECONDS)
-            return
+        has_memory = self._admission.memory().headroom >= _ROOM_BYTES
         kinds = (missing & self._forecast.wanted(self._most)).elements()
-        await asyncio.gather(
-            *map(self._add, islice(kinds, min(max(idle, 1), self._most - len(self))))
+        with self._ledger.locked():  # the limit is for all of the node's workers together
+            room = self._most - self._ledger.total("spares") if has_memory else 0
+            coming = list(islice(kinds, max(0, min(room, max(idle, 1)))))
+            self._coming = len(coming)
+            self._account()
+        await (
+            asyncio.gather(*map(self._add, coming)) if room > 0 else asyncio.sleep(_REVIEW_SECONDS)
         )
+        self._coming = 0
+        self._account()
+
+    def _account(self) -> None:
+        self._ledger.write("spares", len(self) + self._coming)
 
     async def _add(self, kind: Kind) -> None:
         if not (egress := self._forecast.egress_of(kind)):

@@ -6,11 +6,12 @@ The keeper imports this, so pyroute2 is imported only where it is needed.
 import logging
 import os
 import shutil
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from aenv_broker.errors import AenvError
 from aenv_broker.settings import Settings
 from aenv_workers.network import firewalls
 from aenv_workers.network.addresses import LINK_PREFIX, Footprint, Pair
@@ -99,3 +100,11 @@ def start_forwarding() -> None:
     if switch.read_text().strip() == "0":
         log.info("turning net.ipv4.ip_forward on")
         switch.write_text("1")
+
+
+@contextmanager
+def logged(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except (AenvError, OSError) as error:
+        log.warning("cannot %s: %s", purpose, error)

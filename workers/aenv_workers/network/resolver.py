@@ -65,10 +65,10 @@ class Resolver:
         await self._node_limiter.take_turn()
 
     async def _serve_datagrams(self) -> None:
-        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_PENDING)
+        room = asyncio.Semaphore(MAX_PENDING)
         while True:
             with suppress(OSError):
-                packet, sender = await loop.sock_recvfrom(self._udp, _QUERY_BYTES)
+                packet, sender = await _receive_datagram(self._udp)
                 await room.acquire()
                 task = self._tasks.start(self._answer_datagram(packet, sender))
                 task.add_done_callback(lambda _: room.release())
@@ -114,3 +114,14 @@ async def _receive(stream: socket.socket, size: int) -> bytes:
             raise EOFError
         received += more
     return received
+
+
+async def _receive_datagram(port: socket.socket) -> tuple[bytes, tuple[str, int]]:
+    """uvloop has no `sock_recvfrom`."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd := port.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(fd)
+    return port.recvfrom(_QUERY_BYTES)

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import secrets
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -43,7 +44,7 @@ class SlotFactory:
         """While there is none, slots get no uplink."""
         self._settings = settings
         self._footprint = footprint
-        self._numbers = itertools.count(footprint.group)  # so nodes seldom try each other's
+        self._numbers = itertools.count(secrets.randbits(32))  # so workers seldom try each other's
 
     def make(self, egress: Egress) -> SlotParts:
         with ExitStack() as undo:

@@ -1,8 +1,10 @@
 """Forks: the parent is captured once, and each child is started from that capture."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count, islice
 
 from blake3 import blake3
 
@@ -12,6 +14,7 @@ from aenv_broker.lifecycle import State
 from aenv_broker.models import SandboxInfo, new_id
 from aenv_broker.records.placement import Placement
 from aenv_broker.settings import NodeSettings
+from aenv_broker.shards import shard_of
 from aenv_tasks import catalog
 from aenv_tasks.runner import Call, handles
 from aenv_workers.machine.admission import Admission
@@ -47,9 +50,9 @@ class Forker:
             request = request.model_copy(update={"egress": request.egress and egress})
         if not request.children:
             await self._require_nobody_waits()
-        # Named after the operation, so that doing it twice would be noticed.
-        seeds = (f"{call.id}/{number}".encode() for number in range(request.count))
-        children = request.children or [f"sb-{blake3(seed).hexdigest(8)}" for seed in seeds]
+        children = request.children or list(islice(_ids_beside(parent.id, call.id), request.count))
+        if not all(map(self._registry.share.has, children)):
+            raise InvalidRequest("a child's id is not in its parent's shard: upgrade the client")
         await self._registry.admit(children, parent.info.resources)
         forking = self._background.start(self._fork(parent, children, request))
         try:
@@ -88,6 +91,12 @@ class Forker:
         with suppress(BrokerUnavailable):
             if await self._placement.is_awaited(node):
                 raise NoCapacity(f"the room on node {node} is kept for those who wait")
+
+
+def _ids_beside(parent: str, operation: str) -> Iterator[str]:
+    """Named after the operation, so that doing it twice would be noticed."""
+    ids = (f"sb-{blake3(f'{operation}/{number}'.encode()).hexdigest(8)}" for number in count())
+    return (id_ for id_ in ids if shard_of(id_) == shard_of(parent))
 
 
 async def _start_together(children: list[Sandbox], origin: Manifest) -> list[SandboxInfo]:

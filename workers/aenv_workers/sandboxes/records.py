@@ -1,12 +1,12 @@
 """Sandboxes' records, as this node writes them.
 
 A `Record` holds one sandbox's `SandboxInfo`, and checks each change against the lifecycle table.
-The node's one `RecordWriter` writes it to a file, for the next worker, and then to Redis.
+The worker's one `RecordWriter` writes it to a file, for the next worker, and then to Redis.
 The files are not synced. What a reboot takes from them is made good from the saved states.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from aenv_broker.errors import (
 from aenv_broker.lifecycle import MOVES, State
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records import SandboxRecords
+from aenv_broker.shards import WHOLE_NODE, Share
 from aenv_broker.tracing import timed
 from aenv_workers.machine.admission import Admission
 
@@ -35,12 +36,14 @@ _STOPPING_WRITE_SECONDS = 3
 class RecordWriter:
     """Telling Redis about the node's sandboxes, now or once it is back."""
 
-    def __init__(self, records: SandboxRecords, admission: Admission, folder: Path) -> None:
+    def __init__(
+        self, records: SandboxRecords, admission: Admission, folder: Path, share: Share = WHOLE_NODE
+    ) -> None:
         self.records = records
         self.on_taken: Callable[[str], None] = lambda _: None
         """Told the id of a sandbox that another node turns out to have taken, or written off."""
         self._admission = admission
-        self._folder = folder
+        self._folder, self._share = folder, share
         self._unwritten: dict[str, SandboxInfo] = {}
         self._is_stopping = self._is_unheard = False
 
@@ -76,9 +79,13 @@ class RecordWriter:
         """Tell Redis what the worker before this one knew. Returns the node's sandboxes."""
         for info in self._read_files():
             await self._put(info)
-        stored = await self.records.owned_by(node)
+        stored = await self.stored(node)
         # What is still in a file was not refused, even if Redis has lost it again since.
         return list({info.id: info for info in (*self._read_files(), *stored)}.values())
+
+    async def stored(self, node: str) -> list[SandboxInfo]:
+        """Those that Redis says are this worker's."""
+        return [info for info in await self.records.owned_by(node) if self._share.has(info.id)]
 
     async def commit(self, info: SandboxInfo) -> None:
         """Write it now, or raise."""
@@ -91,9 +98,8 @@ class RecordWriter:
         self._unwritten.pop(sandbox, None)
 
     async def _put(self, info: SandboxInfo) -> None:
-        late = BrokerUnavailable("Redis does not answer")
-        async with time_limit(_STOPPING_WRITE_SECONDS if self._is_stopping else None, late):
-            is_ours = await self.records.put(info, self._admission.load)
+        putting = self.records.put(info, self._admission.load)
+        is_ours = await (_briefly(putting) if self._is_stopping else putting)
         if self._unwritten.get(info.id, info).revision <= info.revision:
             self._unwritten.pop(info.id, None)
         if not is_ours:
@@ -103,7 +109,7 @@ class RecordWriter:
             (self._folder / info.id).unlink(missing_ok=True)
 
     def _read_files(self) -> Iterator[SandboxInfo]:
-        for path in list(self._folder.iterdir()):
+        for path in [path for path in self._folder.iterdir() if self._share.has(path.name)]:
             try:
                 yield SandboxInfo.model_validate_json(path.read_bytes().partition(b"\n")[0])
             except ValidationError:
@@ -112,7 +118,7 @@ class RecordWriter:
     def _write_file(self, info: SandboxInfo) -> None:
         """In place, because ext4 flushes a file that is replaced. Only the first line counts."""
         with suppress(OSError):  # on a full disk only Redis knows
-            fd = os.open(self._folder / info.id, os.O_WRONLY | os.O_CREAT, 0o600)
+            fd = os.open(f"{self._folder}/{info.id}", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
                 os.write(fd, info.model_dump_json().encode() + b"\n")
             finally:
@@ -184,3 +190,8 @@ def refusal(info: SandboxInfo, action: str) -> AenvError:
     if info.move or info.state in (State.PAUSING, State.PAUSED):
         return SandboxPaused(f"sandbox {info.id} cannot {action}: it is paused")
     return IllegalState(f"sandbox {info.id} cannot {action}: it is {info.state}")
+
+
+async def _briefly(putting: Awaitable[bool]) -> bool:
+    async with time_limit(_STOPPING_WRITE_SECONDS, BrokerUnavailable("Redis does not answer")):
+        return await putting

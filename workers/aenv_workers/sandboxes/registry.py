@@ -1,4 +1,4 @@
-"""The live sandboxes of one node, by id, and how they pass from one node to another."""
+"""The live sandboxes of one worker, by id, and how they pass from one node to another."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from aenv_broker.errors import AenvError, IllegalState, NodeUnavailable, NotFoun
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, Resources, SandboxInfo
 from aenv_broker.records.placement import Placement
+from aenv_broker.shards import Share
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines
 from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
@@ -25,6 +26,7 @@ class Registry:
     def __init__(
         self,
         node: str,
+        share: Share,
         new_sandbox: Callable[[SandboxInfo, Callable[[str], object]], Sandbox],
         writer: RecordWriter,
         machines: Machines,
@@ -33,7 +35,7 @@ class Registry:
         placement: Placement,
         background: Background,
     ) -> None:
-        self.node = node
+        self.node, self.share = node, share
         self.lease = Lease(node)
         self._new_sandbox, self._writer, self._records = new_sandbox, writer, writer.records
         self._machines, self._store, self._admission = machines, store, admission
@@ -132,7 +134,9 @@ class Registry:
         await record.publish()
 
     async def drop_taken(self) -> None:
-        for live in filter(None, map(self.find, await self._records.taken_from(self.node))):
+        for live in filter(
+            None, map(self.find, await self._records.taken_from(self.node, self.share))
+        ):
             await self.disown_if_taken(live)
 
     async def disown_if_taken(self, live: Sandbox) -> None:

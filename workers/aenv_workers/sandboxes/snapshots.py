@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from aenv_broker.errors import BrokerUnavailable, NotFound, RepositoryUnavailable
 from aenv_broker.lifecycle import State
-from aenv_broker.models import Durability, SnapshotInfo, new_id
+from aenv_broker.models import Durability, SnapshotInfo
 from aenv_broker.records import SnapshotRecords
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.retry import retrying
+from aenv_broker.shards import new_id_beside
 from aenv_tasks import catalog
 from aenv_tasks.catalog import SnapshotRequest, StoredSnapshotRequest
 from aenv_tasks.runner import Call, handles
@@ -62,19 +63,22 @@ class Snapshots:
                 await self._records.write_off(info)
 
     async def recover(self) -> None:
-        """Bring the records of this node's uploads up to date, after a restart."""
+        """Bring the records of this worker's uploads up to date, after a restart."""
         uploading = [manifest.snapshot for manifest in self._store.uploading() if manifest.snapshot]
         for info in sorted(uploading, key=lambda info: info.created_at, reverse=True):
             if not await self._records.reinstate(info):
                 self._store.discard_soon(info.id)
         for info in await self._records.staged_on(self._registry.node):
-            self._background.start(self._note_upload(info))
+            if self._registry.share.has(info.id):
+                self._background.start(self._note_upload(info))
 
     async def _take(self, sandbox: Sandbox, request: SnapshotRequest) -> SnapshotInfo:
         if request.job:
             await self._jobs.require_open(request.job)
         async with self._store.pin() as pins:
-            manifest = await sandbox.capture(State.SNAPSHOTTING, new_id(TAKEN), pins)
+            manifest = await sandbox.capture(
+                State.SNAPSHOTTING, new_id_beside(TAKEN, sandbox.id), pins
+            )
             if request.disk_only:
                 manifest = await self._machines.without_memory(manifest, pins)
             info = SnapshotInfo(

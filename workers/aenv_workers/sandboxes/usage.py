@@ -2,17 +2,22 @@
 
 import os
 import shutil
-from collections.abc import Iterable
 
 from aenv_broker.reports import NodeLoad, SandboxUsage, Usage
 from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.sharing import SharingMeter
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.system.configuration import NodeConfiguration
 
 _NOTHING = dict.fromkeys(Usage.model_fields, 0)
 
 
-def measure_sandbox(sandbox: Sandbox) -> SandboxUsage:
+async def measure_sandboxes(sandboxes: list[Sandbox], sharing: SharingMeter) -> list[SandboxUsage]:
+    await sharing.refresh(sandbox.machine for sandbox in sandboxes if sandbox.machine)
+    return list(map(_usage_of, sandboxes))
+
+
+def _usage_of(sandbox: Sandbox) -> SandboxUsage:
     info, machine = sandbox.info, sandbox.machine
     if not machine:
         return SandboxUsage(id=info.id, state=info.state, **_NOTHING)
@@ -22,7 +27,7 @@ def measure_sandbox(sandbox: Sandbox) -> SandboxUsage:
         vcpu=info.resources.vcpu,
         cpu_seconds=machine.cpu_seconds(),
         memory_bytes=info.resources.memory_mb << 20,
-        memory_used_bytes=machine.private_bytes(),
+        memory_used_bytes=machine.used_bytes(),
         disk_bytes=machine.disk_bytes,
         disk_used_bytes=machine.layers.sealed_bytes + machine.unsealed_bytes(),
         delayed_seconds=machine.delayed_seconds(),
@@ -30,9 +35,8 @@ def measure_sandbox(sandbox: Sandbox) -> SandboxUsage:
 
 
 def measure_node(
-    configuration: NodeConfiguration, admission: Admission, sandboxes: Iterable[Sandbox]
+    configuration: NodeConfiguration, admission: Admission, each: list[SandboxUsage]
 ) -> NodeLoad:
-    each = list(map(measure_sandbox, sandboxes))
     memory, disk = admission.memory(), shutil.disk_usage(configuration.layout.folder)
     return NodeLoad(
         node=configuration.node,

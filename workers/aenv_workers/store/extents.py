@@ -76,7 +76,6 @@ class Extents:
         return begun > np.searchsorted(self.ends, starts, side="right")
 
 
-
 NO_EXTENTS = Extents.from_bytes(b"")
 
 

@@ -16,7 +16,14 @@ _KEPT_SECONDS = 30 * _DAY_SECONDS
 
 
 class PinCounts:
-    def __init__(self, on_unpinned: Callable[[list[str]], Awaitable[None]]) -> None:
+    """One worker's."""
+
+    def __init__(
+        self,
+        on_unpinned: Callable[[list[str]], Awaitable[None]],
+        on_pinned: Callable[[set[str]], None] = lambda _: None,
+    ) -> None:
+        self._on_pinned = on_pinned
         self._counts: Counter[str] = Counter()
         self._on_unpinned = on_unpinned
         self._loading: set[asyncio.Event] = set()
@@ -44,6 +51,8 @@ class PinCounts:
         return seen or set()
 
     def _add(self, layers: set[str]) -> None:
+        if new := layers - self._counts.keys():
+            self._on_pinned(new)
         self._counts.update(layers)
         if self._seen is not None:
             self._seen |= layers
@@ -53,7 +62,8 @@ class PinCounts:
         unpinned = [layer for layer in layers if not self._counts[layer]]
         for layer in unpinned:
             del self._counts[layer]
-        await self._on_unpinned(unpinned)
+        if unpinned:
+            await self._on_unpinned(unpinned)
 
 
 class Pins:
@@ -91,17 +101,19 @@ class Pins:
 
 
 class HoldWriter:
-    """A node's pins, copied to the repository for the collections that run while the node is away.
+    """A worker's pins, copied to the repository for collections that run while its node is away.
 
     What it has staged and not uploaded is built on layers that no root may name any longer.
     """
 
-    def __init__(self, repository: Repository, pin_counts: PinCounts, node: str) -> None:
+    def __init__(
+        self, repository: Repository, pin_counts: PinCounts, node: str, worker: int
+    ) -> None:
         self.is_active = False
         """Not until the node has pinned what an earlier worker left, nor once it has let go."""
         self._repository = repository
         self._pin_counts = pin_counts
-        self._key = f"{HOLDS}/{node}"
+        self._key = f"{HOLDS}/{node}" + (f".{worker}" if worker else "")
         self._stored: Hold | None = None
         self._writing = asyncio.Lock()
 
@@ -126,5 +138,6 @@ class HoldWriter:
 def held_by_absent(repository: Repository, present: Container[str]) -> set[str]:
     """It blocks."""
     keys = (listed.key for listed in repository.bucket.list(HOLDS))
-    holds = (repository.get(Hold, key) for key in keys if key.rpartition("/")[2] not in present)
+    absent = (key for key in keys if key.rpartition("/")[2].partition(".")[0] not in present)
+    holds = (repository.get(Hold, key) for key in absent)
     return {layer for hold in holds if hold and hold.until > time.time() for layer in hold.layers}

@@ -1,8 +1,8 @@
-"""A node's snapshots: staged at once, and uploaded to the repository afterwards."""
+"""A worker's snapshots: staged at once, and uploaded to the repository afterwards."""
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,10 +10,11 @@ from typing import Protocol
 
 from aenv_broker.errors import AenvError, NotFound, RepositoryUnavailable, as_aenv_error
 from aenv_broker.retry import retrying
+from aenv_broker.shards import Share
 from aenv_workers.store.formats import Layers, Manifest, RootDocument
 from aenv_workers.store.pins import HoldWriter, PinCounts, Pins
 from aenv_workers.store.publishing import Publisher
-from aenv_workers.store.repository import Naming, Repository, snapshot_key
+from aenv_workers.store.repository import PAUSED, Naming, Repository, snapshot_key
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import Background, SharedWork
 
@@ -47,6 +48,7 @@ class SnapshotStore:
     def __init__(
         self,
         node: str,
+        share: Share,
         staging: Staging,
         repository: Repository,
         cache: LayerCache,
@@ -55,9 +57,15 @@ class SnapshotStore:
     ) -> None:
         self.staging = staging
         self.repository = repository
-        self.pin_counts = PinCounts(self._unstage)
+        self.pin_counts = PinCounts(self._let_go, self._claim)
         self.pin = self.pin_counts.pin
-        self.hold = HoldWriter(repository, self.pin_counts, node)
+        self.hold = HoldWriter(repository, self.pin_counts, node, share.index)
+        self.renew_all_holds: Callable[[], Awaitable[object]] = self.hold.renew
+        """Those of the node's other workers too."""
+        self.is_recovering = True
+        """Meanwhile another worker may have yet to pin a layer that we let go of."""
+        self._share = share
+        self._claimed: set[str] = set()
         self._cache = cache
         self._background = background
         self._outage_seconds = outage_seconds
@@ -74,6 +82,10 @@ class SnapshotStore:
         if upload := self._uploads.get(snapshot):
             pins.add(upload.manifest.layers)
             return upload.manifest
+        if staged := self.staging.manifest(snapshot):  # by another worker
+            pins.add(staged.layers)
+            if self.staging.has_manifest(snapshot):  # still, so that one had not let go of them
+                return staged
         return await pins.load(partial(self.repository.manifest, snapshot))
 
     async def load(self, snapshot: str, pins: Pins) -> Manifest:
@@ -146,9 +158,18 @@ class SnapshotStore:
     async def resume_uploads(self) -> None:
         """Take up what an earlier worker left, once the adopted sandboxes have pinned theirs."""
         for manifest in self.staging.manifests():
-            self._start_upload(manifest)
+            if self._share.has(manifest.sandbox.id if manifest.sandbox else manifest.id):
+                self._start_upload(manifest)
         self.hold.is_active = True
-        await self._unstage(self.staging.layers() - self.pin_counts.pinned)
+
+    async def remove_unpinned(self, layers: Iterable[str]) -> None:
+        """Those that are staged, and that no worker has pinned."""
+        unwanted = []
+        for layer in set(layers) - self._claimed:
+            if self.staging.locks.try_alone(layer):
+                self.staging.locks.release(layer)
+                unwanted.append(layer)
+        await self._unstage(unwanted)
 
     def abandon_uploads(self) -> None:
         self._publisher.abandon()
@@ -164,6 +185,18 @@ class SnapshotStore:
     async def _move_to_cache(self, layer: str, is_memory: bool) -> None:
         await self._cache.cache_layer(layer, is_memory=is_memory)
         await self._unstage([layer])
+
+    def _claim(self, layers: set[str]) -> None:
+        for layer in filter(self.staging.holds_copy, layers):
+            self.staging.locks.share(layer)
+            self._claimed.add(layer)
+
+    async def _let_go(self, layers: list[str]) -> None:
+        for layer in (staged := self._claimed.intersection(layers)):
+            self.staging.locks.release(layer)
+        self._claimed -= staged
+        if staged and not self.is_recovering:
+            await self.remove_unpinned(staged)
 
     async def _unstage(self, layers: Iterable[str]) -> None:
         # A linked layer costs no space, and is quicker to read than its chunks.
@@ -189,7 +222,8 @@ class SnapshotStore:
 
     async def _delete_root(self, snapshot: str) -> None:
         with suppress(OSError):  # or nothing could be deleted from a full disk
-            await self.hold.renew()  # a sandbox may be running on its layers
+            # A sandbox may be running on its layers. On a pause's, only its own can be.
+            await (self.hold.renew if snapshot.startswith(PAUSED) else self.renew_all_holds)()
         await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
 
     def _start_upload(self, manifest: Manifest) -> None:

@@ -15,6 +15,7 @@ from aenv_workers.store.extents import NO_EXTENTS, Extents
 from aenv_workers.store.formats import Manifest, StagedLayer
 from aenv_workers.system import procfs
 from aenv_workers.system.files import allocated_bytes, replace_file, sync_folder
+from aenv_workers.system.locks import NamedLocks
 
 _SYNCED = b"synced\n"
 
@@ -23,6 +24,8 @@ class Staging:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._stamp = folder / "boot_id"
+        self.locks = NamedLocks(folder.with_suffix(".lock"))
+        """By layer. Each worker that has a staged layer pinned shares its lock."""
 
     def prepare(self) -> None:
         """Create it, empty if the host has rebooted: unsynced files may then hold anything."""
@@ -65,6 +68,9 @@ class Staging:
 
     def link_layer(self, layer: str, file: Path) -> None:
         """Make a layer of a sparse file that lives elsewhere."""
+        with self.reading(layer) as staged:
+            if staged and self._data_file(layer).is_symlink():
+                return
         self.remove_layer(layer)
         self._data_file(layer).symlink_to(file)
         with file.open("rb") as opened:
@@ -119,7 +125,17 @@ class Staging:
 
     def manifests(self) -> Iterator[Manifest]:
         for path in self.folder.glob("*.manifest"):
-            yield Manifest.decode(path.read_bytes(), path.stem)
+            if manifest := self.manifest(path.stem):  # another worker may have uploaded it since
+                yield manifest
+
+    def manifest(self, snapshot: str) -> Manifest | None:
+        try:
+            return Manifest.decode(self._manifest_file(snapshot).read_bytes(), snapshot)
+        except FileNotFoundError:
+            return None
+
+    def has_manifest(self, snapshot: str) -> bool:
+        return self._manifest_file(snapshot).exists()
 
     def note_discard(self, snapshot: str) -> None:
         """That the repository's copy is yet to be deleted."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from aenv_broker.concurrency import cancel_all, start_task
@@ -96,3 +97,14 @@ async def repeat(step: Callable[[], Awaitable[None]], interval: float) -> None:
         else:
             failures.clear()
         await asyncio.sleep(_REPEAT_RETRY_SECONDS if failures else interval)
+
+
+async def every(seconds: float, act: Callable[[], Awaitable[None]]) -> None:
+    """From that many seconds on. A typed error is no news."""
+
+    async def attempt() -> None:
+        with suppress(AenvError):
+            await act()
+
+    await asyncio.sleep(seconds)
+    await repeat(attempt, seconds)

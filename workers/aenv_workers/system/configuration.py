@@ -1,13 +1,16 @@
 """One node's identity and settings, and where its files lie."""
 
+import math
+import os
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aenv_broker.connection import check_redis_url
 from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.settings import Settings
+from aenv_broker.shards import SHARDS, WHOLE_NODE, Share
 
 
 class NodeLayout:
@@ -20,7 +23,6 @@ class NodeLayout:
         """Why the node has no place in its fleet. It is not started again."""
         self.networked_file = folder / "networked"
         """It exists once the node's guests have had a way out."""
-        self.keeper_socket = folder / "keeper.sock"
         self.block_socket = folder / "blocks.sock"
         self.exports = folder / "exports"
         """The FUSE mount."""
@@ -40,6 +42,13 @@ class NodeLayout:
         self.vms = folder / "vms"
         """A folder for each VMM process: its sockets, or its jail."""
 
+    def worker_socket(self, index: int) -> Path:
+        return self.folder / f"worker-{index}.sock"
+
+    def launcher_socket(self, index: int) -> Path:
+        """Each worker has a launcher of its own."""
+        return self.folder / f"launcher-{index}.sock"
+
     @classmethod
     def of(cls, home: Home, node: str) -> "NodeLayout":
         return cls(home.path / "nodes" / node)
@@ -52,6 +61,7 @@ class NodeConfiguration:
     redis_url: str
     layout: NodeLayout
     cache: Path
+    share: Share = WHOLE_NODE
 
     @classmethod
     def of(cls, settings: Settings) -> "NodeConfiguration":
@@ -64,4 +74,14 @@ class NodeConfiguration:
             redis_url=check_redis_url(settings.require_redis_url("a node")),
             layout=NodeLayout.of(home, node),
             cache=cache_from_environment(),
+            share=Share(0, settings.node.workers or usual_workers(len(os.sched_getaffinity(0)))),
         )
+
+    def for_worker(self, index: int) -> "NodeConfiguration":
+        return replace(self, share=replace(self.share, index=index))
+
+
+def usual_workers(cpus: int) -> int:
+    """Each costs memory, and guests need most of the CPUs. A power of two divides the shards."""
+    most = min(cpus, 2 * math.isqrt(cpus), SHARDS)
+    return 1 << most.bit_length() - 1

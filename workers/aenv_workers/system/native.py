@@ -62,8 +62,9 @@ def ensure_native() -> Path:
     return build_once(entry, build)
 
 
-def confine_program() -> Path:
-    return ensure_native() / _CONFINE
+@cache
+def confine_program() -> str:
+    return str(ensure_native() / _CONFINE)
 
 
 @cache

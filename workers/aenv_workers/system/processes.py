@@ -44,6 +44,22 @@ def on_exit(pid: int, callback: Callable[[], object]) -> Callable[[], None]:
     return watching.close
 
 
+def fork(work: Callable[[], object]) -> int:
+    """A copy of this process that dies with it. Call it before there is any thread or loop."""
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        linux.signal_on_parent_death(signal.SIGKILL)
+        if os.getppid() == parent:
+            work()
+            os._exit(0)
+    except Exception:
+        log.exception("a forked process failed")
+    finally:
+        os._exit(1)
+
+
 class Child:
     def __init__(
         self,

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +26,7 @@ class ThreadTimes(NamedTuple):
 def private_bytes(pid: int) -> int:
     """Every page that a guest has written is anonymous."""
     with suppress(OSError):
-        sizes = read_sizes(f"/proc/{pid}/status")
-        return sizes.get("RssAnon", 0) + sizes.get("VmSwap", 0)
+        return sum(read_sizes(f"/proc/{pid}/status", "RssAnon", "VmSwap").values())
     return 0
 
 
@@ -69,10 +69,23 @@ async def idle_cpus(seconds: float) -> float:
     return (_idle_seconds() - before) / (time.monotonic() - began)
 
 
-def read_sizes(path: str) -> dict[str, int]:
-    """The `Name: N kB` lines of a /proc file, in bytes."""
-    rows = map(str.split, Path(path).read_text().splitlines())
-    return {row[0].rstrip(":"): int(row[1]) << 10 for row in rows if row[-1:] == ["kB"]}
+def read_sizes(path: str, *names: str) -> dict[str, int]:
+    """Those of a /proc file's `Name: N kB` lines that it has, in bytes."""
+    text = b"\n" + _read(path)
+    found = ((name, text.partition(f"\n{name}:".encode())[2].split(None, 1)) for name in names)
+    return {name: int(words[0]) << 10 for name, words in found if words}
+
+
+def shared_bytes(pid: int) -> int:
+    """Its share of the pages that it maps from files. It blocks, as the kernel walks them all."""
+    with suppress(OSError):
+        return sum(read_sizes(f"/proc/{pid}/smaps_rollup", "Pss_File", "Pss_Shmem").values())
+    return 0
+
+
+@cache
+def host_memory_bytes() -> int:
+    return read_sizes("/proc/meminfo", "MemTotal")["MemTotal"]
 
 
 def read_cpu_field(name: str) -> str:
@@ -95,4 +108,13 @@ def _idle_seconds() -> float:
 
 def _stat_fields(pid: int) -> list[bytes]:
     """Those after the program's name, which may itself hold spaces and brackets."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _read(path: str) -> bytes:
+    """A short one. pathlib would take longer than the kernel does."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(fd, 1 << 14)
+    finally:
+        os.close(fd)

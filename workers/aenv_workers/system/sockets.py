@@ -11,17 +11,16 @@ from aenv_broker import rpc
 from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.retry import retrying
 from aenv_broker.rpc import Method, Q, R, Service, Streams
-from aenv_workers.system.files import open_fd
 
 LOOPBACK = "127.0.0.1"
 
-_CALL_SECONDS = 120
+CALL_SECONDS = 120
 _FIRST_RETRY, _LAST_RETRY = 0.001, 0.02
 _PORT_TRIES = 20
 _IDLE_CONNECTIONS = 16
 
 
-def connect_now(path: Path) -> socket.socket:
+def connect_now(path: Path | str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         with _short_name(path) as name:
@@ -44,7 +43,7 @@ async def connect_when_listening(
     return await retrying(attempt, not_yet, _FIRST_RETRY, longest_pause=_LAST_RETRY)
 
 
-def listen_at(path: Path, backlog: int = 16) -> socket.socket:
+def listen_at(path: Path | str, backlog: int = 16) -> socket.socket:
     with ExitStack() as undo, _short_name(path) as name:
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(name)
@@ -75,7 +74,7 @@ class LocalPeer:
         self._idle: list[Streams] = []
 
     async def call(
-        self, method: Method[Q, R], request: Q, seconds: float | None = _CALL_SECONDS
+        self, method: Method[Q, R], request: Q, seconds: float | None = CALL_SECONDS
     ) -> R:
         try:
             async with asyncio.timeout(seconds):
@@ -117,7 +116,11 @@ def claim_port(preferred: int, held: ExitStack) -> int:
 
 
 @contextmanager
-def _short_name(path: Path) -> Iterator[str]:
+def _short_name(path: Path | str) -> Iterator[str]:
     """A socket's address holds only 108 bytes, which a deep home would overflow."""
-    with open_fd(path.parent, os.O_PATH) as folder:
-        yield f"/proc/self/fd/{folder}/{path.name}"
+    folder, _, name = str(path).rpartition("/")
+    fd = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{fd}/{name}"
+    finally:
+        os.close(fd)

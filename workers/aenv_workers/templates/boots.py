@@ -112,7 +112,7 @@ class Boots:
 
     async def _find_or_boot(self, snapshot: str, template: Template, shape: Shape) -> None:
         store = self._store
-        async with store.pin() as pins:
+        async with store.staging.locks.alone(snapshot), store.pin() as pins:  # one worker boots it
             manifest = await store.find(snapshot, pins)
             if not manifest:
                 store.save(manifest := await self._boot(snapshot, template, shape, pins))

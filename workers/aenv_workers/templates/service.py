@@ -171,7 +171,8 @@ class TemplateService:
         file = await asyncio.to_thread(ensure_base_image, self._configuration.cache, sources)
         with file.open("rb") as disk:  # each build of it has its own filesystem UUID
             layer = f"base-{disk.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
-        await asyncio.to_thread(self._store.staging.link_layer, layer, file)
+        async with self._store.staging.locks.alone(f"link {layer}"):
+            await asyncio.to_thread(self._store.staging.link_layer, layer, file)
         filesystem = Filesystem(layers=(layer,), size=file.stat().st_size)
         image = Image(filesystem=filesystem, defaults=BASE_DEFAULTS, disk_bytes=DEFAULT_DISK_BYTES)
         base = self._template(BASE_TEMPLATE, BASE_TEMPLATE, image)

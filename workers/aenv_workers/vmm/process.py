@@ -26,8 +26,8 @@ _VCPU_FAULTS = ("exit reason on vcpu run: Shutdown", "KVM_EXIT_INTERNAL_ERROR")
 _BAD_QUEUE = "available virtio descriptors"  # Firecracker aborts if a guest claims too many
 
 
-def keeper_of(layout: NodeLayout) -> LocalPeer:
-    return LocalPeer(layout.keeper_socket, "the keeper", VmmError)
+def keeper_of(layout: NodeLayout, worker: int = 0) -> LocalPeer:
+    return LocalPeer(layout.launcher_socket(worker), "the keeper", VmmError)
 
 
 class VmmProcess:
@@ -87,7 +87,9 @@ class VmmProcess:
         return (await self._keeper.call(calls.READ_CONSOLE, self._request)).data
 
     def memory_usage(self) -> MemoryUsage:
-        sizes = procfs.read_sizes(f"/proc/{self.pid}/smaps_rollup")
+        sizes = procfs.read_sizes(
+            f"/proc/{self.pid}/smaps_rollup", "Pss", "Private_Clean", "Private_Dirty"
+        )
         private = sizes["Private_Clean"] + sizes["Private_Dirty"]
         return MemoryUsage(private_bytes=private, proportional_bytes=sizes["Pss"])
 

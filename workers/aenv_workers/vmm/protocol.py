@@ -10,6 +10,7 @@ from aenv_broker.rpc import Streams
 from aenv_broker.settings import LimitSettings, Settings
 from aenv_workers.blockserver.calls import MemoryMap
 from aenv_workers.boot_files import BootFiles
+from aenv_workers.keeper.confinement.plan import Budget, Cell, Jailer, Plan
 from aenv_workers.store.staging import Staging
 from aenv_workers.vmm.process import VmmProcess
 
@@ -36,6 +37,11 @@ class VmSpec:
 
     def under(self, settings: Settings) -> Self:
         return replace(self, direct_io=settings.storage.ublk.direct_io, limits=settings.limits)
+
+    def plan(self, spare_threads: int, walls: Jailer | Cell) -> Plan:
+        budget = Budget.of(self.resources, self.limits, spare_threads)
+        network = str(self.network) if self.network else None
+        return Plan(budget=budget, network=network, disk=str(self.disk), walls=walls)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from aenv_workers.system.files import open_fd
 _MAX_DEVICE_STATE_BYTES = 16 << 20
 
 
-def connect_now(path: Path) -> socket.socket:
+def connect_now(path: Path | str) -> socket.socket:
     with _pinned(path, stat.S_IFSOCK) as pinned:
         return sockets.connect_now(pinned)
 
@@ -26,7 +26,7 @@ async def connect_when_listening(path: Path) -> socket.socket:
 
 
 def read_device_state(path: Path) -> bytes:
-    with _pinned(path, stat.S_IFREG) as pinned, pinned.open("rb") as file:
+    with _pinned(path, stat.S_IFREG) as pinned, Path(pinned).open("rb") as file:
         state = file.read(_MAX_DEVICE_STATE_BYTES + 1)
     if len(state) > _MAX_DEVICE_STATE_BYTES:
         raise VmmError(f"the VMM's {path.name} is larger than {_MAX_DEVICE_STATE_BYTES >> 20} MiB")
@@ -35,7 +35,7 @@ def read_device_state(path: Path) -> bytes:
 
 def require_given_up(file: Path) -> None:
     """Of one that has been moved out of the VMM's reach. Other guests are about to map it."""
-    with _pinned(file, stat.S_IFREG) as pinned, pinned.open("rb", 0) as opened:
+    with _pinned(file, stat.S_IFREG) as pinned, Path(pinned).open("rb", 0) as opened:
         try:
             fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)  # by default a breach would end us
             fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
@@ -46,9 +46,9 @@ def require_given_up(file: Path) -> None:
 
 
 @contextmanager
-def _pinned(path: Path, kind: int) -> Iterator[Path]:
+def _pinned(path: Path | str, kind: int) -> Iterator[str]:
     """Another name for the same file, which the VMM cannot point at anything else."""
     with open_fd(path, os.O_PATH | os.O_NOFOLLOW) as fd:
         if stat.S_IFMT(os.fstat(fd).st_mode) != kind:
-            raise VmmError(f"the VMM's {path.name} is the wrong kind of file")
-        yield Path(f"/proc/self/fd/{fd}")
+            raise VmmError(f"the VMM's {Path(path).name} is the wrong kind of file")
+        yield f"/proc/self/fd/{fd}"

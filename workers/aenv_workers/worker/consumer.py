@@ -1,20 +1,23 @@
-"""The worker process: Celery consumes in one thread, and the node runs on a loop in another.
+"""The worker processes. In each, Celery consumes in one thread, and all else runs on a loop.
 
-The main thread only starts and stops them, so a stop never waits for a Redis that hangs.
+The first is the lead, and forks the others. They live and die together: if any exits, all do, and
+the keeper starts a new lead, whose workers adopt the VMs.
 """
 
 import asyncio
 import gc
 import logging
+import os
 import secrets
 import signal
-import threading
+import socket
 import warnings
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar, get_args
+from itertools import product
+from typing import Any, NoReturn, get_args
 
+import uvloop
 from celery import signals
 from celery.apps import worker as celery_program
 from celery.exceptions import SecurityWarning
@@ -22,84 +25,130 @@ from celery.worker import state as celery_state
 
 from aenv_broker.app import Lane, make_app, node_queue, worker_name
 from aenv_broker.concurrency import log_failure
-from aenv_tasks.events import BatchingConsumer
+from aenv_broker.errors import SetupError, os_errors_as
+from aenv_broker.settings import NodeSettings
 from aenv_tasks.outcomes import Reporter
 from aenv_tasks.runner import TaskRunner
 from aenv_workers.boot_files import ensure_boot_files
+from aenv_workers.machine.ledger import Ledger
 from aenv_workers.system.configuration import NodeConfiguration
+from aenv_workers.system.processes import fork, on_exit
+from aenv_workers.system.sockets import serve_locally
 from aenv_workers.vmm.selection import Selector
-from aenv_workers.worker.service import NodeService
+from aenv_workers.worker.lead import Lead
+from aenv_workers.worker.service import Common, Worker
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
+_BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _REPORTING_SECONDS = 5
 _CELERY_SECONDS = 2
-_SIGNAL_SECONDS = 0.25  # a signal that another thread took is handled only when this one wakes
 
 
-def run_worker(configuration: NodeConfiguration) -> None:
-    settings, cache = configuration.settings, configuration.cache
+def run_workers(configuration: NodeConfiguration) -> None:
+    settings, cache, count = (
+        configuration.settings,
+        configuration.cache,
+        configuration.share.workers,
+    )
     boot_files = partial(ensure_boot_files, cache, settings.guest)
     selector = Selector(cache, configuration.layout.folder, boot_files, settings.node.emulate)
     choice = selector.choose(settings.node.vmm)
     log.info("using %s. %s", choice.vmm.platform, choice.reason)
+    common = Common(
+        vmm=choice.vmm,
+        ledger=Ledger(count),
+        boot_id=secrets.token_hex(8),
+        lead_pid=os.getpid(),
+        data_port=_listen(settings.node),
+        data_key=secrets.token_hex(16),
+    )
+    gc.freeze()  # or each full collection would walk our imports, and so copy them in every fork
+    others = [fork(partial(_run, configuration.for_worker(n), common, [])) for n in range(1, count)]
+    _run(configuration, common, others)
 
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="node", daemon=True).start()
-    boot_id = secrets.token_hex(8)
-    service = NodeService(configuration, choice.vmm, boot_id)
-    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(service.stopping.set))
 
-    runner = None
-    _on(loop, service.start())
-    if not service.stopping.is_set():
-        runner, worker = _make_consumer(configuration, service, loop, boot_id)
-        gc.freeze()  # or each full collection, in the middle of some call, would walk our imports
-        consuming = ThreadPoolExecutor(1, "celery").submit(worker.start)
-        consuming.add_done_callback(log_failure)
-        while not service.stopping.is_set():
-            if wait([consuming], _SIGNAL_SECONDS).done and not service.stopping.is_set():
-                return  # leave the VMs for the next worker to adopt
+def _listen(node: NodeSettings) -> socket.socket:
+    with os_errors_as(SetupError, f"cannot listen on {node.listen}:{node.data_port}"):
+        found = socket.getaddrinfo(node.listen, node.data_port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0])  # IPv4, if there are both
+        return socket.create_server(address, family=family)
+
+
+def _run(configuration: NodeConfiguration, common: Common, others: list[int]) -> None:
+    """`asyncio.run` would afterwards await the threads that are still trying to reach Redis."""
+    common.ledger.worker = configuration.share.index
+    loop = uvloop.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
+    loop.run_until_complete(_live(configuration, common, others))
+
+
+async def _live(configuration: NodeConfiguration, common: Common, others: list[int]) -> None:
+    worker, index = Worker(configuration, common), configuration.share.index
+    lead = None if index else Lead(worker)
+    # Only the lead heeds it, so that they stop in order even if each is signalled.
+    on_signal = lead.stopping.set if lead else lambda: None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_signal)
+    for pid in others:
+        on_exit(pid, partial(_abort, "another worker has exited"))
+    worker.background.start(_consume(worker, common)).add_done_callback(_abort_if_failed)
+    async with serve_locally(worker.for_peers, configuration.layout.worker_socket(index)):
+        await (lead.run() if lead else asyncio.Future())
+
+
+async def _consume(worker: Worker, common: Common) -> None:
+    await worker.serving.wait()
+    runner, consumer = _make_consumer(worker, common)
+    gc.freeze()
+    consuming = asyncio.wrap_future(ThreadPoolExecutor(1, "celery").submit(consumer.start))
+    consuming.add_done_callback(log_failure)
+
+    async def stop_consuming() -> None:
         celery_state.should_stop = 0  # type: ignore[assignment]
-        wait([consuming], _CELERY_SECONDS)
+        await asyncio.wait([consuming], timeout=_CELERY_SECONDS)
 
-    log.info("stopping")
-    if _on(loop, service.stop()) and runner:
-        runner.drain(_REPORTING_SECONDS)
-    _on(loop, service.close())
-    if service.refusal:
-        raise service.refusal
-
-
-def _on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    outcome = asyncio.run_coroutine_threadsafe(work, loop)
-    while not wait([outcome], _SIGNAL_SECONDS).done:
-        pass
-    return outcome.result()
+    worker.stop_consuming = stop_consuming
+    worker.finish_reporting = partial(runner.drain, _REPORTING_SECONDS)
+    await asyncio.wait([consuming])
+    if not worker.stopping.is_set():
+        _abort("Celery has stopped")
 
 
-def _make_consumer(
-    configuration: NodeConfiguration,
-    service: NodeService,
-    loop: asyncio.AbstractEventLoop,
-    boot_id: str,
-) -> tuple[TaskRunner, Any]:
-    hostname = worker_name(configuration.node)
+def _abort_if_failed(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and task.exception():
+        _abort("Celery did not start")
+
+
+def _abort(why: str) -> NoReturn:
+    """The VMs are left for the next workers to adopt."""
+    log.error(why)
+    os._exit(1)
+
+
+def _make_consumer(worker: Worker, common: Common) -> tuple[TaskRunner, Any]:
+    configuration, loop = worker.configuration, asyncio.get_running_loop()
+    node, share = configuration.node, configuration.share
+    hostname = worker_name(node, share.index)
     warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
     app = make_app(configuration.redis_url)
-    app.conf.task_queues = [node_queue(configuration.node, lane) for lane in get_args(Lane)]
-    app.conf.worker_consumer = BatchingConsumer
-    reporter = Reporter(app, hostname, service.metrics.observe)
-    runner = TaskRunner(app, service.handlers, loop, reporter, boot_id)
-    service.metrics.open_operations.set_function(lambda: runner.open_operations)
+    app.conf.task_queues = [
+        node_queue(node, *each) for each in product(get_args(Lane), share.shards)
+    ]
+    reporter = Reporter(app, worker.multiplexer, hostname, worker.metrics.observe)
+    runner = TaskRunner(
+        app, worker.handlers, loop, worker.multiplexer, reporter, common.boot_id, share
+    )
+    worker.metrics.open_operations.set_function(lambda: runner.open_operations)
+
+    def advertise(**_: object) -> None:
+        asyncio.run_coroutine_threadsafe(worker.advertise(), loop).result()
+
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery's hands off it
     # It would put plain text in the log.
     celery_program.safe_say = lambda *_, **__: None  # type: ignore[attr-defined]
-    signals.worker_ready.connect(lambda **_: _on(loop, service.advertise()), weak=False)
+    signals.worker_ready.connect(advertise, weak=False)
     # Tasks only hand over to the loop, so one thread is enough, and it keeps each queue in order.
-    worker: Any = app.Worker(
+    consumer: Any = app.Worker(
         hostname=hostname, pool="solo", quiet=True, without_mingle=True, without_gossip=True
     )
-    return runner, worker
+    return runner, consumer

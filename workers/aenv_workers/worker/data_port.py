@@ -1,4 +1,7 @@
-"""The node's data port: streams, terminals, files and ports, for clients with the node's key."""
+"""The node's data port: streams, terminals, files and ports, for clients with the node's key.
+
+Every worker accepts connections on it, and passes each call on to the one whose sandbox it is.
+"""
 
 import hmac
 import time
@@ -6,19 +9,25 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aenv_broker.errors import NodeUnavailable, NotFound
-from aenv_broker.reports import NodeLoad, SandboxUsage
-from aenv_broker.rpc import Method, NoArguments, R, Service, WithData
+from aenv_broker.reports import SandboxUsage
+from aenv_broker.rpc import Method, R, Service, WithData
+from aenv_broker.schema import Request
 from aenv_tasks import data_port as calls
-from aenv_tasks.catalog import SandboxRequest
+from aenv_tasks.catalog import SandboxRequest, subject_of
 from aenv_workers.guest.files import GuestWatches
 from aenv_workers.guest.metrics import measure_guest
 from aenv_workers.guest.ports import GuestPorts
+from aenv_workers.machine.sharing import SharingMeter
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
-from aenv_workers.sandboxes.usage import measure_sandbox
+from aenv_workers.sandboxes.usage import measure_sandboxes
 from aenv_workers.templates.service import TemplateService
+from aenv_workers.worker.peers import Peers
 
+A = TypeVar("A", bound=Request)
 Q = TypeVar("Q", bound=SandboxRequest)
+
+_PASSING_ON_SECONDS = 2 * calls.CALL_SECONDS  # the owner, which knows more, reports a deadline
 
 # Watching a sandbox, or tidying up after a call, is no reason to resume it.
 _DO_NOT_RESUME = (
@@ -29,9 +38,24 @@ _DO_NOT_RESUME = (
 
 
 def data_port_service(
-    registry: Registry, templates: TemplateService, measure: Callable[[], NodeLoad], key: str
+    registry: Registry,
+    templates: TemplateService,
+    sharing: SharingMeter,
+    peers: Peers,
+    key: str,
+    for_peers: Service,
 ) -> Service:
+    """It adds the same calls to `for_peers`."""
     service = Service(greeting=calls.GREET)
+
+    def route(method: Method[A, R], handler: Callable[[A], Awaitable[R | None]]) -> None:
+        async def handle(request: A) -> R | None:
+            if registry.share.has(subject := subject_of(request)):
+                return await handler(request)
+            return await peers.owner_of(subject).call(method, request, _PASSING_ON_SECONDS)
+
+        service.on(method, handle)
+        for_peers.on(method, handler)
 
     async def greet(request: calls.Greeting) -> None:
         if not hmac.compare_digest(request.key.encode(), key.encode()):
@@ -57,16 +81,15 @@ def data_port_service(
                 return reply.model_copy(update={"generation": generation})
             return reply
 
-        service.on(method, handle)
+        route(method, handle)
 
-    async def read_load(_: NoArguments) -> NodeLoad:
-        return measure()
+    async def read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:
+        return (await measure_sandboxes([sandbox], sharing))[0]
 
     service.on(calls.GREET, greet)
-    service.on(calls.READ_LOAD, read_load)
-    service.on(calls.WRITE_UPLOAD, templates.uploads.write)
-    service.on(calls.READ_LOG, templates.logs.read)
-    on(calls.READ_USAGE, _read_usage)
+    route(calls.WRITE_UPLOAD, templates.uploads.write)
+    route(calls.READ_LOG, templates.logs.read)
+    on(calls.READ_USAGE, read_usage)
     on(calls.CHECK_NETWORK, lambda box, _: box.check_network())
     on(calls.READ_CONSOLE, _read_console)
     on(calls.READ_OUTPUT, _read_output)
@@ -110,10 +133,6 @@ def _watches(sandbox: Sandbox) -> GuestWatches:
 
 async def _start_watch(sandbox: Sandbox, request: calls.StartWatch) -> None:
     await _watches(sandbox).start(request, sandbox.guest.files().user_of(request.user))
-
-
-async def _read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:
-    return measure_sandbox(sandbox)
 
 
 async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:

@@ -1,7 +1,8 @@
-"""Renewing the node's lease, and finding out what is still its own after any doubt."""
+"""Renewing the node's lease, and finding out what is still a worker's own after any doubt."""
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aenv_broker.errors import SandboxFailed
@@ -10,13 +11,14 @@ from aenv_broker.records import NodeRecords
 from aenv_broker.records.sweeps import SweepRecords
 from aenv_broker.settings import NodeSettings
 from aenv_workers.machine.admission import Admission
-from aenv_workers.network.networks import WayOut
+from aenv_workers.network.way_out import WayOut
 from aenv_workers.sandboxes.records import RecordWriter
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.system.background import repeat
 from aenv_workers.system.linux import uptime
 
 _BEATS_A_LEASE = 5
+_AWAITING_SECONDS = 0.1
 _SLOWEST_BEAT_SECONDS = 2  # a lease that Redis lost must be back before clients give up on it
 
 
@@ -37,7 +39,7 @@ class Heartbeat:
         self._nodes = NodeRecords(redis)
         self._sweeps = SweepRecords(redis)
         self._on_doubt = on_doubt
-        self._redis_run = ""
+        self._redis_run = self._since = ""
         self._renewed = asyncio.Event()
         self._renewed_until = 0.0
         self._doubts = self._settled_doubts = 0
@@ -55,12 +57,20 @@ class Heartbeat:
         seconds = self._lease_seconds
         asked_at = uptime()  # so that the lease ends here before it does in Redis
         info = info.model_copy(update={"network_fault": self._way_out.fault})
-        stood = await self._nodes.renew(info, data_key, self._admission.load, seconds)
-        if not stood or uptime() >= self._renewed_until:
+        ask = partial(self._nodes.renew, info, data_key, worker=self._registry.share.index)
+        while not (lease := await ask(self._admission.load, seconds)).seconds:
+            self._doubt()  # until every worker has asked
+            await asyncio.sleep(_AWAITING_SECONDS)
+            asked_at = uptime()
+        if lease.since != self._since or uptime() >= self._renewed_until:
             self._doubt()
         if (run := await self._sweeps.redis_run()) != self._redis_run:
             self._doubt()
-        self._redis_run, self._renewed_until = run, asked_at + seconds
+        self._redis_run, self._since, self._renewed_until = (
+            run,
+            lease.since,
+            asked_at + lease.seconds,
+        )
         self._extend_unless_in_doubt()
         self._renewed.set()
 
@@ -88,7 +98,7 @@ class Heartbeat:
         held = {box.id: box.info for box in registry if not box.disowned}
         writer.write_later(held.values())
         await writer.catch_up()
-        for info in await writer.records.owned_by(registry.node):
+        for info in await writer.stored(registry.node):
             if not (info.id in held or registry.find(info.id) or info.recoverable):
                 await registry.close_record(info, SandboxFailed("its node no longer has it"))
         self._on_doubt()

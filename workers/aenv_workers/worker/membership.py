@@ -33,6 +33,7 @@ from aenv_broker.errors import (
 from aenv_broker.records import SnapshotRecords
 from aenv_broker.records.fleet import Claim, FleetRecords, Presence, Whereabouts
 from aenv_broker.redis_address import RedisAddress
+from aenv_broker.schema import Model
 from aenv_workers.store.buckets import GuardedBucket, Listed
 from aenv_workers.store.copying import identity_to_carry_over
 from aenv_workers.store.formats import StoredClaim, StoredPresence
@@ -119,7 +120,17 @@ class Survey:
                     self.awaited[seat] = other
 
 
+class Standing(Model):
+    """The node's, by the host's `uptime`."""
+
+    claim: Claim | None
+    answered_at: float
+    sure_until: float
+
+
 class Membership:
+    """The lead worker joins and renews. The others only `follow` it."""
+
     def __init__(self, configuration: NodeConfiguration, redis: Any) -> None:
         storage, node = configuration.settings.storage, configuration.settings.node
         self._unguarded = open_repository(storage)
@@ -206,6 +217,14 @@ class Membership:
         if conflict and self._disputes >= _DISPUTED_BEATS:
             raise conflict
         return None
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(claim=self.claim, answered_at=self.answered_at, sure_until=self._sure_until)
+
+    def follow(self, standing: Standing) -> None:
+        self.claim, self._sure_until = standing.claim, standing.sure_until
+        self.answered_at = max(self.answered_at, standing.answered_at)
 
     def require_claim(self) -> Claim:
         if not self.claim:

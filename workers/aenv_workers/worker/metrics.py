@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter as Tally
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,26 +23,20 @@ from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.spares import SparePool
 from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.worker import calls
+from aenv_workers.worker.peers import Peers
 
 _BLOCK_SERVER_SECONDS = 1  # within what the gateway waits for a node
 
 
-class NodeMetrics:
-    def __init__(
-        self,
-        measure: Callable[[], NodeLoad],
-        admission: Admission,
-        spares: SparePool,
-        store: SnapshotStore,
-        blocks: BlockClient,
-        settings: NodeSettings,
-    ) -> None:
+class WorkerMetrics:
+    def __init__(self, spares: SparePool, store: SnapshotStore) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._measure, self._admission, self._spares = measure, admission, spares
-        self._store, self._blocks, self._settings = store, blocks, settings
-        self.open_operations = Gauge(
-            "aenv_operations_open", "Operations that have begun and not ended", registry=None
-        )
+        self.open_operations = _gauge("operations_open", "Operations that have begun and not ended")
+        self._spares = _gauge("spare_vmms", "VMMs that wait for a guest")
+        self._spares.set_function(spares.__len__)
+        self._uploads = _gauge("uploads_pending", "Snapshots not yet in the repository")
+        self._uploads.set_function(lambda: len(store.uploading()))
         self._ended = Counter(
             "aenv_operations",
             "Operations that have ended, by `ok` or their error's code",
@@ -53,7 +48,6 @@ class NodeMetrics:
         self._stages = _latency("aenv_operation_stage_seconds", "In one stage", "stage")
 
     def observe(self, outcome: Outcome) -> None:
-        """From any thread."""
         operation = outcome.task.method
         self._ended.labels(operation, outcome.code, outcome.blame or "").inc()
         if outcome.queued is not None:
@@ -63,16 +57,43 @@ class NodeMetrics:
         for stage, seconds in outcome.stages.items():
             self._stages.labels(operation, stage).observe(seconds)
 
+    async def count(self, _: NoArguments) -> calls.Counts:
+        gauges = self.open_operations, self._spares, self._uploads
+        return calls.Counts(
+            families=[
+                calls.Family(
+                    name=family.name,
+                    meaning=family.documentation,
+                    kind=family.type,
+                    samples=[sample[:3] for sample in family.samples],
+                )
+                for each in (*gauges, self._ended, self._queued, self._on_node, self._stages)
+                for family in each.collect()
+            ]
+        )
+
+
+@dataclass(frozen=True)
+class NodeMetrics:
+    """Any worker can give them, for the whole node."""
+
+    _measure: Callable[[], Awaitable[NodeLoad]]
+    _peers: Peers
+    _admission: Admission
+    _blocks: BlockClient
+    _settings: NodeSettings
+
     async def read(self, _: NoArguments) -> WithData:
-        caches = None
+        asked = self._measure(), self._peers.ask_all(calls.COUNT), self._count_caches()
+        load, shares, caches = await asyncio.gather(*asked)
+        page = _OfNode(load.node, [*self._gauges(load), *_caches(caches), *_summed(shares)])
+        return WithData(data=await asyncio.to_thread(generate_latest, page))
+
+    async def _count_caches(self) -> CacheCounts | None:
         with suppress(StorageError, TimeoutError):
             async with asyncio.timeout(_BLOCK_SERVER_SECONDS):
-                caches = await self._blocks.cache_counts()
-        counted = (self.open_operations, self._ended, self._queued, self._on_node, self._stages)
-        load = self._measure()
-        families = [*self._gauges(load), *_caches(caches)]
-        page = _OfNode(load.node, families, counted)
-        return WithData(data=await asyncio.to_thread(generate_latest, page))
+                return await self._blocks.cache_counts()
+        return None
 
     def _gauges(self, load: NodeLoad) -> Iterator[Metric]:
         states = Tally(sandbox.state for sandbox in load.sandboxes)
@@ -84,12 +105,6 @@ class NodeMetrics:
         for name, meaning, value in (
             ("microvms", "Sandboxes that have a VMM", self._admission.microvms),
             ("microvms_limit", "node.max_microvms", self._settings.max_microvms),
-            ("spare_vmms", "VMMs that wait for a guest", len(self._spares)),
-            (
-                "uploads_pending",
-                "Snapshots not yet in the repository",
-                len(self._store.uploading()),
-            ),
             ("guest_memory_bytes", "Memory given to guests", load.memory_bytes),
             ("guest_memory_used_bytes", "Guests' private memory", load.memory_used_bytes),
             ("host_memory_bytes", "The node's memory", load.host_memory_bytes),
@@ -108,14 +123,28 @@ class NodeMetrics:
 @dataclass(frozen=True)
 class _OfNode(Collector):
     node: str
-    measured: list[Metric]
-    counted: Iterable[Collector]
+    families: list[Metric]
 
     def collect(self) -> Iterator[Metric]:
-        for family in (*self.measured, *(f for each in self.counted for f in each.collect())):
+        for family in self.families:
             for sample in family.samples:
                 sample.labels["node"] = self.node
             yield family
+
+
+def _summed(shares: list[calls.Counts]) -> Iterator[Metric]:
+    for alike in zip(*(share.families for share in shares), strict=True):
+        totals: defaultdict[tuple[str, frozenset[tuple[str, str]]], float] = defaultdict(float)
+        for name, labels, value in (sample for family in alike for sample in family.samples):
+            totals[name, frozenset(labels.items())] += value
+        family = Metric(alike[0].name, alike[0].meaning, alike[0].kind)
+        for (name, pairs), value in totals.items():
+            family.add_sample(name, dict(pairs), value)
+        yield family
+
+
+def _gauge(name: str, meaning: str) -> Gauge:
+    return Gauge(f"aenv_{name}", meaning, registry=None)
 
 
 def _latency(name: str, meaning: str, *labels: str) -> Histogram:

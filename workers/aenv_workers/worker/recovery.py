@@ -5,6 +5,7 @@ import logging
 from aenv_broker.errors import AenvError, SandboxFailed
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Durability, SandboxInfo
+from aenv_broker.shards import Share
 from aenv_workers.machine.factory import Machines
 from aenv_workers.sandboxes.records import RecordWriter
 from aenv_workers.sandboxes.registry import Registry
@@ -19,7 +20,7 @@ _WAS_PAUSED = frozenset({State.PAUSED, State.RESUMING})
 async def recover(
     registry: Registry, writer: RecordWriter, machines: Machines, store: SnapshotStore
 ) -> None:
-    await _review_saved_states(writer, store, await writer.replay(registry.node))
+    await _review_saved_states(registry.share, writer, store, await writer.replay(registry.node))
     infos = await writer.replay(registry.node)
     # A fork is all or none, and the caller of an interrupted one never learnt the children's ids.
     broken_forks = {info.fork for info in infos if info.fork and info.state == State.CREATING}
@@ -45,7 +46,7 @@ async def recover(
 
 
 async def _review_saved_states(
-    writer: RecordWriter, store: SnapshotStore, owned: list[SandboxInfo]
+    share: Share, writer: RecordWriter, store: SnapshotStore, owned: list[SandboxInfo]
 ) -> None:
     """A staged pause stands unless something later is known of its sandbox.
 
@@ -53,7 +54,7 @@ async def _review_saved_states(
     """
     own = {info.id: info for info in owned}
     for manifest in list(store.staging.manifests()):
-        if not (paused := manifest.sandbox):
+        if not (paused := manifest.sandbox) or not share.has(paused.id):
             continue
         changes = {"durability": Durability.NODE, "revision": paused.revision + 1}
         staged, known = paused.model_copy(update=changes), own.get(paused.id)

@@ -1,13 +1,15 @@
-"""Everything that a worker runs on its event loop, from recovery to an orderly stop."""
+"""Everything that a worker runs on its event loop, from recovery to an orderly stop.
+
+A node has several, each with a share of its sandboxes. The lead (lead.py) tells them all, itself
+included, when to recover, to serve and to stop.
+"""
 
 import asyncio
 import logging
-import os
-import secrets
 import socket
-from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from aenv_broker.concurrency import cancel_all
@@ -15,92 +17,99 @@ from aenv_broker.connection import connect
 from aenv_broker.errors import (
     AenvError,
     BrokerUnavailable,
-    FleetConflict,
     RepositoryUnavailable,
-    SandboxFailed,
-    SetupError,
-    os_errors_as,
 )
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import NodeInfo
-from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
+from aenv_broker.multiplexer import Multiplexer
+from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
+from aenv_broker.records.clock import TICK_SECONDS
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Placement
-from aenv_broker.records.sweeps import SweepRecords
-from aenv_broker.retry import retrying
-from aenv_broker.rpc import NoArguments
-from aenv_tasks.data_port import READ_NODE_METRICS
+from aenv_broker.reports import NodeLoad
+from aenv_broker.rpc import NoArguments, Service
+from aenv_tasks.data_port import READ_LOAD, READ_NODE_METRICS
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.gc.operations import StoreOperations
-from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.keeper.calls import READY
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines
+from aenv_workers.machine.ledger import Ledger
 from aenv_workers.network.networks import Networks
+from aenv_workers.network.way_out import HostNetwork
 from aenv_workers.sandboxes.create import Creator
 from aenv_workers.sandboxes.fork import Forker
 from aenv_workers.sandboxes.migration import Migrations
 from aenv_workers.sandboxes.operations import SandboxOperations
 from aenv_workers.sandboxes.pressure import PressureRelief
 from aenv_workers.sandboxes.records import RecordWriter
-from aenv_workers.sandboxes.registry import ASLEEP, Registry
+from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
-from aenv_workers.sandboxes.usage import measure_node
-from aenv_workers.store.copying import carry_over
-from aenv_workers.store.formats import Manifest
-from aenv_workers.store.repository import repository_folder
+from aenv_workers.sandboxes.usage import measure_node, measure_sandboxes
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import Background, repeat
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.system.linux import uptime
 from aenv_workers.templates.boots import Boots
 from aenv_workers.templates.service import TemplateService
 from aenv_workers.vmm.process import keeper_of
 from aenv_workers.vmm.protocol import Vmm
+from aenv_workers.worker import calls, last_resort
 from aenv_workers.worker.data_port import data_port_service
 from aenv_workers.worker.heartbeat import Heartbeat
 from aenv_workers.worker.indexing import Indexer
 from aenv_workers.worker.membership import BEAT_SECONDS, Membership
-from aenv_workers.worker.metrics import NodeMetrics
+from aenv_workers.worker.metrics import NodeMetrics, WorkerMetrics
+from aenv_workers.worker.peers import Peers
 from aenv_workers.worker.recovery import recover
-from aenv_workers.worker.sweeper import Sweeper
+from aenv_workers.worker.stopping import stop_sandboxes
+from aenv_workers.worker.sweeper import OwnSweeper
 
 log = logging.getLogger(__name__)
 
-_REDIS_SECONDS = 30  # for which a node that starts waits for Redis
 _RETRY_SECONDS = 2
-_BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _SAVING_SECONDS = 240  # within the keeper's grace
-_LEAVING_SECONDS = 3
-_STALL_SECONDS = 8
-_LAST_CHANCE_SECONDS = 3
-_POLL_SECONDS = 0.1
+LEAVING_SECONDS = 3
 
 
-class NodeService:
-    def __init__(self, configuration: NodeConfiguration, vmm: Vmm, boot_id: str) -> None:
+@dataclass(frozen=True)
+class Common:
+    """What a node's workers all have, as it was made before they were forked."""
+
+    vmm: Vmm
+    ledger: Ledger
+    boot_id: str
+    lead_pid: int
+    data_port: socket.socket
+    data_key: str
+
+
+class Worker:
+    def __init__(self, configuration: NodeConfiguration, common: Common) -> None:
         """This is where the worker's parts are made and joined, from the lowest up."""
         node, settings, layout = configuration.node, configuration.settings, configuration.layout
-        self._configuration, self._id, self._boot_id = configuration, node, boot_id
-        self._data_key = secrets.token_hex(16)
-        self._background = background = Background()
-        self._redis = redis = connect(configuration.redis_url)
-        self._nodes = NodeRecords(redis)
-        self._locks = locks = FleetLocks(redis, settings.node.lease_seconds)
-        self._membership = Membership(configuration, redis)
-        self._indexer = Indexer(self._membership, locks, redis)
+        share, vmm = configuration.share, common.vmm
+        self.configuration, self._common = configuration, common
+        self.background = background = Background()
+        self.peers = peers = Peers(configuration)
+        self.redis = redis = connect(configuration.redis_url)
+        self.multiplexer = Multiplexer(configuration.redis_url)
+        self.locks = locks = FleetLocks(redis, settings.node.lease_seconds)
+        self.membership = Membership(configuration, redis)
+        self.indexer = Indexer(self.membership, locks, redis)
 
-        self._blocks = blocks = BlockClient(layout)
-        staging, repository = Staging(layout.staging), self._membership.repository
-        self._store = store = SnapshotStore(
-            node, staging, repository, blocks, background, settings.storage.outage_seconds
+        self.blocks = blocks = BlockClient(layout)
+        staging, repository = Staging(layout.staging), self.membership.repository
+        self.store = store = SnapshotStore(
+            node, share, staging, repository, blocks, background, settings.storage.outage_seconds
         )
-        self._networks = networks = Networks(settings, layout, background)
-        self._admission = admission = Admission(settings.node)
+        store.renew_all_holds = partial(peers.ask_all, calls.RENEW_HOLD)
+        self._networks = networks = Networks(settings, layout, self._check_host, background)
+        self.admission = admission = Admission(settings.node, common.ledger)
+        admission.relieve = self._relieve_all
         self._machines = machines = Machines(
             configuration, vmm, blocks, store, networks, admission, background
         )
@@ -110,19 +119,20 @@ class NodeService:
             Workspace, configuration, machines, networks, blocks, store, locks, background
         )
         architecture, builds = vmm.platform.architecture, BuildRecords(redis)
-        self._templates = templates = TemplateService(
+        self.templates = templates = TemplateService(
             configuration, architecture, boots, store, locks, builds, new_workspace, background
         )
 
-        records, jobs, placement = SandboxRecords(redis), JobRecords(redis), Placement(redis)
-        self._writer = writer = RecordWriter(records, admission, layout.records)
+        records = SandboxRecords(redis, self.multiplexer)
+        jobs, placement = JobRecords(redis), Placement(redis)
+        self._writer = writer = RecordWriter(records, admission, layout.records, share)
         new_sandbox = partial(
             Sandbox, settings.node, writer, machines, store, networks, admission, background
         )
         self._registry = registry = Registry(
-            node, new_sandbox, writer, machines, store, admission, placement, background
+            node, share, new_sandbox, writer, machines, store, admission, placement, background
         )
-        self._snapshots = snapshots = Snapshots(
+        self.snapshots = snapshots = Snapshots(
             registry, machines, store, SnapshotRecords(redis), jobs, background
         )
         self.handlers = (
@@ -130,184 +140,187 @@ class NodeService:
             Forker(settings.node, registry, store, networks, admission, placement, background),
             SandboxOperations(registry, machines, store, records, jobs, background),
             Migrations(registry, background),
-            StoreOperations(node, store, blocks, locks, redis, self._indexer.run),
+            StoreOperations(node, store, blocks, locks, redis, self.indexer.run),
             snapshots,
             templates,
             templates.stored,
         )
         """Between them they have a method for each task."""
 
-        self._redis_may_have_forgotten = doubt = asyncio.Event()
+        self.redis_may_have_forgotten = doubt = asyncio.Event()
+        self.after_doubt: list[Callable[[], Awaitable[None]]] = [snapshots.recover]
         self._heartbeat = Heartbeat(
             settings.node, registry, writer, admission, networks.way_out, redis, on_doubt=doubt.set
         )
-        self._sweeper = Sweeper(
-            settings.node, registry, snapshots, self._indexer, store, redis, background
-        )
-        self._measure = measure = partial(measure_node, configuration, admission, registry)
-        self.metrics = NodeMetrics(
-            measure, admission, machines.spares, store, blocks, settings.node
-        )
+        self._relief = PressureRelief(registry, admission, machines, background)
+        self._sweeper = OwnSweeper(registry, snapshots, records, jobs, background)
+        self.metrics = WorkerMetrics(machines.spares, store)
+        self.for_peers = self._answer_peers()
+        self._for_clients = self._answer_clients()
         self._data_port: asyncio.Server | None = None
-        self._is_advertised = self._is_heard = False
-        self.stopping = asyncio.Event()
-        self.refusal: FleetConflict | None = None
-        """Why it is stopping, if nobody asked it to."""
-
-    async def start(self) -> None:
-        """It returns early if `stopping` is set. If it raises, the VMs are left as they are."""
-        start = self._background.start
-        starting, stopping = start(self._start()), start(self.stopping.wait())
-        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if not starting.done():
-            await cancel_all([starting])
-        elif error := starting.exception():
-            await self._background.cancel_all()
-            if not any(self._registry):
-                await self._leave()
-            await self._sync_staging()
-            raise error
+        self._recovering: asyncio.Task[None] | None = None
+        self.serving, self.stopping = asyncio.Event(), asyncio.Event()
+        self.stop_consuming: Callable[[], Awaitable[None]] = _nothing
+        self.finish_reporting: Callable[[], Awaitable[None]] = _nothing
 
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
-        await keeper_of(self._configuration.layout).call(READY, NoArguments())
+        if not self.configuration.share.index:
+            await keeper_of(self.configuration.layout).call(READY, NoArguments())
         if not self.stopping.is_set():
-            self._is_advertised = True
-            self._background.start(self._heartbeat.run(self._describe(), self._data_key))
+            self.background.start(self._heartbeat.run(self._describe(), self._common.data_key))
 
-    async def stop(self) -> bool:
-        """Running sandboxes end, and paused ones are kept. Returns whether Redis heard of it."""
+    def _answer_peers(self) -> Service:
+        service, live, pins = Service(), self._machines.live, self.store.pin_counts
+
+        async def measure(_: NoArguments) -> calls.Usages:
+            usages = await measure_sandboxes(list(self._registry), self._machines.sharing)
+            return calls.Usages(sandboxes=usages)
+
+        async def weigh(_: NoArguments) -> calls.Weights:
+            return last_resort.weigh(live)
+
+        async def sacrifice(request: calls.Sacrifice) -> None:
+            last_resort.sacrifice(live, request)
+
+        async def begin_watch(_: NoArguments) -> calls.Pinned:
+            await self._boots.forget()  # whose pins are only a cache
+            return calls.Pinned(layers=list(pins.begin_watch()))
+
+        async def end_watch(_: NoArguments) -> calls.Pinned:
+            return calls.Pinned(layers=list(await pins.end_watch()))
+
+        service.on(calls.TELL, self._hear)
+        service.on(calls.RECOVER, self._recover)
+        service.on(calls.SERVE, self._serve)
+        service.on(calls.STOP, self._stop)
+        service.on(calls.CLOSE, self._close)
+        service.on(calls.MEASURE, measure)
+        service.on(calls.COUNT, self.metrics.count)
+        service.on(
+            calls.RELIEVE, lambda asked: self._relief.relieve_for_a_caller(asked.wanted_bytes)
+        )
+        service.on(calls.WEIGH, weigh)
+        service.on(calls.SACRIFICE, sacrifice)
+        service.on(calls.BEGIN_WATCH, begin_watch)
+        service.on(calls.END_WATCH, end_watch)
+        service.on(calls.RENEW_HOLD, lambda _: self.store.hold.renew())
+        service.on(calls.END_LEFTOVER, self._sweeper.end)
+        service.on(calls.DELETE_LEFTOVER, self._sweeper.delete)
+        return service
+
+    def _answer_clients(self) -> Service:
+        async def measure() -> NodeLoad:
+            shares = await self.peers.ask_all(calls.MEASURE)
+            usages = [usage for share in shares for usage in share.sandboxes]
+            return measure_node(self.configuration, self.admission, usages)
+
+        parts = self._registry, self.templates, self._machines.sharing, self.peers
+        service = data_port_service(*parts, self._common.data_key, self.for_peers)
+        settings = self.configuration.settings.node
+        metrics = NodeMetrics(measure, self.peers, self.admission, self.blocks, settings)
+        service.on(READ_LOAD, lambda _: measure())
+        service.on(READ_NODE_METRICS, metrics.read)
+        return service
+
+    async def _hear(self, news: calls.News) -> None:
+        if self.configuration.share.index:
+            self.membership.follow(news.standing)
+        self._networks.follow(news.network)
+
+    async def _check_host(self) -> HostNetwork:
+        return await self.peers.lead.call(calls.CHECK_HOST, NoArguments())
+
+    async def _relieve_all(self, wanted: int) -> None:
+        await self.peers.tell_all(calls.RELIEVE, calls.Shortage(wanted_bytes=wanted))
+
+    async def _recover(self, news: calls.News) -> calls.Recovered:
+        async def take_over() -> None:
+            await recover(self._registry, self._writer, self._machines, self.store)
+            await self.snapshots.recover()
+
+        await self._hear(news)
+        self.background.start(self._machines.delays.run())
+        self._recovering = self.background.start(take_over())
+        await self._recovering
+        return calls.Recovered(
+            vmms=[machine.process.name for machine in self._machines.live],
+            links=list(self._networks.links),
+            is_needed=any(self._registry) or bool(self.store.lasting_uploads()),
+        )
+
+    async def _serve(self, _: NoArguments) -> None:
+        start, listener = self.background.start, self._common.data_port
+        self._data_port = await asyncio.start_server(
+            self._for_clients.serve, sock=listener, backlog=1024
+        )
+        self.store.is_recovering = False
+        self._machines.may_start.set()
+        self._networks.begin_serving()
+        start(repeat(self.blocks.watch_for_faults, 0))
+        start(repeat(self._keep_redis_informed, 0))
+        start(repeat(self.store.hold.renew, BEAT_SECONDS))
+        start(repeat(self._sweeper.end_those_of_ended_jobs, TICK_SECONDS))
+        start(self._machines.spares.keep_full())
+        start(self._machines.sharing.run())
+        start(self._relief.watch())
+        self.serving.set()
+
+    async def _stop(self, _: NoArguments) -> calls.Stopped:
+        """Running sandboxes end, and paused ones are kept."""
+        self.stopping.set()
+        await cancel_all(filter(None, [self._recovering]))
+        await self.stop_consuming()
         self._writer.begin_stopping()
-        if self._data_port:
-            self._data_port.close()
+        (self._data_port or self._common.data_port).close()
         with suppress(TimeoutError):
             async with asyncio.timeout(_SAVING_SECONDS):
-                await stop_sandboxes(
-                    self._registry, self._store, self._membership, self._background
-                )
-        self._store.abandon_uploads()
-        with suppress(BrokerUnavailable):
+                await stop_sandboxes(self._registry, self.store, self.membership, self.background)
+        self.store.abandon_uploads()
+        try:
             await self._writer.catch_up()
-            self._is_heard = True
-        return self._is_heard
+        except BrokerUnavailable:
+            return calls.Stopped(is_heard=False)
+        await self.finish_reporting()
+        return calls.Stopped(is_heard=True)
 
-    async def close(self) -> None:
+    async def _close(self, _: NoArguments) -> calls.Closed:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LEAVING_SECONDS):
-                await self._background.cancel_all()
-        await asyncio.gather(self._leave(), self._withdraw(), self._drop_hold())
-        await self._sync_staging()
-        await self._machines.spares.clear()
-        await self._networks.close()
-
-    async def _start(self) -> None:
-        start = self._background.start
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BLOCKING_CALLS))
-        self._store.staging.prepare()
-        self._templates.uploads.prepare()
-        await retrying(self._nodes.all, BrokerUnavailable, 1, outage=_REDIS_SECONDS)
-        start(self._sweeper.run())
-        start(self._machines.delays.run())
-        outage: Exception | None = None
-        try:
-            await self._membership.join()
-        except (RepositoryUnavailable, OSError) as error:
-            outage = error
-        start(repeat(self._keep_membership, BEAT_SECONDS))
-        await self._networks.start()
-        outage = outage or await _outage_in(self._read_repository())
-        await recover(self._registry, self._writer, self._machines, self._store)
-        self._sweeper.recovered = True
-        await self._snapshots.recover()
-        if outage := outage or await _outage_in(self._indexer.run()):
-            if not (any(self._registry) or self._store.lasting_uploads()):
-                raise outage  # it is likely a mistake, and nothing needs us
-            log.warning("%s", outage)
-            self._redis_may_have_forgotten.set()
-        self._data_port = await self._open_data_port()
-        start(repeat(self._blocks.watch_for_faults, 0))
-        start(repeat(self._keep_indexed, 0))
-        start(repeat(self._store.hold.renew, BEAT_SECONDS))
-        start(self._machines.spares.keep_full())
-        relief = PressureRelief(
-            self._configuration, self._registry, self._admission, self._machines, self._background
-        )
-        start(relief.watch())
-        start(PinQuery(self._redis).answer(self._id, self._store.pin_counts, self._boots.forget))
-
-    async def _sync_staging(self) -> None:
-        staging = self._store.staging
-        if any(staging.manifests()) or staging.discards():
-            await asyncio.to_thread(staging.sync)
-
-    async def _drop_hold(self) -> None:
-        if not self._store.lasting_uploads():
+            async with asyncio.timeout(LEAVING_SECONDS):
+                await self.background.cancel_all()
+        has_uploads = bool(self.store.lasting_uploads())
+        if not has_uploads:
             with suppress(RepositoryUnavailable, OSError):  # which a timeout is
-                async with asyncio.timeout(_LEAVING_SECONDS):
-                    await self._store.hold.let_go()
+                async with asyncio.timeout(LEAVING_SECONDS):
+                    await self.store.hold.let_go()
+        await self._machines.spares.clear()
+        return calls.Closed(
+            has_slots=await self._networks.close(),
+            has_uploads=has_uploads,
+            is_saved=all(box.info.saved_as for box in self._registry),
+        )
 
-    async def _leave(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LEAVING_SECONDS):
-                await self._membership.leave()
-
-    async def _withdraw(self) -> None:
-        """A node that is stopped with something that only it has is awaited, and not given up."""
-        if not (self._is_advertised and self._is_heard):
-            return
-        with suppress(BrokerUnavailable, TimeoutError):
-            async with asyncio.timeout(_LEAVING_SECONDS):
-                await self._writer.catch_up()
-                await self._nodes.withdraw(self._id)
-                if self._store.lasting_uploads() and all(b.info.saved_as for b in self._registry):
-                    await SweepRecords(self._redis).unwatch(self._id)
-
-    async def _keep_membership(self) -> None:
-        try:
-            if not self.refusal:
-                await self._membership.renew()
-        except FleetConflict as refusal:
-            self.refusal = refusal
-            self.stopping.set()
-
-    async def _open_data_port(self) -> asyncio.Server:
-        node = self._configuration.settings.node
-        service = data_port_service(self._registry, self._templates, self._measure, self._data_key)
-        service.on(READ_NODE_METRICS, self.metrics.read)
-        serve = service.serve
-        with os_errors_as(SetupError, f"cannot listen on {node.listen}:{node.data_port}"):
-            return await asyncio.start_server(serve, node.listen, node.data_port, backlog=1024)
-
-    async def _read_repository(self) -> None:
-        folder = repository_folder(self._configuration.settings.storage)
-        bucket = self._store.repository.bucket
-        has_copied = False
-        if bucket.is_remote and folder.is_dir():
-            async with self._locks.hold(f"carry over {folder}"):
-                has_copied = await asyncio.to_thread(carry_over, folder, bucket)
-        await self._store.finish_discards()
-        await self._indexer.run(even_if_done=has_copied)
-
-    async def _keep_indexed(self) -> None:
-        while await self._redis_may_have_forgotten.wait():
-            self._redis_may_have_forgotten.clear()
+    async def _keep_redis_informed(self) -> None:
+        while await self.redis_may_have_forgotten.wait():
+            self.redis_may_have_forgotten.clear()
             try:
-                await self._snapshots.recover()
-                await self._read_repository()
+                for step in self.after_doubt:
+                    await step()
             except (AenvError, OSError) as error:
                 log.warning("cannot list the repository yet: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
-                self._redis_may_have_forgotten.set()
+                self.redis_may_have_forgotten.set()
 
     def _describe(self) -> NodeInfo:
-        assert self._data_port
-        node = self._configuration.settings.node
-        memory = self._admission.memory()
+        node, common = self.configuration.settings.node, self._common
+        memory = self.admission.memory()
         everywhere = node.listen in ("0.0.0.0", "::")
+        assert self._data_port
         return NodeInfo(
-            id=self._id,
-            boot_id=self._boot_id,
-            pid=os.getpid(),
+            id=self.configuration.node,
+            boot_id=common.boot_id,
+            pid=common.lead_pid,
+            workers=self.configuration.share.workers,
             platform=self._machines.platform,
             data_host=node.advertise or (socket.gethostname() if everywhere else node.listen),
             data_port=self._data_port.sockets[0].getsockname()[1],
@@ -318,55 +331,5 @@ class NodeService:
         )
 
 
-async def _outage_in(step: Awaitable[None]) -> RepositoryUnavailable | None:
-    try:
-        await step
-    except RepositoryUnavailable as outage:
-        return outage
-    return None
-
-
-async def stop_sandboxes(
-    registry: Registry, store: SnapshotStore, membership: Membership, background: Background
-) -> None:
-    """Running sandboxes end, and paused ones are saved. What cannot be uploaded stays staged."""
-    start = background.start
-    unsaved = [box for box in registry if box.info.state in ASLEEP and not box.info.saved_as]
-    # These may wait for the repository, and lose nothing if they are left to the keeper.
-    rest = start(
-        _until_stalled({start(_save_or_end(box)) for box in registry if box not in unsaved})
-    )
-    if saves := [start(_save_or_end(box)) for box in unsaved]:
-        await asyncio.wait(saves)
-
-    uploads = {start(_upload(store, registry, manifest)) for manifest in store.lasting_uploads()}
-    soonest = uptime() + _LAST_CHANCE_SECONDS
-    while uploads and uptime() < max(soonest, membership.answered_at + _STALL_SECONDS):
-        _, uploads = await asyncio.wait(uploads, timeout=_POLL_SECONDS)
-    await rest
-
-
-async def _save_or_end(sandbox: Sandbox) -> None:
-    cause = "its node was stopped"
-    if sandbox.info.state in ASLEEP:
-        try:
-            await sandbox.pause_and_release()
-        except (AenvError, OSError) as error:
-            cause += f", and it could not be saved: {error}"
-    if not sandbox.info.saved_as:
-        await sandbox.end(SandboxFailed(cause))
-
-
-async def _upload(store: SnapshotStore, registry: Registry, manifest: Manifest) -> None:
-    is_over = await store.wait_for_upload(manifest.id, _LAST_CHANCE_SECONDS)
-    if is_over and manifest.sandbox and (sandbox := registry.find(manifest.sandbox.id)):
-        await sandbox.await_upload()  # so that other nodes may resume it
-
-
-async def _until_stalled(pending: set[asyncio.Task[None]]) -> None:
-    while pending:
-        done, pending = await asyncio.wait(
-            pending, timeout=_STALL_SECONDS, return_when=asyncio.FIRST_COMPLETED
-        )
-        if not done:
-            return
+async def _nothing() -> None:
+    pass

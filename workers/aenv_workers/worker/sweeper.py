@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -19,7 +20,9 @@ from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, repeat
+from aenv_workers.worker import calls
 from aenv_workers.worker.indexing import Indexer
+from aenv_workers.worker.peers import Peers
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +33,52 @@ _AT_ONCE = 8
 _LOOKING_SECONDS = 5
 
 
+@dataclass(frozen=True)
+class OwnSweeper:
+    """What each worker does of it, for the sandboxes and snapshots of its share."""
+
+    _registry: Registry
+    _snapshots: Snapshots
+    _records: SandboxRecords
+    _jobs: JobRecords
+    _background: Background
+
+    async def end_those_of_ended_jobs(self) -> None:
+        endings = await self._jobs.endings({b.info.job for b in self._registry if b.info.job})
+        for sandbox in self._registry if endings else ():
+            if not sandbox.info.cause and (reason := endings.get(sandbox.info.job or "")):
+                self._background.start(sandbox.end(SandboxKilled(f"its job {reason}")))
+
+    async def end(self, leftover: calls.Leftover) -> None:
+        def is_due(info: SandboxInfo) -> bool:
+            is_overdue = bool(info.expires_at and info.expires_at <= datetime.now(UTC))
+            return info.portable and (is_overdue or not leftover.only_if_overdue)
+
+        if (stored := await self._records.find(leftover.sandbox)) and is_due(stored):
+            with suppress(SandboxMoved):
+                taken = await self._registry.take_over(stored)
+                if is_due(taken.info):  # still, if it was here all along
+                    await taken.end(SandboxKilled(leftover.cause))
+
+    async def delete(self, leftover: calls.LeftoverSnapshot) -> None:
+        await self._snapshots.delete_if_reachable(leftover.snapshot)
+
+
 class Sweeper:
+    """The lead worker's."""
+
     def __init__(
         self,
         settings: NodeSettings,
-        registry: Registry,
+        node: str,
+        peers: Peers,
         snapshots: Snapshots,
         indexer: Indexer,
         store: SnapshotStore,
         redis: Any,
         background: Background,
     ) -> None:
-        self._registry, self._snapshots, self._indexer = registry, snapshots, indexer
+        self._node, self._peers, self._snapshots, self._indexer = node, peers, snapshots, indexer
         self._records, self._jobs = SandboxRecords(redis), JobRecords(redis)
         self._sweeps, self._store, self._background = SweepRecords(redis), store, background
         self._lost_after = settings.lost_after_seconds
@@ -54,13 +91,12 @@ class Sweeper:
 
     async def _tick(self) -> None:
         if not self.recovered:
-            await self._sweeps.watch(self._registry.node, self._lost_after)
+            await self._sweeps.watch(self._node, self._lost_after)
             return
-        due = await self._sweeps.tick(self._registry.node, self._lost_after)
+        due = await self._sweeps.tick(self._node, self._lost_after)
         self._begin(self._sweep_node, due.lost_nodes)
         self._begin(self._sweep_job, due.ended_jobs)
         self._begin(self._end_if_overdue, due.overdue_sandboxes)
-        await self._end_own_of_ended_jobs()
 
     def _begin(self, sweep: Callable[[str], Awaitable[None]], subjects: list[str]) -> None:
         """In the background, as the repository may be slow. What fails falls due again."""
@@ -75,12 +111,6 @@ class Sweeper:
             if (sweep, subject) not in self._busy_with:
                 self._busy_with.add((sweep, subject))
                 self._background.start(run(subject))
-
-    async def _end_own_of_ended_jobs(self) -> None:
-        endings = await self._jobs.endings({b.info.job for b in self._registry if b.info.job})
-        for sandbox in self._registry if endings else ():
-            if not sandbox.info.cause and (reason := endings.get(sandbox.info.job or "")):
-                self._background.start(sandbox.end(SandboxKilled(f"its job {reason}")))
 
     async def _sweep_node(self, node: str) -> None:
         """It may have uploaded more than Redis heard. What is found later is listed again."""
@@ -115,31 +145,22 @@ class Sweeper:
             return  # Redis has lost its data since
 
         async def end(sandbox: str) -> None:
-            await self._end_portable(sandbox, f"its job {reason}", lambda _: True)
+            await self._end(calls.Leftover(sandbox=sandbox, cause=f"its job {reason}"))
 
         async def delete(snapshot: str) -> None:
             with suppress(NotFound):
-                await self._snapshots.delete_if_reachable(snapshot)
+                leftover = calls.LeftoverSnapshot(snapshot=snapshot)
+                await self._peers.owner_of(snapshot).call(calls.DELETE_LEFTOVER, leftover)
 
         await _for_each(members.sandboxes, end)
         await _for_each(members.snapshots, delete)
 
     async def _end_if_overdue(self, sandbox: str) -> None:
-        def is_overdue(info: SandboxInfo) -> bool:
-            return bool(info.expires_at and info.expires_at <= datetime.now(UTC))
-
         cause = "it stayed paused for longer than its retention"
-        await self._end_portable(sandbox, cause, is_overdue)
+        await self._end(calls.Leftover(sandbox=sandbox, cause=cause, only_if_overdue=True))
 
-    async def _end_portable(
-        self, sandbox: str, cause: str, is_due: Callable[[SandboxInfo], bool]
-    ) -> None:
-        stored = await self._records.find(sandbox)
-        if stored and stored.portable and is_due(stored):
-            with suppress(SandboxMoved):
-                taken = await self._registry.take_over(stored)
-                if taken.info.portable and is_due(taken.info):  # still, if it was here all along
-                    await taken.end(SandboxKilled(cause))
+    async def _end(self, leftover: calls.Leftover) -> None:
+        await self._peers.owner_of(leftover.sandbox).call(calls.END_LEFTOVER, leftover)
 
 
 async def _for_each(items: Iterable[T], act: Callable[[T], Awaitable[None]]) -> None:

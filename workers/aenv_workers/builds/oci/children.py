@@ -15,6 +15,7 @@ from typing import Any
 from aenv_broker.errors import AenvError, DeadlineExceeded, SetupError, error_from_code
 from aenv_workers.builds.oci import unpacking
 from aenv_workers.system import linux
+from aenv_workers.system.processes import on_exit
 from aenv_workers.system.tools import tethered_process_group
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,17 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Child:
-    process: asyncio.subprocess.Process
+    _process: subprocess.Popen[bytes]
     _stderr: int
+
+    async def wait(self) -> int:
+        if self._process.poll() is None:
+            stop_watching = on_exit(self._process.pid, (exited := asyncio.Event()).set)
+            try:
+                await exited.wait()
+            finally:
+                stop_watching()
+        return self._process.wait()
 
     def complaint(self) -> str:
         start = max(0, os.fstat(self._stderr).st_size - _MAX_COMPLAINT)
@@ -70,8 +80,8 @@ async def start_child(
     with memory_file() as stderr, ExitStack() as tether:
         group = tether.enter_context(tethered_process_group())
         try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
+            process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's own cannot set a process group)
+                command,
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
@@ -81,12 +91,13 @@ async def start_child(
             )
         except OSError as error:
             raise SetupError(f"`{Path(command[0]).name}` cannot be started: {error}") from None
+        child = Child(process, stderr)
         try:
-            yield Child(process, stderr)
+            yield child
         finally:
             tether.close()
             async with asyncio.timeout(_REAP_TIMEOUT):
-                await process.wait()
+                await child.wait()
 
 
 async def run_child(
@@ -103,7 +114,7 @@ async def run_child(
         starting = start_child(command, stdin=given, stdout=output, env=env, pass_fds=pass_fds)
         try:
             async with starting as child, asyncio.timeout(timeout):
-                status = await child.process.wait()
+                status = await child.wait()
                 size = min(os.fstat(output).st_size, _MAX_OUTPUT)
                 return Outcome(status, os.pread(output, size, 0), child.complaint())
         except TimeoutError:

@@ -5,12 +5,13 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from aenv_broker.models import new_id
-from aenv_workers.keeper.confinement.hierarchies import Hierarchy, find_hierarchies
+from aenv_workers.keeper.confinement.hierarchies import find_hierarchies
 from aenv_workers.keeper.confinement.plan import Budget
 from aenv_workers.keeper.confinement.steps import Step, works
 
@@ -22,37 +23,41 @@ _REMOVAL_TRIES, _REMOVAL_SECONDS = 200, 0.05
 _TRIAL_BUDGET = Budget(cpus=1, memory_bytes=1 << 30, threads=8, io_weight=100)
 _V1_QUOTA = "cpu.cfs_quota_us"  # v1 refuses one above an ancestor's, which then is the limit
 
-Offers = Mapping[Hierarchy, Mapping[str, str]]
-"""The files that the kernel has in each, with what they limit: cpu, memory, swap, pids or io."""
+
+class Offer(NamedTuple):
+    """A hierarchy in which we can make cgroups."""
+
+    parent: str
+    version: int
+    files: dict[str, str]
+    """Those that the kernel has, with what each limits: cpu, memory, swap, pids or io."""
 
 
 class Cgroups:
-    def __init__(self, offers: Offers, name: str) -> None:
-        self._offers = offers
-        self._folders = {hierarchy: f"{hierarchy.parent}/aenv-{name}" for hierarchy in offers}
-        self.folders = list(self._folders.values())
+    def __init__(self, offers: Sequence[Offer], name: str) -> None:
+        self._offers = {f"{offer.parent}/aenv-{name}": offer for offer in offers}
+        self.folders = list(self._offers)
 
     def steps(self, budget: Budget) -> Iterator[Step]:
         """To make them and join them, for one thread, which v1 moves without its host-wide lock."""
-        for hierarchy, folder in self._folders.items():
+        for folder, (_, version, files) in self._offers.items():
             yield "mkdir", folder, 0o755
-            for _, file, value in _settings(hierarchy.version, budget):
-                if file in self._offers[hierarchy]:
+            for _, file, value in _settings(version, budget):
+                if file in files:
                     yield "try-write" if file == _V1_QUOTA else "write", f"{folder}/{file}", value
-            yield "write", f"{folder}/{'tasks' if hierarchy.version == 1 else 'cgroup.procs'}", 0
+            yield "write", f"{folder}/{'tasks' if version == 1 else 'cgroup.procs'}", 0
 
     def killed_for_memory(self) -> bool:
-        for hierarchy, folder in self._folders.items():
-            events = "memory.oom_control" if hierarchy.version == 1 else "memory.events"
+        for folder, offer in self._offers.items():
+            events = Path(folder, "memory.oom_control" if offer.version == 1 else "memory.events")
             with suppress(OSError):
-                counts = Path(folder, events).read_text()
-                return bool(re.search(r"^oom_kill [1-9]", counts, re.MULTILINE))
+                return bool(re.search(r"^oom_kill [1-9]", events.read_text(), re.MULTILINE))
         return False
 
 
-def usable_hierarchies() -> Offers:
+def usable_hierarchies() -> list[Offer]:
     """Those in which a trial run worked."""
-    usable = {}
+    usable = []
     for hierarchy in find_hierarchies():
         folder = hierarchy.parent / f"aenv-{(name := new_id('trial'))}"
         with suppress(OSError), ExitStack() as undo:
@@ -61,8 +66,9 @@ def usable_hierarchies() -> Offers:
             undo.callback(folder.rmdir)
             settings = _settings(hierarchy.version, _TRIAL_BUDGET)
             files = {file: limit for limit, file, value in settings if _write(folder / file, value)}
-            if files and works(Cgroups({hierarchy: files}, name).steps(_TRIAL_BUDGET)):
-                usable[hierarchy] = files
+            offer = Offer(str(hierarchy.parent), hierarchy.version, files)
+            if files and works(Cgroups([offer], name).steps(_TRIAL_BUDGET)):
+                usable.append(offer)
     return usable
 
 

@@ -1,9 +1,9 @@
 """Giving a process namespaces of its own, and in them an almost empty root."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from aenv_workers.keeper.confinement.plan import Cell
@@ -13,7 +13,7 @@ from aenv_workers.system.linux import Mount, Namespace
 
 _NOBODY = 65534
 _HARMLESS = Mount.NO_SETUID | Mount.NO_DEVICES
-_NOT_SHARED: Step = "mount", "", "/", int(Mount.RECURSIVE | Mount.SLAVE), ""
+_BIND = int(Mount.BIND | Mount.RECURSIVE)
 
 
 def user_namespace() -> Iterator[Step]:
@@ -24,10 +24,13 @@ def user_namespace() -> Iterator[Step]:
     yield "write", "/proc/self/gid_map", f"{_NOBODY} {os.getegid()} 1"
 
 
-def private_namespaces(*, empty_network: bool) -> Iterator[Step]:
+@cache
+def private_namespaces(*, empty_network: bool) -> tuple[Step, ...]:
     kinds = Namespace.MOUNT | Namespace.IPC | Namespace.UTS
-    yield "unshare", int(kinds | Namespace.NETWORK if empty_network else kinds)
-    yield _NOT_SHARED
+    return (
+        ("unshare", int(kinds | Namespace.NETWORK if empty_network else kinds)),
+        ("mount", "", "/", int(Mount.RECURSIVE | Mount.SLAVE), ""),
+    )
 
 
 @contextmanager
@@ -40,26 +43,28 @@ def next_child_as_init() -> Iterator[None]:
         linux.setns(_own_pid_namespace(), Namespace.PID)
 
 
-def empty_folder(point: Path | str) -> Step:
+def empty_folder(point: str) -> Step:
     return "mount", "tmpfs", point, int(Mount.NO_SETUID), "mode=755"
 
 
-def bind(source: Path | str, target: Path | str) -> Step:
-    return "mount", source, target, int(Mount.BIND | Mount.RECURSIVE), ""
+def bind(source: str, target: str) -> Step:
+    return "mount", source, target, _BIND, ""
 
 
-def cell(walls: Cell, disk: Path, working: Path, uid: int | None) -> Iterator[Step]:
-    root = walls.mount_point
-    yield from _shared_part(walls.read_only, walls.devices, root, uid is not None)
+def cell(walls: Cell, disk: str, working: str, uid: int | None) -> Iterator[Step]:
+    root, folder = walls.mount_point, working.rpartition("/")[0]
+    parents = disk.rpartition("/")[0], folder.rpartition("/")[0]
+    yield from _furnishings(root, walls.read_only, walls.devices, parents, uid is not None)
     if uid is not None:
-        yield from (("chown", f"{root}{device}", uid) for device in walls.devices)
-    yield from _parents(root, disk.parent, working.parent.parent)
-    yield "touch", f"{root}{disk}"
-    yield bind(disk, f"{root}{disk}")
-    yield from (("mkdir", f"{root}{folder}", 0o755) for folder in (working.parent, working))
-    yield bind(working, f"{root}{working}")
-    yield _restrict(f"{root}{working}", Mount.NO_PROGRAMS | _HARMLESS | _limits_of(root))
-    yield _restrict(root, Mount.READ_ONLY | Mount.NO_SETUID)
+        yield from (("chown", root + device, uid) for device in walls.devices)
+    yield "touch", root + disk
+    yield bind(disk, root + disk)
+    yield "mkdir", root + folder, 0o755
+    yield "mkdir", root + working, 0o755
+    yield bind(working, root + working)
+    for_working, for_root = _restrictions(root)
+    yield "mount", "", root + working, for_working, ""
+    yield "mount", "", root, for_root, ""
     yield "pivot-root", root
     yield "chdir", working
 
@@ -69,38 +74,40 @@ def _own_pid_namespace() -> int:
     return os.open("/proc/self/ns/pid", os.O_RDONLY)
 
 
-@cache
-def _shared_part(
-    read_only: tuple[Path, ...], devices: tuple[Path, ...], root: Path, own_devices: bool
+@lru_cache
+def _furnishings(
+    root: str,
+    read_only: tuple[str, ...],
+    devices: tuple[str, ...],
+    folders: tuple[str, ...],
+    own_devices: bool,
 ) -> list[Step]:
-    steps = [empty_folder(root), *_parents(root, *(path.parent for path in read_only + devices))]
+    """What all of a node's cells have in common."""
+    needed = {parent for path in (*read_only, *devices, *folders) for parent in Path(path).parents}
+    steps = [empty_folder(root)]
+    steps += [("mkdir", f"{root}{path}", 0o755) for path in sorted({*needed, *map(Path, folders)})]
     for path in read_only:
-        inside = f"{root}{path}"
-        steps += [("mkdir", inside, 0o755) if path.is_dir() else ("touch", inside)]
         steps += [
-            bind(path, inside),
-            _restrict(inside, Mount.READ_ONLY | _HARMLESS | _limits_of(path)),
+            ("mkdir", root + path, 0o755) if Path(path).is_dir() else ("touch", root + path),
+            bind(path, root + path),
+            ("mount", "", root + path, _restricted(path, Mount.READ_ONLY | _HARMLESS), ""),
         ]
     for device in devices:
-        inside = f"{root}{device}"
         if own_devices:  # as the host's may be only for a group
-            steps += [("mknod", inside, device.stat().st_rdev)]
+            steps += [("mknod", root + device, Path(device).stat().st_rdev)]
         else:
-            steps += [("touch", inside), bind(device, inside)]
+            steps += [("touch", root + device), bind(device, root + device)]
     return steps
 
 
 @cache
-def _parents(root: Path, *folders: Path) -> Iterable[Step]:
-    needed = {each for folder in folders for each in (folder, *folder.parents) if each.name}
-    return [("mkdir", f"{root}{folder}", 0o755) for folder in sorted(needed)]
+def _restrictions(root: str) -> tuple[int, int]:
+    """For the working folder, which is on the filesystem that `root` covers, and for the root."""
+    for_root = Mount.REMOUNT | Mount.BIND | Mount.READ_ONLY | Mount.NO_SETUID
+    return _restricted(root, Mount.NO_PROGRAMS | _HARMLESS), int(for_root)
 
 
-@cache
-def _limits_of(path: Path) -> Mount:
+def _restricted(source: str, flags: Mount) -> int:
     """In a user namespace, a mount must keep the restrictions that it came with."""
-    return Mount(os.statvfs(path).f_flag & (os.ST_RDONLY | os.ST_NOEXEC))
-
-
-def _restrict(point: Path | str, flags: Mount) -> Step:
-    return "mount", "", point, int(Mount.REMOUNT | Mount.BIND | flags), ""
+    kept = os.statvfs(source).f_flag & (os.ST_RDONLY | os.ST_NOEXEC)
+    return int(Mount.REMOUNT | Mount.BIND | flags) | kept

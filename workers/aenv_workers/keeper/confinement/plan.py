@@ -1,6 +1,8 @@
-"""How a driver wants its VMM confined. The keeper does as much of it as the host allows."""
+"""How a driver wants its VMM confined. The keeper does as much of it as the host allows.
 
-from pathlib import Path
+Paths are strings here, as pathlib would double the cost of a launch.
+"""
+
 from typing import Self
 
 from aenv_broker.models import Resources
@@ -39,7 +41,7 @@ class Budget(Request):
 class Jailer(Request):
     """The program changes its own root and uid, as Firecracker's jailer does."""
 
-    binds: dict[Path, Path]
+    binds: dict[str, str]
     """Sources by target."""
 
 
@@ -49,16 +51,16 @@ class Cell(Request):
     Each keeps its path, so the command line is the same on a host that allows no cell.
     """
 
-    read_only: tuple[Path, ...]
-    devices: tuple[Path, ...]
-    mount_point: Path
+    read_only: tuple[str, ...]
+    devices: tuple[str, ...]
+    mount_point: str
     sockets: dict[str, int]
     """Its descriptors, by their names in the VM's folder. They listen before the program runs."""
 
 
 class Plan(Request):
     budget: Budget
-    network: Path | None
+    network: str | None
     """The network namespace to live in. By default, an empty one."""
-    disk: Path
+    disk: str
     walls: Jailer | Cell

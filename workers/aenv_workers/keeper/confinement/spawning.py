@@ -6,7 +6,6 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 
 from aenv_broker.syscalls import open_pidfd
 from aenv_workers.keeper.confinement import namespaces, uids
@@ -28,12 +27,13 @@ from aenv_workers.system.tap import TAP
 
 _NO_NEW_PRIVILEGES, _NO_HUGE_PAGES, _SET_TRACER = 38, 41, 0x59616D61  # options of prctl
 _ABOVE_THEIRS = 16
+_KEEPER = os.getpid()  # its launchers are forked after this import
 
 
 def spawn(
     argv: Sequence[str],
     plan: Plan,
-    folder: Path,
+    folder: str,
     cgroups: Cgroups,
     output: tuple[int, int],
     held: ExitStack,
@@ -49,7 +49,7 @@ def spawn(
         if isinstance(plan.walls, Cell):
             given[CONSOLE_FD] = output[0]
             for name, fd in plan.walls.sockets.items():
-                given[fd] = undo.enter_context(listen_at(folder / name)).fileno()
+                given[fd] = undo.enter_context(listen_at(f"{folder}/{name}")).fileno()
         actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         for theirs, ours in given.items():
             if ours < _ABOVE_THEIRS:  # or an earlier action could overwrite it
@@ -75,7 +75,7 @@ def _own_pidfd() -> int:
     return open_pidfd(os.getpid())
 
 
-def _steps(plan: Plan, folder: Path, uid: int | None) -> Iterator[Step]:
+def _steps(plan: Plan, folder: str, uid: int | None) -> Iterator[Step]:
     yield ("setsid",)  # so that Ctrl-C reaches only the keeper, which stops things in order
     # A host that runs out should lose one VM, and not the block server that all depend on.
     yield "try-write", "/proc/self/oom_score_adj", 500
@@ -89,11 +89,11 @@ def _steps(plan: Plan, folder: Path, uid: int | None) -> Iterator[Step]:
         yield from _cell(plan, plan.walls, folder, uid)
     else:
         yield from _jail(plan, plan.walls, folder, uid)
-    yield "try-prctl", _SET_TRACER, os.getpid()  # Yama then lets the worker at the guest's memory
+    yield "try-prctl", _SET_TRACER, _KEEPER  # Yama then lets its workers at the guest's memory
     yield "die-with-parent", KEEPER_FD  # last, because a change of uid cancels it
 
 
-def _jail(plan: Plan, jailer: Jailer, folder: Path, uid: int | None) -> Iterator[Step]:
+def _jail(plan: Plan, jailer: Jailer, folder: str, uid: int | None) -> Iterator[Step]:
     yield "chdir", folder
     if plan.network:  # some kernels let only an administrator open a TAP that has no owner
         yield "give-tap", TAP, uid
@@ -104,8 +104,8 @@ def _jail(plan: Plan, jailer: Jailer, folder: Path, uid: int | None) -> Iterator
     yield ("skip-fsync",)  # Firecracker would sync each snapshot while its guest is frozen
 
 
-def _cell(plan: Plan, cell: Cell, folder: Path, uid: int | None) -> Iterator[Step]:
-    abilities, working = host_abilities(), folder / WORKING_FOLDER
+def _cell(plan: Plan, cell: Cell, folder: str, uid: int | None) -> Iterator[Step]:
+    abilities, working = host_abilities(), f"{folder}/{WORKING_FOLDER}"
     if plan.network:
         yield "open-tap", TAP, TAP_FD
     yield "mkdir", working, 0o700

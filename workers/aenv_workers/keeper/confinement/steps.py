@@ -15,7 +15,7 @@ _REFUSED = 125
 
 
 def command_line(steps: Iterable[Step]) -> list[str]:
-    return [str(confine_program()), *map(str, chain.from_iterable(steps))]
+    return [confine_program(), *map(str, chain.from_iterable(steps))]
 
 
 def works(steps: Iterable[Step]) -> bool:

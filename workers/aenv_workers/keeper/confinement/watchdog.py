@@ -10,7 +10,7 @@ from pathlib import Path
 from aenv_workers.system.tools import waiting_shell
 
 PID_FILE = "pid"
-"""In a VM's folder while its VMM runs: the pid, and its start time, as pids are reused."""
+"""In a VM's folder: the pid, and its start time, as pids are reused."""
 
 _SCRIPT = f"""
 read _

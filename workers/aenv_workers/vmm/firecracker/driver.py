@@ -18,7 +18,7 @@ from aenv_broker.settings import LimitSettings
 from aenv_workers.blockserver.calls import MemoryMap
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.guest.protocol import VSOCK_PORT
-from aenv_workers.keeper.confinement.plan import UID, Budget, Jailer, Plan
+from aenv_workers.keeper.confinement.plan import UID, Jailer
 from aenv_workers.network.addresses import GUEST_MAC
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.tap import TAP
@@ -164,15 +164,16 @@ class Firecracker:
             )
         root = self._jail_root(process)
         root.mkdir(parents=True, exist_ok=True)
-        binds = {root / name: source for name, source in {"disk": spec.disk, **files}.items()}
+        binds = {
+            str(root / name): str(source) for name, source in {"disk": spec.disk, **files}.items()
+        }
         argv = [
             *(self._binaries.jailer, "--exec-file", self._binaries.firecracker),
             *("--id", process.name, "--uid", UID, "--gid", UID),
             *("--chroot-base-dir", process.folder),
             *("--", "--api-sock", _API_SOCKET, "--level", "Warn"),  # seccomp is on by default
         ]
-        budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)
-        plan = Plan(budget=budget, network=spec.network, disk=spec.disk, walls=Jailer(binds=binds))
+        plan = spec.plan(_SPARE_THREADS, Jailer(binds=binds))
         await process.launch(list(map(str, argv)), plan)
         return FirecrackerVm(process, root, spec, self._version)
 

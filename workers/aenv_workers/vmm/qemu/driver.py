@@ -12,7 +12,7 @@ from aenv_broker.models import Platform
 from aenv_broker.rpc import Streams
 from aenv_workers.blockserver.calls import MAX_RUNS, MemoryMap
 from aenv_workers.boot_files import BootFiles
-from aenv_workers.keeper.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Budget, Cell, Plan
+from aenv_workers.keeper.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Cell
 from aenv_workers.store.staging import Staging
 from aenv_workers.system import sockets
 from aenv_workers.system.files import open_fd
@@ -39,13 +39,13 @@ class QemuVm:
 
     def __init__(self, process: VmmProcess, spec: VmSpec, *, is_adopted: bool = False) -> None:
         self._process = process
-        self._working = process.folder / WORKING_FOLDER
+        self._working = f"{process.folder}/{WORKING_FOLDER}"
         self._memory_bytes = spec.resources.memory_mb << 20
         # What captures have laid over its memory. Each run costs, and keeps its file on the disk.
         self._runs_laid, self._bytes_laid = MAX_RUNS if is_adopted else 0, 0
 
     async def attach(self, architecture: str) -> None:
-        connection = sockets.connect_now(self._process.folder / command_line.MONITOR_SOCKET)
+        connection = sockets.connect_now(f"{self._process.folder}/{command_line.MONITOR_SOCKET}")
         self._monitor = Monitor(await asyncio.open_unix_connection(sock=connection))
         self._process.undo.callback(self._monitor.close)
         question = {"command-line": f"gpa2hva {command_line.BOARDS[architecture].ram_address}"}
@@ -59,7 +59,7 @@ class QemuVm:
         """xen-load-devices-state would be the obvious call, but it aborts QEMU 7.2."""
         await self.map_memory(memory)
         async with self._process.attempting("restore"):
-            with closing(untrusted.connect_now(self._working / _INCOMING_SOCKET)) as incoming:
+            with closing(untrusted.connect_now(f"{self._working}/{_INCOMING_SOCKET}")) as incoming:
                 await asyncio.get_running_loop().sock_sendall(incoming, device_state)
             await self._monitor.await_migration()
 
@@ -95,7 +95,7 @@ class QemuVm:
         return max(0, min(self._memory_bytes - int(balloon["actual"]), self._memory_bytes))
 
     async def connect(self) -> Streams:
-        connection = sockets.connect_now(self._process.folder / command_line.ENVD_SOCKET)
+        connection = sockets.connect_now(f"{self._process.folder}/{command_line.ENVD_SOCKET}")
         return await asyncio.open_unix_connection(sock=connection)
 
     def _map(self, memory: MemoryMap) -> None:
@@ -131,7 +131,7 @@ class QemuVm:
     async def _save_devices(self) -> bytes:
         """Despite its name the call needs no Xen. It saves everything but RAM."""
         await self._await_envd_disconnected()
-        file = self._working / "devices"
+        file = Path(self._working, "devices")
         await self._monitor.execute("xen-save-devices-state", filename=file.name, live=False)
         state = untrusted.read_device_state(file)
         file.unlink()  # ext4 would flush a file that is written over
@@ -155,8 +155,8 @@ class Qemu:
     def __init__(self, binary: Path, platform: Platform) -> None:
         self.platform = platform
         self._binary = binary.resolve()
-        self._program_files = command_line.program_files(self._binary)
-        self._devices = tuple(command_line.device_nodes(platform))
+        self._program_files = tuple(map(str, command_line.program_files(self._binary)))
+        self._devices = tuple(map(str, command_line.device_nodes(platform)))
         self._command = [
             *(str(self._binary), "-add-fd", f"fd={CONSOLE_FD},set=1"),  # a cell has no /dev/stdout
             *command_line.machine_arguments(platform, console="/dev/fdset/1"),
@@ -189,13 +189,12 @@ class Qemu:
         )
         devices = command_line.device_arguments(spec, io_uring=io_uring)
         cell = Cell(
-            read_only=(*self._program_files, *files),
+            read_only=(*self._program_files, *map(str, files)),
             devices=self._devices,
-            mount_point=process.layout.cell,
+            mount_point=str(process.layout.cell),
             sockets=command_line.SOCKETS,
         )
-        budget = Budget.of(spec.resources, spec.limits, _SPARE_THREADS)
         await process.launch(
             [*self._command, "-name", process.name, *devices, *arguments],
-            Plan(budget=budget, network=spec.network, disk=spec.disk, walls=cell),
+            spec.plan(_SPARE_THREADS, cell),
         )

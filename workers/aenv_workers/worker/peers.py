@@ -1,0 +1,31 @@
+"""A node's workers, as one of them calls them. It calls itself as it does any other."""
+
+import asyncio
+
+from aenv_broker.errors import NodeUnavailable
+from aenv_broker.rpc import Method, NoArguments, Q, R
+from aenv_workers.system.configuration import NodeConfiguration
+from aenv_workers.system.sockets import CALL_SECONDS, LocalPeer
+
+
+class Peers:
+    def __init__(self, configuration: NodeConfiguration) -> None:
+        self._share = share = configuration.share
+        self.all = [
+            LocalPeer(configuration.layout.worker_socket(index), f"worker {index}", NodeUnavailable)
+            for index in range(share.workers)
+        ]
+        self.lead = self.all[0]
+
+    def owner_of(self, subject: str) -> LocalPeer:
+        return self.all[self._share.worker_of(subject)]
+
+    async def tell_all(
+        self, method: Method[Q, R], request: Q, seconds: float | None = CALL_SECONDS
+    ) -> list[R]:
+        return await asyncio.gather(*(peer.call(method, request, seconds) for peer in self.all))
+
+    async def ask_all(
+        self, method: Method[NoArguments, R], seconds: float | None = CALL_SECONDS
+    ) -> list[R]:
+        return await self.tell_all(method, NoArguments(), seconds)
