@@ -1,5 +1,6 @@
 """The node's CPU for each operation, and how its starts spread over cores."""
 
+import asyncio
 import os
 import statistics
 import time
@@ -12,13 +13,14 @@ from aenv_bench.host.cpu import NodeCpu, host_seconds, seconds_of
 from aenv_bench.host.docker import local_docker
 from aenv_bench.noop import noop_worker
 from aenv_bench.results import Row, Samples
-from aenv_bench.rig import Rig, answer, kill, run
+from aenv_bench.rig import Rig, answer, kill
 from aenv_bench.series import Series
+from aenv_workers.network.addresses import GATEWAY
 
 _NO_OPS = 300
 _TURNS = 16
 _STARTS = 300
-_SEND_A_PACKET = "getent hosts localhost.invalid.; true"
+_SEND_A_PACKET = f"echo > /dev/udp/{GATEWAY}/9"
 _PARALLEL = {"worker", "keeper"}
 """The roles of which a node has several processes, each with a share of the sandboxes."""
 
@@ -84,11 +86,13 @@ class _Costs:
 
             async def snapshot() -> None:
                 for _ in range(_TURNS):
-                    await (await box.snapshot()).uploaded()
+                    taken = await box.snapshot()
+                await taken.uploaded()
 
             works = {
-                "create": (self._create, _TURNS),
-                "networked": (lambda: self._create(_SEND_A_PACKET), _TURNS),
+                "create": (lambda: self._create(forks), 2 * forks),
+                "alone": (lambda: self._create(1, rounds=_TURNS // 2), _TURNS // 2),
+                "networked": (lambda: self._create(forks, 1, _SEND_A_PACKET), forks),
                 "fork": (fork, forks),
                 "exec": (execute, 8 * _TURNS),
                 "snapshot": (snapshot, _TURNS),
@@ -114,6 +118,7 @@ class _Costs:
             "Node CPU for a create and its kill", spent["create"], self._in_the_vmm, at_most=5
         )
         yield row("- the part that no two starts can do at once", serial, at_most=0.7)
+        yield row("- one at a time", spent["alone"], self._in_the_vmm)
         yield row("- with a command that uses the network", spent["networked"], self._in_the_vmm)
         yield row(
             "Node CPU for a fork's child and its kill", spent["fork"], self._in_the_vmm, at_most=5
@@ -150,11 +155,14 @@ class _Costs:
                 no_ops.append(1000 * (sum(map(seconds_of, processes)) - before) / _NO_OPS)
         return spent, Samples(values=no_ops)
 
-    async def _create(self, command: str = "") -> None:
-        for _ in range(_TURNS):
-            async with await self._rig.fleet.create() as box:
-                if command:
-                    await run(box, command)
+    async def _create(self, callers: int, rounds: int = 2, command: str = "") -> None:
+        async def call() -> None:
+            for _ in range(rounds):
+                async with await self._rig.fleet.create() as box:
+                    if command:
+                        await box.exec(command)
+
+        await asyncio.gather(*(call() for _ in range(callers)))
 
     async def _cycle(self) -> None:
         for _ in range(_TURNS):

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_bench.rig import Rig
@@ -22,6 +22,22 @@ def seconds_of(pid: int) -> float:
 def host_seconds() -> float:
     user, nice, system, _, _, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + sum(interrupts)) / _TICKS_A_SECOND
+
+
+@contextmanager
+def keeping_to(cpus: int, *pids: int) -> Iterator[None]:
+    """Those processes, and what they start meanwhile, run on only that many of our CPUs."""
+
+    def move(chosen: list[int]) -> None:
+        for thread in (each for pid in pids for each in Path(f"/proc/{pid}/task").iterdir()):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), chosen)
+
+    move((all_cpus := sorted(os.sched_getaffinity(0)))[:cpus])
+    try:
+        yield
+    finally:
+        move(all_cpus)
 
 
 class NodeCpu:

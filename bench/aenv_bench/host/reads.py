@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from aenv_bench.host.cpu import NodeCpu, seconds_of
+from aenv_bench.host.cpu import NodeCpu, keeping_to, seconds_of
 from aenv_bench.results import Row, Samples
 from aenv_bench.rig import Rig
 from aenv_bench.series import Series
@@ -98,9 +98,11 @@ def _compare(rig: Rig, disk: Path, plain: Path, layer: Path) -> Iterator[Row]:
 
 
 def _microseconds_a_read(server: int, file: Path, size: int) -> float:
-    before = seconds_of(server)
-    reads = _fio(file, size, 1)["total_ios"]
-    return 1e6 * (seconds_of(server) - before) / reads
+    """On one CPU with its reader, or the cost of waking another would swamp that of the read."""
+    with keeping_to(1, server, os.getpid()):
+        before = seconds_of(server)
+        reads = _fio(file, size, 1)["total_ios"]
+        return 1e6 * (seconds_of(server) - before) / reads
 
 
 def _cold_rate(file: Path, behind_it: Path) -> float:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from unittest import mock
 
+from aenv_bench.host.cpu import keeping_to
 from aenv_bench.rig import Rig
 from aenv_workers.system.native import compile_c
 
@@ -18,23 +19,21 @@ _CALLERS = 24
 
 
 @asynccontextmanager
-async def standing_in(rig: Rig, cpus: int | None = None) -> AsyncIterator[None]:
+async def standing_in(rig: Rig, cpus: int) -> AsyncIterator[None]:
     """The stack, Redis and we ourselves keep to that many CPUs meanwhile."""
     program = rig.folder / "stand-in/bin" / f"qemu-system-{platform.machine()}"
     if not program.exists():
         program.parent.mkdir(parents=True)
         compile_c(program, [Path(__file__).with_suffix(".c")], "-static", f"-DRUNS={_RUNS}")
         program.chmod(0o755)
-    all_cpus = os.sched_getaffinity(0)
-    _keep_to(set(sorted(all_cpus)[:cpus]))
-    try:
-        with mock.patch.dict(os.environ, PATH=f"{program.parent}:{os.environ['PATH']}"):
-            await rig.start(vmm="qemu", emulate=True)
-        await start_and_kill(rig, 4 * _CALLERS)
-        yield
-    finally:
-        await rig.stop()
-        _keep_to(all_cpus)
+    with keeping_to(cpus, os.getpid()):
+        try:
+            with mock.patch.dict(os.environ, PATH=f"{program.parent}:{os.environ['PATH']}"):
+                await rig.start(vmm="qemu", emulate=True)
+            await start_and_kill(rig, 4 * _CALLERS)
+            yield
+        finally:
+            await rig.stop()
 
 
 async def start_and_kill(rig: Rig, count: int) -> float:
@@ -54,8 +53,3 @@ async def milliseconds_in_the_vmm(rig: Rig) -> float:
     """The node's work that is done in a VMM's own process: confining it, and mapping its memory."""
     async with await rig.fleet.create() as box:
         return 1000 * float((await box.logs()).split()[-1])
-
-
-def _keep_to(cpus: set[int]) -> None:
-    for thread in Path("/proc/self/task").iterdir():
-        os.sched_setaffinity(int(thread.name), cpus)

@@ -98,7 +98,10 @@ class Repository:
             if len(under_way) == _PACKS_AT_ONCE:
                 under_way.popleft().result()
             keys.append(f"{PACKS}/{layer}/{blake3(pack).hexdigest(16)}")
-            under_way.append(threads.submit(self.bucket.put, keys[-1], pack))
+            if len(pack) < packs.PACK_BYTES:  # the last, and often the only one
+                self.bucket.put(keys[-1], pack)
+            else:
+                under_way.append(threads.submit(self.bucket.put, keys[-1], pack))
 
         with ThreadPoolExecutor(_PACKS_AT_ONCE, "upload") as threads:
             chunks = packs.pack(contents, store)
