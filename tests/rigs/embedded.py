@@ -24,6 +24,7 @@ class Embedded:
         self.program = program
         ambient = {k: v for k, v in os.environ.items() if not k.startswith("AENV_")}
         ambient["AENV_NETWORK_ENABLED"] = "false"  # see tests/conftest.py
+        ambient["DOCKER_HOST"] = f"unix://{home}/no-engine"  # `aenv bench` would use the host's
         ambient.pop("PYTHONDONTWRITEBYTECODE", None)  # or a new install compiles at every start
         self.env = {**ambient, "AENV_HOME": str(home), "AENV_CACHE": str(cache_from_environment())}
 

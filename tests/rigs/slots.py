@@ -106,8 +106,11 @@ class Guest:
         with self.namespace.entered():
             return sh(script)
 
-    def delete(self):
+    def unplug(self):
         self._undo.close()
+
+    def delete(self):
+        self.unplug()
         self.node.run(self.slot.release())
 
     def set_egress(self, egress):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -20,6 +21,8 @@ from aenv_workers.store.repository import open_repository
 from aenv_workers.system import procfs
 from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.tools import find_tool
+from aenv_workers.system.tuning import slow_settings
+from aenv_workers.vmm.memory import require_can_trace
 from aenv_workers.vmm.selection import Selector
 
 _BUILD_TOOLS = {
@@ -49,6 +52,7 @@ def examine(settings: Settings) -> Report:
     findings = [
         driver,
         _check("FUSE", _try_fuse),
+        _check("ptrace", _try_tracing),
         _check("disk export", partial(_choose_export, settings)),
         *([_check("S3", partial(_try_s3, settings))] if uses_s3 else []),
         _check("Redis", lambda: find_tool("redis-server", "redis-server")),
@@ -58,6 +62,7 @@ def examine(settings: Settings) -> Report:
         *_warn_of(
             "confinement", confinement_gaps(settings), "every boundary and limit is in force"
         ),
+        *_warn_of("speed", slow_settings(), "none of the settings that we know of costs any"),
         *(Finding(subject="config", level="warning", detail=d) for d in settings.idle_keys()),
     ]
     return Report(vmm=platform and platform.vmm, findings=findings)
@@ -83,6 +88,12 @@ def _try_fuse() -> str:
         os.close(mount(Path(point)))
         unmount(Path(point))
     return "mounts work"
+
+
+def _try_tracing() -> str:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        require_can_trace(child.pid)
+    return "a VMM can be given its guest's memory"
 
 
 def _choose_export(settings: Settings) -> str:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rigs.guest import sh
+from tests.rigs.guest import sh, sh_each
 from tests.rigs.waiting import eventually
 
 MIB = 1 << 20
@@ -43,3 +43,13 @@ def test_what_is_allocated_and_used_is_reported(fleet, box):
     assert 8 * MIB <= after.disk_used_bytes < 12 * MIB
     assert ([each.id for each in node.sandboxes], node.memory_bytes) == ([box.id], 256 * MIB)
     assert 0 < node.available_memory_bytes < node.host_memory_bytes
+
+
+@pytest.mark.long_in_lab
+def test_memory_that_forks_share_is_reported_once(fleet, box):
+    sh(box, "head -c 1M /dev/urandom > /m; cat $(yes /m | head -48) > /dev/shm/f")
+    children = box.fork(2).get()
+    box.kill().get()
+    before = fleet.usage().get()[0].memory_used_bytes
+    sh_each(children, "cat /dev/shm/f > /dev/null")
+    assert 40 * MIB < fleet.usage().get()[0].memory_used_bytes - before < 90 * MIB

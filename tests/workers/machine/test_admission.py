@@ -7,6 +7,7 @@ import pytest
 from aenv_broker.errors import NoCapacity
 from aenv_broker.settings import NodeSettings, load_settings
 from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.ledger import Ledger
 from aenv_workers.system import procfs
 from tests.rigs.paths import CHECKOUT
 
@@ -66,3 +67,11 @@ def test_relief_is_tried_before_a_refusal(host):
         admit(admission, 1, 8192)
     admit(admission, 1, 8192)
     assert (asked, refused.value.retryable) == ([2 * GIB] * 2, True)
+
+
+def test_pages_that_guests_share_are_not_available_though_the_kernel_says_so(host):
+    admission = Admission(NodeSettings(memory_overcommit=1), ledger := Ledger())
+    ledger.write("shared", 85 * GIB)
+    with pytest.raises(NoCapacity, match="3072 MiB short"):
+        admit(admission, 1, 8192)
+    admit(admission, 1, 4096)

@@ -71,6 +71,32 @@ def test_nothing_of_a_deleted_guest_is_left_for_the_next(start_node):
     assert echoes(kept)
 
 
+def test_a_slot_is_used_again_only_if_its_guest_sent_nothing_and_its_vmm_has_gone(start_node):
+    node = start_node(network={"pool_size": 1})
+
+    def is_kept(slot, **facts):
+        (parts,) = (each for each in node.networks._all if each.namespace.path == slot.namespace)
+        node.run(slot.release(**facts))
+        return parts in node.networks._all
+
+    assert is_kept(node.run(node.networks.acquire(Egress())), is_vacant=True)
+    assert not is_kept(node.run(node.networks.acquire(Egress())))
+    talker = node.guest(Egress(allow=["web.test"]))
+    assert talker.resolve("web.test") == [WEB]
+    talker.unplug()
+    assert not is_kept(talker.slot, is_vacant=True)
+
+
+def test_a_slot_that_is_used_again_has_its_new_guests_policy(start_node):
+    node = start_node(network={"pool_size": 1, "default_egress": "closed", **ONE_SLOT_EACH})
+    opened = [node.run(node.networks.acquire(Egress(default="open")))]
+    eventually(lambda: node.networks._pool)
+    opened.append(node.run(node.networks.acquire(Egress(default="open"))))
+    for slot in opened:
+        node.run(slot.release(is_vacant=True))
+    assert not node.guest("closed").reaches(WEB)
+
+
 def test_a_stopped_node_leaves_nothing_even_of_cancelled_work(start_node):
     before = host_state(), namespaces_held_by(os.getpid())
     node = start_node(network={"pool_size": 2})

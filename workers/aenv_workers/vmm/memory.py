@@ -64,6 +64,11 @@ def map_of_layer(file: str, data: Extents, zeros: Extents) -> MemoryMap:
     return MemoryMap(files=[file], data=np.vstack(runs).tobytes())
 
 
+def require_can_trace(pid: int) -> None:
+    with _traced(pid):
+        pass
+
+
 def _map(tracee: object, region: object, runs: bytes, files: list[int]) -> None:
     given = runs, len(runs) // RUN_BYTES, (ctypes.c_int * len(files))(*files), len(files)
     native.checked(_map_runs(tracee, region, *given), "mapping the guest's memory")

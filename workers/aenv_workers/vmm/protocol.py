@@ -18,6 +18,7 @@ from aenv_workers.vmm.process import VmmProcess
 # Proactive compaction would wake an idle guest twice a second, and copy pages that forks share.
 KERNEL_ARGUMENTS = (
     "quiet panic=-1 transparent_hugepage=never nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
+    "swiotlb=noforce "  # or a guest above 3 GiB sets 64 MiB aside that virtio never uses
     "audit=0 cryptomgr.notests cgroup_disable=pressure sysctl.vm.compaction_proactiveness=0"
 )
 

@@ -1,0 +1,73 @@
+"""A node with several worker processes is one node to its callers."""
+
+import os
+import signal
+
+import pytest
+
+from aenv_broker.shards import Share
+from aenv_client import errors
+from tests.rigs import targets
+from tests.rigs.embedded import forks_of, frozen
+from tests.rigs.guest import sh, sh_each
+from tests.rigs.waiting import eventually
+
+WORKERS, MICROVMS = 3, 6
+worker_of = Share(workers=WORKERS).worker_of
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    node = {"workers": WORKERS, "max_microvms": MICROVMS, "lease_seconds": 8}
+    with targets.qemu(tmp_path_factory.mktemp("workers"), node=node) as target:
+        yield target
+
+
+@pytest.fixture
+def fleet(target):
+    yield target.fleet
+    for box in target.fleet.sandboxes().get():
+        box.kill().get()
+
+
+def one_for_each_worker(fleet, *source):
+    boxes = {}
+    while len(boxes) < WORKERS:
+        box = fleet.create(*source).get()
+        if boxes.setdefault(worker_of(box.id), box) is not box:
+            box.kill().get()
+    return list(boxes.values())
+
+
+def test_a_snapshot_and_the_data_port_reach_every_workers_sandboxes(fleet):
+    parent = fleet.create().get()
+    sh(parent, "echo kept > /dev/shm/file")
+    snapshot = parent.snapshot().get()
+    parent.kill().get()
+    boxes = one_for_each_worker(fleet, snapshot)
+    snapshot.delete().get()
+    assert [box.read_file("/dev/shm/file").get() for box in boxes] == [b"kept\n"] * WORKERS
+    (node,) = fleet.usage().get()
+    assert {each.id for each in node.sandboxes} == {box.id for box in boxes}
+
+
+def test_the_limit_is_the_whole_nodes(fleet):
+    first, *_ = one_for_each_worker(fleet)
+    with pytest.raises(errors.NoCapacity):
+        first.fork(MICROVMS - WORKERS + 1).get()
+    assert len(first.fork(MICROVMS - WORKERS).get()) == MICROVMS - WORKERS
+
+
+def test_every_sandbox_outlives_the_death_of_any_worker(fleet):
+    boxes, (before,) = one_for_each_worker(fleet), fleet.nodes().get()
+    sh_each(boxes, "hostname > /dev/shm/file")
+    os.kill(forks_of(before.pid)[-1], signal.SIGKILL)
+    eventually(lambda: [n for n in fleet.nodes().get() if n.boot_id != before.boot_id], 180)
+    assert sh_each(boxes, "cat /dev/shm/file") == [box.id for box in boxes]
+
+
+def test_a_node_is_down_while_any_of_its_workers_stands_still(fleet):
+    (node,) = fleet.nodes().get()
+    with frozen(forks_of(node.pid)[0]):
+        eventually(lambda: not fleet.nodes().get())
+    eventually(lambda: fleet.nodes().get())
