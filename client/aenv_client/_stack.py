@@ -26,8 +26,7 @@ _NODE_PACKAGES = (
     "flower",
     "numpy",
     "pyroute2",
-    "qemu",
-    "xxhash",
+    "uvloop",
     "zstandard",
 )
 _GATEWAY_PACKAGES = ("fastapi", "uvicorn")
