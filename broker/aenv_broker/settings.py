@@ -221,9 +221,12 @@ class Settings(Request):
 
     def idle_keys(self) -> list[str]:
         """A warning for each key that is set, and accepted, but has nothing to act on."""
-        s3 = self.storage.overlaybd.s3
-        is_idle = not s3.bucket and s3 != S3Settings()
-        return ["storage.overlaybd.s3 has no effect: it has no bucket"] if is_idle else []
+        storage, s3, idle = self.storage, self.storage.overlaybd.s3, []
+        if not s3.bucket and s3 != S3Settings():
+            idle.append("storage.overlaybd.s3 has no effect: it has no bucket")
+        if storage.export != "ublk" and storage.ublk != UblkSettings():
+            idle.append("storage.ublk has no effect: storage.export is not ublk")
+        return idle
 
 
 _SECTIONS = ("node", "storage", "images", "network", "limits", "guest", "gateway", "stack")

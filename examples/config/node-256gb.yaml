@@ -11,7 +11,6 @@ node:
   snapshot_cache_size_gb: 200
 storage:
   reserve_mb: 8192
-  ublk: {queue_depth: 128, io_uring_enabled: true, direct_io: true}
   overlaybd:
     cache_size_gb: 400
     s3: {endpoint: "https://s3.example.com", bucket: aenv, region: us-east-1}

@@ -35,9 +35,9 @@ def test_the_documented_keys_are_read_however_the_file_was_saved(load, encoding,
 
 
 def test_keys_without_an_effect_are_pointed_out(load):
-    assert load("").idle_keys() == load(EXAMPLE).idle_keys() == []
+    assert load("").idle_keys() == load(EXAMPLE, AENV_STORAGE_EXPORT="ublk").idle_keys() == []
     keys = [warning.split()[0] for warning in load(EXAMPLE.replace("bucket: b,", "")).idle_keys()]
-    assert keys == ["storage.overlaybd.s3"]
+    assert keys == ["storage.overlaybd.s3", "storage.ublk"]
 
 
 def test_variables_override_the_file(load):

@@ -6,6 +6,7 @@ import time
 import celery.exceptions
 import pytest
 
+from aenv_broker.shards import Share
 from aenv_client import errors
 from aenv_workers.machine.delays import starved_seconds
 from aenv_workers.system.procfs import ThreadTimes
@@ -30,8 +31,13 @@ def test_only_the_hosts_stalls_are_counted(cluster, fleet, registry, s3):
     fleet.pull(reference).get()
     converter.destroy()
     converter.await_lapse()
-    node = cluster.add_node(lease_seconds=60)
-    reader, sleeper = (fleet.create(reference).get() for _ in range(2))
+    node = cluster.add_node(lease_seconds=60, workers=2)
+    reader = sleeper = fleet.create(reference).get()
+    worker_of = Share(workers=2).worker_of
+    while worker_of(sleeper.id) == worker_of(reader.id):  # each worker must get its own delays
+        if sleeper is not reader:
+            sleeper.kill().get()
+        sleeper = fleet.create(reference).get()
     cluster.settle(node)
     for box in (reader, sleeper):
         sh(box, "md5sum /bin/busybox; sleep 1")
@@ -40,6 +46,7 @@ def test_only_the_hosts_stalls_are_counted(cluster, fleet, registry, s3):
     with s3.frozen():
         reading, before, began = reader.exec("md5sum /cold"), delay_of(sleeper), time.monotonic()
         await_delay(reader, 5)
+        assert time.monotonic() - began < 2 * delay_of(reader)
         assert delay_of(sleeper) - before < (time.monotonic() - began) / 2
     assert reading.get().exit_code == 0
 

@@ -111,7 +111,7 @@ def test_each_operation_is_timed_by_its_stages(compose, api, box):
     (resume := child.resume()).get()
     (refused := child.exec("true", user="nobody-at-all")).get(propagate=False)
     child.pause().get()
-    capturing, starting = {"freeze", "capture", "seal", "thaw"}, {"disk", "memory", "vmm", "agent"}
+    capturing, starting = {"freeze", "capture", "seal", "thaw"}, {"disk", "vmm", "load", "agent"}
     lines = [outcome_line(compose, each.id) for each in (snapshot, fork, resume)]
     assert outcome_line(compose, refused.id)["blame"] == "caller"
     after = scrape(api)
@@ -208,7 +208,8 @@ def test_flower_shows_every_node_queue_and_task_of_a_rollout(compose, fleet, flo
     assert (drawn[failed.id], drawn[revoked.id]) == ("FAILURE", "REVOKED")
     rows = table_rows(f"{flower.base_url}/workers", tmp_path / "workers.png")
     workers = [worker_name(n.id, index) for n in fleet.nodes().get() for index in range(n.workers)]
-    assert sorted(row[:2] for row in rows) == sorted([name, "Online"] for name in workers)
+    drawn = {row[0].replace(" ", ""): row[1] for row in rows}  # a name is drawn in parts
+    assert drawn == dict.fromkeys(workers, "Online")
     rows = table_rows(f"{flower.base_url}/broker", tmp_path / "broker.png")
     lanes = [f"aenv.node-{number}.{lane}" for number in (1, 2) for lane in ("control", "exec")]
     assert [row[:2] for row in rows] == [[lane, "0"] for lane in lanes]

@@ -50,6 +50,11 @@ def test_memory_that_forks_share_is_reported_once(fleet, box):
     sh(box, "head -c 1M /dev/urandom > /m; cat $(yes /m | head -48) > /dev/shm/f")
     children = box.fork(2).get()
     box.kill().get()
-    before = fleet.usage().get()[0].memory_used_bytes
+
+    def shared():
+        private = sum(child.memory_usage().get().private_bytes for child in children)
+        return fleet.usage().get()[0].memory_used_bytes - private
+
+    before = shared()
     sh_each(children, "cat /dev/shm/f > /dev/null")
-    assert 40 * MIB < fleet.usage().get()[0].memory_used_bytes - before < 90 * MIB
+    assert 40 * MIB < shared() - before < 80 * MIB

@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from aenv_broker.shards import Share
-from aenv_client import errors
-from tests.rigs import targets
-from tests.rigs.embedded import forks_of, frozen
+from aenv_client import Fleet, errors
+from tests.rigs import head_start, targets
+from tests.rigs.embedded import Embedded, forks_of, frozen
 from tests.rigs.guest import sh, sh_each
 from tests.rigs.waiting import eventually
 
@@ -71,3 +71,18 @@ def test_a_node_is_down_while_any_of_its_workers_stands_still(fleet):
     with frozen(forks_of(node.pid)[0]):
         eventually(lambda: not fleet.nodes().get())
     eventually(lambda: fleet.nodes().get())
+
+
+def test_a_stop_saves_the_pauses_of_a_worker_that_stood_still(tmp_path):
+    stack = Embedded(head_start.give_to_home(tmp_path / "home"))
+    config = {
+        "node": targets.NODE_SETTINGS | {"workers": WORKERS},
+        "stack": {"flower_enabled": False},
+    }
+    with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
+        paused = [box.pause().get().id for box in one_for_each_worker(fleet)]
+        os.kill(forks_of(fleet.nodes().get()[0].pid)[0], signal.SIGSTOP)
+    with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
+        for box in (fleet.sandbox(id_).get() for id_ in paused):
+            box.resume().get()
+            assert sh(box, "hostname") == box.id

@@ -123,6 +123,6 @@ CACHE_LAYER = Method("cache_layer", Uploaded, Done)
 """Before its staged copy goes, so that the node need not fetch what it has just uploaded."""
 AWAIT_FAULTS = Method("await_faults", Holders, Faults)
 """Waits a while for data to be lost to a holder other than those. Replies with all such."""
-TAKE_WAITS = Method("take_waits", NoArguments, Waits)
+TAKE_WAITS = Method("take_waits", Holders, Waits)
 """For how long exports have had a request parked, since the last such call."""
 COUNT_CACHES = Method("count_caches", NoArguments, CacheCounts)

@@ -47,8 +47,9 @@ class BlockClient:
             for holder in faults.keys() & self._on_fault.keys():
                 self._on_fault.pop(holder)(faults[holder].as_error())
 
-    async def take_waits(self, seconds: float) -> dict[str, float]:
-        return (await self._server.call(calls.TAKE_WAITS, NoArguments(), seconds)).seconds
+    async def take_waits(self, holders: list[str], seconds: float) -> dict[str, float]:
+        request = calls.Holders(holders=holders)
+        return (await self._server.call(calls.TAKE_WAITS, request, seconds)).seconds
 
     async def seal(self, holder: str) -> Layers:
         sealing = self._server.call(calls.SEAL, calls.Holder(holder=holder))

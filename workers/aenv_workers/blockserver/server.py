@@ -51,6 +51,7 @@ class _Holding:
     memory: LayerChain | None = None
     views: set[Volume] = field(default_factory=set)
     process: int = 0
+    waited: float = 0
 
     def asked_for(self, request: Parked) -> bool:
         return Path(f"/proc/{self.process}/task/{request.thread}").exists()
@@ -209,14 +210,14 @@ class BlockServer:
                     await self._new_fault.wait()
         return calls.Faults(faults=self._faults)
 
-    async def take_waits(self, _: NoArguments) -> calls.Waits:
+    async def take_waits(self, request: calls.Holders) -> calls.Waits:
         """All who share a view wait together: only the first to miss a page asks for it."""
-        shared = {view: view.take_wait() for view in self._held_views}
-        waits = {
-            holder: holding.volume.take_wait() + sum(map(shared.__getitem__, holding.views))
-            for holder, holding in self._holdings.items()
-        }
-        return calls.Waits(seconds={holder: wait for holder, wait in waits.items() if wait})
+        shared, waits = {view: view.take_wait() for view in self._held_views}, {}
+        for holder, holding in self._holdings.items():
+            holding.waited += holding.volume.take_wait() + sum(shared[v] for v in holding.views)
+            if holding.waited and holder in request.holders:  # or it is another worker's
+                waits[holder], holding.waited = holding.waited, 0
+        return calls.Waits(seconds=waits)
 
     async def count_caches(self, _: NoArguments) -> calls.CacheCounts:
         disk, memory = map(_count, self._readers)

@@ -42,7 +42,7 @@ class Admission:
         """Of the worker's machines and spare VMMs."""
         cpus, workers = len(os.sched_getaffinity(0)), settings.workers or 1
         # More at once would finish no sooner, and would starve the node's heartbeat.
-        self._starts = asyncio.Semaphore(max(settings.fork_max_count, 2 * cpus // workers))
+        self._starts = asyncio.Semaphore(max(4, max(settings.fork_max_count, 2 * cpus) // workers))
         self.turn_to_boot = asyncio.Semaphore(max(2, cpus // workers))
         self._settings = settings
         self._admitted: dict[str, int] = {}

@@ -26,7 +26,7 @@ class Delays:
 
     def __init__(self, vmm: VmmProcess, cpus: float) -> None:
         """`cpus` is how many it is meant to get."""
-        self._vmm = vmm
+        self._vmm, self.holder = vmm, vmm.name
         self._is_running = False
         self._cpus = min(cpus, len(os.sched_getaffinity(0)))
         self._threads: dict[str, ThreadTimes] = {}
@@ -54,7 +54,7 @@ class Delays:
         if length >= _LATE_SECONDS or procfs.is_stopped(self._vmm.pid):
             self._seconds += length
         else:
-            self._seconds += min(length, parked.get(self._vmm.name, 0))
+            self._seconds += min(length, parked.get(self.holder, 0))
 
     def _count_starving(self) -> None:
         if self._is_running:
@@ -64,7 +64,7 @@ class Delays:
 
 
 class DelayMeter:
-    """Looks at all of a node's machines once a round."""
+    """Looks at all of a worker's machines once a round."""
 
     def __init__(self, blocks: BlockClient) -> None:
         self._blocks = blocks
@@ -82,9 +82,9 @@ class DelayMeter:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
-            parked = {}
+            parked, holders = {}, [delays.holder for delays in self._machines]
             with suppress(AenvError, OSError):  # if it was silent, the round is late
-                parked = await self._blocks.take_waits(_ANSWER_SECONDS) if self._machines else {}
+                parked = await self._blocks.take_waits(holders, _ANSWER_SECONDS) if holders else {}
             for delays in self._machines:
                 delays.count_round(parked)
 

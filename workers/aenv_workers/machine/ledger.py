@@ -10,7 +10,7 @@ from typing import Literal, get_args
 from aenv_workers.system import linux
 
 Column = Literal["microvms", "allocated", "unsettled", "private", "shared", "spares"]
-"""Bytes, but for the first and the last."""
+"""Bytes, but for the counts of microVMs and of the spare VMMs that are wanted."""
 
 _COLUMNS = {name: number for number, name in enumerate(get_args(Column))}
 

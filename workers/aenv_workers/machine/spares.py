@@ -36,7 +36,6 @@ class SparePool:
         self._admission, self._ledger = admission, admission.ledger
         self._forecast = Forecast()
         self._spares: defaultdict[Kind, list[Berth]] = defaultdict(list)
-        self._coming = 0
         self._asked = asyncio.Event()
 
     def __len__(self) -> int:
@@ -47,13 +46,12 @@ class SparePool:
         self._asked.set()
         if spare := next(filter(_is_alive, self._spares.get(kind, ())), None):
             self._spares[kind].remove(spare)
-            self._account()
         return spare
 
     async def keep_full(self) -> None:
         while self._most:
             self._asked.clear()
-            wanted = self._forecast.wanted(self._most)
+            wanted = self._wanted()
             if missing := wanted - await self._retire_beyond(wanted):
                 await self._top_up(missing)
             else:
@@ -76,7 +74,6 @@ class SparePool:
         for kind, spares in before.items():
             if kept := list(islice(filter(_is_alive, spares), wanted[kind])):
                 self._spares[kind] = kept
-        self._account()
         for spare in set(chain(*before.values())).difference(*self._spares.values()):
             with suppress(AenvError):
                 await spare.undo.aclose()
@@ -87,21 +84,17 @@ class SparePool:
         deadline = time.monotonic() + _BUSY_SECONDS
         while not (idle := round(await idle_cpus(_GLANCE_SECONDS))) and time.monotonic() < deadline:
             pass
-        has_memory = self._admission.memory().headroom >= _ROOM_BYTES
-        kinds = (missing & self._forecast.wanted(self._most)).elements()
-        with self._ledger.locked():  # the limit is for all of the node's workers together
-            room = self._most - self._ledger.total("spares") if has_memory else 0
-            coming = list(islice(kinds, max(0, min(room, max(idle, 1)))))
-            self._coming = len(coming)
-            self._account()
-        await (
-            asyncio.gather(*map(self._add, coming)) if room > 0 else asyncio.sleep(_REVIEW_SECONDS)
-        )
-        self._coming = 0
-        self._account()
+        if self._admission.memory().headroom < _ROOM_BYTES:
+            await asyncio.sleep(_REVIEW_SECONDS)
+        else:
+            kinds = (missing & self._wanted()).elements()
+            await asyncio.gather(*map(self._add, islice(kinds, max(idle, 1))))
 
-    def _account(self) -> None:
-        self._ledger.write("spares", len(self) + self._coming)
+    def _wanted(self) -> Counter[Kind]:
+        """The limit is the node's. Workers that together want more have it in proportion."""
+        self._ledger.write("spares", ours := self._forecast.wanted(self._most).total())
+        share = self._most * ours // max(self._most, self._ledger.total("spares"))
+        return self._forecast.wanted(share)
 
     async def _add(self, kind: Kind) -> None:
         if not (egress := self._forecast.egress_of(kind)):

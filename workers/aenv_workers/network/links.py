@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute, NetlinkError  # type: ignore[import-untyped]
-from pyroute2.netlink.nfnetlink.nfctsocket import (  # type: ignore[import-untyped]
-    NFCTAttrTuple,
-    NFCTSocket,
-)
+from pyroute2.netlink import NETLINK_NETFILTER, rtnl  # type: ignore[import-untyped]
+from pyroute2.netlink.nfnetlink import nfctsocket as conntrack  # type: ignore[import-untyped]
+from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg  # type: ignore[import-untyped]
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP, ifinfmsg  # type: ignore[import-untyped]
+from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg  # type: ignore[import-untyped]
+from pyroute2.netlink.rtnl.rtmsg import rtmsg  # type: ignore[import-untyped]
 
 from aenv_workers.network.addresses import (
     GATEWAY,
@@ -31,10 +33,13 @@ from aenv_workers.network.addresses import (
     Pair,
 )
 from aenv_workers.network.namespace import Namespace, set_sysctl
+from aenv_workers.network.netlink import CREATE, DUMP, REPLACE, attributes, request
 from aenv_workers.system import tap
 from aenv_workers.system.tap import TAP
 
-_LOOPBACK, _SCOPE_HOST, _NUD_PERMANENT = 1, 254, 0x80
+_LOOPBACK, _SCOPE_HOST, _MAIN_TABLE = 1, 254, 254
+_IPV4 = {"family": socket.AF_INET}
+_BY_SOURCE = 1  # CTA_FILTER_FLAG_CTA_IP_SRC
 _SMALLEST_BURST, _QUEUE_SECONDS = 16 << 10, 0.1
 
 # A new namespace copies some of these from the host, whatever they are there.
@@ -53,10 +58,9 @@ def make_tap() -> None:
         set_sysctl(name, value)
     tap.create()
     link = socket.if_nametoindex(TAP)
-    with _netlink() as ip:
-        ip.link("set", index=_LOOPBACK, state="up")
-        ip.link("set", index=link, address=GATEWAY_MAC, state="up")
-        _address(ip, link, GATEWAY, INNER_PREFIX, GUEST, GUEST_MAC)
+    _bring_up(_LOOPBACK)
+    _bring_up(link, IFLA_ADDRESS=GATEWAY_MAC)
+    _address(link, GATEWAY, INNER_PREFIX, GUEST, GUEST_MAC)
 
 
 def open_tun(name: str, sources: IPv4Network, metric: int) -> io.FileIO:
@@ -77,38 +81,38 @@ def open_tun(name: str, sources: IPv4Network, metric: int) -> io.FileIO:
 def make_dead_end() -> None:
     """Every address becomes our own, so that the kernel refuses connections without any rule."""
     set_sysctl("ipv4/icmp_echo_ignore_all", 1)
-    with _netlink() as ip:
-        ip.route("replace", dst="0.0.0.0/0", type="local", oif=_LOOPBACK, scope=_SCOPE_HOST)
+    _route_all("local", _SCOPE_HOST, RTA_OIF=_LOOPBACK)
 
 
 def claim(pair: Pair, group: int, namespace: Namespace) -> bool:
     """On the host. False if the pair is somebody else's."""
     if exists(pair.link):
         return False
-    peer = {"ifname": UPLINK, "address": SLOT_END_MAC, "net_ns_fd": namespace.descriptor}
-    with suppress(FileExistsError), _netlink() as ip:
-        ip.link("add", ifname=pair.link, kind="veth", group=group, address=HOST_END_MAC, peer=peer)
+    peer = attributes(
+        IFLA_IFNAME=UPLINK, IFLA_ADDRESS=SLOT_END_MAC, IFLA_NET_NS_FD=namespace.descriptor
+    )
+    veth = attributes(IFLA_INFO_KIND="veth", IFLA_INFO_DATA=attributes(VETH_INFO_PEER=peer))
+    ours = {"IFLA_IFNAME": pair.link, "IFLA_GROUP": group, "IFLA_ADDRESS": HOST_END_MAC}
+    with suppress(FileExistsError):
+        request(ifinfmsg, rtnl.RTM_NEWLINK, CREATE, attributes(**ours, IFLA_LINKINFO=veth))
         return True
     return False
 
 
 def bring_up_host_end(pair: Pair) -> None:
     set_sysctl(f"ipv6/conf/{pair.link}/disable_ipv6", 1)
-    link = socket.if_nametoindex(pair.link)
-    with _netlink() as ip:
-        ip.link("set", index=link, state="up")
-        _address(ip, link, str(pair.host), 31, str(pair.slot), SLOT_END_MAC)
+    _bring_up(link := socket.if_nametoindex(pair.link))
+    _address(link, str(pair.host), 31, str(pair.slot), SLOT_END_MAC)
 
 
 def bring_up_uplink(pair: Pair, bytes_per_second: float | None) -> None:
-    uplink = socket.if_nametoindex(UPLINK)
-    with _netlink() as ip:
-        ip.link("set", index=uplink, state="up")
-        _address(ip, uplink, str(pair.slot), 31, str(pair.host), HOST_END_MAC)
-        if bytes_per_second:
+    _bring_up(uplink := socket.if_nametoindex(UPLINK))
+    _address(uplink, str(pair.slot), 31, str(pair.host), HOST_END_MAC)
+    if bytes_per_second:
+        with _netlink() as ip:
             for link in (uplink, socket.if_nametoindex(TAP)):
                 _shape(ip, link, bytes_per_second)
-        ip.route("replace", dst="0.0.0.0/0", gateway=str(pair.host))
+    _route_all("unicast", RTA_GATEWAY=str(pair.host))
     set_sysctl("ipv4/icmp_echo_ignore_all", 0)
     set_sysctl("ipv4/ip_forward", 1)
 
@@ -132,8 +136,7 @@ def exists(link: str) -> bool:
 def delete(link: str) -> None:
     """With a link go its peer, addresses, routes and neighbours."""
     try:
-        with _netlink() as ip:
-            ip.link("del", ifname=link)
+        request(ifinfmsg, rtnl.RTM_DELLINK, 0, attributes(IFLA_IFNAME=link))
     except OSError as error:
         if error.errno != errno.ENODEV:
             raise
@@ -161,36 +164,51 @@ def foreign_routes() -> list[tuple[IPv4Network, str]]:
 
 def forget_connections(source: IPv4Address) -> None:
     """The host would remember a slot's connections for days after the slot."""
-    with _as_os_errors(), closing(NFCTSocket()) as table:
-        entries = table.dump(tuple_orig=NFCTAttrTuple(saddr=str(source)))
-        origins = [
-            NFCTAttrTuple.from_netlink(entry["nfgen_family"], entry.get_attr("CTA_TUPLE_ORIG"))
-            for entry in entries
-        ]
-        for origin in origins:
-            if origin.saddr == str(source):  # before Linux 5.8 the dump is not filtered
-                with suppress(FileNotFoundError), _as_os_errors():
-                    table.entry("del", tuple_orig=origin)
+    theirs = attributes(CTA_TUPLE_IP=attributes(CTA_IP_V4_SRC=str(source)))
+    by_source = attributes(CTA_FILTER_ORIG_FLAGS=_BY_SOURCE)
+    listing = {"CTA_TUPLE_ORIG": theirs, "CTA_FILTER": by_source}
+    for entry in _ask_conntrack(conntrack.IPCTNL_MSG_CT_GET, DUMP, **listing):
+        origin = conntrack.NFCTAttrTuple.from_netlink(socket.AF_INET, entry.get("CTA_TUPLE_ORIG"))
+        if origin.saddr == str(source):  # before Linux 5.8 the dump is not filtered
+            with suppress(FileNotFoundError):
+                which = {"attrs": origin.attrs()}
+                _ask_conntrack(conntrack.IPCTNL_MSG_CT_DELETE, 0, CTA_TUPLE_ORIG=which)
+
+
+def _ask_conntrack(kind: int, flags: int, **values: object) -> list[Any]:
+    fields = {"nfgen_family": socket.AF_INET} | attributes(**values)
+    kind |= conntrack.NFNL_SUBSYS_CTNETLINK << 8
+    return request(conntrack.nfct_msg, kind, flags, fields, NETLINK_NETFILTER)
 
 
 @contextmanager
 def _netlink() -> Iterator[Any]:
-    with _as_os_errors(), closing(IPRoute(groups=0)) as ip:
-        yield ip
-
-
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
+    """For what is not done for every slot."""
     try:
-        yield
+        with closing(IPRoute(groups=0)) as ip:
+            yield ip
     except NetlinkError as error:
         raise OSError(error.code, f"netlink: {error}") from None
 
 
-def _address(ip: Any, link: int, own: str, prefix: int, peer: str, peer_mac: str) -> None:
-    ip.addr("add", index=link, address=own, prefixlen=prefix)
+def _bring_up(link: int, **values: object) -> None:
+    fields = {"index": link, "flags": IFF_UP, "change": IFF_UP}
+    request(ifinfmsg, rtnl.RTM_NEWLINK, 0, fields | attributes(**values))
+
+
+def _address(link: int, own: str, prefix: int, peer: str, peer_mac: str) -> None:
+    address = {"index": link, "prefixlen": prefix} | attributes(IFA_LOCAL=own, IFA_ADDRESS=own)
+    request(ifaddrmsg, rtnl.RTM_NEWADDR, CREATE, _IPV4 | address)
     # All namespaces share a limit of 1024 learnt neighbours. Permanent ones do not count.
-    ip.neigh("replace", ifindex=link, dst=peer, lladdr=peer_mac, state=_NUD_PERMANENT)
+    neighbour = {"ifindex": link, "state": NUD_PERMANENT}
+    neighbour |= attributes(NDA_DST=peer, NDA_LLADDR=peer_mac)
+    request(ndmsg, rtnl.RTM_NEWNEIGH, REPLACE, _IPV4 | neighbour)
+
+
+def _route_all(kind: str, scope: int = 0, **values: object) -> None:
+    route = {"table": _MAIN_TABLE, "proto": rtnl.rt_proto["static"], "scope": scope}
+    route |= {"type": rtnl.rt_type[kind]} | attributes(**values)
+    request(rtmsg, rtnl.RTM_NEWROUTE, REPLACE, _IPV4 | route)
 
 
 def _shape(ip: Any, link: int, bytes_per_second: float) -> None:

@@ -3,8 +3,8 @@
 Only parsed addresses and numbers are written into a script. Names never are.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import IPv4Network, collapse_addresses
 
 from aenv_workers.network.addresses import GATEWAY, GUEST, UPLINK, Pair
@@ -105,5 +105,6 @@ class Verdicts:
         return f"flush chain {_TABLE} {chain}\n{added}"
 
 
-def as_set(ranges: Iterable[IPv4Network]) -> str:
+@lru_cache(maxsize=64)  # the closed ranges are the same for every slot
+def as_set(ranges: tuple[IPv4Network, ...] | frozenset[IPv4Network]) -> str:
     return "{ " + ", ".join(map(str, collapse_addresses(ranges))) + " }"

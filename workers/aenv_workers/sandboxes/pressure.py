@@ -50,9 +50,15 @@ class PressureRelief:
 
     async def watch(self) -> None:
         await asyncio.gather(
+            every(_WATCH_SECONDS, self._measure),
             every(_WATCH_SECONDS, lambda: self._relieve(0)),
             every(_REST_SECONDS, self._take_back_free_pages),
         )
+
+    async def _measure(self) -> None:
+        """The other workers go by our figures, however long our relief takes."""
+        self._machines.sharing.account()
+        self._admission.memory()
 
     async def _take_back_free_pages(self) -> None:
         """Not every VMM hears of them by itself, and none hears of scattered ones."""

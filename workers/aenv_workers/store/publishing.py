@@ -64,11 +64,12 @@ class Publisher:
             self._confirmed[layer] = sweep
 
     async def _upload(self, layer: str) -> None:
-        if not await asyncio.to_thread(self._repository.has_layer, layer):
-            async with self._room:
-                await asyncio.to_thread(
-                    publish_layer, layer, self._staging, self._repository, self._abandon
-                )
+        async with self._staging.locks.alone(f"upload {layer}"):  # another worker may need it too
+            if not await asyncio.to_thread(self._repository.has_layer, layer):
+                async with self._room:
+                    await asyncio.to_thread(
+                        publish_layer, layer, self._staging, self._repository, self._abandon
+                    )
 
 
 def publish_layer(

@@ -8,7 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from aenv_broker.errors import AenvError, NotFound, RepositoryUnavailable, as_aenv_error
+from aenv_broker.errors import (
+    AenvError,
+    NodeUnavailable,
+    NotFound,
+    RepositoryUnavailable,
+    as_aenv_error,
+)
 from aenv_broker.retry import retrying
 from aenv_broker.shards import Share
 from aenv_workers.store.formats import Layers, Manifest, RootDocument
@@ -60,7 +66,7 @@ class SnapshotStore:
         self.pin_counts = PinCounts(self._let_go, self._claim)
         self.pin = self.pin_counts.pin
         self.hold = HoldWriter(repository, self.pin_counts, node, share.index)
-        self.renew_all_holds: Callable[[], Awaitable[object]] = self.hold.renew
+        self.renew_all_holds: Callable[[], Awaitable[object]] = self.renew_hold
         """Those of the node's other workers too."""
         self.is_recovering = True
         """Meanwhile another worker may have yet to pin a layer that we let go of."""
@@ -171,6 +177,10 @@ class SnapshotStore:
                 unwanted.append(layer)
         await self._unstage(unwanted)
 
+    async def renew_hold(self) -> None:
+        with suppress(OSError):  # or nothing could be deleted from a full disk
+            await self.hold.renew()
+
     def abandon_uploads(self) -> None:
         self._publisher.abandon()
 
@@ -209,7 +219,7 @@ class SnapshotStore:
         while True:
             try:
                 return await self._delete(snapshot)
-            except (RepositoryUnavailable, OSError) as error:
+            except (RepositoryUnavailable, NodeUnavailable, OSError) as error:
                 if not attempted.is_set():
                     log.warning("cannot delete %s, and will retry: %s", snapshot, error)
             finally:
@@ -221,9 +231,8 @@ class SnapshotStore:
         self.staging.forget_discard(snapshot)
 
     async def _delete_root(self, snapshot: str) -> None:
-        with suppress(OSError):  # or nothing could be deleted from a full disk
-            # A sandbox may be running on its layers. On a pause's, only its own can be.
-            await (self.hold.renew if snapshot.startswith(PAUSED) else self.renew_all_holds)()
+        # A sandbox may be running on its layers. On a pause's, only its own can be.
+        await (self.renew_hold if snapshot.startswith(PAUSED) else self.renew_all_holds)()
         await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
 
     def _start_upload(self, manifest: Manifest) -> None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -86,7 +86,8 @@ class Child:
         for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, DYING_SECONDS)):
             if seconds and not self._status.done():
                 self.process.send_signal(number)
-                self.process.send_signal(signal.SIGCONT)  # a frozen one would never hear it
+                with suppress(ProcessLookupError):  # frozen, it or its forks would never hear
+                    os.killpg(self.pid, signal.SIGCONT)
                 await asyncio.wait([self._status], timeout=seconds)
 
 

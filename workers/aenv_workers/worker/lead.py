@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _REDIS_SECONDS = 30  # for which a node that starts waits for Redis
 _TELLING_SECONDS = 2
+_STOPPING_SECONDS, _CLOSING_SECONDS = 255, 25  # together within the keeper's grace
 
 
 class Lead:
@@ -122,17 +123,18 @@ class Lead:
         self._has_recovered = True
 
     async def _stop(self) -> None:
-        stopped = await self._peers.ask_all(calls.STOP, seconds=None)
+        """A worker that fails to stop must not cost the others what they have saved."""
+        stopped = await self._peers.hear_all(calls.STOP, _STOPPING_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(LEAVING_SECONDS):
                 await self._background.cancel_all()
-        closed = await self._peers.ask_all(calls.CLOSE)
-        is_heard = self._has_served and all(share.is_heard for share in stopped)
+        closed = await self._peers.hear_all(calls.CLOSE, _CLOSING_SECONDS)
+        is_whole = len(stopped) == len(closed) == len(self._peers.all)
+        is_heard = self._has_served and is_whole and all(share.is_heard for share in stopped)
         await asyncio.gather(self._leave(), *([self._withdraw(closed)] if is_heard else []))
         await self._sync_staging()
-        await self._host.close(
-            has_slots=not self._has_recovered or any(s.has_slots for s in closed)
-        )
+        is_clear = self._has_recovered and is_whole and not any(s.has_slots for s in closed)
+        await self._host.close(has_slots=not is_clear)
 
     def _news(self) -> calls.News:
         return calls.News(standing=self._membership.standing, network=self._host.found)

@@ -1,11 +1,14 @@
 """A node's workers, as one of them calls them. It calls itself as it does any other."""
 
 import asyncio
+import logging
 
-from aenv_broker.errors import NodeUnavailable
+from aenv_broker.errors import AenvError, NodeUnavailable
 from aenv_broker.rpc import Method, NoArguments, Q, R
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.system.sockets import CALL_SECONDS, LocalPeer
+
+log = logging.getLogger(__name__)
 
 
 class Peers:
@@ -29,3 +32,16 @@ class Peers:
         self, method: Method[NoArguments, R], seconds: float | None = CALL_SECONDS
     ) -> list[R]:
         return await self.tell_all(method, NoArguments(), seconds)
+
+    async def hear_all(self, method: Method[NoArguments, R], seconds: float) -> list[R]:
+        """The replies of those that succeed."""
+        replies = []
+
+        async def ask(peer: LocalPeer) -> None:
+            try:
+                replies.append(await peer.call(method, NoArguments(), seconds))
+            except AenvError as error:
+                log.error("a worker could not %s: %s", method.name, error)
+
+        await asyncio.gather(*map(ask, self.all))
+        return replies

@@ -204,7 +204,7 @@ class Worker:
         service.on(calls.SACRIFICE, sacrifice)
         service.on(calls.BEGIN_WATCH, begin_watch)
         service.on(calls.END_WATCH, end_watch)
-        service.on(calls.RENEW_HOLD, lambda _: self.store.hold.renew())
+        service.on(calls.RENEW_HOLD, lambda _: self.store.renew_hold())
         service.on(calls.END_LEFTOVER, self._sweeper.end)
         service.on(calls.DELETE_LEFTOVER, self._sweeper.delete)
         return service
