@@ -51,6 +51,9 @@ struct folder *fuse_new(int device, int misses) {
     return folder;
 }
 
+/* For a folder, and a miss's data. Python's own `free` could be another allocator's. */
+void fuse_free(void *allocated) { free(allocated); }
+
 /* With NULL it removes the file, and on return no thread is using its volume. */
 void fuse_export(struct folder *folder, uint64_t inode, struct volume *volume) {
     struct export *export = &folder->exports[inode % SLOTS];

@@ -80,7 +80,7 @@ def test_a_stop_saves_the_pauses_of_a_worker_that_stood_still(tmp_path):
         "stack": {"flower_enabled": False},
     }
     with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
-        paused = [box.pause().get().id for box in one_for_each_worker(fleet)]
+        paused = [box.id for box in one_for_each_worker(fleet) if box.pause().get()]
         os.kill(forks_of(fleet.nodes().get()[0].pid)[0], signal.SIGSTOP)
     with stack.running(**config), Fleet.connect(stack.redis_url) as fleet:
         for box in (fleet.sandbox(id_).get() for id_ in paused):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from aenv_workers.blockserver.calls import ZEROS, MemoryMap
-from aenv_workers.vmm.memory import MapOutdated, map_at, map_on_load
+from aenv_workers.vmm.memory import NotMapped, map_at, map_on_load
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 PAGES = 3000
@@ -101,7 +101,7 @@ def test_a_process_that_dies_meanwhile_is_an_error_and_no_wait(host, layers):
 
 def test_a_failure_leaves_the_process_running(host, blank, layers):
     address, (memory, _) = int(host.ask(f"load({blank!r}, 0, {PAGES})")), layers
-    with pytest.raises(MapOutdated):
+    with pytest.raises(NotMapped):
         map_at(host.pid, address, PAGES * PAGE, memory.model_copy(update={"files": [os.devnull]}))
     with pytest.raises(OSError, match="Invalid argument"):
         map_at(host.pid, address + 1, PAGES * PAGE, memory)

@@ -25,7 +25,7 @@ _FEWEST_THREADS, _MOST_THREADS = 8, 64  # one that reads the host's disk waits f
 _new = native.function("fuse_new", "ii", "*")
 _export = native.function("fuse_export", "*q*")
 _serve = native.function("fuse_serve", "*", "i")
-_free = native.function("free", "*")
+_free = native.function("fuse_free", "*")
 
 
 class _Miss(NamedTuple):

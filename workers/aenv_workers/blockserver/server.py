@@ -237,7 +237,7 @@ class BlockServer:
         return mapped
 
     def _report(self, volume: Volume, request: Parked, error: AenvError) -> None:
-        """From any thread. Of a view's sharers it ends the one that asked, if it can tell which."""
+        """From any thread. Of a view's sharers it ends only the one that asked."""
 
         def note() -> None:
             users = {
@@ -250,6 +250,9 @@ class BlockServer:
             if not volume.is_parked(request):
                 return
             askers = [holder for holder, holding in users.items() if holding.asked_for(request)]
+            if len(users) > 1 and not askers:  # whoever needs the page will ask for it itself
+                volume.abandon(lambda parked: parked is request)
+                return
             for holder in set(askers or users) - self._faults.keys():
                 log.error("cannot serve %s: %s", holder, error)
                 self._faults[holder] = Fault.of(error)

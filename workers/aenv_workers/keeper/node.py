@@ -10,9 +10,11 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
@@ -56,6 +58,7 @@ def run_keeper(configuration: NodeConfiguration, clear_network: ClearNetwork) ->
     layout, workers = configuration.layout, configuration.share.workers
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _keep_descriptors_from_children()
     # The host's CPUs could change before a worker restarts, and its launchers would not.
     os.environ["AENV_SETTINGS"] = configuration.settings.changed(
         "node", workers=workers
@@ -76,6 +79,13 @@ def run_keeper(configuration: NodeConfiguration, clear_network: ClearNetwork) ->
         ]
         if not uvloop.run(_keep(launcher, layout, forks)):
             raise read_refusal(layout.refusal_file) or SetupError("the node did not start")
+
+
+def _keep_descriptors_from_children() -> None:
+    """One that we inherited, as of a folder, would lead a VMM out of its cell."""
+    for fd in (int(entry.name) for entry in Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):  # the listing's own
+            os.set_inheritable(fd, fd <= sys.stderr.fileno())
 
 
 async def _keep(launcher: Launcher, layout: NodeLayout, forks: list[int]) -> bool:

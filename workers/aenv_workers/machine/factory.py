@@ -41,7 +41,7 @@ from aenv_workers.store.repository import BOOTED, FORKED, PAUSED, TAKEN
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.vmm.memory import MapOutdated
+from aenv_workers.vmm.memory import NotMapped
 from aenv_workers.vmm.process import VmmProcess, keeper_of
 from aenv_workers.vmm.protocol import Vmm
 
@@ -207,7 +207,7 @@ class Machines:
                 spare or await self._new_berth(make, kind, egress), owner, state, egress
             )
         except VmmError as error:
-            if not (spare or isinstance(error, MapOutdated)):
+            if not (spare or isinstance(error, NotMapped)):
                 raise
             log.warning("%s starts again in another VMM: %s", owner, error)
         return await self._load(await self._new_berth(make, kind, egress), owner, state, egress)

@@ -24,7 +24,7 @@ from aenv_workers.system import procfs
 from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.system.files import allocated_bytes, write_file
-from aenv_workers.vmm.memory import MapOutdated
+from aenv_workers.vmm.memory import NotMapped
 from aenv_workers.vmm.process import VmmProcess, exit_cause
 from aenv_workers.vmm.protocol import Capture, Vm, Vmm, VmSpec
 
@@ -162,6 +162,10 @@ class Machine:
                 else:
                     afterwards.push_async_callback(self._stage, captured)
                 await self.seal_disk()
+        except asyncio.CancelledError:  # later captures would lack the pages that this one took
+            Handover.withdraw(self.process)
+            self.fail(SandboxFailed("a capture of it was cut short"))
+            raise
         except (VmmError, OSError):
             self._staging.require_space(needed)  # a VMM's own account of a full disk is obscure
             raise
@@ -205,7 +209,7 @@ class Machine:
             MapRequest(holder=self._holder, memory=self._memory())
         )
         try:
-            with suppress(MapOutdated):  # it will ask again
+            with suppress(NotMapped):  # it will ask again
                 await timed("memory", self._vm.map_memory(memory))
         except VmmError as error:
             self.fail(SandboxFailed(str(error)))

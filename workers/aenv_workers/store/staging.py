@@ -60,7 +60,7 @@ class Staging:
         layer = new_id("layer")
         self._describe(layer, file, data, zeros)
         try:
-            file.rename(self._data_file(layer))
+            file.rename(self.data_file(layer))
         except OSError:
             self.remove_layer(layer)
             raise
@@ -69,16 +69,16 @@ class Staging:
     def link_layer(self, layer: str, file: Path) -> None:
         """Make a layer of a sparse file that lives elsewhere."""
         with self.reading(layer) as staged:
-            if staged and self._data_file(layer).is_symlink():
+            if staged and self.data_file(layer).is_symlink():
                 return
         self.remove_layer(layer)
-        self._data_file(layer).symlink_to(file)
+        self.data_file(layer).symlink_to(file)
         with file.open("rb") as opened:
             self._describe(layer, file, Extents.of_sparse_file(opened.fileno()), NO_EXTENTS)
 
     def holds_copy(self, layer: str) -> bool:
         """Whether any of it is here, other than as a link."""
-        data = self._data_file(layer)
+        data = self.data_file(layer)
         return not data.is_symlink() and (data.exists() or self._map_file(layer).exists())
 
     def used_bytes(self) -> int:
@@ -88,7 +88,7 @@ class Staging:
         """Its map and its open data file, or None if it is not here."""
         try:
             described = StagedLayer.decode(self._map_file(layer).read_bytes(), layer)
-            fd = os.open(self._data_file(layer), os.O_RDONLY | os.O_CLOEXEC)
+            fd = os.open(self.data_file(layer), os.O_RDONLY | os.O_CLOEXEC)
         except FileNotFoundError:
             return None
         if os.fstat(fd).st_mtime_ns == described.modified_ns:
@@ -112,7 +112,7 @@ class Staging:
 
     def remove_layer(self, layer: str) -> None:
         self._map_file(layer).unlink(missing_ok=True)
-        self._data_file(layer).unlink(missing_ok=True)
+        self.data_file(layer).unlink(missing_ok=True)
 
     def layers(self) -> set[str]:
         return {path.stem for kind in ("map", "data") for path in self.folder.glob(f"*.{kind}")}
@@ -154,7 +154,7 @@ class Staging:
         )
         replace_file(self._map_file(layer), described.encode())
 
-    def _data_file(self, layer: str) -> Path:
+    def data_file(self, layer: str) -> Path:
         return self.folder / f"{layer}.data"
 
     def _map_file(self, layer: str) -> Path:

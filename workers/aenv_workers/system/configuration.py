@@ -42,6 +42,10 @@ class NodeLayout:
         self.vms = folder / "vms"
         """A folder for each VMM process: its sockets, or its jail."""
 
+    def is_device(self, export: Path) -> bool:
+        """Asking a FUSE file would wait for the block server."""
+        return export.parent == self.devices
+
     def worker_socket(self, index: int) -> Path:
         return self.folder / f"worker-{index}.sock"
 

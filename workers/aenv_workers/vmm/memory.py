@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from aenv_broker.errors import VmmError
+from aenv_broker.errors import VmmError, os_errors_as
 from aenv_workers.blockserver.calls import ZEROS, MemoryMap
 from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.system import native
@@ -29,8 +29,8 @@ _detach = native.function("remap_detach", "*")
 _Region = ctypes.c_uint64 * 3  # its address in the VMM, its offset in the guest's memory, its size
 
 
-class MapOutdated(VmmError):
-    """A file has left the node's cache since it was named. The VMM has not been touched."""
+class NotMapped(VmmError):
+    """The VMM has not been touched. After any other failure, its guest must not run again."""
 
 
 def map_at(pid: int, address: int, size: int, memory: MemoryMap) -> None:
@@ -77,9 +77,10 @@ def _map(tracee: object, region: object, runs: bytes, files: list[int]) -> None:
 @contextmanager
 def _opened(paths: Sequence[str]) -> Iterator[list[int]]:
     with ExitStack() as undo:
-        files = [undo.enter_context(open_fd(path, os.O_RDONLY)) for path in paths]
+        with os_errors_as(NotMapped, "cannot open a layer of its memory"):
+            files = [undo.enter_context(open_fd(path, os.O_RDONLY)) for path in paths]
         if not all(stat.S_ISREG(os.fstat(file).st_mode) for file in files):
-            raise MapOutdated("a layer of its memory left the cache as it was being mapped")
+            raise NotMapped("a layer of its memory left the cache as it was being mapped")
         yield files
 
 
@@ -87,7 +88,7 @@ def _opened(paths: Sequence[str]) -> Iterator[list[int]]:
 def _traced(pid: int) -> Iterator[object]:
     tracee = ctypes.create_string_buffer(_tracee_bytes())
     if (result := _attach(tracee, pid)) == -errno.EPERM:
-        raise VmmError(
+        raise NotMapped(
             "the worker may not trace its VMM, as it must to map a guest's memory: detach any "
             "debugger, and allow ptrace (CAP_SYS_PTRACE, or kernel.yama.ptrace_scope below 2)"
         )

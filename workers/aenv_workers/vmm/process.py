@@ -14,7 +14,7 @@ from aenv_workers.system import procfs
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.processes import on_exit
 from aenv_workers.system.sockets import LocalPeer
-from aenv_workers.vmm.memory import MapOutdated
+from aenv_workers.vmm.memory import NotMapped
 
 _VMM_FAILURES = (OSError, EOFError, VmmError)  # how one that dies or refuses is heard
 _REQUEST_SECONDS = 120
@@ -69,7 +69,7 @@ class VmmProcess:
                 finally:
                     self._attempts.remove(limit)
             return
-        except MapOutdated:
+        except NotMapped:
             raise
         except _VMM_FAILURES as error:
             problem = str(error) or repr(error)

@@ -59,7 +59,7 @@ class Vm(Protocol):
         """Once, into a VMM that has only been prepared. The VM is then paused."""
 
     async def map_memory(self, memory: MemoryMap) -> None:
-        """Only on its own advice. If it raises other than `MapOutdated`, the memory is lost."""
+        """Only on its own advice. If it raises other than `NotMapped`, the memory is lost."""
 
     async def pause(self) -> None: ...
     async def resume(self) -> None: ...

@@ -43,6 +43,7 @@ class Jailer(Request):
 
     binds: dict[str, str]
     """Sources by target."""
+    skips_fsync: bool = False
 
 
 class Cell(Request):

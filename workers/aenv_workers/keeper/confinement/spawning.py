@@ -101,7 +101,8 @@ def _jail(plan: Plan, jailer: Jailer, folder: str, uid: int | None) -> Iterator[
     for target, source in jailer.binds.items():
         yield "touch", target
         yield namespaces.bind(source, target)
-    yield ("skip-fsync",)  # Firecracker would sync each snapshot while its guest is frozen
+    if jailer.skips_fsync:
+        yield ("skip-fsync",)
 
 
 def _cell(plan: Plan, cell: Cell, folder: str, uid: int | None) -> Iterator[Step]:

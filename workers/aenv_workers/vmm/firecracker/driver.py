@@ -173,7 +173,9 @@ class Firecracker:
             *("--chroot-base-dir", process.folder),
             *("--", "--api-sock", _API_SOCKET, "--level", "Warn"),  # seccomp is on by default
         ]
-        plan = spec.plan(_SPARE_THREADS, Jailer(binds=binds))
+        # It would sync each snapshot while its guest is frozen. Only a device needs its syncs.
+        walls = Jailer(binds=binds, skips_fsync=not process.layout.is_device(spec.disk))
+        plan = spec.plan(_SPARE_THREADS, walls)
         await process.launch(list(map(str, argv)), plan)
         return FirecrackerVm(process, root, spec, self._version)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from aenv_broker.rpc import Streams
 from aenv_workers.blockserver.calls import MAX_RUNS, MemoryMap
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.keeper.confinement.plan import CONSOLE_FD, WORKING_FOLDER, Cell
+from aenv_workers.store.extents import Extents
 from aenv_workers.store.staging import Staging
 from aenv_workers.system import sockets
 from aenv_workers.system.files import open_fd
 from aenv_workers.vmm import untrusted
-from aenv_workers.vmm.memory import RUN_BYTES, map_at, map_of_layer
+from aenv_workers.vmm.memory import RUN_BYTES, NotMapped, map_at, map_of_layer
 from aenv_workers.vmm.process import VmmProcess
 from aenv_workers.vmm.protocol import Capture, VmSpec
 from aenv_workers.vmm.qemu import command_line
@@ -64,8 +65,7 @@ class QemuVm:
             await self._monitor.await_migration()
 
     async def map_memory(self, memory: MemoryMap) -> None:
-        async with self._process.attempting("map the guest's memory"):
-            await asyncio.to_thread(self._map, memory)
+        await self._map(memory)
         self._runs_laid = self._bytes_laid = 0
 
     async def pause(self) -> None:
@@ -82,7 +82,7 @@ class QemuVm:
     async def capture(self, staging: Staging) -> Capture:
         async with self._process.attempting("save the devices"):
             device_state = await self._save_devices()
-        layer = await asyncio.to_thread(self._capture_memory, staging)
+        layer = await self._capture_memory(staging)
         is_worn = self._runs_laid > MAX_RUNS or self._bytes_laid > self._memory_bytes
         return Capture(device_state, lambda: asyncio.sleep(0, layer), remap_advised=is_worn)
 
@@ -98,35 +98,40 @@ class QemuVm:
         connection = sockets.connect_now(f"{self._process.folder}/{command_line.ENVD_SOCKET}")
         return await asyncio.open_unix_connection(sock=connection)
 
-    def _map(self, memory: MemoryMap) -> None:
-        map_at(self._process.pid, self._address, self._memory_bytes, memory)
+    async def _map(self, memory: MemoryMap) -> None:
+        async with self._process.attempting("map the guest's memory"):
+            region = self._process.pid, self._address, self._memory_bytes
+            await asyncio.to_thread(map_at, *region, memory)
 
-    def _capture_memory(self, staging: Staging) -> str:
+    async def _capture_memory(self, staging: Staging) -> str:
         """The new layer then takes the place of the private pages.
 
         So the guest shares those with its forks, and the next capture finds only what is new.
         """
         path = self._process.folder / "changes"
+
+        def stage() -> tuple[str, Extents, Extents]:
+            with ExitStack() as undo, open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                undo.callback(path.unlink, missing_ok=True)
+                changes = write_changes(self._process.pid, self._address, self._memory_bytes, file)
+                return staging.add_layer(path, *changes), *changes
+
+        layer, data, zeros = await asyncio.to_thread(stage)
         try:
-            with open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
-                data, zeros = write_changes(
-                    self._process.pid, self._address, self._memory_bytes, file
-                )
-                layer = staging.add_layer(path, data, zeros)
-                self._lay(map_of_layer(f"/proc/self/fd/{file}", data, zeros), data.size)
-        except BaseException:
-            path.unlink(missing_ok=True)
+            await self._lay(map_of_layer(str(staging.data_file(layer)), data, zeros), data.size)
+        except NotMapped as error:  # the next capture then has those pages again
+            log.warning("%s keeps its private pages: %s", self._process.name, error)
+        except VmmError:
+            await self._process.kill()
+            staging.remove_layer(layer)
             raise
         return layer
 
-    def _lay(self, layer: MemoryMap, size: int) -> None:
+    async def _lay(self, layer: MemoryMap, size: int) -> None:
         self._runs_laid += len(layer.data) // RUN_BYTES
         self._bytes_laid += size
-        try:
-            if self._runs_laid <= MAX_RUNS:
-                self._map(layer)
-        except (OSError, VmmError) as error:  # the next capture then has those pages again
-            log.warning("%s keeps its private pages: %s", self._process.name, error)
+        if self._runs_laid <= MAX_RUNS:
+            await self._map(layer)
 
     async def _save_devices(self) -> bytes:
         """Despite its name the call needs no Xen. It saves everything but RAM."""
@@ -184,7 +189,7 @@ class Qemu:
     async def _launch(
         self, process: VmmProcess, spec: VmSpec, arguments: list[str], *files: Path
     ) -> None:
-        io_uring = spec.disk.is_block_device() and await asyncio.to_thread(
+        io_uring = process.layout.is_device(spec.disk) and await asyncio.to_thread(
             command_line.has_io_uring, self._binary
         )
         devices = command_line.device_arguments(spec, io_uring=io_uring)
