@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <linux/fuse.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -15,6 +16,7 @@
 #include <unistd.h>
 
 #define SLOTS 65536
+#define CPUS 64 /* those beyond share */
 #define FOR_EVER (1 << 30)       /* seconds for which the kernel may cache a name or attributes */
 #define PARALLEL_WRITES (1 << 6) /* FOPEN_PARALLEL_DIRECT_WRITES, which older headers lack */
 #define BACKGROUND_REQUESTS 8192 /* parked ones count, and must leave room for the others */
@@ -30,6 +32,8 @@ struct export {
 struct folder {
     int device, misses;
     struct export exports[SLOTS]; /* by inode, modulo their number */
+    atomic_bool is_lent[CPUS];
+    char buffers[CPUS][MAX_BLOCKS * BLOCK];
 };
 
 struct miss {
@@ -94,10 +98,17 @@ static void read_file(struct request *request, struct volume *volume) {
     uint64_t size = in->size < whole - offset ? in->size : whole - offset;
     uint64_t skip = offset % BLOCK, rounded = (skip + size + BLOCK - 1) / BLOCK * BLOCK;
     struct gap gaps[MAX_BLOCKS];
-    if (volume_read(volume, request->blocks, offset - skip, rounded, gaps))
+    /* Threads are woken in turn, so a thread's own buffer has left the cache. Its CPU's has not. */
+    struct folder *folder = request->folder;
+    unsigned cpu = (unsigned)sched_getcpu() % CPUS;
+    bool has_borrowed = !atomic_exchange(&folder->is_lent[cpu], true);
+    char *blocks = has_borrowed ? folder->buffers[cpu] : request->blocks;
+    if (volume_read(volume, blocks, offset - skip, rounded, gaps))
         pass_on(request, offset, size, NULL);
     else
-        reply(request, 0, request->blocks + skip, size);
+        reply(request, 0, blocks + skip, size);
+    if (has_borrowed)
+        folder->is_lent[cpu] = false;
 }
 
 static void write_file(struct request *request, struct volume *volume) {

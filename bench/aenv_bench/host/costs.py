@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 from aenv_bench.host import stand_in
@@ -21,24 +21,43 @@ _NO_OPS = 300
 _TURNS = 16
 _STARTS = 300
 _SEND_A_PACKET = f"echo > /dev/udp/{GATEWAY}/9"
+_NAMES = {
+    "create": "Node CPU for a create and its kill",
+    "alone": "- one at a time",
+    "networked": "- with a command that uses the network",
+    "fork": "Node CPU for a fork's child and its kill",
+    "exec": "Node CPU for an exec, one at a time",
+    "snapshot": "Node CPU for a snapshot of an idle guest, with its upload",
+}
+_TARGETS = {"create": 5, "fork": 5, "exec": 1, "snapshot": 5}
+_STARTING = {"create", "alone", "networked", "fork"}
 _PARALLEL = {"worker", "keeper"}
 """The roles of which a node has several processes, each with a share of the sandboxes."""
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
     rounds, rates = range(rig.options.rounds), {}
-    for cpus in dict.fromkeys((1, 2, len(os.sched_getaffinity(0)))):
+    for cpus in dict.fromkeys((1, 2, all_cpus := len(os.sched_getaffinity(0)))):
         async with stand_in.standing_in(rig, cpus):
             count = min(_STARTS, 2 * rig.options.crowd) * min(cpus, 8)
             rates[cpus] = Samples(
                 values=[await stand_in.start_and_kill(rig, count) for _ in rounds], are_rates=True
             )
-            in_the_vmm = statistics.median(
-                [await stand_in.milliseconds_in_the_vmm(rig) for _ in range(_TURNS)]
-            )
-            wide_on_stand_in = await _wide_fork(rig)
+            if cpus == all_cpus:
+                in_the_vmm = statistics.median(
+                    [await stand_in.milliseconds_in_the_vmm(rig) for _ in range(_TURNS)]
+                )
+                wide_on_stand_in = await _wide_fork(rig)
+                on_stand_in = await _Costs(rig, in_the_vmm).measure(_TARGETS)
     await rig.start()
-    async for row in _Costs(rig, in_the_vmm).measure():
+    costs = _Costs(rig, in_the_vmm)
+    for work, row in (await costs.measure(_NAMES)).items():
+        yield row.model_copy(update={"at_most": _TARGETS.get(work)})
+        if work in _TARGETS:
+            yield on_stand_in[work].model_copy(update={"name": f"- {work}, with a stand-in VMM"})
+        if work == "create":
+            yield costs.serial_part
+    for row in await costs.others():
         yield row
     yield Row(
         name="Starts a second on two cores, with a stand-in VMM",
@@ -48,9 +67,9 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         against="one core",
         at_least=1.6,
     )
-    if cpus > 2:
-        yield Row(name=f"- on {cpus} cores", unit="/s", ours=rates[cpus])
-    real = await stand_in.start_and_kill(rig, rig.options.crowd // 4 * cpus)
+    if all_cpus > 2:
+        yield Row(name=f"- on {all_cpus} cores", unit="/s", ours=rates[all_cpus])
+    real = await stand_in.start_and_kill(rig, rig.options.crowd // 4 * all_cpus)
     yield Row(name="Starts a second, with the real VMM", unit="/s", ours=Samples(values=[real]))
     name = f"Fork {rig.options.crowd // 2}"
     yield Row(name=name, ours=await _wide_fork(rig))
@@ -68,12 +87,14 @@ async def _wide_fork(rig: Rig) -> Samples:
 
 
 class _Costs:
+    serial_part: Row
+
     def __init__(self, rig: Rig, in_the_vmm: float) -> None:
         self._rig, self._in_the_vmm = rig, in_the_vmm
         self._cpu = NodeCpu(rig)
         self._creates, self._execs, self._kills = Series(), Series(), Series()
 
-    async def measure(self) -> AsyncIterator[Row]:
+    async def measure(self, chosen: Collection[str]) -> dict[str, Row]:
         rig, forks = self._rig, self._rig.options.forks
         async with await rig.fleet.create(timeout=None) as box:
 
@@ -97,7 +118,7 @@ class _Costs:
                 "exec": (execute, 8 * _TURNS),
                 "snapshot": (snapshot, _TURNS),
             }
-            spent, no_ops = await self._take_turns(works)
+            spent, no_ops = await self._take_turns({work: works[work] for work in chosen})
 
         def row(name: str, costs: list[Counter[str]], added: float = 0, **terms: Any) -> Row:
             ours = Samples(values=[each.total() + added for each in costs])
@@ -114,27 +135,15 @@ class _Costs:
             Counter({r: ms for r, ms in each.items() if r not in _PARALLEL})
             for each in spent["create"]
         ]
-        yield row(
-            "Node CPU for a create and its kill", spent["create"], self._in_the_vmm, at_most=5
-        )
-        yield row("- the part that no two starts can do at once", serial, at_most=0.7)
-        yield row("- one at a time", spent["alone"], self._in_the_vmm)
-        yield row("- with a command that uses the network", spent["networked"], self._in_the_vmm)
-        yield row(
-            "Node CPU for a fork's child and its kill", spent["fork"], self._in_the_vmm, at_most=5
-        )
-        yield row("Node CPU for an exec, one at a time", spent["exec"], at_most=1)
-        yield row(
-            "Node CPU for a snapshot of an idle guest, with its upload",
-            spent["snapshot"],
-            at_most=5,
-        )
-        yield Row(
-            name="Node CPU in each idle second",
-            ours=Samples(values=[1000 * self._cpu.idle.total()]),
-        )
-        for each in await self._beside_docker():
-            yield each
+        self.serial_part = row("- the part that no two starts can do at once", serial, at_most=0.7)
+        return {
+            work: row(_NAMES[work], costs, self._in_the_vmm * (work in _STARTING))
+            for work, costs in spent.items()
+        }
+
+    async def others(self) -> list[Row]:
+        idle = Samples(values=[1000 * self._cpu.idle.total()])
+        return [Row(name="Node CPU in each idle second", ours=idle), *await self._beside_docker()]
 
     async def _take_turns(
         self, works: Mapping[str, tuple[Callable[[], Awaitable[None]], int]]

@@ -4,6 +4,7 @@ from typing import Any
 
 from aenv_broker.errors import NotFound, SnapshotLost
 from aenv_broker.models import Durability, SnapshotInfo
+from aenv_broker.multiplexer import Multiplexer
 from aenv_broker.records.clock import ENDED_SECONDS
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
 
@@ -75,11 +76,11 @@ _WRITE_OFF = "if redis.call('SISMEMBER', 'aenv:staged:' .. node, id) == 1 then r
 class SnapshotRecords:
     """A name belongs to the snapshot that was given it last, as a tag does."""
 
-    def __init__(self, redis: Any) -> None:
+    def __init__(self, redis: Any, multiplexer: Multiplexer | None = None) -> None:
         self._redis = redis
         self._end_listing = redis.register_script(_END_LISTING)
         self._scripts = {
-            script: redis.register_script(_STEPS + script)
+            script: (multiplexer or redis).register_script(_STEPS + script)
             for script in (_ADD, _REINSTATE, _UPDATE, _DROP, _WRITE_OFF)
         }
 

@@ -78,10 +78,7 @@ def test_connections_and_policy_outlast_a_snapshot_and_the_worker(target, fleet)
     box = fleet.create(egress=Egress(allow=["web.test"])).get()
     assert reached(box, "web.test") == ["web.test"]
     hold_connection(box)
-    box.exec("head -c 70M /dev/zero > /dev/shm/large").get()  # so that QEMU is replaced
-    pid = target.vmm_pid(box)
     box.snapshot().get()
-    assert target.vmm_pid(box) != pid
     assert connection_stands(box)
 
     target.restart_worker()

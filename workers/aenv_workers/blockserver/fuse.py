@@ -20,7 +20,7 @@ _ROOT = 1
 _MISS = struct.Struct("6Q")
 _OUT_HEADER = struct.Struct("<IiQ")  # length, -errno, request id
 _NOTIFY_INVALID_ENTRY = 3
-_FEWEST_THREADS, _MOST_THREADS = 8, 64  # one that reads the host's disk waits for it
+_FEWEST_THREADS, _MOST_THREADS = 32, 64  # one that reads the host's disk waits for it
 
 _new = native.function("fuse_new", "ii", "*")
 _export = native.function("fuse_export", "*q*")

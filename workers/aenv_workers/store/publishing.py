@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from aenv_broker.errors import NodeUnavailable, StorageError
 from aenv_workers.store.extents import Extents
-from aenv_workers.store.formats import RootDocument
+from aenv_workers.store.formats import RootDocument, Sweep
 from aenv_workers.store.packs import cut
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
@@ -37,9 +37,16 @@ class Publisher:
     ) -> None:
         """On return it is durable, unless it was `cancelled`. Its layers must be pinned."""
         repository, written_during = self._repository, None
-        while (sweep := await asyncio.to_thread(repository.sweep)).id != written_during:
+
+        def write() -> Sweep:
+            repository.put(key, root)
+            return repository.sweep()
+
+        sweep = await asyncio.to_thread(repository.sweep)
+        while sweep.id != written_during:
             if time.time() < sweep.until and not sweep.layers.isdisjoint(root.layers):
                 await asyncio.sleep(_SWEEP_POLL_SECONDS)
+                sweep = await asyncio.to_thread(repository.sweep)
                 continue
             try:
                 for layer in root.layers:
@@ -50,8 +57,7 @@ class Publisher:
                 if written_during is not None and not error.retryable:
                     await asyncio.to_thread(repository.bucket.delete, key)
                 raise
-            await asyncio.to_thread(repository.put, key, root)
-            written_during = sweep.id
+            written_during, sweep = sweep.id, await asyncio.to_thread(write)
 
     def abandon(self) -> None:
         self._abandon.set()
@@ -64,12 +70,13 @@ class Publisher:
             self._confirmed[layer] = sweep
 
     async def _upload(self, layer: str) -> None:
-        async with self._staging.locks.alone(f"upload {layer}"):  # another worker may need it too
-            if not await asyncio.to_thread(self._repository.has_layer, layer):
-                async with self._room:
-                    await asyncio.to_thread(
-                        publish_layer, layer, self._staging, self._repository, self._abandon
-                    )
+        def upload() -> None:
+            if not self._repository.has_layer(layer):
+                publish_layer(layer, self._staging, self._repository, self._abandon)
+
+        # Another worker may need it too.
+        async with self._staging.locks.alone(f"upload {layer}"), self._room:
+            await asyncio.to_thread(upload)
 
 
 def publish_layer(

@@ -188,13 +188,16 @@ class SnapshotStore:
         """Move an uploaded root's layers from staging, which has no limit, to the cache."""
         memory = root.memory if isinstance(root, Manifest) else ()
         with suppress(AenvError):  # the rest then stay staged for as long as they are pinned
-            for layer in filter(self.staging.holds_copy, root.layers):
+            for layer in self._claimed.intersection(root.layers):
                 move = partial(self._move_to_cache, layer, layer in memory)
                 await self._retiring.join(layer, move)
 
     async def _move_to_cache(self, layer: str, is_memory: bool) -> None:
-        await self._cache.cache_layer(layer, is_memory=is_memory)
-        await self._unstage([layer])
+        if self.staging.holds_copy(layer):  # unless another worker has moved it
+            await self._cache.cache_layer(layer, is_memory=is_memory)
+            await self._unstage([layer])
+        self._claimed.discard(layer)
+        self.staging.locks.release(layer)
 
     def _claim(self, layers: set[str]) -> None:
         for layer in filter(self.staging.holds_copy, layers):

@@ -41,6 +41,7 @@ from aenv_workers.worker.service import Common, Worker
 log = logging.getLogger(__name__)
 
 _BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
+_ALLOCATIONS_A_COLLECTION = 50_000  # so that most operations end before one finds their objects
 _REPORTING_SECONDS = 5
 _CELERY_SECONDS = 2
 
@@ -100,6 +101,7 @@ async def _consume(worker: Worker, common: Common) -> None:
     await worker.serving.wait()
     runner, consumer = _make_consumer(worker, common)
     gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
     consuming = asyncio.wrap_future(ThreadPoolExecutor(1, "celery").submit(consumer.start))
     consuming.add_done_callback(log_failure)
 

@@ -133,7 +133,7 @@ class Worker:
             node, share, new_sandbox, writer, machines, store, admission, placement, background
         )
         self.snapshots = snapshots = Snapshots(
-            registry, machines, store, SnapshotRecords(redis), jobs, background
+            registry, machines, store, SnapshotRecords(redis, self.multiplexer), jobs, background
         )
         self.handlers = (
             Creator(registry, templates, boots, machines, store, networks, jobs, background),

@@ -19,6 +19,8 @@ class FolderBucket:
         self.location = str(folder)
         self._folder = folder
         self._drafts = folder / "drafts"
+        self._tops: set[str] = set()
+        """The first level of folders, once each is durable."""
 
     def prepare(self) -> None:
         self._drafts.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,6 +40,7 @@ class FolderBucket:
         try:
             self._put(Path(key), content)
         except FileNotFoundError:  # a deletion took its folder away just then
+            self._tops.clear()
             self._put(Path(key), content)
 
     def delete(self, key: str) -> None:
@@ -63,8 +66,11 @@ class FolderBucket:
 
     def _put(self, key: Path, content: bytes) -> None:
         folders = [self._folder / parent for parent in key.parents]
+        if (top := key.parts[0]) in self._tops:
+            folders.pop()
         for folder in reversed(folders[:-1]):
             folder.mkdir(mode=0o700, exist_ok=True)
         replace_file(self._folder / key, content, durable=True, drafts=self._drafts)
         for folder in folders:
             sync_folder(folder)
+        self._tops.add(top)
