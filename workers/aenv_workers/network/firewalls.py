@@ -23,7 +23,7 @@ _LINKS = f"{LINK_PREFIX}+"
 
 def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
     group, opened = footprint.group, settings.open_ranges
-    unless_opened = f"ip daddr != {as_set(opened)}" if opened else ""
+    unless_opened = f"ip daddr != {as_set(tuple(opened))}" if opened else ""
     apply_rules(f"""
         {_removal(footprint)}
         table inet {footprint.name} {{
