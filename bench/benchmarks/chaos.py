@@ -140,9 +140,10 @@ def leftovers(cluster: Any, nodes: list[Any]) -> Iterator[str]:
         if cluster.redis.ttl(key) == -1:
             yield f"Redis key {key}"
     for node in nodes:
-        yield from (f"process on {node.id}" for _ in node.processes())
+        spares = node.spares()
+        yield from (f"process on {node.id}" for _ in node.processes()[len(spares) :])
         yield from (f"mount on {node.id}" for _ in node.mounts())
-        yield from (f"file {path}" for path in node.traces())
+        yield from (f"file {path}" for path in node.traces() if path not in spares)
         for folder in ("staging", "work", "exports"):
             yield from (f"file {path}" for path in node.folder.glob(f"{folder}/*"))
 
@@ -180,7 +181,9 @@ def run(folder: Path, s3: Any, *, seed: int, episodes: int, concurrency: int) ->
         fleet: Fleet = cluster.fleet
         # With one node gone, the episodes just fit.
         room = -(-concurrency // (NODES - 1))
-        nodes = [cluster.add_node(max_microvms=room, **terms) for _ in range(NODES)]
+        nodes = [
+            cluster.add_node(max_microvms=room, spare_vmms=room, **terms) for _ in range(NODES)
+        ]
         image = fleet.pull(f"oci:{write_layout(folder / 'image', busybox_image())}").get()
         idle = warm_up(cluster, nodes, image)
 

@@ -1,17 +1,24 @@
 """Nodes that share nothing but Redis and a bucket, each run by `aenv worker` in its own home."""
 
+import asyncio
 import os
+import re
 import shutil
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 
 import redis
 import yaml
 
+from aenv_broker import rpc
+from aenv_broker.connection import connect
+from aenv_broker.records import NodeRecords
+from aenv_broker.rpc import NoArguments
 from aenv_client import Fleet
+from aenv_tasks.data_port import GREET, READ_NODE_METRICS, Greeting
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.rigs.redis_server import RedisServer
 from tests.rigs.s3 import open_bucket
@@ -95,6 +102,22 @@ class Node(Embedded):
         """The files of its microVMs, their disks and their records."""
         folders = (self.folder / name for name in ("vms", "tops", "records"))
         return [path for folder in folders for path in folder.glob("*")]
+
+    def spares(self):
+        """The folders of VMMs without a guest, but no more of them than it says it keeps."""
+
+        async def read_metrics():
+            async with connect(self._cluster.redis_url) as redis:
+                info, key = await NodeRecords(redis).data_access(self.id)
+            streams = await asyncio.open_connection(info.data_host, info.data_port)
+            with closing(streams[1]):
+                await rpc.call(streams, GREET, Greeting(key=key))
+                return (await rpc.call(streams, READ_NODE_METRICS, NoArguments())).data
+
+        metrics = asyncio.run(asyncio.wait_for(read_metrics(), 30))
+        kept = int(re.search(rb"^aenv_spare_vmms\S* (\d+)", metrics, re.MULTILINE)[1])
+        folders = self.folder.glob("vms/*")
+        return [each for each in folders if not (each / "handover.json").exists()][:kept]
 
     def cached_bytes(self, kind=""):
         """As the filesystem counts them."""
