@@ -91,7 +91,7 @@ def main() -> None:
             forks += parent.fork(min(missing, _AT_A_TIME)).get()
         parent.kill().get()
         print(f"{len(forks)} forks of {arguments.memory_mb} MiB, on {forks[0].info.platform}\n")
-        print("| | Allocated, GiB | Used, GiB | Of which private | Ratio |\n|---|--:|--:|--:|--:|")
+        print("| | Allocated, GiB | Used, GiB | Reported, GiB | Ratio |\n|---|--:|--:|--:|--:|")
         for_all(forks, lambda box: box.read_file("/etc/hostname"))
         report("Idle, each having answered a request")
         run_in_each(forks, ["python3", "/test_it.py"])
