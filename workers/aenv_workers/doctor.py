@@ -48,6 +48,7 @@ def examine(settings: Settings) -> Report:
         driver = Finding(subject="driver", level="ok" if best else "warning", detail=detail)
     except SetupError as error:
         platform, driver = None, Finding(subject="driver", level="problem", detail=str(error))
+    has_kvm = bool(platform and platform.accelerator == "kvm")
     uses_s3 = bool(settings.storage.overlaybd.s3.bucket)
     findings = [
         driver,
@@ -58,11 +59,19 @@ def examine(settings: Settings) -> Report:
         _check("Redis", lambda: find_tool("redis-server", "redis-server")),
         _check("image tools", _find_build_tools),
         _check("disk", partial(_check_space, nearest, settings)),
-        *_warn_of("network", [why_no_way_out(settings)], "guests have a way out"),
+        *_warn_of(
+            "network",
+            [why_no_way_out(settings)],
+            "no setting or firewall is in the way; a node also tests its routes",
+        ),
         *_warn_of(
             "confinement", confinement_gaps(settings), "every boundary and limit is in force"
         ),
-        *_warn_of("speed", slow_settings(), "none of the settings that we know of costs any"),
+        *_warn_of(
+            "speed",
+            slow_settings(with_kvm=has_kvm),
+            "none of the settings that we know of costs any",
+        ),
         *(Finding(subject="config", level="warning", detail=d) for d in settings.idle_keys()),
     ]
     return Report(vmm=platform and platform.vmm, findings=findings)

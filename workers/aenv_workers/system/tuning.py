@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def slow_settings(root: Path = Path("/")) -> Iterator[str]:
+def slow_settings(root: Path = Path("/"), *, with_kvm: bool = True) -> Iterator[str]:
     """Each with its remedy."""
 
     def read(path: str) -> str:
@@ -22,6 +22,8 @@ def slow_settings(root: Path = Path("/")) -> Iterator[str]:
                     f"run `mount -o remount,favordynmods {point}`"
                 )
                 break
+    if not with_kvm:
+        return
     is_safe = read("sys/devices/system/cpu/vulnerabilities/itlb_multihit") == "Not affected"
     if is_safe and read("sys/module/kvm/parameters/nx_huge_pages") not in ("", "never"):
         yield (
