@@ -9,6 +9,7 @@
 #define DIGEST_BYTES 32
 #define LANES 4
 #define BATCH 16
+#define CHECKED_BYTES (128 << 10)
 
 typedef uint64_t words __attribute__((vector_size(16)));
 
@@ -118,7 +119,6 @@ static bool is_sound(struct layer *layer, const char *blocks, int64_t place, int
     for (int64_t i = 0; i < size / BLOCK; i++)
         if (layer->checksums[place + i] != checksum(blocks + i * BLOCK))
             return false;
-    atomic_fetch_add_explicit(&layer->hits, 1, memory_order_relaxed);
     return true;
 }
 
@@ -156,7 +156,19 @@ static bool read_chunks(struct layer *layer, char *into, int64_t place, int64_t 
 
 bool layer_read(struct layer *layer, char *into, int64_t offset, int64_t size) {
     int file = layer->file;
-    if (file >= 0 && read_fully(file, into, offset, size))
-        return !layer->file_is_checked || is_sound(layer, into, place_of(layer, offset), size);
-    return read_chunks(layer, into, place_of(layer, offset), size);
+    bool is_checked = layer->file_is_checked;
+    int64_t place = place_of(layer, offset), done = 0;
+    while (file >= 0 && done < size) { /* each part is checked while it is in the CPU's cache */
+        int64_t part = is_checked && size - done > CHECKED_BYTES ? CHECKED_BYTES : size - done;
+        if (!read_fully(file, into + done, offset + done, part))
+            break;
+        if (is_checked && !is_sound(layer, into + done, place + done / BLOCK, part))
+            return false;
+        done += part;
+    }
+    if (done < size && !read_chunks(layer, into, place, size))
+        return false;
+    if (is_checked || done < size)
+        atomic_fetch_add_explicit(&layer->hits, 1, memory_order_relaxed);
+    return true;
 }

@@ -66,7 +66,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
 
 
 def _compare(rig: Rig, disk: Path, plain: Path, layer: Path) -> Iterator[Row]:
-    rounds, server = range(rig.options.rounds), NodeCpu(rig).pid_of("blocks")
+    rounds, server = range(3 * rig.options.rounds), NodeCpu(rig).pid_of("blocks")
     with _plain_fuse(rig, plain) as (minimal, its_server):
         for name, size in (("4 KiB", BLOCK), ("1 MiB", MAX_READ)):
             pairs = [
