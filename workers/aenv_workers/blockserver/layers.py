@@ -97,7 +97,8 @@ class Layer:
 
     def chunks_of(self, blocks: Blocks) -> list[int]:
         assert self.published
-        return np.unique(self._packing.places_of(blocks) // self.published.chunk_bytes).tolist()
+        chunks = np.unique(self._packing.places_of(blocks) // self.published.chunk_bytes)
+        return list(chunks.tolist())
 
     def take_hits(self) -> tuple[int, list[bytes]]:
         """How many checked reads the C code has served since the last call, and of which chunks."""
