@@ -7,13 +7,6 @@ from aenv_broker.connection import connect
 from aenv_broker.errors import BrokerUnavailable
 from aenv_broker.locks import FleetLocks
 from aenv_broker.records.sweeps import SweepRecords
-from tests.rigs.redis_server import RedisServer
-
-
-@pytest.fixture
-def server(tmp_path):
-    with ExitStack() as undo:
-        yield RedisServer(tmp_path, undo)
 
 
 def test_every_kind_of_call_fails_with_our_error_and_works_again_after_an_outage(server):

@@ -1,18 +1,10 @@
 import asyncio
-from contextlib import ExitStack
 
 import pytest
 
 from aenv_broker import multiplexer
 from aenv_broker.errors import BrokerUnavailable
 from aenv_broker.multiplexer import Multiplexer
-from tests.rigs.redis_server import RedisServer
-
-
-@pytest.fixture
-def server(tmp_path):
-    with ExitStack() as undo:
-        yield RedisServer(tmp_path, undo)
 
 
 def test_each_caller_gets_its_own_reply_though_others_fail_or_give_up(server):

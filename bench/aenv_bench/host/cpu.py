@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_bench.rig import Rig
+from aenv_workers.system.procfs import stat_fields
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _IDLE_SECONDS = 10  # as long as the slowest of a node's rounds
@@ -45,7 +46,7 @@ class NodeCpu:
 
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
-        self._keeper = int(_stat(rig.node.pid)[1])
+        self._keeper = int(stat_fields(rig.node.pid)[1])
         self.idle: Counter[str] = Counter()
         """Seconds in each second, with nothing to do."""
 
@@ -76,7 +77,7 @@ class NodeCpu:
         for pid, role in self._processes(self._keeper):
             seconds[role] += seconds_of(pid)  # type: ignore[assignment]
             if role != "keeper":  # whose children are VMMs
-                seconds[role] += sum(map(int, _stat(pid)[13:15])) / _TICKS_A_SECOND  # type: ignore[assignment]
+                seconds[role] += sum(map(int, stat_fields(pid)[13:15])) / _TICKS_A_SECOND  # type: ignore[assignment]
         return seconds
 
     def _processes(self, pid: int) -> Iterator[tuple[int, str]]:
@@ -90,7 +91,3 @@ class NodeCpu:
 
 def _scaled(figures: Counter[str], factor: float) -> Counter[str]:
     return Counter({role: value * factor for role, value in figures.items()})
-
-
-def _stat(pid: int) -> list[str]:
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

@@ -57,7 +57,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         await blocks.fill(FillRequest(holder=_HOLDER, disk=(layer,)))
         os.sync()
         await rig.settle()
-        for row in _compare(rig, disk, plain, staging.folder / f"{layer}.data"):
+        for row in _compare(rig, disk, plain, staging.data_file(layer)):
             yield row
     finally:
         await blocks.release(_HOLDER)

@@ -15,7 +15,7 @@ from aenv_broker.errors import AenvError
 from aenv_workers.blockserver.calls import Lineage
 from aenv_workers.blockserver.chain import LayerChain
 from aenv_workers.blockserver.disk import Disk
-from aenv_workers.store.extents import BLOCK, Extents
+from aenv_workers.store.extents import Extents, blocks_of_pages
 from aenv_workers.store.formats import WorkingSet
 from aenv_workers.store.repository import WORKING_SETS, Repository
 from aenv_workers.system.background import Background
@@ -107,5 +107,4 @@ def _touched_blocks(process: int, node_folder: bytes) -> Extents:
                     os.pread(pagemap.fileno(), 8 * (end - start), 8 * start), "u8"
                 )
                 touched.append(np.flatnonzero(entries >= _PRESENT) + int(offset, 16) // page)
-    pages = np.unique(np.concatenate(touched))
-    return Extents.of_blocks((pages[:, None] * (page // BLOCK) + np.arange(page // BLOCK)).ravel())
+    return Extents.of_blocks(blocks_of_pages(np.unique(np.concatenate(touched))))

@@ -39,6 +39,7 @@ from aenv_workers.system.processes import (
     on_exit,
     own_command,
     stop_event,
+    until_exit,
 )
 from aenv_workers.system.sockets import serve_locally
 
@@ -113,10 +114,9 @@ async def _keep(launcher: Launcher, layout: NodeLayout, forks: list[int]) -> boo
 
     async def stop_fork(pid: int, stop_watching: Callable[[], None]) -> None:
         stop_watching()
-        on_exit(pid, (exited := asyncio.Event()).set)
         os.kill(pid, signal.SIGTERM)
         with suppress(TimeoutError):
-            await asyncio.wait_for(exited.wait(), 2 * DYING_SECONDS)
+            await asyncio.wait_for(until_exit(pid), 2 * DYING_SECONDS)
 
     blocks = Supervised("the block server", _starter("blocks"), 30, block_server_exited)
     worker = Supervised("the worker", _starter("celery"), WORKER_GRACE, part_exited)

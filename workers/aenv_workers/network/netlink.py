@@ -1,6 +1,6 @@
 """Requests to the kernel, in the calling thread's namespace, made of pyroute2's messages.
 
-Its own sockets each start an event loop, which costs more than all the rest of a slot.
+Its own sockets each start an event loop, and a slot needs a dozen requests.
 """
 
 import os

@@ -5,7 +5,6 @@ The worker's one `RecordWriter` writes it to a file, for the next worker, and th
 The files are not synced. What a reboot takes from them is made good from the saved states.
 """
 
-import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +28,7 @@ from aenv_broker.records import SandboxRecords
 from aenv_broker.shards import WHOLE_NODE, Share
 from aenv_broker.tracing import timed
 from aenv_workers.machine.admission import Admission
+from aenv_workers.system.files import write_file
 
 _STOPPING_WRITE_SECONDS = 3
 
@@ -118,11 +118,7 @@ class RecordWriter:
     def _write_file(self, info: SandboxInfo) -> None:
         """In place, because ext4 flushes a file that is replaced. Only the first line counts."""
         with suppress(OSError):  # on a full disk only Redis knows
-            fd = os.open(f"{self._folder}/{info.id}", os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                os.write(fd, info.model_dump_json().encode() + b"\n")
-            finally:
-                os.close(fd)
+            write_file(f"{self._folder}/{info.id}", info.model_dump_json().encode() + b"\n")
 
 
 class Record:

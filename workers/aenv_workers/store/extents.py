@@ -115,6 +115,11 @@ def _next_data(fd: int, offset: int) -> int | None:
         return None
 
 
+def blocks_of_pages(pages: NDArray[np.int64]) -> Blocks:
+    blocks_a_page = mmap.PAGESIZE // BLOCK
+    return (pages[:, None] * blocks_a_page + np.arange(blocks_a_page)).ravel()
+
+
 def are_zeros(pages: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """For each block, whether its whole page is. Less than a page could not be mapped."""
     words = pages.view(np.uint64).reshape(-1, mmap.PAGESIZE // 8)

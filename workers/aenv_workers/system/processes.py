@@ -44,6 +44,14 @@ def on_exit(pid: int, callback: Callable[[], object]) -> Callable[[], None]:
     return watching.close
 
 
+async def until_exit(pid: int) -> None:
+    stop_watching = on_exit(pid, (exited := asyncio.Event()).set)
+    try:
+        await exited.wait()
+    finally:
+        stop_watching()
+
+
 def fork(work: Callable[[], object]) -> int:
     """A copy of this process that dies with it. Call it before there is any thread or loop."""
     parent = os.getpid()

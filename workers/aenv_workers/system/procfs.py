@@ -32,7 +32,7 @@ def private_bytes(pid: int) -> int:
 
 def cpu_seconds(pid: int) -> float:
     with suppress(OSError):
-        user, system = _stat_fields(pid)[11:13]
+        user, system = stat_fields(pid)[11:13]
         return (int(user) + int(system)) / _TICKS_A_SECOND
     return 0
 
@@ -51,14 +51,14 @@ def thread_times(pid: int) -> dict[str, ThreadTimes]:
 def is_stopped(pid: int) -> bool:
     """By a signal or a debugger."""
     with suppress(OSError):
-        return _stat_fields(pid)[0] in (b"T", b"t")
+        return stat_fields(pid)[0] in (b"T", b"t")
     return False
 
 
 def process_start_time(pid: int) -> int | None:
     """With the pid, it tells a process from a later one that was given the same pid."""
     with suppress(FileNotFoundError, ProcessLookupError):
-        return int(_stat_fields(pid)[19])
+        return int(stat_fields(pid)[19])
     return None
 
 
@@ -106,7 +106,7 @@ def _idle_seconds() -> float:
     return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in ours) / _TICKS_A_SECOND
 
 
-def _stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int) -> list[bytes]:
     """Those after the program's name, which may itself hold spaces and brackets."""
     return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 

@@ -106,7 +106,11 @@ class NodeMetrics:
             ("microvms", "Sandboxes that have a VMM", self._admission.microvms),
             ("microvms_limit", "node.max_microvms", self._settings.max_microvms),
             ("guest_memory_bytes", "Memory given to guests", load.memory_bytes),
-            ("guest_memory_used_bytes", "Guests' private memory", load.memory_used_bytes),
+            (
+                "guest_memory_used_bytes",
+                "Memory that guests use, shared pages included",
+                load.memory_used_bytes,
+            ),
             ("host_memory_bytes", "The node's memory", load.host_memory_bytes),
             ("host_memory_available_bytes", "Memory that is left", load.available_memory_bytes),
             ("host_disk_available_bytes", "Disk that is left", load.available_disk_bytes),

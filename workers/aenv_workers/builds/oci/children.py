@@ -15,7 +15,7 @@ from typing import Any
 from aenv_broker.errors import AenvError, DeadlineExceeded, SetupError, error_from_code
 from aenv_workers.builds.oci import unpacking
 from aenv_workers.system import linux
-from aenv_workers.system.processes import on_exit
+from aenv_workers.system.processes import until_exit
 from aenv_workers.system.tools import tethered_process_group
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,7 @@ class Child:
 
     async def wait(self) -> int:
         if self._process.poll() is None:
-            stop_watching = on_exit(self._process.pid, (exited := asyncio.Event()).set)
-            try:
-                await exited.wait()
-            finally:
-                stop_watching()
+            await until_exit(self._process.pid)
         return self._process.wait()
 
     def complaint(self) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from aenv_workers.store.extents import BLOCK, Blocks, Extents, are_zeros
+from aenv_workers.store.extents import BLOCK, Blocks, Extents, are_zeros, blocks_of_pages
 from aenv_workers.system import linux
 from aenv_workers.system.files import read_fully, write_fully
 
@@ -34,7 +34,7 @@ def write_changes(pid: int, address: int, size: int, file: int) -> tuple[Extents
 
 
 def _private_blocks(pid: int, address: int, size: int) -> Iterator[Blocks]:
-    pages, blocks_a_page = size // mmap.PAGESIZE, mmap.PAGESIZE // BLOCK
+    pages = size // mmap.PAGESIZE
     buffer = np.empty(_PAGES_A_SCAN, np.uint64)
     with Path(f"/proc/{pid}/pagemap").open("rb", 0) as pagemap:
         for first in range(0, pages, _PAGES_A_SCAN):
@@ -42,8 +42,7 @@ def _private_blocks(pid: int, address: int, size: int) -> Iterator[Blocks]:
             position = (address // mmap.PAGESIZE + first) * entries.itemsize
             read_fully(pagemap.fileno(), entries.data.cast("B"), position)
             mapped = np.flatnonzero(entries >= _SWAPPED)  # or present, the one higher bit
-            private = first + mapped[entries[mapped] & _FILE_BACKED == 0]
-            yield (private[:, None] * blocks_a_page + np.arange(blocks_a_page)).ravel()
+            yield blocks_of_pages(first + mapped[entries[mapped] & _FILE_BACKED == 0])
 
 
 def _batches(base: int, blocks: Blocks) -> Iterator[tuple[slice, memoryview]]:
