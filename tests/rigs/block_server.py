@@ -80,6 +80,16 @@ class Blocks:
         self.staging.remove_layer(layer)
         return layer
 
+    def keep_memory(self, layer):
+        """As after its upload."""
+        publish_layer(layer, self.staging, Repository(self.bucket), threading.Event())
+        self._call("cache_layer", calls.Uploaded(layer=layer, is_memory=True))
+        self.staging.remove_layer(layer)
+
+    def stalled(self, holder):
+        """Each request to its disk holds a thread meanwhile, as a slow host's disk would."""
+        return self._server._holdings[holder].volume.disk._without_requests()
+
     def blank(self, holder, size):
         return self._call("export_disk", calls.ExportRequest(holder=holder, size=size)).path
 

@@ -107,16 +107,20 @@ static int die_with_parent(char **with) {
     return prctl(PR_SET_PDEATHSIG, SIGKILL) || poll(&parent, 1, 0) || close(parent.fd);
 }
 
-static int skip_fsync(char **with) {
+static int answer_unmade(int call, int error) {
     struct sock_filter filter[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fsync, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
-    return (void)with,
-           prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(filter), filter});
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(filter), filter});
 }
+
+static int skip_fsync(char **with) { return (void)with, answer_unmade(SYS_fsync, 0); }
+
+/* A mapping that grew would show more of its file. realloc copies instead. */
+static int forbid_mremap(char **with) { return (void)with, answer_unmade(SYS_mremap, EPERM); }
 
 static int execute(char **with) { return execv(with[0], with); }
 
@@ -146,6 +150,7 @@ static const struct step {
     {"become", 1, become},
     {"die-with-parent", 1, die_with_parent},
     {"skip-fsync", 0, skip_fsync},
+    {"forbid-mremap", 0, forbid_mremap},
     {"exec", 1, execute},
 };
 

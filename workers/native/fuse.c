@@ -1,22 +1,31 @@
 /* Volumes as the files of one flat folder, served straight from /dev/fuse.
  *
- * Any number of threads may run `fuse_serve`. They answer all that the node's own files can, and
- * pass each other request down a pipe to blockserver/fuse.py, which fetches what is missing.
+ * Threads answer all that the node's own files can, and pass each other request down a pipe to
+ * blockserver/fuse.py, which fetches what is missing.
+ *
+ * Waking a thread costs more than a read, so there is one listener for each CPU, and it puts off a
+ * read that has to wait for the host's disk. Reserves step in while the listeners fall behind.
  */
 #include "volume.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/fuse.h>
+#include <poll.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #define SLOTS 65536
-#define CPUS 64 /* those beyond share */
+#define BUFFER_BYTES (2 << 20)   /* a huge page, which the kernel pins and copies more quickly */
+#define NEW_FOR_EACH_PUT_OFF 16  /* the most requests that a thread takes ahead of those put off */
+#define BEHIND_MICROSECONDS 1000
+#define READ_REQUEST_BYTES (sizeof(struct fuse_in_header) + sizeof(struct fuse_read_in))
 #define FOR_EVER (1 << 30)       /* seconds for which the kernel may cache a name or attributes */
 #define PARALLEL_WRITES (1 << 6) /* FOPEN_PARALLEL_DIRECT_WRITES, which older headers lack */
 #define BACKGROUND_REQUESTS 8192 /* parked ones count, and must leave room for the others */
@@ -30,10 +39,12 @@ struct export {
 };
 
 struct folder {
-    int device, misses;
+    int device, misses, epoll;
+    int later[2]; /* a pipe of the reads that were put off, which any thread may take up */
+    atomic_int put_off;
+    pthread_mutex_t watch; /* held by the next reserve to step in */
+    atomic_bool has_caught_up, has_taken_up;
     struct export exports[SLOTS]; /* by inode, modulo their number */
-    atomic_bool is_lent[CPUS];
-    char buffers[CPUS][MAX_BLOCKS * BLOCK];
 };
 
 struct miss {
@@ -46,13 +57,25 @@ struct request {
     struct fuse_in_header *header;
     void *body;
     char *blocks;
+    bool may_wait;
 };
 
-struct folder *fuse_new(int device, int misses) {
+/* The next request wakes one listener: the last to have waited, whose buffer is still cached. */
+static int arm(struct folder *folder, int change) {
+    struct epoll_event once = {.events = EPOLLIN | EPOLLONESHOT};
+    return epoll_ctl(folder->epoll, change, folder->device, &once);
+}
+
+struct folder *fuse_new(int device, int misses, int epoll, int from_later, int to_later) {
     struct folder *folder = calloc(1, sizeof *folder); /* a lock of zeros is a valid one */
-    if (folder)
-        folder->device = device, folder->misses = misses;
-    return folder;
+    if (!folder)
+        return NULL;
+    folder->device = device, folder->misses = misses, folder->epoll = epoll;
+    folder->later[0] = from_later, folder->later[1] = to_later;
+    if (!fcntl(device, F_SETFL, O_NONBLOCK) && !arm(folder, EPOLL_CTL_ADD))
+        return folder;
+    free(folder);
+    return NULL;
 }
 
 /* For a folder, and a miss's data. Python's own `free` could be another allocator's. */
@@ -92,23 +115,34 @@ static void pass_on(struct request *request, uint64_t offset, uint64_t size, con
     }
 }
 
+static bool put_off(struct request *request) {
+    if (write(request->folder->later[1], request->header, READ_REQUEST_BYTES) < 0)
+        return false;
+    request->folder->put_off++;
+    return true;
+}
+
+static bool take_up(struct request *request) {
+    struct folder *folder = request->folder;
+    if (!folder->put_off || read(folder->later[0], request->header, READ_REQUEST_BYTES) < 0)
+        return false;
+    folder->put_off--;
+    return folder->has_taken_up = request->may_wait = true;
+}
+
 static void read_file(struct request *request, struct volume *volume) {
     struct fuse_read_in *in = request->body;
     uint64_t whole = volume_size(volume), offset = in->offset < whole ? in->offset : whole;
     uint64_t size = in->size < whole - offset ? in->size : whole - offset;
     uint64_t skip = offset % BLOCK, rounded = (skip + size + BLOCK - 1) / BLOCK * BLOCK;
     struct gap gaps[MAX_BLOCKS];
-    /* Threads are woken in turn, so a thread's own buffer has left the cache. Its CPU's has not. */
-    struct folder *folder = request->folder;
-    unsigned cpu = (unsigned)sched_getcpu() % CPUS;
-    bool has_borrowed = !atomic_exchange(&folder->is_lent[cpu], true);
-    char *blocks = has_borrowed ? folder->buffers[cpu] : request->blocks;
-    if (volume_read(volume, blocks, offset - skip, rounded, gaps))
+    int flags = request->may_wait ? 0 : RWF_NOWAIT;
+    if (!volume_read(volume, request->blocks, offset - skip, rounded, gaps, flags))
+        reply(request, 0, request->blocks + skip, size);
+    else if (request->may_wait)
         pass_on(request, offset, size, NULL);
-    else
-        reply(request, 0, blocks + skip, size);
-    if (has_borrowed)
-        folder->is_lent[cpu] = false;
+    else if (!put_off(request))
+        request->may_wait = true, read_file(request, volume);
 }
 
 static void write_file(struct request *request, struct volume *volume) {
@@ -206,20 +240,65 @@ static void answer(struct request *request) {
     refuse(request, ENOSYS); /* The kernel stops asking, which suits fsync: tops are not durable. */
 }
 
+/* A new one, or else one that was put off. Returns why there is none. */
+static int take_request(struct request *request) {
+    struct folder *folder = request->folder;
+    request->may_wait = false;
+    while (read(folder->device, request->header, BLOCK + MAX_READ) < 0) {
+        if (errno == EINTR || errno == ENOENT)
+            continue;
+        if (errno != EAGAIN)
+            return errno;
+        if (!folder->has_caught_up)
+            folder->has_caught_up = true;
+        return take_up(request) ? 0 : EAGAIN;
+    }
+    return 0;
+}
+
+/* From a request that has been taken, until none is left. */
+static int catch_up(struct request *request) {
+    int error = 0;
+    for (unsigned turn = 1; !error; turn++) {
+        answer(request);
+        if (turn % NEW_FOR_EACH_PUT_OFF || !take_up(request))
+            error = take_request(request);
+    }
+    return error;
+}
+
+static void await_backlog(struct folder *folder) {
+    struct pollfd waiting[] = {{folder->device, POLLIN, 0}, {folder->later[0], POLLIN, 0}};
+    pthread_mutex_lock(&folder->watch);
+    do {
+        poll(waiting, 2, -1);
+        folder->has_caught_up = folder->has_taken_up = false;
+        usleep(BEHIND_MICROSECONDS);
+        poll(waiting, 2, 0);
+    } while (!(waiting[0].revents && !folder->has_caught_up) &&
+             !(waiting[1].revents && !folder->has_taken_up));
+    pthread_mutex_unlock(&folder->watch);
+}
+
 /* Returns 0 once the folder is unmounted, or -errno. */
-int fuse_serve(struct folder *folder) {
-    /* A request is not needed once its read has begun, but for its first block. */
-    size_t size = BLOCK + MAX_BLOCKS * BLOCK;
-    char *buffer = aligned_alloc(BLOCK, size);
+int fuse_serve(struct folder *folder, bool is_listener) {
+    char *buffer = aligned_alloc(BUFFER_BYTES, BUFFER_BYTES);
     if (!buffer)
         return -ENOMEM;
-    struct fuse_in_header *header = (void *)buffer;
-    struct request request = {folder, header, header + 1, buffer + BLOCK};
-    int error = 0;
-    while (!error || error == EINTR || error == ENOENT) {
-        error = read(folder->device, buffer, size) < 0 ? errno : 0;
-        if (!error)
-            answer(&request);
+    madvise(buffer, BUFFER_BYTES, MADV_HUGEPAGE);
+    char *blocks = buffer + BLOCK; /* where a write's data arrives, and a read's is put */
+    struct fuse_in_header *header = (void *)(blocks - sizeof(struct fuse_write_in) - sizeof *header);
+    struct request request = {folder, header, header + 1, blocks, false};
+    int error = EAGAIN;
+    while (error == EAGAIN) {
+        if (is_listener)
+            epoll_wait(folder->epoll, &(struct epoll_event){0}, 1, -1);
+        else
+            await_backlog(folder);
+        error = take_request(&request);
+        if (is_listener)
+            arm(folder, EPOLL_CTL_MOD);
+        error = error ?: catch_up(&request);
     }
     free(buffer);
     return error == ENODEV || error == ECONNABORTED ? 0 : -error;

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #define DIGEST_BYTES 32
@@ -60,9 +61,13 @@ int64_t find_run(const int64_t *sorted, int64_t count, int64_t value) {
     return low;
 }
 
-bool read_fully(int file, char *into, int64_t offset, int64_t size) {
+bool read_fully(int file, char *into, int64_t offset, int64_t size, int flags) {
     while (size) {
-        ssize_t count = pread(file, into, size, offset);
+        ssize_t count = preadv2(file, &(struct iovec){into, size}, 1, offset, flags);
+        if (count < 0 && flags && errno == EOPNOTSUPP)
+            return read_fully(file, into, offset, size, 0);
+        if (count <= 0 && flags) /* older kernels have not set the disk going */
+            posix_fadvise(file, offset, size, POSIX_FADV_WILLNEED);
         if (count <= 0) {
             errno = count ? errno : ENODATA;
             return false;
@@ -99,26 +104,29 @@ void layer_trust(struct layer *layer, const char *blocks, int64_t place, int64_t
                               memory_order_relaxed);
 }
 
-bool layer_trust_file(struct layer *layer) {
+static bool is_sound(struct layer *layer, const char *blocks, int64_t place, int64_t size) {
+    for (int64_t i = 0; i < size / BLOCK; i++)
+        if (layer->checksums[place + i] != checksum(blocks + i * BLOCK))
+            return false;
+    return true;
+}
+
+bool layer_check_file(struct layer *layer) {
     char batch[BATCH * BLOCK];
     for (int64_t run = 0; run < layer->runs; run++) {
         int64_t end = run + 1 < layer->runs ? layer->places[run + 1] : layer->blocks;
         for (int64_t place = layer->places[run]; place < end; place += BATCH) {
             int64_t block = layer->starts[run] + place - layer->places[run];
             int64_t count = end - place < BATCH ? end - place : BATCH;
-            if (!read_fully(layer->file, batch, block * BLOCK, count * BLOCK))
+            if (!read_fully(layer->file, batch, block * BLOCK, count * BLOCK, 0))
                 return false;
-            layer_trust(layer, batch, place, count);
+            if (!layer->file_is_checked)
+                layer_trust(layer, batch, place, count);
+            else if (!is_sound(layer, batch, place, count * BLOCK))
+                return false;
         }
     }
     layer->file_is_checked = true;
-    return true;
-}
-
-static bool is_sound(struct layer *layer, const char *blocks, int64_t place, int64_t size) {
-    for (int64_t i = 0; i < size / BLOCK; i++)
-        if (layer->checksums[place + i] != checksum(blocks + i * BLOCK))
-            return false;
     return true;
 }
 
@@ -127,25 +135,26 @@ static int64_t place_of(const struct layer *layer, int64_t offset) {
     return layer->places[run] + block - layer->starts[run];
 }
 
-static bool read_chunk(int folder, const uint8_t *digest, char *into, int64_t skip, int64_t size) {
+static bool read_chunk(int folder, const uint8_t *digest, char *into, int64_t skip, int64_t size,
+                       int flags) {
     char name[2 * DIGEST_BYTES + 1] = {0};
     for (int i = 0; i < 2 * DIGEST_BYTES; i++)
         name[i] = "0123456789abcdef"[digest[i / 2] >> (i % 2 ? 0 : 4) & 15];
     int file = openat(folder, name, O_RDONLY | O_CLOEXEC);
     if (file < 0)
         return false;
-    bool is_read = read_fully(file, into, skip, size);
+    bool is_read = read_fully(file, into, skip, size, flags);
     close(file);
     return is_read;
 }
 
-static bool read_chunks(struct layer *layer, char *into, int64_t place, int64_t size) {
+static bool read_chunks(struct layer *layer, char *into, int64_t place, int64_t size, int flags) {
     const uint8_t *chunks = layer->chunks;
     while (chunks && size) {
         int64_t index = place * BLOCK / layer->chunk_bytes, skip = place * BLOCK % layer->chunk_bytes;
         int64_t part = size < layer->chunk_bytes - skip ? size : layer->chunk_bytes - skip;
-        if (!layer->checksums[place] ||
-            !read_chunk(layer->folder, chunks + index * layer->chunk_stride, into, skip, part) ||
+        const uint8_t *digest = chunks + index * layer->chunk_stride;
+        if (!layer->checksums[place] || !read_chunk(layer->folder, digest, into, skip, part, flags) ||
             !is_sound(layer, into, place, part))
             return false;
         atomic_store_explicit(&layer->chunks_read[index], 1, memory_order_relaxed);
@@ -154,19 +163,19 @@ static bool read_chunks(struct layer *layer, char *into, int64_t place, int64_t 
     return !size;
 }
 
-bool layer_read(struct layer *layer, char *into, int64_t offset, int64_t size) {
+bool layer_read(struct layer *layer, char *into, int64_t offset, int64_t size, int flags) {
     int file = layer->file;
     bool is_checked = layer->file_is_checked;
     int64_t place = place_of(layer, offset), done = 0;
     while (file >= 0 && done < size) { /* each part is checked while it is in the CPU's cache */
         int64_t part = is_checked && size - done > CHECKED_BYTES ? CHECKED_BYTES : size - done;
-        if (!read_fully(file, into + done, offset + done, part))
+        if (!read_fully(file, into + done, offset + done, part, flags))
             break;
         if (is_checked && !is_sound(layer, into + done, place + done / BLOCK, part))
             return false;
         done += part;
     }
-    if (done < size && !read_chunks(layer, into, place, size))
+    if (done < size && !read_chunks(layer, into, place, size, flags))
         return false;
     if (is_checked || done < size)
         atomic_fetch_add_explicit(&layer->hits, 1, memory_order_relaxed);

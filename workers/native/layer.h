@@ -16,8 +16,9 @@ void layer_free(struct layer *layer);
 /* A sparse file, which it takes over. To let go of it, put an empty file on its descriptor. */
 void layer_set_file(struct layer *layer, int file);
 
-/* Takes the file to be sound as it is now, and from now on checks its reads of it. */
-bool layer_trust_file(struct layer *layer);
+/* The first time, it takes the file to be sound, and from then on checks its reads of it.
+ * Later it says whether the whole file is still as it was. */
+bool layer_check_file(struct layer *layer);
 
 /* Chunk `i` may be in `folder`, under the digest at `chunks + i * stride`. A read sets `read[i]`. */
 void layer_set_chunks(struct layer *layer, const uint8_t *chunks, int64_t stride,
@@ -26,12 +27,13 @@ void layer_set_chunks(struct layer *layer, const uint8_t *chunks, int64_t stride
 /* How many checked reads it has served since the last call. */
 int64_t layer_take_hits(struct layer *layer);
 
-/* Whole blocks, all of them data. False if they are not here, or are not what they were. */
-bool layer_read(struct layer *layer, char *into, int64_t offset, int64_t size);
+/* Whole blocks, all of them data. False if they are not here, or are not what they were.
+ * Here and below, `flags` are those of preadv2. */
+bool layer_read(struct layer *layer, char *into, int64_t offset, int64_t size, int flags);
 
 /* Takes these blocks to be sound, and from now on checks its reads of them. */
 void layer_trust(struct layer *layer, const char *blocks, int64_t place, int64_t count);
 
 /* The index of the last of `sorted` that is not above `value`. */
 int64_t find_run(const int64_t *sorted, int64_t count, int64_t value);
-bool read_fully(int file, char *into, int64_t offset, int64_t size);
+bool read_fully(int file, char *into, int64_t offset, int64_t size, int flags);

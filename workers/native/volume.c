@@ -117,7 +117,7 @@ static int write_top(struct top *top, const char *data, int64_t offset, int64_t 
 }
 
 static int read_chain(const struct chain *chain, char *into, int64_t offset, int64_t end,
-                      struct gap *gaps) {
+                      struct gap *gaps, int flags) {
     int count = 0;
     for (int64_t run = find_run(chain->edges, chain->runs, offset / BLOCK); offset < end; run++) {
         int64_t run_end = run + 1 < chain->runs ? chain->edges[run + 1] * BLOCK : end;
@@ -125,7 +125,7 @@ static int read_chain(const struct chain *chain, char *into, int64_t offset, int
         int32_t owner = chain->owners[run];
         if (owner < 0)
             memset(into, 0, size);
-        else if (!layer_read(chain->layers[owner], into, offset, size))
+        else if (!layer_read(chain->layers[owner], into, offset, size, flags))
             gaps[count++] = (struct gap){owner, offset, size};
         into += size, offset += size;
     }
@@ -133,7 +133,7 @@ static int read_chain(const struct chain *chain, char *into, int64_t offset, int
 }
 
 static int read_locked(struct volume *volume, char *into, int64_t offset, int64_t end,
-                       struct gap *gaps) {
+                       struct gap *gaps, int flags) {
     struct top *top = &volume->top;
     int count = 0;
     while (offset < end) {
@@ -142,8 +142,8 @@ static int read_locked(struct volume *volume, char *into, int64_t offset, int64_
         while (offset + size < end && has_bit(top->written, (offset + size) / BLOCK) == is_in_top)
             size += BLOCK;
         if (!is_in_top)
-            count += read_chain(volume->chain, into, offset, offset + size, gaps + count);
-        else if (!read_fully(top_file_for(top, into, offset, size), into, offset, size))
+            count += read_chain(volume->chain, into, offset, offset + size, gaps + count, flags);
+        else if (!read_fully(top_file_for(top, into, offset, size), into, offset, size, flags))
             return -errno;
         into += size, offset += size;
     }
@@ -154,12 +154,13 @@ static bool is_within(const struct volume *volume, int64_t offset, int64_t size)
     return offset >= 0 && size >= 0 && size <= MAX_BLOCKS * BLOCK && offset <= volume->size - size;
 }
 
-int volume_read(struct volume *volume, char *into, int64_t offset, int64_t size, struct gap *gaps) {
+int volume_read(struct volume *volume, char *into, int64_t offset, int64_t size, struct gap *gaps,
+                int flags) {
     if (!is_within(volume, offset, size) || (offset | size) % BLOCK)
         return -EINVAL;
     pthread_rwlock_rdlock(&volume->lock);
-    int result = volume->chain ? read_locked(volume, into, offset, offset + size, gaps) : -ENODEV;
-    if (volume->reads && volume->reads_left > 0) {
+    int result = volume->chain ? read_locked(volume, into, offset, offset + size, gaps, flags) : -ENODEV;
+    if ((!result || !flags) && volume->reads && volume->reads_left > 0) {
         volume->reads_left -= size / BLOCK;
         set_bits(volume->reads, offset, size);
     }

@@ -28,7 +28,8 @@ int64_t volume_size(const struct volume *volume);
 bool volume_is_writable(const struct volume *volume);
 
 /* Whole blocks. Returns how many gaps it left, with room for one in each block, or -errno. */
-int volume_read(struct volume *volume, char *into, int64_t offset, int64_t size, struct gap *gaps);
+int volume_read(struct volume *volume, char *into, int64_t offset, int64_t size, struct gap *gaps,
+                int flags);
 
 /* Returns 0 or -errno. -EAGAIN means that it covers part of a block that must first be copied up. */
 int volume_write(struct volume *volume, const char *data, int64_t offset, int64_t size);

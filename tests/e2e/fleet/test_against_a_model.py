@@ -9,6 +9,7 @@ import pytest
 
 from aenv_broker.lifecycle import MOVES
 from aenv_client import AenvError, State
+from tests.rigs.targets import NODE_SETTINGS
 
 SEEDS = range(int(os.environ.get("MODEL_SEEDS", "2")))
 ROUNDS = int(os.environ.get("MODEL_ROUNDS", "15"))
@@ -143,4 +144,5 @@ def test_concurrent_operations_follow_the_lifecycle(target, fleet, seed):
     for before, after in pairwise(subject.recorded_states()):
         assert after == before or after in MOVES[before]
     assert not fleet.sandboxes().get()
-    assert not target.sh('ls "$NODE/vms"')
+    assert not target.sh('find "$NODE/vms" -name handover.json')  # which a spare has not
+    assert len(target.sh('ls "$NODE/vms"').split()) <= NODE_SETTINGS["spare_vmms"]

@@ -56,7 +56,7 @@ def test_each_vmm_has_its_own_namespaces_and_uid_and_no_privilege(target, box):
     links = target.sh(f"readlink /proc/{{{pids[0]},{pids[1]},self}}/ns/{{{','.join(NAMESPACES)}}}")
     assert len(set(links.split())) == 3 * len(NAMESPACES)
 
-    uids = set()
+    uids, inherited = set(), int(target.sh("grep Seccomp_filters /proc/self/status").split()[1])
     for pid in pids:
         lines = target.sh(f"cat /proc/{pid}/status").splitlines()
         status = {name: value.split() for name, value in (line.split(":", 1) for line in lines)}
@@ -64,6 +64,8 @@ def test_each_vmm_has_its_own_namespaces_and_uid_and_no_privilege(target, box):
         uids.add(uid)
         assert (status["NSpid"][-2:], status["Groups"]) == ([str(pid), "1"], [])
         assert (status["Seccomp"], status["NoNewPrivs"]) == (["2"], ["1"])
+        # The VMM's own, the one against mremap, and on Firecracker the one that skips fsync.
+        assert int(status["Seccomp_filters"][0]) - inherited == (2 if target.vmm == "qemu" else 3)
         assert {int(status[name][0], 16) for name in ("CapEff", "CapPrm", "CapAmb")} == {0}
     assert len(uids - {"0"}) == 2
 
@@ -168,7 +170,7 @@ def test_a_restore_takes_its_own_nodes_limits_and_a_crash_leaves_none(target, bo
         used = slow.usage().get().cpu_seconds - used
         assert 0 < used < 0.5 * (time.monotonic() - started) + 0.15
 
-        (folder,) = stack.home.glob("nodes/*/vms/*")
+        (folder,) = (each.parent for each in stack.home.glob("nodes/*/vms/*/handover.json"))
         for file, value in cgroup_values(target, folder.name).items():
             if file.endswith("io.weight"):  # where the kernel offers it
                 assert value.endswith("250")

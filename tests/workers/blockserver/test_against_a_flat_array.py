@@ -106,7 +106,7 @@ class Store(RuleBasedStateMachine):
             layer = in_order[seed % len(in_order)]
             publish_layer(layer, self.staging, self.repository, threading.Event())
             if seed % 3:
-                self.reader.keep(layer, checked=seed % 3 == 1)
+                self.reader.keep(layer)
             self.staging.remove_layer(layer)
             self.reader.forget(layer)
 

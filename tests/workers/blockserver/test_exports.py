@@ -4,6 +4,7 @@ Where the host has no ublk, tests/e2e/stack/test_ublk_disks.py runs that half in
 """
 
 import errno
+import mmap
 import os
 import random
 import subprocess
@@ -13,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from aenv_bench.host.fio import evict
 from aenv_broker.errors import StorageError
+from aenv_workers.blockserver.chain import LayerChain
 from aenv_workers.blockserver.ublk.disks import why_unavailable
 from aenv_workers.store.extents import BLOCK
 from aenv_workers.store.repository import PACKS
@@ -284,3 +287,69 @@ def test_a_chunk_that_we_fail_to_unpack_is_a_fault(blocks, threads, monkeypatch,
     assert blocks.faults()["doomed"].as_error().blame == "infrastructure"
     assert not parked.done()
     assert "in unpack" in caplog.text
+
+
+def test_requests_that_hold_every_listener_hold_up_no_other_disk(blocks):
+    """Not even its reads that were put off just before, for the host's disk."""
+    count = min(len(os.sched_getaffinity(0)), 32) + 4
+    slow, other = (
+        blocks.disk("slow", MIB),
+        blocks.disk("other", MIB, cold := blocks.layer(b"o" * MIB)),
+    )
+    with ThreadPoolExecutor(2 * count) as threads:
+        for _ in range(30):
+            evict(blocks.staging.data_file(cold))
+            with blocks.stalled("slow"):
+                reads = [
+                    threads.submit(read_uncached, disk, BLOCK, n * 4 * BLOCK)
+                    for n in range(count)
+                    for disk in (other, slow)
+                ]
+                assert {each.result(SECONDS) for each in reads[::2]} == {b"o" * BLOCK}
+                assert not any(each.done() for each in reads[1::2])
+            assert {each.result(SECONDS) for each in reads[1::2]} == {bytes(BLOCK)}
+
+
+def test_many_reads_that_wait_for_the_hosts_disk_each_get_their_own_block(blocks):
+    content = os.urandom(16 * MIB)
+    path = blocks.disk("cold", len(content), layer := blocks.layer(content))
+    offsets = random.Random(1).sample(range(0, len(content), BLOCK), 2000)
+    evict(blocks.staging.data_file(layer))
+    with ThreadPoolExecutor(100) as threads:
+        found = list(threads.map(lambda at: read_uncached(path, BLOCK, at), offsets))
+    assert found == [content[at : at + BLOCK] for at in offsets]
+
+
+def test_a_seal_that_cannot_open_its_layer_can_be_repeated(blocks, monkeypatch):
+    def no_descriptor(*_):
+        raise OSError(errno.EMFILE, "too many")
+
+    write_uncached(blocks.disk("vm", SIZE), b"w" * BLOCK, 0)
+    staged = blocks.staging.layers()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="too many"):
+        patch.setattr(LayerChain, "under", no_descriptor)
+        blocks.seal("vm")
+    assert blocks.staging.layers() == staged
+    assert blocks.disk("copy", BLOCK, *blocks.seal("vm")).read_bytes() == b"w" * BLOCK
+
+
+@pytest.mark.parametrize("found_by", ["a later start", "a view"])
+def test_a_damaged_file_of_memory_fails_those_who_map_it_and_is_fetched_for_the_next(
+    blocks, monkeypatch, found_by
+):
+    blocks.bucket.gate.set()
+    blocks.keep_memory(layer := blocks.layer(b"d" * SIZE))
+    blocks.memory("bystander", SIZE, layer, process=os.getppid())
+    (file,) = blocks.memory("mapper", SIZE, layer, process=os.getpid()).files
+    with opened(file) as kept, mmap.mmap(kept.fileno(), SIZE) as mapped:
+        mapped[-1:] = b"e"
+        if found_by == "a view":
+            monkeypatch.setattr("aenv_workers.blockserver.memory._MAX_FILES", 0)
+            (view,) = blocks.memory("viewer", 2 * SIZE, layer).files
+            assert Path(view).read_bytes() == b"d" * SIZE + bytes(SIZE)
+        else:
+            monkeypatch.setattr("aenv_workers.blockserver.layers.RECHECK_SECONDS", 0)
+            blocks.memory("later", SIZE, layer)
+        assert set(blocks.faults()) == {"mapper"}
+    (view,) = blocks.memory("next", SIZE, layer).files
+    assert Path(view).read_bytes() == b"d" * SIZE

@@ -27,7 +27,7 @@ def reader(staging, repository):
 def retire(staging, repository, reader):
     def retire(layer):
         publish_layer(layer, staging, repository, threading.Event())
-        reader.keep(layer, checked=True)
+        reader.keep(layer)
         staging.remove_layer(layer)
         reader.forget(layer)
         return chain_of(reader, [layer])

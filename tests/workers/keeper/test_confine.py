@@ -47,3 +47,19 @@ def test_fsync_can_be_made_to_succeed_without_running():
     program, no_new_privileges = ("exec", sys.executable, "-c", "import os; os.fsync(99)"), 38
     assert confine(program).returncode == 1
     assert confine(("prctl", no_new_privileges, 1), ("skip-fsync",), program).returncode == 0
+
+
+def test_a_mapping_can_be_kept_from_growing_over_the_rest_of_its_file(tmp_path):
+    (tmp_path / "layer").write_bytes(bytes(1 << 20))
+    script = """
+import ctypes, mmap, sys
+heap = bytearray(1 << 24)
+heap *= 4  # which the C library would rather do with mremap
+with open(sys.argv[1], "rb") as file:
+    page = mmap.mmap(file.fileno(), mmap.PAGESIZE, access=mmap.ACCESS_COPY)
+address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+print(ctypes.CDLL(None).mremap(address, mmap.PAGESIZE, 1 << 20, 1) != -1)
+"""
+    program, no_new_privileges = ("exec", sys.executable, "-c", script, tmp_path / "layer"), 38
+    assert confine(program).stdout == "True\n"
+    assert confine(("prctl", no_new_privileges, 1), ("forbid-mremap",), program).stdout == "False\n"

@@ -17,7 +17,7 @@ from aenv_workers.system import native
 
 _new = native.function("volume_new", "q*?", "*")
 _free = native.function("volume_free", "*")
-_read = native.function("volume_read", "**qq*", "i")
+_read = native.function("volume_read", "**qq*i", "i")
 _write = native.function("volume_write", "**qq", "i")
 _copy_up = native.function("volume_copy_up", "**q", "i")
 _lock = native.function("volume_lock", "*")
@@ -57,7 +57,7 @@ class Disk:
         elif into:
             gaps = np.empty((len(into) // BLOCK, 3), np.int64)
             found = _read(
-                self.pointer, native.address_of(into), offset, len(into), gaps.ctypes.data
+                self.pointer, native.address_of(into), offset, len(into), gaps.ctypes.data, 0
             )
             for owner, start, size in gaps[: native.checked(found, "a disk")].tolist():
                 if not (chain := self.chain):  # a seal since then has only added to it
@@ -82,7 +82,13 @@ class Disk:
         with self._sealing, self._without_requests():
             if written := _written(self.pointer):
                 bits = np.ctypeslib.as_array((ctypes.c_uint64 * self._words).from_address(written))
-                self._use(self.chain.under(staging.add_layer(self.top, _extents_of(bits))))
+                layer = staging.add_layer(self.top, _extents_of(bits))
+                try:
+                    self._use(self.chain.under(layer))
+                except BaseException:
+                    staging.data_file(layer).rename(self.top)
+                    staging.remove_layer(layer)
+                    raise
                 _forget_top(self.pointer)
         return self.chain
 

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import select
 import struct
 import threading
 from collections.abc import Callable
@@ -20,11 +21,11 @@ _ROOT = 1
 _MISS = struct.Struct("6Q")
 _OUT_HEADER = struct.Struct("<IiQ")  # length, -errno, request id
 _NOTIFY_INVALID_ENTRY = 3
-_FEWEST_THREADS, _MOST_THREADS = 32, 64  # one that reads the host's disk waits for it
+_MOST_LISTENERS, _RESERVES = 32, 32
 
-_new = native.function("fuse_new", "ii", "*")
+_new = native.function("fuse_new", "iiiii", "*")
 _export = native.function("fuse_export", "*q*")
-_serve = native.function("fuse_serve", "*", "i")
+_serve = native.function("fuse_serve", "*?", "i")
 _free = native.function("fuse_free", "*")
 
 
@@ -42,7 +43,10 @@ class FuseFolder:
     def __init__(self, device: int) -> None:
         self._device = device
         self._misses, self._passing_on = os.pipe()
-        self._pointer = native.owned_by(self, _new(device, self._passing_on), _free)
+        self._epoll = select.epoll()
+        self._later = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        pointer = _new(device, self._passing_on, self._epoll.fileno(), *self._later)
+        self._pointer = native.owned_by(self, pointer, _free)
         self._inodes = count(_ROOT + 1)
         self._volumes: dict[int, Volume] = {}
         self._used_slots: set[int] = set()
@@ -67,18 +71,18 @@ class FuseFolder:
 
     def serve(self) -> None:
         """Answer requests until the folder is unmounted."""
-        cpus = len(os.sched_getaffinity(0))
-        others = [self._answer_misses]
-        others += [self._answer_hits] * (min(max(cpus, _FEWEST_THREADS), _MOST_THREADS) - 1)
-        misses, *hits = map(_start_thread, others)
-        self._answer_hits()
-        for thread in hits:
+        listeners = min(len(os.sched_getaffinity(0)), _MOST_LISTENERS)
+        misses, roles = _start_thread(self._answer_misses), [True] * listeners + [False] * _RESERVES
+        others = [_start_thread(partial(self._answer_hits, role)) for role in roles[1:]]
+        self._answer_hits(is_listener=True)
+        for thread in others:
             thread.join()
-        os.close(self._passing_on)
+        for end in (self._passing_on, *self._later):
+            os.close(end)
         misses.join()
 
-    def _answer_hits(self) -> None:
-        native.checked(_serve(self._pointer), "/dev/fuse")
+    def _answer_hits(self, is_listener: bool) -> None:
+        native.checked(_serve(self._pointer, is_listener), "/dev/fuse")
 
     def _answer_misses(self) -> None:
         with os.fdopen(self._misses, "rb") as misses:

@@ -3,7 +3,9 @@
 import logging
 import os
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -24,11 +26,12 @@ log = logging.getLogger(__name__)
 
 _KEPT_SHARE = 1 / 4  # of the disk's free space
 _MAX_KEPT = 1024
+RECHECK_SECONDS = 600
 
 _new = native.function("layer_new", "**qq", "*")
 _free = native.function("layer_free", "*")
 _set_file = native.function("layer_set_file", "*i")
-_trust_file = native.function("layer_trust_file", "*", "?")
+_check_file = native.function("layer_check_file", "*", "?")
 _set_chunks = native.function("layer_set_chunks", "**qqi*")
 _trust = native.function("layer_trust", "**qq")
 _take_hits = native.function("layer_take_hits", "*", "q")
@@ -55,9 +58,9 @@ class Layer:
         """By which another process can open its file. Later that may open /dev/null instead."""
         return None if self.file is None else Path(f"/proc/{os.getpid()}/fd/{self.file}")
 
-    def trust_file(self) -> bool:
-        """It blocks. Returns whether the file could be read."""
-        return bool(_trust_file(self.pointer))
+    def check_file(self) -> bool:
+        """Whether it can be read, and is as it was when it was first checked. It blocks."""
+        return bool(_check_file(self.pointer))
 
     def take_file(self) -> int:
         """A reader may be about to use its descriptor, so that must not become another file's."""
@@ -119,12 +122,14 @@ class LayerReader:
     def __init__(self, staging: Staging, fetcher: Fetcher, kept_bytes: int, reserve: int) -> None:
         self.fetcher = fetcher
         self.hits = self._kept_bytes = 0
+        self.on_damaged: Callable[[Layer], object] = lambda _: None
         self._staging = staging
         self._allowance = Allowance(staging.folder, kept_bytes, reserve, _KEPT_SHARE)
         self._lock = threading.RLock()
         self._open: WeakValueDictionary[str, Layer] = WeakValueDictionary()
         self._describing: dict[str, Future[PublishedLayer]] = {}
-        self._kept: OrderedDict[Layer, None] = OrderedDict()
+        self._kept: OrderedDict[Layer, float] = OrderedDict()
+        """With when each was last checked."""
         self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
 
     @property
@@ -141,9 +146,7 @@ class LayerReader:
     def read_into(self, layer: Layer, into: memoryview, offset: int) -> None:
         """A range of its data that the C code could not read."""
         with self._lock:
-            if layer in self._kept:
-                log.warning("dropping the node's copy of %s, which is damaged", layer.name)
-                self._drop_file(layer)
+            self.drop_damaged(layer)
             if layer.file is not None:
                 return read_fully(layer.file, into, offset)
             self._require_published(layer)
@@ -154,7 +157,7 @@ class LayerReader:
             if layer.file is None:
                 self.fetcher.prefetch(self._require_published(layer), layer.chunks_of(blocks))
 
-    def keep(self, name: str, *, checked: bool) -> None:
+    def keep(self, name: str) -> None:
         """A staged layer that has been uploaded, unless it would push out too much. It blocks."""
         with self._lock:
             layer = self._open.get(name) or self._open_staged(name)
@@ -162,12 +165,28 @@ class LayerReader:
                 return
         if layer.size > self._allowance.given(self._kept_bytes) / 2:
             return
-        if not checked or layer.trust_file():
+        if layer.check_file():
             with self._lock:
                 if layer.file is not None and layer not in self._kept:
-                    self._kept[layer] = None
+                    self._kept[layer] = time.monotonic()
                     self._kept_bytes += layer.size
                 self.trim()
+
+    def take_turn_to_check(self, layer: Layer) -> bool:
+        """Whether it has a kept file that nobody has checked for a while."""
+        with self._lock:
+            now = time.monotonic()
+            if is_due := now - self._kept.get(layer, now) > RECHECK_SECONDS:
+                self._kept[layer] = now
+            return is_due
+
+    def drop_damaged(self, layer: Layer) -> None:
+        """Of one whose file could not be read, perhaps only because it is no longer kept."""
+        with self._lock:
+            if layer in self._kept:
+                log.warning("dropping the node's copy of %s, which is damaged", layer.name)
+                self._drop_file(layer)
+                self.on_damaged(layer)
 
     def note_use(self, layer: Layer) -> None:
         with self._lock:

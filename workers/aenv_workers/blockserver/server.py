@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import signal
 import threading
@@ -23,13 +24,14 @@ from aenv_workers.blockserver.disk import Disk
 from aenv_workers.blockserver.exports import DiskExport, DiskExports
 from aenv_workers.blockserver.fetching import Fetcher
 from aenv_workers.blockserver.fuse import FuseFolder
-from aenv_workers.blockserver.layers import LayerReader
+from aenv_workers.blockserver.layers import Layer, LayerReader
 from aenv_workers.blockserver.memory import MemoryFiles
 from aenv_workers.blockserver.ublk.disks import sweep
 from aenv_workers.blockserver.volume import Parked, Volume
 from aenv_workers.blockserver.working_sets import WorkingSets
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
+from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.sockets import serve_locally
@@ -92,6 +94,10 @@ class BlockServer:
         self._held_views: Counter[Volume] = Counter()
         self._faults: dict[str, Fault] = {}
         self._new_fault = asyncio.Event()
+        self._background, self._checking = Background(), asyncio.Lock()
+        self._memory_chains.reader.on_damaged = lambda layer: self._loop.call_soon_threadsafe(
+            self._fail_those_who_map, layer
+        )
 
     def service(self) -> Service:
         service = Service()
@@ -191,12 +197,8 @@ class BlockServer:
                 reader.forget(layer)
 
     async def cache_layer(self, request: calls.Uploaded) -> None:
-        """Memory is mapped, and not read by us, so there is nothing to check it with."""
         reader = (self._memory_chains if request.is_memory else self._disk_chains).reader
-        if request.is_memory:
-            reader.keep(request.layer, checked=False)
-        else:
-            await asyncio.to_thread(reader.keep, request.layer, checked=True)
+        await asyncio.to_thread(reader.keep, request.layer)
         if self._is_remote and (cache := reader.fetcher.cache):
             await asyncio.to_thread(cache.absorb, self._staging, request.layer)
             published = await asyncio.wrap_future(reader.fetcher.describe(request.layer))
@@ -234,7 +236,30 @@ class BlockServer:
         self._held_views.update(views - holding.views)
         holding.memory, holding.process = chain, memory.process
         holding.views |= views
+        for layer in chain.opened:
+            if str(layer.path) in mapped.files and chain.reader.take_turn_to_check(layer):
+                self._background.start(self._check_mapped(layer))
         return mapped
+
+    async def _check_mapped(self, layer: Layer) -> None:
+        """No read of a mapped file passes through us, so it is checked whole, as its guests run."""
+        async with self._checking:
+            if not await asyncio.to_thread(layer.check_file):
+                self._memory_chains.reader.drop_damaged(layer)
+
+    def _fail_those_who_map(self, layer: Layer) -> None:
+        """We ask the kernel, as QEMU maps the layers of its captures without telling us."""
+        name = os.fsencode(self._staging.data_file(layer.name).name)
+        for holder, holding in self._holdings.items():
+            with suppress(OSError):
+                if name in Path(f"/proc/{holding.process}/maps").read_bytes():
+                    self._fail(holder, StorageError(f"the node's disk has damaged {layer.name}"))
+
+    def _fail(self, holder: str, error: AenvError) -> None:
+        if holder not in self._faults:
+            log.error("cannot serve %s: %s", holder, error)
+            self._faults[holder] = Fault.of(error)
+            self._new_fault.set()
 
     def _report(self, volume: Volume, request: Parked, error: AenvError) -> None:
         """From any thread. Of a view's sharers it ends only the one that asked."""
@@ -253,10 +278,8 @@ class BlockServer:
             if len(users) > 1 and not askers:  # whoever needs the page will ask for it itself
                 volume.abandon(lambda parked: parked is request)
                 return
-            for holder in set(askers or users) - self._faults.keys():
-                log.error("cannot serve %s: %s", holder, error)
-                self._faults[holder] = Fault.of(error)
-                self._new_fault.set()
+            for holder in askers or users:
+                self._fail(holder, error)
 
         self._loop.call_soon_threadsafe(note)
 

@@ -21,6 +21,7 @@ USER_COPY = 1 << 7
 """The feature that lets data be copied on request, so that no device needs buffers of its own."""
 
 _CHANNELS = Path("/sys/class/ublk-char")
+_DISKS = Path("/sys/block")
 _SECONDS = 60
 _GLANCE_SECONDS = 0.05
 
@@ -52,15 +53,6 @@ def features() -> int:
 def numbers() -> list[int]:
     """Of all the devices on this host."""
     return [int(path.name.removeprefix("ublkc")) for path in _CHANNELS.glob("ublkc*")]
-
-
-def channel_id(number: int) -> int:
-    """Of the character device through which a device is served."""
-    return _read_device_id(_CHANNELS / f"ublkc{number}")
-
-
-def disk_id(number: int) -> int:
-    return _read_device_id(Path(f"/sys/block/ublkb{number}"))
 
 
 def add(number: int, mark: int, depth: int, max_request: int) -> None:
@@ -102,14 +94,15 @@ def disk_node(folder: Path, number: int) -> Path:
 
 
 def make_disk_node(folder: Path, number: int) -> None:
-    os.mknod(disk_node(folder, number), stat.S_IFBLK | 0o600, disk_id(number))
+    _make_node(disk_node(folder, number), stat.S_IFBLK, _DISKS)
 
 
 def open_channel(folder: Path, number: int) -> int:
+    """The character device through which a device is served."""
     if os.statvfs(folder).f_flag & os.ST_NODEV:
         raise OSError(errno.EPERM, f"{folder} is on a filesystem that is mounted with nodev")
     node = folder / f"ublkc{number}"
-    os.mknod(node, stat.S_IFCHR | 0o600, channel_id(number))
+    _make_node(node, stat.S_IFCHR, _CHANNELS)
     try:
         return os.open(node, os.O_RDWR | os.O_CLOEXEC)
     finally:
@@ -158,6 +151,7 @@ def _run(
     raise TimeoutError(errno.ETIMEDOUT, f"the kernel did not answer in {_SECONDS} s")
 
 
-def _read_device_id(folder: Path) -> int:
-    major, minor = (folder / "dev").read_text().split(":")
-    return os.makedev(int(major), int(minor))
+def _make_node(node: Path, kind: int, listing: Path) -> None:
+    """For the device that has the same name in that folder of /sys."""
+    major, minor = (listing / node.name / "dev").read_text().split(":")
+    os.mknod(node, kind | 0o600, os.makedev(int(major), int(minor)))

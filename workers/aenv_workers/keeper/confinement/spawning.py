@@ -89,6 +89,7 @@ def _steps(plan: Plan, folder: str, uid: int | None) -> Iterator[Step]:
         yield from _cell(plan, plan.walls, folder, uid)
     else:
         yield from _jail(plan, plan.walls, folder, uid)
+    yield ("forbid-mremap",)  # its layers also hold pages that later snapshots overwrote
     yield "try-prctl", _SET_TRACER, _KEEPER  # Yama then lets its workers at the guest's memory
     yield "die-with-parent", KEEPER_FD  # last, because a change of uid cancels it
 
