@@ -23,6 +23,7 @@ def log_as_json(part: str, **ids: str) -> None:
     handler.setFormatter(JsonLines({"part": part, **ids}))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
     for package in _OURS:
         logging.getLogger(package).setLevel(logging.INFO)
 

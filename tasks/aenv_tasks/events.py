@@ -50,7 +50,8 @@ class Announcer:
 
     def announce(self, event: str, **fields: object) -> None:
         self._unsent.append((event, {"timestamp": time.time(), **fields}))
-        self._has_news.set()
+        if not self._has_news.is_set():  # which is cheaper than setting it
+            self._has_news.set()
 
     def close(self, seconds: float) -> None:
         """Wait that long for the last events to go."""

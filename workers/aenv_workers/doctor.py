@@ -54,7 +54,7 @@ def examine(settings: Settings) -> Report:
         driver,
         _check("FUSE", _try_fuse),
         _check("ptrace", _try_tracing),
-        _check("disk export", partial(_choose_export, settings)),
+        _check("disk export", lambda: "ublk" if uses_ublk(settings.storage) else "FUSE"),
         *([_check("S3", partial(_try_s3, settings))] if uses_s3 else []),
         _check("Redis", lambda: find_tool("redis-server", "redis-server")),
         _check("image tools", _find_build_tools),
@@ -105,10 +105,6 @@ def _try_tracing() -> str:
     return "a VMM can be given its guest's memory"
 
 
-def _choose_export(settings: Settings) -> str:
-    return "ublk" if uses_ublk(settings.storage) else "FUSE"
-
-
 def _try_s3(settings: Settings) -> str:
     bucket = open_repository(settings.storage).bucket
     bucket.prepare()
@@ -130,10 +126,6 @@ def _check_space(folder: Path, settings: Settings) -> str:
 
 def confinement_gaps(settings: Settings) -> list[str]:
     """Each with its remedy."""
-    return [*_process_gaps(), *_limit_gaps(settings)]
-
-
-def _process_gaps() -> list[str]:
     abilities, gaps = host_abilities(), []
     if not abilities.namespaces:
         gaps.append(
@@ -144,12 +136,7 @@ def _process_gaps() -> list[str]:
         gaps.append(f"VMMs get no PID namespace: {_AS_ROOT}")
     if not abilities.own_uid:
         gaps.append(f"QEMU runs under the node's uid, not one of its own: {_AS_ROOT}")
-    return gaps
-
-
-def _limit_gaps(settings: Settings) -> list[str]:
     offered = {limit for offer in usable_hierarchies() for limit in offer.files.values()}
-    gaps = []
     if missing := [name for name in ("cpu", "memory", "pids") if name not in offered]:
         gaps.append(
             f"no cgroup limits a VMM's {', '.join(missing)}: run `aenv worker` alone in a cgroup "

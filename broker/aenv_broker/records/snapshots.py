@@ -119,11 +119,8 @@ class SnapshotRecords:
         texts = await self._redis.hmget("aenv:snapshots", ids) if ids else []
         return [SnapshotInfo.model_validate_json(text) for text in texts if text]
 
-    async def is_indexed(self) -> bool:
-        """Whether the repository has been read since Redis was last empty."""
-        return bool(await self.indexed_repositories())
-
     async def indexed_repositories(self) -> set[str]:
+        """Those that have been read since Redis was last empty."""
         return set(await self._redis.smembers("aenv:indexed"))
 
     async def is_listed_for(self, occasion: str) -> bool:

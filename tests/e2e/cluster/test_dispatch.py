@@ -36,7 +36,9 @@ def connections_by_port():
         with suppress(FileNotFoundError):
             ours.add(str(descriptor.readlink()))
     rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return Counter(int(row[2][-4:], 16) for row in rows if f"socket:[{row[9]}]" in ours)
+    # By socket, as the kernel can list one twice while the table changes.
+    ports = {row[9]: int(row[2][-4:], 16) for row in rows if f"socket:[{row[9]}]" in ours}
+    return Counter(ports.values())
 
 
 @pytest.mark.long

@@ -1,15 +1,22 @@
 """A node with several worker processes is one node to its callers."""
 
+import fcntl
 import os
 import signal
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
+import yaml
 
 from aenv_broker.shards import Share
 from aenv_client import Fleet, errors
+from aenv_workers.system.files import open_fd
 from tests.rigs import head_start, targets
 from tests.rigs.embedded import Embedded, forks_of, frozen
 from tests.rigs.guest import sh, sh_each
+from tests.rigs.redis_server import running_redis
 from tests.rigs.waiting import eventually
 
 WORKERS, MICROVMS = 3, 6
@@ -86,3 +93,35 @@ def test_a_stop_saves_the_pauses_of_a_worker_that_stood_still(tmp_path):
         for box in (fleet.sandbox(id_).get() for id_ in paused):
             box.resume().get()
             assert sh(box, "hostname") == box.id
+
+
+def files_open_in(pid):
+    files = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            files.add(descriptor.readlink())
+    return files
+
+
+def test_no_workers_vmm_gets_a_descriptor_that_the_keeper_inherited(tmp_path):
+    """`aenv worker` becomes the keeper, and so has whatever its caller left open."""
+    node = Embedded(head_start.give_to_home(tmp_path / "home"))
+    (stray := tmp_path / "stray").mkdir()
+    with ExitStack() as undo:
+        url = undo.enter_context(running_redis(tmp_path))
+        own = {"id": targets.NODE, "vmm": "qemu", "workers": WORKERS, "spare_vmms": 0}
+        config = {"redis_url": url, "node": targets.NODE_SETTINGS | own}
+        (node.home / "agentenv.yaml").write_text(yaml.safe_dump(config))
+        with open_fd(stray, os.O_DIRECTORY) as fd:  # a low number would be overwritten in a VMM
+            undo.callback(os.close, inherited := fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 100))
+        command = [node.program, "worker"]
+        keeper = subprocess.Popen(command, cwd=node.home, env=node.env, pass_fds=[inherited])
+        undo.callback(keeper.wait, 120)
+        undo.callback(keeper.terminate)
+        fleet = undo.enter_context(Fleet.connect(url))
+        eventually(lambda: keeper.poll() or fleet.nodes().get())
+        assert stray in files_open_in(keeper.pid)
+
+        one_for_each_worker(fleet)
+        vmms = [file.read_text().split()[0] for file in node.home.glob("nodes/*/vms/*/pid")]
+        assert [stray in files_open_in(pid) for pid in vmms] == [False] * WORKERS

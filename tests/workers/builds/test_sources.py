@@ -112,12 +112,29 @@ def in_two_frames(data):
     return zstandard.compress(data[:300_000]) + zstandard.compress(data[300_000:])
 
 
+def after_a_skippable_frame(data):
+    """As pzstd writes."""
+    return b"\x50\x2a\x4d\x18\4\0\0\0size" + zstandard.compress(data)
+
+
 @pytest.mark.parametrize(
-    "compress", [bytes, gzip.compress, bz2.compress, lzma.compress, in_two_frames]
+    "compress",
+    [bytes, gzip.compress, bz2.compress, lzma.compress, in_two_frames, after_a_skippable_frame],
 )
 def test_an_archive_is_known_by_its_content(select, tar, compress):
     archive = compress(tar({"./big": NOISE, "../../out": b"o", "/empty": b""}))
     assert select({"any": archive}, "any") == {"big": NOISE, "out": b"o", "empty": b""}
+
+
+def test_a_plain_archive_may_begin_with_the_magic_of_bzip2(select, tar):
+    assert select({"any": tar({"BZh9": b"b"})}, "any") == {"BZh9": b"b"}
+
+
+def test_an_archive_cannot_ask_the_worker_for_a_large_zstd_window(select, tar):
+    parameters = zstandard.ZstdCompressionParameters(window_log=28)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    archive = packer.compress(tar({"a": b"a"})) + packer.flush()
+    assert select({"any": archive}, "any") == {"any": archive}
 
 
 @pytest.mark.parametrize(

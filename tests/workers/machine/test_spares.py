@@ -1,13 +1,18 @@
 """VMMs that are started ahead of need serve as well as any, and go as cleanly."""
 
+import asyncio
+import copy
 import time
 
 import pytest
 
 from aenv_broker.egress import Egress
 from aenv_broker.models import Resources
-from aenv_workers.machine.berth import Kind
-from aenv_workers.machine.spares import Forecast
+from aenv_broker.settings import Settings
+from aenv_workers.machine.admission import Admission
+from aenv_workers.machine.berth import Berths, Kind
+from aenv_workers.machine.ledger import Ledger
+from aenv_workers.machine.spares import Forecast, SparePool
 from tests.rigs import targets
 from tests.rigs.guest import sh, sh_each
 from tests.rigs.waiting import eventually
@@ -114,3 +119,39 @@ def test_the_forecast_follows_demand_and_shares_a_small_pool_out():
     assert not forecast.wanted(0)
     forecast.note(large, closed)
     assert forecast.egress_of(large) == closed
+
+
+def pools_of(workers):
+    settings, ledger = Settings(node={"spare_vmms": MOST}), Ledger(workers)
+    berths = Berths(settings, layout=None, keeper=None, vmm=None, blocks=None, networks=None)
+    for worker in range(workers):
+        (its := copy.copy(ledger)).worker = worker  # as a fork has it, on the same memory
+        yield SparePool(berths, Admission(settings.node, its))
+
+
+def ask(pool, kinds):
+    """One of each, so that it does not matter how quickly they come."""
+    for n in range(1, kinds + 1):
+        pool.take(Kind(Resources(), n << 30, True, True), Egress(default="closed"))
+
+
+def shares(pools):
+    for pool in pools:  # each hears of the others' demand at its next review
+        pool._wanted()
+    return [pool._wanted().total() for pool in pools]
+
+
+def test_workers_share_the_nodes_limit_in_proportion_to_what_they_want():
+    busy, quiet = pools = list(pools_of(2))
+    ask(busy, 2 * MOST)
+    assert shares(pools) == [MOST, 0]
+    ask(quiet, MOST // 2)
+    assert shares(pools) == [4, 2]
+    asyncio.run(busy.clear())
+    assert shares(pools) == [0, MOST // 2]
+
+
+def test_more_workers_than_spares_still_use_the_whole_limit():
+    for pool in (pools := list(pools_of(MOST + 2))):
+        ask(pool, 1)
+    assert sum(shares(pools)) == MOST

@@ -1,24 +1,19 @@
 """Reading tar archives: the build's context, a recipe's uploads, and those that ADD unpacks."""
 
 import asyncio
-import bz2
-import gzip
 import io
-import lzma
 import posixpath
 import re
 import stat
 import tarfile
-import zlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
-import zstandard
-
 from aenv_broker.errors import InvalidRequest
+from aenv_workers.builds.oci.unpacking.streams import DAMAGE, decompressing
 from aenv_workers.builds.oci.unpacking.tars import MEMBER_KINDS, XATTR_RECORD
 from aenv_workers.builds.pipelines import finish_in_thread
 from aenv_workers.builds.sources import (
@@ -37,17 +32,8 @@ from aenv_workers.guest.protocol import MAX_DATA_BYTES
 _LATEST_SECOND = 1 << 33
 _MAX_HEADER_BYTES = 128 << 10
 _BYTES_PER_KEYWORD = 64
-# Not those of `unpacking.streams`: these run in the worker, which cannot afford its zstd window.
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b\x08": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(zstandard.open(file, "rb")),
-}
-_DAMAGE = (
-    *(tarfile.TarError, EOFError, OSError, ValueError, OverflowError, RecursionError),
-    *(zlib.error, lzma.LZMAError, zstandard.ZstdError),
-)
+_MAX_ZSTD_WINDOW = 128 << 20  # this runs in the worker, which cannot afford that of a pull
+_DAMAGE = (*DAMAGE, tarfile.TarError, ValueError, OverflowError, RecursionError)
 _PLACE = "the build's context, or .dockerignore leaves it out"
 _IMPLIED_FOLDER = Inode(stat.S_IFDIR | 0o755)
 _NAMES_AT_ONCE = 1024
@@ -136,7 +122,7 @@ async def unpacked(source: Source, spool: Spool) -> Source:
 
     def unpack(file: Member) -> Iterator[None]:
         nonlocal is_archive
-        stream = _decompressing(io.BufferedReader(_MemberFile(source.contents, file)))
+        stream = decompressing(source.contents.open(file), _MAX_ZSTD_WINDOW)
         try:
             reader = _TarReader(stream, repr(file.path), MemoryBudget())
         except InvalidRequest:
@@ -172,7 +158,7 @@ async def decompressed(archive: Path, folder: Path, capacity: int) -> AsyncItera
         spool.file.seek(0)
 
     with archive.open("rb") as file:
-        if (stream := _decompressing(file)) is file:
+        if (stream := decompressing(file, _MAX_ZSTD_WINDOW)) is file:
             yield file
         else:
             async with new_spool(folder, capacity) as spool:
@@ -213,20 +199,6 @@ class _TarReader:
         """A compressed archive's checksum comes after its padding."""
         with _as_damage(self._name):
             self._stream.read(_MAX_HEADER_BYTES)
-
-
-class _MemberFile(io.RawIOBase):
-    def __init__(self, contents: Contents, file: Member) -> None:
-        self._contents, self._file, self._at = contents, file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._contents.read(self._file, self._at, len(buffer))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
 
 
 class _BoundedStream:
@@ -292,11 +264,3 @@ def _describe(header: tarfile.TarInfo) -> Inode:
         device=(header.devmajor & 0xFFF, header.devminor & 0xFFFFF),
         attributes=tuple(attributes),
     )
-
-
-def _decompressing(stream: io.BufferedReader) -> Any:
-    start = stream.peek(8)
-    for magic, decompress in _DECOMPRESSORS.items():
-        if start.startswith(magic):
-            return decompress(stream)
-    return stream

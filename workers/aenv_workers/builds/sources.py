@@ -4,6 +4,7 @@ Its wildcards and symbolic links are resolved here, and never by the host's file
 """
 
 import asyncio
+import io
 import os
 import posixpath
 import stat
@@ -18,6 +19,7 @@ from typing import IO, Protocol
 from blake3 import blake3
 
 from aenv_broker.errors import InvalidRequest, StorageError
+from aenv_workers.builds.oci.unpacking.streams import open_span
 from aenv_workers.builds.pipelines import finish_in_thread, pipeline
 from aenv_workers.builds.wildcards import has_wildcards, name_expression
 from aenv_workers.guest.disk import MAX_PATH_BYTES, Inode
@@ -44,18 +46,18 @@ class Contents:
         self.offsets: dict[str, int] = {}
         self.file = file
 
-    def read(self, member: Member, start: int, size: int) -> bytes:
-        if not (size := max(0, min(size, member.inode.size - start))):
-            return b""
-        self.file.seek(self.offsets[member.origin] + start)
-        if len(data := self.file.read(size)) != size:
-            raise StorageError(f"the node's copy of {member.path!r} ends early")
-        return data
+    def open(self, member: Member) -> io.BufferedReader:
+        self.file.flush()
+        offset = self.offsets[member.origin] if member.inode.size else 0
+        return open_span(self.file, offset, member.inode.size)
 
     def chunks(self, member: Member) -> Iterator[tuple[int, bytes]]:
         """Each with its offset. There is always one."""
-        for start in range(0, member.inode.size or 1, MAX_DATA_BYTES):
-            yield start, self.read(member, start, MAX_DATA_BYTES)
+        file, size = self.open(member), member.inode.size
+        for start in range(0, size or 1, MAX_DATA_BYTES):
+            if len(data := file.read(MAX_DATA_BYTES)) != min(MAX_DATA_BYTES, size - start):
+                raise StorageError(f"the node's copy of {member.path!r} ends early")
+            yield start, data
 
 
 class Spool(Contents):

@@ -9,7 +9,6 @@ why even a node that we cannot hear never has a root reported durable that we th
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from itertools import chain
 from typing import Any
 
 from aenv_broker.errors import NodeUnavailable, StorageError
@@ -18,7 +17,7 @@ from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.reports import Collection
 from aenv_workers.gc import inventory
 from aenv_workers.gc.inventory import Root
-from aenv_workers.gc.pin_query import PinQuery
+from aenv_workers.gc.pin_query import PinQuery, Round
 from aenv_workers.store.buckets import Listed
 from aenv_workers.store.formats import Filesystem, Manifest, Sweep, Template
 from aenv_workers.store.pins import held_by_absent
@@ -52,14 +51,14 @@ class Collector:
         repository = self._repository
         try:
             report("asking the nodes what they use")
-            held = await self._held(await self._pin_query.ask(self._id, "begin"))
+            held = await self._held("begin")
             report("reading the repository")
             layers = await asyncio.to_thread(inventory.list_layers, repository)
             namings = await asyncio.to_thread(repository.namings)
             roots = await self._prune(
                 await asyncio.to_thread(inventory.read_roots, repository), held, caches
             )
-            held = await self._held(await self._pin_query.ask(self._id, "end"))
+            held = await self._held("end")
         finally:
             await self._pin_query.dismiss()
 
@@ -69,15 +68,15 @@ class Collector:
             await self._announce(doomed)
             roots = await asyncio.to_thread(inventory.read_roots, repository, roots)
             doomed -= _layers_of(roots)
-            await self._sweep(layers[layer] for layer in doomed)
+            await self._sweep([listed for layer in doomed for listed in layers[layer]])
         await self._delete(await asyncio.to_thread(self._unused_working_sets, roots))
-        for naming in _stale_namings(
-            namings, roots
-        ):  # in order, or an older use would win for a while
+        # In order, or an older use would win for a while.
+        for naming in _stale_namings(namings, roots):
             await asyncio.to_thread(repository.bucket.delete, naming.key)
         return Collection(layers=len(doomed), freed_bytes=self._freed)
 
-    async def _held(self, answers: dict[str, list[str]]) -> set[str]:
+    async def _held(self, round_: Round) -> set[str]:
+        answers = await self._pin_query.ask(self._id, round_)
         infos: list[SandboxInfo | SnapshotInfo] = [*await self._sandboxes.all()]
         for info in infos + await self._snapshots.all():
             if info.node not in answers and info.durability != Durability.REPOSITORY:
@@ -116,8 +115,7 @@ class Collector:
         self._notice = Sweep(id=self._id, layers=frozenset(doomed), until=until)
         await asyncio.to_thread(self._repository.put, SWEEP, self._notice)
 
-    async def _sweep(self, layers: Iterable[list[Listed]]) -> None:
-        objects = list(chain.from_iterable(layers))
+    async def _sweep(self, objects: list[Listed]) -> None:
         for start in range(0, len(objects), _DELETIONS_A_BATCH):
             left = self._notice.until - time.time()
             if left < _MARGIN_SECONDS:

@@ -59,7 +59,7 @@ class _Database:
             self._text += chunk
             if len(chunk) < MAX_DATA_BYTES:
                 return await asyncio.to_thread(_ids_by_name, self._text)  # it may be all lines
-        raise _refusal(self._path, errno.EFBIG)
+        raise InvalidRequest(f"{self._path}: {describe_errno(errno.EFBIG)}")
 
     async def add(self, name: str, fields: str) -> None:
         start = "\n" if self._text and not self._text.endswith(b"\n") else ""
@@ -111,10 +111,6 @@ async def _as_root(link: GuestLink, operation: Op, path: str, *fields: Field) ->
 
 def _checked(reply: Reply, path: str) -> Reply:
     if reply.error:
-        raise _refusal(path, reply.error)
+        error = GuestDiskFull if reply.error == errno.ENOSPC else InvalidRequest
+        raise error(f"{path}: {describe_errno(reply.error)}")
     return reply
-
-
-def _refusal(path: str, number: int) -> Exception:
-    error = GuestDiskFull if number == errno.ENOSPC else InvalidRequest
-    return error(f"{path}: {describe_errno(number)}")

@@ -147,7 +147,9 @@ def _milliseconds(seconds: float | None) -> int:
 
 def _note(request: ExecRequest | SpawnRequest, tag: str | None) -> bytes:
     """Of a launch that is too long, only the tag is kept."""
-    launch = Launch(**request.model_dump(include={"command", "env", "cwd", "user"}), tag=tag)
+    launch = Launch(
+        command=request.command, env=request.env, cwd=request.cwd, user=request.user, tag=tag
+    )
     note = launch.model_dump_json().encode()
     return note if len(note) <= _MAX_NOTE_BYTES else Launch(tag=tag).model_dump_json().encode()
 

@@ -271,20 +271,23 @@ class JunkAllowance:
     def __init__(self) -> None:
         self._balance: float = BURST_BYTES
         self._refilled_at = time.monotonic()
+        self._was_full = False
 
     def charge(self, received: bytes) -> None:
         now = time.monotonic()
         earned, self._refilled_at = (now - self._refilled_at) * BYTES_PER_SECOND, now
         cost = len(received) + _DELIMITER_BYTES * received.count(FRAME_END)
         self._balance = min(self._balance + earned, BURST_BYTES) - cost
+        self._was_full = len(received) == _READ_BYTES
 
     def refund(self, answer: Reply) -> None:
         self._balance += 2 * answer.remaining + _FRAMING_BYTES  # every byte may have been escaped
 
     async def wait(self) -> None:
-        """Until more may be read. It always lets the other guests have a turn."""
-        repaid_at = self._refilled_at - self._balance / BYTES_PER_SECOND
-        await asyncio.sleep(repaid_at - time.monotonic())
+        """Until more may be read. After a full read, the other guests have a turn first."""
+        if self._balance < 0 or self._was_full:
+            repaid_at = self._refilled_at - self._balance / BYTES_PER_SECOND
+            await asyncio.sleep(repaid_at - time.monotonic())
 
 
 async def _replies(

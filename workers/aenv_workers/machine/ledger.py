@@ -30,6 +30,10 @@ class Ledger:
     def total(self, column: Column) -> int:
         return sum(self._cells[_COLUMNS[column] :: len(_COLUMNS)])
 
+    def total_before(self, column: Column) -> int:
+        """Of the workers with lower numbers than ours."""
+        return sum(self._cells[_COLUMNS[column] :: len(_COLUMNS)][: self.worker])
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """For a look at the totals and a change that depends on it. Await nothing inside."""

@@ -93,8 +93,11 @@ class SparePool:
     def _wanted(self) -> Counter[Kind]:
         """The limit is the node's. Workers that together want more have it in proportion."""
         self._ledger.write("spares", ours := self._forecast.wanted(self._most).total())
-        share = self._most * ours // max(self._most, self._ledger.total("spares"))
-        return self._forecast.wanted(share)
+        before = self._ledger.total_before("spares")
+        total = max(self._most, self._ledger.total("spares"), 1)
+        # Running sums are rounded, as each share by itself could round down to nothing.
+        first, last = (self._most * wanted // total for wanted in (before, before + ours))
+        return self._forecast.wanted(last - first)
 
     async def _add(self, kind: Kind) -> None:
         if not (egress := self._forecast.egress_of(kind)):

@@ -7,7 +7,6 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from aenv_workers.system.configuration import NodeLayout
-from aenv_workers.system.tap import TAP as TAP
 
 # Snapshots hold these, so they can never change. RFC 7335 keeps the range for use inside a host.
 GUEST, GATEWAY, INNER_PREFIX = "192.0.0.2", "192.0.0.1", 29

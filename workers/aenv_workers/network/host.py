@@ -71,13 +71,10 @@ def sweep(layout: NodeLayout) -> None:
     footprint = Footprint.of(layout)
     if not footprint.folder.exists():
         return
-    try:
+    with logged(f"clear the host of {footprint.name}"):
         remove_links(footprint)
         firewalls.leave_docker(footprint)
         firewalls.remove_table(footprint)
-    except OSError as error:
-        log.warning("cannot clear the host of %s: %s", footprint.name, error)
-    else:
         shutil.rmtree(footprint.folder, ignore_errors=True)
 
 

@@ -3,18 +3,19 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from aenv_broker.concurrency import log_failure
+from aenv_broker.concurrency import log_failure, time_limit
 from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     BuildFailed,
     IncompatibleSnapshot,
     NoCapacity,
     NodeUnavailable,
+    os_errors_as,
 )
 from aenv_broker.settings import Settings
 from aenv_workers.network import host
@@ -36,16 +37,18 @@ _THREADS = 4  # the kernel changes one link at a time anyway
 class Slot:
     """One machine's network."""
 
-    def __init__(self, parts: SlotParts, release: Callable[[bool], Awaitable[None]]) -> None:
+    def __init__(
+        self, parts: SlotParts, release: Callable[[SlotParts, bool], Awaitable[None]]
+    ) -> None:
         self.namespace = parts.namespace.path
-        self._release = release
+        self._release = partial(release, parts)
         self._gate = parts.gate
         self._is_changing = False
 
     async def set_egress(self, egress: Egress) -> None:
         if self._gate and egress != self._gate.policy.egress:
             self._is_changing = True  # and stays so if we are cancelled, as the thread goes on
-            with _as_node_unavailable("change a sandbox's rules"):
+            with os_errors_as(NodeUnavailable, "cannot change a sandbox's rules"):
                 await asyncio.to_thread(self._gate.set_egress, egress)
             self._is_changing = False
 
@@ -130,7 +133,7 @@ class Networks:
             await self.require_unbroken(began)
 
     async def adopt(self, pid: int, egress: Egress) -> Slot:
-        return self._hand_over(await self._build(partial(self._factory.find, pid, egress)))
+        return Slot(await self._build(partial(self._factory.find, pid, egress)), self._take_back)
 
     def begin_serving(self) -> None:
         if self.provides_nic:
@@ -144,7 +147,7 @@ class Networks:
             parts = await self._build(partial(self._factory.make, egress))
         if len(self._pool) < self._pool_size:
             self._pool_changed.set()
-        slot = self._hand_over(parts)
+        slot = Slot(parts, self._take_back)
         try:
             await slot.set_egress(egress)
             await self._protect(parts)
@@ -176,7 +179,7 @@ class Networks:
     async def _protect(self, parts: SlotParts) -> None:
         protected = self._factory.protected
         if parts.gate and protected and parts.gate.protected != protected:
-            with _as_node_unavailable("change a sandbox's rules"):
+            with os_errors_as(NodeUnavailable, "cannot change a sandbox's rules"):
                 await asyncio.to_thread(parts.gate.protect, protected)
 
     async def _keep_pool_full(self) -> None:
@@ -190,22 +193,20 @@ class Networks:
             await asyncio.sleep(_REFILL_AFTER_SECONDS)
 
     async def _build(self, make: Callable[[], SlotParts]) -> SlotParts:
+        problem = "cannot give a sandbox its network"
+        late = NodeUnavailable(f"{problem}: it took too long")
         making = self._threads.submit(make)
         try:
-            with _as_node_unavailable("give a sandbox its network"):
-                async with asyncio.timeout(_BUILD_SECONDS):
+            with os_errors_as(NodeUnavailable, problem):
+                async with time_limit(_BUILD_SECONDS, late):
                     parts = await asyncio.wrap_future(making)
         except BaseException:
             making.add_done_callback(log_failure)
             making.add_done_callback(_undo_unwanted)  # since a thread cannot be stopped
             raise
         self._all.add(parts)
+        parts.resolver.serve(Answers(parts.gate, self._upstream), self._lookup_limiter)
         return parts
-
-    def _hand_over(self, parts: SlotParts) -> Slot:
-        if not parts.resolver.is_serving:
-            parts.resolver.serve(Answers(parts.gate, self._upstream), self._lookup_limiter)
-        return Slot(parts, partial(self._take_back, parts))
 
     async def _take_back(self, parts: SlotParts, is_vacant: bool) -> None:
         has_room = len(self._pool) < self._pool_size * _RETURNS_ALLOWED
@@ -231,11 +232,3 @@ class Networks:
 def _undo_unwanted(making: Future[SlotParts]) -> None:
     if not (making.cancelled() or making.exception()):
         making.result().undo.close()
-
-
-@contextmanager
-def _as_node_unavailable(purpose: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise NodeUnavailable(f"cannot {purpose}: {str(error) or 'it took too long'}") from error

@@ -43,12 +43,11 @@ class Resolver:
                 port.bind((GATEWAY, _PORT))
             self._tcp.listen(MAX_STREAMS)
             undo.pop_all()
-        self.is_serving = False
         self._tasks = Background()
         self._own_limiter = RateLimiter(per_second=100, burst=200)
 
     def serve(self, answers: Answers, node_limiter: RateLimiter) -> None:
-        self._answers, self._node_limiter, self.is_serving = answers, node_limiter, True
+        self._answers, self._node_limiter = answers, node_limiter
         self._tasks.start(self._serve_datagrams())
         self._tasks.start(self._serve_streams())
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-import dns.asyncbackend
 import dns.asyncquery
 import dns.exception
 import dns.message
@@ -29,14 +28,13 @@ class Upstream:
     async def ask(self, name: dns.name.Name, kind: RdataType) -> dns.message.Message | None:
         """The question is made afresh, so nothing else of a guest's packet leaves the node."""
         question = dns.message.make_query(name, kind, use_edns=0, payload=1232)
-        backend = dns.asyncbackend.get_backend("asyncio")
         servers = self._configured or _hosts_nameservers()
         servers = sorted(servers, key=lambda server: server != self._last_to_answer)
         async with self._turns:
             for seconds, server in product(_SECONDS_EACH_ROUND, servers):
                 with suppress(dns.exception.DNSException, OSError, EOFError):
                     answer, _ = await dns.asyncquery.udp_with_fallback(
-                        question, server[0], seconds, server[1], backend=backend
+                        question, server[0], seconds, server[1]
                     )
                     if answer.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN):
                         self._last_to_answer = server
@@ -60,10 +58,9 @@ class Upstream:
 async def _is_serving(address: str, port: int) -> bool:
     """One that serves only some names may well refuse the root's."""
     question = dns.message.make_query(dns.name.root, RdataType.SOA)
-    backend = dns.asyncbackend.get_backend("asyncio")
     for seconds in _SECONDS_EACH_ROUND:
         with suppress(dns.exception.DNSException, OSError):
-            answer = await dns.asyncquery.udp(question, address, seconds, port, backend=backend)
+            answer = await dns.asyncquery.udp(question, address, seconds, port)
             if answer.rcode() != dns.rcode.SERVFAIL:
                 return True
     return False

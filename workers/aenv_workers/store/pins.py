@@ -40,7 +40,7 @@ class PinCounts:
 
     def begin_watch(self) -> set[str]:
         """Returns what is pinned now."""
-        self._seen = self.pinned
+        self._seen = self.pinned | (self._seen or set())  # an earlier call may come late
         return self.pinned
 
     async def end_watch(self) -> set[str]:

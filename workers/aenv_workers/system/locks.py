@@ -17,6 +17,7 @@ class NamedLocks:
 
     def __init__(self, file: Path) -> None:
         self._file = file
+        self._held_alone: set[str] = set()  # as a process is granted a lock that it has already
 
     def share(self, name: str) -> None:
         """It waits for whoever has it alone, so that must be for an instant only."""
@@ -33,14 +34,19 @@ class NamedLocks:
         fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _byte_of(name))
 
     @asynccontextmanager
-    async def alone(self, name: str) -> AsyncIterator[None]:
-        """Of the processes. The caller sets the deadline."""
-        while not self.try_alone(name):
+    async def alone(self, *names: str) -> AsyncIterator[None]:
+        """Any one of them, of all callers in all processes. The caller sets the deadline."""
+        while not (name := next(filter(self._try_unless_held, names), None)):
             await asyncio.sleep(_LOCK_POLL_SECONDS)
+        self._held_alone.add(name)
         try:
             yield
         finally:
+            self._held_alone.remove(name)
             self.release(name)
+
+    def _try_unless_held(self, name: str) -> bool:
+        return name not in self._held_alone and self.try_alone(name)
 
     @cached_property
     def _fd(self) -> int:

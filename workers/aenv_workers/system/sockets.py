@@ -73,9 +73,7 @@ class LocalPeer:
         self._path, self._name, self._error = path, name, error
         self._idle: list[Streams] = []
 
-    async def call(
-        self, method: Method[Q, R], request: Q, seconds: float | None = CALL_SECONDS
-    ) -> R:
+    async def call(self, method: Method[Q, R], request: Q, seconds: float = CALL_SECONDS) -> R:
         try:
             async with asyncio.timeout(seconds):
                 streams = self._take_idle() or await self._connect()

@@ -10,10 +10,9 @@ from blake3 import blake3
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import BuildFailed, FileError, InvalidRequest, NotFound
-from aenv_broker.models import BASE_TEMPLATE, ExecResult, Resources
+from aenv_broker.models import BASE_TEMPLATE, Resources
 from aenv_broker.settings import NodeSettings
 from aenv_tasks.catalog import ExecRequest, SpawnRequest
-from aenv_tasks.collecting import split
 from aenv_tasks.data_port import FileRequest, WriteFile
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
@@ -195,9 +194,7 @@ async def _watch_start(commands: GuestCommands) -> None:
     while not (ending := (output := await commands.read(_START_PROCESS, 0, 0, "exit")).exit):
         pass
     if ending.exit_code:
-        stdout, stderr = split(output)
-        result = ending.model_copy(update={"stdout": stdout, "stderr": stderr})
-        raise BuildFailed(f"the start command {_describe(result)}")
+        raise BuildFailed(f"the start command {_describe(ending.exit_code, output.data)}")
 
 
 async def _await_ready(commands: GuestCommands, startup: Startup) -> None:
@@ -212,12 +209,11 @@ async def _await_ready(commands: GuestCommands, startup: Startup) -> None:
         if not result.exit_code:
             return None
         if loop.time() >= deadline:
-            raise BuildFailed(
-                f"it was not ready in {startup.ready_timeout:g} s: the check {_describe(result)}"
-            )
+            how = _describe(result.exit_code, result.stdout + result.stderr)
+            raise BuildFailed(f"it was not ready in {startup.ready_timeout:g} s: the check {how}")
         await asyncio.sleep(_READY_INTERVAL)
 
 
-def _describe(result: ExecResult) -> str:
-    said = (result.stdout + result.stderr)[-_TAIL_BYTES:].decode(errors="replace").strip()
-    return f"exited with {result.exit_code}" + (f": {said}" if said else "")
+def _describe(exit_code: int, output: bytes) -> str:
+    said = output[-_TAIL_BYTES:].decode(errors="replace").strip()
+    return f"exited with {exit_code}" + (f": {said}" if said else "")

@@ -41,6 +41,7 @@ from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.templates.boots import Boots
 from aenv_workers.templates.build_log import DockerfileLogs, recipe_log
+from aenv_workers.templates.slots import NodeSlots
 from aenv_workers.templates.store import TemplateStore, template_info
 from aenv_workers.templates.uploads import ClientUploads
 
@@ -50,7 +51,8 @@ BASE_DEFAULTS = CommandDefaults(
     user="root",
 )
 
-_PULLS_AT_ONCE = _BUILDS_AT_ONCE = 4
+_PULLS_AT_ONCE = 4  # on a node
+_BUILDS_AT_ONCE = 4  # in a worker
 _PULL_SECONDS = 3600
 _BARE_WORD = re.compile(r"[^:/@]*")
 _EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
@@ -79,7 +81,7 @@ class TemplateService:
         self._base: Template | None = None
         self._making_base: SharedWork[Template] = SharedWork(background)
         self._pulls: SharedWork[None] = SharedWork(background)
-        self._pull_slots = asyncio.Semaphore(_PULLS_AT_ONCE)
+        self._pull_slots = NodeSlots(store.staging.locks, "pull", _PULLS_AT_ONCE)
         self._build_slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
 
     async def resolve(
@@ -242,7 +244,8 @@ class TemplateService:
     ) -> None:
         async with (
             asyncio.timeout(_PULL_SECONDS),
-            self._pull_slots,
+            self._store.staging.locks.alone(f"pull {name}"),  # so that one image takes one slot
+            self._pull_slots.hold(),
             self._locks.hold(f"pull {name} {self._architecture}"),
             self._new_workspace(report) as workspace,
         ):

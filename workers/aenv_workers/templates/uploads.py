@@ -12,7 +12,7 @@ from aenv_broker.records.builds import UPLOAD_SECONDS
 from aenv_tasks.data_port import WriteUpload
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.system.files import write_fully
+from aenv_workers.system.files import open_fd, write_fully
 
 
 class ClientUploads:
@@ -73,8 +73,5 @@ class ClientUploads:
 
 
 def _write(file: Path, piece: WriteUpload) -> None:
-    fd = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o600)
-    try:
+    with open_fd(file, os.O_WRONLY | os.O_CREAT) as fd:
         write_fully(fd, memoryview(piece.data), piece.offset)
-    finally:
-        os.close(fd)

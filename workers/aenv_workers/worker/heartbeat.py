@@ -66,11 +66,8 @@ class Heartbeat:
             self._doubt()
         if (run := await self._sweeps.redis_run()) != self._redis_run:
             self._doubt()
-        self._redis_run, self._since, self._renewed_until = (
-            run,
-            lease.since,
-            asked_at + lease.seconds,
-        )
+        self._redis_run, self._since = run, lease.since
+        self._renewed_until = asked_at + lease.seconds
         self._extend_unless_in_doubt()
         self._renewed.set()
 

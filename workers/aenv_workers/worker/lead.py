@@ -20,7 +20,6 @@ from aenv_broker.retry import retrying
 from aenv_broker.rpc import Method, NoArguments
 from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.network.host_watch import HostWatch
-from aenv_workers.network.way_out import HostNetwork
 from aenv_workers.store.copying import carry_over
 from aenv_workers.store.repository import repository_folder
 from aenv_workers.system.background import Background, repeat
@@ -33,6 +32,7 @@ from aenv_workers.worker.sweeper import Sweeper
 log = logging.getLogger(__name__)
 
 _REDIS_SECONDS = 30  # for which a node that starts waits for Redis
+_RECOVERING_SECONDS = 600  # a worker adopts its VMMs one by one, and some may not answer
 _TELLING_SECONDS = 2
 _STOPPING_SECONDS, _CLOSING_SECONDS = 255, 25  # together within the keeper's grace
 
@@ -57,7 +57,7 @@ class Lead:
         self._is_needed = self._has_recovered = self._has_served = False
         self._refusal: FleetConflict | None = None
         self.stopping = asyncio.Event()
-        worker.for_peers.on(calls.CHECK_HOST, self._check_host)
+        worker.for_peers.on(calls.CHECK_HOST, lambda _: self._host.check())
         worker.after_doubt.append(self._read_repository)
 
     async def run(self) -> None:
@@ -106,13 +106,12 @@ class Lead:
         start(repeat(self._tell, BEAT_SECONDS))
         start(self._host.run(self._tell))
         start(LastResort(self._configuration, worker.admission, self._peers).watch())
-        watches = (partial(self._pinned, call) for call in (calls.BEGIN_WATCH, calls.END_WATCH))
-        start(PinQuery(worker.redis).answer(self._configuration.node, *watches))
+        start(repeat(self._answer_collections, 0))
 
     async def _recover(self) -> None:
         """Each worker adopts its own, and then what none has adopted is removed."""
         self._is_needed = True  # for all we know, if this fails
-        shares = await self._peers.tell_all(calls.RECOVER, self._news(), seconds=None)
+        shares = await self._peers.tell_all(calls.RECOVER, self._news(), _RECOVERING_SECONDS)
         self._is_needed = any(share.is_needed for share in shares)
         vmms = {vmm for share in shares for vmm in share.vmms}
         for folder in self._configuration.layout.vms.iterdir():
@@ -143,11 +142,13 @@ class Lead:
         with suppress(NodeUnavailable):  # a worker that stands still lets the node's lease lapse
             await self._peers.tell_all(calls.TELL, self._news(), _TELLING_SECONDS)
 
-    async def _check_host(self, _: NoArguments) -> HostNetwork:
-        return await self._host.check()
+    async def _answer_collections(self) -> None:
+        """Until a worker fails to answer. Begun afresh, it vouches for no earlier watch."""
+        watches = (partial(self._pinned, call) for call in (calls.BEGIN_WATCH, calls.END_WATCH))
+        await PinQuery(self._worker.redis).answer(self._configuration.node, *watches)
 
     async def _pinned(self, call: Method[NoArguments, calls.Pinned]) -> set[str]:
-        shares = await self._peers.ask_all(call, seconds=None)
+        shares = await self._peers.ask_all(call)
         return {layer for share in shares for layer in share.layers}
 
     async def _keep_membership(self) -> None:

@@ -24,14 +24,12 @@ class Peers:
         return self.all[self._share.worker_of(subject)]
 
     async def tell_all(
-        self, method: Method[Q, R], request: Q, seconds: float | None = CALL_SECONDS
+        self, method: Method[Q, R], request: Q, seconds: float = CALL_SECONDS
     ) -> list[R]:
         return await asyncio.gather(*(peer.call(method, request, seconds) for peer in self.all))
 
-    async def ask_all(
-        self, method: Method[NoArguments, R], seconds: float | None = CALL_SECONDS
-    ) -> list[R]:
-        return await self.tell_all(method, NoArguments(), seconds)
+    async def ask_all(self, method: Method[NoArguments, R]) -> list[R]:
+        return await self.tell_all(method, NoArguments())
 
     async def hear_all(self, method: Method[NoArguments, R], seconds: float) -> list[R]:
         """The replies of those that succeed."""

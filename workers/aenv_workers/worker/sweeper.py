@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -27,6 +27,7 @@ from aenv_workers.worker.peers import Peers
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Sweep = Callable[[str], Coroutine[Any, Any, None]]
 
 _MEMBERS_A_TURN = 1000
 _AT_ONCE = 8
@@ -82,7 +83,7 @@ class Sweeper:
         self._records, self._jobs = SandboxRecords(redis), JobRecords(redis)
         self._sweeps, self._store, self._background = SweepRecords(redis), store, background
         self._lost_after = settings.lost_after_seconds
-        self._busy_with: set[tuple[object, str]] = set()
+        self._under_way: dict[tuple[Sweep, str], asyncio.Task[None]] = {}
         self.recovered = False
         """Until then it only tells the other nodes that this one lives."""
 
@@ -94,23 +95,16 @@ class Sweeper:
             await self._sweeps.watch(self._node, self._lost_after)
             return
         due = await self._sweeps.tick(self._node, self._lost_after)
+        self._under_way = {key: task for key, task in self._under_way.items() if not task.done()}
         self._begin(self._sweep_node, due.lost_nodes)
         self._begin(self._sweep_job, due.ended_jobs)
         self._begin(self._end_if_overdue, due.overdue_sandboxes)
 
-    def _begin(self, sweep: Callable[[str], Awaitable[None]], subjects: list[str]) -> None:
+    def _begin(self, sweep: Sweep, subjects: list[str]) -> None:
         """In the background, as the repository may be slow. What fails falls due again."""
-
-        async def run(subject: str) -> None:
-            try:
-                await sweep(subject)
-            finally:
-                self._busy_with.discard((sweep, subject))
-
         for subject in subjects:
-            if (sweep, subject) not in self._busy_with:
-                self._busy_with.add((sweep, subject))
-                self._background.start(run(subject))
+            if (sweep, subject) not in self._under_way:
+                self._under_way[sweep, subject] = self._background.start(sweep(subject))
 
     async def _sweep_node(self, node: str) -> None:
         """It may have uploaded more than Redis heard. What is found later is listed again."""

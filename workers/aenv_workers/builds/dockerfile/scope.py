@@ -91,12 +91,13 @@ class Scope:
                 return Action(instruction, self._copy(instruction, flags))
             case "WORKDIR":
                 self._set(cwd=(cwd := self._absolute(self._expand_path(instruction.text))))
-                return Action(instruction, None if cwd == "/" else MakeFolder(cwd, self._user()))
+                if cwd != "/":
+                    return Action(instruction, MakeFolder(cwd, self.defaults.user))
             case "ARG":
                 self._declare(instruction.text)
             case "ENV":
                 self._set(env=self.defaults.env | self._assignments(instruction.text))
-                require_runnable(["true"], self.defaults.env, self._user())
+                require_runnable(["true"], self.defaults.env, self.defaults.user)
             case "USER":
                 if len(split_words(instruction.text, self.expander.escape)) > 1:
                     raise InvalidRequest("USER takes one word: USER or USER:GROUP")
@@ -139,8 +140,8 @@ class Scope:
             argv = [*(self.defaults.shell or _DEFAULT_SHELL), command]
         env = self._variables()
         proxies = {name: self.given[name] for name in PROXY_ARGS if name in self.given}
-        require_runnable(argv, proxies | env, self._user())
-        user, cwd = self._user(), self.defaults.cwd or "/"
+        user, cwd = self.defaults.user, self.defaults.cwd or "/"
+        require_runnable(argv, proxies | env, user)
         variables = tuple(sorted(env.items()))
         return Run(tuple(argv), variables, user, cwd, script, tuple(caches), (*proxies.items(),))
 
@@ -193,9 +194,6 @@ class Scope:
 
     def _variables(self) -> dict[str, str]:
         return {"PATH": DEFAULT_PATH} | self.args | self.defaults.env
-
-    def _user(self) -> str:
-        return self.defaults.user or "root"
 
     def _name(self, word: str) -> str:
         if not (name := self.expand(word)) or "=" in name:

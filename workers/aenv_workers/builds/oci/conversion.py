@@ -94,7 +94,7 @@ class Converter:
             self._unpacked += unpacked
             await asyncio.to_thread(download.unlink, missing_ok=True)
 
-            room = await self._room_in(lower)
+            room = await self._room_in(lower) if lower else Room()
             blocks, inodes = blocks + blocks // 100 + _SPARE_BLOCKS, inodes + _SPARE_INODES
             while (size := room.size_for(blocks, inodes)) <= self._limit:
                 if filesystem := await self._apply(folder, lower, size):
@@ -104,9 +104,7 @@ class Converter:
                 inodes *= 2
             raise too_large()
 
-    async def _room_in(self, lower: Filesystem | None) -> Room:
-        if lower is None:
-            return Room()
+    async def _room_in(self, lower: Filesystem) -> Room:
         async with self._workspace.disk(lower.layers, lower.size) as disk:
             return await asyncio.to_thread(Room.read, disk.path)
 

@@ -12,7 +12,7 @@ from aenv_workers.builds.oci.unpacking.changes import Changes, Entry, Whiteout, 
 from aenv_workers.builds.oci.unpacking.ext4 import ROOT, Attributes, Ext4, shown
 from aenv_workers.builds.oci.unpacking.folder_blocks import BLOCK, Node
 from aenv_workers.builds.oci.unpacking.libext2fs import OutOfRoom
-from aenv_workers.builds.oci.unpacking.streams import PIECE, Span, decompress, digest_of
+from aenv_workers.builds.oci.unpacking.streams import PIECE, decompress, digest_of, open_span
 from aenv_workers.builds.oci.unpacking.tars import HARD_LINK, Parts, split_path
 from aenv_workers.builds.oci.unpacking.tree import Tree
 
@@ -29,9 +29,9 @@ def prepare_layer(
     """
     tar = Path(folder, _TAR)
     with Path(path).open("rb") as file:
-        if digest and digest_of(Span(file.fileno(), offset, size), _algorithm(digest)) != digest:
+        if digest and digest_of(open_span(file, offset, size), _algorithm(digest)) != digest:
             raise InvalidImage(f"its content does not match its digest {digest}")
-        found = decompress(Span(file.fileno(), offset, size), tar, limit, _algorithm(diff_id))
+        found = decompress(open_span(file, offset, size), tar, limit, _algorithm(diff_id))
     if found != diff_id:
         raise InvalidImage(f"it unpacks to {found}, but the image's diff_id for it is {diff_id}")
     changes = read_changes(tar)

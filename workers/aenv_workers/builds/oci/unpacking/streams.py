@@ -7,50 +7,65 @@ import io
 import lzma
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import zstandard
 
 from aenv_broker.errors import InvalidImage
 
 PIECE = 1 << 20
+DAMAGE = (EOFError, OSError, lzma.LZMAError, zlib.error, zstandard.ZstdError)
+"""What a decompressor raises for bad data. An `OSError` with an `errno` is the node's trouble."""
 
 _MAX_ZSTD_WINDOW = 1 << 31
 _TAR_MAGIC = slice(257, 262)
 
 
-class Span(io.RawIOBase):
+class _Span(io.RawIOBase):
+    def __init__(self, file: IO[bytes], offset: int, size: int) -> None:
+        self._file, self._position, self._end = file, offset, offset + size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: self._end - self._position]
+        count = os.preadv(self._file.fileno(), [wanted], self._position)
+        self._position += count
+        return count
+
+
+def open_span(file: IO[bytes], offset: int, size: int) -> io.BufferedReader:
     """`size` bytes of an open file, from `offset`."""
-
-    def __init__(self, fd: int, offset: int, size: int) -> None:
-        self._fd, self._start, self._end = fd, offset, offset + size
-        self._position = offset
-
-    def head(self) -> bytes:
-        return os.pread(self._fd, min(512, self._end - self._start), self._start)
-
-    def read(self, size: int = -1) -> bytes:
-        size = min(PIECE if size < 0 else size, self._end - self._position)
-        data = os.pread(self._fd, size, self._position)
-        self._position += len(data)
-        return data
+    return io.BufferedReader(_Span(file, offset, size))
 
 
-def is_compressed(span: Span) -> bool:
-    return _decompressor(span.head()) is not None
+def decompressing(stream: io.BufferedReader, max_zstd_window: int = _MAX_ZSTD_WINDOW) -> Any:
+    """The stream itself if it is plain. By content, as in Docker: media types are often wrong."""
+    head = stream.peek()
+    if head[_TAR_MAGIC] == b"ustar" and head.startswith(b"BZh"):
+        return stream  # it is the name of a plain archive's first file
+    if head.startswith(b"\x1f\x8b\x08"):
+        return gzip.open(stream)
+    if head.startswith(b"BZh"):
+        return bz2.open(stream)
+    if head.startswith(b"\xfd7zXZ\0"):
+        return lzma.open(stream)
+    is_skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
+    if head.startswith(b"\x28\xb5\x2f\xfd") or is_skippable_frame:
+        decompressor = zstandard.ZstdDecompressor(max_window_size=max_zstd_window)
+        return decompressor.stream_reader(stream, read_across_frames=True)
+    return stream
 
 
-def digest_of(span: Span, algorithm: str) -> str:
-    digest = hashlib.new(algorithm)
-    while piece := span.read(PIECE):
-        digest.update(piece)
-    return f"{algorithm}:{digest.hexdigest()}"
+def digest_of(span: io.BufferedReader, algorithm: str) -> str:
+    return f"{algorithm}:{hashlib.file_digest(span, algorithm).hexdigest()}"
 
 
-def decompress(span: Span, into: Path, limit: int, algorithm: str = "sha256") -> str:
+def decompress(span: io.BufferedReader, into: Path, limit: int, algorithm: str = "sha256") -> str:
     """Write at most `limit` bytes, and return their digest."""
     digest, total = hashlib.new(algorithm), 0
     with into.open("wb") as file, ThreadPoolExecutor(1) as beside:
@@ -75,32 +90,12 @@ def too_large() -> InvalidImage:
     return InvalidImage("it unpacks to more than the node's `images.max_unpacked_gb` allows")
 
 
-def _pieces(span: Span) -> Iterator[bytes]:
-    decompressor = _decompressor(span.head())
+def _pieces(span: io.BufferedReader) -> Iterator[bytes]:
     try:
-        stream = decompressor(span) if decompressor else span
+        stream = decompressing(span)
         while piece := stream.read(PIECE):
             yield piece
-    except (EOFError, OSError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
+    except DAMAGE as error:
         if isinstance(error, OSError) and error.errno:
             raise
         raise InvalidImage(f"its compressed data is damaged: {error}") from None
-
-
-def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
-    """By content, as Docker chooses: media types are often wrong."""
-    if head[_TAR_MAGIC] == b"ustar" and head.startswith(b"BZh"):
-        return None  # it is the name of a plain archive's first file
-    if head.startswith(b"\x1f\x8b\x08"):
-        return gzip.open
-    if head.startswith(b"BZh"):
-        return bz2.open
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.open
-    is_skippable_frame = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
-    return _unzstd if head.startswith(b"\x28\xb5\x2f\xfd") or is_skippable_frame else None
-
-
-def _unzstd(span: Any) -> Any:
-    decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_ZSTD_WINDOW)
-    return decompressor.stream_reader(span, read_across_frames=True)

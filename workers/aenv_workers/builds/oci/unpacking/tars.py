@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from aenv_broker.errors import InvalidImage
-from aenv_workers.builds.oci.unpacking.streams import Span, decompress, is_compressed
+from aenv_workers.builds.oci.unpacking.streams import decompress, decompressing, open_span
 
 Parts = tuple[bytes, ...]
 """A path from the root, with no `.` or `..` in it."""
@@ -118,8 +118,8 @@ def index_archive(path: str, spool: str, limit: int) -> tuple[str, dict[str, tup
     A link leads to another file of the archive, or nowhere.
     """
     with Path(path).open("rb") as file:
-        span = Span(file.fileno(), 0, Path(path).stat().st_size)
-        if is_compressed(span):
+        span = open_span(file, 0, Path(path).stat().st_size)
+        if decompressing(span) is not span:
             decompress(span, Path(spool), limit)
             path = spool
 
