@@ -297,20 +297,16 @@ class Fleet:
 
     def template(self, name: str) -> Operation[Template]:
         request = TemplateRequest.checked(template=name)
-
-        async def find() -> Template:
-            return Template(self._session, await self._session.ask(catalog.FIND_TEMPLATE, request))
-
-        return self._session.run(find())
+        handle = partial(Template, self._session)
+        return self._session.submit_anywhere(catalog.FIND_TEMPLATE, request, handle)
 
     def templates(self) -> Operation[list[Template]]:
         """One for each name, pulled images among them. `base` is built in, and not listed."""
-
-        async def find() -> list[Template]:
-            found = await self._session.ask(catalog.LIST_TEMPLATES, NoArguments())
-            return [Template(self._session, info) for info in found.templates]
-
-        return self._session.run(find())
+        return self._session.submit_anywhere(
+            catalog.LIST_TEMPLATES,
+            NoArguments(),
+            lambda found: [Template(self._session, info) for info in found.templates],
+        )
 
     def delete_template(self, name: str) -> Operation[None]:
         """As `Template.delete`, even for one that is damaged or for another architecture."""

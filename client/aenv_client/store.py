@@ -4,7 +4,7 @@ import asyncio
 
 from aenv_broker.reports import Collection, StoreUsage, Verification
 from aenv_broker.rpc import NoArguments
-from aenv_client._transport.session import Session
+from aenv_client._transport.session import Session, unchanged
 from aenv_client.operation import Operation
 from aenv_tasks import catalog
 from aenv_tasks.catalog import CollectRequest
@@ -27,9 +27,7 @@ class Store:
 
     def verify(self) -> Operation[Verification]:
         """Read back every snapshot and template, and check each chunk against its hash."""
-        return self._session.run_reporting(
-            lambda report: self._session.ask(catalog.VERIFY_STORE, NoArguments(), report=report)
-        )
+        return self._session.submit_anywhere(catalog.VERIFY_STORE, NoArguments(), unchanged)
 
     def gc(self, *, caches: bool = False) -> Operation[Collection]:
         """Delete what no snapshot, template or sandbox needs. The fleet may be busy meanwhile.
@@ -37,6 +35,4 @@ class Store:
         With `caches`, booted templates and cached steps go too, and are made again when needed.
         """
         request = CollectRequest.checked(caches=caches)
-        return self._session.run_reporting(
-            lambda report: self._session.ask(catalog.COLLECT_GARBAGE, request, report=report)
-        )
+        return self._session.submit_anywhere(catalog.COLLECT_GARBAGE, request, unchanged)

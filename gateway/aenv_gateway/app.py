@@ -8,17 +8,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_gateway import control, monitoring, templates, v1
 from aenv_gateway.context import Gateway
-from aenv_gateway.dispatch import Dispatcher
-from aenv_gateway.errors import WrongMethod, response_for
+from aenv_gateway.errors import WrongMethod, e2b_response, response_for
 from aenv_gateway.guard import Guard
-from aenv_gateway.proxy import PortProxy
+from aenv_gateway.proxy.ports import proxy_port
 from aenv_gateway.request_log import RequestLog
-from aenv_gateway.sandbox_api import SandboxApi
+from aenv_gateway.sandbox_api.app import SandboxApi
+from aenv_gateway.target import SANDBOX_API_PORT, target_of
 
 ROUTERS = [
     monitoring.router,
@@ -31,14 +31,24 @@ _PLAINER = {"extra_forbidden": "unknown key", "json_invalid": "the body is not J
 
 
 def make_app(gateway: Gateway) -> ASGIApp:
+    """One port serves the APIs that take a key, E2B's sandbox API, and guests' ports."""
     api = make_api()
     api.state.gateway = gateway
-    dispatcher = Dispatcher(
-        api=_for_any_origin(Guard(gateway, api)),
-        sandbox_api=_for_any_origin(SandboxApi(gateway)),
-        ports=PortProxy(gateway),
-    )
-    return RequestLog(dispatcher)
+    guarded_api = _for_any_origin(Guard(gateway, api))
+    sandbox_api = _for_any_origin(SandboxApi(gateway))
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            target = target_of(scope)
+        except InvalidRequest as error:
+            return await e2b_response(error)(scope, receive, send)
+        if not target:
+            return await guarded_api(scope, receive, send)
+        if target.port == SANDBOX_API_PORT:
+            return await sandbox_api(scope, receive, send)
+        return await proxy_port(gateway, target, scope, receive, send)
+
+    return RequestLog(dispatch)
 
 
 def make_api() -> FastAPI:

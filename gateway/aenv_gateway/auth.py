@@ -3,9 +3,11 @@
 Any gateway of a fleet can check them.
 """
 
+import base64
 import hashlib
 import hmac
 import time
+from contextlib import suppress
 from typing import Any, Self
 
 from starlette.datastructures import Headers
@@ -83,9 +85,14 @@ class Tokens:
         return hmac.new(self._secret, message, "sha256").hexdigest()
 
 
-def key_in(headers: Headers) -> str | None:
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else None)
+def key_in(headers: Headers, *, or_password: bool) -> str | None:
+    if key := headers.get("x-api-key"):
+        return key
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    if or_password and scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).decode().partition(":")[2]
+    return credentials.strip() if scheme.lower() == "bearer" else None
 
 
 def same_secret(expected: str, given: str | None) -> bool:

@@ -1,7 +1,7 @@
 """What all of E2B's routes have in common: their paths, their JSON and their pages."""
 
 from typing import Annotated, Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Query
 from pydantic import ConfigDict, model_validator
@@ -42,9 +42,6 @@ class _Quoted(Convertor[str]):
 
     def convert(self, value: str) -> str:
         return unquote(value)
-
-    def to_string(self, value: str) -> str:
-        return quote(value, safe="")
 
 
 register_url_convertor("quoted", _Quoted())

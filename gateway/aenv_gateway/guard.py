@@ -1,11 +1,9 @@
 """What an API request must pass: it has a key, a bounded body, and names no local image."""
 
-import base64
-from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders, QueryParams
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aenv_broker.concurrency import time_limit
@@ -37,7 +35,7 @@ class Guard:
                 self._require_signature(path, QueryParams(scope["query_string"]))
             elif path != "/health":
                 await self._require_key(path, Headers(scope=scope))
-                receive = await _with_whole_body(receive)
+                receive = await _with_whole_body(Request(scope, receive))
                 # Every body is JSON, although `curl -d` calls it a form.
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
         except ClientDisconnect:
@@ -56,20 +54,13 @@ class Guard:
             raise Unauthorized("the URL's signature is wrong, or has expired")
 
     async def _require_key(self, path: str, headers: Headers) -> None:
-        key = key_in(headers) or (_password_in(headers) if path in _FOR_BROWSERS else None)
+        key = key_in(headers, or_password=path in _FOR_BROWSERS)
         if not await self.gateway.keys.admit(key):
             raise Unauthorized(
                 "the API key is wrong, or was revoked"
                 if key
                 else "send an API key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`"
             )
-
-
-def _password_in(headers: Headers) -> str | None:
-    with suppress(ValueError):
-        login = base64.b64decode(headers.get("authorization", "").removeprefix("Basic "))
-        return login.decode().partition(":")[2]
-    return None
 
 
 def require_remote(source: str) -> str:
@@ -79,21 +70,18 @@ def require_remote(source: str) -> str:
     return source
 
 
-async def _with_whole_body(receive: Receive) -> Receive:
-    body, more = bytearray(), True
+async def _with_whole_body(request: Request) -> Receive:
+    body = bytearray()
     late = TooSlow(f"the request's body did not arrive in {_BODY_SECONDS} s")
     async with time_limit(_BODY_SECONDS, late):
-        while more:
-            if (message := await receive())["type"] == "http.disconnect":
-                raise ClientDisconnect
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
+        async for piece in request.stream():
+            body += piece
             if len(body) > MAX_BODY_BYTES:
                 raise TooLarge(f"a request's body may have {MAX_BODY_BYTES} bytes")
     require_shallow(whole := bytes(body))
     unread: list[Message] = [{"type": "http.request", "body": whole}]
 
     async def replay() -> Message:
-        return unread.pop() if unread else await receive()
+        return unread.pop() if unread else await request.receive()
 
     return replay

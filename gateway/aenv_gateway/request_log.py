@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_broker.models import new_id
 from aenv_broker.tracing import about, watching_sends
-from aenv_gateway.dispatch import SANDBOX_API_PORT, Target, target_of
 from aenv_gateway.errors import e2b_response
+from aenv_gateway.target import SANDBOX_API_PORT, Target, target_of
 from aenv_tasks.data_port import LATENCY_BUCKETS
 
 log = logging.getLogger(__name__)

@@ -61,7 +61,7 @@ async def _find_snapshot(session: Session, source: str) -> SnapshotInfo | None:
 async def _await_index(session: Session) -> bool:
     """Returns whether Redis had yet to be filled from the repository."""
     for tries in range(_INDEX_TRIES):
-        if await session.snapshots.is_indexed():
+        if await session.snapshots.indexed_repositories():
             return tries > 0
         await asyncio.sleep(_INDEX_INTERVAL)
     await session.nodes.any()

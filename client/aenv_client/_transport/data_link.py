@@ -78,12 +78,8 @@ class DataLink:
         async with self._router.liveness.watching(node), room:
             try:
                 streams = self._take_idle(node) or await self._connect(node)
-                try:
-                    async with asyncio.timeout(CALL_SECONDS + _CONNECT_SECONDS):
-                        reply = await rpc.call(streams, method, request)
-                except BaseException:
-                    streams[1].close()
-                    raise
+                async with asyncio.timeout(CALL_SECONDS + _CONNECT_SECONDS):
+                    reply = await _call_or_close(streams, method, request)
             except AenvError:
                 raise
             except OSError as error:
@@ -121,22 +117,23 @@ class DataLink:
 
     async def _connect(self, node: str) -> Streams:
         try:
-            return await self._greet(node)
+            info, key = await self._nodes.data_access(node)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                streams = await asyncio.open_connection(info.data_host, info.data_port)
+                await _call_or_close(streams, GREET, Greeting(key=key))
         except NodeUnavailable as error:
             raise _Unreached(str(error)) from error
         except OSError as error:
             raise _Unreached(f"the data port of node {node} failed: {error!r}") from error
-
-    async def _greet(self, node: str) -> Streams:
-        info, key = await self._nodes.data_access(node)
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            streams = await asyncio.open_connection(info.data_host, info.data_port)
-            try:
-                await rpc.call(streams, GREET, Greeting(key=key))
-            except BaseException:
-                streams[1].close()
-                raise
         return streams
+
+
+async def _call_or_close(streams: Streams, method: Method[Q, R], request: Q) -> R:
+    try:
+        return await rpc.call(streams, method, request)
+    except BaseException:
+        streams[1].close()
+        raise
 
 
 class PinnedLink:

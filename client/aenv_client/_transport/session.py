@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from aenv_broker.app import make_app
 from aenv_broker.concurrency import cancel_all
-from aenv_broker.connection import check_redis_url, connect
+from aenv_broker.connection import connect
 from aenv_broker.errors import IllegalState, JobEnded, as_aenv_error
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
@@ -41,7 +41,7 @@ _exit_callbacks: set[Callable[[], None]] = set()
 
 class Session:
     def __init__(self, redis_url: str) -> None:
-        self._redis = connect(check_redis_url(redis_url))
+        self._redis = connect(redis_url)
         self._app = make_app(redis_url, with_backend=False)
         self._backend = self._app.backend
         self.sandboxes = SandboxRecords(self._redis)
@@ -53,6 +53,7 @@ class Session:
         self.router = Router(self._redis)
         self.data = DataLink(self.nodes, self.router)
         self._dispatcher = Dispatcher(self._app, self._redis, self.router)
+        self.withdraw = self._dispatcher.revoke
         self._work: set[asyncio.Task[Any]] = set()
         self._awaited_at_close: set[Future[Any]] = set()
         """What would be lost if this process ended now."""
@@ -96,6 +97,16 @@ class Session:
     submit_step = submit
     """For a step whose failure its operation recovers from. `FaultWatcher` does not see it."""
 
+    def submit_anywhere(
+        self, task: Task[Q, R], request: Q, convert: Callable[[R], T]
+    ) -> Operation[T]:
+        """As `submit`, for a task that any node can do. It returns before a node is chosen."""
+
+        async def ask(report: Report) -> T:
+            return convert(await self.ask(task, request, report=report))
+
+        return self.run_reporting(ask)
+
     async def ask(
         self,
         task: Task[Q, R],
@@ -119,15 +130,14 @@ class Session:
 
     def wait(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
         """As `run`, for what only waits. Closing cuts it short."""
-        return self.serve(work)
-
-    def serve(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
-        """As `wait`, for what no caller waits for, and has no end of its own."""
         if self._closed:
             work.close()
         operation: Operation[T] = self.new_operation()
         self._start(operation, work)
         return operation
+
+    serve = wait
+    """For what no caller waits for, and has no end of its own. `FaultWatcher` does not see it."""
 
     def read(self, ask: Callable[[], Awaitable[T]]) -> Operation[T]:
         """As `run`, for what only reads Redis, and so can be repeated while that restarts."""
@@ -155,9 +165,6 @@ class Session:
         if self._closed:
             raise IllegalState(_CLOSED)
         return Operation(operation_id or self._dispatcher.next_id(), self._app, self._backend)
-
-    async def withdraw(self, operation: str) -> None:
-        await self._dispatcher.revoke(operation)
 
     def part(self, kind: Callable[["Session"], T]) -> T:
         """The session's one `kind`, made on first use. Its `close` is awaited at the end."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 T = TypeVar("T")
+_Json = Model | Sequence[object] | dict[str, object]
 
 _REFRESH_SECONDS = 0.3
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -30,7 +31,7 @@ def complain(error: AenvError) -> None:
     note(f"{error} [{error.code}]")
 
 
-def print_json(value: Model | Sequence[object] | dict[str, object]) -> None:
+def print_json(value: _Json) -> None:
     print(json.dumps(value, indent=2, default=lambda model: model.model_dump(mode="json")))
 
 
@@ -41,6 +42,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     else:
         for row in rows:
             print(*map(_text, row), sep="\t")
+
+
+def print_json_or_table(
+    as_json: bool, value: _Json, headings: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    print_json(value) if as_json else print_table(headings, rows)
 
 
 def show_live(headings: Sequence[str], tables: Iterable[Iterable[Sequence[object]]]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from aenv_broker.connection import check_redis_url, connect
+from aenv_broker.connection import connect
 from aenv_broker.errors import SetupError
 from aenv_broker.home import Home, local_url
 from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id, new_key
@@ -74,11 +74,9 @@ def create(
 def list_keys(as_json: Json = False) -> None:
     """List the keys that work, apart from a configured gateway.api_key."""
     infos = _with_records(KeyRecords.all)
-    if as_json:
-        shown = {"id", "name", "created_at"}
-        return display.print_json([info.model_dump(mode="json", include=shown) for info in infos])
+    shown = [info.model_dump(mode="json", include={"id", "name", "created_at"}) for info in infos]
     rows = ((info.id, info.name, display.distance(info.created_at)) for info in infos)
-    return display.print_table(("ID", "NAME", "AGE"), rows)
+    display.print_json_or_table(as_json, shown, ("ID", "NAME", "AGE"), rows)
 
 
 @keys.command()
@@ -101,7 +99,7 @@ def revoke(key: Annotated[str, typer.Argument(metavar="ID", help="Its id, or the
 
 def _with_records(use: Callable[[KeyRecords], Awaitable[T]]) -> T:
     async def run() -> T:
-        async with connect(check_redis_url(find_redis_url())) as redis:
+        async with connect(find_redis_url()) as redis:
             return await use(KeyRecords(redis))
 
     return asyncio.run(run())

@@ -16,19 +16,16 @@ def list_jobs(as_json: Json = False) -> None:
     """List the jobs."""
     with Fleet.connect() as fleet:
         infos = fleet.jobs().get()
-    if as_json:
-        return display.print_json(infos)
-    return display.print_table(
-        ("ID", "NAME", "STATE", "PROCESS", "AGE", "SANDBOXES", "SNAPSHOTS"),
+    headings = ("ID", "NAME", "STATE", "PROCESS", "AGE", "SANDBOXES", "SNAPSHOTS")
+    rows = (
         (
-            (
-                *(info.id, info.name or None, "ending" if info.ended else "open"),
-                *(f"{info.host}:{info.pid}", display.distance(info.created_at)),
-                *(info.sandboxes, info.snapshots),
-            )
-            for info in infos
-        ),
+            *(info.id, info.name or None, "ending" if info.ended else "open"),
+            *(f"{info.host}:{info.pid}", display.distance(info.created_at)),
+            *(info.sandboxes, info.snapshots),
+        )
+        for info in infos
     )
+    display.print_json_or_table(as_json, infos, headings, rows)
 
 
 @app.command()

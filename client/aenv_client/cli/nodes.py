@@ -30,19 +30,16 @@ def list_nodes(as_json: Json = False) -> None:
     """List the running nodes."""
     with Fleet.connect() as fleet:
         nodes = fleet.nodes().get()
-    if as_json:
-        return display.print_json(nodes)
-    return display.print_table(
-        ("ID", "STATE", "MICROVMS", "MIB", "VMM", "LABELS"),
+    headings = ("ID", "STATE", "MICROVMS", "MIB", "VMM", "LABELS")
+    rows = (
         (
-            (
-                *(node.id, _state_of(node)),
-                *(f"{node.microvms}/{node.max_microvms}", node.allocated_mb, node.platform.vmm),
-                ",".join(map("=".join, node.labels.items())) or None,
-            )
-            for node in nodes
-        ),
+            *(node.id, _state_of(node)),
+            *(f"{node.microvms}/{node.max_microvms}", node.allocated_mb, node.platform.vmm),
+            ",".join(map("=".join, node.labels.items())) or None,
+        )
+        for node in nodes
     )
+    display.print_json_or_table(as_json, nodes, headings, rows)
 
 
 @app.command()

@@ -77,11 +77,8 @@ def rollout(
     gradings = {each.task.id: each.task.grade for each in declared}
     scores = (_counted(score, gradings[key.task]) for key, score in results.done.items())
     summary = _summary(scores) | {"from_earlier_runs": earlier, "retries": retried}
-    if as_json:
-        display.print_json(summary)
-    else:
-        rows = ((name.replace("_", " "), value) for name, value in summary.items())
-        display.print_table(("", out.name), rows)
+    rows = ((name.replace("_", " "), value) for name, value in summary.items())
+    display.print_json_or_table(as_json, summary, ("", out.name), rows)
     raise typer.Exit(bool(summary["caller_errors"] or summary["infrastructure_errors"]))
 
 

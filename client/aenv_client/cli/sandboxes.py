@@ -113,21 +113,18 @@ def list_sandboxes(
     """List the sandboxes."""
     with Fleet.connect() as fleet:
         infos = [box.info for box in fleet.sandboxes(ended=ended).get()]
-    if as_json:
-        return display.print_json(infos)
-    return display.print_table(
-        ("ID", "STATE", "NODE", "CPU", "MIB", "AGE", "EXPIRES", "DETAIL"),
+    headings = ("ID", "STATE", "NODE", "CPU", "MIB", "AGE", "EXPIRES", "DETAIL")
+    rows = (
         (
-            (
-                *(info.id, info.state, info.node, info.resources.vcpu, info.resources.memory_mb),
-                *(display.distance(info.created_at), display.distance(info.expires_at)),
-                info.cause.message.partition("\n")[0]
-                if info.cause
-                else info.durability and f"in {info.durability}",
-            )
-            for info in infos
-        ),
+            *(info.id, info.state, info.node, info.resources.vcpu, info.resources.memory_mb),
+            *(display.distance(info.created_at), display.distance(info.expires_at)),
+            info.cause.message.partition("\n")[0]
+            if info.cause
+            else info.durability and f"in {info.durability}",
+        )
+        for info in infos
     )
+    display.print_json_or_table(as_json, infos, headings, rows)
 
 
 @app.command(rich_help_panel=_PANEL)

@@ -59,18 +59,15 @@ def list_snapshots(as_json: Json = False) -> None:
     """List the snapshots."""
     with Fleet.connect() as fleet:
         infos = [snapshot.info for snapshot in fleet.snapshots().get()]
-    if as_json:
-        return display.print_json(infos)
-    return display.print_table(
-        ("ID", "NAME", "SANDBOX", "AGE", "ADDED MIB", "IN"),
+    headings = ("ID", "NAME", "SANDBOX", "AGE", "ADDED MIB", "IN")
+    rows = (
         (
-            (
-                *(info.id, info.name, info.sandbox, display.distance(info.created_at)),
-                *(f"{info.added_bytes / (1 << 20):.1f}", info.durability),
-            )
-            for info in infos
-        ),
+            *(info.id, info.name, info.sandbox, display.distance(info.created_at)),
+            *(f"{info.added_bytes / (1 << 20):.1f}", info.durability),
+        )
+        for info in infos
     )
+    display.print_json_or_table(as_json, infos, headings, rows)
 
 
 @app.command()

@@ -75,14 +75,10 @@ def doctor(
         display.note(f"Firecracker is in {folder}")
     with display.busy("examining this host"):
         report = Report.model_validate_json(_stack.run_role("doctor", home, settings))
-    if as_json:
-        display.print_json(report)
-    else:
-        rows = (
-            (found.subject, found.level, " ".join(found.detail.split()))
-            for found in report.findings
-        )
-        display.print_table(("CHECK", "RESULT", "DETAIL"), rows)
+    rows = (
+        (found.subject, found.level, " ".join(found.detail.split())) for found in report.findings
+    )
+    display.print_json_or_table(as_json, report, ("CHECK", "RESULT", "DETAIL"), rows)
     raise typer.Exit(any(found.level == "problem" for found in report.findings))
 
 

@@ -16,8 +16,6 @@ def du(as_json: Json = False) -> None:
     """Show what takes the space: in all, and what nothing else shares."""
     with Fleet.connect() as fleet:
         usage = display.follow(fleet.store.usage(), "measuring")
-    if as_json:
-        return display.print_json(usage)
     rows: list[tuple[str, ...]] = [
         (item.kind, item.name, _mib(item.total_bytes), _mib(item.own_bytes)) for item in usage.items
     ]
@@ -26,7 +24,7 @@ def du(as_json: Json = False) -> None:
     for node in usage.nodes:
         rows.append(("staging", node.node, _mib(node.staged_bytes), "-"))
         rows.append(("cache", node.node, _mib(node.cached_bytes), "-"))
-    return display.print_table(("KIND", "NAME", "MIB", "OWN MIB"), rows)
+    display.print_json_or_table(as_json, usage, ("KIND", "NAME", "MIB", "OWN MIB"), rows)
 
 
 @app.command()

@@ -79,12 +79,8 @@ def list_templates(as_json: Json = False) -> None:
     """List the templates."""
     with Fleet.connect() as fleet:
         infos = [template.info for template in fleet.templates().get()]
-    if as_json:
-        return display.print_json(infos)
-    return display.print_table(
-        ("NAME", "ID", "SOURCE", "AGE", "DISK MIB"),
-        ((i.name, i.id, i.source, display.distance(i.created_at), i.disk_mb) for i in infos),
-    )
+    rows = ((i.name, i.id, i.source, display.distance(i.created_at), i.disk_mb) for i in infos)
+    display.print_json_or_table(as_json, infos, ("NAME", "ID", "SOURCE", "AGE", "DISK MIB"), rows)
 
 
 @app.command()

@@ -158,7 +158,8 @@ class AenvEnvironment:
         source = config.image or ""
         if config.dockerfile:
             file = config.dockerfile.absolute()
-            source = f"mini-swe-agent:{_digest(f'{socket.gethostname()}:{file}:{sizes}')}"
+            identity = os.fsencode(f"{socket.gethostname()}:{file}:{sizes}")
+            source = f"mini-swe-agent:{hashlib.sha256(identity).hexdigest()[:32]}"
             fleet.build(
                 file.parent, name=source, dockerfile=file, timeout=config.startup_timeout, **sizes
             ).get()
@@ -212,10 +213,6 @@ def _wait_for(work: Coroutine[Any, Any, T]) -> T:
     """In another thread, as this one may have an event loop of its own."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
 
 
 def _submit_if_asked(exit_code: int, output: Transcript) -> None:

@@ -42,13 +42,6 @@ def blame_for(error: Exception) -> Blame:
     return next((blame for blame in _PRECEDENCE if blame in blames), "caller")
 
 
-def is_stall(error: Exception, *, calls_are_open: bool) -> bool:
-    """Whether it gave up waiting for the agent, and not for something else, such as its model."""
-    kind = TimeoutError if calls_are_open else WaitTimeout
-    causes = _causes(error, set())
-    return blame_for(error) == "caller" and any(isinstance(cause, kind) for cause in causes)
-
-
 def blamed(error: Exception, stage: Stage) -> Failure:
     if isinstance(error, Failed):
         return error.failure
@@ -83,9 +76,11 @@ class FaultWatcher:
         self._began = time.monotonic()
         self._open: set[str] = set()
 
-    @property
-    def calls_are_open(self) -> bool:
-        return bool(self._open)
+    def is_stall(self, error: Exception) -> bool:
+        """Whether the function gave up waiting for the agent, and not for, say, its model."""
+        kind = TimeoutError if self._open else WaitTimeout
+        causes = _causes(error, set())
+        return blame_for(error) == "caller" and any(isinstance(cause, kind) for cause in causes)
 
     async def require_unharmed(self) -> None:
         """Raise the reason, if a call failed or the sandbox was lost through our fault."""

@@ -8,19 +8,11 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from aenv_broker.errors import GuestError
-from aenv_client.rollouts._blame import Failed, blamed, is_stall, our_own_code
+from aenv_client.rollouts._blame import Failed, blamed, our_own_code
 from aenv_client.rollouts._callbacks import call_within
 from aenv_client.rollouts._setup import TaskSetup
 from aenv_client.rollouts._supply import Supply, back_off
-from aenv_client.rollouts.episodes import (
-    Act,
-    Episode,
-    EpisodeResult,
-    Failure,
-    Group,
-    SandboxSpec,
-    Stage,
-)
+from aenv_client.rollouts.episodes import Act, Episode, EpisodeResult, Failure, SandboxSpec, Stage
 from aenv_client.rollouts.grading.grader import Grade, Grader, scope_of
 from aenv_client.rollouts.grading.judge import Judge
 from aenv_client.rollouts.grading.submission import Submission, submitted, survey
@@ -32,11 +24,9 @@ V = TypeVar("V")
 
 
 class EpisodeRunner(Generic[T, V]):
-    def __init__(
-        self, supply: Supply, group: Group[T], setup: TaskSetup[T], act: Act[T, V], fork: int
-    ) -> None:
-        self._supply = supply
-        self._group = group
+    def __init__(self, setup: TaskSetup[T], act: Act[T, V], fork: int) -> None:
+        self._supply = setup.supply
+        self._group = setup.group
         self._setup = setup
         self._act = act
         self._fork = fork
@@ -102,7 +92,7 @@ class EpisodeRunner(Generic[T, V]):
             try:
                 value = await call_within(group.timeout, self._act, episode)
             except Exception as error:
-                if not is_stall(error, calls_are_open=watch.calls_are_open):
+                if not watch.is_stall(error):
                     raise
                 await watch.require_prompt()
                 raise Failed(Failure(error, "guest", "act")) from None

@@ -10,7 +10,7 @@ from aenv_broker.models import Durability
 from aenv_client.rollouts._blame import Failed, blamed, our_own_code
 from aenv_client.rollouts._callbacks import call_within
 from aenv_client.rollouts._supply import Supply, remove
-from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec, Setup
+from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec
 from aenv_client.rollouts.grading.grader import Grader
 from aenv_client.rollouts.grading.judge import Judge
 from aenv_client.sandbox import Sandbox
@@ -28,8 +28,8 @@ class Prepared:
 
 class TaskSetup(Generic[T]):
     def __init__(self, supply: Supply, group: Group[T]) -> None:
-        self._supply = supply
-        self._group = group
+        self.supply = supply
+        self.group = group
         self._lock = asyncio.Lock()
         self._prepared: Prepared | None = None
         self._failure: Failure | None = None
@@ -53,7 +53,7 @@ class TaskSetup(Generic[T]):
     async def start(self, prepared: Prepared, egress: EgressLike | None, seconds: float) -> Sandbox:
         snapshot, spec = prepared.snapshot, prepared.spec
         try:
-            return await self._supply.create(snapshot or spec.source, spec, egress, seconds)
+            return await self.supply.create(snapshot or spec.source, spec, egress, seconds)
         except AenvError as error:
             if not snapshot or not await self._is_lost(snapshot, error):
                 raise
@@ -65,7 +65,7 @@ class TaskSetup(Generic[T]):
         await asyncio.gather(*(remove(snapshot.delete) for snapshot in self._taken))
 
     async def _prepare(self) -> Prepared:
-        group = self._group
+        supply, group = self.supply, self.group
         source, grader = group.source, group.grader
         if callable(source):
             source = await call_within(group.timeout, source, group.task)
@@ -78,16 +78,13 @@ class TaskSetup(Generic[T]):
             judge = await asyncio.to_thread(Judge, grader) if grader else None
         if not group.setup:
             return Prepared(spec, judge, None)
-        return await self._set_up(spec, judge, group.setup)
 
-    async def _set_up(self, spec: SandboxSpec, judge: Judge | None, setup: Setup[T]) -> Prepared:
-        supply, group = self._supply, self._group
         box = await supply.create(spec.source, spec, spec.egress, group.timeout)
         async with supply.using(box) as watch:
             if wider := spec.setup_egress:
                 spec = replace(spec, egress=box.info.egress)  # or episodes would get the snapshot's
                 await box.set_egress(wider)
-            await call_within(group.timeout, setup, watch.box, group.task)
+            await call_within(group.timeout, group.setup, watch.box, group.task)
             await watch.require_unharmed()
             self._taken.append(snapshot := await box.snapshot(job=box.info.job))
         return Prepared(spec, judge, snapshot)
@@ -97,7 +94,7 @@ class TaskSetup(Generic[T]):
             return True
         if error.blame != "infrastructure":
             return False
-        fleet = self._supply.fleet
+        fleet = self.supply.fleet
         try:
             info = (await fleet.snapshot(snapshot.id)).info
         except NotFound:

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
 from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import Field
@@ -45,26 +44,23 @@ class Rollouts(Generic[T, V]):
 
     def __init__(self, supply: Supply, groups: AsyncIterator[Group[T]], act: Act[T, V]) -> None:
         """Use `Fleet.map`."""
-        self._start = partial(_Scheduler[T, V], supply, groups, act)
+        self._scheduler = _Scheduler[T, V](supply, groups, act)
         self._used = False
-        self._scheduler: _Scheduler[T, V] | None = None
         self._own_loop: _OwnLoop | None = None
 
     def __iter__(self) -> Iterator[EpisodeResult[T, V]]:
         self._claim()
         self._own_loop = loop = _OwnLoop()
         try:
-            scheduler = loop.run(self._begin())
-            while self._own_loop and (result := loop.run(scheduler.next_result())):
+            while self._own_loop and (result := loop.run(self._scheduler.next_result())):
                 yield result
         finally:
             self._close(wait=_may_wait())
 
     async def __aiter__(self) -> AsyncIterator[EpisodeResult[T, V]]:
         self._claim()
-        scheduler = await self._begin()
         try:
-            while result := await scheduler.next_result():
+            while result := await self._scheduler.next_result():
                 yield result
         finally:
             await self.aclose()
@@ -87,12 +83,12 @@ class Rollouts(Generic[T, V]):
 
     async def aclose(self) -> None:
         """Likewise, for either kind of loop."""
-        await (asyncio.to_thread(self.close) if self._own_loop else self._stop())
+        await (asyncio.to_thread(self.close) if self._own_loop else self._scheduler.stop())
 
     def _close(self, *, wait: bool) -> None:
         loop, self._own_loop = self._own_loop, None
         if loop:
-            stopping = loop.finish_with(self._stop())
+            stopping = loop.finish_with(self._scheduler.stop())
             if wait:
                 stopping.result()
 
@@ -100,14 +96,6 @@ class Rollouts(Generic[T, V]):
         if self._used:
             raise IllegalState("the results of a map can be iterated only once")
         self._used = True
-
-    async def _begin(self) -> "_Scheduler[T, V]":
-        self._scheduler = self._start()
-        return self._scheduler
-
-    async def _stop(self) -> None:
-        if self._scheduler:
-            await self._scheduler.stop()
 
 
 class _Sizes(Request):
@@ -149,16 +137,19 @@ class _Scheduler(Generic[T, V]):
 
     def __init__(self, supply: Supply, groups: AsyncIterator[Group[T]], act: Act[T, V]) -> None:
         self._supply = supply
+        self._groups = groups
         self._act = act
         self._slots = asyncio.Semaphore(supply.options.concurrency)
         self._room_for_results = asyncio.Semaphore(supply.options.concurrency)
         self._results: asyncio.Queue[EpisodeResult[T, V] | None] = asyncio.Queue()
         self._error: BaseException | None = None
-        self._work = asyncio.create_task(self._run(groups))
-        self._work.add_done_callback(lambda _: self._results.put_nowait(None))
+        self._work: asyncio.Task[None] | None = None
 
     async def next_result(self) -> EpisodeResult[T, V] | None:
-        """After the last one, it raises whatever cut the run short."""
+        """The first call starts the run. After the last result, it raises what cut it short."""
+        if not self._work:
+            self._work = asyncio.create_task(self._run())
+            self._work.add_done_callback(lambda _: self._results.put_nowait(None))
         if result := await self._results.get():
             self._room_for_results.release()
             return result
@@ -168,16 +159,19 @@ class _Scheduler(Generic[T, V]):
         return None
 
     async def stop(self) -> None:
+        if not self._work:
+            return
         self._work.cancel()
         await self._supply.close()  # first, for a function that carries on when it is cancelled
-        await asyncio.wait([self._work])
+        if not self._work.done():  # else its loop may be another, and closed
+            await asyncio.wait([self._work])
 
-    async def _run(self, groups: AsyncIterator[Group[T]]) -> None:
+    async def _run(self) -> None:
         try:
             async with asyncio.TaskGroup() as running:
                 try:
                     self._supply.job()  # which a closed fleet refuses
-                    async for group in groups:
+                    async for group in self._groups:
                         await self._slots.acquire()
                         running.create_task(self._run_group(group))
                 except Exception as error:  # the tasks that were drawn still get their results
@@ -196,16 +190,13 @@ class _Scheduler(Generic[T, V]):
             failure = failed.failure
         async with asyncio.TaskGroup() as episodes:
             for fork in group.forks:
-                runner = EpisodeRunner(self._supply, group, setup, self._act, fork)
-                episodes.create_task(self._run_episode(runner, failure))
+                episodes.create_task(self._run_episode(setup, fork, failure))
             asyncio.get_running_loop().call_soon(self._slots.release)  # once they are in line
         await setup.discard()
 
-    async def _run_episode(
-        self, runner: EpisodeRunner[T, V], setup_failure: Failure | None
-    ) -> None:
+    async def _run_episode(self, setup: TaskSetup[T], fork: int, failure: Failure | None) -> None:
         async with self._slots:
-            result = await runner.result(setup_failure)
+            result = await EpisodeRunner(setup, self._act, fork).result(setup_failure=failure)
             await self._room_for_results.acquire()
             self._results.put_nowait(result)
 
@@ -216,8 +207,7 @@ class _OwnLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name=_THREAD, daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._serve, name=_THREAD, daemon=True).start()
 
     def run(self, work: Coroutine[Any, Any, R]) -> R:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -19,7 +19,7 @@ _MAX_EPISODES = 1_000_000
 _MAX_BYTES = 1 << 30
 _TOO_DEEP = f"the JSON is nested more than {MAX_JSON_DEPTH} deep"
 # Commas part an array's tasks. Files that were joined have byte order marks inside.
-_BETWEEN_TASKS = re.compile(r"[\s,\ufeff\x1a]*")
+_NEXT_TOKEN = re.compile(r"[^\s,\ufeff\x1a]")
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,16 @@ def _text_of(file: Path) -> str:
 def _values(text: str) -> Iterator[tuple[int, object]]:
     """With the line that each starts on."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse)
-    line, counted, position, in_array = 1, 0, 0, False
-    while (position := _skip(text, position)) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        if text[position] == ("]" if in_array else "["):
-            in_array, position = not in_array, position + 1
+    line, start, end, in_array = 1, 0, 0, False
+    while token := _NEXT_TOKEN.search(text, end):
+        line += text.count("\n", start, token.start())
+        start, end = token.span()
+        if token[0] == ("]" if in_array else "["):
+            in_array = not in_array
             continue
         try:
-            value, end = decoder.raw_decode(text, position)
-            require_shallow(text[position:end].encode())
+            value, end = decoder.raw_decode(text, start)
+            require_shallow(text[start:end].encode())
         except json.JSONDecodeError as error:
             where = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
             what = error.msg.removesuffix(" at")
@@ -107,14 +108,8 @@ def _values(text: str) -> Iterator[tuple[int, object]]:
         except ValueError as error:
             raise InvalidRequest(f"line {line}: {error}") from None
         yield line, value
-        position = end
     if in_array:
         raise InvalidRequest(f"line {line}: the array is not closed, so the file may be cut short")
-
-
-def _skip(text: str, position: int) -> int:
-    gap = _BETWEEN_TASKS.match(text, position)
-    return gap.end() if gap else position
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

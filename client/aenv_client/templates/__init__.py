@@ -5,6 +5,7 @@ import codecs
 import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 from weakref import WeakValueDictionary
@@ -39,11 +40,8 @@ class Template:
     def tag(self, name: str) -> Operation["Template"]:
         """Give it another name, which moves here from any other template."""
         request = TagRequest.checked(template=self.name, name=name)
-
-        async def tag() -> Template:
-            return Template(self._session, await self._session.ask(catalog.TAG_TEMPLATE, request))
-
-        return self._session.run(tag())
+        handle = partial(Template, self._session)
+        return self._session.submit_anywhere(catalog.TAG_TEMPLATE, request, handle)
 
     def delete(self) -> Operation[None]:
         """Only this name goes. Sandboxes and snapshots that were made from it carry on."""
@@ -52,11 +50,7 @@ class Template:
 
 def delete_template(session: Session, name: str) -> Operation[None]:
     request = TemplateRequest.checked(template=name)
-
-    async def delete() -> None:
-        await session.ask(catalog.DELETE_TEMPLATE, request)
-
-    return session.run(delete())
+    return session.submit_anywhere(catalog.DELETE_TEMPLATE, request, lambda _: None)
 
 
 async def write_upload(

@@ -49,15 +49,13 @@ async def once(gateway: Gateway, request: Request, make: Make) -> Response:
 async def _recall_or_make(redis: Any, name: str, request: str, make: Make) -> Any:
     claim = _Attempt(request=request).model_dump_json()
     for _ in range(int(_WAIT_SECONDS / _POLL_SECONDS)):
-        claimed = await redis.set(name, claim, nx=True, ex=_LEASE_SECONDS)
-        stored = None if claimed else await redis.get(name)
-        if claimed:
+        if await redis.set(name, claim, nx=True, ex=_LEASE_SECONDS):
             async with _leased(redis, name):
                 done = _Attempt(request=request, reply=await make())
             with suppress(BrokerUnavailable):  # the caller must still hear of it
                 await redis.set(name, done.model_dump_json(), ex=_KEPT_SECONDS)
             return done.reply
-        if stored:
+        if stored := await redis.get(name):
             earlier = _Attempt.model_validate_json(stored)
             if earlier.request != request:
                 raise KeyReused("this Idempotency-Key was used for a different request")

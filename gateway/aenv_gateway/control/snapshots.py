@@ -13,7 +13,7 @@ from aenv_gateway.control.bodies import NewSnapshot
 from aenv_gateway.control.idempotency import once
 from aenv_gateway.control.listing import paged
 from aenv_gateway.e2b_wire import MAX_PAGE, Json, Limit, NextToken, e2b_router
-from aenv_gateway.templates import delete_template
+from aenv_gateway.templates.catalogue import delete_template
 
 router = e2b_router()
 

@@ -11,7 +11,7 @@ from aenv_broker.models import BASE_TEMPLATE
 from aenv_client import Fleet, Snapshot, SnapshotInfo
 from aenv_gateway.context import Gateway
 from aenv_gateway.guard import require_remote
-from aenv_gateway.templates import Source, find_template
+from aenv_gateway.templates.names import Source, find_template
 
 _DEFAULT_TAG = ":default"
 _WORD = r"[A-Za-z0-9][A-Za-z0-9._-]*"

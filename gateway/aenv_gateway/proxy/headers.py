@@ -1,9 +1,7 @@
 """Which headers cross the proxy."""
 
-import base64
 import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
 from starlette.types import Scope
 
@@ -23,20 +21,6 @@ _FOR_US = frozenset(
     b"forwarded x-forwarded-for x-forwarded-host x-forwarded-proto".split()
 )
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-
-
-def possible_key(name: bytes, value: bytes) -> str | None:
-    """What would be the API key, if this header held one."""
-    scheme, _, credentials = value.decode("latin-1").partition(" ")
-    match name, scheme.lower():
-        case b"x-api-key", _:
-            return value.decode("latin-1")
-        case b"authorization", "bearer":
-            return credentials.strip()
-        case b"authorization", "basic":
-            with suppress(ValueError):
-                return base64.b64decode(credentials).decode().partition(":")[2]
-    return None
 
 
 def for_guest(scope: Scope, secrets: Collection[bytes], host: str | None) -> Fields:

@@ -1,5 +1,1 @@
 """E2B's sandbox API: a sandbox's commands and files. The gateway serves it, not the guest."""
-
-from aenv_gateway.sandbox_api.app import SandboxApi
-
-__all__ = ["SandboxApi"]

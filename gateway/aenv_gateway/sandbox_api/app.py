@@ -15,11 +15,11 @@ from aenv_broker.records import SandboxRecords
 from aenv_client import Sandbox, State
 from aenv_gateway.auth import same_secret
 from aenv_gateway.context import Gateway
-from aenv_gateway.dispatch import target_of
 from aenv_gateway.errors import Unauthorized, Unsupported, WrongMethod
 from aenv_gateway.sandbox_api import downloads, filesystem, processes, uploads
 from aenv_gateway.sandbox_api.call import Call, Route
 from aenv_gateway.sandbox_api.failures import NotRunning, http_failure
+from aenv_gateway.target import target_of
 
 
 async def _check_health(call: Call) -> Response:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aenv_broker.concurrency import cancel_all, start_task, time_limit
 from aenv_broker.errors import InvalidRequest
@@ -65,17 +65,26 @@ def guest_path(path: str) -> str:
     return posixpath.normpath(path)
 
 
-async def until_disconnected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """A server neither cancels a response whose client has left, nor fails its sends."""
+def streamed(
+    status: int, headers: dict[str, str], relay: Callable[[Send], Coroutine[Any, Any, None]]
+) -> ASGIApp:
+    """A response whose body `relay` sends, for as long as its client stays."""
 
-    async def await_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        fields = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": status, "headers": fields})
+        # A server neither cancels a response whose client has left, nor fails its sends.
+        relaying, watching = start_task(relay(send)), start_task(_await_disconnect(receive))
+        try:
+            await asyncio.wait([relaying, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel_all([relaying, watching])
+        if not relaying.cancelled():
+            relaying.result()
 
-    working, watching = start_task(work), start_task(await_disconnect())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_all([working, watching])
-    if not working.cancelled():
-        working.result()
+    return respond
+
+
+async def _await_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

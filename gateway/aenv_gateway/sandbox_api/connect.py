@@ -4,19 +4,20 @@ import asyncio
 import json
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from pydantic import ConfigDict, ValidationError
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Send
 
-from aenv_broker.concurrency import start_task
+from aenv_broker.concurrency import start_task, time_limit
 from aenv_broker.errors import AenvError, DeadlineExceeded, InvalidRequest
 from aenv_broker.schema import explain, require_shallow
 from aenv_gateway.e2b_wire import Json, NullIsAbsent
 from aenv_gateway.errors import TooLarge, Unsupported
-from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, Route, until_disconnected
+from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, Route, streamed
 from aenv_gateway.sandbox_api.failures import rpc_failure, status_of
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -81,7 +82,10 @@ def server_stream(
         texts = _frames(call.body())
         if (text := await anext(texts, None)) is None or await anext(texts, None) is not None:
             raise InvalidRequest("the request must hold one message")
-        return _Stream(call, answer(call, kind.parse(text)), keepalive)
+        messages = answer(call, kind.parse(text))
+        interval = call.number_in("keepalive-ping-interval") or _KEEPALIVE_SECONDS
+        headers = {"content-type": _STREAMING, "x-accel-buffering": "no"}
+        return streamed(200, headers, partial(_relay, call, messages, keepalive, interval))
 
     return serve
 
@@ -91,59 +95,42 @@ def encode(message: Json | list[Json]) -> bytes:
     return json.dumps(message, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
-class _Stream:
+async def _relay(
+    call: Call, messages: AsyncGenerator[Json, None], keepalive: Json, interval: int, send: Send
+) -> None:
     """It takes a message only once the last is sent, so a slow client holds nothing but itself."""
+    sent, begun = asyncio.Event(), False
+    ending: Json = {}
 
-    def __init__(self, call: Call, messages: AsyncGenerator[Json, None], keepalive: Json) -> None:
-        self._call = call
-        self._messages = messages
-        self._keepalive = keepalive
-        self._interval = call.number_in("keepalive-ping-interval") or _KEEPALIVE_SECONDS
-        self._sent = asyncio.Event()
-        self._begun = False
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", _STREAMING.encode()), (b"x-accel-buffering", b"no")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await until_disconnected(receive, self._relay(send))
-
-    async def _relay(self, send: Send) -> None:
-        ending: Json = {}
-        pinging = start_task(self._ping(send))
-        try:
-            async with _deadline(self._call), aclosing(self._messages):
-                async for message in self._messages:
-                    await send(_body(_frame(message)))
-                    self._begun = True
-                    self._sent.set()
-        except AenvError as error:
-            ending = {"error": rpc_failure(error, mid_stream=self._begun)}
-        finally:
-            pinging.cancel()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(STALL_SECONDS):
-                await send(_body(_frame(ending, _LAST), more=False))
-
-    async def _ping(self, send: Send) -> None:
-        await self._sent.wait()  # the SDKs insist that the first message is the start
+    async def ping() -> None:
+        await sent.wait()  # the SDKs insist that the first message is the start
         while True:
-            self._sent.clear()
+            sent.clear()
             try:
-                async with asyncio.timeout(min(self._interval, STALL_SECONDS)):
-                    await self._sent.wait()
+                async with asyncio.timeout(min(interval, STALL_SECONDS)):
+                    await sent.wait()
             except TimeoutError:
-                await send(_body(_frame(self._keepalive)))
+                await send(_body(_frame(keepalive)))
 
-
-@asynccontextmanager
-async def _deadline(call: Call) -> AsyncIterator[None]:
+    pinging = start_task(ping())
     try:
-        async with asyncio.timeout(call.timeout):
-            yield
-    except AenvError:
-        raise
-    except TimeoutError:
-        raise DeadlineExceeded(f"the call did not end within {call.timeout} s") from None
+        async with _deadline(call), aclosing(messages):
+            async for message in messages:
+                await send(_body(_frame(message)))
+                begun = True
+                sent.set()
+    except AenvError as error:
+        ending = {"error": rpc_failure(error, mid_stream=begun)}
+    finally:
+        pinging.cancel()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(STALL_SECONDS):
+            await send(_body(_frame(ending, _LAST), more=False))
+
+
+def _deadline(call: Call) -> AbstractAsyncContextManager[object]:
+    late = DeadlineExceeded(f"the call did not end within {call.timeout} s")
+    return time_limit(call.timeout, late)
 
 
 def _require_codec(call: Call, media_type: str) -> None:

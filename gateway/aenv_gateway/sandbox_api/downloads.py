@@ -5,15 +5,15 @@ import logging
 import mimetypes
 import re
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from functools import partial
 from urllib.parse import quote
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Send
 
 from aenv_broker.errors import AenvError, InvalidRequest
 from aenv_client import FileInfo
-from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path, until_disconnected
+from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path, streamed
 from aenv_gateway.sandbox_api.filesystem import find_file
 from aenv_tasks.data_port import CHUNK_BYTES
 
@@ -37,11 +37,15 @@ async def download(call: Call) -> ASGIApp:
     first = await anext(rest, b"")
     if wanted:
         headers["content-range"] = f"bytes {wanted.start}-{wanted.stop - 1}/{file.size}"
-        return _Download(206, headers, len(wanted), first, rest)
-    if len(first) < CHUNK_BYTES:
+        length = len(wanted)
+    elif len(first) < CHUNK_BYTES:
         return Response(first, headers=headers)
-    # The size that the kernel gives for its own files is not their length.
-    return _Download(200, headers, file.size if file.size >= len(first) else None, first, rest)
+    elif file.size >= len(first):
+        length = file.size
+    else:  # the size that the kernel gives for its own files is not their length
+        return streamed(200, headers, partial(_relay, first, rest, None))
+    headers["content-length"] = str(length)
+    return streamed(206 if wanted else 200, headers, partial(_relay, first, rest, length))
 
 
 def _headers(file: FileInfo) -> dict[str, str]:
@@ -65,34 +69,16 @@ def _range_in(header: str, size: int) -> range | None:
     return range(max(size - int(last), 0), size) if last else None
 
 
-@dataclass(frozen=True)
-class _Download:
+async def _relay(piece: bytes, rest: AsyncIterator[bytes], left: int | None, send: Send) -> None:
     """A failure leaves the response unfinished, which the client sees as a broken connection."""
-
-    status: int
-    headers: dict[str, str]
-    length: int | None
-    first: bytes
-    rest: AsyncIterator[bytes]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        length = {} if self.length is None else {"content-length": str(self.length)}
-        headers = [
-            (name.encode(), value.encode()) for name, value in (self.headers | length).items()
-        ]
-        await send({"type": "http.response.start", "status": self.status, "headers": headers})
-        try:
-            await until_disconnected(receive, self._relay(send))
-        except (AenvError, TimeoutError) as error:
-            log.warning("a download was cut short by %s", type(error).__name__)
-
-    async def _relay(self, send: Send) -> None:
-        piece, left = self.first, self.length
+    try:
         while piece:
             async with asyncio.timeout(STALL_SECONDS):
                 await send({"type": "http.response.body", "body": piece[:left], "more_body": True})
             if left is not None and (left := max(left - len(piece), 0)) == 0:
                 break
-            piece = await anext(self.rest, b"")
+            piece = await anext(rest, b"")
         if not left:  # else the file has shrunk
             await send({"type": "http.response.body"})
+    except (AenvError, TimeoutError) as error:
+        log.warning("a download was cut short by %s", type(error).__name__)

@@ -53,26 +53,27 @@ def status_of(error: AenvError) -> int:
 
 def http_failure(error: AenvError) -> Response:
     status = status_of(error)
-    return JSONResponse({"code": status, "message": str(_reworded(error))}, status)
+    return JSONResponse({"code": status, "message": _reworded(error)}, status)
 
 
 def rpc_failure(error: AenvError, *, mid_stream: bool = False) -> dict[str, str]:
-    # On these words the SDKs ask /health, and then report a sandbox that died under the call.
-    cut_off = mid_stream and isinstance(error, _STOPPED)
-    message = str(error if cut_off else _reworded(error))
-    prefix = "the connection to the sandbox ended before the stream completed: " if cut_off else ""
-    if cut_off and isinstance(error, errors.SandboxKilled):  # older ones do not ask
-        prefix += "the sandbox was killed or reached its end of life: "
-    return {"code": _look_up(error)[0], "message": prefix + message}
+    message = _reworded(error)
+    if mid_stream and isinstance(error, _STOPPED):
+        # On these words the SDKs ask /health, and then report a sandbox that died under the call.
+        prefix = "the connection to the sandbox ended before the stream completed: "
+        if isinstance(error, errors.SandboxKilled):  # older ones do not ask
+            prefix += "the sandbox was killed or reached its end of life: "
+        message = prefix + str(error)
+    return {"code": _look_up(error)[0], "message": message}
 
 
 def _look_up(error: AenvError) -> tuple[str, int]:
     return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
 
 
-def _reworded(error: AenvError) -> AenvError:
+def _reworded(error: AenvError) -> str:
     if isinstance(error, _STOPPED):
-        return NotRunning(f"the sandbox was not found running: {error}")
+        return f"the sandbox was not found running: {error}"
     if isinstance(error, errors.GuestUnresponsive):
-        return type(error)(f"the sandbox is running, but its agent's port is not open: {error}")
-    return error
+        return f"the sandbox is running, but its agent's port is not open: {error}"
+    return str(error)

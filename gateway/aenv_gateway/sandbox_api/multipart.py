@@ -27,59 +27,51 @@ async def parts_of(
     """For each part: its `Part`, then pieces of its content, then None."""
     if not (boundary := parse_options_header(media_type)[1].get(b"boundary")):
         raise InvalidRequest("a multipart body needs a boundary")
+    events: list[Part | bytes | None] = []
+    headers, ended = bytearray(), False
+
+    def add_to_headers(data: bytes, start: int, end: int) -> None:
+        headers.extend(data[start:end])
+        if len(headers) > _MAX_HEADER_BYTES:
+            raise InvalidRequest(f"a part's headers may have {_MAX_HEADER_BYTES} bytes")
+
+    def finish() -> None:
+        nonlocal ended
+        ended = True
+
     try:
-        reader = _Reader(boundary)
+        parser = MultipartParser(
+            boundary,
+            {
+                "on_part_begin": headers.clear,
+                "on_header_begin": lambda: add_to_headers(b"\n", 0, 1),
+                "on_header_field": add_to_headers,
+                "on_header_value": add_to_headers,
+                "on_headers_finished": lambda: events.append(_part_with(headers)),
+                "on_part_data": lambda data, start, end: events.append(data[start:end]),
+                "on_part_end": lambda: events.append(None),
+                "on_end": finish,
+            },
+        )
         async for piece in body:
-            for event in reader.feed(piece):
+            parser.write(piece)
+            for event in events:
                 yield event
+            events.clear()
     except FormParserError as error:
         raise InvalidRequest(f"the multipart body is malformed: {error}") from None
-    if not reader.ended:
+    if not ended:
         raise InvalidRequest("the multipart body ends early")
 
 
-class _Reader:
-    def __init__(self, boundary: bytes) -> None:
-        self.ended = False
-        self._events: list[Part | bytes | None] = []
-        self._headers = bytearray()
-        self._parser = MultipartParser(
-            boundary,
-            {
-                "on_header_begin": lambda: self._add_to_headers(b"\n", 0, 1),
-                "on_header_field": self._add_to_headers,
-                "on_header_value": self._add_to_headers,
-                "on_headers_finished": self._begin_content,
-                "on_part_data": lambda data, start, end: self._events.append(data[start:end]),
-                "on_part_end": lambda: self._events.append(None),
-                "on_end": self._end,
-            },
-        )
-
-    def feed(self, piece: bytes) -> list[Part | bytes | None]:
-        self._parser.write(piece)
-        events, self._events = self._events, []
-        return events
-
-    def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
-        self._headers += data[start:end]
-        if len(self._headers) > _MAX_HEADER_BYTES:
-            raise InvalidRequest(f"a part's headers may have {_MAX_HEADER_BYTES} bytes")
-
-    def _begin_content(self) -> None:
-        lines = self._headers.decode(errors="surrogateescape").split("\n")
-        disposition = "".join(
-            line for line in lines if line.lower().startswith("content-disposition")
-        )
-        named = {
-            name.lower(): _ESCAPE.sub(_unescaped, quoted) or bare
-            for name, quoted, bare in _PARAMETER.findall(disposition)
-        }
-        self._events.append(Part(named.get("name", ""), named.get("filename", "")))
-        self._headers.clear()
-
-    def _end(self) -> None:
-        self.ended = True
+def _part_with(headers: bytearray) -> Part:
+    lines = headers.decode(errors="surrogateescape").split("\n")
+    disposition = "".join(line for line in lines if line.lower().startswith("content-disposition"))
+    named = {
+        name.lower(): _ESCAPE.sub(_unescaped, quoted) or bare
+        for name, quoted, bare in _PARAMETER.findall(disposition)
+    }
+    return Part(named.get("name", ""), named.get("filename", ""))
 
 
 def _unescaped(escape: re.Match[str]) -> str:

@@ -26,6 +26,7 @@ from aenv_tasks.collecting import CUT_NOTICE
 
 _BASH = "/bin/bash"
 _ID = "E2B_SANDBOX_ID"
+_FILE_PREFIX = "/run/e2b/."
 PATIENCE_SECONDS = 30
 """How long a process with a full buffer waits for a reader, before its oldest output is dropped."""
 
@@ -37,13 +38,8 @@ def variables_of(box: Sandbox) -> dict[str, str]:
     return {"E2B_SANDBOX": "true", "E2B_TEMPLATE_ID": template, _ID: box.id}
 
 
-async def prepare(box: Sandbox, program: str) -> str:
-    """Returns the program to run, as an image need not have bash."""
-    program, _ = await asyncio.gather(_available(box, program), _write_variables(box))
-    return program
-
-
 async def _available(box: Sandbox, program: str) -> str:
+    """Returns the program to run, as an image need not have bash."""
     try:
         if program == _BASH:
             await box.stat(_BASH, user="root")
@@ -55,15 +51,11 @@ async def _available(box: Sandbox, program: str) -> str:
 async def _write_variables(box: Sandbox) -> None:
     """At the first command, so that creating and forking need not enter the guest."""
     with suppress(NotFound, FileError):
-        if await box.read_file(_file_for(_ID), user="root", max_bytes=256) == box.id.encode():
+        if await box.read_file(_FILE_PREFIX + _ID, user="root", max_bytes=256) == box.id.encode():
             return
     with suppress(NotFound, FileError, GuestDiskFull):
         for name, value in variables_of(box).items():  # the id last, as it stands for all
-            await box.write_file(_file_for(name), value, user="root")
-
-
-def _file_for(variable: str) -> str:
-    return f"/run/e2b/.{variable}"
+            await box.write_file(_FILE_PREFIX + name, value, user="root")
 
 
 def _from_base64(text: Any) -> bytes:
@@ -136,8 +128,9 @@ class InputEvent(Message):
 async def _start(call: Call, request: Start) -> AsyncGenerator[Json, None]:
     if not (config := request.process).cmd:
         raise InvalidRequest("the process needs a cmd")
+    program, _ = await asyncio.gather(_available(call.box, config.cmd), _write_variables(call.box))
     process = await call.box.spawn(
-        [await prepare(call.box, config.cmd), *config.args],
+        [program, *config.args],
         timeout=call.timeout,
         env=variables_of(call.box) | config.envs,
         cwd=guest_path(config.cwd) if config.cwd else None,

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 from aenv_broker.errors import InvalidRequest
-from aenv_client import FileInfo, FileWriter
+from aenv_client import FileWriter
 from aenv_gateway.e2b_wire import Json
 from aenv_gateway.errors import TooLarge
 from aenv_gateway.sandbox_api.call import Call, guest_path
@@ -70,18 +70,15 @@ def _writer(call: Call, path: str | None) -> FileWriter:
 
 
 async def _finish(call: Call, writer: FileWriter, metadata: dict[str, str]) -> Json:
+    """The metadata replaces all that the file had."""
     file = await writer.close()
-    await _replace_metadata(call, file, metadata)
-    described = {"name": file.name, "type": "file", "path": file.path}
-    return described | ({"metadata": metadata} if metadata else {})
-
-
-async def _replace_metadata(call: Call, file: FileInfo, metadata: dict[str, str]) -> None:
     changes: dict[str, bytes | None] = dict.fromkeys(metadata_of(file))
     changes |= {key: value.encode() for key, value in metadata.items()}
     if changes:
         named = {METADATA_PREFIX + key: value for key, value in changes.items()}
         await call.box.set_attributes(file.path, named, user=call.owner)
+    described = {"name": file.name, "type": "file", "path": file.path}
+    return described | ({"metadata": metadata} if metadata else {})
 
 
 def _metadata_in(headers: Headers) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 from aenv_broker import schema
 from aenv_broker.models import BASE_TEMPLATE, DiskMb, Fault, MemoryMb, OnTimeout, Vcpus, VmmName
 from aenv_broker.schema import Seconds, Text
-from aenv_client import Durability, Egress, ExecResult, NodeInfo, SandboxInfo, SnapshotInfo, State
+from aenv_client import Durability, Egress, ExecResult, NodeInfo, SandboxInfo, State
 from aenv_gateway.notes import callers_metadata
 from aenv_tasks.catalog import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES
 
@@ -153,10 +153,6 @@ class Snapshot(_Reply):
     sandbox: str
     created_at: datetime
     durability: Durability
-
-    @classmethod
-    def of(cls, info: SnapshotInfo) -> Self:
-        return cls(**info.model_dump())
 
 
 class Node(_Reply):

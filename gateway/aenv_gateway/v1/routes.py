@@ -91,7 +91,7 @@ async def run_command(box: Box, body: models.Command) -> models.Outcome:
 async def take_snapshot(box: Box, body: models.NewSnapshot | None = None) -> models.Snapshot:
     """Save its memory, processes and disk. It runs on."""
     taken = await box.snapshot(**(body or models.NewSnapshot()).model_dump())
-    return models.Snapshot.of(taken.info)
+    return models.Snapshot(**taken.info.model_dump())
 
 
 @router.post("/sandboxes/{id}/fork", status_code=201)

@@ -299,3 +299,15 @@ def test_tasks_drawn_before_their_iterator_failed_get_their_results(fleet, busyb
 def test_malformed_arguments_raise_from_the_call(fleet, wrong):
     with pytest.raises(InvalidRequest, match=next(iter(wrong))):
         fleet.map(**{"act": print, "tasks": []} | wrong)
+
+
+def test_async_with_can_close_a_plain_loop_that_has_ended(fleet):
+    async def run_to_the_end():
+        others = set(threading.enumerate())
+        async with fleet.map(repr, []) as results:
+            assert list(results) == []
+            for thread in set(threading.enumerate()) - others:
+                if thread.name == "aenv-map":
+                    thread.join()  # so that its event loop is closed
+
+    asyncio.run(run_to_the_end())

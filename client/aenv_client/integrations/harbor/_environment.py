@@ -176,8 +176,15 @@ class AenvEnvironment(BaseEnvironment):
                 cwd=cwd or self.task_env_config.workdir,
                 user=None if user is None else str(user),
             )
-            if result := await finish(spawning, self._output_callback(), self._losses):
-                return result
+            try:
+                if result := await _follow(await spawning, self._output_callback()):
+                    return result
+            except asyncio.CancelledError:
+                # Or an agent that is out of time would work on, and see the tests arrive.
+                # If the fleet cannot kill it, the fleet may be what used up the time: note that.
+                with suppress(AenvError, EpisodeLost), self._losses.watching():
+                    await (await spawning).kill()
+                raise
         raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
@@ -304,21 +311,8 @@ def _as_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "-", text)[-90:]
 
 
-async def finish(
-    spawning: Operation[Process], on_output: OutputCallback | None, losses: LossTracker
-) -> ExecResult | None:
-    """None if it timed out. If the wait for it is given up, it is killed."""
-    try:
-        return await _follow(await spawning, on_output)
-    except asyncio.CancelledError:
-        # Or an agent that is out of time would work on, and see the tests arrive.
-        # If the fleet cannot do it, the fleet may be what used up the time: `losses` notes that.
-        with suppress(AenvError, EpisodeLost), losses.watching():
-            await (await spawning).kill()
-        raise
-
-
 async def _follow(process: Process, on_output: OutputCallback | None) -> ExecResult | None:
+    """None if it timed out."""
     kept = {name: Transcript() for name in _STREAMS}
     decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in _STREAMS}
     async for chunk in (stream := process.stream()):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -95,10 +95,12 @@ def settled_outcomes(
             tests[test] = "missing"
 
     # By their number, as a case's name may hold an address or a value that the work has changed.
-    found = Counter(map(_function, tests))
-    for function, cases in _by_function(untouched.tests.keys() - untouched.stand_ins).items():
-        absent = sorted(case for case in cases if case not in tests)
-        tests |= dict.fromkeys(absent[: max(0, len(cases) - found[function])], "missing")
+    expected = untouched.tests.keys() - untouched.stand_ins
+    lacking = Counter(map(_function, expected)) - Counter(map(_function, tests))
+    for test in sorted(expected - tests.keys()):
+        if lacking[_function(test)]:
+            lacking[_function(test)] -= 1
+            tests[test] = "missing"
 
     for file in (test for test in seen.stand_ins if tests[test] == "error"):
         names = hidden.cases.get(seen.files.get(file, ""), {})
@@ -222,10 +224,3 @@ def _names(test: str) -> Iterator[str]:
 def _function(test: str) -> str:
     file, colons, rest = test.partition("::")
     return file + colons + rest.partition("[")[0]
-
-
-def _by_function(tests: Iterable[str]) -> dict[str, list[str]]:
-    groups = defaultdict(list)
-    for test in tests:
-        groups[_function(test)].append(test)
-    return groups

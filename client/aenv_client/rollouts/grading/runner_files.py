@@ -35,18 +35,12 @@ async def runner_files(
     read_trusted: Callable[[str], Awaitable[bytes]],
 ) -> set[str]:
     """Files and folders, each of which differs between the set-up and the agent's sandbox."""
-    before, after, declared = (
-        submission.trusted.entries,
-        submission.agents.entries,
-        submission.trusted.scope.paths,
-    )
+    before, after = submission.trusted.entries, submission.agents.entries
+    declared = submission.trusted.scope.paths
     written = {entry.path for entry in submission.changes.written}
     changed = written | (before.keys() - after.keys()) | set(submission.changes.refused)
     folders = {*_test_folders(hidden), *_environments([*before, *after])}
     words, found = set(map(posixpath.basename, re.findall(r"[\w./+-]+", command))), set()
-
-    def is_marked(path: str) -> bool:
-        return path in folders or bool(_LOADED_BY_NAME.fullmatch(posixpath.basename(path)))
 
     async def old_text(path: str) -> bytes:
         entry = before.get(path)
@@ -56,8 +50,11 @@ async def runner_files(
 
     async def belongs_to_runner(path: str) -> bool:
         name, old, new = posixpath.basename(path), before.get(path), after.get(path)
-        if any(is_marked(each) for each in _below_declared(path, declared)):
-            return True
+        for each in (path, *folders_above(path)):  # as far as the nearest that was declared
+            if each in declared:
+                break
+            if each in folders or _LOADED_BY_NAME.fullmatch(posixpath.basename(each)):
+                return True
         if "/__pycache__/" in path and new:
             return True
         if name in _SHARED_CONFIGS:
@@ -82,14 +79,6 @@ async def runner_files(
 
     await for_each(changed - set(declared), look_at)
     return found - {above for path in declared for above in folders_above(path)}
-
-
-def _below_declared(path: str, declared: Iterable[str]) -> Iterator[str]:
-    """It and the folders above it, as far as the nearest one that was declared."""
-    for each in (path, *folders_above(path)):
-        if each in declared:
-            return
-        yield each
 
 
 def _test_folders(hidden: HiddenTests) -> Iterator[str]:

@@ -181,12 +181,9 @@ async def _write_all(fresh: Sandbox, files: list[tuple[str, bytes, int]]) -> Non
         path, content, mode = file
         await remote.write(os.fsencode(path), io.BytesIO(content), mode, Tally())
 
-    async def write_all() -> None:
-        await remote.make_folders(os.fsencode(CACHE))
-        await for_each(files, write)
-
     try:
-        await fresh._session.run(write_all())
+        await fresh.make_folder(CACHE, user=ROOT)
+        await fresh._session.run(for_each(files, write))
     except (FileError, NotFound) as error:
         raise GuestError(f"the agent's changes leave no place for the monitor: {error}") from error
 

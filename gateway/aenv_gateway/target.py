@@ -1,14 +1,12 @@
-"""One port serves three things: E2B's sandbox API, guests' ports, and the APIs that take a key."""
+"""Which sandbox and port a request is for, if it is for any."""
 
 import re
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from aenv_broker.errors import InvalidRequest
-from aenv_gateway.errors import e2b_response
 
 SANDBOX_API_PORT = 49983
 _GUEST_HOST = re.compile(r"([0-9]{1,5})-(sb-[a-z0-9]+)(?:[.:]|$)")
@@ -20,28 +18,6 @@ class Target:
     sandbox: str
     """As the caller gave it, unchecked. Empty for a signed file URL, which names none."""
     port: int
-
-
-GuestApp = Callable[[Target, Scope, Receive, Send], Awaitable[None]]
-"""It checks its own tokens, and answers its own errors."""
-
-
-@dataclass(frozen=True)
-class Dispatcher:
-    api: ASGIApp
-    sandbox_api: ASGIApp
-    ports: GuestApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            target = target_of(scope)
-        except InvalidRequest as error:
-            return await e2b_response(error)(scope, receive, send)
-        if not target:
-            return await self.api(scope, receive, send)
-        if target.port == SANDBOX_API_PORT:
-            return await self.sandbox_api(scope, receive, send)
-        return await self.ports(target, scope, receive, send)
 
 
 def target_of(scope: Scope) -> Target | None:
