@@ -5,9 +5,7 @@ layer is a staged file, or with `cached`, chunks in the node's cache.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from aenv_bench.host.fio import evict, run_fio
 from aenv_broker.home import cache_from_environment
 from aenv_workers.blockserver.ublk.disks import why_unavailable
-from aenv_workers.system.tools import find_tool
 from tests.rigs.block_server import block_server
 from tests.rigs.lab import Lab
 
@@ -52,23 +50,9 @@ JOBS = (
 )
 
 
-def run_fio(job: Job, path: Path, size: int, seconds: float) -> float:
-    """Requests a second, over one pass or `seconds`, whichever ends first."""
-    command = [
-        *(find_tool("fio", package="fio"), "--name=job", "--output-format=json"),
-        *(f"--filename={path}".replace(":", r"\:"), f"--size={size}", "--allow_file_create=0"),
-        *(f"--rw={job.pattern}", f"--bs={job.block}", f"--runtime={int(seconds * 1000)}ms"),
-        *(f"--ioengine={'libaio' if job.depth > 1 else 'psync'}", f"--iodepth={job.depth}"),
-        *("--direct=1", "--refill_buffers", "--fallocate=none"),
-    ]
-    (report,) = json.loads(subprocess.check_output(command, timeout=seconds + 120))["jobs"]
-    return float(report["read"]["iops"] + report["write"]["iops"])
-
-
-def evict(file: Path) -> None:
-    with file.open("rb") as opened:
-        os.fsync(opened.fileno())
-        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def rate_of(job: Job, path: Path, size: int, seconds: float) -> float:
+    options = f"--size={size}", "--refill_buffers"
+    return run_fio(path, job.pattern, job.block, job.depth, seconds, *options)["iops"]
 
 
 @contextmanager
@@ -77,7 +61,7 @@ def plain_file(folder: Path, content: bytes) -> Iterator[Meter]:
 
     def measure(job: Job, seconds: float) -> float:
         evict(file)
-        return run_fio(job, file, len(content), seconds)
+        return rate_of(job, file, len(content), seconds)
 
     yield measure
 
@@ -87,7 +71,7 @@ def exported(way: str, folder: Path, content: bytes) -> Iterator[Meter]:
     def measure(job: Job, seconds: float) -> float:
         for file in (*blocks.layout.staging.iterdir(), *blocks.layout.cache.glob("disk/*/*")):
             evict(file)
-        rate = run_fio(job, blocks.disk("disk", len(content), layer), len(content), seconds)
+        rate = rate_of(job, blocks.disk("disk", len(content), layer), len(content), seconds)
         blocks.release("disk")
         return rate
 

@@ -1,6 +1,5 @@
 """The faults of the chaos run. Each is aimed at a sandbox that is in the middle of a command."""
 
-import json
 import os
 import random
 import signal
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from aenv_bench.host.pages import vmm_of
 from aenv_client import AenvError, SandboxInfo
 from tests.rigs.waiting import eventually
 
@@ -58,7 +58,7 @@ class Saboteur:
 
     @contextmanager
     def _kill_vmm(self, victim: SandboxInfo, _: float) -> Iterator[None]:
-        os.kill(_vmm_of(self._nodes[victim.node], victim.id), signal.SIGKILL)
+        os.kill(vmm_of(self._nodes[victim.node].folder / "vms", victim.id), signal.SIGKILL)
         yield
 
     @contextmanager
@@ -125,11 +125,3 @@ def schedule(seed: int, episodes: int, rounds: int) -> dict[int, Fault]:
     kinds = [kind for _ in range(rounds) for kind in rng.sample(KINDS, len(KINDS))]
     triggers = sorted(rng.sample(range(episodes), len(kinds)))
     return {at: Fault(kind, rng.random()) for at, kind in zip(triggers, kinds, strict=True)}
-
-
-def _vmm_of(node: Any, sandbox: str) -> int:
-    for handover in node.folder.glob("vms/*/handover.json"):
-        with suppress(FileNotFoundError):
-            if json.loads(handover.read_text())["owner"] == sandbox:
-                return int(handover.with_name("pid").read_text().split()[0])
-    raise ProcessLookupError(f"{sandbox} has no VMM")

@@ -62,16 +62,18 @@ class _Starts:
             creates = await _take_turns(create, self._restore_bare, short)
             resumes = await _take_turns(partial(self._resume, box), self._restore_bare, short)
             forks = await _take_turns(partial(self._fork, box), self._fork_bare, long)
+        targets = (1.3, 1.5, 1) if rig.node.platform.vmm == "firecracker" else (1, 1, 0.5)
+        for_create, for_resume, for_fork = targets
         rows = [
-            row("Create from a template", creates, restore, 1.3),
-            row("Resume after release", resumes, restore, 1.5),
-            row(f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_fork, 1),
+            row("Create from a template", creates, restore, for_create),
+            row("Resume after release", resumes, restore, for_resume),
+            row(f"Fork {count}, {CHANGED_MB} MiB changed", forks, bare_fork, for_fork),
         ]
         if pools:
             async with await rig.filled_sandbox() as box:
                 await self._fork(box, first := Series())
             name = f"- a guest's first, with {rig.options.memory_mb // 2} MiB changed"
-            rows.append(row(name, (first, forks[1]), bare_fork, 1))
+            rows.append(row(name, (first, forks[1]), bare_fork, for_fork))
         return rows
 
     async def _resume(self, box: Sandbox, series: Series) -> None:

@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from pathlib import Path
 
 from aenv_bench.results import Row, Samples
@@ -70,10 +71,16 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
 
 async def _read_guests(rig: Rig, box: Sandbox, series: Series) -> None:
     await rig.settle()
-    for handover in rig.layout.vms.glob("*/handover.json"):
-        if json.loads(handover.read_text())["owner"] == box.id:
-            pid = int(handover.with_name("pid").read_text().split()[0])
-            _read_scattered(pid, rig.layout.folder, series)
+    _read_scattered(vmm_of(rig.layout.vms, box.id), rig.layout.folder, series)
+
+
+def vmm_of(vms: Path, sandbox: str) -> int:
+    """Its pid, found in a node's folder of VMs."""
+    for handover in vms.glob("*/handover.json"):
+        with suppress(FileNotFoundError):
+            if json.loads(handover.read_text())["owner"] == sandbox:
+                return int(handover.with_name("pid").read_text().split()[0])
+    raise ProcessLookupError(f"{sandbox} has no VMM")
 
 
 def _read_scattered(pid: int, folder: Path, series: Series) -> None:

@@ -1,7 +1,6 @@
 """The block server's reads, with fio in the place of a VMM."""
 
 import asyncio
-import json
 import os
 import subprocess
 import threading
@@ -11,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from aenv_bench.host.cpu import NodeCpu, keeping_to, seconds_of
+from aenv_bench.host.fio import evict, run_fio
 from aenv_bench.results import Row, Samples
 from aenv_bench.rig import Rig
 from aenv_bench.series import Series
@@ -106,20 +106,13 @@ def _microseconds_a_read(server: int, file: Path, size: int) -> float:
 
 
 def _cold_rate(file: Path, behind_it: Path) -> float:
-    with behind_it.open("rb") as opened:
-        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(behind_it)
     return _fio(file, BLOCK, _AT_ONCE)["iops"]
 
 
 def _fio(file: Path, size: int, depth: int) -> dict[str, float]:
     """One pass at most, so no block is read twice."""
-    command = [
-        *("fio", "--name=job", "--output-format=json", "--readonly", "--rw=randread", "--direct=1"),
-        f"--filename={file}".replace(":", r"\:"),
-        *(f"--bs={size}", f"--runtime={_FIO_SECONDS}", "--invalidate=0"),
-        *(f"--ioengine={'libaio' if depth > 1 else 'psync'}", f"--iodepth={depth}"),
-    ]
-    return dict(json.loads(subprocess.check_output(command, timeout=120))["jobs"][0]["read"])
+    return run_fio(file, "randread", size, depth, _FIO_SECONDS, "--invalidate=0")
 
 
 @contextmanager
