@@ -105,8 +105,15 @@ class Blocks:
         self.blank(holder, BLOCK)
         return self.fill(holder, memory=calls.Memory(layers=layers, size=size, process=process))
 
-    def seal(self, holder):
-        return self._call("seal", calls.Holder(holder=holder)).layers
+    def memory_again(self, holder, size, *layers):
+        memory = calls.Memory(layers=layers, size=size, process=0)
+        return self._call("map_memory", calls.MapRequest(holder=holder, memory=memory))
+
+    def seal(self, holder, process=0):
+        return self._call("seal", calls.SealRequest(holder=holder, process=process)).layers
+
+    def scrub(self):
+        self._await(self._server.scrub())
 
     def abandon(self, holder):
         self._call("abandon", calls.Holder(holder=holder))

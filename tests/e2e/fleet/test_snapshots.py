@@ -1,5 +1,6 @@
 import hashlib
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -146,3 +147,21 @@ def test_a_snapshot_fixes_the_size(fleet, box):
     with pytest.raises(errors.IncompatibleSnapshot, match=r"256 MiB.*512 MiB"):
         fleet.create(snapshot, memory_mb=512).get()
     assert fleet.create(snapshot, memory_mb=256, vcpu=1).get().info.source == snapshot.id
+
+
+@pytest.mark.only("qemu")
+def test_a_guest_that_is_captured_again_and_again_lets_go_of_what_it_overwrote(target, fleet, box):
+    def mapped_layers():
+        maps = target.sh(f"cat /proc/{target.vmm_pid(box)}/maps")
+        return set(re.findall(r"layer-\w+", maps))
+
+    write = "for i in $(seq 70); do cat /dev/shm/part; done"
+    mapped = [mapped_layers()]
+    for _ in range(4):  # which is more than its whole memory
+        sh(box, f"head -c 1M /dev/urandom > /dev/shm/part; {write} 1<> /dev/shm/whole")
+        snapshot = box.snapshot().get()
+        mapped.append(mapped_layers())
+    inherited, (first,) = mapped[0], mapped[1] - mapped[0]
+    assert inherited < mapped[-1] and first in mapped[-2] - mapped[-1]
+    for each in (box, fleet.create(snapshot).get()):
+        sh(each, f"{write} | cmp - /dev/shm/whole")

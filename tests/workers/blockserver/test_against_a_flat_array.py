@@ -110,11 +110,20 @@ class Store(RuleBasedStateMachine):
             self.staging.remove_layer(layer)
             self.reader.forget(layer)
 
-    @rule(disk=disks, most_runs=st.sampled_from([1, 8, 4096]), most_files=st.sampled_from([1, 200]))
-    def map_as_memory(self, disk, most_runs, most_files):
+    @rule(
+        disk=disks,
+        most_runs=st.sampled_from([1, 8, 4096]),
+        most_files=st.sampled_from([1, 200]),
+        seed=seeds,
+    )
+    def map_as_memory(self, disk, most_runs, most_files, seed):
+        """Afresh, or over what a VMM has mapped of the layers that it began with."""
         chain, mapped = disk.seal(self.staging), bytearray(b"\xaa" * SIZE)
+        if inherited := seed % (len(chain.layers) + 1):
+            mapped[:] = read(chain_of(self.reader, chain.layers[:inherited]), 0, SIZE)
         with mock.patch.multiple(memory, MAX_RUNS=most_runs, _MAX_FILES=most_files):
-            plan = memory.plan(chain, SIZE)
+            plan = memory.plan(chain, SIZE, inherited)
+        assert not set(plan.layers) & set(range(inherited))
         files = [
             chain if place is None else chain_of(self.reader, [chain.layers[place]])
             for place in plan.layers

@@ -4,7 +4,6 @@ Where the host has no ublk, tests/e2e/stack/test_ublk_disks.py runs that half in
 """
 
 import errno
-import mmap
 import os
 import random
 import subprocess
@@ -331,25 +330,3 @@ def test_a_seal_that_cannot_open_its_layer_can_be_repeated(blocks, monkeypatch):
         blocks.seal("vm")
     assert blocks.staging.layers() == staged
     assert blocks.disk("copy", BLOCK, *blocks.seal("vm")).read_bytes() == b"w" * BLOCK
-
-
-@pytest.mark.parametrize("found_by", ["a later start", "a view"])
-def test_a_damaged_file_of_memory_fails_those_who_map_it_and_is_fetched_for_the_next(
-    blocks, monkeypatch, found_by
-):
-    blocks.bucket.gate.set()
-    blocks.keep_memory(layer := blocks.layer(b"d" * SIZE))
-    blocks.memory("bystander", SIZE, layer, process=os.getppid())
-    (file,) = blocks.memory("mapper", SIZE, layer, process=os.getpid()).files
-    with opened(file) as kept, mmap.mmap(kept.fileno(), SIZE) as mapped:
-        mapped[-1:] = b"e"
-        if found_by == "a view":
-            monkeypatch.setattr("aenv_workers.blockserver.memory._MAX_FILES", 0)
-            (view,) = blocks.memory("viewer", 2 * SIZE, layer).files
-            assert Path(view).read_bytes() == b"d" * SIZE + bytes(SIZE)
-        else:
-            monkeypatch.setattr("aenv_workers.blockserver.layers.RECHECK_SECONDS", 0)
-            blocks.memory("later", SIZE, layer)
-        assert set(blocks.faults()) == {"mapper"}
-    (view,) = blocks.memory("next", SIZE, layer).files
-    assert Path(view).read_bytes() == b"d" * SIZE

@@ -63,6 +63,11 @@ class MapRequest(Holder):
     memory: Memory
 
 
+class SealRequest(Holder):
+    process: int = 0
+    """Its VMM, which may go on to map what it captures."""
+
+
 class MemoryMap(WithData):
     """Its data is runs, to be mapped in order: each an offset, a size and a file, in 64 bits.
 
@@ -112,7 +117,8 @@ class CacheCounts(Model):
 EXPORT_DISK = Method("export_disk", ExportRequest, Exported)
 FILL = Method("fill", FillRequest, MemoryMap)
 MAP_MEMORY = Method("map_memory", MapRequest, MemoryMap)
-SEAL = Method("seal", Holder, LayerList)
+"""For a VMM that has run. It leaves alone some of what that has mapped already."""
+SEAL = Method("seal", SealRequest, LayerList)
 """Replies with the disk's whole chain."""
 ABANDON = Method("abandon", Holder, Done)
 """Refuses the requests that its VMM waits for, so that the VMM can die."""

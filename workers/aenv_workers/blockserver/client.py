@@ -51,8 +51,8 @@ class BlockClient:
         request = calls.Holders(holders=holders)
         return (await self._server.call(calls.TAKE_WAITS, request, seconds)).seconds
 
-    async def seal(self, holder: str) -> Layers:
-        sealing = self._server.call(calls.SEAL, calls.Holder(holder=holder))
+    async def seal(self, holder: str, process: int = 0) -> Layers:
+        sealing = self._server.call(calls.SEAL, calls.SealRequest(holder=holder, process=process))
         return (await timed("seal", sealing)).layers
 
     async def release(self, holder: str) -> None:

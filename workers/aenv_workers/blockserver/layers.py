@@ -26,12 +26,13 @@ log = logging.getLogger(__name__)
 
 _KEPT_SHARE = 1 / 4  # of the disk's free space
 _MAX_KEPT = 1024
-RECHECK_SECONDS = 600
+_VOUCHED_SECONDS = 30
 
 _new = native.function("layer_new", "**qq", "*")
 _free = native.function("layer_free", "*")
 _set_file = native.function("layer_set_file", "*i")
 _check_file = native.function("layer_check_file", "*", "?")
+_is_resident = native.function("layer_is_resident", "*", "?")
 _set_chunks = native.function("layer_set_chunks", "**qqi*")
 _trust = native.function("layer_trust", "**qq")
 _take_hits = native.function("layer_take_hits", "*", "q")
@@ -52,6 +53,7 @@ class Layer:
         self.pointer = native.owned_by(self, _new(*runs, self.size // BLOCK), _free)
         if file is not None:
             _set_file(self.pointer, file)
+            self._modified_ns = os.fstat(file).st_mtime_ns
 
     @property
     def path(self) -> Path | None:
@@ -61,6 +63,13 @@ class Layer:
     def check_file(self) -> bool:
         """Whether it can be read, and is as it was when it was first checked. It blocks."""
         return bool(_check_file(self.pointer))
+
+    def is_modified(self) -> bool:
+        return (file := self.file) is None or os.fstat(file).st_mtime_ns != self._modified_ns
+
+    def is_resident(self) -> bool:
+        """Whether all of its file is in the page cache. It blocks."""
+        return bool(_is_resident(self.pointer))
 
     def take_file(self) -> int:
         """A reader may be about to use its descriptor, so that must not become another file's."""
@@ -129,7 +138,7 @@ class LayerReader:
         self._open: WeakValueDictionary[str, Layer] = WeakValueDictionary()
         self._describing: dict[str, Future[PublishedLayer]] = {}
         self._kept: OrderedDict[Layer, float] = OrderedDict()
-        """With when each was last checked."""
+        """With when each was last vouched for."""
         self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
 
     @property
@@ -172,13 +181,25 @@ class LayerReader:
                     self._kept_bytes += layer.size
                 self.trim()
 
-    def take_turn_to_check(self, layer: Layer) -> bool:
-        """Whether it has a kept file that nobody has checked for a while."""
+    def kept(self) -> list[Layer]:
         with self._lock:
-            now = time.monotonic()
-            if is_due := now - self._kept.get(layer, now) > RECHECK_SECONDS:
-                self._kept[layer] = now
-            return is_due
+            return list(self._kept)
+
+    def is_in_doubt(self, layer: Layer) -> bool:
+        """Whether it has a kept file that must be vouched for before a guest maps it."""
+        if (vouched := self._kept.get(layer)) is None:
+            return False
+        return time.monotonic() - vouched > _VOUCHED_SECONDS or layer.is_modified()
+
+    def vouch_for(self, layer: Layer) -> bool:
+        """No read of a mapped file is checked, so none of it may have to come from the disk."""
+        if layer.is_modified():
+            self.drop_damaged(layer)
+        is_resident = layer.is_resident()
+        with self._lock:
+            if is_sound := is_resident and layer in self._kept:
+                self._kept[layer] = time.monotonic()
+            return is_sound
 
     def drop_damaged(self, layer: Layer) -> None:
         """Of one whose file could not be read, perhaps only because it is no longer kept."""

@@ -1,15 +1,16 @@
 """Which files a VMM should map as its guest's memory.
 
 Each run of pages is mapped from the layer that it belongs to, so the host holds one copy of a
-layer however many snapshots are built on it. A layer that the node has no file of is mapped from a
-*view*: a FUSE file, whose pages are fetched as they are first touched.
+layer however many snapshots are built on it. A layer that the node has no trusted file of is mapped
+from a *view*: a FUSE file, whose pages are fetched and checked as they are first touched.
 """
 
 import asyncio
 import mmap
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,7 @@ from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.store.formats import Layers
 
 _MAX_FILES = 200
+_LEFT = -2  # in place of a run's file: the VMM has it mapped already
 _LARGE_HOLE_BYTES = 256 << 10
 _IDLE_VIEWS = 64  # kept for their page cache, which makes the next restore quick
 # A mapping keeps its whole file on the disk, so a large layer is not mapped for a sliver of it.
@@ -38,30 +40,44 @@ class Plan:
     runs: bytes
 
 
-def plan(chain: LayerChain, size: int) -> Plan:
-    """What is not worth a mapping of its own comes from the view of the chain, beneath the rest."""
+def plan(chain: LayerChain, size: int, inherited: int = 0) -> Plan:
+    """What is not worth a mapping of its own comes from the view of the chain.
+
+    A VMM whose guest has run may have been taken over. It is given none of the `inherited` layers,
+    which it began with, as those also hold pages that were overwritten before its guest's time.
+    """
     starts = np.minimum(chain.edges * BLOCK, size)
     sizes, owners = np.diff(starts, append=size), chain.owners
     has_data = (owners != NOBODY) & (sizes > 0)
     in_use = np.bincount(owners[has_data], sizes[has_data], len(chain.opened))
     whole = np.array([layer.size for layer in chain.opened])
     in_use[(whole > _LARGE_LAYER_BYTES) & (in_use < whole * _SLIVER)] = 0
-    layers = np.argsort(-in_use)[: min(_MAX_FILES, np.count_nonzero(in_use))].tolist()
+    largest = np.argsort(-in_use)[: min(_MAX_FILES, np.count_nonzero(in_use))]
+    layers = largest[largest >= inherited].tolist()
 
     file_of = np.full(len(chain.opened) + 1, ZEROS)  # its last is for NOBODY
-    file_of[layers] = np.arange(len(layers))
+    file_of[largest], file_of[layers] = _LEFT, np.arange(len(layers))
     runs = np.column_stack((starts, sizes, file_of[owners]))
-    can_map = (
-        (sizes > 0) & ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] >= 0) == has_data)
-    )
-    if can_map[sizes > 0].all():
-        fewest = _over_commonest(runs[sizes > 0], [chain.opened[place].data for place in layers])
+    can_map = ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] != ZEROS) == has_data)
+    runs, can_map = runs[sizes > 0], can_map[sizes > 0]
+    if can_map.all():
+        if inherited:
+            fewest = runs[runs[:, 2] != _LEFT]
+        else:
+            over_zeros = _over_commonest(runs, [chain.opened[place].data for place in layers])
+            fewest = np.vstack(([0, size, ZEROS], over_zeros))
         if len(fewest) <= MAX_RUNS:
-            return Plan(layers, np.vstack(([0, size, ZEROS], fewest)).tobytes())
-    longest = np.sort(np.argsort(-sizes[can_map], kind="stable")[:MAX_RUNS])
-    return Plan(
-        [*layers, None], np.vstack(([0, size, len(layers)], runs[can_map][longest])).tobytes()
-    )
+            return Plan(layers, fewest.tobytes())
+    longest = runs[can_map][np.sort(np.argsort(-runs[can_map, 1], kind="stable")[:MAX_RUNS])]
+    is_left = longest[:, 2] == _LEFT
+    beneath = _around(longest[is_left], size, file=len(layers))
+    return Plan([*layers, None], np.vstack((beneath, longest[~is_left])).tobytes())
+
+
+def _around(runs: NDArray[np.int64], size: int, file: int) -> NDArray[np.int64]:
+    """Runs of that file which cover all else."""
+    starts, ends = np.append(0, runs[:, 0] + runs[:, 1]), np.append(runs[:, 0], size)
+    return np.column_stack((starts, ends - starts, np.full_like(starts, file)))[starts < ends]
 
 
 def _over_commonest(runs: NDArray[np.int64], data: list[Extents]) -> NDArray[np.int64]:
@@ -84,24 +100,29 @@ def _over_commonest(runs: NDArray[np.int64], data: list[Extents]) -> NDArray[np.
 class MemoryFiles:
     def __init__(self, folder: FuseFolder, mount: Path, on_fault: OnFault) -> None:
         self._folder, self._mount, self._on_fault = folder, mount, on_fault
-        self._plans: WeakKeyDictionary[LayerChain, dict[int, Plan]] = WeakKeyDictionary()
+        self._plans: WeakKeyDictionary[LayerChain, dict[tuple[int, int], Plan]]
+        self._plans = WeakKeyDictionary()
         self._views: OrderedDict[tuple[Layers, int], tuple[Volume, str]] = OrderedDict()
 
-    def map(self, chain: LayerChain, size: int, hold: Callable[[Volume], object]) -> MemoryMap:
-        """`hold` is given each view in it. The paths are good for as long as the chain is held."""
-        if size not in (plans := self._plans.setdefault(chain, {})):
-            plans[size] = plan(chain, size)
-        files = []
-        for place in plans[size].layers:
-            layer = None if place is None else chain.opened[place]
-            if layer and (path := layer.path):
+    async def map(
+        self, chain: LayerChain, size: int, inherited: int
+    ) -> tuple[MemoryMap, set[Volume]]:
+        """With the views in it. The paths are good for as long as those and the chain are held."""
+        if (key := (size, inherited)) not in (plans := self._plans.setdefault(chain, {})):
+            plans[key] = plan(chain, size, inherited)
+        layers = [None if place is None else chain.opened[place] for place in plans[key].layers]
+        if doubted := [layer for layer in layers if layer and chain.reader.is_in_doubt(layer)]:
+            doubted = await asyncio.to_thread(list, filterfalse(chain.reader.vouch_for, doubted))
+        files, views = [], set()
+        for layer in layers:
+            if layer and layer not in doubted and (path := layer.path):
                 chain.reader.note_use(layer)
             else:
                 volume, name = self._view(chain, layer.name if layer else None, size)
-                hold(volume)
+                views.add(volume)
                 path = self._mount / name
             files.append(str(path))
-        return MemoryMap(files=files, data=plans[size].runs)
+        return MemoryMap(files=files, data=plans[key].runs), views
 
     async def drop_idle(self, held: Collection[Volume]) -> None:
         idle = [key for key, (volume, _) in self._views.items() if volume not in held]

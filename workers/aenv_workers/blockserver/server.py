@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import shutil
 import signal
 import threading
@@ -31,7 +30,8 @@ from aenv_workers.blockserver.volume import Parked, Volume
 from aenv_workers.blockserver.working_sets import WorkingSets
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
-from aenv_workers.system.background import Background
+from aenv_workers.system import procfs
+from aenv_workers.system.background import Background, every
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.sockets import serve_locally
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
 _TRIM_SECONDS = 0.5
+_SCRUB_SECONDS = 600
 _KEPT_SHARE = 1 / 8  # of each cache's size
 
 
@@ -53,6 +54,8 @@ class _Holding:
     memory: LayerChain | None = None
     views: set[Volume] = field(default_factory=set)
     process: int = 0
+    inherited: int = 0
+    """How many layers of memory it began with."""
     waited: float = 0
 
     def asked_for(self, request: Parked) -> bool:
@@ -94,7 +97,6 @@ class BlockServer:
         self._held_views: Counter[Volume] = Counter()
         self._faults: dict[str, Fault] = {}
         self._new_fault = asyncio.Event()
-        self._background, self._checking = Background(), asyncio.Lock()
         self._memory_chains.reader.on_damaged = lambda layer: self._loop.call_soon_threadsafe(
             self._fail_those_who_map, layer
         )
@@ -126,6 +128,16 @@ class BlockServer:
             if reader.fetcher.cache:
                 reader.fetcher.cache.trim()
 
+    async def scrub(self) -> None:
+        """No read of a mapped file passes through us, so those are checked whole as guests run."""
+        reader = self._memory_chains.reader
+        processes = [holding.process for holding in self._holdings.values()]
+        mapped = await asyncio.to_thread(set[str]().union, *map(procfs.mapped_files, processes))
+        for layer in reader.kept():
+            is_mapped = self._staging.data_file(layer.name).name in mapped
+            if is_mapped and not await asyncio.to_thread(layer.check_file):
+                reader.drop_damaged(layer)
+
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
         top, direct = self._layout.tops / request.holder, self._direct and not request.as_file
         volume = Volume(Disk(request.size, top, direct=direct), self._report)
@@ -144,14 +156,15 @@ class BlockServer:
                 return calls.MemoryMap()
             chain = await self._memory_chains.merge(memory.layers)
             self._working_sets.begin_for_memory(memory.process, chain, request.lineage)
-        return self._map(self._holding(request), chain, memory)
+        self._holding(request).inherited = len(memory.layers)
+        return await self._map(request, chain, memory, inherited=0)
 
     async def map_memory(self, request: calls.MapRequest) -> calls.MemoryMap:
         chain = await self._memory_chains.merge(request.memory.layers)
-        return self._map(self._holding(request), chain, request.memory)
+        return await self._map(request, chain, request.memory, self._holding(request).inherited)
 
-    async def seal(self, request: calls.Holder) -> calls.LayerList:
-        holding = self._holding(request)
+    async def seal(self, request: calls.SealRequest) -> calls.LayerList:
+        (holding := self._holding(request)).process = request.process
         if holding.export.flush:
             await asyncio.to_thread(holding.export.flush)
         self._disk_chains.remember(chain := holding.volume.disk.seal(self._staging))
@@ -230,30 +243,21 @@ class BlockServer:
             raise VmmError(f"the block server has no disk for {request.holder}")
         return self._holdings[request.holder]
 
-    def _map(self, holding: _Holding, chain: LayerChain, memory: calls.Memory) -> calls.MemoryMap:
-        views: set[Volume] = set()
-        mapped = self._memory.map(chain, memory.size, views.add)
+    async def _map(
+        self, holder: calls.Holder, chain: LayerChain, memory: calls.Memory, inherited: int
+    ) -> calls.MemoryMap:
+        mapped, views = await self._memory.map(chain, memory.size, inherited)
+        holding = self._holding(holder)
         self._held_views.update(views - holding.views)
         holding.memory, holding.process = chain, memory.process
         holding.views |= views
-        for layer in chain.opened:
-            if str(layer.path) in mapped.files and chain.reader.take_turn_to_check(layer):
-                self._background.start(self._check_mapped(layer))
         return mapped
-
-    async def _check_mapped(self, layer: Layer) -> None:
-        """No read of a mapped file passes through us, so it is checked whole, as its guests run."""
-        async with self._checking:
-            if not await asyncio.to_thread(layer.check_file):
-                self._memory_chains.reader.drop_damaged(layer)
 
     def _fail_those_who_map(self, layer: Layer) -> None:
         """We ask the kernel, as QEMU maps the layers of its captures without telling us."""
-        name = os.fsencode(self._staging.data_file(layer.name).name)
         for holder, holding in self._holdings.items():
-            with suppress(OSError):
-                if name in Path(f"/proc/{holding.process}/maps").read_bytes():
-                    self._fail(holder, StorageError(f"the node's disk has damaged {layer.name}"))
+            if self._staging.data_file(layer.name).name in procfs.mapped_files(holding.process):
+                self._fail(holder, StorageError(f"the node's disk has damaged {layer.name}"))
 
     def _fail(self, holder: str, error: AenvError) -> None:
         if holder not in self._faults:
@@ -304,11 +308,13 @@ async def run_block_server(layout: NodeLayout, repository: Repository, settings:
     try:
         with closing(BlockServer(mount(layout.exports), layout, repository, settings)) as server:
             threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
+            (background := Background()).start(every(_SCRUB_SECONDS, server.scrub))
             async with serve_locally(server.service(), layout.block_socket):
                 while not stopping.is_set():
                     await asyncio.to_thread(server.trim_caches)
                     with suppress(TimeoutError):
                         await asyncio.wait_for(stopping.wait(), _TRIM_SECONDS)
+            await background.cancel_all()
             await server.release_all_but(calls.Holders(holders=[]))
     finally:
         stopping.set()

@@ -172,7 +172,7 @@ class Machine:
         return self.layers.as_snapshot(snapshot, captured.device_state)
 
     async def seal_disk(self) -> Layers:
-        self.layers.set_disk(await self._blocks.seal(self._holder))
+        self.layers.set_disk(await self._blocks.seal(self._holder, self.process.pid))
         return self._state.disk
 
     def fail(self, cause: AenvError) -> None:

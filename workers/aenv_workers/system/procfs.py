@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -46,6 +48,13 @@ def thread_times(pid: int) -> dict[str, ThreadTimes]:
                 ran, waited, _ = (thread / "schedstat").read_bytes().split()
                 times[thread.name] = ThreadTimes(int(ran) / 1e9, int(waited) / 1e9)
     return times
+
+
+def mapped_files(pid: int) -> Iterator[str]:
+    """Their names without their folders, deleted or not."""
+    with suppress(OSError):
+        maps = Path(f"/proc/{pid}/maps").read_bytes()
+        yield from map(os.fsdecode, set(re.findall(rb"/([^/\n]*?)(?: \(deleted\))?\n", maps)))
 
 
 def is_stopped(pid: int) -> bool:

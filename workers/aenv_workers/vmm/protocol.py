@@ -51,7 +51,7 @@ class Capture:
     stage_memory: Callable[[], Awaitable[str]]
     """Makes a layer of what changed since the VM's last capture, or its start. The VM may run."""
     remap_advised: bool = False
-    """Before it runs on, it should be given a map of all its memory, this capture included."""
+    """Before it runs on, it should be given a new map of its memory, this capture included."""
 
 
 class Vm(Protocol):
