@@ -39,7 +39,7 @@ def rot(file):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def test_a_kept_file_is_mapped_only_while_the_page_cache_has_it(blocks, kept, monkeypatch):
+def test_a_kept_file_is_mapped_only_if_the_page_cache_has_it(blocks, kept, monkeypatch):
     layer, file = kept
     monkeypatch.setattr(layers, "_VOUCHED_SECONDS", 0)
     assert blocks.memory("warm", SIZE, layer).files == [str(file)]
@@ -47,6 +47,25 @@ def test_a_kept_file_is_mapped_only_while_the_page_cache_has_it(blocks, kept, mo
     evict(file)
     (view,) = blocks.memory("cold", SIZE, layer).files
     assert Path(view).read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize("is_rotten", [False, True], ids=["sound", "rotten"])
+@pytest.mark.parametrize("doubt", ["seen out of the page cache", "long unchecked"])
+def test_a_file_that_may_have_come_from_the_disk_is_checked_before_it_is_mapped(
+    blocks, kept, monkeypatch, doubt, is_rotten
+):
+    layer, file = kept
+    monkeypatch.setattr(layers, "_VOUCHED_SECONDS", 0)
+    if is_rotten:
+        rot(file)
+    evict(file)
+    if doubt == "long unchecked":
+        monkeypatch.setattr(layers, "SCRUB_SECONDS", 0)
+    else:
+        blocks.memory("cold", SIZE, layer)
+    file.read_bytes()  # as the kernel's read-ahead would
+    (given,) = map(Path, blocks.memory("next", SIZE, layer).files)
+    assert (given == file, given.read_bytes()) == (not is_rotten, CONTENT)
 
 
 def test_a_kept_file_that_was_written_to_is_never_mapped(blocks, kept):

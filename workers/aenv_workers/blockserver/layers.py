@@ -1,6 +1,7 @@
 """Reading layers from whichever tier has them."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _KEPT_SHARE = 1 / 4  # of the disk's free space
 _MAX_KEPT = 1024
 _VOUCHED_SECONDS = 30
+SCRUB_SECONDS = 600
 
 _new = native.function("layer_new", "**qq", "*")
 _free = native.function("layer_free", "*")
@@ -47,6 +49,9 @@ class Layer:
         self.size = self.data.size
         self.file = file
         """The sparse file in which it was staged, for as long as the node keeps that."""
+        self.checked_at = -math.inf
+        """When its file was last found whole, unless it has been seen out of the page cache."""
+        self.vouching = threading.Lock()
         self.published: PublishedLayer | None = None
         self._packing = packing = Packing(self.data)
         runs = packing.starts.ctypes.data, packing.places.ctypes.data, len(packing.starts)
@@ -62,7 +67,9 @@ class Layer:
 
     def check_file(self) -> bool:
         """Whether it can be read, and is as it was when it was first checked. It blocks."""
-        return bool(_check_file(self.pointer))
+        if is_whole := bool(_check_file(self.pointer)):
+            self.checked_at = time.monotonic()
+        return is_whole
 
     def is_modified(self) -> bool:
         return (file := self.file) is None or os.fstat(file).st_mtime_ns != self._modified_ns
@@ -192,12 +199,16 @@ class LayerReader:
         return time.monotonic() - vouched > _VOUCHED_SECONDS or layer.is_modified()
 
     def vouch_for(self, layer: Layer) -> bool:
-        """No read of a mapped file is checked, so none of it may have to come from the disk."""
-        if layer.is_modified():
-            self.drop_damaged(layer)
-        is_resident = layer.is_resident()
+        """Whether the page cache has all of its file, as that was checked. It blocks."""
+        with layer.vouching:
+            if not layer.is_resident():
+                layer.checked_at = -math.inf  # as what returns from the disk is unchecked
+                return False
+            is_due = time.monotonic() - layer.checked_at > 2 * SCRUB_SECONDS
+            if layer.is_modified() or (is_due and not layer.check_file()):
+                self.drop_damaged(layer)
         with self._lock:
-            if is_sound := is_resident and layer in self._kept:
+            if is_sound := layer in self._kept:
                 self._kept[layer] = time.monotonic()
             return is_sound
 

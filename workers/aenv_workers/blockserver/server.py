@@ -23,7 +23,7 @@ from aenv_workers.blockserver.disk import Disk
 from aenv_workers.blockserver.exports import DiskExport, DiskExports
 from aenv_workers.blockserver.fetching import Fetcher
 from aenv_workers.blockserver.fuse import FuseFolder
-from aenv_workers.blockserver.layers import Layer, LayerReader
+from aenv_workers.blockserver.layers import SCRUB_SECONDS, Layer, LayerReader
 from aenv_workers.blockserver.memory import MemoryFiles
 from aenv_workers.blockserver.ublk.disks import sweep
 from aenv_workers.blockserver.volume import Parked, Volume
@@ -41,7 +41,6 @@ log = logging.getLogger(__name__)
 _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
 _TRIM_SECONDS = 0.5
-_SCRUB_SECONDS = 600
 _KEPT_SHARE = 1 / 8  # of each cache's size
 
 
@@ -308,7 +307,7 @@ async def run_block_server(layout: NodeLayout, repository: Repository, settings:
     try:
         with closing(BlockServer(mount(layout.exports), layout, repository, settings)) as server:
             threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
-            (background := Background()).start(every(_SCRUB_SECONDS, server.scrub))
+            (background := Background()).start(every(SCRUB_SECONDS, server.scrub))
             async with serve_locally(server.service(), layout.block_socket):
                 while not stopping.is_set():
                     await asyncio.to_thread(server.trim_caches)
