@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -112,42 +111,10 @@ static bool is_sound(struct layer *layer, const char *blocks, int64_t place, int
     return true;
 }
 
-static int64_t blocks_in(const struct layer *layer, int64_t run) {
-    return (run + 1 < layer->runs ? layer->places[run + 1] : layer->blocks) - layer->places[run];
-}
-
-static bool is_resident(char *file, int64_t start, int64_t end) {
-    unsigned char pages[4096];
-    int64_t page = sysconf(_SC_PAGESIZE), most = sizeof pages * page;
-    for (start -= start % page; start < end; start += most) {
-        int64_t size = end - start < most ? end - start : most;
-        if (mincore(file + start, size, pages) < 0)
-            return false;
-        for (int64_t i = 0; i * page < size; i++)
-            if (!(pages[i] & 1))
-                return false;
-    }
-    return true;
-}
-
-bool layer_is_resident(struct layer *layer) {
-    if (!layer->runs)
-        return true;
-    int64_t run = layer->runs - 1, size = (layer->starts[run] + blocks_in(layer, run)) * BLOCK;
-    char *file = mmap(NULL, size, PROT_READ, MAP_SHARED, layer->file, 0);
-    if (file == MAP_FAILED)
-        return false;
-    while (run >= 0 && is_resident(file, layer->starts[run] * BLOCK,
-                                   (layer->starts[run] + blocks_in(layer, run)) * BLOCK))
-        run--;
-    munmap(file, size);
-    return run < 0;
-}
-
 bool layer_check_file(struct layer *layer) {
     char batch[BATCH * BLOCK];
     for (int64_t run = 0; run < layer->runs; run++) {
-        int64_t end = layer->places[run] + blocks_in(layer, run);
+        int64_t end = run + 1 < layer->runs ? layer->places[run + 1] : layer->blocks;
         for (int64_t place = layer->places[run]; place < end; place += BATCH) {
             int64_t block = layer->starts[run] + place - layer->places[run];
             int64_t count = end - place < BATCH ? end - place : BATCH;

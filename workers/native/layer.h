@@ -20,9 +20,6 @@ void layer_set_file(struct layer *layer, int file);
  * Later it says whether the whole file is still as it was. */
 bool layer_check_file(struct layer *layer);
 
-/* Whether all of its file's data is in the page cache. */
-bool layer_is_resident(struct layer *layer);
-
 /* Chunk `i` may be in `folder`, under the digest at `chunks + i * stride`. A read sets `read[i]`. */
 void layer_set_chunks(struct layer *layer, const uint8_t *chunks, int64_t stride,
                       int64_t chunk_bytes, int folder, atomic_uchar *read);

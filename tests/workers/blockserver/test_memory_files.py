@@ -2,11 +2,12 @@
 
 import mmap
 import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from aenv_bench.host.fio import evict
 from aenv_workers.blockserver import layers, memory
 from aenv_workers.store.extents import BLOCK
 from tests.rigs.block_server import block_server, opened
@@ -39,33 +40,24 @@ def rot(file):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def test_a_kept_file_is_mapped_only_if_the_page_cache_has_it(blocks, kept, monkeypatch):
+def test_a_file_that_has_gone_long_unchecked_is_read_through_a_view(blocks, kept, monkeypatch):
     layer, file = kept
-    monkeypatch.setattr(layers, "_VOUCHED_SECONDS", 0)
-    assert blocks.memory("warm", SIZE, layer).files == [str(file)]
     rot(file)
-    evict(file)
-    (view,) = blocks.memory("cold", SIZE, layer).files
+    monkeypatch.setattr(layers, "SCRUB_SECONDS", 0)
+    (view,) = blocks.memory("next", SIZE, layer).files
     assert Path(view).read_bytes() == CONTENT
 
 
-@pytest.mark.parametrize("is_rotten", [False, True], ids=["sound", "rotten"])
-@pytest.mark.parametrize("doubt", ["seen out of the page cache", "long unchecked"])
-def test_a_file_that_may_have_come_from_the_disk_is_checked_before_it_is_mapped(
-    blocks, kept, monkeypatch, doubt, is_rotten
-):
+def test_scrubs_keep_a_file_trusted_for_as_long_as_guests_come_and_go(blocks, kept, monkeypatch):
     layer, file = kept
-    monkeypatch.setattr(layers, "_VOUCHED_SECONDS", 0)
-    if is_rotten:
-        rot(file)
-    evict(file)
-    if doubt == "long unchecked":
-        monkeypatch.setattr(layers, "SCRUB_SECONDS", 0)
-    else:
-        blocks.memory("cold", SIZE, layer)
-    file.read_bytes()  # as the kernel's read-ahead would
-    (given,) = map(Path, blocks.memory("next", SIZE, layer).files)
-    assert (given == file, given.read_bytes()) == (not is_rotten, CONTENT)
+    clock = SimpleNamespace(monotonic=lambda: now)
+    now = time.monotonic()
+    monkeypatch.setattr(layers, "time", clock)
+    for guest, scrubs in (("a", 1), ("b", 1), ("c", 1), ("after-a-lull", 4)):
+        for _ in range(scrubs):
+            now += layers.SCRUB_SECONDS
+            blocks.scrub()
+        assert (blocks.memory(guest, SIZE, layer).files == [str(file)]) == (scrubs == 1)
 
 
 def test_a_kept_file_that_was_written_to_is_never_mapped(blocks, kept):

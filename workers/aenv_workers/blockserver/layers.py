@@ -27,14 +27,12 @@ log = logging.getLogger(__name__)
 
 _KEPT_SHARE = 1 / 4  # of the disk's free space
 _MAX_KEPT = 1024
-_VOUCHED_SECONDS = 30
 SCRUB_SECONDS = 600
 
 _new = native.function("layer_new", "**qq", "*")
 _free = native.function("layer_free", "*")
 _set_file = native.function("layer_set_file", "*i")
 _check_file = native.function("layer_check_file", "*", "?")
-_is_resident = native.function("layer_is_resident", "*", "?")
 _set_chunks = native.function("layer_set_chunks", "**qqi*")
 _trust = native.function("layer_trust", "**qq")
 _take_hits = native.function("layer_take_hits", "*", "q")
@@ -50,8 +48,9 @@ class Layer:
         self.file = file
         """The sparse file in which it was staged, for as long as the node keeps that."""
         self.checked_at = -math.inf
-        """When its file was last found whole, unless it has been seen out of the page cache."""
-        self.vouching = threading.Lock()
+        """When its file was last found whole."""
+        self.was_given = False
+        """Whether a guest has been given its file since then."""
         self.published: PublishedLayer | None = None
         self._packing = packing = Packing(self.data)
         runs = packing.starts.ctypes.data, packing.places.ctypes.data, len(packing.starts)
@@ -68,15 +67,11 @@ class Layer:
     def check_file(self) -> bool:
         """Whether it can be read, and is as it was when it was first checked. It blocks."""
         if is_whole := bool(_check_file(self.pointer)):
-            self.checked_at = time.monotonic()
+            self.checked_at, self.was_given = time.monotonic(), False
         return is_whole
 
     def is_modified(self) -> bool:
         return (file := self.file) is None or os.fstat(file).st_mtime_ns != self._modified_ns
-
-    def is_resident(self) -> bool:
-        """Whether all of its file is in the page cache. It blocks."""
-        return bool(_is_resident(self.pointer))
 
     def take_file(self) -> int:
         """A reader may be about to use its descriptor, so that must not become another file's."""
@@ -144,8 +139,7 @@ class LayerReader:
         self._lock = threading.RLock()
         self._open: WeakValueDictionary[str, Layer] = WeakValueDictionary()
         self._describing: dict[str, Future[PublishedLayer]] = {}
-        self._kept: OrderedDict[Layer, float] = OrderedDict()
-        """With when each was last vouched for."""
+        self._kept: OrderedDict[Layer, None] = OrderedDict()
         self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
 
     @property
@@ -184,7 +178,7 @@ class LayerReader:
         if layer.check_file():
             with self._lock:
                 if layer.file is not None and layer not in self._kept:
-                    self._kept[layer] = time.monotonic()
+                    self._kept[layer] = None
                     self._kept_bytes += layer.size
                 self.trim()
 
@@ -192,25 +186,17 @@ class LayerReader:
         with self._lock:
             return list(self._kept)
 
-    def is_in_doubt(self, layer: Layer) -> bool:
-        """Whether it has a kept file that must be vouched for before a guest maps it."""
-        if (vouched := self._kept.get(layer)) is None:
-            return False
-        return time.monotonic() - vouched > _VOUCHED_SECONDS or layer.is_modified()
-
-    def vouch_for(self, layer: Layer) -> bool:
-        """Whether the page cache has all of its file, as that was checked. It blocks."""
-        with layer.vouching:
-            if not layer.is_resident():
-                layer.checked_at = -math.inf  # as what returns from the disk is unchecked
-                return False
-            is_due = time.monotonic() - layer.checked_at > 2 * SCRUB_SECONDS
-            if layer.is_modified() or (is_due and not layer.check_file()):
-                self.drop_damaged(layer)
+    def give_file(self, layer: Layer) -> Path | None:
+        """For a guest to map. Those reads are not checked, so a kept file must have been lately."""
         with self._lock:
-            if is_sound := layer in self._kept:
-                self._kept[layer] = time.monotonic()
-            return is_sound
+            if layer in self._kept:
+                self.note_use(layer)
+                if layer.is_modified():
+                    self.drop_damaged(layer)
+                elif time.monotonic() - layer.checked_at > 2 * SCRUB_SECONDS:
+                    return None
+                layer.was_given = True
+            return layer.path
 
     def drop_damaged(self, layer: Layer) -> None:
         """Of one whose file could not be read, perhaps only because it is no longer kept."""

@@ -10,7 +10,6 @@ import mmap
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -104,20 +103,14 @@ class MemoryFiles:
         self._plans = WeakKeyDictionary()
         self._views: OrderedDict[tuple[Layers, int], tuple[Volume, str]] = OrderedDict()
 
-    async def map(
-        self, chain: LayerChain, size: int, inherited: int
-    ) -> tuple[MemoryMap, set[Volume]]:
+    def map(self, chain: LayerChain, size: int, inherited: int) -> tuple[MemoryMap, set[Volume]]:
         """With the views in it. The paths are good for as long as those and the chain are held."""
         if (key := (size, inherited)) not in (plans := self._plans.setdefault(chain, {})):
             plans[key] = plan(chain, size, inherited)
-        layers = [None if place is None else chain.opened[place] for place in plans[key].layers]
-        if doubted := [layer for layer in layers if layer and chain.reader.is_in_doubt(layer)]:
-            doubted = await asyncio.to_thread(list, filterfalse(chain.reader.vouch_for, doubted))
         files, views = [], set()
-        for layer in layers:
-            if layer and layer not in doubted and (path := layer.path):
-                chain.reader.note_use(layer)
-            else:
+        for place in plans[key].layers:
+            layer = None if place is None else chain.opened[place]
+            if not (layer and (path := chain.reader.give_file(layer))):
                 volume, name = self._view(chain, layer.name if layer else None, size)
                 views.add(volume)
                 path = self._mount / name

@@ -133,8 +133,8 @@ class BlockServer:
         processes = [holding.process for holding in self._holdings.values()]
         mapped = await asyncio.to_thread(set[str]().union, *map(procfs.mapped_files, processes))
         for layer in reader.kept():
-            is_mapped = self._staging.data_file(layer.name).name in mapped
-            if is_mapped and not await asyncio.to_thread(layer.check_file):
+            is_in_use = layer.was_given or self._staging.data_file(layer.name).name in mapped
+            if is_in_use and not await asyncio.to_thread(layer.check_file):
                 reader.drop_damaged(layer)
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
@@ -155,12 +155,13 @@ class BlockServer:
                 return calls.MemoryMap()
             chain = await self._memory_chains.merge(memory.layers)
             self._working_sets.begin_for_memory(memory.process, chain, request.lineage)
-        self._holding(request).inherited = len(memory.layers)
-        return await self._map(request, chain, memory, inherited=0)
+        (holding := self._holding(request)).inherited = len(memory.layers)
+        return self._map(holding, chain, memory, inherited=0)
 
     async def map_memory(self, request: calls.MapRequest) -> calls.MemoryMap:
         chain = await self._memory_chains.merge(request.memory.layers)
-        return await self._map(request, chain, request.memory, self._holding(request).inherited)
+        holding = self._holding(request)
+        return self._map(holding, chain, request.memory, holding.inherited)
 
     async def seal(self, request: calls.SealRequest) -> calls.LayerList:
         (holding := self._holding(request)).process = request.process
@@ -242,11 +243,10 @@ class BlockServer:
             raise VmmError(f"the block server has no disk for {request.holder}")
         return self._holdings[request.holder]
 
-    async def _map(
-        self, holder: calls.Holder, chain: LayerChain, memory: calls.Memory, inherited: int
+    def _map(
+        self, holding: _Holding, chain: LayerChain, memory: calls.Memory, inherited: int
     ) -> calls.MemoryMap:
-        mapped, views = await self._memory.map(chain, memory.size, inherited)
-        holding = self._holding(holder)
+        mapped, views = self._memory.map(chain, memory.size, inherited)
         self._held_views.update(views - holding.views)
         holding.memory, holding.process = chain, memory.process
         holding.views |= views
