@@ -64,6 +64,15 @@ async def call(streams: Streams, method: Method[Q, R], request: Q) -> R:
     raise fault.as_error()
 
 
+async def call_or_close(streams: Streams, method: Method[Q, R], request: Q) -> R:
+    """For a connection that is used again only after a success."""
+    try:
+        return await call(streams, method, request)
+    except BaseException:
+        streams[1].close()
+        raise
+
+
 class Service:
     """Answers calls. With a `greeting`, that call must come first, and must succeed."""
 

@@ -79,7 +79,7 @@ class DataLink:
             try:
                 streams = self._take_idle(node) or await self._connect(node)
                 async with asyncio.timeout(CALL_SECONDS + _CONNECT_SECONDS):
-                    reply = await _call_or_close(streams, method, request)
+                    reply = await rpc.call_or_close(streams, method, request)
             except AenvError:
                 raise
             except OSError as error:
@@ -120,20 +120,12 @@ class DataLink:
             info, key = await self._nodes.data_access(node)
             async with asyncio.timeout(_CONNECT_SECONDS):
                 streams = await asyncio.open_connection(info.data_host, info.data_port)
-                await _call_or_close(streams, GREET, Greeting(key=key))
+                await rpc.call_or_close(streams, GREET, Greeting(key=key))
         except NodeUnavailable as error:
             raise _Unreached(str(error)) from error
         except OSError as error:
             raise _Unreached(f"the data port of node {node} failed: {error!r}") from error
         return streams
-
-
-async def _call_or_close(streams: Streams, method: Method[Q, R], request: Q) -> R:
-    try:
-        return await rpc.call(streams, method, request)
-    except BaseException:
-        streams[1].close()
-        raise
 
 
 class PinnedLink:

@@ -131,7 +131,7 @@ class BlockServer:
         """No read of a mapped file passes through us, so those are checked whole as guests run."""
         reader = self._memory_chains.reader
         processes = [holding.process for holding in self._holdings.values()]
-        mapped = await asyncio.to_thread(set[str]().union, *map(procfs.mapped_files, processes))
+        mapped = await asyncio.to_thread(procfs.mapped_files, *processes)
         for layer in reader.kept():
             is_in_use = layer.was_given or self._staging.data_file(layer.name).name in mapped
             if is_in_use and not await asyncio.to_thread(layer.check_file):

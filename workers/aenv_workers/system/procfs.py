@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -50,11 +49,14 @@ def thread_times(pid: int) -> dict[str, ThreadTimes]:
     return times
 
 
-def mapped_files(pid: int) -> Iterator[str]:
+def mapped_files(*pids: int) -> set[str]:
     """Their names without their folders, deleted or not."""
-    with suppress(OSError):
-        maps = Path(f"/proc/{pid}/maps").read_bytes()
-        yield from map(os.fsdecode, set(re.findall(rb"/([^/\n]*?)(?: \(deleted\))?\n", maps)))
+    names: set[bytes] = set()
+    for pid in pids:
+        with suppress(OSError):
+            maps = Path(f"/proc/{pid}/maps").read_bytes()
+            names.update(re.findall(rb"/([^/\n]*?)(?: \(deleted\))?\n", maps))
+    return set(map(os.fsdecode, names))
 
 
 def is_stopped(pid: int) -> bool:

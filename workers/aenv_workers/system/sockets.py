@@ -77,11 +77,7 @@ class LocalPeer:
         try:
             async with asyncio.timeout(seconds):
                 streams = self._take_idle() or await self._connect()
-                try:
-                    reply = await rpc.call(streams, method, request)
-                except BaseException:
-                    streams[1].close()
-                    raise
+                reply = await rpc.call_or_close(streams, method, request)
         except (ConnectionError, TimeoutError) as error:
             raise self._error(f"{self._name} did not answer {method.name}: {error!r}") from error
         self._idle.append(streams) if len(self._idle) < _IDLE_CONNECTIONS else streams[1].close()
