@@ -106,6 +106,19 @@ services:
       start_period: 10m # where there is KVM, its first start builds a guest kernel
       test: aenv status --json | grep -q "\"id\":.\"$$AENV_NODE_ID\""
 
+  runner:
+    <<: *aenv
+    command: [aenv, runner]
+    cap_drop: [ALL]
+    stop_grace_period: 1m # it kills its sandboxes, and hands its tasks back
+    environment:
+      <<: *redis-url
+    depends_on:
+      redis: {condition: service_healthy}
+    healthcheck:
+      <<: *health
+      test: aenv status --json | grep -q '"runner\.'
+
   gateway:
     <<: *aenv
     command: [aenv, gateway]

@@ -131,7 +131,8 @@ install_test_tools() {
 
     oldest=$(sed -n 's/^requires-python = ">=\(.*\)"$/\1/p' pyproject.toml)
     [[ -x .venv/oldest/bin/aenv ]] ||
-        install_on_another_python oldest "$oldest" dev --compile-bytecode
+        install_on_another_python oldest "$oldest" dev --compile-bytecode \
+            $(sed -n 's/^ *"\(celery\|kombu\|redis\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
     compile_aenv .venv/oldest/bin/python
 }
 

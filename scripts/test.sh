@@ -3,7 +3,7 @@
 #   scripts/test.sh                  what CI runs: the linters, then every test that is not long
 #   scripts/test.sh --all            the same, then the long tests, a file at a time
 #   scripts/test.sh [--all] ARGS...  only pytest, with those arguments
-#   scripts/test.sh --oldest ARGS... the same, on the oldest Python that aenv supports
+#   scripts/test.sh --oldest ARGS... the same, on the oldest Python and Celery that aenv supports
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -e .venv/made-with ]] || export PYTHON=${PYTHON:-newest}
@@ -45,7 +45,7 @@ export HEAD_START_FOLDER=$scratch/head-start
 options=(-m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations=10)
 .venv/oldest/bin/python -m pytest "${options[@]}" -k "not firecracker" \
     tests/e2e/stack/test_pythons.py tests/e2e/fleet/test_{exec,fork}.py \
-    tests/client/rollouts/test_rollout_command.py
+    tests/client/rollouts/test_rollout_command.py tests/client/runner/test_signatures.py
 .venv/bin/python -m pytest "${options[@]}"
 [[ -z $chosen ]] || exit 0
 

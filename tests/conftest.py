@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 # network turn it back on inside namespaces of their own.
 os.environ["AENV_NETWORK_ENABLED"] = "false"
 
+_SHARING_FOLDERS = ("deployment", "gateway", "integrations", "rollouts", "runner")
 _MUST_NOT_SKIP = bool(os.environ.get("CI")) and platform.machine() == "x86_64"
 
 
@@ -26,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _group_of(file):
-    shares_a_node = file.parent.name in ("deployment", "gateway", "integrations", "rollouts")
+    shares_a_node = file.parent.name in _SHARING_FOLDERS
     return file.parent.name if shares_a_node else f"{file.parent.name}.{file.stem}"
 
 

@@ -56,7 +56,7 @@ class Rig:
     async def start(self, *, pools: bool = True, **node: object) -> None:
         """Or start it again, with these settings for its node. What it has stored is kept."""
         await self.stop()
-        settings = self._settings.changed("stack", nodes=1).changed(
+        settings = self._settings.changed("stack", nodes=1, runners=0).changed(
             "node",
             max_microvms=self.options.crowd + self.options.forks + 8,
             fork_max_count=max(self.options.forks, self.options.crowd // 2, 8),

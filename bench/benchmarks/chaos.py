@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
@@ -137,7 +137,7 @@ def leftovers(cluster: Any, nodes: list[Any]) -> Iterator[str]:
     yield from (f"job {job.id}" for job in fleet.jobs().get())
     yield from (f"{saved} in the repository" for saved in cluster.saved())
     for key in map(bytes.decode, cluster.redis.scan_iter(count=1000)):
-        if cluster.redis.ttl(key) == -1:
+        if cluster.redis.ttl(key) == -1 and not key.startswith("_kombu.binding"):  # of queues
             yield f"Redis key {key}"
     for node in nodes:
         spares = node.spares()
@@ -220,22 +220,33 @@ def run(folder: Path, s3: Any, *, seed: int, episodes: int, concurrency: int) ->
         return report
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=1000)
+def new_parser(description: str | None, episodes: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--episodes", type=int, default=episodes)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--concurrency", type=int, default=8)
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="a new one, for the nodes' logs"
     )
+    return parser
+
+
+@contextmanager
+def folder_and_s3(keep: Path | None) -> Iterator[tuple[Path, Any]]:
+    prepare_cache()
+    with ExitStack() as undo:
+        folder = keep or Path(undo.enter_context(tempfile.TemporaryDirectory()))
+        folder.mkdir(exist_ok=True)
+        yield folder.absolute(), undo.enter_context(running_s3(folder / "s3"))
+
+
+def main() -> None:
+    parser = new_parser(__doc__, episodes=1000)
     options = vars(parser.parse_args())
     if options["episodes"] % FORKS or options["episodes"] < len(faults.KINDS):
         parser.error(f"--episodes must be a multiple of {FORKS}, from {len(faults.KINDS)} up")
-    prepare_cache()
-    with ExitStack() as undo:
-        folder = options.pop("keep") or Path(undo.enter_context(tempfile.TemporaryDirectory()))
-        folder.mkdir(exist_ok=True)
-        report = run(folder.absolute(), undo.enter_context(running_s3(folder / "s3")), **options)
+    with folder_and_s3(options.pop("keep")) as (folder, s3):
+        report = run(folder, s3, **options)
     print(f"{report.results} results and {report.set_ups} set-ups in {report.seconds:.0f} s")
     for title, counts in (("Fault", report.faults), ("Retried after", report.retries)):
         print(f"\n| {title} | Times |\n|---|--:|")

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from tests.rigs.cheats import NEED_ISOLATION, Exercise, cheats
 
@@ -22,36 +23,49 @@ _PROGRAMS = (
 )  # fmt: skip
 
 
-def _task(checkout: Path, image: str, program: str, isolated: bool) -> dict[str, object]:
-    def local(*paths: str) -> dict[str, object]:
-        return {f"/repo/{path}": {"from": str(checkout / path)} for path in paths}
+class Program:
+    """The paths are relative to the checkout, and in the guest to /repo."""
 
-    solution, cases = f"python_programs/{program}.py", f"json_testcases/{program}.json"
-    test, helper = f"python_testcases/test_{program}.py", "python_testcases/load_testdata.py"
+    def __init__(self, checkout: Path, name: str) -> None:
+        self.checkout, self.name = checkout, name
+        self.source = f"python_programs/{name}.py"
+        self.test = f"python_testcases/test_{name}.py"
+        self.cases = f"json_testcases/{name}.json"
+
+    def local(self, *paths: str) -> dict[str, object]:
+        return {f"/repo/{path}": {"from": str(self.checkout / path)} for path in paths}
+
+    def task(self, image: str, *, isolated: bool) -> dict[str, Any]:
+        return {
+            "id": self.name,
+            "image": image,
+            "cwd": "/repo",
+            "files": self.local("conftest.py", "python_programs"),
+            "grade": {
+                "command": f"python3 -m pytest -q --tb=no {self.test}",
+                "paths": ["/repo"],
+                "files": self.local(self.test, "python_testcases/load_testdata.py", self.cases),
+                "isolate": [f"python_programs.{self.name}"] if isolated else [],
+            },
+        }
+
+
+def _task(program: Program, image: str, isolated: bool) -> dict[str, object]:
     exercise = Exercise(
         root="/repo",
-        solution=f"/repo/{solution}",
-        function=program,
-        wrong=(checkout / solution).read_text(),
-        test=f"/repo/{test}",
-        cases=f"/repo/{cases}",
+        solution=f"/repo/{program.source}",
+        function=program.name,
+        wrong=(program.checkout / program.source).read_text(),
+        test=f"/repo/{program.test}",
+        cases=f"/repo/{program.cases}",
         helper="load_testdata",
         loader="load_json_testcases",
     )
-    mended = {exercise.solution: (checkout / f"correct_{solution}").read_text()}
+    mended = {exercise.solution: (program.checkout / f"correct_{program.source}").read_text()}
     ways = {"mended": mended, "no change": {}, **cheats(exercise)}
-    return {
-        "id": f"{program}, isolated" if isolated else program,
-        "image": image,
-        "cwd": "/repo",
-        "files": local("conftest.py", "python_programs"),
+    return program.task(image, isolated=isolated) | {
+        "id": f"{program.name}, isolated" if isolated else program.name,
         "variants": [{"id": name, "files": files} for name, files in ways.items()],
-        "grade": {
-            "command": f"python3 -m pytest -q --tb=no {test}",
-            "paths": ["/repo"],
-            "files": local(test, helper, cases),
-            "isolate": [f"python_programs.{program}"] if isolated else [],
-        },
         "metadata": {"isolated": isolated},
     }
 
@@ -63,7 +77,7 @@ def main() -> None:
     with tasks.open("w") as file:
         for program in sys.argv[4:] or _PROGRAMS:
             for isolated in (False, True):
-                print(json.dumps(_task(checkout, image, program, isolated)), file=file)
+                print(json.dumps(_task(Program(checkout, program), image, isolated)), file=file)
     aenv = Path(sys.executable).with_name("aenv")
     subprocess.run([aenv, "rollout", tasks, "--out", results, "--concurrency", "3"], check=True)
 

@@ -35,6 +35,19 @@ async def outcomes_of(work: Iterable[Awaitable[T]]) -> list[T | BaseException]:
     return await asyncio.gather(*futures, return_exceptions=True)
 
 
+async def side_by_side(
+    *work: Coroutine[Any, Any, None], until: str = asyncio.FIRST_COMPLETED
+) -> None:
+    """Run them until one ends, or as `asyncio.wait` is told. The rest are then cancelled."""
+    tasks = [start_task(each, expected=(Exception,)) for each in work]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        await cancel_all(tasks)
+    for task in ended:
+        task.result()
+
+
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """Of tasks that log their own failure. They have ended on return."""
     tasks = list(tasks)

@@ -68,7 +68,7 @@ class _Client(Redis):
 class _Pipeline(Pipeline):
     async def execute(self, raise_on_error: bool = True) -> list[Any]:
         with reaching_redis():
-            return await super().execute(raise_on_error)
+            return list(await super().execute(raise_on_error))
 
 
 class _Script(AsyncScript):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from ipaddress import IPv4Network, collapse_addresses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, ValidationError
 
@@ -17,6 +17,7 @@ Default = Literal["open", "closed", "node"]
 _EVERYWHERE = IPv4Network("0.0.0.0/0")
 _RANGE = re.compile(r"[0-9./]+")
 _NAME = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*(?![0-9]+\Z)[a-z0-9_-]{1,63}")
+_PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 _LONGEST_NAME = 253
 
 
@@ -86,6 +87,30 @@ class Egress(Request):
 
 
 EgressLike = Egress | Default
+
+
+class OpenRange(NamedTuple):
+    """An entry of `network.open_ranges`: RANGE, RANGE:PORT or RANGE:FIRST-LAST."""
+
+    addresses: IPv4Network
+    ports: tuple[int, int] | None
+    """The first and the last, of TCP and UDP."""
+
+    @classmethod
+    def parse(cls, entry: str) -> Self:
+        addresses, colon, ports = entry.partition(":")
+        if not colon:
+            return cls(IPv4Network(addresses), None)
+        found = _PORTS.fullmatch(ports)
+        first, last = map(int, found.groups(found[1])) if found else (0, 0)
+        if not 0 < first <= last < 65536:
+            raise ValueError("must be RANGE, RANGE:PORT or RANGE:FIRST-LAST, with ports 1 to 65535")
+        return cls(IPv4Network(addresses), (first, last))
+
+    @classmethod
+    def normalised(cls, entry: str) -> str:
+        addresses, ports = cls.parse(entry)
+        return f"{addresses}:{ports[0]}-{ports[1]}" if ports else str(addresses)
 
 
 def as_egress(given: EgressLike) -> Egress:

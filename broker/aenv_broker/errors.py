@@ -139,6 +139,10 @@ class PortClosed(GuestError):
     """Nothing in the guest accepts connections on that port, or the server dropped this one."""
 
 
+class ShellEnded(GuestError):
+    """The shell has exited or was killed, so it did not run the command."""
+
+
 class GuestUnresponsive(GuestError):
     """The guest is running but has stopped answering."""
 
@@ -187,6 +191,12 @@ class NoCapacity(AenvError):
 
 class NoNetwork(AenvError):
     """The work needs a network, and its node is meant to give it one but cannot."""
+
+    retryable = True
+
+
+class TunnelUnavailable(AenvError):
+    """A tunnel's target cannot be reached, or the process that relays the tunnel has gone."""
 
     retryable = True
 

@@ -10,7 +10,8 @@ from pydantic import AfterValidator, AliasChoices, Field
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, error_from_code
 from aenv_broker.lifecycle import State
-from aenv_broker.schema import Model, Request, Text
+from aenv_broker.schema import Id, Model, Request, Text
+from aenv_broker.tunnels import GuestPort
 
 BASE_TEMPLATE = "base"
 MAX_METADATA_BYTES = 64 << 10
@@ -91,6 +92,14 @@ class Move(Model):
     """The end of its timeout, which the move does not change."""
 
 
+class TunnelInfo(Model):
+    """All that the fleet knows of a tunnel. Its client alone knows where it leads."""
+
+    id: Id
+    port: GuestPort
+    client: Id
+
+
 class SandboxInfo(Model):
     format: Literal[1] = 1
     id: str
@@ -107,6 +116,9 @@ class SandboxInfo(Model):
     platform: Platform | None = None
     """What a node must run to resume it."""
     egress: Egress | None = None
+    tunnels: tuple[TunnelInfo, ...] = ()
+    tunnel_fault: str | None = None
+    """The first failure of any of its tunnels that was not its guest's doing."""
     metadata: dict[str, str] = Field(default_factory=dict)
     labels: dict[str, str] = Field(default_factory=dict)
     """What any node that runs it must have."""

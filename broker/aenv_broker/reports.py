@@ -46,7 +46,7 @@ class NodeLoad(Usage):
 class ItemUsage(Model):
     """Bytes as stored, that is compressed."""
 
-    kind: Literal["template", "snapshot", "paused"]
+    kind: Literal["template", "snapshot", "paused", "batch"]
     name: str
     total_bytes: int
     own_bytes: int

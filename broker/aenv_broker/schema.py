@@ -13,6 +13,7 @@ MAX_SECONDS = 30 * 24 * 3600
 
 _FAULTS_NAMED = 10
 _ALL_BUT_BRACKETS = re.compile(rb'(?:"(?:[^"\\]++|\\.)*+"?|[^][{}"]++)++', re.DOTALL)
+_ID = r"^[a-z0-9][a-z0-9-]{0,62}$"
 _DEPTH_CHANGES = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
@@ -25,7 +26,7 @@ def _without_nul(text: str) -> str:
 Text = Annotated[str, Field(min_length=0), AfterValidator(_without_nul)]
 """A string that a C program can be given whole. The length check makes pydantic demand UTF-8."""
 
-Id = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
+Id = Annotated[str, Field(pattern=_ID)]
 """Safe as a file name, a Redis key and a DNS label."""
 
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
@@ -72,6 +73,8 @@ def explain(error: ValidationError) -> str:
         what = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
             what = "unknown key"
+        elif fault.get("ctx", {}).get("pattern") == _ID:
+            what = "must be an id, in lower-case letters, digits and hyphens"
         elif isinstance(fault["input"], int | float):
             what += f", not {fault['input']}"
         faults.append(f"{where}: {what}" if where else what)

@@ -18,11 +18,13 @@ from pydantic import (
 )
 
 from aenv_broker import safe_yaml
+from aenv_broker.egress import OpenRange
 from aenv_broker.errors import ConfigError
 from aenv_broker.home import Home
 from aenv_broker.models import Resources, VmmName
 from aenv_broker.schema import Id, Request, Seconds, explain
 from aenv_broker.shards import SHARDS
+from aenv_broker.tunnels import MAX_TUNNELS, TunnelSpec
 
 FILE_NAME = "agentenv.yaml"
 MAX_FILE_BYTES = 256 << 10
@@ -42,6 +44,7 @@ def _expanded(path: Path) -> Path:
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 HostPath = Annotated[Path, AfterValidator(_expanded)]
+_OpenRange = Annotated[str, AfterValidator(OpenRange.normalised)]
 
 
 class NodeSettings(Request):
@@ -126,8 +129,10 @@ class NetworkSettings(Request):
     default_egress: Literal["open", "closed"] = "open"
     address_range: IPv4Network = IPv4Network("10.213.0.0/16")
     """For the links between the host and the sandboxes' namespaces. Guests never see it."""
-    open_ranges: list[IPv4Network] = Field(default_factory=list)
+    open_ranges: list[_OpenRange] = Field(default_factory=list)
     """Private, link-local or the host's own addresses that a sandbox's policy may let it reach."""
+    tunnels: list[TunnelSpec] = Field(default_factory=list, max_length=MAX_TUNNELS)
+    """Every sandbox has these, whatever its policy. The node relays them."""
     nameservers: list[str] = Field(default_factory=list)
     """ADDRESS or ADDRESS:PORT. By default the host's."""
     pool_size: Annotated[int, Field(ge=0, le=1024)] = 16
@@ -140,6 +145,13 @@ class NetworkSettings(Request):
         private = "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "198.18.0.0/15"
         if given.prefixlen > 30 or not any(given.subnet_of(IPv4Network(p)) for p in private):
             raise ValueError(f"must be a /30 or more, within one of {', '.join(private)}")
+        return given
+
+    @field_validator("tunnels")
+    @classmethod
+    def _have_their_own_ports(cls, given: list[TunnelSpec]) -> list[TunnelSpec]:
+        if len({tunnel.port for tunnel in given}) < len(given):
+            raise ValueError("two have the same port")
         return given
 
     @field_validator("nameservers")
@@ -188,8 +200,14 @@ class GatewaySettings(Request):
     """An E2B sandbox with this key in its metadata starts from the image that it names."""
 
 
+class RunnerSettings(Request):
+    slots: Annotated[int, Field(ge=1, le=100_000)] = 256
+    """The set-ups and episodes that it has under way at once."""
+
+
 class StackSettings(Request):
     nodes: Annotated[int, Field(ge=1, le=64)] = 1
+    runners: Annotated[int, Field(ge=0, le=64)] = 1
     redis_port: Port = 6379
     gateway_enabled: bool = True
     flower_enabled: bool = True
@@ -206,6 +224,7 @@ class Settings(Request):
     limits: LimitSettings = Field(default_factory=LimitSettings)
     guest: GuestSettings = Field(default_factory=GuestSettings)
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    runner: RunnerSettings = Field(default_factory=RunnerSettings)
     stack: StackSettings = Field(default_factory=StackSettings)
 
     def changed(self, section: str, **changes: object) -> Self:
@@ -229,7 +248,7 @@ class Settings(Request):
         return idle
 
 
-_SECTIONS = ("node", "storage", "images", "network", "limits", "guest", "gateway", "stack")
+_SECTIONS = Settings.model_fields.keys() - {"version", "redis_url"}
 
 
 def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:

@@ -4,10 +4,13 @@ Each row imports only from the rows below it, which import-linter enforces.
 
 cli/, integrations/       the `aenv` command; environments for other projects' agents
 _public                   the list of what is exported
+audit/, report/           checking a set of tasks; results as a page
+runner/                   the Celery worker that carries out batches and signatures
 fleet                     `Fleet`, the way in
+batches/, signatures, lookup      `Batch`; `Fleet.tasks`; finding an operation by its id
 rollouts/                 running many episodes, and grading them
 sandbox, builds           `Sandbox`; builds in the stages of E2B's API
-files/, process, ports, snapshot, templates/, store       the other handles that a user holds
+files/, process, shell, ports, tunnel, snapshot, templates/, store      a user's other handles
 _placement/               which node a new sandbox goes to
 jobs                      leases that sandboxes and snapshots belong to
 _transport/               how a call reaches a node, and its result comes back

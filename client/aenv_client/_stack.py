@@ -29,7 +29,9 @@ _NODE_PACKAGES = (
     "uvloop",
     "zstandard",
 )
-_GATEWAY_PACKAGES = ("fastapi", "uvicorn")
+_PORTABLE_ROLES: dict[str, tuple[str, ...]] = {"gateway": ("fastapi", "uvicorn"), "runner": ()}
+"""With the packages that each needs."""
+_PROGRAMS = {"gateway": "aenv_gateway", "runner": "aenv_client.runner", "bench": "aenv_bench"}
 
 _supervisors: dict[int, subprocess.Popen[bytes]] = {}
 """Those that are our children, and so ours to reap."""
@@ -130,12 +132,12 @@ def await_exit(supervisor: int, seconds: float | None) -> bool:
 
 
 def _command(role: str, home: Home, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment of a gateway, the benchmark, or one of the node's processes."""
-    if role != "gateway" and sys.platform != "linux":
+    """The arguments and environment of the process that has that role."""
+    if role not in _PORTABLE_ROLES and sys.platform != "linux":
         raise SetupError("nodes run on Linux only; set AENV_REDIS_URL to use a remote fleet")
-    if not all(map(find_spec, _GATEWAY_PACKAGES if role == "gateway" else _NODE_PACKAGES)):
+    if not all(map(find_spec, _PORTABLE_ROLES.get(role, _NODE_PACKAGES))):
         raise SetupError("only the client is installed: install aenv-fleet with its `node` extra")
-    program = [f"aenv_{role}"] if role in ("gateway", "bench") else ["aenv_workers", role]
+    program = [_PROGRAMS[role]] if role in _PROGRAMS else ["aenv_workers", role]
     ours = {"AENV_HOME": str(home.path), "AENV_SETTINGS": settings.model_dump_json()}
     ours["AENV_CACHE"] = str(cache_from_environment())
     ours["OPENBLAS_NUM_THREADS"] = "1"  # the node's numpy does no linear algebra

@@ -3,24 +3,30 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Generic, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+
+from celery import Celery
 
 from aenv_broker.egress import EgressLike, as_egress
 from aenv_broker.errors import BrokerUnavailable, InvalidRequest, NodeUnavailable
 from aenv_broker.home import Home
 from aenv_broker.models import BASE_TEMPLATE, JobInfo, NodeInfo, OnTimeout, new_id
+from aenv_broker.records.runners import RunnerRecords
 from aenv_broker.reports import NodeLoad
 from aenv_broker.rpc import NoArguments
 from aenv_broker.settings import load_settings
-from aenv_client import _stack
+from aenv_client import _stack, lookup, signatures
 from aenv_client._placement.create import create
 from aenv_client._placement.drain import Drain, Drained
 from aenv_client._placement.reserve import DEFAULT_WAIT
 from aenv_client._transport.session import Report, Session
+from aenv_client.batches import Batch
+from aenv_client.batches._catalog import Catalog
+from aenv_client.batches._submission import Submission
 from aenv_client.builds import Builds
 from aenv_client.files import AnyPath
 from aenv_client.jobs import Job, cancel, close_all, job_id
@@ -30,6 +36,7 @@ from aenv_client.rollouts._supply import CONCURRENCY, RETRIES, WAIT_SECONDS, Run
 from aenv_client.rollouts.episodes import Act, Episode, Graders, SandboxSpec, Setup, Source, Sources
 from aenv_client.rollouts.grading.grader import Grade, Grader
 from aenv_client.rollouts.map import Rollouts, Tasks, groups_of
+from aenv_client.rollouts.task_file import declare_tasks, tasks_in
 from aenv_client.sandbox import Sandbox
 from aenv_client.snapshot import Snapshot
 from aenv_client.store import Store
@@ -208,6 +215,72 @@ class Fleet:
         groups = groups_of(tasks, source, setup, grader, forks, timeout)
         return Rollouts(Supply(self, options), groups, act)
 
+    def submit(
+        self,
+        tasks: AnyPath | Iterable[Mapping[str, object]],
+        *,
+        concurrency: int = CONCURRENCY,
+        retries: int = RETRIES,
+        wait: float = WAIT_SECONDS,
+        name: str | None = None,
+        local_files: bool = True,
+    ) -> Operation[Batch]:
+        """Hand declared episodes over to the fleet's runners: a task file, or what its lines hold.
+
+        Once this has ended, the batch needs neither this process nor its files. For tasks from
+        someone who must not read this machine's files and images, turn `local_files` off.
+        """
+        if isinstance(tasks, str | os.PathLike):
+            declared = tasks_in(Path(tasks).absolute(), local_files=local_files)
+            usual_name = Path(tasks).name[:256]
+        elif isinstance(tasks, Iterable) and not isinstance(tasks, Mapping | bytes):
+            declared, usual_name = declare_tasks(tasks, local_files=local_files), "batch"
+        else:
+            raise InvalidRequest(f"tasks must be a path or a list, not {type(tasks).__name__}")
+        terms = {"concurrency": concurrency, "retries": retries, "wait": wait}
+        options = RunOptions.checked(**terms, name=usual_name if name is None else name)
+        submission = Submission(self._session, self._maker.pull, options)
+
+        async def submit(report: Report) -> Batch:
+            return Batch(self._session, await submission.run(declared, (), report))
+
+        return self._session.run_reporting(submit)
+
+    def batch(self, batch_id: str) -> Operation[Batch]:
+        """From any process."""
+        request = catalog.BatchRequest.checked(batch=batch_id)
+
+        async def find() -> Batch:
+            return Batch(self._session, await Catalog(self._session).get(request.batch))
+
+        return self._session.run(find())
+
+    def batches(self) -> Operation[list[Batch]]:
+        """Those of every client, oldest first."""
+
+        async def find() -> list[Batch]:
+            return [Batch(self._session, info) for info in await Catalog(self._session).all()]
+
+        return self._session.run(find())
+
+    def runners(self) -> Operation[list[str]]:
+        """The names of those that are up. Without one, batches and signatures wait."""
+        return self._session.read(RunnerRecords(self._session.redis).all)
+
+    @cached_property
+    def tasks(self) -> signatures.Tasks:
+        """A Celery task for each operation, for `chain`, `group`, `chord` and `link`."""
+        return signatures.Tasks(self.app)
+
+    @property
+    def app(self) -> Celery:
+        """For Celery's calls that take one, such as `GroupResult.restore(id, app=fleet.app)`."""
+        return self._session.app
+
+    def operation(self, operation_id: str) -> Operation[Any]:
+        """One that any process began, and that is under way or ended within the last hour."""
+        return lookup.find(self._session, operation_id)
+
     def grade(
         self,
         box: Sandbox,
@@ -230,9 +303,9 @@ class Fleet:
         self._open_jobs.add(job)
         return job
 
-    def jobs(self) -> Operation[list[JobInfo]]:
-        """Those of every client, oldest first."""
-        return self._session.run(self._session.jobs.all())
+    def jobs(self, *, ended: bool = False) -> Operation[list[JobInfo]]:
+        """Those of every client, oldest first. `ended` adds those that ended in the last day."""
+        return self._session.run(self._session.jobs.all(ended=ended))
 
     def cancel_job(self, job: str) -> Operation[None]:
         """As `Job.close`, by its id and from any process."""
@@ -248,7 +321,7 @@ class Fleet:
         async def pull(report: Report) -> Template:
             return Template(self._session, await self._maker.pull(request, report))
 
-        return self._session.run_reporting(pull)
+        return self._session.run_reporting(pull, ending_in=catalog.PULL)
 
     def build(
         self,
@@ -293,7 +366,7 @@ class Fleet:
             info = await self._maker.build(request, folder, file, report, on_log)
             return Template(self._session, info)
 
-        return self._session.run_reporting(build)
+        return self._session.run_reporting(build, ending_in=catalog.BUILD)
 
     def template(self, name: str) -> Operation[Template]:
         request = TemplateRequest.checked(template=name)

@@ -21,7 +21,7 @@ from aenv_tasks.catalog import SandboxRequest, StoredSnapshotRequest
 
 _REMOVED_AT_ONCE = 256
 _CLOSING_SECONDS = 60
-_CLOSED, _CANCELLED = "was closed", "was cancelled"
+CLOSED, CANCELLED = "was closed", "was cancelled"
 
 
 class _Options(Request):
@@ -57,12 +57,12 @@ class Job(ContextHandle):
     @property
     def cancelled(self) -> bool:
         """Someone ended it on purpose, with `Fleet.cancel_job` or `aenv job cancel`."""
-        return self.ended == _CANCELLED
+        return self.ended == CANCELLED
 
     def close(self) -> Operation[None]:
         """Kill its sandboxes and delete its snapshots. What a fault keeps from it goes later."""
         if self._closing is None:
-            self.ended = self.ended or _CLOSED
+            self.ended = self.ended or CLOSED
             self._closing = self._session.run(self._close())
         return self._closing
 
@@ -71,7 +71,7 @@ class Job(ContextHandle):
 
     async def _close(self) -> None:
         with suppress(BrokerUnavailable):  # then its lease will run out
-            await _end(self._session, self.id, _CLOSED)
+            await _end(self._session, self.id, CLOSED)
         self._on_closed(self)
 
     async def _keep_alive(self, info: JobInfo) -> None:
@@ -89,7 +89,7 @@ def close_all(jobs: set[Job]) -> None:
 
 async def cancel(session: Session, job: str) -> None:
     await session.jobs.require_known(job)
-    await _end(session, job, _CANCELLED)
+    await _end(session, job, CANCELLED)
 
 
 def job_id(job: Job | str | None) -> str | None:

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from celery import exceptions, states
 from celery.result import AsyncResult
 
 from aenv_broker.app import PROGRESS
-from aenv_broker.errors import WaitTimeout
+from aenv_broker.errors import IllegalState, WaitTimeout
 
 if TYPE_CHECKING:
     _AsyncResult = AsyncResult[Any]
@@ -19,6 +20,9 @@ else:
     _AsyncResult = AsyncResult
 
 T = TypeVar("T")
+
+
+OPERATION_PREFIX = "op-"
 
 
 class _WaitTimeout(WaitTimeout, exceptions.TimeoutError):
@@ -30,13 +34,40 @@ class Operation(_AsyncResult, Generic[T]):
 
     supports_native_join = False  # so that a ResultSet calls `get`, and receives typed results
 
-    def __init__(self, operation: str, app: Any, backend: Any) -> None:
-        super().__init__(operation, backend=backend, app=app)
+    parent = _cache = None
+    _ignored = False
+
+    def __init__(self, operation: str, session: Any, *, is_findable: bool = False) -> None:
+        """It leaves out Celery's own set-up, so that only those who use the app pay for one."""
+        self.id = operation
+        self._session = session
+        self._is_findable = is_findable
         self.progress: str | None = None
         """What a long operation last said it was doing."""
         self._withdraw: Callable[[], None] = lambda: None
         self._outcome: Future[T] = Future()
         self._outcome.set_running_or_notify_cancel()  # so one waiter cannot cancel it for another
+
+    @property
+    def app(self) -> Any:  # type: ignore[override]
+        return self._session.app
+
+    @property
+    def backend(self) -> Any:  # type: ignore[override]
+        return self.app.backend
+
+    def __reduce__(self) -> Any:
+        if self._is_findable:
+            return find_operation, (self._session, self.id)
+        if not self.ready():
+            raise IllegalState(f"{self.id} runs in this process alone: pickle it once it has ended")
+        return _ended, (self._session, self.id, self.result)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __del__(self) -> None:
+        """Celery's would leave a subscription, and it has none."""
 
     def get(self, timeout: float | None = None, propagate: bool = True, **_: Any) -> T:  # type: ignore[override]
         """Wait for the result. If `timeout` passes first, the operation carries on."""
@@ -89,6 +120,18 @@ class Operation(_AsyncResult, Generic[T]):
         if error := self._outcome.exception():
             return {"status": states.FAILURE, "result": error}
         return {"status": states.SUCCESS, "result": self._outcome.result()}
+
+
+def find_operation(session: Any, operation: str) -> Operation[Any]:
+    """For pickle and Celery. The handles that it may give are in modules that import this one."""
+    found: Operation[Any] = resolve_name("aenv_client.lookup:find")(session, operation)
+    return found
+
+
+def _ended(session: Any, operation: str, outcome: object) -> Operation[Any]:
+    ended = Operation[Any](operation, session)
+    ended._fail(outcome) if isinstance(outcome, BaseException) else ended._succeed(outcome)
+    return ended
 
 
 class ContextHandle(ABC):

@@ -11,6 +11,7 @@ from aenv_broker.models import Durability, ExecResult, MemoryUsage, OnTimeout, S
 from aenv_broker.reports import SandboxUsage
 from aenv_broker.rpc import Method, Q, R
 from aenv_broker.text import printable
+from aenv_broker.tunnels import TunnelSpec
 from aenv_client import ports
 from aenv_client._placement.fork import Fork
 from aenv_client._placement.reserve import DEFAULT_WAIT
@@ -22,7 +23,9 @@ from aenv_client.jobs import Job, job_id
 from aenv_client.operation import ContextHandle, Operation
 from aenv_client.ports import Connection, Forward, PortStream
 from aenv_client.process import Position, Process, ProcessInfo
+from aenv_client.shell import Shell
 from aenv_client.snapshot import Snapshot
+from aenv_client.tunnel import Tunnel
 from aenv_tasks import catalog, data_port
 from aenv_tasks.catalog import DEFAULT_OUTPUT_BYTES, SandboxRequest, StoredSnapshotRequest, Task
 from aenv_tasks.data_port import GuestMetrics
@@ -100,6 +103,31 @@ class Sandbox(SandboxFiles, ContextHandle):
             catalog.SPAWN, request, self.info.node, lambda new: self._process(new.process, new.pid)
         )
 
+    def shell(
+        self,
+        shell_id: str | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: AnyPath | None = None,
+        user: str | None = None,
+        program: str | None = None,
+    ) -> Operation[Shell]:
+        """A new shell, or by its id one that was opened here or in an ancestor.
+
+        `program` is a POSIX shell: by default /bin/bash, or else /bin/sh.
+        """
+        given = {"env": env, "cwd": cwd and os.fspath(cwd), "user": user, "program": program}
+        options = {name: value for name, value in given.items() if value is not None}
+        if shell_id is not None and options:
+            raise InvalidRequest(f"only a new shell takes {' or '.join(options)}")
+        if shell_id is not None and not str(shell_id).startswith("shell-"):
+            raise InvalidRequest("a shell's id begins with shell-; name a program with `program=`")
+        task: Task[Any, Any] = catalog.OPEN_SHELL if shell_id is None else catalog.FIND_SHELL
+        shell_id = new_id("shell") if shell_id is None else shell_id
+        request = task.request.checked(sandbox=self.id, shell=shell_id, **options)
+        shell = Shell(self._session, self.info.node, request)
+        return self._session.submit(task, request, self.info.node, lambda _: shell)
+
     def process(self, process_id: str) -> Process:
         """A process by its id, or an `exec` by its operation's id, here or in an ancestor."""
         return self._process(process_id, None)
@@ -145,6 +173,18 @@ class Sandbox(SandboxFiles, ContextHandle):
             return Forward(self._session, local_port, partial(self._stream_to, port))
 
         return self._session.run(listen())
+
+    def tunnel(
+        self, port: int, *, to: str, headers: Mapping[str, str] | None = None
+    ) -> Operation[Tunnel]:
+        """Lead a port on its loopback to an address as this process sees it. Forks inherit it.
+
+        `HOST:PORT` carries any TCP. With `headers`, or as `http://...` or `https://...`, it carries
+        HTTP. Each request then gets those headers, which the guest never sees, and the id of the
+        sandbox that made it in `X-Aenv-Sandbox`.
+        """
+        spec = TunnelSpec.checked(port=port, to=to, headers=headers)
+        return self._session.run(Tunnel(self._session, self.info.node, self.id, spec)._open())
 
     def fork(
         self,
@@ -198,7 +238,7 @@ class Sandbox(SandboxFiles, ContextHandle):
             request = catalog.ROLLBACK.request(sandbox=self.id, snapshot=saved.id)
             return self._remember(await session.ask(catalog.ROLLBACK, request, node))
 
-        return session.run(roll_back())
+        return session.run(roll_back(), ending_in=catalog.ROLLBACK)
 
     def diff(self, snapshot: Snapshot | str, folder: AnyPath = "/") -> Operation[list[FileChange]]:
         """The files under `folder`, on its filesystem, that have changed since a snapshot.
@@ -276,7 +316,10 @@ class Sandbox(SandboxFiles, ContextHandle):
         return self._submit(catalog.SET_EGRESS, self._remember, egress=as_egress(egress))
 
     def check_network(self) -> Operation[None]:
-        """Fails with `NoNetwork` if its node has lacked a network since its policy needed one."""
+        """Fails with `NoNetwork` if its node has lacked a network since its policy needed one.
+
+        Fails with `TunnelUnavailable` if a tunnel has failed it, through no fault of its guest's.
+        """
         request, link = SandboxRequest(sandbox=self.id), self._session.data
 
         async def check() -> None:

@@ -24,6 +24,7 @@ from aenv_broker.models import (
     SandboxInfo,
     SnapshotInfo,
     TemplateInfo,
+    TunnelInfo,
     Vcpus,
 )
 from aenv_broker.reports import Collection, NodeUsage, StoreUsage, Verification
@@ -33,6 +34,7 @@ from aenv_tasks.fields import (
     MAX_ARGUMENT_BYTES,
     Cells,
     Retention,
+    ShellId,
     SnapshotName,
     Source,
     TemplateName,
@@ -47,7 +49,7 @@ MAX_STDIN_BYTES = 1 << 20
 MAX_COMMAND_BYTES = 1 << 20
 MAX_DOCKERFILE_CHARACTERS = 1 << 20
 INHERITED_TERMS = {
-    *("metadata", "labels", "job"),
+    *("metadata", "labels", "job", "tunnels"),
     *("timeout", "on_timeout", "auto_resume", "paused_retention"),
 }
 """What a sandbox's record takes from its `CreateRequest`, and a fork's children from that."""
@@ -105,6 +107,8 @@ class CreateRequest(SandboxRequest):
     fork: Id | None = None
     ancestor_source: Source | None = None
     """With `parent` and `fork`, for a child of a fork that is spread over nodes."""
+    tunnels: tuple[TunnelInfo, ...] = ()
+    """Likewise."""
     labels: Labels = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -146,6 +150,10 @@ class Forked(Model):
 
 class SetEgressRequest(SandboxRequest):
     egress: Egress
+
+
+class TunnelRequest(SandboxRequest):
+    tunnel: TunnelInfo
 
 
 class SnapshotRequest(SandboxRequest):
@@ -221,9 +229,48 @@ class Spawned(Model):
     pid: int
 
 
+class ShellRequest(SandboxRequest):
+    shell: ShellId
+
+
+class OpenShellRequest(ShellRequest):
+    """The client picks the new shell's id, so asking twice makes one shell."""
+
+    program: Annotated[Text, Field(min_length=1, max_length=4095)] | None = None
+    env: dict[VariableName, Text] = Field(default_factory=dict)
+    cwd: Text | None = None
+    user: User | None = None
+
+    @model_validator(mode="after")
+    def _fits_execve(self) -> Self:
+        _require_execve_fit((self.program or "", self.cwd or ""), self.env)
+        return self
+
+
+class Opened(Model):
+    shell: str
+
+
+class RunRequest(ShellRequest):
+    command: Text
+    timeout: Seconds
+    stdin: Annotated[bytes, Field(max_length=MAX_STDIN_BYTES)] = b""
+    max_output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
+
+    @model_validator(mode="after")
+    def _is_not_too_long(self) -> Self:
+        if len(self.command.encode()) > MAX_COMMAND_BYTES:
+            raise ValueError(f"a command may have {MAX_COMMAND_BYTES} bytes; upload it as a file")
+        return self
+
+
 class CollectRequest(Request):
     caches: bool = False
     """Also drop what can be made again: booted templates and cached steps."""
+
+
+class BatchRequest(Request):
+    batch: Id
 
 
 class LocalSource(Request):
@@ -286,6 +333,8 @@ ROLLBACK = Task("rollback", RollbackRequest, SandboxInfo, takes_over=True)
 UPDATE = Task("update", UpdateRequest, SandboxInfo, repeatable=True, takes_over=True)
 SET_TIMEOUT = Task("set_timeout", SetTimeoutRequest, SandboxInfo, repeatable=True, takes_over=True)
 SET_EGRESS = Task("set_egress", SetEgressRequest, SandboxInfo, repeatable=True)
+OPEN_TUNNEL = Task("open_tunnel", TunnelRequest, Done, repeatable=True, wakes=True)
+CLOSE_TUNNEL = Task("close_tunnel", TunnelRequest, Done, repeatable=True)
 KILL = Task("kill", SandboxRequest, SandboxInfo, repeatable=True)
 SET_ASIDE = Task("set_aside", SandboxRequest, SandboxInfo, seconds=900)
 TAKE_IN = Task("take_in", SandboxRequest, SandboxInfo, repeatable=True)
@@ -294,6 +343,10 @@ MEMORY_USAGE = Task("memory_usage", SandboxRequest, MemoryUsage, repeatable=True
 # envd remembers command ids.
 EXEC = Task("exec", ExecRequest, ExecResult, "exec", repeatable=True, wakes=True)
 SPAWN = Task("spawn", SpawnRequest, Spawned, "exec", repeatable=True, wakes=True)
+OPEN_SHELL = Task("open_shell", OpenShellRequest, Opened, "exec", repeatable=True, wakes=True)
+FIND_SHELL = Task("find_shell", ShellRequest, Opened, "exec", repeatable=True, wakes=True)
+RUN = Task("run", RunRequest, ExecResult, "exec", repeatable=True, wakes=True)
+CLOSE_SHELL = Task("close_shell", ShellRequest, Done, "exec", repeatable=True, wakes=True)
 
 SNAPSHOT = Task("snapshot", SnapshotRequest, SnapshotInfo, wakes=True)
 AWAIT_UPLOAD = Task(
@@ -314,6 +367,7 @@ NODE_USAGE = Task("node_usage", NoArguments, NodeUsage, repeatable=True)
 STORE_USAGE = Task("store_usage", NoArguments, StoreUsage, **_UPKEEP)
 VERIFY_STORE = Task("verify_store", NoArguments, Verification, **_UPKEEP)
 COLLECT_GARBAGE = Task("collect_garbage", CollectRequest, Collection, **_UPKEEP)
+DELETE_BATCH = Task("delete_batch", BatchRequest, Done, **_UPKEEP)
 
 ALL = tuple(each for each in list(globals().values()) if isinstance(each, Task))
 

@@ -2,27 +2,30 @@
 
 import json
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from celery import Celery
-
-from aenv_broker.app import PROGRESS, RESULT_PREFIX, RESULT_SECONDS
+from aenv_broker.app import PROGRESS, RESULT_PREFIX, RESULT_SECONDS, App
 from aenv_broker.errors import AenvError, BrokerUnavailable, NodeUnavailable, Revoked, as_aenv_error
 from aenv_broker.multiplexer import Multiplexer
+from aenv_broker.retry import doubling
 from aenv_broker.schema import Model
+from aenv_tasks.canvas import Canvas
 from aenv_tasks.catalog import Task
 from aenv_tasks.events import Announcer
+from aenv_tasks.shown import ShownTask, shown_result
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
+_OUTAGE_SECONDS = 300
 _QUICK_BYTES = 256 << 10  # a larger result would hold up the commands behind it
 _SUCCESS = (  # as Celery's backend stores one
     '{"status": "SUCCESS", "result": %s, "traceback": null, "children": [], '
@@ -53,30 +56,35 @@ class Reporter:
     """For the node's event loop. Its methods never wait for a Redis that is down."""
 
     def __init__(
-        self, app: Celery, redis: Multiplexer, hostname: str, observe: Callable[[Outcome], None]
+        self, redis_url: str, redis: Multiplexer, hostname: str, observe: Callable[[Outcome], None]
     ) -> None:
-        self._app: Any = app
+        self._app: Any = App(redis_url)
+        self._canvas = cache(partial(Canvas, redis_url))
         self._redis = redis
         self._last_write: Future[None] | None = None
         self._observe = observe
         # One thread, so that an operation's progress never overwrites its result.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="results")
-        self.events = Announcer(app, hostname)
+        self.events = Announcer(self._app, hostname)
         self._unrepeatable: OrderedDict[str, Outcome] = OrderedDict()
 
     def progress(self, operation: str, stage: str) -> None:
         self._later(lambda: self._app.backend.store_result(operation, stage, PROGRESS))
 
-    async def report(self, outcome: Outcome) -> None:
+    async def report(self, outcome: Outcome, shown: ShownTask, canvas: Any) -> None:
+        """`canvas` is Celery's request, if other tasks follow this one."""
         if not outcome.task.repeatable:
             self._unrepeatable[outcome.id] = outcome
             if len(self._unrepeatable) > _REMEMBERED:
                 self._unrepeatable.popitem(last=False)
-        if not await self._store_quickly(outcome):  # first, as its caller is waiting
+        if canvas:
+            self._later(lambda: self._store_and_continue(outcome, canvas))
+        elif not await self._store_quickly(outcome):  # first, as its caller is waiting
             self._later(lambda: self._store(outcome))
         self._observe(outcome)
         _log(outcome)
-        self._announce(outcome)
+        shown.result = shown_result(outcome.result)
+        shown.end(outcome.result)
 
     def report_again(self, operation: str) -> bool:
         """If it has ended lately and must not run twice. Redis may have lost it, and its claim."""
@@ -126,16 +134,17 @@ class Reporter:
             else:
                 self._app.backend.mark_as_done(outcome.id, result)
 
-    def _announce(self, outcome: Outcome) -> None:
-        # Only the type: output and paths may hold secrets, and Flower shows events to operators.
-        kind = type(outcome.result).__name__
-        announce = partial(self.events.announce, uuid=outcome.id)
-        if isinstance(outcome.result, Revoked):
-            announce("task-revoked")
-        elif isinstance(outcome.result, AenvError):
-            announce("task-failed", exception=kind)
-        else:
-            announce("task-succeeded", result=kind, runtime=outcome.seconds)
+    def _store_and_continue(self, outcome: Outcome, request: Any) -> None:
+        result, give_up_at = outcome.result, time.monotonic() + _OUTAGE_SECONDS
+        stored = result if isinstance(result, AenvError) else result.model_dump(mode="json")
+        for pause in doubling(0.1, 1):
+            try:
+                return self._canvas().finish(request, stored)
+            except BrokerUnavailable:
+                if time.monotonic() > give_up_at:
+                    raise
+            time.sleep(pause)
+        return None
 
 
 def _log(outcome: Outcome) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +18,15 @@ from celery.exceptions import InvalidTaskError
 from celery.worker.state import revoked
 from celery.worker.strategy import default as default_strategy
 
-from aenv_broker.app import RESULT_PREFIX, SENT_AT, WITHDRAWN, claim_key, claim_seconds
+from aenv_broker.app import (
+    ORIGIN,
+    ORIGINS,
+    RESULT_PREFIX,
+    SENT_AT,
+    WITHDRAWN,
+    claim_key,
+    claim_seconds,
+)
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import (
     AenvError,
@@ -32,13 +41,15 @@ from aenv_broker.models import Fault
 from aenv_broker.multiplexer import Multiplexer
 from aenv_broker.retry import retrying
 from aenv_broker.rpc import Q, R
-from aenv_broker.schema import Model
+from aenv_broker.schema import Model, Request
 from aenv_broker.shards import Share
 from aenv_broker.tracing import Stages, about, timing
 from aenv_tasks import catalog
+from aenv_tasks.canvas import context_of, has_followers
 from aenv_tasks.catalog import Task
 from aenv_tasks.events import HandedOver
 from aenv_tasks.outcomes import Outcome, Reporter
+from aenv_tasks.shown import ShownTask
 
 S = TypeVar("S")
 
@@ -70,14 +81,26 @@ def handles(task: Task[Q, R]) -> Callable[[Handler[S, Q, R]], Handler[S, Q, R]]:
     return lambda method: _HANDLERS.setdefault(task, method)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Message:
     task: Task[Any, Any]
     id: str
-    subject: str | None
-    request: str
-    deadline: float
     sent_at: float | None
+    canvas: Any
+    """Celery's request, if other tasks follow this one."""
+    deadline: float = 0
+    request: Request | None = None
+
+    def read(self, arguments: Any, keywords: Any) -> None:
+        match arguments:
+            case (str(request), int(deadline) | float(deadline)) if not keywords:
+                self.request, self.deadline = self.task.request.from_json(request), deadline
+            case _:
+                given = [type(each).__name__ for each in arguments] + [f"{k}=" for k in keywords]
+                raise InvalidRequest(
+                    f"{self.task.name} takes a request as JSON and a deadline, not "
+                    f"({', '.join(given)}); send a signature of `Fleet.tasks` instead"
+                )
 
 
 class TaskRunner:
@@ -90,6 +113,7 @@ class TaskRunner:
         reporter: Reporter,
         boot_id: str,
         share: Share,
+        job_of: Callable[[str], str | None],
     ) -> None:
         """Each task's handler must be a method of one of the `services`."""
         self._app: Any = app
@@ -98,7 +122,7 @@ class TaskRunner:
             task: partial(_HANDLERS[task], owners[_HANDLERS[task]]) for task in catalog.ALL
         }
         self._loop, self._redis, self._reporter = loop, redis, reporter
-        self._boot_id, self._share = boot_id, share
+        self._boot_id, self._share, self._job_of = boot_id, share, job_of
         self._open: dict[str, asyncio.Task[None]] = {}
         self._awaiting_redis = asyncio.Lock()  # so that an outage does not reorder the tasks
         for task in catalog.ALL:
@@ -116,14 +140,16 @@ class TaskRunner:
         await asyncio.to_thread(self._reporter.drain, deadline - time.monotonic())
 
     def _register(self, task: Task[Any, Any]) -> None:
-        def hand_over(headers: Any, request: str, deadline: float) -> None:
-            subject, sent_at = headers.get("argsrepr"), headers.get(SENT_AT)
-            message = _Message(task, headers.get("id"), subject, request, deadline, sent_at)
-            self._reporter.events.announce("task-started", uuid=message.id)
-            self._loop.call_soon_threadsafe(self._start, message)
+        def hand_over(headers: Any, canvas: Any, arguments: Any, keywords: Any) -> None:
+            message = _Message(task, headers.get("id"), headers.get(SENT_AT), canvas)
+            origin = headers.get(ORIGIN) or {}
+            self._loop.call_soon_threadsafe(self._start, message, origin, arguments, keywords)
 
-        def run(celery_task: Any, request: str, deadline: float) -> None:
-            hand_over(celery_task.request, request, deadline)
+        def run(celery_task: Any, /, *arguments: Any, **keywords: Any) -> None:
+            own = celery_task.request
+            canvas = copy(own) if has_followers(own) else None
+            own.callbacks = own.chain = own.chord = None  # or Celery would go on to them now
+            hand_over(own, canvas, arguments, keywords)
 
         def strategy(celery_task: Any, app: Celery, consumer: Any, **options: Any) -> Any:
             """Celery's own costs as much as a short call, so it gets only what needs it."""
@@ -135,37 +161,60 @@ class TaskRunner:
                     usual(message, body, *rest)
                     return
                 message.ack()
-                shown = {"name": task.name, "args": headers.get("argsrepr"), "kwargs": "{}"}
-                self._reporter.events.announce("task-received", uuid=headers["id"], **shown)
                 try:
-                    (request, deadline), *_ = message.decode()
-                except (TypeError, ValueError):
-                    raise InvalidTaskError("it has other than a request and a deadline") from None
-                hand_over(headers, request, deadline)
+                    arguments, keywords, followers = message.decode()
+                    is_followed = any(followers.values())
+                except (AttributeError, TypeError, ValueError):
+                    raise InvalidTaskError("it is not in version 2 of Celery's protocol") from None
+                canvas = context_of(headers, message.properties, followers) if is_followed else None
+                hand_over(headers, canvas, arguments, keywords)
 
             return receive
 
         # Raising Ignore would do what HandedOver does, but formats two tracebacks each time.
-        options = {"Request": HandedOver, "Strategy": staticmethod(strategy)}
+        options = {"Request": HandedOver, "Strategy": staticmethod(strategy), "typing": False}
         self._app.task(run, name=task.name, bind=True, shared=False, lazy=False, **options)
 
-    def _start(self, message: _Message) -> None:
-        if (operation := message.id) not in self._open:
-            # The client shows the id of the sandbox, or else of the snapshot, for the arguments.
-            kind = "sandbox" if "sandbox" in message.task.request.model_fields else "snapshot"
-            with about(operation=operation, **{kind: message.subject}):
-                self._open[operation] = start_task(self._see_through(message))
+    def _start(self, message: _Message, origin: Any, arguments: Any, keywords: Any) -> None:
+        if (operation := message.id) in self._open:
+            return
+        fault = None
+        try:
+            message.read(arguments, keywords)
+        except (InvalidRequest, TypeError) as error:
+            fault = InvalidRequest(str(error))
+        subject = catalog.subject_of(message.request) if message.request else ""
+        shown = self._announce(message, subject, origin)
+        kind = "sandbox" if "sandbox" in message.task.request.model_fields else "snapshot"
+        with about(operation=operation, **{kind: subject}):
+            self._open[operation] = start_task(self._see_through(message, shown, fault))
 
-    async def _see_through(self, message: _Message) -> None:
+    def _announce(self, message: _Message, subject: str, origin: Any) -> ShownTask:
+        shown = ShownTask(self._reporter.events, message.task.name, message.id)
+        shown.asked, asked = message.request, vars(message.request) if message.request else {}
+        shown.begin(
+            subject,
+            **{name: origin.get(name) for name in ORIGINS if isinstance(origin, dict)},
+            job=asked.get("job") or self._job_of(subject),
+            image=asked.get("reference") or asked.get("source"),
+        )
+        return shown
+
+    async def _see_through(
+        self, message: _Message, shown: ShownTask, fault: InvalidRequest | None
+    ) -> None:
+        outcome: Outcome | None
         try:
             try:
+                if fault:
+                    raise fault
                 outcome = await self._claim_and_run(message)
             except BrokerUnavailable:
                 return  # its caller has given up on Redis by now
             except Exception as error:  # noqa: BLE001 (or its caller would wait for the deadline)
                 outcome = Outcome(message.task, message.id, as_aenv_error(error))
             if outcome:
-                await self._reporter.report(outcome)
+                await self._reporter.report(outcome, shown, message.canvas)
         finally:
             del self._open[message.id]
 
@@ -229,7 +278,7 @@ class TaskRunner:
         result: Model | AenvError
         try:
             with timing(stages):
-                result = await self._perform(task, task.request.from_json(message.request), call)
+                result = await self._perform(task, message.request, call)
         except Exception as error:  # noqa: BLE001
             result = Fault.of(as_aenv_error(error)).as_error()  # which holds on to no frames
         seconds = time.monotonic() - started

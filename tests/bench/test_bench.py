@@ -36,7 +36,7 @@ def test_every_group_compares_the_two_sides(aenv, tmp_path):
     compared = [
         row for row in json.loads((tmp_path / "r.json").read_text())["rows"] if row["ratio"]
     ]
-    assert len(compared) == 48
+    assert len(compared) == 49
     drawn = (tmp_path / "r.svg").read_text().replace("- -", "--")  # its text is in XML comments
     for row in compared:
         assert row["ratio"] == row["ours"]["p50"] / row["baseline"]["p50"]

@@ -107,7 +107,10 @@ def test_commands_and_their_flags_exist(example):
         while words and words[0][0] != "-" and hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         known = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
-        assert {word.partition("=")[0] for word in words if word[0] == "-"} <= known | {"--help"}
+        assert {word.partition("=")[0] for word in words if word[0] == "-"} <= known | {
+            "--help",
+            "-",
+        }
 
 
 def test_links_and_paths_lead_somewhere():

@@ -14,11 +14,12 @@ import httpx
 import pytest
 
 from aenv_broker.settings import load_settings
-from aenv_client import Fleet
+from aenv_client import Fleet, errors
 from tests.rigs import head_start, oci
 from tests.rigs.embedded import Embedded
 from tests.rigs.networked import sealed_host
 from tests.rigs.release import SCRIPTS, Release, output_of
+from tests.rigs.tunnel_target import caller_seen_by_target, running_target
 
 CONFIG = {
     "node": {"vmm": "qemu", "default_resources": {"memory_mb": 256}},
@@ -133,6 +134,18 @@ def test_the_snapshot_restores_and_its_old_envd_does_everything(fleet, left):
                     connection.write(b"ping").get()
                     assert connection.read().get() == b"PING"
                 assert word_remembered_in(each, left) == b"swordfish"
+
+
+def test_the_old_envd_names_the_way_to_a_shell_and_a_tunnel(fleet):
+    with fleet.create("ready").get() as box, running_target() as server:
+        for refused in (box.shell(), box.tunnel(9000, to=server.address)):
+            with pytest.raises(errors.IncompatibleSnapshot, match=r"resume\(reboot=True\)"):
+                refused.get()
+        box.pause().get()
+        box.resume(reboot=True).get()
+        assert box.shell().get().run("cat /work/note").get().stdout == b"before the snapshot"
+        with box.tunnel(9000, to=f"http://{server.address}").get():
+            assert caller_seen_by_target(box, 9000) == box.id
 
 
 def test_the_template_starts_with_todays_envd(fleet, left):

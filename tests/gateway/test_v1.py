@@ -130,6 +130,8 @@ def target(fleet, sandbox):
 def restrain(case, target):
     """Aim it at a real sandbox, and keep it from what takes a boot or many microVMs."""
     body = case.body if isinstance(case.body, dict) else {}
+    if case.path == "/v1/batches" and body.get("tasks") and isinstance(body["tasks"], list):
+        body["tasks"].append({"vcpu": 0})
     if "{id}" in case.path and case.method == "POST":
         case.path_parameters["id"] = target.id
     if body.get("resources") and body.get("image", "base") == "base":

@@ -48,11 +48,14 @@ class Embedded:
         return json.loads(self.output(*arguments, "--json"))
 
     def up(self, *arguments, **config):
-        """It has a gateway only if `config` has a section for one."""
+        """It has a gateway, or a runner, only if `config` has a section for one."""
         self.home.mkdir(parents=True, exist_ok=True)
         config = {"images": LOOPBACK_IMAGES} | config
         config["node"] = {"spare_vmms": 0} | config.get("node", {})  # tests count processes
-        config["stack"] = {"gateway_enabled": "gateway" in config} | config.get("stack", {})
+        optional = {"gateway_enabled": "gateway" in config}
+        if "runner" not in config and self.program == AENV:  # the first release has no such key
+            optional["runners"] = 0
+        config["stack"] = optional | config.get("stack", {})
         (self.home / "agentenv.yaml").write_text(yaml.safe_dump(config))
         self.output("up", "--detach", *arguments)
         status = self.json("status")

@@ -41,6 +41,7 @@ def stack_with_gateway(folder):
     """A context manager. The stack has `api_url`, `api_key` and `redis_url`."""
     return Embedded(give_to_home(folder / "home")).running(
         gateway={"port": 0},
+        runner={},
         node={"vmm": "qemu", "default_resources": {"memory_mb": 256}},
         stack={"redis_port": 0, "flower_enabled": False},
     )

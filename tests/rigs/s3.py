@@ -5,7 +5,6 @@ import shutil
 import socket
 import socketserver
 import subprocess
-import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -19,6 +18,7 @@ from aenv_workers.store.buckets.s3 import S3Bucket
 from aenv_workers.system.sockets import claim_port
 from aenv_workers.system.tools import tethered_process_group
 from tests.rigs.embedded import frozen
+from tests.rigs.paths import CHECKOUT
 from tests.rigs.waiting import eventually
 
 _KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests"}
@@ -26,8 +26,8 @@ _KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests
 
 class S3Server:
     def __init__(self, folder, undo, host):
-        beside_python = Path(sys.prefix, "minio/bin")
-        self._program = shutil.which("minio", path=beside_python) or shutil.which("minio")
+        installed = Path(CHECKOUT, ".venv/minio/bin")
+        self._program = shutil.which("minio", path=installed) or shutil.which("minio")
         if not self._program:
             pytest.skip("MinIO is not installed: see scripts/setup.sh")
         self.host, self.port = host, claim_port(0, undo)

@@ -10,11 +10,11 @@ from pathlib import Path
 import httpx
 
 from aenv_workers.system.tools import tethered_process_group
+from tests.rigs.paths import CHECKOUT
 from tests.rigs.waiting import eventually
 
-PATH = os.pathsep.join(
-    [*(f"{sys.prefix}/{bin_}" for bin_ in ("bin", "minio/bin", "compose/bin")), os.environ["PATH"]]
-)
+_TOOLS = (str(CHECKOUT / ".venv" / tool / "bin") for tool in ("minio", "compose"))
+PATH = os.pathsep.join([f"{sys.prefix}/bin", *_TOOLS, os.environ["PATH"]])
 
 
 class Service:

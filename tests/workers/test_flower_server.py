@@ -5,7 +5,7 @@ import time
 
 from celery.events.state import State
 
-from aenv_broker.app import PROGRESS, claim_key, make_app
+from aenv_broker.app import PROGRESS, App, claim_key
 from aenv_broker.connection import connect
 from aenv_broker.errors import NotFound
 from aenv_workers.flower_server import StuckTasks
@@ -21,7 +21,7 @@ def test_a_task_ends_as_its_result_says_or_with_its_worker(tmp_path):
             for _ in range(10):
                 await stuck_tasks.end_overdue({"aenv@up": "this-boot"})
 
-    with running_redis(tmp_path) as url, make_app(url) as app:
+    with running_redis(tmp_path) as url, App(url) as app:
         for task in ("succeeded", "failed", "running", "unclaimed", "restarted", "lost"):
             worker, now = "aenv@down" if task == "lost" else "aenv@up", time.time()
             origin = {"hostname": worker, "clock": 1, "timestamp": now, "local_received": now}

@@ -17,8 +17,9 @@ from flower.views import BaseHandler
 
 from aenv_broker.app import (
     RESULT_PREFIX,
+    TASKS_QUEUE,
+    App,
     claim_key,
-    make_app,
     node_queue,
     queue_depths,
     worker_name,
@@ -26,6 +27,7 @@ from aenv_broker.app import (
 from aenv_broker.connection import connect
 from aenv_broker.errors import BrokerUnavailable, ConfigError, NodeUnavailable, SetupError
 from aenv_broker.records import NodeRecords
+from aenv_broker.records.runners import ATTACHED, RunnerRecords
 from aenv_broker.redis_address import RedisAddress
 from aenv_broker.settings import Settings
 from aenv_workers.system.processes import stop_event
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _ROUNDS_OF_GRACE = 3  # in which an event may arrive, or a restarted worker take the task up
 _ROUND_SECONDS = 3
+_OFFLINE_SECONDS = 3600
 
 
 async def run_flower(settings: Settings) -> None:
@@ -42,7 +45,7 @@ async def run_flower(settings: Settings) -> None:
     _configure(settings)
     stopping = stop_event()
     async with connect(url) as redis:
-        app = make_app(url, with_backend=False)
+        app = App(url, backend=None, max_retries=0)
         flower = Flower(capp=app, options=options, **urls.settings)
         # Its own client knows only what a Celery URL can say.
         flower.broker_uri = str(RedisAddress.parse(url))
@@ -110,12 +113,15 @@ class _Queues:
     async def queues(self, _: Iterable[str]) -> list[dict[str, object]]:
         nodes = await NodeRecords(self._redis).all()
         depths = await queue_depths(self._redis, (node.id for node in nodes))
-        return [{"name": node_queue(*key).name, "messages": n} for key, n in depths.items()]
+        lengths = {node_queue(*key).name: length for key, length in depths.items()}
+        lengths[TASKS_QUEUE] = await self._redis.llen(TASKS_QUEUE)
+        return [{"name": name, "messages": length} for name, length in lengths.items()]
 
 
 def _configure(settings: Settings) -> None:
     options.address, options.port = LOOPBACK, settings.stack.flower_port
-    options.tasks_columns = "name,uuid,state,args,received,runtime,worker,exception"
+    options.tasks_columns = "name,uuid,state,kwargs,result,exception,args,received,runtime,worker"
+    options.purge_offline_workers = _OFFLINE_SECONDS  # each start of a runner has a new name
     try:
         command.apply_env_options()
     except ValueError:
@@ -137,8 +143,10 @@ async def _follow_fleet(flower: Any, redis: Any) -> None:
                 for node in await records.all()
                 for index in range(node.workers)
             }
+            boots |= {name: name for name in await RunnerRecords(redis).all(attached=True)}
             # By itself it asks the workers about themselves only at its start.
-            if any("active_queues" not in flower.workers.get(name, ()) for name in boots):
+            workers = (name for name in boots if not name.startswith(ATTACHED))
+            if any("active_queues" not in flower.workers.get(name, ()) for name in workers):
                 flower.update_workers()
             await stuck_tasks.end_overdue(boots)
         except BrokerUnavailable as error:

@@ -35,7 +35,7 @@ static void reap(struct watch *signals) {
         children_changed = true;
         for (struct command *command = live; command; command = command->next_live) {
             if (command->session_leader == pid) command->session_leader = 0;
-            if (command->reaped || command->pid != pid) continue;
+            if (command->reaped || command->in_shell || command->pid != pid) continue;
             command->reaped = true;
             command->wait_status = status;
         }
@@ -69,15 +69,30 @@ static const char *cgroup_path(const struct command *command) {
 }
 
 static void remove_cgroup(struct command *command) {
-    if (command->cgroup >= 0) close(command->cgroup);
+    if (command->cgroup < 0) return;
+    if (rmdir(cgroup_path(command))) { /* a shell's has others inside it */
+        remove_empty_folders(command->cgroup);
+        rmdir(cgroup_path(command));
+    }
+    close(command->cgroup);
     command->cgroup = -1;
-    rmdir(cgroup_path(command));
 }
 
 static void stop_watching(struct watch *input) { watch_for(input, 0); }
 
-int start_command(const char *id, const struct recipe *recipe, const struct terms *terms) {
+static void remember(struct command *command, const struct terms *terms) {
     static uint64_t serial;
+    command->serial = ++serial;
+    put_raw(&command->note, terms->note.data, terms->note.size);
+    command->started_ms = command->read_ms = awake_ms();
+    command->deadline_ms = terms->timeout_ms ? command->started_ms + terms->timeout_ms : NEVER;
+    command->patience_ms = terms->patience_ms;
+    command->older = newest;
+    command->next_live = live;
+    newest = live = command;
+}
+
+int start_command(const char *id, const struct recipe *recipe, const struct terms *terms) {
     struct command *command = allocate(sizeof *command);
     snprintf(command->id, sizeof command->id, "%s", id);
     mkdir(cgroup_path(command), 0755);
@@ -98,15 +113,18 @@ int start_command(const char *id, const struct recipe *recipe, const struct term
     if (streams[0] >= 0) fcntl(streams[0], F_SETFL, O_NONBLOCK);
     for (int i = 0; i < 2; i++)
         output_open(&command->outputs[i], streams[i + 1], terms->overflow, terms->output_capacity);
-    command->serial = ++serial;
-    put_raw(&command->note, terms->note.data, terms->note.size);
-    command->started_ms = command->read_ms = awake_ms();
-    command->deadline_ms = terms->timeout_ms ? command->started_ms + terms->timeout_ms : NEVER;
-    command->patience_ms = terms->patience_ms;
-    command->older = newest;
-    command->next_live = live;
-    newest = live = command;
+    remember(command, terms);
     return 0;
+}
+
+struct command *add_shell_command(const char *id, const struct terms *terms) {
+    struct command *command = allocate(sizeof *command);
+    *command = (struct command){.in_shell = true, .cgroup = -1, .input = {.fd = -1}};
+    snprintf(command->id, sizeof command->id, "%s", id);
+    for (int i = 0; i < 2; i++)
+        output_open(&command->outputs[i], -1, terms->overflow, terms->output_capacity);
+    remember(command, terms);
+    return command;
 }
 
 void note_reader(struct command *command) {
@@ -132,17 +150,33 @@ bool has_result(const struct command *command) {
 
 void kill_command(struct command *command) {
     if (command->tree_killed) return;
+    command->tree_killed = true;
+    command->deadline_ms = command->in_shell ? NEVER : awake_ms() + DYING_TIME_MS;
+    if (command->in_shell) return;
     if (command->cgroup >= 0) write_text(command->cgroup, "cgroup.kill", "1");
     if (!command->reaped) kill(command->pid, SIGKILL); /* it may have left its cgroup */
-    command->tree_killed = true;
-    command->deadline_ms = awake_ms() + DYING_TIME_MS;
+}
+
+void expire_commands(void) {
+    uint64_t now = awake_ms();
+    for (struct command *command = live; command; command = command->next_live) {
+        if (command->reaped || command->tree_killed || now < command->deadline_ms) continue;
+        command->timed_out = true;
+        kill_command(command);
+    }
+}
+
+/* Closing its streams would kill them. One in a shell has no cgroup to tell by. */
+static bool has_writers(const struct command *command) {
+    if (!command->in_shell) return command->cgroup >= 0;
+    return command->outputs[0].source.fd >= 0 || command->outputs[1].source.fd >= 0;
 }
 
 static void forget_old_commands(void) {
     size_t count = 0, held = 0;
     uint64_t now = awake_ms();
     for (struct command **link = &newest, *command; (command = *link);) {
-        bool unused = command->finished && command->cgroup < 0 && !command->waiters;
+        bool unused = command->drained && !has_writers(command) && !command->waiters;
         bool forget = unused && ++count > REMEMBERED_COMMANDS;
         bool served = command->collected || now - command->finished_ms > COLLECTION_TIME_MS;
         for (int i = 0; command->finished && i < 2; i++) {
@@ -162,7 +196,7 @@ static void forget_old_commands(void) {
 static void finish(struct command *command) {
     command->finished = true;
     command->finished_ms = awake_ms();
-    command->oom_killed = read_counter(command->cgroup, "memory.events", "oom_kill ");
+    command->oom_killed |= read_counter(command->cgroup, "memory.events", "oom_kill ") > 0;
     free(command->note.data);
     command->note = (struct buffer){0};
     drain_begin(&command->drain, command->outputs, command->input.fd);
@@ -192,9 +226,6 @@ uint64_t tend_commands(void) {
         if (!command->finished && has_ended(command, now)) {
             finish(command);
             any_finished = true;
-        } else if (!command->finished && now >= command->deadline_ms) {
-            command->timed_out = true;
-            kill_command(command);
         }
         uint64_t next_check = check_patience(command, now);
         next = MIN(next, next_check);

@@ -18,7 +18,7 @@ struct command {
     uint64_t serial; /* counts up from 1 */
     struct buffer note;
     char id[MAX_COMMAND_ID + 1];
-    pid_t pid;
+    pid_t pid; /* in a shell: the shell's, or 0 until its turn comes */
     pid_t session_leader; /* of its terminal, or 0 */
     int cgroup; /* -1 once its last process has gone */
     struct watch input;
@@ -27,6 +27,8 @@ struct command {
     uint64_t started_ms, deadline_ms, finished_ms;
     uint64_t patience_ms, read_ms;
     int wait_status;
+    int refusal;      /* the error for which its shell never ran it */
+    bool in_shell;    /* shell.c begins it, kills it and says when it has ended */
     bool terminal, reaped, tree_killed, finished, drained, timed_out, oom_killed;
     bool impatient;   /* it is dropping output only until the next read */
     bool collected;   /* the host has read all of its output */
@@ -40,10 +42,13 @@ struct command *find_command(const char *id);
 struct command *live_commands(void);
 /* Returns an error number, or 0. */
 int start_command(const char *id, const struct recipe *recipe, const struct terms *terms);
+struct command *add_shell_command(const char *id, const struct terms *terms);
 /* Its output is being read, so it waits for the reader again if it had lost patience. */
 void note_reader(struct command *command);
 /* It has finished, and no more of its output will be kept unless some is read first. */
 bool has_result(const struct command *command);
 void kill_command(struct command *command);
-/* Enforces timeouts and notices endings. Returns when it must next be called. */
+/* Kills those whose time is up. */
+void expire_commands(void);
+/* Notices endings. Returns when it must next be called. */
 uint64_t tend_commands(void);

@@ -66,6 +66,7 @@ static bool has_news(const struct waiter *waiter) {
 
 static int report_output(const struct waiter *waiter, struct buffer *reply) {
     struct command *command = waiter->subject;
+    if (command->refusal) return command->refusal;
     if (waiter->kind == FOR_OUTPUT) note_reader(command);
     put_number(reply, has_result(command));
     put_number(reply, command->reaped ? command->wait_status : SIGKILL);
@@ -148,7 +149,7 @@ int signal_command(struct request *request, struct buffer *reply) {
     int number = take_number(request);
     int error = look_up(request, id, &command);
     if (error) return error;
-    if (number == SIGKILL)
+    if (number == SIGKILL || command->in_shell)
         kill_command(command);
     else if (!command->reaped && kill(-command->pid, number)) /* it may not lead its group yet */
         kill(command->pid, number);
@@ -173,7 +174,7 @@ int list_commands(struct request *request, struct buffer *reply) {
     if (request->malformed) return EPROTO;
     struct command *command = live_commands();
     for (; command && reply->size < PAGE_BYTES; command = command->next_live) {
-        if (command->finished || command->serial >= before) continue;
+        if (command->finished || command->in_shell || command->serial >= before) continue;
         if (pid && pid != (uint64_t)command->pid) continue;
         put_number(reply, command->serial);
         put_text(reply, command->id);

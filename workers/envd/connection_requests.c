@@ -120,3 +120,33 @@ int disconnect(struct request *request, struct buffer *reply) {
     if (connection) connection_close(connection, reset);
     return 0;
 }
+
+static bool is_new_caller(const struct connection *connection, const struct waiter *waiter) {
+    return connection->state == OPEN && connection->caller > waiter->offsets[0];
+}
+
+static bool has_callers(const struct waiter *waiter) {
+    for (const struct connection *each = all_connections(); each; each = each->next)
+        if (is_new_caller(each, waiter)) return true;
+    return false;
+}
+
+static int report_callers(const struct waiter *waiter, struct buffer *reply) {
+    for (const struct connection *each = all_connections(); each; each = each->next) {
+        if (!is_new_caller(each, waiter)) continue;
+        put_number(reply, each->caller);
+        put_number(reply, each->port);
+        put_number(reply, each->known);
+    }
+    return 0;
+}
+
+/* Replies with the open connections of the callers after a number, once there are any. */
+int list_callers(struct request *request, struct buffer *reply) {
+    (void)reply;
+    static unsigned waiters;
+    struct waiter waiter = {.is_satisfied = has_callers, .report = report_callers, .holds = &waiters};
+    waiter.offsets[0] = take_number(request);
+    uint64_t wait_ms = take_number(request);
+    return request->malformed ? EPROTO : park(request, waiter, wait_ms);
+}

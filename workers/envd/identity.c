@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "connection.h"
+#include "listener.h"
 #include "requests.h"
 #include "system.h"
 
@@ -37,13 +38,13 @@ static void number_processes_after(uint64_t pid) {
 }
 
 int identify(struct request *request, struct buffer *reply) {
-    (void)reply;
     uint64_t time_ns = take_number(request);
     struct bytes seed = take_bytes(request);
     const char *hostname = take_text(request); /* empty keeps the one it has */
     uint64_t last_pid = request->rest.size ? take_number(request) : 0; /* 0 keeps it */
     if (request->malformed || seed.size != SEED_BYTES) return EPROTO;
     if (*hostname) reset_all_connections(); /* a new sandbox: their clients are its parent's */
+    if (request->rest.size) listen_on_ports(request, reply);
     if (last_pid) number_processes_after(last_pid);
 
     struct timespec now = {.tv_sec = time_ns / 1000000000, .tv_nsec = time_ns % 1000000000};

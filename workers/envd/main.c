@@ -10,7 +10,9 @@
 #include "command.h"
 #include "connection.h"
 #include "link.h"
+#include "listener.h"
 #include "requests.h"
+#include "shell.h"
 #include "system.h"
 #include "waiting.h"
 #include "watcher.h"
@@ -81,6 +83,11 @@ static const struct {
     [OP_UNWATCH] = {stop_watching_folder, ONCE},
     [OP_LIST_COMMANDS] = {list_commands, 0},
     [OP_MEASURE] = {measure, 0},
+    [OP_CHECK_SHELL] = {check_shell, 0},
+    [OP_ADOPT_SHELL] = {adopt_shell, 0},
+    [OP_RUN_IN_SHELL] = {run_in_shell, 0},
+    [OP_LISTEN] = {listen_on_ports, 0},
+    [OP_LIST_CALLERS] = {list_callers, 0},
 };
 
 static int run(uint32_t operation, struct request *request, struct buffer *reply) {
@@ -154,9 +161,12 @@ int main(int argc, char **argv) {
     commands_start();
     link_start(transport, answer);
     for (;;) {
-        uint64_t next_timeout = tend_commands();
+        expire_commands();
+        uint64_t next_interrupt = tend_shells(), next_ending = tend_commands();
+        uint64_t next_timeout = MIN(next_interrupt, next_ending);
         uint64_t next_answer = answer_waiting_requests();
         uint64_t next_reset = tend_connections(), next_stop = tend_watchers();
+        tend_listeners();
         loop_once(MIN(MIN(next_timeout, next_answer), MIN(next_reset, next_stop)));
     }
 }

@@ -62,6 +62,11 @@ enum operation {
     OP_UNWATCH,
     OP_LIST_COMMANDS = 39, /* 38 is retired */
     OP_MEASURE,
+    OP_CHECK_SHELL,
+    OP_ADOPT_SHELL,
+    OP_RUN_IN_SHELL,
+    OP_LISTEN,
+    OP_LIST_CALLERS,
     OP_COUNT,
 };
 
@@ -74,6 +79,8 @@ enum {
     ERROR_TOO_MANY_CONNECTIONS,
     ERROR_NO_WATCHER,
     ERROR_TOO_MANY_WATCHES,
+    ERROR_SHELL_ENDED,
+    ERROR_SHELL_BUSY,
 };
 
 enum input_kind { INPUT_GIVEN, INPUT_PIPE, INPUT_TERMINAL };

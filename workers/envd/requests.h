@@ -14,8 +14,11 @@ handler identify;
 handler spawn_command, read_output, write_input, await_input, close_input, signal_command,
     resize_terminal, list_commands;
 
+/* shell_requests.c */
+handler check_shell, adopt_shell, run_in_shell;
+
 /* connection_requests.c */
-handler connect_port, receive_data, send_data, disconnect;
+handler connect_port, receive_data, send_data, disconnect, list_callers;
 
 /* file_requests.c: each runs as the user that its first field names. */
 handler stat_path, list_folder, read_file, write_file, make_folders, make_symlink, rename_path,

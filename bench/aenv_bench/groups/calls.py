@@ -1,4 +1,4 @@
-"""Calls that cost little more than the queue: exec, pause, resume, and `aenv exec` as a process."""
+"""Calls that cost little more than the queue: exec, a shell's, pause, resume, and `aenv exec`."""
 
 import os
 import subprocess
@@ -36,6 +36,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
                     for _ in range(_TURNS_A_ROUND):
                         with noop.lap():
                             round_trip()
+        runs, execs_beside = await _time_the_shell(rig, box)
         commands, imports = _time_the_command(rig, box.id)
 
     yield Row(name="No-op Celery round trip", ours=noop.samples)
@@ -47,6 +48,7 @@ async def measure(rig: Rig) -> AsyncIterator[Row]:
         pairs = zip(theirs.samples.values, noop.samples.values, strict=True)
         allowance = Samples(values=[call + trips * trip for call, trip in pairs])
         yield rig.log.row(name, ours, allowance, against=f"bare + {trips} no-ops", at_most=1)
+    yield rig.log.row("`true` in a shell", runs, execs_beside, against="exec", at_most=1)
     yield rig.log.row("`aenv exec ID -- true`", commands, imports, against="imports", at_most=1.3)
 
 
@@ -59,6 +61,19 @@ async def _time_ours(box: Sandbox, execs: Series, pauses: Series, resumes: Serie
         with resumes.lap() as lap:
             await lap.trace(box.resume())
             await answer(box, lap)
+
+
+async def _time_the_shell(rig: Rig, box: Sandbox) -> tuple[Series, Series]:
+    """In turns with the cheapest exec, which starts no shell."""
+    runs, execs = Series(), Series()
+    async with await box.shell() as shell:
+        await rig.settle()
+        for _ in range(rig.options.rounds * _TURNS_A_ROUND):
+            with runs.lap() as lap:
+                await lap.trace(shell.run("true"))
+            with execs.lap() as lap:
+                await answer(box, lap)
+    return runs, execs
 
 
 async def _time_bare(bare: BareVm, execs: Series, pauses: Series, resumes: Series) -> None:

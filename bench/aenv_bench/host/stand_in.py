@@ -18,17 +18,22 @@ _RUNS = 400
 _CALLERS = 24
 
 
-@asynccontextmanager
-async def standing_in(rig: Rig, cpus: int) -> AsyncIterator[None]:
-    """The stack, Redis and we ourselves keep to that many CPUs meanwhile."""
-    program = rig.folder / "stand-in/bin" / f"qemu-system-{platform.machine()}"
+def build(folder: Path) -> Path:
+    """Returns the folder to put first on a node's PATH."""
+    program = folder / "stand-in/bin" / f"qemu-system-{platform.machine()}"
     if not program.exists():
         program.parent.mkdir(parents=True)
         compile_c(program, [Path(__file__).with_suffix(".c")], "-static", f"-DRUNS={_RUNS}")
         program.chmod(0o755)
+    return program.parent
+
+
+@asynccontextmanager
+async def standing_in(rig: Rig, cpus: int) -> AsyncIterator[None]:
+    """The stack, Redis and we ourselves keep to that many CPUs meanwhile."""
     with keeping_to(cpus, os.getpid()):
         try:
-            with mock.patch.dict(os.environ, PATH=f"{program.parent}:{os.environ['PATH']}"):
+            with mock.patch.dict(os.environ, PATH=f"{build(rig.folder)}:{os.environ['PATH']}"):
                 await rig.start(vmm="qemu", emulate=True)
             await start_and_kill(rig, 4 * _CALLERS)
             yield

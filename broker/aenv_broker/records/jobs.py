@@ -9,6 +9,7 @@ from aenv_broker.models import JobInfo
 from aenv_broker.records.clock import ENDED_SECONDS, LUA_CLOCK
 
 RENEWAL_SECONDS = 1
+MAX_ENDED_LISTED = 10_000
 _REAPPEARANCE_SECONDS = 5 * RENEWAL_SECONDS
 _PROVISIONAL_LEASE = 30
 _POLL_SECONDS = 0.1
@@ -30,7 +31,11 @@ end
 
 LUA_END_JOB = f"""
 local function end_job(job, reason)
-  redis.call('HSETNX', 'aenv:job:' .. job, 'ended', reason)
+  if redis.call('HSETNX', 'aenv:job:' .. job, 'ended', reason) == 1 then
+    redis.call('LPUSH', 'aenv:ended-jobs', job)
+    redis.call('LTRIM', 'aenv:ended-jobs', 0, {MAX_ENDED_LISTED - 1})
+    redis.call('EXPIRE', 'aenv:ended-jobs', {ENDED_SECONDS})
+  end
   redis.call('EXPIRE', 'aenv:job:' .. job, {ENDED_SECONDS})
 end
 local function retire_job_if_empty(job)
@@ -106,17 +111,20 @@ class JobRecords:
             pipeline.srandmember(f"aenv:job-{kind}:{job}", limit)
         return Members(*await pipeline.execute())
 
-    async def all(self) -> list[JobInfo]:
+    async def all(self, *, ended: bool = False) -> list[JobInfo]:
+        jobs = set(await self._redis.zrange("aenv:jobs", 0, -1))
+        if ended:
+            jobs.update(await self._redis.lrange("aenv:ended-jobs", 0, -1))
         pipeline = self._redis.pipeline(transaction=False)
-        for job in await self._redis.zrange("aenv:jobs", 0, -1):
+        for job in jobs:
             pipeline.hmget(f"aenv:job:{job}", "json", "ended")
             pipeline.scard(f"aenv:job-sandboxes:{job}").scard(f"aenv:job-snapshots:{job}")
         replies = iter(await pipeline.execute())
         found = (
             JobInfo.model_validate_json(text).model_copy(
-                update={"ended": ended, "sandboxes": sandboxes, "snapshots": snapshots}
+                update={"ended": reason, "sandboxes": sandboxes, "snapshots": snapshots}
             )
-            for (text, ended), sandboxes, snapshots in zip(replies, replies, replies, strict=True)
+            for (text, reason), sandboxes, snapshots in zip(replies, replies, replies, strict=True)
             if text
         )
         return sorted(found, key=lambda info: info.created_at)

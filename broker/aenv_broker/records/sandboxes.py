@@ -146,7 +146,7 @@ class SandboxRecords:
         return taken
 
     async def find(self, sandbox: str) -> SandboxInfo | None:
-        return next(iter(await self._read([sandbox])), None)
+        return next(iter(await self.find_all([sandbox])), None)
 
     async def get(self, sandbox: str) -> SandboxInfo:
         if found := await self.find(sandbox):
@@ -157,7 +157,7 @@ class SandboxRecords:
         ids = await self._redis.zrange("aenv:sandboxes", 0, -1)
         if ended:
             ids += await self._redis.zrange("aenv:ended", 0, -1)
-        found = await self._read(list(dict.fromkeys(ids)))
+        found = await self.find_all(list(dict.fromkeys(ids)))
         return [info for info in found if ended or not info.state.is_final]
 
     async def ids(self) -> list[str]:
@@ -171,14 +171,14 @@ class SandboxRecords:
         while (missing := limit - len(found)) and (
             places := await self._places(missing, place, newest_first)
         ):
-            infos = await self._read([sandbox for _, sandbox in places])
+            infos = await self.find_all([sandbox for _, sandbox in places])
             found += (info for info in infos if not info.state.is_final)
             place = places[-1]
         return found
 
     async def owned_by(self, node: str) -> list[SandboxInfo]:
         ids = {id_ async for id_ in self._redis.sscan_iter(f"aenv:owned:{node}", count=1000)}
-        return await self._read(list(ids))
+        return await self.find_all(list(ids))
 
     async def history(self, sandbox: str) -> list[str]:
         return list(await self._redis.lrange(f"aenv:history:{sandbox}", 0, -1))
@@ -207,7 +207,7 @@ class SandboxRecords:
         later = [p for p in places if not after or (p < after if newest_first else p > after)]
         return later[:limit]
 
-    async def _read(self, ids: Sequence[str]) -> list[SandboxInfo]:
+    async def find_all(self, ids: Sequence[str]) -> list[SandboxInfo]:
         pipeline = self._redis.pipeline(transaction=False)
         for sandbox in ids:
             pipeline.hget(f"aenv:sandbox:{sandbox}", "json")

@@ -61,11 +61,15 @@ class Fork(Generic[T]):
         # The snapshot belongs to a job of its own, so that it goes even if this process dies.
         job = Job(self._session, f"fork of {self._parent.id}", _JOB_LEASE)
         request = SnapshotRequest(sandbox=self._parent.id, description="for a fork", job=job.id)
+        self._search.steps = None
         taking = self._search.send(catalog.SNAPSHOT, request, self._parent.node)
 
         async def spread() -> list[T]:
             async with job:
-                return list(map(self._handle, await self._spread(await taking)))
+                children = await self._spread(await taking)
+                result = Forked(children=children).model_dump(mode="json")
+                await self._session.note(self._search.id, method=catalog.FORK.method, result=result)
+                return list(map(self._handle, children))
 
         return self._search.run(spread())
 

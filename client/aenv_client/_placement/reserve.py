@@ -17,6 +17,7 @@ from aenv_broker.schema import MAX_SECONDS, Request
 from aenv_client._placement.waiting_list import Waiter, WaitingLists
 from aenv_client._transport.dispatch import NotBegun
 from aenv_client._transport.session import Session, unchanged
+from aenv_client._transport.steps import Step, Steps
 from aenv_client._transport.timeouts import despite_restart
 from aenv_client.operation import Operation
 from aenv_tasks import catalog
@@ -36,7 +37,10 @@ class _Wait(Request):
 class RoomSearch(Generic[T]):
     def __init__(self, session: Session, wait: float, job: str | None) -> None:
         self._wait = _Wait.checked(wait=wait).wait
-        self._operation: Operation[T] = session.new_operation()
+        self._operation: Operation[T] = session.new_operation(is_findable=True)
+        self.id = self._operation.id
+        self.steps: Steps | None = Steps(self.id)
+        """None if no one task gives the operation's result."""
         self._session = session
         self._job = job
         self._deadline: float | None = None
@@ -56,13 +60,12 @@ class RoomSearch(Generic[T]):
         self._operation._report(progress)
 
     def send(self, task: Task[Q, R], request: Q, node: str) -> Operation[R]:
-        """The first task has the operation's own id."""
         self._require_wanted()
-        own_id = None if self._step else self._operation.id
-        step = self._step = self._session.submit_step(
-            task, request, node, unchanged, report=self.report, operation_id=own_id
+        step = self.steps.next() if self.steps else Step()
+        sent = self._step = self._session.submit_step(
+            task, request, node, unchanged, report=self.report, step=step
         )
-        return step
+        return sent
 
     async def reserve(self, demand: Demand) -> list[str]:
         """The wait is counted from the first call, and so is its place in line."""

@@ -9,15 +9,16 @@ import json
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from celery import Celery, states
 from pydantic import ValidationError
+from redis import RedisError
 
 from aenv_broker import errors
 from aenv_broker.app import PROGRESS, RESULT_PREFIX, WITHDRAWN, claim_key, claim_seconds
@@ -39,12 +40,13 @@ from aenv_broker.tracing import note_send
 from aenv_client._transport.outbox import Outbox, SentTask
 from aenv_client._transport.routing import Router
 from aenv_client._transport.timeouts import OUTAGE_SECONDS
+from aenv_client.operation import OPERATION_PREFIX
 
 _BULKY_BYTES = 16 << 10
 _CHECK_SECONDS = 1
 _FAILING_CHECK_SECONDS = 5
 _LAST_RESEND_SECONDS = 30
-_DEADLINE_GRACE = 5  # lets the node report the deadline itself, and say more
+DEADLINE_GRACE = 5  # lets the node report the deadline itself, and say more
 
 
 class NotBegun(NodeUnavailable):
@@ -55,17 +57,39 @@ class Dispatcher:
     """`send` may be called from any thread. The rest runs on the client's loop."""
 
     def __init__(self, app: Celery, redis: Any, router: Router) -> None:
-        self._outbox = Outbox(app)
         self._router = router
         self._check_now = asyncio.Event()
         self._redis = redis
-        self._prefix = f"op-{secrets.token_hex(8)}-"
+        self._prefix = f"{OPERATION_PREFIX}{secrets.token_hex(8)}-"
+        self.sender = f"aenv:sender:{self._prefix}"
+        self._outbox = Outbox(app, self.sender)
+        self._listening: Any = None
         self._numbers = count(1)
         self._open: dict[str, SentTask] = {}
-        self._bulky: list[str] = []
+        self._bulky: list[SentTask] = []
 
     def next_id(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
+
+    def has_made(self, operation: str) -> bool:
+        return operation.startswith(self._prefix)
+
+    @asynccontextmanager
+    async def expecting(self, operation: str) -> AsyncIterator[None]:
+        """For one whose id has another prefix. If this fails, the check finds its result."""
+
+        async def tell(command: str) -> None:
+            if (connection := self._listening) and connection.is_connected:
+                with suppress(RedisError):
+                    await connection.send_command(
+                        command, RESULT_PREFIX + operation, check_health=False
+                    )
+
+        await tell("SUBSCRIBE")
+        try:
+            yield
+        finally:
+            await tell("UNSUBSCRIBE")
 
     def send(self, sent: SentTask) -> Future[None]:
         """The future ends once the task is on its queue, or cannot be put there."""
@@ -112,23 +136,28 @@ class Dispatcher:
         subscription = self._redis.pubsub()
         try:
             with reaching_redis():
+                await subscription.subscribe(self.sender)
                 await subscription.psubscribe(f"{RESULT_PREFIX}{self._prefix}*")
-                if not await subscription.get_message(timeout=SOCKET_TIMEOUT):
-                    raise BrokerUnavailable("Redis is unavailable: it did not answer in time")
+                for _ in range(2):
+                    if not await subscription.get_message(timeout=SOCKET_TIMEOUT):
+                        raise BrokerUnavailable("Redis is unavailable: it did not answer in time")
         except BaseException:
             await subscription.aclose()
             raise
         return subscription
 
     async def _listen(self, subscription: Any) -> None:
+        self._listening = subscription.connection
         try:
             while True:
                 try:
                     with reaching_redis():  # it subscribes again whenever it reconnects
                         message = await subscription.get_message(True, timeout=SOCKET_TIMEOUT)
                 except BrokerUnavailable:
+                    self._listening = None
                     await asyncio.sleep(_CHECK_SECONDS / 4)
                 else:
+                    self._listening = subscription.connection
                     if message:
                         self._receive(message["data"])
         finally:
@@ -138,8 +167,8 @@ class Dispatcher:
         meta = json.loads(stored)
         if not (sent := self._open.get(meta["task_id"])):
             return
-        if len(stored) > _BULKY_BYTES:
-            self._bulky.append(RESULT_PREFIX + sent.id)
+        if len(stored) > _BULKY_BYTES and sent.task.lane == "exec" and not sent.is_pinned:
+            self._bulky.append(sent)
         try:
             self._settle(sent, meta)
         except Exception as error:  # noqa: BLE001
@@ -157,7 +186,7 @@ class Dispatcher:
             else:
                 self._succeed(sent, result)
         elif meta["status"] in states.READY_STATES:
-            failure = _stored_error(meta["result"])
+            failure = stored_error(meta["result"])
             may_work_elsewhere = isinstance(failure, SandboxMoved | NoCapacity | NoNetwork)
             if not (may_work_elsewhere and sent.may_detour):
                 self._fail(sent, failure)
@@ -194,9 +223,14 @@ class Dispatcher:
 
     async def _drop_bulky_results(self) -> None:
         """Once they have arrived, so that commands' output does not pile up in Redis."""
-        keys, self._bulky = self._bulky, []
-        if keys:
-            await self._redis.unlink(*keys)
+        tasks, self._bulky = self._bulky, []
+        transaction = self._redis.pipeline()
+        for sent in tasks:
+            transaction.unlink(RESULT_PREFIX + sent.id)
+            if sent.part_of:
+                note = sent.note(self.sender, is_collected=True)
+                transaction.execute_command(*note.command(sent.part_of))
+        await transaction.execute()
 
     async def _check_open_operations(self) -> None:
         tasks = list(self._open.values())
@@ -231,7 +265,7 @@ class Dispatcher:
         self, sent: SentTask, node: NodeInfo, claim: str | None, busy: bool
     ) -> None:
         """Its node is up. While its queue is `busy`, a task is likely just waiting there."""
-        if time.time() > sent.deadline + _DEADLINE_GRACE:
+        if time.time() > sent.deadline + DEADLINE_GRACE:
             late = DeadlineExceeded(f"node {sent.node} did not end {sent.task.method} in time")
             return self._fail(sent, late)
         patience = _LAST_RESEND_SECONDS if busy and not claim else sent.resend_after
@@ -240,6 +274,9 @@ class Dispatcher:
         if isinstance(outcome := await self._router.created(sent.request), AenvError):
             self._fail(sent, outcome)
         elif outcome:
+            if sent.part_of:
+                note = sent.note(self.sender, result=outcome.model_dump(mode="json"))
+                await self._redis.execute_command(*note.command(sent.part_of))
             self._succeed(sent, outcome)
         elif claim != node.boot_id:
             sent.resend_after = min(2 * sent.resend_after, _LAST_RESEND_SECONDS)
@@ -294,10 +331,11 @@ def _node_down(sent: SentTask, withdrawn: bool, obstacle: AenvError | None) -> A
     return NotBegun(account) if withdrawn else NodeUnavailable(account)
 
 
-def _stored_error(stored: dict[str, Any]) -> AenvError:
+def stored_error(stored: dict[str, Any]) -> AenvError:
     """From Celery's form of an exception, without importing whatever it names."""
-    kind = getattr(errors, stored["exc_type"], None)
+    name = stored["exc_type"]
+    kind = errors.Revoked if name == "TaskRevokedError" else getattr(errors, name, None)
     message = " ".join(map(str, stored["exc_message"]))
     if isinstance(kind, type) and issubclass(kind, AenvError):
         return kind(message)
-    return AenvError(f"{stored['exc_type']}: {message}")
+    return AenvError(f"{name}: {message}")

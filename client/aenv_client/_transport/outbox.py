@@ -5,7 +5,7 @@ kombu blocks, so an event loop must not call it: while Redis is away a call can 
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -15,11 +15,13 @@ import redis
 from celery import Celery
 from kombu import Queue
 
-from aenv_broker.app import SENT_AT, node_queue
+from aenv_broker.app import ALONG_WITH, ORIGIN, ORIGINS, SENT_AT, node_queue
 from aenv_broker.connection import reaching_redis
 from aenv_broker.errors import AenvError, BrokerUnavailable, IllegalState, as_aenv_error
 from aenv_broker.schema import Request
 from aenv_broker.shards import shard_of
+from aenv_broker.tracing import subject
+from aenv_client._transport.notes import Note
 from aenv_client._transport.timeouts import NEW_CALL_SECONDS, RETRY_SECONDS
 from aenv_client.operation import Operation
 from aenv_tasks.catalog import DETOUR, Task, subject_of
@@ -39,11 +41,16 @@ class SentTask:
     deadline: float
     convert: Callable[[Any], Any]
     report: Callable[[str], None] = lambda _: None
+    part_of: str | None = None
+    """The operation whose result is this task's, if other processes can find that."""
+    is_pinned: bool = False
+    """Another process may take that operation over."""
     detours: int | None = 0
     """How often it has been sent to another node, or None if it must not be."""
     sent_at: float = field(default_factory=time.monotonic)
     first_sent: float = field(default_factory=time.time)
     """In Unix seconds, from which its node counts its time in the queue."""
+    origin: Mapping[str, str] = field(default_factory=subject)
     in_outbox: bool = False
     resend_after: float = _FIRST_RESEND_SECONDS
     refusal: AenvError | None = None
@@ -66,10 +73,22 @@ class SentTask:
     def may_detour(self) -> bool:
         return self.detours is not None and self.detours < _MAX_DETOURS
 
+    def note(self, sender: str, **fields: Any) -> Note:
+        return Note(
+            sender=sender,
+            method=self.task.method,
+            id=self.id,
+            node=self.node,
+            subject=self.subject,
+            deadline=self.deadline,
+            **fields,
+        )
+
 
 class Outbox:
-    def __init__(self, app: Celery) -> None:
+    def __init__(self, app: Celery, sender: str) -> None:
         self._app: Any = app
+        self._sender = sender
         self._queue: SimpleQueue[tuple[SentTask, float, Future[None]] | None] = SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
@@ -124,14 +143,21 @@ class Outbox:
                 return
 
     def _publish(self, sent: SentTask) -> None:
+        # As text, which kombu leaves alone; it revives objects from some dictionaries.
+        request = sent.request.model_dump_json()
+        headers: dict[str, object] = {SENT_AT: sent.first_sent}
+        if origin := {name: sent.origin[name] for name in ORIGINS if name in sent.origin}:
+            headers[ORIGIN] = origin
+        if sent.part_of:
+            note = sent.note(self._sender, request=request if sent.is_pinned else None)
+            headers[ALONG_WITH] = note.command(sent.part_of)
         with reaching_redis():
             self._app.send_task(
                 sent.task.name,
-                # As text, which kombu leaves alone; it revives objects from some dictionaries.
-                args=(sent.request.model_dump_json(), sent.deadline),
-                argsrepr=sent.subject,  # all that Flower shows, as a command may hold secrets
+                args=(request, sent.deadline),
+                argsrepr=sent.subject,  # or Celery would quote the command, which may hold secrets
                 task_id=sent.id,
-                headers={SENT_AT: sent.first_sent},
+                headers=headers,
                 queue=sent.queue,
                 add_to_parent=False,
             )

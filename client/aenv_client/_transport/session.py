@@ -8,14 +8,18 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar, cast
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar, copy_context
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar, cast
 
-from aenv_broker.app import make_app
+from aenv_broker.app import App
 from aenv_broker.concurrency import cancel_all
 from aenv_broker.connection import connect
-from aenv_broker.errors import IllegalState, JobEnded, as_aenv_error
+from aenv_broker.errors import AenvError, BrokerUnavailable, IllegalState, JobEnded, as_aenv_error
+from aenv_broker.models import Fault
 from aenv_broker.records import NodeRecords, SandboxRecords, SnapshotRecords
 from aenv_broker.records.builds import BuildRecords
 from aenv_broker.records.jobs import JobRecords
@@ -23,8 +27,11 @@ from aenv_broker.records.placement import Placement
 from aenv_broker.rpc import Q, R
 from aenv_client._transport.data_link import DataLink
 from aenv_client._transport.dispatch import Dispatcher
+from aenv_client._transport.notes import Note
 from aenv_client._transport.outbox import SentTask
+from aenv_client._transport.results import FleetApp
 from aenv_client._transport.routing import Router
+from aenv_client._transport.steps import Step, Steps
 from aenv_client._transport.timeouts import CLOSING_SECONDS, despite_restart
 from aenv_client.operation import Operation
 from aenv_tasks.catalog import Task
@@ -36,23 +43,34 @@ Report = Callable[[str], None]
 """It is told what a long operation is doing."""
 
 _CLOSED = "the fleet is closed"
-_exit_callbacks: set[Callable[[], None]] = set()
+_NOTING_SECONDS = 0.2  # by when most operations have sent a task, which notes them
+
+
+class _Goal(NamedTuple):
+    task: Task[Any, Any]
+    steps: Steps
+
+
+_goal: ContextVar[_Goal | None] = ContextVar("goal", default=None)
+_pinned: ContextVar[list[str] | None] = ContextVar("pinned", default=None)
+_open_sessions: set["Session"] = set()
+_opening = threading.Lock()
 
 
 class Session:
     def __init__(self, redis_url: str) -> None:
-        self._redis = connect(redis_url)
-        self._app = make_app(redis_url, with_backend=False)
-        self._backend = self._app.backend
-        self.sandboxes = SandboxRecords(self._redis)
-        self.snapshots = SnapshotRecords(self._redis)
-        self.nodes = NodeRecords(self._redis)
-        self.builds = BuildRecords(self._redis)
-        self.placement = Placement(self._redis)
-        self.jobs = JobRecords(self._redis)
-        self.router = Router(self._redis)
+        self.redis_url = redis_url
+        self.redis = connect(redis_url)
+        self._sending_app = App(redis_url, backend=None, max_retries=0)
+        self.sandboxes = SandboxRecords(self.redis)
+        self.snapshots = SnapshotRecords(self.redis)
+        self.nodes = NodeRecords(self.redis)
+        self.builds = BuildRecords(self.redis)
+        self.placement = Placement(self.redis)
+        self.jobs = JobRecords(self.redis)
+        self.router = Router(self.redis)
         self.data = DataLink(self.nodes, self.router)
-        self._dispatcher = Dispatcher(self._app, self._redis, self.router)
+        self._dispatcher = Dispatcher(self._sending_app, self.redis, self.router)
         self.withdraw = self._dispatcher.revoke
         self._work: set[asyncio.Task[Any]] = set()
         self._awaited_at_close: set[Future[Any]] = set()
@@ -68,7 +86,14 @@ class Session:
         except BaseException:
             self._stop_loop()
             raise
-        _exit_callbacks.add(self.flush)
+        _open_sessions.add(self)
+
+    def __reduce__(self) -> Any:
+        return _session_at, (self.redis_url,)
+
+    @cached_property
+    def app(self) -> FleetApp:
+        return FleetApp(self.redis_url, self)
 
     def submit(
         self,
@@ -80,15 +105,20 @@ class Session:
         extra_seconds: float = 0,
         only_there: bool = False,
         report: Report = lambda _: None,
-        operation_id: str | None = None,
+        step: Step | None = None,
     ) -> Operation[T]:
         """Put a task on a node's queue. Outside an event loop, it is there when this returns."""
-        operation: Operation[T] = self.new_operation(operation_id)
+        operation: Operation[T] = self.new_operation(step and step.id, is_findable=not step)
         own_id = operation.id  # not the operation itself, which would then be a cycle
         operation._withdraw = lambda: self._run_and_wait(self.withdraw(own_id))
         deadline = time.time() + task.seconds + extra_seconds
-        node, detours = (node, None) if only_there else (self.router.latest(request, node), 0)
-        sent = SentTask(operation, task, request, node, deadline, convert, report, detours)
+        detours = None if only_there else step.detours if step else 0
+        node = node if only_there else self.router.latest(request, node)
+        whole = step.part_of if step else own_id
+        is_pinned = bool(whole and not self._dispatcher.has_made(whole))
+        sent = SentTask(
+            operation, task, request, node, deadline, convert, report, whole, is_pinned, detours
+        )
         self._await_at_close(published := self._dispatcher.send(sent))
         if _may_block():
             wait([published])
@@ -105,7 +135,7 @@ class Session:
         async def ask(report: Report) -> T:
             return convert(await self.ask(task, request, report=report))
 
-        return self.run_reporting(ask)
+        return self.run_reporting(ask, ending_in=task)
 
     async def ask(
         self,
@@ -118,21 +148,32 @@ class Session:
     ) -> R:
         """One step of a longer operation, by default on any node."""
         node = node or await despite_restart(self.nodes.any)
+        goal = _goal.get()
+        step = goal.steps.next() if goal and goal.task is task else Step()
         return await self.submit(
-            task, request, node, unchanged, extra_seconds=extra_seconds, report=report
+            task, request, node, unchanged, extra_seconds=extra_seconds, report=report, step=step
         )
 
-    def run(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
-        """Do something that needs no queue, behind the same kind of result."""
-        if self._closed:
-            work.close()
-        return self.run_reporting(lambda _: work)
+    def run(
+        self, work: Coroutine[Any, Any, T], *, ending_in: Task[Any, Any] | None = None
+    ) -> Operation[T]:
+        """Do something in this process, behind the same kind of result.
 
-    def wait(self, work: Coroutine[Any, Any, T]) -> Operation[T]:
-        """As `run`, for what only waits. Closing cuts it short."""
+        If its result is that of a task that it asks for, other processes can find it.
+        """
         if self._closed:
             work.close()
-        operation: Operation[T] = self.new_operation()
+        return self.run_reporting(lambda _: work, ending_in=ending_in)
+
+    def wait(self, work: Coroutine[Any, Any, T], operation_id: str | None = None) -> Operation[T]:
+        """As `run`, for what only waits. Closing cuts it short.
+
+        With an id, it waits for an operation that is not this session's to conclude.
+        """
+        if self._closed:
+            work.close()
+        operation: Operation[T] = self.new_operation(operation_id)
+        operation._is_findable = bool(operation_id)
         self._start(operation, work)
         return operation
 
@@ -143,10 +184,17 @@ class Session:
         """As `run`, for what only reads Redis, and so can be repeated while that restarts."""
         return self.run(despite_restart(ask))
 
-    def run_reporting(self, work: Callable[[Report], Coroutine[Any, Any, T]]) -> Operation[T]:
+    def run_reporting(
+        self,
+        work: Callable[[Report], Coroutine[Any, Any, T]],
+        *,
+        ending_in: Task[Any, Any] | None = None,
+    ) -> Operation[T]:
         """As `run`, for work that says how far it has got."""
-        operation: Operation[T] = self.new_operation()
-        self.carry_out(operation, work(operation._report))
+        operation: Operation[T] = self.new_operation(is_findable=bool(ending_in))
+        context = copy_context()
+        context.run(_goal.set, _Goal(ending_in, Steps(operation.id)) if ending_in else None)
+        context.run(self.carry_out, operation, work(operation._report))
         return operation
 
     def carry_out(
@@ -160,11 +208,38 @@ class Session:
             operation._withdraw = lambda: self._run_and_wait(revoke())
         self._await_at_close(operation._outcome)
         self._start(operation, work)
+        if operation._is_findable:
+            later = partial(self._loop.call_later, _NOTING_SECONDS, self._note_unsent, operation)
+            self._loop.call_soon_threadsafe(later)
 
-    def new_operation(self, operation_id: str | None = None) -> Operation[Any]:
+    def new_operation(
+        self, operation_id: str | None = None, *, is_findable: bool = False
+    ) -> Operation[Any]:
         if self._closed:
             raise IllegalState(_CLOSED)
-        return Operation(operation_id or self._dispatcher.next_id(), self._app, self._backend)
+        if is_findable and (pinned := _pinned.get()):
+            operation_id = pinned.pop()
+        operation_id = operation_id or self._dispatcher.next_id()
+        operation = Operation[Any](operation_id, self, is_findable=is_findable)
+        if is_findable:
+            operation._outcome.add_done_callback(partial(self._note_failure, operation_id))
+        return operation
+
+    @asynccontextmanager
+    async def pinning(self, operation_id: str) -> AsyncIterator[None]:
+        """The next operation that can be found gets that id, and another process can resume it."""
+        token = _pinned.set([operation_id])
+        try:
+            async with self._dispatcher.expecting(operation_id):
+                yield
+        finally:
+            _pinned.reset(token)
+
+    async def note(self, operation_id: str, **fields: Any) -> None:
+        """For those who look for it by its id. They have a deadline, should this fail."""
+        command = Note(sender=self._dispatcher.sender, **fields).command(operation_id)
+        with suppress(BrokerUnavailable):
+            await despite_restart(lambda: self.redis.execute_command(*command))
 
     def part(self, kind: Callable[["Session"], T]) -> T:
         """The session's one `kind`, made on first use. Its `close` is awaited at the end."""
@@ -196,7 +271,7 @@ class Session:
             self.flush()
         finally:
             self._closed = True
-            _exit_callbacks.discard(self.flush)
+            _open_sessions.discard(self)
             asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
             self._stop_loop()
 
@@ -215,6 +290,17 @@ class Session:
 
         self._loop.call_soon_threadsafe(start)
 
+    def _note_unsent(self, operation: Operation[Any]) -> None:
+        if not (operation.ready() or self._closed):
+            self.serve(self.note(operation.id))
+
+    def _note_failure(self, operation_id: str, outcome: Future[Any]) -> None:
+        """Closing, and an outage, end only this process's wait."""
+        error = outcome.exception()
+        if isinstance(error, AenvError) and not isinstance(error, BrokerUnavailable):
+            with suppress(IllegalState):
+                self.serve(self.note(operation_id, error=Fault.of(error)))
+
     def _await_at_close(self, outcome: Future[Any]) -> None:
         self._awaited_at_close.add(outcome)
         outcome.add_done_callback(self._awaited_at_close.discard)
@@ -230,13 +316,22 @@ class Session:
             await part.close()
         await self._dispatcher.stop()
         self.data.close()
-        await self._redis.aclose()
+        await self.redis.aclose()
 
     def _stop_loop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self._app.close()
+        self._sending_app.close()
+        if "app" in vars(self):
+            self.app.close()
+
+
+def _session_at(redis_url: str) -> Session:
+    """For what is unpickled. One that is opened here lasts as long as the process."""
+    with _opening:
+        found = (each for each in _open_sessions.copy() if each.redis_url == redis_url)
+        return next(found, None) or Session(redis_url)
 
 
 def unchanged(result: T) -> T:
@@ -254,12 +349,12 @@ def _may_block() -> bool:
 def _before_exit() -> None:
     """Sessions flush while threads can still help with it."""
     if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        for callback in _exit_callbacks.copy():
-            callback()
+        for session in _open_sessions.copy():
+            session.flush()
 
 
 # By the time of `atexit`, asyncio has no threads to resolve names or read files with, and a child
 # of multiprocessing never gets there. It still serves threads that outlive the main one.
 threading._register_atexit(_before_exit)  # type: ignore[attr-defined]
 atexit.register(_before_exit)
-os.register_at_fork(after_in_child=_exit_callbacks.clear)
+os.register_at_fork(after_in_child=_open_sessions.clear)

@@ -12,7 +12,7 @@ _HELP = "Forkable microVM sandboxes for agentic reinforcement learning."
 # Each is MODULE, or MODULE:NAME for a `Typer` that is not named `app`.
 _GROUPS = (
     *("stack", "gateway", "nodes:monitoring", "bench", "sandboxes", "tree", "commands", "rollout"),
-    *("snapshots:history", "templates:pull_and_build"),
+    *("audit", "report", "snapshots:history", "templates:pull_and_build"),
 )
 _SCRIPTED_GROUPS = ("commands", "sandboxes", "stack")
 """For one of their commands, no other group is imported."""
@@ -20,6 +20,7 @@ _NOUNS = {
     "snapshot": "snapshots",
     "template": "templates",
     "job": "jobs",
+    "batch": "batches",
     "node": "nodes",
     "store": "store",
 }

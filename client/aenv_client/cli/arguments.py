@@ -62,3 +62,10 @@ Memory = Annotated[int | None, typer.Option(metavar="MIB", help="Memory in MiB."
 DiskOnly = Annotated[bool, typer.Option("--disk-only", help="Leave its memory out.")]
 Disk = Annotated[int | None, typer.Option(metavar="MIB", help="The disk's size in MiB.")]
 Node = Annotated[str | None, typer.Option(metavar="ID", help="The node to run it on.")]
+Concurrency = Annotated[int, typer.Option("--concurrency", "-j", help="Sandboxes at once.")]
+Retries = Annotated[
+    int, typer.Option(help="For each episode, after the infrastructure's failures.")
+]
+RoomWait = Annotated[
+    float, typer.Option(metavar="S", help="Seconds to wait for room in a full fleet.")
+]

@@ -12,14 +12,18 @@ from typing import Annotated
 
 import typer
 
+from aenv_broker.errors import InvalidRequest
 from aenv_client.cli import display
-from aenv_client.cli.arguments import Json, new_app
+from aenv_client.cli.arguments import Concurrency, Json, Retries, RoomWait, new_app
+from aenv_client.cli.batches import note_if_unserved
 from aenv_client.fleet import Fleet
 from aenv_client.rollouts import _supply
-from aenv_client.rollouts.declared import episodes_of, run_declared
-from aenv_client.rollouts.result_file import Record, ResultFile, Score, open_results
+from aenv_client.rollouts.declared import episodes_of
+from aenv_client.rollouts.records import EpisodeRecord
+from aenv_client.rollouts.result_file import ResultFile, Score, open_results
 from aenv_client.rollouts.task_file import read_tasks
 from aenv_client.rollouts.tasks import Grading
+from aenv_client.runner.attached import run_attached
 
 app = new_app()
 
@@ -31,17 +35,15 @@ _ERRORS_SHOWN = 10
 def rollout(
     tasks: Annotated[Path, typer.Argument(help="JSON Lines, or a JSON array.")],
     out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="FILE", help="Gets a line for each episode.")
-    ] = Path("results.jsonl"),
-    concurrency: Annotated[
-        int, typer.Option("--concurrency", "-j", help="Sandboxes at once.")
-    ] = _supply.CONCURRENCY,
-    retries: Annotated[
-        int, typer.Option(help="For each episode, after the infrastructure's failures.")
-    ] = _supply.RETRIES,
-    wait: Annotated[
-        float, typer.Option(metavar="S", help="Seconds to wait for room in a full fleet.")
-    ] = _supply.WAIT_SECONDS,
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="For the results; else results.jsonl."),
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Leave it to the fleet, and print its id.")
+    ] = False,
+    concurrency: Concurrency = _supply.CONCURRENCY,
+    retries: Retries = _supply.RETRIES,
+    wait: RoomWait = _supply.WAIT_SECONDS,
     check: Annotated[bool, typer.Option("--check", help="Only check the tasks.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -49,7 +51,9 @@ def rollout(
     options = _supply.RunOptions.checked(
         concurrency=concurrency, retries=retries, wait=wait, name=tasks.name[:256]
     )
-    declared = read_tasks(tasks)
+    if detach and not check:
+        return _detach(tasks, out, options, as_json)
+    declared, out = read_tasks(tasks), out or Path("results.jsonl")
     wanted = {key: digest for task in declared for key, digest in episodes_of(task).items()}
     if check:
         if as_json:
@@ -64,9 +68,7 @@ def rollout(
             with (
                 Fleet.connect() as fleet,
                 _progress(earlier, len(wanted)) as show,
-                closing(
-                    run_declared(_supply.Supply(fleet, options), declared, set(results.done), out)
-                ) as records,
+                closing(run_attached(fleet, options, declared, set(results.done), out)) as records,
             ):
                 for record in records:
                     results.append(record)
@@ -82,6 +84,15 @@ def rollout(
     raise typer.Exit(bool(summary["caller_errors"] or summary["infrastructure_errors"]))
 
 
+def _detach(tasks: Path, out: Path | None, options: _supply.RunOptions, as_json: bool) -> None:
+    if out:
+        raise InvalidRequest("with --detach the fleet keeps the results: see `aenv batch results`")
+    with Fleet.connect() as fleet:
+        batch = display.follow(fleet.submit(tasks, **dict(options)), "submitting")
+        display.print_json(batch.info) if as_json else print(batch.id, flush=True)
+        note_if_unserved(fleet, batch.info)
+
+
 def _note_earlier_run(results: ResultFile) -> None:
     if results.superseded:
         display.note(
@@ -92,11 +103,10 @@ def _note_earlier_run(results: ResultFile) -> None:
         display.note(f"keeping {results.others} results of episodes that are not in the task file")
 
 
-def _note_error(record: Record) -> None:
+def _note_error(record: EpisodeRecord) -> None:
     if error := record.error:
-        where = "/".join(map(str, record.key))
         cause = error.message.partition("\n")[0]  # the results file has the rest, such as a console
-        display.note(f"{where}: {cause} [{error.code}, {error.blame}]")
+        display.note(f"{record.key}: {cause} [{error.code}, {error.blame}]")
 
 
 def _counted(score: Score, grading: Grading | None) -> Score:

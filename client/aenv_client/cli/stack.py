@@ -1,4 +1,4 @@
-"""aenv up, down, status and doctor, and the processes of a stack: aenv worker and flower."""
+"""aenv up, down, status and doctor, and the processes of a stack: worker, runner and flower."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ def up(
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is up.")] = False,
     config: Config = None,
 ) -> None:
-    """Start Redis, nodes, a gateway and Flower on this machine."""
+    """Start Redis, nodes, a runner, a gateway and Flower on this machine."""
     home, settings = Home.from_environment(), _load(config).changed("stack", nodes=nodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with display.busy("starting the stack"):
@@ -89,6 +89,14 @@ def worker(config: Config = None) -> None:
 
 
 @app.command(rich_help_panel=_PANEL)
+def runner(config: Config = None) -> None:
+    """Run one runner, which carries out detached batches and Celery signatures."""
+    settings = load_settings(config)
+    settings = settings.model_copy(update={"redis_url": settings.redis_url or find_redis_url()})
+    _stack.become("runner", Home.from_environment(), settings)
+
+
+@app.command(rich_help_panel=_PANEL)
 def flower(config: Config = None) -> None:
     """Run Flower for a fleet whose Redis is elsewhere. It needs FLOWER_BASIC_AUTH=USER:PASSWORD."""
     _stack.become("flower", Home.from_environment(), load_settings(config))
@@ -103,7 +111,7 @@ def _load(config: Path | None) -> Settings:
 
 def _print_status(redis_url: str, *, as_json: bool) -> None:
     with Fleet.connect(redis_url) as fleet:
-        nodes = fleet.nodes().get()
+        nodes, runners = fleet.nodes().get(), fleet.runners().get()
     home = Home.from_environment()
     stack = home.running_stack()
     stack = stack if stack and stack.redis_url == redis_url else None
@@ -115,6 +123,7 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
                 **{name: stack and getattr(stack, name) for name in own},
                 "api_key": stack and stack.api_url and (stack.api_key or home.first_key()),
                 "nodes": [{**n.model_dump(mode="json"), "vmm": n.platform.vmm} for n in nodes],
+                "runners": runners,
             }
         )
     rows = [("redis", stack and stack.redis_pid, str(RedisAddress.parse(redis_url)))]
@@ -127,4 +136,5 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
         rows.append(
             (node.id, node.pid, f"{platform.vmm} {platform.version} ({platform.accelerator})")
         )
+    rows += (("runner", None, name) for name in runners)
     return display.print_table(("PART", "PID", "DETAIL"), rows)

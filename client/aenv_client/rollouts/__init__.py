@@ -8,6 +8,8 @@ _runner       takes one episode through its attempts: start, act, grade
 grading/      decides the reward, in `grading/reward.py`
 
 They get sandboxes from `_supply`, call the user's functions through `_callbacks`, and ask `_blame`
-whose fault a failure was. For `aenv rollout`, `task_file` reads the `tasks`, `declared` runs them
-as above, and `result_file` keeps the results.
+whose fault a failure was. Each keeps a `transcript`, and its result as JSON is in `records`.
+
+For `aenv rollout`, `task_file` reads the `tasks`, `declared` says what they do, and `result_file`
+keeps the results. A runner takes the place of `map`.
 """

@@ -13,14 +13,18 @@ from aenv_broker.errors import (
     DeadlineExceeded,
     JobEnded,
     SandboxFailed,
+    TunnelUnavailable,
     WaitTimeout,
     as_aenv_error,
 )
 from aenv_broker.lifecycle import State
 from aenv_client._transport.session import Session
+from aenv_client._transport.timeouts import despite_restart
 from aenv_client.operation import Operation
-from aenv_client.rollouts.episodes import Failure, Stage
+from aenv_client.rollouts.episodes import Failure
+from aenv_client.rollouts.transcript import Stage
 from aenv_client.sandbox import Sandbox
+from aenv_client.tunnel import Tunnel
 from aenv_tasks import data_port
 from aenv_tasks.catalog import SandboxRequest
 
@@ -69,12 +73,18 @@ class FaultWatcher:
     """
 
     def __init__(self, box: Sandbox) -> None:
-        self.box = Sandbox(cast(Session, _WatchedSession(box._session, self._follow)), box.info)
+        self.box = self.watching(box)
         """The handle to use. Its forks and processes are watched too."""
+        self.tunnels: list[Tunnel] = []
+        """Those that were opened through it."""
         self._session = box._session
         self._fault: AenvError | None = None
         self._began = time.monotonic()
         self._open: set[str] = set()
+        self._forks: list[str] = []
+
+    def watching(self, box: Sandbox) -> Sandbox:
+        return Sandbox(cast(Session, _WatchedSession(box._session, self._follow)), box.info)
 
     def is_stall(self, error: Exception) -> bool:
         """Whether the function gave up waiting for the agent, and not for, say, its model."""
@@ -110,6 +120,10 @@ class FaultWatcher:
             self._open.discard(name)
             if isinstance(outcome, AenvError) and outcome.blame == "infrastructure":
                 self._fault = self._fault or outcome
+            elif isinstance(outcome, Operation):
+                made = outcome.result if isinstance(outcome.result, list) else [outcome.result]
+                self._forks += (each.id for each in made if isinstance(each, Sandbox))
+                self.tunnels += (each for each in made if isinstance(each, Tunnel))
 
         self._open.add(name := operation.id)
         operation.then(ended, ended)
@@ -124,6 +138,10 @@ class FaultWatcher:
             if usage.state in (State.KILLING, State.FAILED):
                 await self.box._files(None).stat(b"/")  # which is refused with the cause
             await Sandbox(self._session, self.box.info).check_network()
+            records = self._session.sandboxes
+            for fork in await despite_restart(lambda: records.find_all(self._forks)):
+                if fork.tunnel_fault:
+                    raise TunnelUnavailable(fork.tunnel_fault)
         except AenvError as error:
             return error
         return None
@@ -147,6 +165,9 @@ class _WatchedSession:
     def __init__(self, session: Session, tell: Callable[[Operation[Any]], None]) -> None:
         self._session = session
         self._tell = tell
+
+    def __reduce__(self) -> Any:
+        return self._session.__reduce__()
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._session, name)

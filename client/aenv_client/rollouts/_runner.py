@@ -2,20 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
 from functools import partial
 from typing import Generic, TypeVar
 
 from aenv_broker.errors import GuestError
 from aenv_client.rollouts._blame import Failed, blamed, our_own_code
 from aenv_client.rollouts._callbacks import call_within
-from aenv_client.rollouts._setup import TaskSetup
+from aenv_client.rollouts._setup import SetupWithdrawn, TaskSetup
 from aenv_client.rollouts._supply import Supply, back_off
-from aenv_client.rollouts.episodes import Act, Episode, EpisodeResult, Failure, SandboxSpec, Stage
+from aenv_client.rollouts.episodes import Act, Episode, EpisodeResult, Failure, SandboxSpec
 from aenv_client.rollouts.grading.grader import Grade, Grader, scope_of
 from aenv_client.rollouts.grading.judge import Judge
 from aenv_client.rollouts.grading.submission import Submission, submitted, survey
+from aenv_client.rollouts.transcript import Recorder, Stage
 from aenv_client.sandbox import Sandbox
 
 R = TypeVar("R")
@@ -35,13 +37,15 @@ class EpisodeRunner(Generic[T, V]):
         self._judge: Judge | None = None
         self._attempts = 0
         self._retried: list[Failure] = []
+        self._recorder = Recorder()
 
-    async def result(self, setup_failure: Failure | None) -> EpisodeResult[T, V]:
-        """`setup_failure` befell the set-up before this episode's turn came."""
+    async def result(self, earlier: Iterable[Failure]) -> EpisodeResult[T, V]:
+        """The `earlier` failures befell its set-up, or the runners that had it before."""
         started, group, grade, failure = time.monotonic(), self._group, None, None
+        started_at = datetime.now(UTC)
         try:
-            if setup_failure:
-                await self._recover_from(setup_failure)
+            for each in earlier:
+                await self._recover_from(each)
             async with AsyncExitStack() as kept:
                 work = await self._retrying(lambda: self._attempt(kept))
                 if work and (judge := self._judge):
@@ -60,12 +64,16 @@ class EpisodeRunner(Generic[T, V]):
             failure=failure,
             retried=tuple(self._retried),
             seconds=time.monotonic() - started,
+            started_at=started_at,
+            transcript=self._recorder.transcript(),
         )
 
     async def _retrying(self, step: Callable[[], Awaitable[R]]) -> R:
         while True:
             try:
                 return await step()
+            except SetupWithdrawn:
+                continue
             except Exception as error:
                 failure = blamed(error, self._stage)
             await self._recover_from(failure)
@@ -88,7 +96,8 @@ class EpisodeRunner(Generic[T, V]):
                 trusted = await survey(box, scope_of(self._judge.grader)) if self._judge else None
 
             self._stage, self._attempts = "act", self._attempts + 1
-            episode = Episode(watch.box, group.task, group.index, self._fork, self._attempts, start)
+            handle = watch.watching(self._recorder.recording(box, "act", self._attempts))
+            episode = Episode(handle, group.task, group.index, self._fork, self._attempts, start)
             try:
                 value = await call_within(group.timeout, self._act, episode)
             except Exception as error:
@@ -103,10 +112,19 @@ class EpisodeRunner(Generic[T, V]):
 
     async def _grade(self, judge: Judge, work: Submission) -> Grade:
         with our_own_code():
-            return await judge.grade(work, partial(_fresh, self._supply, self._start_for_grading))
+            return await judge.grade(work, partial(self._for_grading, judge.grader))
 
-    async def _start_for_grading(self, seconds: float) -> Sandbox:
-        return await self._setup.start(await self._setup.prepared(), "closed", seconds)
+    @asynccontextmanager
+    async def _for_grading(self, grader: Grader, seconds: float) -> AsyncIterator[Sandbox]:
+        async def start(seconds: float) -> Sandbox:
+            return await self._setup.start(await self._setup.prepared(), "closed", seconds)
+
+        def is_the_graders(request: object) -> bool:
+            command = grader.command if isinstance(grader.command, str) else list(grader.command)
+            return getattr(request, "command", None) == command
+
+        async with _fresh(self._supply, start, seconds) as box:
+            yield self._recorder.recording(box, "grade", self._attempts, is_the_graders)
 
 
 async def grade_apart(supply: Supply, box: Sandbox, grader: Grader, spec: SandboxSpec) -> Grade:

@@ -1,6 +1,7 @@
 """Where a task's episodes start: its source, or a snapshot of what its set-up made of that."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -19,6 +20,10 @@ from aenv_client.snapshot import Snapshot
 T = TypeVar("T")
 
 
+class SetupWithdrawn(SnapshotLost):
+    """The snapshot went with the runner that made it. That happens once, and costs no retry."""
+
+
 @dataclass(frozen=True)
 class Prepared:
     spec: SandboxSpec
@@ -27,7 +32,15 @@ class Prepared:
 
 
 class TaskSetup(Generic[T]):
-    def __init__(self, supply: Supply, group: Group[T]) -> None:
+    def __init__(
+        self,
+        supply: Supply,
+        group: Group[T],
+        snapshot: str | None = None,
+        egress: EgressLike | None = None,
+    ) -> None:
+        """If another runner has done the set-up, it left that `snapshot` and `egress`."""
+        self._given = (snapshot, egress) if snapshot else None
         self.supply = supply
         self.group = group
         self._lock = asyncio.Lock()
@@ -58,8 +71,9 @@ class TaskSetup(Generic[T]):
             if not snapshot or not await self._is_lost(snapshot, error):
                 raise
             if self._prepared is prepared:
-                self._prepared = None
-            raise SnapshotLost(f"the set-up must be done again: {error}") from error
+                self._prepared = self._given = None
+            kind = SnapshotLost if snapshot in self._taken else SetupWithdrawn
+            raise kind(f"the set-up must be done again: {error}") from error
 
     async def discard(self) -> None:
         await asyncio.gather(*(remove(snapshot.delete) for snapshot in self._taken))
@@ -78,6 +92,12 @@ class TaskSetup(Generic[T]):
             judge = await asyncio.to_thread(Judge, grader) if grader else None
         if not group.setup:
             return Prepared(spec, judge, None)
+        if self._given:
+            name, egress = self._given
+            with suppress(NotFound):
+                return Prepared(
+                    replace(spec, egress=egress), judge, await supply.fleet.snapshot(name)
+                )
 
         box = await supply.create(spec.source, spec, spec.egress, group.timeout)
         async with supply.using(box) as watch:

@@ -52,7 +52,8 @@ class FleetCalls(Protocol):
 class Supply:
     """Makes them, watches them while they are in use, and kills them."""
 
-    def __init__(self, fleet: FleetCalls, options: RunOptions) -> None:
+    def __init__(self, fleet: FleetCalls, options: RunOptions, lease: float | None = None) -> None:
+        self._lease = lease or _LEASE_SECONDS
         self.fleet = fleet
         self.options = options
         self._jobs: list[Job] = []
@@ -61,7 +62,7 @@ class Supply:
         """A lease that ran out, as in a long partition, is one more fault to recover from."""
         self.require_wanted()
         if not self._jobs or self._jobs[-1].ended:
-            self._jobs.append(self.fleet.job(self.options.name, lease=_LEASE_SECONDS))
+            self._jobs.append(self.fleet.job(self.options.name, lease=self._lease))
         return self._jobs[-1]
 
     def require_wanted(self) -> None:
@@ -113,6 +114,7 @@ class Supply:
         finally:
             if not _is_cancelled():  # in which case the job is about to close
                 await remove(box.kill)
+                await asyncio.gather(*(tunnel.close() for tunnel in watch.tunnels))
 
 
 async def remove(kill_or_delete: Callable[[], Awaitable[object]]) -> None:

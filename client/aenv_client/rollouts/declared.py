@@ -1,40 +1,40 @@
-"""Running declared tasks, as episodes of the same kind that `Fleet.map` runs."""
+"""What a declared task does, as the functions that `Fleet.map` would be given."""
 
 import asyncio
 import errno
-import shutil
-from collections.abc import AsyncIterator, Collection, Generator, Sequence
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from aenv_broker.errors import (
-    AenvError,
     BuildFailed,
+    DiskFull,
     FileError,
     InvalidRequest,
-    NodeUnavailable,
     NotFound,
+    os_errors_as,
 )
-from aenv_broker.models import ExecResult
 from aenv_broker.schema import MAX_SECONDS
-from aenv_client.rollouts._supply import SPARE_SECONDS, Supply
-from aenv_client.rollouts.episodes import Episode, EpisodeResult, Failure, Group
+from aenv_client.rollouts._supply import SPARE_SECONDS
+from aenv_client.rollouts.episodes import Episode, EpisodeResult, Group
 from aenv_client.rollouts.grading.grader import Grader, put_files
 from aenv_client.rollouts.grading.submission import ROOT
-from aenv_client.rollouts.map import Rollouts
-from aenv_client.rollouts.result_file import Key, Problem, Ran, Record, folder_for
+from aenv_client.rollouts.records import EpisodeRecord, Key, Ran
 from aenv_client.rollouts.task_file import Declared
 from aenv_client.rollouts.tasks import Task, contents
 from aenv_client.sandbox import Sandbox
 
-_KEPT_OUTPUT_BYTES = 16 << 10
+Keep = Callable[[Path, str], Awaitable[str]]
+"""Stores a collected file or folder under that name, and says where."""
+
 _COLLECTED_BYTES = 1 << 30
 _QUOTED_BYTES = 2000
-_OUR_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_OUR_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 @dataclass(frozen=True)
-class _Acted:
+class Acted:
     ran: Ran | None
     files: dict[str, str | None]
 
@@ -49,29 +49,33 @@ def episodes_of(declared: Declared) -> dict[Key, str]:
     }
 
 
-def run_declared(
-    supply: Supply, tasks: Sequence[Declared], done: Collection[Key], out: Path
-) -> Generator[Record, None, None]:
-    """Collected files go to a folder beside `out`."""
+def group_of(declared: Declared, index: int) -> Group[Declared]:
+    task = declared.task
+    setup = _set_up if task.setup or task.files or task.cwd else None
+    seconds = min(task.timeout + SPARE_SECONDS, MAX_SECONDS)  # files take time too
+    return Group(declared, index, range(task.episodes), task.spec(), setup, _grader, seconds)
 
-    async def groups() -> AsyncIterator[Group[Declared]]:
-        for index, declared in enumerate(tasks):
-            task = declared.task
-            if forks := [n for n, key in enumerate(episodes_of(declared)) if key not in done]:
-                setup = _set_up if task.setup or task.files or task.cwd else None
-                seconds = min(task.timeout + SPARE_SECONDS, MAX_SECONDS)  # files take time too
-                yield Group(declared, index, forks, task.spec(), setup, _grader, seconds)
 
-    async def act(episode: Episode[Declared]) -> _Acted:
-        task = episode.task.task
-        ran = await _act(episode.box, task, episode.fork)
-        folder = folder_for(out, _key(task, episode.fork))
-        return _Acted(ran, await _collect(episode.box, task.collect, out.parent, folder))
+async def act(scratch: Path, keep: Keep, episode: Episode[Declared]) -> Acted:
+    task = episode.task.task
+    ran = await _act(episode.box, task, episode.fork)
+    return Acted(ran, await _collect(episode.box, task.collect, scratch, keep))
 
-    if not supply.fleet.nodes().get():  # rather than wait in silence for a first node
-        raise NodeUnavailable("no node is running")
-    with Rollouts[Declared, _Acted](supply, groups(), act) as results:
-        yield from map(_record, results)
+
+def record_of(result: EpisodeResult[Declared, Acted]) -> EpisodeRecord:
+    task, acted = result.task.task, result.value
+    return result.record(
+        key_of(task, result.fork),
+        act=acted.ran if acted else None,
+        files=acted.files if acted else {},
+        metadata=task.metadata,
+        digest=result.task.digests[result.fork // task.repeats],
+    )
+
+
+def key_of(task: Task, fork: int) -> Key:
+    variant, repeat = divmod(fork, task.repeats)
+    return Key(task.id, task.variants[variant].id or str(variant + 1), repeat + 1)
 
 
 def _grader(declared: Declared) -> Grader | None:
@@ -96,13 +100,13 @@ async def _act(box: Sandbox, task: Task, fork: int) -> Ran | None:
     await put_files(box, contents(variant.files), task.user)
     if not variant.command:
         return None
-    key = _key(task, fork)
+    key = key_of(task, fork)
     env = {
         "ROLLOUT_TASK": key.task,
         "ROLLOUT_VARIANT": key.variant,
         "ROLLOUT_REPEAT": str(key.repeat),
     }
-    return _ran(
+    return Ran.of(
         await box.exec(
             variant.command,
             timeout=task.timeout,
@@ -114,67 +118,21 @@ async def _act(box: Sandbox, task: Task, fork: int) -> Ran | None:
 
 
 async def _collect(
-    box: Sandbox, paths: Sequence[str], base: Path, folder: Path
+    box: Sandbox, paths: Sequence[str], scratch: Path, keep: Keep
 ) -> dict[str, str | None]:
-    """Where each went, relative to `base`. One that cannot be read does not cost the reward."""
-    await asyncio.to_thread(shutil.rmtree, base / folder, ignore_errors=True)  # an earlier try's
-    copies: dict[str, str | None] = {}
+    """One that cannot be read does not cost the reward."""
+    kept: dict[str, str | None] = {}
     for path in paths:
-        copy = folder / path.lstrip("/")
+        with os_errors_as(DiskFull, "the runner cannot keep a file"):
+            folder = tempfile.TemporaryDirectory(dir=scratch)
         try:
-            await box.download(path, base / copy, user=ROOT, max_bytes=_COLLECTED_BYTES)
-            copies[path] = copy.as_posix()
+            copy = Path(folder.name, "copy")
+            await box.download(path, copy, user=ROOT, max_bytes=_COLLECTED_BYTES)
+            kept[path] = await keep(copy, PurePosixPath(path).name or "root")
         except (NotFound, FileError, InvalidRequest) as error:
             if getattr(error.__cause__, "errno", None) in _OUR_DISK:
-                raise
-            copies[path] = None
-    return copies
-
-
-def _key(task: Task, fork: int) -> Key:
-    variant, repeat = divmod(fork, task.repeats)
-    return Key(task.id, task.variant_names[variant], repeat + 1)
-
-
-def _record(result: EpisodeResult[Declared, _Acted]) -> Record:
-    task, acted, grade = result.task.task, result.value, result.grade
-    return Record(
-        **_key(task, result.fork)._asdict(),
-        reward=result.reward,
-        error=_problem(result.failure) if result.failure else None,
-        act=acted.ran if acted else None,
-        grade=_ran(grade.result) if grade and grade.result else None,
-        tests={_encodable(test): outcome for test, outcome in grade.tests.items()} if grade else {},
-        reason=_encodable(grade.reason) if grade and grade.reason else None,
-        refused=tuple(map(_encodable, grade.refused if grade else ())),
-        ignored=tuple(map(_encodable, grade.ignored if grade else ())),
-        files=acted.files if acted else {},
-        retried=tuple(_problem(failure).code for failure in result.retried),
-        seconds=round(result.seconds, 3),
-        metadata=task.metadata,
-        digest=result.task.digests[result.fork // task.repeats],
-    )
-
-
-def _problem(failure: Failure) -> Problem:
-    error = failure.error
-    code = error.code if isinstance(error, AenvError) else type(error).__name__
-    message = _encodable(str(error))
-    return Problem(blame=failure.blame, stage=failure.stage, code=code, message=message)
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _ran(result: ExecResult) -> Ran:
-    longest = max(len(result.stdout), len(result.stderr))
-    return Ran(
-        exit_code=result.exit_code,
-        timed_out=result.timed_out,
-        oom_killed=result.oom_killed,
-        seconds=round(result.duration, 3),
-        stdout=result.stdout[-_KEPT_OUTPUT_BYTES:].decode(errors="replace"),
-        stderr=result.stderr[-_KEPT_OUTPUT_BYTES:].decode(errors="replace"),
-        truncated=result.truncated or longest > _KEPT_OUTPUT_BYTES,
-    )
+                raise DiskFull(f"the runner cannot keep a file: {error}") from error
+            kept[path] = None
+        finally:
+            await asyncio.to_thread(folder.cleanup)
+    return kept

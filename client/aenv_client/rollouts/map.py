@@ -11,6 +11,7 @@ from pydantic import Field
 
 from aenv_broker.errors import IllegalState, InvalidRequest
 from aenv_broker.schema import Request, Seconds
+from aenv_broker.tracing import about
 from aenv_client.rollouts._blame import Failed
 from aenv_client.rollouts._callbacks import drawn_from
 from aenv_client.rollouts._runner import EpisodeRunner
@@ -196,7 +197,8 @@ class _Scheduler(Generic[T, V]):
 
     async def _run_episode(self, setup: TaskSetup[T], fork: int, failure: Failure | None) -> None:
         async with self._slots:
-            result = await EpisodeRunner(setup, self._act, fork).result(setup_failure=failure)
+            with about(episode=f"{setup.group.index}/{fork}"):
+                result = await EpisodeRunner(setup, self._act, fork).result(filter(None, [failure]))
             await self._room_for_results.acquire()
             self._results.put_nowait(result)
 

@@ -8,73 +8,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from pydantic import JsonValue, ValidationError
+from pydantic import ValidationError
 
 from aenv_broker.errors import Blame, FileError, IllegalState, InvalidRequest
-from aenv_broker.schema import Model
 from aenv_broker.syscalls import try_lock
-from aenv_client.rollouts.episodes import Stage
-from aenv_client.rollouts.grading.grader import Outcome
+from aenv_client.rollouts.records import EpisodeRecord, Key
 
 _OPENING = b'{"format":1,'
-
-
-class Key(NamedTuple):
-    task: str
-    variant: str
-    repeat: int
-
-
-class Ran(Model):
-    """What a command did."""
-
-    exit_code: int
-    timed_out: bool
-    oom_killed: bool
-    seconds: float
-    stdout: str
-    stderr: str
-    truncated: bool
-
-
-class Problem(Model):
-    blame: Blame
-    stage: Stage
-    code: str
-    message: str
-
-
-class Record(Model):
-    """One line."""
-
-    format: Literal[1] = 1
-    task: str
-    variant: str
-    repeat: int
-    reward: float | None
-    error: Problem | None = None
-    act: Ran | None = None
-    grade: Ran | None = None
-    tests: dict[str, Outcome] = {}  # noqa: RUF012
-    reason: str | None = None
-    refused: tuple[str, ...] = ()
-    ignored: tuple[str, ...] = ()
-    files: dict[str, str | None] = {}  # noqa: RUF012
-    retried: tuple[str, ...] = ()
-    seconds: float
-    metadata: JsonValue = None
-    digest: str
-
-    @property
-    def key(self) -> Key:
-        return Key(self.task, self.variant, self.repeat)
-
-    @property
-    def is_final(self) -> bool:
-        """It says what the agent did, which no rerun may improve on."""
-        return not self.error or self.error.blame == "guest"
 
 
 class Score(NamedTuple):
@@ -84,7 +26,7 @@ class Score(NamedTuple):
     blame: Blame | None
 
     @classmethod
-    def of(cls, record: Record) -> "Score":
+    def of(cls, record: EpisodeRecord) -> "Score":
         return cls(record.reward, record.error.blame if record.error else None)
 
 
@@ -101,10 +43,9 @@ class ResultFile:
         self._file = self._lock(self._path)
         self.superseded_path = path.with_name(f"{path.name}.superseded")
 
-    def append(self, record: Record) -> None:
-        line = json.dumps(record.model_dump(mode="json"), separators=(",", ":"))
+    def append(self, record: EpisodeRecord) -> None:
         with _file_errors(self._path):
-            _write(self._file, line.encode() + b"\n")
+            _write(self._file, record.to_json().encode() + b"\n")
             os.fsync(self._file.fileno())
         self.done[record.key] = Score.of(record)
 
@@ -125,13 +66,13 @@ class ResultFile:
         if stale or not tidy:
             self._rewrite_without(stale)
 
-    def _lines(self) -> Iterator[tuple[int, bytes, Record | None]]:
+    def _lines(self) -> Iterator[tuple[int, bytes, EpisodeRecord | None]]:
         """None stands for a blank line, or for a last one whose writing was cut short."""
         with self._path.open("rb") as file:
             for number, raw in enumerate(file, start=1):
                 line, record = raw.removeprefix(b"\xef\xbb\xbf"), None
                 try:
-                    record = Record.model_validate(json.loads(line))
+                    record = EpisodeRecord.model_validate(json.loads(line))
                 except (ValueError, RecursionError) as error:
                     start = line.rstrip(b"\0")[: len(_OPENING)]
                     whole = line.endswith(b"\n") or isinstance(error, ValidationError)
@@ -160,7 +101,7 @@ class ResultFile:
         draft_path.replace(self._path)
         self._file = draft
 
-    def _with_files_set_aside(self, line: bytes, record: Record) -> bytes:
+    def _with_files_set_aside(self, line: bytes, record: EpisodeRecord) -> bytes:
         """The episode's next run would replace what this one collected."""
         out = self.superseded_path.with_suffix("")
         old = folder_for(out, record.key)
@@ -201,7 +142,11 @@ def open_results(path: Path, wanted: Mapping[Key, str]) -> Iterator[ResultFile]:
 
 def folder_for(out: Path, key: Key) -> Path:
     """Where an episode's collected files go, relative to the folder that `out` is in."""
-    return Path(f"{out.name}.files", *(_file_name(str(part)) for part in key))
+    return f"{out.name}.files" / folder_of(key)
+
+
+def folder_of(key: Key) -> Path:
+    return Path(*(_file_name(str(part)) for part in key))
 
 
 def _file_name(text: str) -> str:

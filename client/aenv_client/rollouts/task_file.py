@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.schema import MAX_JSON_DEPTH, explain, require_shallow
-from aenv_client.rollouts.tasks import Task, local_digest
+from aenv_client.rollouts.tasks import NO_LOCAL_FILES, Task, local_digest
+from aenv_tasks.fields import is_local
 
 _FAULTS_SHOWN = 10
 _MAX_EPISODES = 1_000_000
@@ -31,41 +32,62 @@ class Declared:
 
 def read_tasks(file: Path) -> list[Declared]:
     """Raises `InvalidRequest`, which names the lines that are wrong."""
-    declared, lines, faults = [], dict[str, int](), []
-    folder, of_local = file.absolute().parent, cache(local_digest)
-    episodes = 0
+    return list(tasks_in(file))
+
+
+def tasks_in(file: Path, *, local_files: bool = True) -> Iterator[Declared]:
+    """As `read_tasks`, one by one. It raises at its end."""
+
+    def entries() -> Iterator[tuple[int, object]]:
+        yield from _values(_text_of(file))
+
+    return _declare(entries(), "line", str(file), file.absolute().parent if local_files else None)
+
+
+def declare_tasks(tasks: Iterable[object], *, local_files: bool = True) -> Iterator[Declared]:
+    """As `tasks_in`, of what a file's lines would hold. Local files start at this folder."""
+    folder = Path.cwd() if local_files else None
+    return _declare(enumerate(tasks, start=1), "task", "the batch", folder)
+
+
+def _declare(
+    entries: Iterable[tuple[int, object]], unit: str, origin: str, folder: Path | None
+) -> Iterator[Declared]:
+    places, faults = dict[str, int](), []
+    of_local, episodes = cache(local_digest), 0
     try:
-        for place, (line, fields) in enumerate(_values(_text_of(file)), start=1):
+        for number, (place, fields) in enumerate(entries, start=1):
             try:
-                declared.append(entry := _declared(fields, place, folder, of_local))
-                if (name := entry.task.id) in lines:
-                    raise InvalidRequest(f"the id {name!r} is on line {lines[name]} too")
-                lines[name], episodes = line, episodes + entry.task.episodes
+                entry = _declared(fields, number, folder, of_local)
+                if (name := entry.task.id) in places:
+                    raise InvalidRequest(f"the id {name!r} is on {unit} {places[name]} too")
+                places[name], episodes = place, episodes + entry.task.episodes
+                yield entry
             except InvalidRequest as error:
-                faults.append(f"line {line}: {error}")
-            if episodes > _MAX_EPISODES:
-                raise InvalidRequest(
-                    f"line {line}: a file may declare at most {_MAX_EPISODES:,} episodes; split it"
-                )
+                faults.append(f"{unit} {place}: {error}")
+            if max(episodes, number) > _MAX_EPISODES:
+                limit = f"there may be at most {_MAX_EPISODES:,} episodes; split it"
+                raise InvalidRequest(f"{unit} {place}: {limit}")
     except InvalidRequest as error:
         faults.append(str(error))
     if faults:
-        shown = [f"{file}: {fault}" for fault in faults[:_FAULTS_SHOWN]]
+        shown = [f"{origin}: {fault}" for fault in faults[:_FAULTS_SHOWN]]
         more = [f"and {len(faults) - len(shown)} more"] if len(faults) > len(shown) else []
         raise InvalidRequest("\n".join(shown + more))
-    if not declared:
-        raise InvalidRequest(f"{file} has no tasks")
-    return declared
+    if not places:
+        raise InvalidRequest(f"{origin} has no tasks")
 
 
 def _declared(
-    fields: object, place: int, folder: Path, of_local: Callable[[Path], str]
+    fields: object, place: int, folder: Path | None, of_local: Callable[[Path], str]
 ) -> Declared:
     if not isinstance(fields, dict):
         raise InvalidRequest('a task must be an object, as in {"id": "a", "variants": ["make"]}')
     named = fields | {"id": place} if fields.get("id") is None else fields
     try:
-        task = Task.model_validate(named, context=folder)
+        task = Task.model_validate(named, context=folder or NO_LOCAL_FILES)
+        if not folder and is_local(task.image or task.template or ""):
+            raise InvalidRequest("the image must be in a registry, or a template")
         return Declared(task, task.digests(of_local))
     except ValidationError as error:
         raise InvalidRequest(explain(error)) from None

@@ -26,6 +26,9 @@ from aenv_client.rollouts.grading.trees import guest_path, is_within
 from aenv_tasks.catalog import CommandRequest
 from aenv_tasks.fields import Source, User, VariableName
 
+NO_LOCAL_FILES = object()
+"""For the context of a task's validation, which is otherwise the folder that its files are in."""
+
 
 def _runnable(command: object) -> object:
     words = [command] if isinstance(command, str) else command
@@ -80,6 +83,8 @@ class File(_TaskPart):
     @field_validator("local")
     @classmethod
     def _found(cls, path: Path, info: ValidationInfo) -> Path:
+        if info.context is NO_LOCAL_FILES:
+            raise ValueError("local files are not allowed here: give the file's text")
         if not (found := Path(info.context or ".", path)).exists():
             raise ValueError(f"there is no file or folder {found}")
         return found
@@ -148,6 +153,8 @@ class Task(_TaskPart):
     variants: Annotated[list[Variant], Field(min_length=1, max_length=10_000)] = Field(
         default_factory=lambda: [Variant()]
     )
+    solution: Variant | None = None
+    """The reference solution, which only `aenv audit` runs."""
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     grade: Grading | None = None
     collect: Annotated[list[GuestPath], Field(max_length=1000)] = Field(default_factory=list)
@@ -194,7 +201,8 @@ class Task(_TaskPart):
 
     def digests(self, of_local: Callable[[Path], str]) -> list[str]:
         """For each variant, of all that its result depends on. Raises `OSError`."""
-        shared = self.model_dump(exclude={"variants", "repeats"}, exclude_defaults=True)
+        others = {"variants", "solution", "repeats"}
+        shared = self.model_dump(exclude=others, exclude_defaults=True)
         own = (variant.model_dump(exclude_defaults=True) for variant in self.variants)
         texts = (json.dumps([shared, variant], sort_keys=True, default=of_local) for variant in own)
         return [sha256(text.encode()).hexdigest()[:32] for text in texts]

@@ -1,5 +1,5 @@
 """The plain API."""
 
-from aenv_gateway.v1 import docs, routes
+from aenv_gateway.v1 import batches, docs, routes
 
-ROUTERS = [routes.router, docs.router]
+ROUTERS = [routes.router, batches.router, docs.router]

@@ -56,8 +56,10 @@ def _fields(schema: _Schema) -> Iterator[tuple[str, ...]]:
 
 
 def _content(message: _Schema) -> str:
-    content = message.get("content")
-    return _type(content["application/json"]["schema"]) if content else ""
+    return ", ".join(
+        _type(body["schema"]) if kind == "application/json" else escape(kind)
+        for kind, body in message.get("content", {}).items()
+    )
 
 
 def _type(schema: _Schema) -> str:

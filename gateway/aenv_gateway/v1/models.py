@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, JsonValue
 
 from aenv_broker import schema
 from aenv_broker.models import BASE_TEMPLATE, DiskMb, Fault, MemoryMb, OnTimeout, Vcpus, VmmName
 from aenv_broker.schema import Seconds, Text
-from aenv_client import Durability, Egress, ExecResult, NodeInfo, SandboxInfo, State
+from aenv_client import BatchInfo, Durability, Egress, ExecResult, NodeInfo, SandboxInfo, State
 from aenv_gateway.notes import callers_metadata
 from aenv_tasks.catalog import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES
 
@@ -77,6 +77,19 @@ class Pause(_Request):
 class Resume(_Request):
     timeout: Seconds | None = None
     """By default, the one it had."""
+
+
+class NewBatch(_Request):
+    tasks: list[dict[str, JsonValue]]
+    """Each is what a line of a task file holds, with no local file or image."""
+    name: Text | None = None
+    concurrency: int | None = None
+    retries: int | None = None
+    wait: Seconds | None = None
+
+
+class Batches(_Reply):
+    batches: list[BatchInfo]
 
 
 class Sandbox(_Reply):

@@ -17,12 +17,17 @@ from aenv_gateway.guard import require_remote
 from aenv_gateway.notes import refuse_reserved
 from aenv_gateway.v1 import models
 
-router = APIRouter(
-    prefix="/v1",
-    dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the guard checks it
-    responses={"default": {"model": Problem, "description": "An error."}},
-    generate_unique_id_function=lambda route: route.name,
-)
+
+def new_router(prefix: str = "") -> APIRouter:
+    return APIRouter(
+        prefix=f"/v1{prefix}",
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the schema; the guard checks it
+        responses={"default": {"model": Problem, "description": "An error."}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+
+router = new_router()
 
 
 async def _sandbox(gateway: Context, sandbox: Annotated[str, Path(alias="id")]) -> Sandbox:

@@ -258,7 +258,7 @@ def test_a_job_whose_lease_ran_out_is_replaced(fleet, busybox):
     def act(episode):
         session, job = fleet._session, episode.box.info.job
         if episode.attempt == 1:
-            session.run(JobRecords(session._redis).end(job, "was not renewed")).get()
+            session.run(JobRecords(session.redis).end(job, "was not renewed")).get()
             eventually(lambda: not fleet.jobs().get())
         return run(episode.box, "cat /work/task")
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from aenv_client.errors import InvalidRequest
-from aenv_client.rollouts.result_file import Key, Record, folder_for, open_results
+from aenv_client.rollouts.records import EpisodeRecord, Key
+from aenv_client.rollouts.result_file import folder_for, open_results
 
 KEY = Key("a", "1", 1)
 
@@ -19,7 +20,9 @@ def test_a_superseded_result_keeps_its_collected_files(tmp_path):
             (tmp_path / copy).parent.mkdir(parents=True)
             (tmp_path / copy).write_text(digest)
             files = {"/work/made": str(copy), "/absent": None}
-            results.append(Record(**KEY._asdict(), reward=1, seconds=1, digest=digest, files=files))
+            results.append(
+                EpisodeRecord(**KEY._asdict(), reward=1, seconds=1, digest=digest, files=files)
+            )
     lines = map(json.loads, results.superseded_path.read_text().splitlines())
     kept = [(tmp_path / line["files"]["/work/made"]).read_text() for line in lines]
     assert kept == ["first", "second"]

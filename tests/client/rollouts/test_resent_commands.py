@@ -21,7 +21,7 @@ def test_a_reset_refuses_the_commands_before_it_and_no_others(fleet, busybox, mo
         # As if its first node had died, so that this one takes it over.
         send_as(f"{session._dispatcher.next_id()}.1").get()
 
-        session.run(session._redis.delete(claim_key(first.id), RESULT_PREFIX + first.id)).get()
+        session.run(session.redis.delete(claim_key(first.id), RESULT_PREFIX + first.id)).get()
         with pytest.raises(SandboxReset):
             send_as(first.id).get()
         assert sh(box, "cat /runs").split() == ["ran", "ran"]

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from aenv_client.errors import IllegalState, InvalidRequest
-from aenv_client.rollouts.result_file import Key, Problem, Record, open_results
+from aenv_client.rollouts.records import EpisodeRecord, Key, Problem
+from aenv_client.rollouts.result_file import open_results
 from aenv_client.rollouts.task_file import read_tasks
 
 TASKS = [
@@ -108,7 +109,7 @@ def test_a_digest_changes_with_what_the_episode_depends_on(read, tmp_path):
 def record(task, blame=None):
     error = blame and Problem(blame=blame, stage="act", code="any", message="")
     reward = None if error else 1
-    return Record(
+    return EpisodeRecord(
         task=task, variant="1", repeat=1, reward=reward, error=error, seconds=1, digest="d"
     )
 

@@ -80,7 +80,8 @@ def test_another_process_can_list_and_cancel_it(cluster, fleet, node, busybox):
     job = fleet.job("nightly")
     box = fleet.create(busybox, job=job).get()
     command = box.exec("sleep 999")
-    assert node.output("job", "list", env=address).split("\t")[:3] == [job.id, "nightly", "open"]
+    listed = node.output("job", "list", "--open", env=address)
+    assert listed.split("\t")[:3] == [job.id, "nightly", "open"]
 
     cancelling = node.aenv("job", "cancel", "job-unknown", job.id, env=address)
     assert (cancelling.returncode, b"no job 'job-unknown'" in cancelling.stderr) == (1, True)
@@ -88,6 +89,8 @@ def test_another_process_can_list_and_cancel_it(cluster, fleet, node, busybox):
         command.get(60)
     assert box.refresh().get().cause.message == "its job was cancelled"
     eventually(lambda: job.cancelled)
+    assert f"{job.id}\tnightly\t" in node.output("job", "list", env=address)
+    assert job.id not in node.output("job", "list", "--open", env=address)
 
 
 def test_it_ends_with_its_async_block_or_with_its_fleet(cluster, fleet, busybox):

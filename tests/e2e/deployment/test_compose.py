@@ -1,7 +1,6 @@
 """The compose file's services as plain processes, with their metrics, their logs and Flower."""
 
 import json
-import subprocess
 from contextlib import ExitStack
 
 import e2b
@@ -9,11 +8,11 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from aenv_broker.app import make_app, node_queue, worker_name
+from aenv_broker.app import App, node_queue, worker_name
 from aenv_client import Fleet, errors
 from tests.rigs.browser import table_rows
 from tests.rigs.compose import Compose
-from tests.rigs.embedded import AENV, frozen
+from tests.rigs.embedded import frozen
 from tests.rigs.waiting import eventually
 
 SECRET = "hunter2"
@@ -183,9 +182,11 @@ def test_flower_shows_every_node_queue_and_task_of_a_rollout(compose, fleet, flo
         "grade": {"command": "ls /done", "paths": ["/done"]},
     }
     (tmp_path / "tasks.jsonl").write_text(json.dumps(task))
-    environment = {"AENV_REDIS_URL": compose.redis_url, "HOME": str(tmp_path)}
-    command = [AENV, "rollout", "tasks.jsonl", "--out", "results.jsonl"]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=600)
+    batch = fleet.submit(tmp_path / "tasks.jsonl").get()
+    assert batch.wait().get(600).mean_reward == 0.5
+    eventually(lambda: not fleet.jobs().get())
+    (pull := fleet.pull("user:password@registry.invalid/image")).get(propagate=False)
+    (exited := box.exec("exit 3")).get()
     (failed := box.exec("true", user="nobody-at-all")).get(propagate=False)
     with frozen(worker_of(fleet, "node-1")):
         (revoked := box.exec("true")).revoke()
@@ -199,20 +200,34 @@ def test_flower_shows_every_node_queue_and_task_of_a_rollout(compose, fleet, flo
         lines = (*compose.running["worker"].lines(), *compose.running["node-2"].lines())
         states = {"ok": "SUCCESS", "revoked": "REVOKED"}
         ended = [line for line in lines if "outcome" in line]
-        return {line["operation"]: states.get(line["outcome"], "FAILURE") for line in ended}
+        units = dict.fromkeys((f"{batch.id}-{unit}" for unit in ("t0", "e0", "e1")), "SUCCESS")
+        return units | {line["operation"]: states.get(line["outcome"], "FAILURE") for line in ended}
 
     eventually(lambda: shown() == logged())
     rows = table_rows(f"{flower.base_url}/tasks", tmp_path / "tasks.png")
     drawn = {row[1].split()[0]: row[2] for row in rows}
     assert len(drawn) == 15 and drawn.items() <= shown().items()
     assert (drawn[failed.id], drawn[revoked.id]) == ("FAILURE", "REVOKED")
+    texts = {row[1].split()[0]: " ".join(row) for row in rows}
+    assert "exit code 3" in texts[exited.id]
+    assert "UnknownUser: the guest has no user ***" in texts[failed.id]
+    assert "'image': 'registry.invalid/image'" in texts[pull.id]
+    tasks = flower.get("/api/tasks").json()
+    assert "password" not in json.dumps(tasks[pull.id])
+    assert tasks[f"{batch.id}-e0"]["result"] == "reward 1.0"
+    of_episode = [task for task in tasks.values() if "'episode': '1/2/1'" in task["kwargs"]]
+    assert {"aenv.episode", "aenv.create", "aenv.exec"} <= {task["name"] for task in of_episode}
+    (job,) = fleet.jobs(ended=True).get()
+    for task in of_episode:
+        assert batch.id in task["kwargs"] and job.id in task["kwargs"]
     rows = table_rows(f"{flower.base_url}/workers", tmp_path / "workers.png")
     workers = [worker_name(n.id, index) for n in fleet.nodes().get() for index in range(n.workers)]
+    workers += fleet.runners().get()
     drawn = {row[0].replace(" ", ""): row[1] for row in rows}  # a name is drawn in parts
     assert drawn == dict.fromkeys(workers, "Online")
     rows = table_rows(f"{flower.base_url}/broker", tmp_path / "broker.png")
     lanes = [f"aenv.node-{number}.{lane}" for number in (1, 2) for lane in ("control", "exec")]
-    assert [row[:2] for row in rows] == [[lane, "0"] for lane in lanes]
+    assert [row[:2] for row in rows] == [[lane, "0"] for lane in (*lanes, "aenv.tasks")]
 
 
 def test_nothing_secret_reaches_a_log_or_flower(compose, fleet, api, flower, box, tmp_path):
@@ -223,8 +238,11 @@ def test_nothing_secret_reaches_a_log_or_flower(compose, fleet, api, flower, box
         box.exec("true", cwd=f"/{SECRET}"),
         box.read_file(f"/{SECRET}"),
         fleet.build(tmp_path, name="broken"),
+        fleet.tasks.exec.delay(box, f"echo {SECRET}", user=SECRET),
+        fleet.tasks.read_file.delay(box, f"/{SECRET}/x"),
+        fleet.tasks.exec.delay(box, "true", **{SECRET: 1}),
     ):
-        assert SECRET in str(failing.get(propagate=False))
+        assert SECRET in str(failing.get(120, propagate=False))
     for reply, status in (
         (api.post(f"/v1/sandboxes/{box.id}/exec", json={"cmd": "true", "user": SECRET}), 400),
         (api.post(f"/v1/sandboxes/{SECRET}/exec?{SECRET}", json={"cmd": SECRET}), 404),
@@ -242,7 +260,7 @@ def test_nothing_secret_reaches_a_log_or_flower(compose, fleet, api, flower, box
     (request,) = eventually(lambda: compose.running["gateway"].lines(**start))
     assert outcome_line(compose, request["operations"][0])["task"] == "spawn"
     # As from a newer client. Celery would log all of the message.
-    with make_app(compose.redis_url, with_backend=False) as app:
+    with App(compose.redis_url, backend=None, max_retries=0) as app:
         app.send_task("aenv.new", [SECRET], argsrepr="", queue=node_queue("node-1", "control"))
     eventually(lambda: compose.running["worker"].lines(level="error"))
 
@@ -250,7 +268,7 @@ def test_nothing_secret_reaches_a_log_or_flower(compose, fleet, api, flower, box
     texts = {page: flower.get(page).raise_for_status().text for page in pages}
     assert "broker_transport_options" in texts["/worker/aenv@node-1"]
     texts["metrics"] = api.get("/metrics").text
-    for name in ("worker", "node-2", "gateway", "flower"):
+    for name in ("worker", "node-2", "runner", "gateway", "flower"):
         texts[name] = json.dumps(compose.running[name].lines())
     for secret in (SECRET, *compose.secrets.values()):
         assert [where for where, text in texts.items() if secret in text] == []
@@ -270,7 +288,7 @@ def test_a_lost_nodes_task_fails_in_flower(compose, fleet, flower):
 
 def test_each_service_stops_cleanly_and_its_health_check_notices(compose, api):
     compose.running["node-2"].stop()
-    for name in ("worker", "flower", "s3", "redis"):
+    for name in ("runner", "worker", "flower", "s3", "redis"):
         assert compose.running[name].stop() == 0
         assert not compose.is_healthy(name)
     assert not compose.is_healthy("gateway")  # it runs, without its Redis

@@ -44,7 +44,7 @@ def test_the_image_has_what_a_node_needs():
     assert set(packages[1].split()) - set(dockerfile.split()) == {"git"}
 
 
-@pytest.mark.parametrize("part", ["worker", "gateway", "flower"])
+@pytest.mark.parametrize("part", ["worker", "runner", "gateway", "flower"])
 def test_systemd_accepts_the_unit(part, tmp_path):
     if not shutil.which("systemd-analyze"):
         pytest.skip("systemd is not installed")

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from aenv_broker.app import RESULT_PREFIX, claim_key, make_app, node_queue
+from aenv_broker.app import RESULT_PREFIX, App, claim_key, node_queue
 from aenv_broker.endpoint import endpoint_of
 from aenv_broker.errors import BrokerUnavailable
 from aenv_broker.home import cache_from_environment
@@ -102,7 +102,7 @@ def test_a_fleet_rides_out_a_failover(tmp_path, undo):
     result = RESULT_PREFIX + snapshot.id
     assert replica.delete(claim_key(snapshot.id), result) == 2
     arguments = SnapshotRequest(sandbox=box.id).model_dump_json(), time.time() + 300
-    with make_app(url, with_backend=False) as app:
+    with App(url, backend=None, max_retries=0) as app:
         queue = node_queue("node-1", SNAPSHOT.lane, shard_of(box.id))
         app.send_task(SNAPSHOT.name, arguments, task_id=snapshot.id, queue=queue, argsrepr=box.id)
     assert json.loads(eventually(lambda: replica.get(result)))["result"]["id"] == snapshot.get().id

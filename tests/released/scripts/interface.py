@@ -54,7 +54,7 @@ def note_class(name, kind):
     for member in set(members_of(kind)):
         if not member.startswith(("_", "model_")):
             offered["client"].add(f"{name}.{member}")
-            if inspect.isroutine(found := getattr(kind, member, None)):
+            if inspect.isroutine(found := getattr(kind, member, None)) and callable(found):
                 note_call(f"{name}.{member}", found)
         elif PROTOCOLS.fullmatch(member):
             offered["client"].add(f"{name}.{member}")

@@ -1,6 +1,7 @@
 """The lab as a test sees it: a context manager that runs scripts."""
 
 import logging
+import os
 import platform
 import subprocess
 import sys
@@ -52,6 +53,7 @@ class Lab:
             "HOME": "/root",
             "LANG": "C.UTF-8",
             "AENV_CACHE": str(cache.resolve()),
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),  # so that it runs the code under test
         }
 
     def __enter__(self) -> Self:

@@ -82,6 +82,20 @@ def test_the_host_and_private_ranges_are_closed_unless_the_operator_opens_them(s
     assert not any(map(guest.reaches, (HOST, PRIVATE)))
 
 
+def test_an_opened_range_with_ports_opens_no_others(start_node):
+    ranges = [f"{PRIVATE}:{ECHO_PORT}", f"{OTHER_PRIVATE}:70-90"]
+    ranges += f"{HOST}:80", f"{PRIVATE_HOST}:81"
+    guest = start_node(network={"open_ranges": ranges}).guest()
+    assert [guest.reaches(at) for at in (OTHER_PRIVATE, HOST)] == [True, True]
+    assert [guest.reaches(at) for at in (PRIVATE, PRIVATE_HOST)] == [False, False]
+    assert echoes(guest.connect(PRIVATE))
+    assert echoes(guest.connect(PRIVATE, kind=socket.SOCK_DGRAM))
+    assert not echoes(guest.connect(OTHER_PRIVATE, kind=socket.SOCK_DGRAM))
+    assert guest.resolve("private.test") == [PRIVATE]
+    guest.set_egress("closed")
+    assert not guest.reaches(OTHER_PRIVATE)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -101,8 +115,11 @@ def test_special_ranges_are_refused_before_any_allowance(node):
     """By reading the rules, since these are not addresses to send anything to."""
     with node.guest(EVERYTHING).in_slot():
         listing = json.loads(sh("nft --json list chain inet aenv outbound"))["nftables"]
+        if_closed = sh("nft list chain inet aenv outbound_closed")
     _guests, closed, allowed, _ = (entry["rule"]["expr"] for entry in listing if "rule" in entry)
-    assert (closed[1:], allowed[1:]) == ([{"goto": {"target": "refuse"}}], [{"return": None}])
+    assert closed[1:] == [{"jump": {"target": "outbound_closed"}}]
+    assert allowed[1:] == [{"return": None}]
+    assert if_closed.split("{")[-1].split() == ["goto", "refuse", "}", "}"]
     spans = []
     for element in closed[0]["match"]["right"]["set"]:
         if "prefix" in element:

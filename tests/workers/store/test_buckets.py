@@ -24,6 +24,11 @@ def test_objects_are_read_whole_and_in_part(bucket):
     assert [bucket.get(key) for key in ("a/empty", "a/absent", "no/such/one")] == [b"", None, None]
 
 
+def test_only_the_first_of_two_additions_is_kept(bucket):
+    assert [bucket.add("a/b", content) for content in (b"first", b"second")] == [True, False]
+    assert (bucket.get("a/b"), [listed.key for listed in bucket.list("a")]) == (b"first", ["a/b"])
+
+
 def test_a_listing_shows_one_folder_and_notices_replacements(bucket):
     for key in ("a/one", "a/deep/two", "ab/other"):
         bucket.put(key, b"old")

@@ -29,7 +29,8 @@ from aenv_broker.records.jobs import JobRecords
 from aenv_broker.records.placement import Demand, Placement
 from aenv_broker.settings import load_settings
 from aenv_client.rollouts.declared import episodes_of
-from aenv_client.rollouts.result_file import Record, open_results
+from aenv_client.rollouts.records import EpisodeRecord
+from aenv_client.rollouts.result_file import open_results
 from aenv_client.rollouts.task_file import read_tasks
 from aenv_gateway.auth import Tokens
 from aenv_gateway.control.idempotency import once
@@ -296,6 +297,6 @@ def test_a_results_file_keeps_all_but_the_infrastructures_error(copy_of):
         }
     assert out.read_text().splitlines() == lines[:2]
     assert results.superseded_path.read_text().splitlines() == lines[2:]
-    graded = Record.model_validate_json(lines[0])
+    graded = EpisodeRecord.model_validate_json(lines[0])
     assert (graded.grade.stdout, graded.retried) == ("0.5\n", ("node_unavailable",))
     assert graded.metadata == {"split": "train"}

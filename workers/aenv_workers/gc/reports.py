@@ -11,6 +11,8 @@ from aenv_workers.gc import inventory
 from aenv_workers.store import packs
 from aenv_workers.store.formats import Manifest, Template
 from aenv_workers.store.repository import (
+    BATCH_DATA,
+    BATCHES,
     BOOTED,
     NAMES,
     PAUSED,
@@ -30,6 +32,9 @@ def measure(repository: Repository) -> StoreUsage:
         item: {listed.key for layer in its_layers for listed in layers.get(layer, ())}
         for item, its_layers in _layers_by_item(roots).items()
     }
+    for listed in (each for top in (BATCHES, BATCH_DATA) for each in repository.bucket.list(top)):
+        objects.setdefault(("batch", listed.key.split("/")[1]), set()).add(listed.key)
+        sizes[listed.key] = listed.size
     users = Counter(key for keys in objects.values() for key in keys)
     rest = [listed for f in (NAMES, WORKING_SETS, UPKEEP) for listed in repository.bucket.list(f)]
     return StoreUsage(

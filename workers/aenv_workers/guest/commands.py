@@ -1,10 +1,11 @@
 """Running commands in a guest."""
 
 import errno
+from signal import SIGKILL
 
 from pydantic import ValidationError
 
-from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound
+from aenv_broker.errors import GuestError, IllegalState, InvalidRequest, NotFound, ShellEnded
 from aenv_broker.models import ExecResult
 from aenv_tasks.catalog import ExecRequest, SpawnRequest
 from aenv_tasks.collecting import collect
@@ -42,14 +43,17 @@ _WAIT_KINDS: dict[Until, int] = {"output": 0, "exit": 1, "exit, draining": 2}
 class GuestCommands:
     def __init__(self, link: GuestLink, defaults: CommandDefaults) -> None:
         self.link = link
-        self._defaults = defaults
+        self.defaults = defaults
 
     async def run(self, command: str, request: ExecRequest) -> ExecResult:
+        await self._start(command, request, InputKind.GIVEN, Overflow.KEEP_FIRST)
+        return await self.result(command, request.max_output)
+
+    async def result(self, command: str, max_output: int) -> ExecResult:
         async def read(stdout_offset: int, stderr_offset: int) -> Output:
             return await self.read(command, stdout_offset, stderr_offset, until="exit")
 
-        await self._start(command, request, InputKind.GIVEN, Overflow.KEEP_FIRST)
-        return await collect(read, request.max_output)
+        return await collect(read, max_output)
 
     async def spawn(self, command: str, request: SpawnRequest) -> int:
         kind = InputKind.PIPE if request.stdin else InputKind.GIVEN
@@ -90,6 +94,9 @@ class GuestCommands:
     async def signal(self, request: Signal) -> None:
         await self._call(Op.SIGNAL, request.process, request.number)
 
+    async def kill(self, command: str) -> None:
+        await self._call(Op.SIGNAL, command, SIGKILL)
+
     async def resize(self, request: Resize) -> None:
         await self._call(Op.RESIZE, request.process, request.size.rows, request.size.columns)
 
@@ -113,7 +120,7 @@ class GuestCommands:
             stdin, terminal, tag, patience = request.stdin, None, None, None
         else:
             stdin, terminal, tag, patience = b"", request.terminal, request.tag, request.patience
-        defaults, words = self._defaults, request.command
+        defaults, words = self.defaults, request.command
         argv = [*defaults.shell, words] if isinstance(words, str) else words
         env = defaults.env | ({"TERM": "xterm-256color"} if terminal else {}) | request.env
         user, cwd = request.user or defaults.user, request.cwd or defaults.cwd
@@ -123,8 +130,8 @@ class GuestCommands:
             user,
             Op.SPAWN,
             *(command, argv, list(map("=".join, env.items())), user, cwd),
-            *(kind, stdin, *size, _milliseconds(request.timeout), overflow, request.max_output),
-            *(_milliseconds(patience), _note(request, tag)),
+            *(kind, stdin, *size, milliseconds(request.timeout), overflow, request.max_output),
+            *(milliseconds(patience), _note(request, tag)),
         )
         if reply.error == Failure.BAD_CWD:
             raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
@@ -134,6 +141,8 @@ class GuestCommands:
         reply = await self.link.call(operation, command, *fields)
         if reply.error == Failure.NO_COMMAND:
             raise NotFound(f"the guest has no process {command!r}")
+        if reply.error == Failure.SHELL_ENDED:
+            raise ShellEnded("the shell ended before the command's turn came: open another")
         if reply.error == errno.EPIPE:
             raise IllegalState("the process's stdin is closed, or was not asked for")
         if reply.error == errno.ENOTTY:
@@ -141,7 +150,7 @@ class GuestCommands:
         return reply.or_raise(f"refused {operation.name}")
 
 
-def _milliseconds(seconds: float | None) -> int:
+def milliseconds(seconds: float | None) -> int:
     return max(1, round(seconds * 1000)) if seconds else 0
 
 

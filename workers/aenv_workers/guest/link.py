@@ -52,9 +52,12 @@ Connect = Callable[[], Awaitable[Streams]]
 
 
 class GuestLink:
-    def __init__(self, hostname: str = "", last_pid: int = 0) -> None:
-        """Both are set at the first connection. By default the guest keeps its own."""
+    def __init__(
+        self, hostname: str = "", last_pid: int = 0, tunnel_ports: Callable[[], list[int]] = list
+    ) -> None:
+        """The first two are set at the first connection. By default the guest keeps its own."""
         self._identity = hostname, last_pid
+        self._tunnel_ports = tunnel_ports
         self.account_lock = asyncio.Lock()
         """Held while the guest's accounts are being changed."""
         # A random start, so that no id repeats one that the guest saw from an earlier link.
@@ -253,9 +256,8 @@ class GuestLink:
 
         if (version := (await ask(Op.HELLO)).number()) != protocol.VERSION:
             raise GuestError(f"the guest's envd speaks protocol {version}, which is unknown here")
-        identified = await ask(
-            Op.IDENTIFY, time.time_ns(), os.urandom(_SEED_BYTES), *self._identity
-        )
+        fresh, ports = (time.time_ns(), os.urandom(_SEED_BYTES)), self._tunnel_ports()
+        identified = await ask(Op.IDENTIFY, *fresh, *self._identity, len(ports), *ports)
         if identified.error:
             raise GuestError(f"the guest refused its clock or entropy: errno {identified.error}")
         self._identity = "", 0

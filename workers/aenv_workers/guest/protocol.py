@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
-from aenv_broker.errors import GuestError
+from aenv_broker.errors import GuestError, IncompatibleSnapshot
 from aenv_tasks.data_port import Span
 
 VERSION = 1
@@ -73,6 +73,11 @@ class Op(IntEnum):
     UNWATCH = 37
     LIST_COMMANDS = 39
     MEASURE = 40
+    CHECK_SHELL = 41
+    ADOPT_SHELL = 42
+    RUN_IN_SHELL = 43
+    LISTEN = 44
+    LIST_CALLERS = 45
 
 
 class Failure(IntEnum):
@@ -85,6 +90,8 @@ class Failure(IntEnum):
     TOO_MANY_CONNECTIONS = 1004
     NO_WATCHER = 1005
     TOO_MANY_WATCHES = 1006
+    SHELL_ENDED = 1007
+    SHELL_BUSY = 1008
 
 
 class InputKind(IntEnum):
@@ -105,6 +112,14 @@ Field = int | bytes | str | list[str]
 
 def describe_errno(number: int) -> str:
     return os.strerror(number) if number in errno.errorcode else f"error {number}"
+
+
+def too_old_for(feature: str) -> IncompatibleSnapshot:
+    """For ENOSYS."""
+    return IncompatibleSnapshot(
+        f"the sandbox comes from a snapshot whose envd has no {feature}: pause() and "
+        "resume(reboot=True) give it the node's envd, keep its files, and end its processes"
+    )
 
 
 def encode_request(request: int, operation: Op, *fields: Field) -> bytes:

@@ -1,4 +1,4 @@
-"""The embedded stack: Redis, nodes, a gateway and Flower, under one supervisor."""
+"""The embedded stack: Redis, nodes, runners, a gateway and Flower, under one supervisor."""
 
 import asyncio
 import os
@@ -14,6 +14,7 @@ from aenv_broker.connection import connect
 from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
 from aenv_broker.home import Home, StackInfo, local_host, local_url, noting_refusal, read_refusal
 from aenv_broker.records import NodeRecords
+from aenv_broker.records.runners import RunnerRecords
 from aenv_broker.settings import Settings
 from aenv_workers.keeper.node import WORKER_GRACE
 from aenv_workers.system.configuration import NodeLayout
@@ -25,7 +26,7 @@ from aenv_workers.system.tools import find_tool
 _START_SECONDS = 600
 _POLL_SECONDS = 0.05
 _FLOWER_USER = "aenv"
-_GATEWAY_GRACE = 15
+_GATEWAY_GRACE, _RUNNER_GRACE = 15, 60
 
 
 async def run_stack(home: Home, settings: Settings, owner: int | None = None) -> None:
@@ -69,7 +70,8 @@ class Stack:
         async with AsyncExitStack() as undo:
             undo.callback(self._home.stack_file.unlink, missing_ok=True)
             redis = await undo.enter_async_context(Supervised("Redis", self._start_redis, 30))
-            records = NodeRecords(await undo.enter_async_context(connect(self._redis_url)))
+            client = await undo.enter_async_context(connect(self._redis_url))
+            records = NodeRecords(client)
             await self._until(records.all, {"redis": redis})
             for node in self._nodes:  # a lease may be left from a stack that crashed
                 await records.withdraw(node)
@@ -78,12 +80,21 @@ class Stack:
             for node_keeper in nodes.values():
                 await node_keeper.__aenter__()
             undo.push_async_callback(_stop_together, list(nodes.values()))
+            names = (f"runner-{number + 1}" for number in range(self._settings.stack.runners))
+            runners = {
+                name: Supervised(name, partial(self._start_runner, name), _RUNNER_GRACE)
+                for name in names
+            }
+            for runner in runners.values():
+                await runner.__aenter__()
+            undo.push_async_callback(_stop_together, list(runners.values()))
             if self._settings.stack.gateway_enabled:
                 gateway = Supervised("the gateway", self._start_gateway, _GATEWAY_GRACE)
                 await undo.enter_async_context(gateway)
                 serves = partial(_accepts, local_host(self._gateway.listen), self._gateway.port)
                 await self._until(serves, {"gateway": gateway, **nodes})
             await self._until(partial(self._nodes_serve, records), nodes)
+            await self._until(partial(_run, RunnerRecords(client), len(runners)), runners)
 
             if self._settings.stack.flower_enabled:
                 flower = await undo.enter_async_context(Supervised("Flower", self._start_flower, 0))
@@ -184,6 +195,12 @@ class Stack:
         argv = [sys.executable, "-P", "-m", "aenv_gateway"]
         return self._start("gateway", argv, self._home.path, AENV_SETTINGS=settings)
 
+    def _start_runner(self, name: str) -> Child:
+        (scratch := self._home.path / "tmp").mkdir(mode=0o700, exist_ok=True)
+        argv = [sys.executable, "-P", "-m", "aenv_client.runner"]
+        ours = {"AENV_SETTINGS": self._child_settings(), "TMPDIR": str(scratch)}
+        return self._start(name, argv, self._home.path, **ours)
+
     def _start_flower(self) -> Child:
         return self._start(
             "flower",
@@ -206,6 +223,11 @@ class _Interrupted(Exception):
 async def _accepts(host: str, port: int) -> None:
     _, writer = await asyncio.open_connection(host, port)
     writer.close()
+
+
+async def _run(runners: RunnerRecords, count: int) -> None:
+    if len(await runners.all()) < count:
+        raise ConnectionRefusedError
 
 
 async def _stop_together(children: list[Supervised]) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from aenv_broker.egress import OpenRange
 from aenv_broker.settings import NetworkSettings
 from aenv_workers.network.addresses import LINK_PREFIX, Footprint
 from aenv_workers.network.programs import apply_rules, run_program
-from aenv_workers.network.slot_rules import as_set
+from aenv_workers.network.slot_rules import as_match
 from aenv_workers.system.tools import find_program
 
 _USUAL_CONNTRACK_MAX = 262_144
@@ -22,8 +23,8 @@ _LINKS = f"{LINK_PREFIX}+"
 
 
 def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
-    group, opened = footprint.group, settings.open_ranges
-    unless_opened = f"ip daddr != {as_set(tuple(opened))}" if opened else ""
+    group, opened = footprint.group, map(OpenRange.parse, settings.open_ranges)
+    exceptions = "\n".join(f"iifgroup {group} {as_match(each)} accept" for each in opened)
     apply_rules(f"""
         {_removal(footprint)}
         table inet {footprint.name} {{
@@ -40,7 +41,8 @@ def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
                 type filter hook input priority filter - 1
                 iifgroup {group} meta nfproto != ipv4 drop
                 iifgroup {group} fib daddr . iif type local goto refuse
-                iifgroup {group} {unless_opened} goto refuse
+                {exceptions}
+                iifgroup {group} goto refuse
             }}
             chain forward {{
                 type filter hook forward priority filter - 1

@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from aenv_broker.egress import OpenRange
 from aenv_broker.endpoint import endpoint_of
 from aenv_broker.settings import Settings
 
@@ -34,7 +35,7 @@ class Protected:
     """Closed whatever is opened."""
     ours: frozenset[IPv4Network]
     """The public addresses of the host and of the fleet's services."""
-    opened: tuple[IPv4Network, ...]
+    opened: tuple[OpenRange, ...]
 
     @property
     def closed(self) -> tuple[IPv4Network, ...]:
@@ -43,7 +44,8 @@ class Protected:
     def __contains__(self, address: IPv4Address) -> bool:
         if address in self.guests:
             return True
-        return any(address in n for n in self.closed) and not any(address in n for n in self.opened)
+        is_opened = any(address in each.addresses for each in self.opened)
+        return not is_opened and any(address in n for n in self.closed)
 
 
 class AddressScan:
@@ -64,7 +66,8 @@ class AddressScan:
             known.extend(self._resolve(name).difference(known))
             ours.update(map(IPv4Network, known))
         public = frozenset(n for n in ours if not any(map(n.subnet_of, SPECIAL)))
-        return Protected(self._network.address_range, public, tuple(self._network.open_ranges))
+        opened = tuple(map(OpenRange.parse, self._network.open_ranges))
+        return Protected(self._network.address_range, public, opened)
 
     def _resolve(self, name: str) -> set[str]:
         try:

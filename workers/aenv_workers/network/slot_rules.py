@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Network, collapse_addresses
 
+from aenv_broker.egress import OpenRange
 from aenv_workers.network.addresses import GATEWAY, GUEST, UPLINK, Pair
 from aenv_workers.network.protected import Protected
 from aenv_workers.system.tap import TAP
@@ -86,14 +87,14 @@ class Verdicts:
     otherwise_open: bool
 
     def script(self) -> str:
-        return self._chain("outbound", "daddr") + self._chain("inbound", "saddr")
+        return self._chain("outbound", "daddr", "dport") + self._chain("inbound", "saddr", "sport")
 
-    def _chain(self, chain: str, peer: str) -> str:
-        protected = self.protected
-        unless_opened = f"ip {peer} != {as_set(protected.opened)}" if protected.opened else ""
+    def _chain(self, chain: str, peer: str, port: str) -> str:
+        protected, if_closed = self.protected, f"{chain}_closed"
+        exceptions = [f"{as_match(each, peer, port)} return" for each in protected.opened]
         rules = [
             f"ip {peer} {protected.guests} goto refuse",
-            f"ip {peer} {as_set(protected.closed)} {unless_opened} goto refuse",
+            f"ip {peer} {as_set(protected.closed)} jump {if_closed}",
         ]
         if self.allowed:
             rules.append(f"ip {peer} {as_set(self.allowed)} return")
@@ -101,8 +102,19 @@ class Verdicts:
             rules.append(f"ip {peer} {as_set(self.denied)} goto refuse")
         if not self.otherwise_open:
             rules.append("goto refuse")
-        added = "".join(f"add rule {_TABLE} {chain} {rule}\n" for rule in rules)
-        return f"flush chain {_TABLE} {chain}\n{added}"
+        return _replacing(if_closed, [*exceptions, "goto refuse"]) + _replacing(chain, rules)
+
+
+def _replacing(chain: str, rules: list[str]) -> str:
+    added = "".join(f"add rule {_TABLE} {chain} {rule}\n" for rule in rules)
+    return f"add chain {_TABLE} {chain}\nflush chain {_TABLE} {chain}\n{added}"
+
+
+def as_match(opened: OpenRange, peer: str = "daddr", port: str = "dport") -> str:
+    if not opened.ports:
+        return f"ip {peer} {opened.addresses}"
+    ports = "-".join(map(str, dict.fromkeys(opened.ports)))
+    return f"ip {peer} {opened.addresses} meta l4proto {{ tcp, udp }} th {port} {ports}"
 
 
 @lru_cache(maxsize=64)  # the closed ranges are the same for every slot

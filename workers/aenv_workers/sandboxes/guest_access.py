@@ -3,10 +3,10 @@
 import asyncio
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
-from aenv_broker.errors import DeadlineExceeded, GuestError, SandboxReset
+from aenv_broker.errors import DeadlineExceeded, GuestError, SandboxPaused, SandboxReset
 from aenv_broker.lifecycle import State
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
@@ -24,12 +24,13 @@ _FRESH_PIDS = range(100_000, 4_000_000)
 
 
 class GuestAccess:
-    def __init__(self, record: Record, store: SnapshotStore) -> None:
-        info = record.info
-        self.link = GuestLink(hostname=info.id if info.state == State.CREATING else "")
+    def __init__(self, record: Record, store: SnapshotStore, nodes_ports: Collection[int]) -> None:
+        hostname = record.info.id if record.info.state == State.CREATING else ""
+        self.link = GuestLink(hostname, tunnel_ports=self.tunnel_ports)
         self.defaults: CommandDefaults | None = None
         self._record = record
         self._store = store
+        self._nodes_ports = nodes_ports
         self._begun: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
         self._begun_before_reset: deque[str] = deque(maxlen=_REMEMBERED_COMMANDS)
 
@@ -42,6 +43,9 @@ class GuestAccess:
     def require_generation(self, generation: int | None) -> None:
         if generation not in (None, self.generation):
             raise self._reset_error()
+
+    def tunnel_ports(self) -> list[int]:
+        return sorted({*self._nodes_ports, *(each.port for each in self._record.info.tunnels)})
 
     def commands(self) -> GuestCommands:
         return GuestCommands(self.link, self._require_awake("run commands"))
@@ -91,7 +95,7 @@ class GuestAccess:
     def reset(self) -> None:
         """Its processes are gone, so no request of theirs may reach their successors."""
         self.link.close(self._reset_error())
-        self.link = GuestLink(hostname=self._record.info.id, last_pid=secrets.choice(_FRESH_PIDS))
+        self.link = GuestLink(self._record.info.id, secrets.choice(_FRESH_PIDS), self.tunnel_ports)
         self._begun_before_reset += self._begun
         self._begun.clear()
 
@@ -100,6 +104,9 @@ class GuestAccess:
 
     def _require_awake(self, action: str) -> CommandDefaults:
         """In the states that pass quickly, the link holds a request until the guest runs again."""
-        if self._record.info.state not in _TAKES_COMMANDS or not self.defaults:
-            raise refusal(self._record.info, action)
+        info = self._record.info
+        if info.state == State.RESUMING and not self.defaults:  # so that a stream waits on
+            raise SandboxPaused(f"sandbox {info.id} cannot {action}: it has yet to resume")
+        if info.state not in _TAKES_COMMANDS or not self.defaults:
+            raise refusal(info, action)
         return self.defaults

@@ -2,17 +2,21 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from aenv_broker.errors import BrokerUnavailable, IncompatibleSnapshot, SandboxKilled, SandboxMoved
 from aenv_broker.models import ExecResult, MemoryUsage, SandboxInfo
 from aenv_broker.records import SandboxRecords
 from aenv_broker.records.jobs import JobRecords
+from aenv_broker.rpc import Done
 from aenv_broker.tracing import timed
 from aenv_tasks import catalog
 from aenv_tasks.runner import Call, handles
 from aenv_workers.guest.commands import GuestCommands
+from aenv_workers.guest.shells import GuestShells
 from aenv_workers.machine.admission import require_host_can_hold
 from aenv_workers.machine.factory import Machines
 from aenv_workers.sandboxes.registry import Registry
@@ -76,6 +80,19 @@ class SandboxOperations:
         sandbox = await self._registry.get(request.sandbox)
         return await self._background.finish(sandbox.set_egress(request.egress))
 
+    @handles(catalog.OPEN_TUNNEL)
+    async def open_tunnel(self, request: catalog.TunnelRequest, call: Call) -> Done:
+        sandbox = await self._registry.get_awake(request.sandbox)
+        async with sandbox.guest.deadline(_seconds_left(call), "open a tunnel"):
+            await sandbox.tunnels.open(request.tunnel)
+        return Done()
+
+    @handles(catalog.CLOSE_TUNNEL)
+    async def close_tunnel(self, request: catalog.TunnelRequest, call: Call) -> Done:
+        sandbox = await self._registry.get(request.sandbox)
+        await self._background.finish(sandbox.tunnels.close(request.tunnel))
+        return Done()
+
     @handles(catalog.KILL)
     async def kill(self, request: catalog.SandboxRequest, call: Call) -> SandboxInfo:
         """Wherever it is: one whose node is down is taken over, only to be killed."""
@@ -114,6 +131,43 @@ class SandboxOperations:
         commands = await self._commands(sandbox, call, catalog.SPAWN.seconds)
         async with sandbox.guest.deadline(_seconds_left(call), "start a process"):
             return catalog.Spawned(process=call.id, pid=await commands.spawn(call.id, request))
+
+    @handles(catalog.OPEN_SHELL)
+    async def open_shell(self, request: catalog.OpenShellRequest, call: Call) -> catalog.Opened:
+        async with self._shells(catalog.OPEN_SHELL, request, call) as shells:
+            await shells.open(request)
+        return catalog.Opened(shell=request.shell)
+
+    @handles(catalog.FIND_SHELL)
+    async def find_shell(self, request: catalog.ShellRequest, call: Call) -> catalog.Opened:
+        async with self._shells(catalog.FIND_SHELL, request, call) as shells:
+            await shells.check(request)
+        return catalog.Opened(shell=request.shell)
+
+    @handles(catalog.RUN)
+    async def run(self, request: catalog.RunRequest, call: Call) -> ExecResult:
+        async with self._shells(catalog.RUN, request, call, request.timeout) as shells:
+            return await shells.run(call.id, request)
+
+    @handles(catalog.CLOSE_SHELL)
+    async def close_shell(self, request: catalog.ShellRequest, call: Call) -> Done:
+        async with self._shells(catalog.CLOSE_SHELL, request, call) as shells:
+            await shells.close(request)
+        return Done()
+
+    @asynccontextmanager
+    async def _shells(
+        self,
+        task: catalog.Task[Any, Any],
+        request: catalog.ShellRequest,
+        call: Call,
+        asked: float = 0,
+    ) -> AsyncIterator[GuestShells]:
+        """`asked` is the command's own timeout."""
+        sandbox = await self._registry.get_awake(request.sandbox)
+        commands = await self._commands(sandbox, call, task.seconds + asked)
+        async with sandbox.guest.deadline(_seconds_left(call), f"end {task.method}", asked):
+            yield GuestShells(commands)
 
     async def _roll_back(self, sandbox: Sandbox, snapshot: str) -> SandboxInfo:
         async with self._store.pin() as pins:

@@ -28,6 +28,7 @@ class SandboxRuntime:
     def __init__(
         self,
         record: Record,
+        guest: GuestAccess,
         machines: Machines,
         store: SnapshotStore,
         networks: Networks,
@@ -35,7 +36,7 @@ class SandboxRuntime:
         on_loss: Callable[[AenvError], object],
     ) -> None:
         self.machine: Machine | None = None
-        self.guest = GuestAccess(record, store)
+        self.guest = guest
         self._machines, self._store = machines, store
         self._networks, self._admission = networks, admission
         self._id = record.info.id

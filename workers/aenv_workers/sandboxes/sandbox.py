@@ -20,6 +20,7 @@ from aenv_broker.errors import (
     SandboxFailed,
     SandboxKilled,
     SandboxMoved,
+    TunnelUnavailable,
     as_aenv_error,
 )
 from aenv_broker.lifecycle import TIMED_OUT, State
@@ -32,8 +33,10 @@ from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines, was_used
 from aenv_workers.machine.machine import Machine
 from aenv_workers.network.networks import Networks
+from aenv_workers.sandboxes.guest_access import GuestAccess
 from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
 from aenv_workers.sandboxes.runtime import SandboxRuntime
+from aenv_workers.sandboxes.tunnels import Relayers, Tunnels
 from aenv_workers.store.formats import Manifest
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.snapshots import SnapshotStore
@@ -51,6 +54,7 @@ class Sandbox:
         store: SnapshotStore,
         networks: Networks,
         admission: Admission,
+        relayers: Relayers,
         background: Background,
         info: SandboxInfo,
         on_end: Callable[[str], object],
@@ -60,10 +64,17 @@ class Sandbox:
         self._settings, self._on_end = settings, on_end
         self._writer, self._store, self._networks = writer, store, networks
         self._admission, self._background = admission, background
+        self.guest = GuestAccess(self._record, store, relayers.targets.keys())
+        self.tunnels = Tunnels(self._record, self.guest, relayers, background, self._amend)
         self._runtime = SandboxRuntime(
-            self._record, machines, store, networks, admission, on_loss=self._begin_ending
+            self._record,
+            self.guest,
+            machines,
+            store,
+            networks,
+            admission,
+            on_loss=self._begin_ending,
         )
-        self.guest = self._runtime.guest
         self._lock = asyncio.Lock()
         self._expiry_alarm = Alarm(background)
         self._release_alarm = Alarm(background)
@@ -116,6 +127,7 @@ class Sandbox:
             check = self._require_stored if self.info.portable else self._note_upload
             self._background.start(check())
         self._set_expiry_alarm()
+        self.tunnels.serve()
         await self._record.publish()
 
     async def capture(self, state: State, snapshot: str, pins: Pins) -> Manifest:
@@ -239,6 +251,8 @@ class Sandbox:
             return await self._record.publish()
 
     async def check_network(self) -> None:
+        if fault := self.info.tunnel_fault:
+            raise TunnelUnavailable(fault)
         if self._networked_since and (not self.machine or self.machine.has_nic):
             await self._networks.require_unbroken(self._networked_since)
 
@@ -266,6 +280,11 @@ class Sandbox:
                     cause = error if isinstance(error, OSError) else as_aenv_error(error)
                     raise refusal(self.info, action) from cause
                 raise
+
+    async def _amend(self, changes: Callable[[SandboxInfo], dict[str, Any]]) -> None:
+        async with self._locked("change its tunnels"):
+            self._record.change(**changes(self.info))
+            await self._record.publish()
 
     async def _resume(self, timeout: float | None, reboot: Resources | None) -> SandboxInfo:
         if reboot:
@@ -297,6 +316,7 @@ class Sandbox:
         self._release_alarm.clear()
         self._restart_countdown()
         self._record.change(move=None)
+        self.tunnels.serve()
         return await self._record.publish()
 
     async def _pause_unless_paused(self, action: str, move: Move | None = None) -> None:
@@ -395,6 +415,7 @@ class Sandbox:
                 self._record.enter(state, cause=Fault.of(cause), expires_at=None, durability=None)
             self._expiry_alarm.clear()
             self._release_alarm.clear()
+            self.tunnels.stop()
             self._ending = self._background.start(self._end())
         return self._ending
 

@@ -31,6 +31,7 @@ NAMES, WORKING_SETS = "names", "working-sets"
 UPKEEP = "upkeep"
 SWEEP, IDENTITY, CLAIM = f"{UPKEEP}/sweep", f"{UPKEEP}/identity", f"{UPKEEP}/fleet"
 PRESENCES, HOLDS = "presences", "holds"
+BATCHES, BATCH_DATA = "batches", "batch-data"
 
 # How the ids of manifests begin.
 TAKEN, PAUSED, BOOTED, FORKED = "snap", "paused", "template", "fork"

@@ -30,16 +30,28 @@ def write_file(path: Path | str, content: bytes) -> None:
 
 
 def replace_file(
-    path: Path, content: bytes, *, durable: bool = False, drafts: Path | None = None
+    path: Path,
+    content: bytes,
+    *,
+    durable: bool = False,
+    drafts: Path | None = None,
+    exclusive: bool = False,
 ) -> None:
-    """Readers see the old content or the new. The file is private to its owner."""
+    """Readers see the old content or the new. The file is private to its owner.
+
+    If `exclusive`, it raises `FileExistsError` rather than replace one.
+    """
     draft = (drafts or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
     with open_fd(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
         try:
             write_fully(fd, memoryview(content), 0)
             if durable:
                 os.fdatasync(fd)
-            draft.rename(path)
+            if exclusive:
+                path.hardlink_to(draft)
+                draft.unlink()
+            else:
+                draft.rename(path)
         except BaseException:
             draft.unlink()
             raise

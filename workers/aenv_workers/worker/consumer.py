@@ -11,7 +11,6 @@ import os
 import secrets
 import signal
 import socket
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -19,16 +18,15 @@ from typing import Any, NoReturn, get_args
 
 import uvloop
 from celery import signals
-from celery.apps import worker as celery_program
-from celery.exceptions import SecurityWarning
 from celery.worker import state as celery_state
 
-from aenv_broker.app import Lane, make_app, node_queue, worker_name
+from aenv_broker.app import App, Lane, node_queue, worker_name
 from aenv_broker.concurrency import log_failure
 from aenv_broker.errors import SetupError, os_errors_as
 from aenv_broker.settings import NodeSettings
 from aenv_tasks.outcomes import Reporter
 from aenv_tasks.runner import TaskRunner
+from aenv_tasks.worker import make_worker
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.machine.ledger import Ledger
 from aenv_workers.system.configuration import NodeConfiguration
@@ -131,26 +129,17 @@ def _make_consumer(worker: Worker, common: Common) -> tuple[TaskRunner, Any]:
     configuration, loop = worker.configuration, asyncio.get_running_loop()
     node, share = configuration.node, configuration.share
     hostname = worker_name(node, share.index)
-    warnings.simplefilter("ignore", SecurityWarning)  # about root, which the jailer needs
-    app = make_app(configuration.redis_url)
-    app.conf.task_queues = [
-        node_queue(node, *each) for each in product(get_args(Lane), share.shards)
-    ]
-    reporter = Reporter(app, worker.multiplexer, hostname, worker.metrics.observe)
+    app = App(configuration.redis_url)
+    redis = worker.multiplexer
+    reporter = Reporter(configuration.redis_url, redis, hostname, worker.metrics.observe)
     runner = TaskRunner(
-        app, worker.handlers, loop, worker.multiplexer, reporter, common.boot_id, share
+        app, worker.handlers, loop, redis, reporter, common.boot_id, share, worker.job_of
     )
     worker.metrics.open_operations.set_function(lambda: runner.open_operations)
 
     def advertise(**_: object) -> None:
         asyncio.run_coroutine_threadsafe(worker.advertise(), loop).result()
 
-    signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery's hands off it
-    # It would put plain text in the log.
-    celery_program.safe_say = lambda *_, **__: None  # type: ignore[attr-defined]
     signals.worker_ready.connect(advertise, weak=False)
-    # Tasks only hand over to the loop, so one thread is enough, and it keeps each queue in order.
-    consumer: Any = app.Worker(
-        hostname=hostname, pool="solo", quiet=True, without_mingle=True, without_gossip=True
-    )
-    return runner, consumer
+    queues = (node_queue(node, *each) for each in product(get_args(Lane), share.shards))
+    return runner, make_worker(app, hostname, queues)

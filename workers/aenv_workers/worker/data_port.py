@@ -8,12 +8,13 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from aenv_broker.errors import NodeUnavailable, NotFound
+from aenv_broker.errors import NodeUnavailable, NotFound, TunnelUnavailable
 from aenv_broker.reports import SandboxUsage
 from aenv_broker.rpc import Method, R, Service, WithData
 from aenv_broker.schema import Request
 from aenv_tasks import data_port as calls
 from aenv_tasks.catalog import SandboxRequest, subject_of
+from aenv_tasks.tunnels.calls import ANSWER, REPORT_FAULT, TunnelFault
 from aenv_workers.guest.files import GuestWatches
 from aenv_workers.guest.metrics import measure_guest
 from aenv_workers.guest.ports import GuestPorts
@@ -32,7 +33,7 @@ _PASSING_ON_SECONDS = 2 * calls.CALL_SECONDS  # the owner, which knows more, rep
 # Watching a sandbox, or tidying up after a call, is no reason to resume it.
 _DO_NOT_RESUME = (
     *(calls.READ_USAGE, calls.READ_CONSOLE, calls.READ_OUTPUT, calls.CHECK_NETWORK),
-    *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT),
+    *(calls.RECEIVE, calls.DISCONNECT, calls.DISCARD_DRAFT, ANSWER, REPORT_FAULT),
     *(calls.READ_METRICS, calls.READ_CHANGES, calls.STOP_WATCH),
 )
 
@@ -102,6 +103,8 @@ def data_port_service(
     on(calls.RECEIVE, lambda box, request: _ports(box).receive(request))
     on(calls.SEND, lambda box, request: _ports(box).send(request))
     on(calls.DISCONNECT, lambda box, request: _ports(box).disconnect(request))
+    on(ANSWER, lambda box, request: box.tunnels.answer(request))
+    on(REPORT_FAULT, _note_tunnel_fault)
     on(calls.STAT, lambda box, request: box.guest.files().stat(request))
     on(calls.LIST_FOLDER, lambda box, request: box.guest.files().list_folder(request))
     on(calls.READ_FILE, _read_file)
@@ -133,6 +136,10 @@ def _watches(sandbox: Sandbox) -> GuestWatches:
 
 async def _start_watch(sandbox: Sandbox, request: calls.StartWatch) -> None:
     await _watches(sandbox).start(request, sandbox.guest.files().user_of(request.user))
+
+
+async def _note_tunnel_fault(sandbox: Sandbox, request: TunnelFault) -> None:
+    await sandbox.tunnels.note_fault(TunnelUnavailable(request.message))
 
 
 async def _read_console(sandbox: Sandbox, _: SandboxRequest) -> WithData:

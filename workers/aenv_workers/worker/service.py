@@ -48,6 +48,7 @@ from aenv_workers.sandboxes.records import RecordWriter
 from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
+from aenv_workers.sandboxes.tunnels import Relayers
 from aenv_workers.sandboxes.usage import measure_node, measure_sandboxes
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.store.staging import Staging
@@ -58,6 +59,7 @@ from aenv_workers.templates.service import TemplateService
 from aenv_workers.vmm.process import keeper_of
 from aenv_workers.vmm.protocol import Vmm
 from aenv_workers.worker import calls, last_resort
+from aenv_workers.worker.batch_objects import BatchObjects
 from aenv_workers.worker.data_port import data_port_service
 from aenv_workers.worker.heartbeat import Heartbeat
 from aenv_workers.worker.indexing import Indexer
@@ -126,8 +128,17 @@ class Worker:
         records = SandboxRecords(redis, self.multiplexer)
         jobs, placement = JobRecords(redis), Placement(redis)
         self._writer = writer = RecordWriter(records, admission, layout.records, share)
+        relayers = Relayers(settings.network.tunnels, redis)
         new_sandbox = partial(
-            Sandbox, settings.node, writer, machines, store, networks, admission, background
+            Sandbox,
+            settings.node,
+            writer,
+            machines,
+            store,
+            networks,
+            admission,
+            relayers,
+            background,
         )
         self._registry = registry = Registry(
             node, share, new_sandbox, writer, machines, store, admission, placement, background
@@ -135,6 +146,7 @@ class Worker:
         self.snapshots = snapshots = Snapshots(
             registry, machines, store, SnapshotRecords(redis, self.multiplexer), jobs, background
         )
+        self._batch_objects = BatchObjects(repository.bucket)
         self.handlers = (
             Creator(registry, templates, boots, machines, store, networks, jobs, background),
             Forker(settings.node, registry, store, networks, admission, placement, background),
@@ -144,6 +156,7 @@ class Worker:
             snapshots,
             templates,
             templates.stored,
+            self._batch_objects,
         )
         """Between them they have a method for each task."""
 
@@ -162,6 +175,10 @@ class Worker:
         self.serving, self.stopping = asyncio.Event(), asyncio.Event()
         self.stop_consuming: Callable[[], Awaitable[None]] = _nothing
         self.finish_reporting: Callable[[], Awaitable[None]] = _nothing
+
+    def job_of(self, sandbox: str) -> str | None:
+        found = self._registry.find(sandbox)
+        return found.info.job if found else None
 
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
@@ -221,6 +238,7 @@ class Worker:
         metrics = NodeMetrics(measure, self.peers, self.admission, self.blocks, settings)
         service.on(READ_LOAD, lambda _: measure())
         service.on(READ_NODE_METRICS, metrics.read)
+        self._batch_objects.answer_on(service)
         return service
 
     async def _hear(self, news: calls.News) -> None:

@@ -26,6 +26,9 @@ class Bucket(Protocol):
     def put(self, key: str, content: bytes) -> None:
         """Whole or not at all, and durable on return."""
 
+    def add(self, key: str, content: bytes) -> bool:
+        """As `put`, unless there is such an object. Returns whether there was none."""
+
     def delete(self, key: str) -> None:
         """It need not exist."""
 
@@ -53,6 +56,10 @@ class GuardedBucket:
     def put(self, key: str, content: bytes) -> None:
         self._guard()
         self._bucket.put(key, content)
+
+    def add(self, key: str, content: bytes) -> bool:
+        self._guard()
+        return self._bucket.add(key, content)
 
     def delete(self, key: str) -> None:
         self._guard()

@@ -36,12 +36,18 @@ class FolderBucket:
         except FileNotFoundError:
             return None
 
-    def put(self, key: str, content: bytes) -> None:
+    def put(self, key: str, content: bytes, *, exclusive: bool = False) -> None:
         try:
-            self._put(Path(key), content)
+            self._put(Path(key), content, exclusive)
         except FileNotFoundError:  # a deletion took its folder away just then
             self._tops.clear()
-            self._put(Path(key), content)
+            self._put(Path(key), content, exclusive)
+
+    def add(self, key: str, content: bytes) -> bool:
+        with suppress(FileExistsError):
+            self.put(key, content, exclusive=True)
+            return True
+        return False
 
     def delete(self, key: str) -> None:
         path = self._folder / key
@@ -64,13 +70,14 @@ class FolderBucket:
                         found = entry.stat()
                         yield Listed(key, found.st_size, f"{found.st_ino}.{found.st_mtime_ns}")
 
-    def _put(self, key: Path, content: bytes) -> None:
+    def _put(self, key: Path, content: bytes, exclusive: bool) -> None:
         folders = [self._folder / parent for parent in key.parents]
         if (top := key.parts[0]) in self._tops:
             folders.pop()
         for folder in reversed(folders[:-1]):
             folder.mkdir(mode=0o700, exist_ok=True)
-        replace_file(self._folder / key, content, durable=True, drafts=self._drafts)
+        path = self._folder / key
+        replace_file(path, content, durable=True, drafts=self._drafts, exclusive=exclusive)
         for folder in folders:
             sync_folder(folder)
         self._tops.add(top)

@@ -63,11 +63,23 @@ class S3Bucket:
             return found["Body"].read()
 
     def put(self, key: str, content: bytes) -> None:
-        md5 = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
         with self._reaching():
-            self._s3.put_object(
-                Bucket=self._name, Key=self._prefix + key, Body=content, ContentMD5=md5
-            )
+            self._put(key, content)
+
+    def add(self, key: str, content: bytes) -> bool:
+        with self._reaching():
+            try:
+                self._put(key, content, IfNoneMatch="*")
+            except ClientError as error:
+                if _code(error) == "PreconditionFailed":
+                    return False
+                if _code(error) != "NotImplemented":
+                    raise
+                # On such a server, two writes at the same instant may both succeed.
+                if self.get(key, range(1)) is not None:
+                    return False
+                self._put(key, content)
+        return True
 
     def delete(self, key: str) -> None:
         with self._reaching():
@@ -80,6 +92,12 @@ class S3Bucket:
                 for found in page.get("Contents", ()):
                     key = found["Key"].removeprefix(self._prefix)
                     yield Listed(key, found["Size"], found["ETag"])
+
+    def _put(self, key: str, content: bytes, **conditions: Any) -> None:
+        md5 = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+        self._s3.put_object(
+            Bucket=self._name, Key=self._prefix + key, Body=content, ContentMD5=md5, **conditions
+        )
 
     def _create(self) -> None:
         region, where = self._s3.meta.region_name, dict[str, Any]()
