@@ -15,7 +15,7 @@ FROM debian:12 AS aenv
 RUN case "$(uname -m)" in aarch64) qemu=arm ;; *) qemu=x86 ;; esac \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates curl e2fsprogs fuse3 gcc iproute2 libc6-dev mmdebstrap nftables \
+        ca-certificates curl e2fsprogs fuse3 gcc iproute2 libc6-dev kmod mmdebstrap nftables \
         python3 python3-venv redis-server skopeo "qemu-system-$qemu" \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /src

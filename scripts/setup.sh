@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 
 packages=(
     ca-certificates e2fsprogs fuse3 gcc git libc6-dev mmdebstrap python3 python3-venv redis-server
-    iproute2 nftables skopeo
+    iproute2 kmod nftables skopeo
 )
 for_tests=false
 if [[ ${1:-} == --tests ]]; then
@@ -121,7 +121,6 @@ install_on_another_python() { # FOLDER VERSION EXTRAS [OPTION...]
 install_test_tools() {
     [[ -x .venv/minio/bin/minio ]] || command -v minio >/dev/null ||
         from_conda_forge minio minio-server
-    [[ -x .venv/compose/bin/docker-compose ]] || from_conda_forge compose docker-compose
 
     node_version=$(command -v npm >/dev/null && node -p 'parseInt(process.versions.node)' || echo 0)
     ((node_version >= 20)) || [[ -x .venv/node/bin/npm ]] || from_conda_forge node 'nodejs>=22'
@@ -138,6 +137,10 @@ install_test_tools() {
 
 install_aenv &
 installing=$!
+# It only reads Compose files, so no engine is needed.
+if [[ ! -x .venv/compose/bin/docker-compose ]] && { $for_tests || ! docker compose version &>/dev/null; }; then
+    from_conda_forge compose docker-compose || ! $for_tests
+fi
 if $for_tests; then
     install_test_tools
 fi

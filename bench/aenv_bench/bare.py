@@ -20,6 +20,7 @@ from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import Streams
 from aenv_tasks.catalog import ExecRequest
 from aenv_workers.boot_files import BootFiles
+from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.system import linux
@@ -43,6 +44,12 @@ class Guest:
     cap: list[str]
     process_group: int
     """It is killed if the benchmark is, or its VMMs would hold their memory for ever."""
+
+    @property
+    def spec(self) -> VmSpec:
+        """No balloon: it would punch holes in a snapshot's file."""
+        root_bytes = self.disk.stat().st_size - SYSTEM_DRIVE_BYTES
+        return VmSpec(self.resources, balloon=False, disk=self.disk, root_bytes=root_bytes)
 
 
 class BareVm(ABC):
@@ -108,7 +115,7 @@ class BareVm(ABC):
 class BareQemu(BareVm):
     async def boot(self) -> None:
         boot = command_line.boot_arguments(
-            self.guest.platform, self.guest.files, "AENV_LINK=serial"
+            self.guest.platform, self.guest.files, self.guest.spec.envd_arguments("serial")
         )
         memory = linux.memory_file("memory")  # unlike a file's pages, never written back
         self._undo.callback(os.close, memory)
@@ -139,9 +146,7 @@ class BareQemu(BareVm):
         return await asyncio.open_unix_connection(sock=agent)
 
     async def _start(self, memory: Path, share: str, arguments: list[str]) -> None:
-        # No balloon: it would punch holes in the snapshot's file.
-        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk)
-        devices = command_line.device_arguments(spec)
+        devices = command_line.device_arguments(spec := self.guest.spec)
         for name, fd in command_line.SOCKETS.items():
             devices = [word.replace(f"fd={fd},", f"path={name},") for word in devices]
         ram = f"memory-backend-file,id=ram,mem-path={memory},size={spec.resources.memory_mb}M"
@@ -156,8 +161,9 @@ class BareQemu(BareVm):
 class BareFirecracker(BareVm):
     async def boot(self) -> None:
         self._start(kernel=self.guest.files.kernel, initramfs=self.guest.files.initramfs)
-        spec = VmSpec(self.guest.resources, balloon=False, disk=self.guest.disk)
-        configuration = driver.configuration(spec, Version.parse(self.guest.platform.version))
+        configuration = driver.configuration(
+            self.guest.spec, Version.parse(self.guest.platform.version)
+        )
         configuration["/machine-config"]["track_dirty_pages"] = False
         configuration["/drives/disk"]["cache_type"] = "Unsafe"
         for path, fields in configuration.items():

@@ -21,10 +21,11 @@ from aenv_client import Fleet, Sandbox, Template, _stack
 from aenv_tasks.benchmarking import BenchOptions
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.boot_files.base import ensure_base_image
+from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.procfs import idle_cpus
 from aenv_workers.system.tools import tethered_process_group
-from aenv_workers.templates.boots import WARM_UP
+from aenv_workers.templates.startup import WARM_UP
 from aenv_workers.vmm.firecracker.release import fetched_releases
 
 _COMMAND_SECONDS = 3600
@@ -142,11 +143,13 @@ class Rig:
         settings = self._settings.guest
         image, disk = ensure_base_image(cache, settings.apt_sources), scratch / "disk"
         subprocess.run(["cp", "--sparse=always", image, disk], check=True, timeout=600)
-        os.truncate(disk, self._disk_mb << 20)
+        files = ensure_boot_files(cache, settings)
+        after_root = f"if={files.system_drive}", f"of={disk}", "bs=1M", f"seek={self._disk_mb}"
+        subprocess.run(["dd", *after_root, "conv=sparse", "status=none"], check=True, timeout=600)
+        os.truncate(disk, (self._disk_mb << 20) + SYSTEM_DRIVE_BYTES)
         name = f"qemu-system-{platform.architecture}" if platform.vmm == "qemu" else platform.vmm
         program = Path(shutil.which(name) or fetched_releases(cache)[0] / name)
         resources = Resources(vcpu=1, memory_mb=self.options.memory_mb)
-        files = ensure_boot_files(cache, settings)
         return Guest(platform, program, files, resources, disk, scratch, cap, group)
 
 

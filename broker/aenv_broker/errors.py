@@ -91,6 +91,14 @@ class BuildFailed(AenvError):
     blame = "caller"
 
 
+class ServiceFailed(BuildFailed):
+    """An entrypoint or a Compose service failed as it started, or never became healthy."""
+
+
+class MountFailed(InvalidRequest):
+    """A drive or a volume cannot be mounted where it was asked for."""
+
+
 class IllegalState(AenvError):
     """The sandbox's state does not allow the operation."""
 
@@ -141,6 +149,10 @@ class PortClosed(GuestError):
 
 class ShellEnded(GuestError):
     """The shell has exited or was killed, so it did not run the command."""
+
+
+class ServiceExited(GuestError):
+    """The Compose service is not running, so nothing can be done in it."""
 
 
 class GuestUnresponsive(GuestError):

@@ -217,7 +217,7 @@ class TemplateInfo(Model):
     id: str
     """The same for all the names of one template."""
     source: str
-    """The image that it was pulled from, or `Dockerfile`, or `recipe`."""
+    """The image that it was pulled from, or `Dockerfile`, `compose` or `recipe`."""
     architecture: str
     created_at: datetime
     disk_mb: int
@@ -228,6 +228,10 @@ class TemplateInfo(Model):
     user: str = "root"
     """Whom its commands run as."""
     start: str | None = None
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    services: tuple[str, ...] = ()
+    """Of a Compose file. Commands run in the first unless they name another."""
 
 
 class NodeInfo(Model):

@@ -54,5 +54,6 @@ from aenv_client.snapshot import Snapshot as Snapshot
 from aenv_client.store import Store as Store
 from aenv_client.templates import Template as Template
 from aenv_client.tunnel import Tunnel as Tunnel
+from aenv_tasks.containers import Drive as Drive
 from aenv_tasks.data_port import GuestMetrics as GuestMetrics
 from aenv_tasks.recipes import Recipe as Recipe

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -41,9 +41,12 @@ from aenv_client.sandbox import Sandbox
 from aenv_client.snapshot import Snapshot
 from aenv_client.store import Store
 from aenv_client.templates import Template, TemplateMaker, delete_template
+from aenv_client.templates._compose import ComposeBuild
+from aenv_client.templates._compose_file import read_compose_file
 from aenv_client.templates._context import read_dockerfile
 from aenv_tasks import catalog, data_port
 from aenv_tasks.catalog import BuildRequest, CreateRequest, PullRequest, TemplateRequest
+from aenv_tasks.containers import Drive
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -136,6 +139,10 @@ class Fleet:
         needs_network: bool = False,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        drives: Mapping[str, Drive] | None = None,
+        entrypoint: bool = False,
+        cmd: Sequence[str] | None = None,
+        healthcheck: bool = True,
         metadata: Mapping[str, str] | None = None,
         job: Job | str | None = None,
         node: str | None = None,
@@ -150,6 +157,9 @@ class Fleet:
         defaults. It runs on a lightly loaded node that has all of `labels`. If those are full, it
         waits its turn for up to `wait` seconds. If its `egress` is closed only for now, say that it
         `needs_network`, so that its node can give it one.
+
+        `drives` are mounted at their paths. With `entrypoint` it begins with the image's ENTRYPOINT
+        and CMD running, or `cmd` in place of CMD, and unless `healthcheck` is off, healthy.
         """
         may_pull = not isinstance(source, Template)
         if isinstance(source, Snapshot | Template):
@@ -167,6 +177,10 @@ class Fleet:
             paused_retention=paused_retention,
             env=env or {},
             user=user,
+            drives=drives or {},
+            entrypoint=entrypoint,
+            cmd=cmd,
+            healthcheck=healthcheck,
             metadata=metadata or {},
             labels=labels or {},
             job=job_id(job),
@@ -367,6 +381,42 @@ class Fleet:
             return Template(self._session, info)
 
         return self._session.run_reporting(build, ending_in=catalog.BUILD)
+
+    def build_compose(
+        self,
+        files: AnyPath | Sequence[AnyPath] = "compose.yaml",
+        *,
+        name: str,
+        service: str | None = None,
+        folder: AnyPath | None = None,
+        env: Mapping[str, str] | None = None,
+        cache: bool = True,
+        vcpu: int | None = None,
+        memory_mb: int | None = None,
+        disk_mb: int | None = None,
+        timeout: float = 3600,
+        ready_timeout: float = 120,
+        on_log: Callable[[str], object] | None = None,
+    ) -> Operation[Template]:
+        """Make a template in which a Compose file's services are all up, and healthy.
+
+        Later files override earlier ones. Their paths start at `folder`, by default the first
+        one's, and their variables come from `env` and then from this process. Calls that name no
+        service go to `service`: by default `main`, or `default`, or else the file's first.
+        """
+        given = [files] if isinstance(files, str | os.PathLike) else files
+        if not (paths := [Path(file).absolute() for file in given]):
+            raise InvalidRequest("name at least one Compose file")
+        start = Path(folder).absolute() if folder else None
+        terms = {"vcpu": vcpu, "memory_mb": memory_mb, "disk_mb": disk_mb, "timeout": timeout}
+
+        async def build(report: Report) -> Template:
+            file = await asyncio.to_thread(read_compose_file, paths, start, env or {}, service)
+            making = ComposeBuild(self._session, self._maker, terms, report, on_log)
+            info = await making.run(file, name, cache=cache, ready_timeout=ready_timeout)
+            return Template(self._session, info)
+
+        return self._session.run_reporting(build, ending_in=catalog.COMPOSE)
 
     def template(self, name: str) -> Operation[Template]:
         request = TemplateRequest.checked(template=name)

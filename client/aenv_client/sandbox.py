@@ -49,6 +49,7 @@ class Sandbox(SandboxFiles, ContextHandle):
         env: Mapping[str, str] | None = None,
         cwd: AnyPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         stdin: bytes | str = b"",
         max_output: int = DEFAULT_OUTPUT_BYTES,
     ) -> Operation[ExecResult]:
@@ -59,6 +60,7 @@ class Sandbox(SandboxFiles, ContextHandle):
         """
         request = catalog.EXEC.request.checked(
             **self._command(command, env, cwd, user),
+            service=service,
             timeout=timeout,
             stdin=stdin.encode() if isinstance(stdin, str) else stdin,
             max_output=max_output,
@@ -76,6 +78,7 @@ class Sandbox(SandboxFiles, ContextHandle):
         env: Mapping[str, str] | None = None,
         cwd: AnyPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         stdin: bool = False,
         terminal: tuple[int, int] | None = None,
         max_output: int = DEFAULT_OUTPUT_BYTES,
@@ -91,6 +94,7 @@ class Sandbox(SandboxFiles, ContextHandle):
         """
         request = catalog.SPAWN.request.checked(
             **self._command(command, env, cwd, user),
+            service=service,
             timeout=timeout,
             stdin=stdin,
             terminal=terminal and dict(zip(("rows", "columns"), terminal, strict=False)),
@@ -110,6 +114,7 @@ class Sandbox(SandboxFiles, ContextHandle):
         env: Mapping[str, str] | None = None,
         cwd: AnyPath | None = None,
         user: str | None = None,
+        service: str | None = None,
         program: str | None = None,
     ) -> Operation[Shell]:
         """A new shell, or by its id one that was opened here or in an ancestor.
@@ -117,6 +122,7 @@ class Sandbox(SandboxFiles, ContextHandle):
         `program` is a POSIX shell: by default /bin/bash, or else /bin/sh.
         """
         given = {"env": env, "cwd": cwd and os.fspath(cwd), "user": user, "program": program}
+        given["service"] = service
         options = {name: value for name, value in given.items() if value is not None}
         if shell_id is not None and options:
             raise InvalidRequest(f"only a new shell takes {' or '.join(options)}")
@@ -153,9 +159,12 @@ class Sandbox(SandboxFiles, ContextHandle):
         """Its own view of its processors, memory and disk. `usage` is the host's."""
         return self._session.run(self._read(data_port.READ_METRICS))
 
-    def connect(self, port: int) -> Operation[Connection]:
-        """Connect to a TCP port on its loopback, whatever its egress policy."""
-        stream = self._stream_to(port)
+    def connect(self, port: int, *, service: str | None = None) -> Operation[Connection]:
+        """Connect to a TCP port on its loopback, whatever its egress policy.
+
+        Among Compose services, a port that one of them publishes leads to that one.
+        """
+        stream = self._stream_to(port, service)
 
         async def dial() -> Connection:
             await stream.open()
@@ -163,14 +172,16 @@ class Sandbox(SandboxFiles, ContextHandle):
 
         return self._session.run(dial())
 
-    def forward(self, port: int, local_port: int = 0) -> Operation[Forward]:
+    def forward(
+        self, port: int, local_port: int = 0, *, service: str | None = None
+    ) -> Operation[Forward]:
         """Listen on this machine's loopback, by default on a free port, and relay to `port`."""
-        self._stream_to(port)  # so that a malformed port raises from the call itself
+        self._stream_to(port, service)  # so that a malformed port raises from the call itself
         if not 0 <= local_port <= 65535:
             raise InvalidRequest(f"local_port must be from 0 to 65535, not {local_port}")
 
         async def listen() -> Forward:
-            return Forward(self._session, local_port, partial(self._stream_to, port))
+            return Forward(self._session, local_port, partial(self._stream_to, port, service))
 
         return self._session.run(listen())
 
@@ -392,8 +403,12 @@ class Sandbox(SandboxFiles, ContextHandle):
         address = data_port.ProcessRequest.checked(sandbox=self.id, process=process_id)
         return Process(self._session, self.info.node, address, pid, start)
 
-    def _stream_to(self, port: int) -> PortStream:
+    def _stream_to(self, port: int, service: str | None) -> PortStream:
         request = data_port.Connect.checked(
-            sandbox=self.id, connection=new_id("conn"), port=port, lease_seconds=ports.LEASE_SECONDS
+            sandbox=self.id,
+            connection=new_id("conn"),
+            port=port,
+            service=service,
+            lease_seconds=ports.LEASE_SECONDS,
         )
         return PortStream(self._session, self.info.node, request)

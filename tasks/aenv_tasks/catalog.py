@@ -30,10 +30,12 @@ from aenv_broker.models import (
 from aenv_broker.reports import Collection, NodeUsage, StoreUsage, Verification
 from aenv_broker.rpc import Done, NoArguments, Q, R
 from aenv_broker.schema import Id, Model, Request, Seconds, Text
+from aenv_tasks.containers import MAX_DRIVES, Drive, MountPoint, Project, Words
 from aenv_tasks.fields import (
     MAX_ARGUMENT_BYTES,
     Cells,
     Retention,
+    ServiceName,
     ShellId,
     SnapshotName,
     Source,
@@ -97,6 +99,12 @@ class CreateRequest(SandboxRequest):
     """Whatever `egress` is now."""
     env: dict[VariableName, Text] = Field(default_factory=dict)
     user: User | None = None
+    drives: Annotated[dict[MountPoint, Drive], Field(max_length=MAX_DRIVES)] = Field(
+        default_factory=dict
+    )
+    entrypoint: bool = False
+    cmd: Annotated[Words, Field(min_length=1)] | None = None
+    healthcheck: bool = True
     metadata: Metadata = Field(default_factory=dict)
     job: Id | None = None
     timeout: Seconds | None
@@ -113,7 +121,9 @@ class CreateRequest(SandboxRequest):
 
     @model_validator(mode="after")
     def _fits_execve(self) -> Self:
-        _require_execve_fit((), self.env)
+        _require_execve_fit(self.cmd or (), self.env)
+        if self.cmd and not self.entrypoint:
+            raise ValueError("cmd is what the entrypoint is given, so ask for that too")
         return self
 
 
@@ -200,6 +210,7 @@ class CommandRequest(SandboxRequest):
     env: dict[VariableName, Text] = Field(default_factory=dict)
     cwd: Text | None = None
     user: User | None = None
+    service: ServiceName | None = None
     max_output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
 
     @model_validator(mode="after")
@@ -240,6 +251,7 @@ class OpenShellRequest(ShellRequest):
     env: dict[VariableName, Text] = Field(default_factory=dict)
     cwd: Text | None = None
     user: User | None = None
+    service: ServiceName | None = None
 
     @model_validator(mode="after")
     def _fits_execve(self) -> Self:
@@ -305,6 +317,18 @@ class BuildRequest(Request):
     service: Service = Field(default_factory=Service)
 
 
+class ComposeRequest(Request):
+    name: TemplateName
+    project: Project
+    upload_id: Id
+    """What its services mount of the client's files, as a tar. Its log has the same id."""
+    vcpu: Vcpus | None = None
+    memory_mb: MemoryMb | None = None
+    disk_mb: DiskMb | None = None
+    timeout: Seconds = 3600
+    ready_timeout: Seconds = 120
+
+
 class TemplateRequest(Request):
     template: Source
 
@@ -356,6 +380,7 @@ DELETE_SNAPSHOT = Task("delete_snapshot", StoredSnapshotRequest, SnapshotInfo)
 
 PULL = Task("pull", PullRequest, TemplateInfo, seconds=3600, repeatable=True)
 BUILD = Task("build", BuildRequest, TemplateInfo)
+COMPOSE = Task("compose", ComposeRequest, TemplateInfo)
 FOLLOW_RECIPE = Task("follow_recipe", RecipeRequest, TemplateInfo)
 FIND_TEMPLATE = Task("find_template", TemplateRequest, TemplateInfo, repeatable=True)
 LIST_TEMPLATES = Task("list_templates", NoArguments, TemplateList, repeatable=True)

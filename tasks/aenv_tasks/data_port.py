@@ -9,7 +9,7 @@ from aenv_broker.reports import NodeLoad, SandboxUsage
 from aenv_broker.rpc import Done, Method, NoArguments, WithData
 from aenv_broker.schema import Id, Model, Request, Seconds
 from aenv_tasks.catalog import SandboxRequest, TerminalSize
-from aenv_tasks.fields import User
+from aenv_tasks.fields import ServiceName, User
 
 CHUNK_BYTES = 256 << 10
 """The most data that a call carries for one file or stream."""
@@ -122,6 +122,7 @@ class ConnectionRequest(GuestRequest):
 
 class Connect(ConnectionRequest):
     port: Annotated[int, Field(ge=1, le=65535)]
+    service: ServiceName | None = None
     lease_seconds: Seconds
     """The guest resets a connection after running this long without a call about it."""
 
@@ -151,6 +152,7 @@ class Disconnect(ConnectionRequest):
 class FileRequest(GuestRequest):
     path: GuestPath
     user: User | None = None
+    service: ServiceName | None = None
 
 
 class Entry(GuestReply):
@@ -248,6 +250,7 @@ class Description(GuestReply):
 class ListFolders(GuestRequest):
     paths: Annotated[list[GuestPath], Field(min_length=1, max_length=FOLDERS_AT_ONCE)]
     user: User | None = None
+    service: ServiceName | None = None
     cursor: Cursor = 0
     """Within the first."""
     detailed: bool = False

@@ -51,6 +51,7 @@ Source = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096)]
 """A template, a snapshot or an image."""
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 User = Annotated[Text, Field(min_length=1, max_length=255)]
+ServiceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,54}$")]
 ShellId = Annotated[str, Field(pattern=r"^shell-[0-9a-f]{16}$")]
 Retention = Annotated[float, Field(ge=0, le=100 * 365 * 24 * 3600)]
 Cells = Annotated[int, Field(ge=1, le=0xFFFF)]

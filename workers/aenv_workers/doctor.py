@@ -29,6 +29,7 @@ _BUILD_TOOLS = {
     "apt-get": "apt",
     "cc": "gcc libc6-dev",
     "mke2fs": "e2fsprogs",
+    "depmod": "kmod",
     "mmdebstrap": "mmdebstrap",
     "skopeo": "skopeo",
 }

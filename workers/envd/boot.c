@@ -3,19 +3,27 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
-#include <sys/ioctl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
+#include "drives.h"
+#include "hosts.h"
 #include "network.h"
+#include "protocol.h"
+#include "roots.h"
 #include "system.h"
 
-#define ROOT_DISK "/dev/vda"
-#define BLOCK_BYTES 4096
-#define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
+#define LOOP_MAJOR 7
+#define LOOP_DEVICES 8
 
 static void mount_at(const char *target, const char *type, const char *options) {
     unlink(target); /* an image may have a file or a link there */
@@ -37,29 +45,6 @@ static void load_modules(void) {
     globfree(&modules);
 }
 
-/* A filesystem is stored no larger than it needs to be, and grows here to the disk's size. */
-static void fill_disk(void) {
-    uint64_t bytes;
-    int disk = open(ROOT_DISK, O_RDONLY | O_CLOEXEC), root = open("/disk", O_RDONLY | O_CLOEXEC);
-    if (ioctl(disk, BLKGETSIZE64, &bytes) ||
-        ioctl(root, EXT4_IOC_RESIZE_FS, &(uint64_t){bytes / BLOCK_BYTES}))
-        die("grow the filesystem");
-    close(disk);
-    close(root);
-    /* Unwritten blocks read as zeros. Had this been set, growing would have written them. */
-    if (mount(NULL, "/disk", NULL, MS_REMOUNT | MS_NOATIME, "noinit_itable")) die(ROOT_DISK);
-}
-
-static void enter_root_disk(void) {
-    mount_at("/dev", "devtmpfs", NULL);
-    for (int tries = 0; access(ROOT_DISK, F_OK) && tries < 3000; tries++) usleep(10000);
-    mkdir("/disk", 0755);
-    if (mount(ROOT_DISK, "/disk", "ext4", MS_NOATIME, NULL)) die(ROOT_DISK);
-    fill_disk();
-    if (chdir("/disk") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/"))
-        die("switch root");
-}
-
 static void mount_kernel_filesystems(void) {
     mount_at("/dev", "devtmpfs", NULL);
     mount_at("/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666");
@@ -67,20 +52,70 @@ static void mount_kernel_filesystems(void) {
     mount_at("/proc", "proc", NULL);
     mount_at("/sys", "sysfs", NULL);
     mount_at(CGROUP_ROOT, "cgroup2", NULL);
-    /* The memory controller is what counts OOM kills for each command. */
-    if (!write_text(AT_FDCWD, CGROUP_ROOT "/cgroup.subtree_control", "+memory")) die("cgroup");
+}
+
+/* The kernel's threads share our root so far, so they run this one's modprobe from now on. */
+static void enter_system_drive(uint64_t root_bytes) {
+    mount_at("/dev", "devtmpfs", NULL);
+    for (int tries = 0; access(DISK, F_OK) && tries < 3000; tries++) usleep(10000);
+    mkdir("/system", 0755);
+    if ((errno = add_partition(ROOT_DRIVE, 0, root_bytes)) ||
+        (errno = add_partition(SYSTEM_DRIVE, root_bytes, SYSTEM_DRIVE_BYTES)) ||
+        mount(DISK "2", "/system", "ext4", MS_RDONLY, NULL))
+        die(DISK);
+    if (chdir("/system") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/"))
+        die("switch root");
+    mount_kernel_filesystems();
+    mount_at("/run", "tmpfs", "mode=755");
+}
+
+static void add_device(char *path, mode_t type, unsigned major, unsigned minor) {
+    char *name = strrchr(path, '/');
+    *name = '\0';
+    mkdir(path, 0755);
+    *name = '/';
+    bool is_for_all = !strcmp(name, "/fuse") || !strcmp(name, "/tun");
+    if (!mknod(path, type | 0600, makedev(major, minor)) && is_for_all) chmod(path, 0666);
+}
+
+/* Opening one of these is what loads its module. */
+static void add_devices_of_modules(void) {
+    struct utsname kernel;
+    uname(&kernel);
+    char path[128], line[128], name[64], type;
+    snprintf(path, sizeof path, "/lib/modules/%s/modules.devname", kernel.release);
+    FILE *list = fopen(path, "re");
+    if (!list) die(path);
+    for (unsigned major, minor; fgets(line, sizeof line, list);) {
+        if (sscanf(line, "%*s %63s %c%u:%u", name, &type, &major, &minor) != 4) continue;
+        snprintf(path, sizeof path, "/dev/%s", name);
+        add_device(path, type == 'b' ? S_IFBLK : S_IFCHR, major, minor);
+    }
+    fclose(list);
+    for (unsigned minor = 0; minor < LOOP_DEVICES; minor++) {
+        snprintf(path, sizeof path, "/dev/loop%u", minor);
+        add_device(path, S_IFBLK, LOOP_MAJOR, minor);
+    }
+}
+
+void boot(uint64_t root_bytes) {
+    umask(022);
+    load_modules();
+    enter_system_drive(root_bytes);
+    add_devices_of_modules();
     if (symlink("/proc/self/fd", "/dev/fd") || symlink("fd/0", "/dev/stdin") ||
         symlink("fd/1", "/dev/stdout") || symlink("fd/2", "/dev/stderr"))
         die("/dev/fd");
-}
+    /* The memory controller is what counts OOM kills for each command. */
+    if (!write_text(AT_FDCWD, CGROUP_ROOT "/cgroup.subtree_control", "+memory")) die("cgroup");
 
-void boot(void) {
-    umask(022);
-    load_modules();
-    enter_root_disk();
+    if ((errno = mount_drive(ROOT_DRIVE, root_bytes, false))) die("mount the filesystem");
+    adopt_root(DRIVES "/1");
     mount_kernel_filesystems();
-    configure_network();
+    mount_host_files(configure_network());
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 16, 1 << 20});
     /* Timeouts must fire however busy the guest is. */
     setpriority(PRIO_PROCESS, 0, -20);
+    /* A child that is born in a service holds our descriptors until it runs its program. */
+    prctl(PR_SET_DUMPABLE, false);
 }

@@ -1,6 +1,7 @@
 /* From the initramfs to a usable root filesystem. */
 #pragma once
 
-#define CGROUP_ROOT "/sys/fs/cgroup"
+#include <stdint.h>
 
-void boot(void);
+/* The image's filesystem has the first `root_bytes` of the disk, and the system's follows it. */
+void boot(uint64_t root_bytes);

@@ -12,7 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "boot.h"
 #include "system.h"
 
 #define REMEMBERED_COMMANDS 4096
@@ -62,17 +61,26 @@ struct command *find_command(const char *id) {
 
 struct command *live_commands(void) { return live; }
 
-static const char *cgroup_path(const struct command *command) {
-    static char path[sizeof CGROUP_ROOT "/" + MAX_COMMAND_ID];
-    snprintf(path, sizeof path, CGROUP_ROOT "/%s", command->id);
-    return path;
+/* In a service it shares that one's limits, and its count of kills. */
+static uint64_t count_oom_kills(const struct command *command) {
+    const char *events = strchr(command->cgroup_path, '/') ? "../memory.events" : "memory.events";
+    return read_counter(command->cgroup, events, "oom_kill ");
+}
+
+static void make_cgroup(struct command *command) {
+    char *path = command->cgroup_path;
+    if (service.pid) path += sprintf(path, "%s/container/", service.name);
+    strcpy(path, command->id);
+    mkdirat(cgroups, command->cgroup_path, 0755);
+    command->cgroup = openat(cgroups, command->cgroup_path, O_DIRECTORY | O_CLOEXEC);
+    if (service.pid && command->cgroup >= 0) command->earlier_oom_kills = count_oom_kills(command);
 }
 
 static void remove_cgroup(struct command *command) {
     if (command->cgroup < 0) return;
-    if (rmdir(cgroup_path(command))) { /* a shell's has others inside it */
+    if (unlinkat(cgroups, command->cgroup_path, AT_REMOVEDIR)) { /* a shell's has others inside it */
         remove_empty_folders(command->cgroup);
-        rmdir(cgroup_path(command));
+        unlinkat(cgroups, command->cgroup_path, AT_REMOVEDIR);
     }
     close(command->cgroup);
     command->cgroup = -1;
@@ -95,8 +103,7 @@ static void remember(struct command *command, const struct terms *terms) {
 int start_command(const char *id, const struct recipe *recipe, const struct terms *terms) {
     struct command *command = allocate(sizeof *command);
     snprintf(command->id, sizeof command->id, "%s", id);
-    mkdir(cgroup_path(command), 0755);
-    command->cgroup = open(cgroup_path(command), O_DIRECTORY | O_CLOEXEC);
+    make_cgroup(command);
 
     struct spawned spawned;
     int error = command->cgroup < 0 ? errno : spawn(recipe, command->cgroup, &spawned);
@@ -196,7 +203,7 @@ static void forget_old_commands(void) {
 static void finish(struct command *command) {
     command->finished = true;
     command->finished_ms = awake_ms();
-    command->oom_killed |= read_counter(command->cgroup, "memory.events", "oom_kill ") > 0;
+    command->oom_killed |= count_oom_kills(command) > command->earlier_oom_kills;
     free(command->note.data);
     command->note = (struct buffer){0};
     drain_begin(&command->drain, command->outputs, command->input.fd);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "drain.h"
+#include "roots.h"
 #include "spawn.h"
 
 #define MAX_COMMAND_ID 64
@@ -21,6 +22,8 @@ struct command {
     pid_t pid; /* in a shell: the shell's, or 0 until its turn comes */
     pid_t session_leader; /* of its terminal, or 0 */
     int cgroup; /* -1 once its last process has gone */
+    char cgroup_path[MAX_SERVICE_NAME + MAX_COMMAND_ID + sizeof "/container/"];
+    uint64_t earlier_oom_kills;
     struct watch input;
     struct output outputs[2];
     struct drain drain;

@@ -107,7 +107,10 @@ static void on_writable(struct watch *sink) {
     struct connection *connection = (struct connection *)sink;
     watch_for(sink, 0);
     int error = connection->state == DIALLING ? finish_dialling(connection) : 0;
-    if (error) dialling_failed(connection, error);
+    if (!error) return;
+    if (enter_service(connection->service)) connection->family = AF_INET6; /* so try no further */
+    dialling_failed(connection, error);
+    leave_service();
 }
 
 static struct connection *add_connection(uint16_t port, uint64_t lease_ms) {
@@ -125,6 +128,7 @@ struct connection *dial(const char *id, uint16_t port, uint64_t lease_ms) {
     if (count_connections(false) >= MAX_CONNECTIONS) return NULL;
     struct connection *connection = add_connection(port, lease_ms);
     snprintf(connection->id, sizeof connection->id, "%s", id);
+    strcpy(connection->service, service.name);
     int error = start_dialling(connection, AF_INET);
     if (error) dialling_failed(connection, error);
     return connection;

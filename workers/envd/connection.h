@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 
 #include "output.h"
+#include "roots.h"
 
 #define MAX_CONNECTION_ID 64
 
@@ -19,6 +20,7 @@ struct connection {
     struct output received;
     uint64_t sent;
     char id[MAX_CONNECTION_ID + 1];
+    char service[MAX_SERVICE_NAME + 1]; /* on whose loopback it was dialled */
     uint16_t port;
     uint64_t caller; /* counts up from 1; 0 if the host dialled */
     bool known;      /* the host has asked about it */

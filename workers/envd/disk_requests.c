@@ -19,7 +19,6 @@
 #include "system.h"
 
 #define NS_PER_SECOND 1000000000ull
-#define CLONE_ONE_MOUNT 1 /* OPEN_TREE_CLONE, which older C libraries lack */
 
 static bool change_root(int folder) { return !fchdir(folder) && !chroot("."); }
 

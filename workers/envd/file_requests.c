@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -124,10 +125,28 @@ int make_symlink(struct request *request, struct buffer *reply) {
     return request->malformed ? EPROTO : outcome(symlink(target, path));
 }
 
+/* A file that is a mount point, as /etc/hosts is, can only be given another's content. */
+static int overwrite(const char *from, const char *to) {
+    struct statx about;
+    if (statx(AT_FDCWD, to, 0, 0, &about) || !(about.stx_attributes & STATX_ATTR_MOUNT_ROOT))
+        return EBUSY;
+    int source = open_regular(from, O_RDONLY);
+    if (source < 0) return errno;
+    int target = open_regular(to, O_WRONLY | O_TRUNC);
+    ssize_t count = target < 0 ? -1 : 1;
+    while (count > 0) count = sendfile(target, source, NULL, INT_MAX);
+    int error = outcome(count);
+    close(source);
+    if (target >= 0) close(target);
+    return error ?: outcome(unlink(from));
+}
+
 int rename_path(struct request *request, struct buffer *reply) {
     (void)reply;
     const char *from = take_text(request), *to = take_text(request);
-    return request->malformed ? EPROTO : outcome(rename(from, to));
+    if (request->malformed) return EPROTO;
+    int error = outcome(rename(from, to));
+    return error == EBUSY ? overwrite(from, to) : error;
 }
 
 int unlink_path(struct request *request, struct buffer *reply) {

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "connection.h"
+#include "hosts.h"
 #include "listener.h"
 #include "requests.h"
 #include "system.h"
@@ -50,5 +51,6 @@ int identify(struct request *request, struct buffer *reply) {
     struct timespec now = {.tv_sec = time_ns / 1000000000, .tv_nsec = time_ns % 1000000000};
     if (clock_settime(CLOCK_REALTIME, &now)) return errno;
     if (*hostname && sethostname(hostname, strlen(hostname))) return errno;
+    if (*hostname) name_host(hostname);
     return reseed(seed.data);
 }

@@ -1,8 +1,11 @@
 #include "listener.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "connection.h"
 #include "system.h"
@@ -24,9 +27,23 @@ static void accept_caller(struct watch *socket) {
     if (fd >= 0) hold_caller(fd, ((struct listener *)socket)->port);
 }
 
+/* Among Compose services, it is in the network of the one that commands run in by default. */
+static int open_tunnel_socket(int family) {
+    int theirs = openat(system_root, "run/netns/default", O_RDONLY | O_CLOEXEC);
+    if (theirs < 0) return open_socket(family);
+    int ours = openat(system_root, "proc/self/ns/net", O_RDONLY | O_CLOEXEC), fd = -1;
+    if (ours >= 0 && !setns(theirs, CLONE_NEWNET)) {
+        fd = open_socket(family);
+        if (setns(ours, CLONE_NEWNET)) die("setns");
+    }
+    close(ours);
+    close(theirs);
+    return fd;
+}
+
 static bool open_listener(struct listener *listener, int family, uint16_t port) {
     union address address = loopback(family, port);
-    int fd = open_socket(family);
+    int fd = open_tunnel_socket(family);
     *listener = (struct listener){.socket = {.fd = fd, .ready = accept_caller}};
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){true}, sizeof(int));
     if (bind(fd, &address.any, sizeof address) || listen(fd, SOMAXCONN))

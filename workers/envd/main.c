@@ -12,6 +12,7 @@
 #include "link.h"
 #include "listener.h"
 #include "requests.h"
+#include "roots.h"
 #include "shell.h"
 #include "system.h"
 #include "waiting.h"
@@ -67,6 +68,7 @@ static const struct {
     [OP_DISK_INSPECT] = {inspect_path, BARE},
     [OP_DISK_LIST] = {list_folder, BARE},
     [OP_DISK_READ] = {read_file, BARE},
+    [OP_DISK_WRITE] = {write_file, BARE},
     [OP_DISK_PLACE] = {place_path, BARE | ONCE},
     [OP_DISK_CLOSE] = {close_disk, 0},
     [OP_DISK_REOPEN] = {reopen_disk, 0},
@@ -88,6 +90,9 @@ static const struct {
     [OP_RUN_IN_SHELL] = {run_in_shell, 0},
     [OP_LISTEN] = {listen_on_ports, 0},
     [OP_LIST_CALLERS] = {list_callers, 0},
+    [OP_ADD_DRIVE] = {add_drive, ONCE},
+    [OP_BIND_DRIVE] = {bind_drive, ONCE},
+    [OP_UNBIND_DRIVE] = {unbind_drive, ONCE},
 };
 
 static int run(uint32_t operation, struct request *request, struct buffer *reply) {
@@ -122,12 +127,25 @@ static int run_once(uint32_t operation, struct request *request, struct buffer *
     return outcome->error;
 }
 
+static int dispatch(uint64_t operation, struct request *request, struct buffer *reply) {
+    if (operation >= OP_COUNT || !operations[operation].handle) return ENOSYS;
+    return (operations[operation].flags & ONCE ? run_once : run)(operation, request, reply);
+}
+
+static int dispatch_within(struct request *request, struct buffer *reply) {
+    const char *name = take_text(request);
+    uint64_t operation = take_number(request);
+    if (request->malformed) return EPROTO;
+    int error = enter_service(name) ?: dispatch(operation, request, reply);
+    leave_service();
+    return error;
+}
+
 static void answer(uint32_t operation, struct request *request) {
     static struct buffer reply;
     reply.size = 0;
-    int error = ENOSYS;
-    if (operation < OP_COUNT && operations[operation].handle)
-        error = (operations[operation].flags & ONCE ? run_once : run)(operation, request, &reply);
+    int error = operation == OP_WITHIN ? dispatch_within(request, &reply)
+                                       : dispatch(operation, request, &reply);
     if (error) reply.size = 0;
     if (error != ANSWER_LATER) link_reply(request->id, error, &reply);
 }
@@ -151,12 +169,13 @@ static int print_tsc_khz(void) {
 
 int main(int argc, char **argv) {
     if (argc == 2 && !strcmp(argv[1], "--tsc-khz")) return print_tsc_khz();
-    const char *transport = getenv("AENV_LINK"); /* from the kernel's command line */
-    if (getpid() != 1 || !transport) {
+    /* These come from the kernel's command line. */
+    const char *transport = getenv("AENV_LINK"), *root_bytes = getenv("AENV_ROOT_BYTES");
+    if (getpid() != 1 || !transport || !root_bytes) {
         fputs("envd runs only as the init process of an aenv guest\n", stderr);
         return 2;
     }
-    boot();
+    boot(strtoull(root_bytes, NULL, 10));
     loop_start();
     commands_start();
     link_start(transport, answer);

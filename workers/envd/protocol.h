@@ -6,6 +6,7 @@
 
 #define PROTOCOL_VERSION 1
 #define VSOCK_PORT 49983
+#define SYSTEM_DRIVE_BYTES (1 << 30)
 
 #define MAX_REQUEST_BYTES (4 << 20)
 #define MAX_DATA_BYTES (256 << 10) /* of file or stream data in one reply field */
@@ -67,6 +68,11 @@ enum operation {
     OP_RUN_IN_SHELL,
     OP_LISTEN,
     OP_LIST_CALLERS,
+    OP_WITHIN, /* a service's name and an operation, and then that operation's fields */
+    OP_ADD_DRIVE,
+    OP_BIND_DRIVE,
+    OP_UNBIND_DRIVE,
+    OP_DISK_WRITE,
     OP_COUNT,
 };
 
@@ -81,6 +87,7 @@ enum {
     ERROR_TOO_MANY_WATCHES,
     ERROR_SHELL_ENDED,
     ERROR_SHELL_BUSY,
+    ERROR_SERVICE_EXITED,
 };
 
 enum input_kind { INPUT_GIVEN, INPUT_PIPE, INPUT_TERMINAL };

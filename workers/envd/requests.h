@@ -32,6 +32,9 @@ handler describe_path, list_folders, remove_tree, set_attribute;
 /* watcher_requests.c */
 handler watch_folder, read_changes, stop_watching_folder;
 
+/* drives.c */
+handler add_drive, bind_drive, unbind_drive;
+
 /* metrics.c */
 handler measure;
 

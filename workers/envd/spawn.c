@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "account.h"
+#include "roots.h"
 
 /* The streams belong to the user, who could not otherwise reopen /dev/stdout. */
 static int open_pipe(int *reader, int *writer, const struct account *owner) {
@@ -66,13 +67,16 @@ static _Noreturn void become(const struct recipe *recipe, const struct account *
     setpriority(PRIO_PROCESS, 0, 0);
     for (int i = 0; i < 3; i++) dup2(streams[i], i);
 
+    bool has_joined = join_service();
+    char hostname[HOST_NAME_MAX + 1];
     environ = recipe->env;
+    if (!gethostname(hostname, sizeof hostname)) setenv("HOSTNAME", hostname, false);
     setenv("HOME", account->home, false);
     if (*account->name) {
         setenv("USER", account->name, false);
         setenv("LOGNAME", account->name, false);
     }
-    if (!fchdir(cwd) && !setgroups(account->group_count, account->groups) &&
+    if (has_joined && !fchdir(cwd) && !setgroups(account->group_count, account->groups) &&
         !setgid(account->gid) && !setuid(account->uid))
         execvp(recipe->argv[0], recipe->argv);
     int status = errno == ENOENT ? 127 : 126;
@@ -97,14 +101,21 @@ static pid_t fork_session(int cgroup) {
     return pid;
 }
 
-/* Returns only in a sibling, which has the terminal's foreground and whose pid goes to `report`. */
+static pid_t fork_without_terminal(int cgroup) {
+    pid_t pid = fork_into_service(true) ? fork_session(cgroup) : -1;
+    if (pid) fork_into_service(false);
+    return pid;
+}
+
+/* Returns only in a sibling, which has the terminal's foreground and whose pid goes to `report`.
+ * The leader stays out of a service's pid namespace, so that this is the pid that envd sees. */
 static void lead_terminal(int terminal, int report) {
     sigset_t all;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
     ioctl(terminal, TIOCSCTTY, 0);
     struct clone_args how = {.flags = CLONE_PARENT};
-    pid_t pid = syscall(SYS_clone3, &how, sizeof how);
+    pid_t pid = fork_into_service(true) ? syscall(SYS_clone3, &how, sizeof how) : -1;
     if (!pid) {
         setpgid(0, 0);
         tcsetpgrp(terminal, getpid());
@@ -143,7 +154,7 @@ int spawn(const struct recipe *recipe, int cgroup, struct spawned *spawned) {
     if (!error) {
         spawned->pid = recipe->input_kind == INPUT_TERMINAL
                            ? fork_in_terminal(cgroup, theirs[0], &spawned->session_leader)
-                           : fork_session(cgroup);
+                           : fork_without_terminal(cgroup);
         if (spawned->pid == 0) become(recipe, &account, cwd, theirs);
         if (spawned->pid < 0) error = errno;
     }

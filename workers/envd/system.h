@@ -10,6 +10,9 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
+#define CGROUP_ROOT "/sys/fs/cgroup"
+#define CLONE_ONE_MOUNT 1 /* OPEN_TREE_CLONE, which older C libraries lack */
+
 /* Reports errno on the console and exits, which panics the guest's kernel. */
 _Noreturn void die(const char *what);
 /* Zeroed memory, or death. */

@@ -108,11 +108,12 @@ static void take_event(struct watcher *watcher, const struct inotify_event *even
 
     if (!watcher->recursive || !(event->mask & IN_ISDIR)) return;
     if (event->mask & IN_MOVED_FROM) drop_tree(watcher, path);
-    if (!(event->mask & (IN_CREATE | IN_MOVED_TO))) return;
+    if (!(event->mask & (IN_CREATE | IN_MOVED_TO)) || enter_service(watcher->service)) return;
     act_as(&watcher->account);
     if (add_tree(watcher, path, event->mask & IN_CREATE) == ERROR_TOO_MANY_WATCHES)
         record(watcher, IN_Q_OVERFLOW, "");
     act_as_root();
+    leave_service();
 }
 
 /* While the host is behind, events wait in the kernel's queue, which has a limit of its own. */
@@ -145,6 +146,7 @@ int start_watcher(const char *id, const struct account *account, const char *pat
                                 .next = watchers};
     watcher->folders = allocate((recursive ? MAX_FOLDERS : 1) * sizeof *watcher->folders);
     snprintf(watcher->id, sizeof watcher->id, "%s", id);
+    strcpy(watcher->service, service.name);
     watchers = watcher;
 
     char home[PATH_MAX];

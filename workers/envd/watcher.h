@@ -4,12 +4,13 @@
 #include "account.h"
 #include "fields.h"
 #include "loop.h"
+#include "roots.h"
 
 #define MAX_WATCHER_ID 64
 
 struct watcher {
     struct watch source; /* first, so that its callback finds the rest; -1 once it has stopped */
-    char id[MAX_WATCHER_ID + 1], root[PATH_MAX];
+    char id[MAX_WATCHER_ID + 1], service[MAX_SERVICE_NAME + 1], root[PATH_MAX];
     struct account account; /* whose rights it has */
     bool recursive;
     struct folder *folders;

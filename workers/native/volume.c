@@ -125,7 +125,7 @@ static int read_chain(const struct chain *chain, char *into, int64_t offset, int
         int32_t owner = chain->owners[run];
         if (owner < 0)
             memset(into, 0, size);
-        else if (!layer_read(chain->layers[owner], into, offset, size, flags))
+        else if (!layer_read(chain->layers[owner], into, offset - chain->origins[owner], size, flags))
             gaps[count++] = (struct gap){owner, offset, size};
         into += size, offset += size;
     }

@@ -6,12 +6,14 @@
 #define MAX_READ (1 << 20)
 #define MAX_BLOCKS (MAX_READ / BLOCK + 1)
 
-/* The blocks from `edges[i]` to the next edge are those of `layers[owners[i]]`, or zeros if -1. */
+/* The blocks from `edges[i]` to the next edge are those of `layers[owners[i]]`, or zeros if -1.
+ * Each layer's first byte lies at its `origins` on the disk. */
 struct chain {
     const int64_t *edges;
     const int32_t *owners;
     int64_t runs;
     struct layer *const *layers;
+    const int64_t *origins;
 };
 
 /* A part of a read that the node does not have. */

@@ -31,13 +31,19 @@ def create(
 ) -> Operation[T]:
     search: RoomSearch[T] = RoomSearch(session, wait, request.job)
 
+    async def sent(source: str) -> str:
+        return (await pull(PullRequest(reference=source), search.report, node)).name
+
     async def start() -> T:
-        source, snapshot = request.source, None
+        source, snapshot, drives = request.source, None, dict(request.drives)
         if is_local(source):
-            source = (await pull(PullRequest(reference=source), search.report, node)).name
+            source = await sent(source)
         elif snapshot := await despite_restart(lambda: _find_snapshot(session, source)):
             source = snapshot.id
-        resolved = request.model_copy(update={"source": source})
+        for path, drive in drives.items():
+            if drive.source and is_local(drive.source):
+                drives[path] = replace(drive, source=await sent(drive.source))
+        resolved = request.model_copy(update={"source": source, "drives": drives})
         return handle(await search.start(resolved, _demand(resolved, snapshot, node), snapshot))
 
     return search.run(start())

@@ -53,6 +53,7 @@ Config = Annotated[Path | None, typer.Option(metavar="FILE", help="An agentenv.y
 User = Annotated[
     str | None, typer.Option("--user", "-u", help="The guest's user; by default the image's.")
 ]
+Service = Annotated[str | None, typer.Option(metavar="NAME", help="One of a Compose file's.")]
 Lifetime = Annotated[float, typer.Option(metavar="S", help="Seconds to run for; 0 for no limit.")]
 OnTimeout = Annotated[
     Literal["pause", "pause_disk", "kill"], typer.Option(help="What happens at the timeout.")

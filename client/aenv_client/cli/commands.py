@@ -18,7 +18,7 @@ from aenv_broker.errors import AenvError, BrokerUnavailable
 from aenv_broker.models import ExecResult
 from aenv_client._transport.routing import ending_of
 from aenv_client.cli import display
-from aenv_client.cli.arguments import SandboxId, User, assignments, new_app
+from aenv_client.cli.arguments import SandboxId, Service, User, assignments, new_app
 from aenv_client.fleet import Fleet
 from aenv_client.process import Process
 
@@ -40,19 +40,20 @@ def execute(
     env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE")] = None,
     cwd: Cwd = None,
     user: User = None,
+    service: Service = None,
     timeout: Annotated[float | None, typer.Option(metavar="S", help="Kill it after this.")] = None,
     terminal: Annotated[bool, typer.Option("--tty", "-t", help="Give it a terminal.")] = False,
 ) -> None:
     """Run a command, passing stdin, stdout, stderr and the exit code through."""
-    _run_attached(
-        sandbox, command, env or [], terminal=terminal, cwd=cwd, user=user, timeout=timeout
-    )
+    options = {"cwd": cwd, "user": user, "service": service, "timeout": timeout}
+    _run_attached(sandbox, command, env or [], terminal=terminal, **options)
 
 
 @app.command(rich_help_panel=_PANEL)
-def shell(sandbox: SandboxId, cwd: Cwd = None, user: User = None) -> None:
+def shell(sandbox: SandboxId, cwd: Cwd = None, user: User = None, service: Service = None) -> None:
     """Open a shell in a sandbox."""
-    _run_attached(sandbox, 'exec "$0" -l', [], terminal=os.isatty(_STDIN), cwd=cwd, user=user)
+    options = {"cwd": cwd, "user": user, "service": service}
+    _run_attached(sandbox, 'exec "$0" -l', [], terminal=os.isatty(_STDIN), **options)
 
 
 @app.command("forward", rich_help_panel=_PANEL)
@@ -60,11 +61,12 @@ def forward_port(
     sandbox: SandboxId,
     port: Annotated[int, typer.Argument(metavar="PORT", help="On the guest's loopback.")],
     local_port: Annotated[int, typer.Option(metavar="N", help="By default a free one.")] = 0,
+    service: Service = None,
 ) -> None:
     """Relay a local port to one in a sandbox, and print its address. Ctrl-C ends it."""
     with Fleet.connect() as fleet:
         box = fleet.sandbox(sandbox).get()
-        forward = box.forward(port, local_port).get()
+        forward = box.forward(port, local_port, service=service).get()
         if not box.info.cause:
             print(f"{forward.host}:{forward.port}", flush=True)
         while not box.info.cause:

@@ -21,11 +21,13 @@ from aenv_client.cli.arguments import (
     OnTimeout,
     SandboxId,
     SandboxIds,
+    Service,
     User,
     assignments,
     new_app,
 )
 from aenv_client.fleet import Fleet
+from aenv_tasks.containers import Drive
 
 app = new_app()
 _PANEL = "Sandboxes"
@@ -50,6 +52,19 @@ def run(
     cpu: Cpu = None,
     memory: Memory = None,
     disk: Disk = None,
+    drives: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--drive", metavar="PATH[:ro][=REF]", help="Mount an image, or an empty volume."
+        ),
+    ] = None,
+    entrypoint: Annotated[
+        bool,
+        typer.Option("--entrypoint", help="Begin with the image's ENTRYPOINT and CMD running."),
+    ] = False,
+    cmd: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- CMD...]", help="In place of the image's CMD.")
+    ] = None,
     node: Node = None,
     labels: Labels = None,
     wait: Wait = DEFAULT_WAIT,
@@ -70,6 +85,9 @@ def run(
             vcpu=cpu,
             memory_mb=memory,
             disk_mb=disk,
+            drives=dict(map(_parse_drive, drives or ())),
+            entrypoint=entrypoint,
+            cmd=cmd or None,
             node=node,
             labels=assignments("--label", labels),
             wait=wait,
@@ -208,6 +226,7 @@ def cp(
     source: Annotated[str, typer.Argument(help="A local path, or ID:PATH.")],
     target: Annotated[str, typer.Argument(help="ID:PATH, or a local path.")],
     user: User = None,
+    service: Service = None,
 ) -> None:
     """Copy a file or folder into or out of a sandbox."""
     inside_source, inside_target = (
@@ -221,9 +240,14 @@ def cp(
     with Fleet.connect() as fleet:
         box, path = fleet.sandbox(inside[1]).get(), inside[2] or "."
         if inside_source:
-            display.follow(box.download(path, target, user=user), "downloading")
+            display.follow(box.download(path, target, user=user, service=service), "downloading")
         else:
-            display.follow(box.upload(source, path, user=user), "uploading")
+            display.follow(box.upload(source, path, user=user, service=service), "uploading")
+
+
+def _parse_drive(text: str) -> tuple[str, Drive]:
+    place, _, source = text.partition("=")
+    return place.removesuffix(":ro"), Drive(source or None, read_only=place.endswith(":ro"))
 
 
 def _egress_from(default: EgressDefault, allow: Allow, deny: Deny) -> Egress | None:

@@ -3,10 +3,11 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from aenv_broker.errors import InvalidRequest
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Cpu, Disk, Json, Memory, new_app
 from aenv_client.fleet import Fleet
@@ -36,7 +37,12 @@ def build(
     context: Annotated[
         Path | None, typer.Argument(help="What COPY sees; by default the Dockerfile's folder.")
     ] = None,
-    file: Annotated[Path | None, typer.Option("--file", "-f", help="The Dockerfile.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--file", "-f", help="The Dockerfile, or Compose files.")
+    ] = None,
+    service: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Where commands run unless they say.")
+    ] = None,
     build_arg: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]")] = None,
     target: Annotated[str | None, typer.Option(help="The stage to stop at.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step.")] = False,
@@ -53,24 +59,35 @@ def build(
     timeout: Annotated[float, typer.Option(metavar="S", help="For the whole build.")] = 3600,
     as_json: Json = False,
 ) -> None:
-    """Make a template of a Dockerfile, and print its name. The log goes to stderr."""
+    """Make a template of a Dockerfile or a Compose file, and print its name.
+
+    The log goes to stderr.
+    """
+    terms: dict[str, Any] = {"vcpu": cpu, "memory_mb": memory, "disk_mb": disk, "timeout": timeout}
+    terms |= {"name": name, "cache": not no_cache, "ready_timeout": ready_timeout}
+    file, *others = files or [(context or Path()) / "Dockerfile"]
+    is_compose = file.suffix.lower() in (".yaml", ".yml")
+    if is_compose and (build_arg or target or start or ready):
+        raise InvalidRequest("--build-arg, --target, --start and --ready are for a Dockerfile")
+    if not is_compose and (others or service):
+        raise InvalidRequest("--service and a second --file are for Compose files, named *.yaml")
     with Fleet.connect() as fleet:
-        template = fleet.build(
-            context or (file.parent if file else Path()),
-            name=name,
-            dockerfile=file,
-            args=_parse_arguments(build_arg or []),
-            target=target,
-            cache=not no_cache,
-            vcpu=cpu,
-            memory_mb=memory,
-            disk_mb=disk,
-            timeout=timeout,
-            start=start,
-            ready=ready,
-            ready_timeout=ready_timeout,
-            on_log=_show_log,
-        ).get()
+        if is_compose:
+            building = fleet.build_compose(
+                [file, *others], service=service, folder=context, on_log=_show_log, **terms
+            )
+        else:
+            building = fleet.build(
+                context or file.parent,
+                dockerfile=file,
+                args=_parse_arguments(build_arg or []),
+                target=target,
+                start=start,
+                ready=ready,
+                on_log=_show_log,
+                **terms,
+            )
+        template = building.get()
     display.print_json(template.info) if as_json else print(template.name)
 
 

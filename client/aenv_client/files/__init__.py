@@ -54,7 +54,7 @@ class SandboxFiles:
     """Each call has the rights of `user`, and a relative path starts at that user's home.
 
     With `+` before the user, or alone for the default one, it has root's rights instead, and what
-    it writes still becomes that user's.
+    it writes still becomes that user's. `service` is one of a Compose file's.
     """
 
     def __init__(self, session: Session, info: SandboxInfo) -> None:
@@ -64,13 +64,20 @@ class SandboxFiles:
         self._session = session
 
     def upload(
-        self, source: AnyPath, target: AnyPath, *, user: str | None = None
+        self,
+        source: AnyPath,
+        target: AnyPath,
+        *,
+        user: str | None = None,
+        service: str | None = None,
     ) -> Operation[int]:
         """Copy a file or folder in, and return its bytes. A relative target starts at the home."""
 
         async def copy(report: Report) -> int:
             tally = Tally(report)
-            await _transfer.upload(self._files(user), Path(source), os.fsencode(target), tally)
+            await _transfer.upload(
+                self._files(user, service), Path(source), os.fsencode(target), tally
+            )
             return tally.total
 
         return self._session.run_reporting(copy)
@@ -81,24 +88,33 @@ class SandboxFiles:
         target: AnyPath,
         *,
         user: str | None = None,
+        service: str | None = None,
         max_bytes: int = 16 << 30,
     ) -> Operation[int]:
         """Copy a file or folder out, and return its bytes."""
 
         async def copy(report: Report) -> int:
             tally = Tally(report, max_bytes)
-            await _transfer.download(self._files(user), os.fsencode(source), Path(target), tally)
+            await _transfer.download(
+                self._files(user, service), os.fsencode(source), Path(target), tally
+            )
             return tally.total
 
         return self._session.run_reporting(copy)
 
     def write_file(
-        self, path: AnyPath, content: bytes | str, *, mode: int = 0o644, user: str | None = None
+        self,
+        path: AnyPath,
+        content: bytes | str,
+        *,
+        mode: int = 0o644,
+        user: str | None = None,
+        service: str | None = None,
     ) -> Operation[None]:
         """Create or replace a file, and any folders above it."""
 
         async def write() -> None:
-            files, raw_path = self._files(user), os.fsencode(path)
+            files, raw_path = self._files(user, service), os.fsencode(path)
             source = io.BytesIO(content.encode() if isinstance(content, str) else content)
             await files.make_parents(raw_path)
             await files.write(raw_path, source, mode, Tally())
@@ -106,43 +122,68 @@ class SandboxFiles:
         return self._session.run(write())
 
     def read_file(
-        self, path: AnyPath, *, user: str | None = None, max_bytes: int = 64 << 20
+        self,
+        path: AnyPath,
+        *,
+        user: str | None = None,
+        service: str | None = None,
+        max_bytes: int = 64 << 20,
     ) -> Operation[bytes]:
         async def read() -> bytes:
             content = io.BytesIO()
-            await self._files(user).read(os.fsencode(path), content, Tally(limit=max_bytes))
+            await self._files(user, service).read(
+                os.fsencode(path), content, Tally(limit=max_bytes)
+            )
             return content.getvalue()
 
         return self._session.run(read())
 
-    def reader(self, path: AnyPath, *, offset: int = 0, user: str | None = None) -> Paged[bytes]:
+    def reader(
+        self, path: AnyPath, *, offset: int = 0, user: str | None = None, service: str | None = None
+    ) -> Paged[bytes]:
         """A file of any size, in pieces of up to 256 KiB."""
 
         async def pages() -> AsyncIterator[list[bytes]]:
-            async for data in self._files(user).chunks(os.fsencode(path), offset):
+            async for data in self._files(user, service).chunks(os.fsencode(path), offset):
                 yield [data] if data else []
 
         return Paged(self._session, pages())
 
     def writer(
-        self, path: AnyPath, *, mode: int = 0o644, in_place: bool = False, user: str | None = None
+        self,
+        path: AnyPath,
+        *,
+        mode: int = 0o644,
+        in_place: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileWriter:
         """As `write_file`, for any size. The file is replaced when the writer closes.
 
         `in_place` writes as a shell's `>` does: through a link, keeping the mode, and in sight of
         readers.
         """
-        remote, raw_path = self._files(user), os.fsencode(path)
+        remote, raw_path = self._files(user, service), os.fsencode(path)
         return FileWriter(self._session, remote, raw_path, None if in_place else mode)
 
-    def stat(self, path: AnyPath, *, user: str | None = None) -> Operation[FileInfo]:
-        return self._session.run(self._files(user).describe(os.fsencode(path)))
+    def stat(
+        self, path: AnyPath, *, user: str | None = None, service: str | None = None
+    ) -> Operation[FileInfo]:
+        return self._session.run(self._files(user, service).describe(os.fsencode(path)))
 
     def list_files(
-        self, path: AnyPath, *, depth: int = 1, user: str | None = None, max_entries: int = 100_000
+        self,
+        path: AnyPath,
+        *,
+        depth: int = 1,
+        user: str | None = None,
+        service: str | None = None,
+        max_entries: int = 100_000,
     ) -> Operation[list[FileInfo]]:
         """What a folder holds, `depth` levels deep, sorted with each folder before its content."""
-        walk = self.walk(path, depth=depth, detailed=True, user=user, max_entries=max_entries)
+        walk = self.walk(
+            path, depth=depth, detailed=True, user=user, service=service, max_entries=max_entries
+        )
 
         async def gather() -> list[FileInfo]:
             found = [info async for page in walk._pages for info in page]
@@ -158,6 +199,7 @@ class SandboxFiles:
         one_filesystem: bool = False,
         detailed: bool = False,
         user: str | None = None,
+        service: str | None = None,
         max_entries: int = MAX_ENTRIES,
     ) -> Paged[FileInfo]:
         """All that is under a folder, breadth first. No link inside it is followed.
@@ -166,35 +208,53 @@ class SandboxFiles:
         """
         if depth is not None and depth < 1:
             raise InvalidRequest(f"depth must be at least 1, not {depth}")
-        pages = self._files(user).walk(
+        pages = self._files(user, service).walk(
             os.fsencode(path), max_entries, depth, one_filesystem=one_filesystem, detailed=detailed
         )
         return Paged(self._session, pages)
 
-    def make_folder(self, path: AnyPath, *, user: str | None = None) -> Operation[None]:
+    def make_folder(
+        self, path: AnyPath, *, user: str | None = None, service: str | None = None
+    ) -> Operation[None]:
         """With any folders above it. It may exist already."""
-        return self._session.run(self._files(user).make_folders(os.fsencode(path)))
+        return self._session.run(self._files(user, service).make_folders(os.fsencode(path)))
 
-    def move(self, source: AnyPath, target: AnyPath, *, user: str | None = None) -> Operation[None]:
+    def move(
+        self,
+        source: AnyPath,
+        target: AnyPath,
+        *,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> Operation[None]:
         """Rename it within its filesystem, making any folders above `target`."""
 
         async def move() -> None:
-            files, old, new = self._files(user), os.fsencode(source), os.fsencode(target)
+            files, old, new = self._files(user, service), os.fsencode(source), os.fsencode(target)
             await files.describe(old)
             await files.make_parents(new.rstrip(b"/"))
             await files.move(old, new)
 
         return self._session.run(move())
 
-    def remove(self, path: AnyPath, *, user: str | None = None) -> Operation[None]:
+    def remove(
+        self, path: AnyPath, *, user: str | None = None, service: str | None = None
+    ) -> Operation[None]:
         """A file, a link, or a folder with all that it holds. It need not exist."""
-        return self._session.run(self._files(user).remove(os.fsencode(path)))
+        return self._session.run(self._files(user, service).remove(os.fsencode(path)))
 
     def set_attributes(
-        self, path: AnyPath, attributes: Mapping[str, bytes | None], *, user: str | None = None
+        self,
+        path: AnyPath,
+        attributes: Mapping[str, bytes | None],
+        *,
+        user: str | None = None,
+        service: str | None = None,
     ) -> Operation[None]:
         """Set extended attributes, which are named `user.*`. None removes one."""
-        return self._session.run(self._files(user).set_attributes(os.fsencode(path), attributes))
+        return self._session.run(
+            self._files(user, service).set_attributes(os.fsencode(path), attributes)
+        )
 
     def watch(
         self,
@@ -203,6 +263,7 @@ class SandboxFiles:
         recursive: bool = False,
         lease: float = 600,
         user: str | None = None,
+        service: str | None = None,
     ) -> Operation[Watch]:
         """Changes in a folder from now on. It ends after running unread for `lease` seconds."""
         request = data_port.StartWatch.checked(
@@ -210,6 +271,7 @@ class SandboxFiles:
             watch=new_id("watch"),
             path=os.fsencode(path),
             user=user,
+            service=service,
             recursive=recursive,
             lease_seconds=lease,
         )
@@ -225,5 +287,5 @@ class SandboxFiles:
         address = data_port.WatchRequest.checked(sandbox=self.id, watch=watch_id)
         return Watch(self._session, self.info.node, address)
 
-    def _files(self, user: str | None) -> RemoteFiles:
-        return RemoteFiles(self._session.data, self.info.node, self.id, user)
+    def _files(self, user: str | None, service: str | None = None) -> RemoteFiles:
+        return RemoteFiles(self._session.data, self.info.node, self.id, user, service)

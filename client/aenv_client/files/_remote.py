@@ -30,10 +30,12 @@ class _Folder(NamedTuple):
 class RemoteFiles:
     """For one operation, which a rollback or a reboot ends with `SandboxReset`."""
 
-    def __init__(self, link: DataLink, node: str, sandbox: str, user: str | None) -> None:
+    def __init__(
+        self, link: DataLink, node: str, sandbox: str, user: str | None, service: str | None = None
+    ) -> None:
         self._link = PinnedLink(link, node)
         self._unpinned = partial(link.call, node)
-        self._address = {"sandbox": sandbox, "user": user}
+        self._address = {"sandbox": sandbox, "user": user, "service": service}
 
     async def stat(self, path: bytes) -> Entry:
         return await self._call(data_port.STAT, path)

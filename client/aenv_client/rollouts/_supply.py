@@ -76,7 +76,8 @@ class Supply:
     async def create(
         self, source: Source, spec: SandboxSpec, egress: EgressLike | None, seconds: float
     ) -> Sandbox:
-        later = spec.setup_egress if source is spec.source else None  # and not the set-up's result
+        own = spec if source is spec.source else SandboxSpec()  # the set-up's result has had these
+        later = own.setup_egress
         try:
             return await self.fleet.create(
                 source,
@@ -85,6 +86,9 @@ class Supply:
                 disk_mb=spec.disk_mb,
                 env=spec.env,
                 user=spec.user,
+                drives=own.drives,
+                entrypoint=own.entrypoint,
+                cmd=own.cmd,
                 labels=spec.labels,
                 metadata=spec.metadata,
                 auto_resume=spec.auto_resume,

@@ -25,6 +25,7 @@ from aenv_client.rollouts.transcript import Stage, Transcript
 from aenv_client.sandbox import Sandbox
 from aenv_client.snapshot import Snapshot
 from aenv_client.templates import Template
+from aenv_tasks.containers import Drive
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -46,6 +47,9 @@ class SandboxSpec:
     disk_mb: int | None = None
     env: Mapping[str, str] | None = None
     user: str | None = None
+    drives: Mapping[str, Drive] | None = None
+    entrypoint: bool = False
+    cmd: Sequence[str] | None = None
     labels: Mapping[str, str] | None = None
     metadata: Mapping[str, str] | None = None
     auto_resume: bool = False

@@ -24,7 +24,8 @@ from aenv_client.rollouts.episodes import SandboxSpec
 from aenv_client.rollouts.grading.grader import Content, Grader, RewardName
 from aenv_client.rollouts.grading.trees import guest_path, is_within
 from aenv_tasks.catalog import CommandRequest
-from aenv_tasks.fields import Source, User, VariableName
+from aenv_tasks.containers import MAX_DRIVES, Drive, MountPoint
+from aenv_tasks.fields import Source, User, VariableName, is_local
 
 NO_LOCAL_FILES = object()
 """For the context of a task's validation, which is otherwise the folder that its files are in."""
@@ -141,6 +142,10 @@ class Task(_TaskPart):
     vcpu: Vcpus | None = None
     memory_mb: MemoryMb | None = None
     disk_mb: DiskMb | None = None
+    drives: Annotated[dict[MountPoint, Drive], Field(max_length=MAX_DRIVES)] = Field(
+        default_factory=dict
+    )
+    entrypoint: bool = False
     env: Env = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
     egress: Policy | None = None
@@ -164,6 +169,8 @@ class Task(_TaskPart):
     def _consistent(self) -> Self:
         if self.image and self.template:
             raise ValueError("give an image or a template, not both")
+        if any(drive.source and is_local(drive.source) for drive in self.drives.values()):
+            raise ValueError("drives: pull a local image under a name first, and give that")
         if len(set(names := self.variant_names)) < len(names):
             raise ValueError("variants: two have the same id")
         paths = self.collect
@@ -186,6 +193,8 @@ class Task(_TaskPart):
             vcpu=self.vcpu,
             memory_mb=self.memory_mb,
             disk_mb=self.disk_mb,
+            drives=self.drives,
+            entrypoint=self.entrypoint,
             env=self.env,
             labels=self.labels,
             metadata={"task": self.id},

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 from weakref import WeakValueDictionary
 
 from aenv_broker.concurrency import start_task
@@ -23,6 +23,8 @@ from aenv_tasks.catalog import BuildRequest, LocalSource, PullRequest, TagReques
 
 PIECE_BYTES = 1 << 20
 _LOG_INTERVAL = 0.1
+
+Making = TypeVar("Making", BuildRequest, catalog.ComposeRequest)
 
 
 class Template:
@@ -95,10 +97,21 @@ class TemplateMaker:
         report: Report,
         on_log: Callable[[str], object] | None,
     ) -> TemplateInfo:
+        files = packed_context(context, dockerfile)
+        return await self.make(catalog.BUILD, request, files, report, on_log)
+
+    async def make(
+        self,
+        task: catalog.Task[Making, TemplateInfo],
+        request: Making,
+        files: AbstractContextManager[IO[bytes]],
+        report: Report,
+        on_log: Callable[[str], object] | None,
+    ) -> TemplateInfo:
         session, node = self._session, await self._session.nodes.builder()
-        await self._send(node, request.upload_id, packed_context(context, dockerfile), report)
+        await self._send(node, request.upload_id, files, report)
         building = start_task(
-            session.ask(catalog.BUILD, request, node, extra_seconds=request.timeout, report=report)
+            session.ask(task, request, node, extra_seconds=request.timeout, report=report)
         )
         try:
             if on_log:

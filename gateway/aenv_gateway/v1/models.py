@@ -8,7 +8,16 @@ from pydantic import ConfigDict, Field, JsonValue
 from aenv_broker import schema
 from aenv_broker.models import BASE_TEMPLATE, DiskMb, Fault, MemoryMb, OnTimeout, Vcpus, VmmName
 from aenv_broker.schema import Seconds, Text
-from aenv_client import BatchInfo, Durability, Egress, ExecResult, NodeInfo, SandboxInfo, State
+from aenv_client import (
+    BatchInfo,
+    Drive,
+    Durability,
+    Egress,
+    ExecResult,
+    NodeInfo,
+    SandboxInfo,
+    State,
+)
 from aenv_gateway.notes import callers_metadata
 from aenv_tasks.catalog import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES
 
@@ -40,6 +49,10 @@ class NewSandbox(_Request):
     on_timeout: OnTimeout = "pause"
     env: dict[Text, Text] = Field(default_factory=dict)
     """For all of its commands."""
+    drives: dict[Text, Drive] = Field(default_factory=dict)
+    """By the path at which each is mounted."""
+    entrypoint: bool = False
+    """It begins with the image's ENTRYPOINT and CMD running."""
     metadata: dict[Text, Text] = Field(default_factory=dict)
     egress: Egress | None = None
 
@@ -52,6 +65,8 @@ class Command(_Request):
     env: dict[Text, Text] = Field(default_factory=dict)
     cwd: Text | None = None
     user: Text | None = None
+    service: Text | None = None
+    """One of a Compose file's."""
     stdin: Text = ""
     max_output: Annotated[int, Field(ge=1, le=MAX_OUTPUT_BYTES)] = DEFAULT_OUTPUT_BYTES
     """The bytes that are kept of each stream."""

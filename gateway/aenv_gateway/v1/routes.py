@@ -44,12 +44,16 @@ async def create_sandbox(
     """Start a sandbox. An image is pulled the first time."""
     asked = body or models.NewSandbox()
     refuse_reserved(asked.metadata)
+    for drive in asked.drives.values():
+        require_remote(drive.source or "")
 
     def create(**placing: Any) -> Awaitable[Sandbox]:
         return gateway.fleet.create(
             require_remote(asked.image),
             **asked.resources.model_dump(),
             **asked.model_dump(include={"timeout", "on_timeout", "env", "metadata"}),
+            drives=asked.drives,
+            entrypoint=asked.entrypoint,
             egress=asked.egress,
             **placing,
         )

@@ -12,7 +12,7 @@ from aenv_broker.models import Fault
 from aenv_broker.rpc import Done, Method, NoArguments, WithData
 from aenv_broker.schema import Id, Model, Request
 from aenv_broker.tracing import subject
-from aenv_workers.store.formats import Layers
+from aenv_workers.store.formats import Layers, Window
 
 ZEROS = -1
 """In place of a run's file."""
@@ -53,6 +53,8 @@ class Memory(Request):
 
 class FillRequest(Holder):
     disk: Layers
+    windows: tuple[Window, ...] = ()
+    """They lie beneath `disk`."""
     memory: Memory | None = None
     lineage: Lineage = Lineage()
     subject: dict[str, str] = Field(default_factory=lambda: dict(subject()))
@@ -66,6 +68,8 @@ class MapRequest(Holder):
 class SealRequest(Holder):
     process: int = 0
     """Its VMM, which may go on to map what it captures."""
+    size: int | None = None
+    """What was written beyond this is dropped."""
 
 
 class MemoryMap(WithData):
@@ -119,7 +123,7 @@ FILL = Method("fill", FillRequest, MemoryMap)
 MAP_MEMORY = Method("map_memory", MapRequest, MemoryMap)
 """For a VMM that has run. It leaves alone some of what that has mapped already."""
 SEAL = Method("seal", SealRequest, LayerList)
-"""Replies with the disk's whole chain."""
+"""Replies with the disk's whole chain, but for its windows."""
 ABANDON = Method("abandon", Holder, Done)
 """Refuses the requests that its VMM waits for, so that the VMM can die."""
 RELEASE = Method("release", Holder, Done)

@@ -51,9 +51,9 @@ class BlockClient:
         request = calls.Holders(holders=holders)
         return (await self._server.call(calls.TAKE_WAITS, request, seconds)).seconds
 
-    async def seal(self, holder: str, process: int = 0) -> Layers:
-        sealing = self._server.call(calls.SEAL, calls.SealRequest(holder=holder, process=process))
-        return (await timed("seal", sealing)).layers
+    async def seal(self, holder: str, process: int = 0, size: int | None = None) -> Layers:
+        request = calls.SealRequest(holder=holder, process=process, size=size)
+        return (await timed("seal", self._server.call(calls.SEAL, request))).layers
 
     async def release(self, holder: str) -> None:
         self._on_fault.pop(holder, None)

@@ -63,7 +63,7 @@ class Disk:
                 if not (chain := self.chain):  # a seal since then has only added to it
                     raise OSError(errno.ENODEV, "the disk is closed")
                 part = into[start - offset : start - offset + size]
-                chain.reader.read_into(chain.opened[owner], part, start)
+                chain.reader.read_into(chain.opened[owner], part, start - chain.origins[owner])
 
     def write(self, data: memoryview, offset: int) -> None:
         """If a block cannot be copied up yet, nothing has changed that a reader could see."""
@@ -76,13 +76,14 @@ class Disk:
                 result = _write(*arguments)
         native.checked(result, str(self.top))
 
-    def seal(self, staging: Staging) -> LayerChain:
-        """Make the top a layer of the chain, copying nothing. If this raises, nothing changed."""
+    def seal(self, staging: Staging, size: int | None = None) -> LayerChain:
+        """Make the top, up to `size`, a layer, copying nothing. If this raises, nothing changed."""
         assert self.chain and self.top
         with self._sealing, self._without_requests():
             if written := _written(self.pointer):
                 bits = np.ctypeslib.as_array((ctypes.c_uint64 * self._words).from_address(written))
-                layer = staging.add_layer(self.top, _extents_of(bits))
+                data = _extents_of(bits).before((size or self.size) // BLOCK)
+                layer = staging.add_layer(self.top, data)
                 try:
                     self._use(self.chain.under(layer))
                 except BaseException:

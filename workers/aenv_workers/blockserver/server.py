@@ -145,7 +145,7 @@ class BlockServer:
         return calls.Exported(path=export.path)
 
     async def fill(self, request: calls.FillRequest) -> calls.MemoryMap:
-        chain, memory = await self._disk_chains.merge(request.disk), request.memory
+        chain, memory = await self._disk_chains.merge(request.disk, request.windows), request.memory
         if (disk := self._holding(request).volume.disk).chain:
             raise StorageError(f"the disk of {request.holder} is not blank")
         disk.fill(chain)
@@ -167,7 +167,7 @@ class BlockServer:
         (holding := self._holding(request)).process = request.process
         if holding.export.flush:
             await asyncio.to_thread(holding.export.flush)
-        self._disk_chains.remember(chain := holding.volume.disk.seal(self._staging))
+        self._disk_chains.remember(chain := holding.volume.disk.seal(self._staging, request.size))
         return calls.LayerList(layers=chain.layers)
 
     async def abandon(self, request: calls.Holder) -> None:

@@ -3,6 +3,7 @@
 import logging
 import platform
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +71,17 @@ class DebianArchive:
             cwd=folder,
         )
         return next(folder.glob(f"{package}_*.deb"))
+
+    def download_with_dependencies(self, packages: Iterable[str]) -> list[Path]:
+        logger.info("Downloading %s", names := ", ".join(packages))
+        options = "--yes", "--download-only", "--no-install-recommends", "-oDebug::NoLocking=1"
+        run_tool(
+            [*_apt("apt-get", self.config), "install", *options, *packages],
+            purpose=f"download {names}",
+            advice="Check that this host reaches its Debian mirror.",
+            timeout=_NETWORK_TIMEOUT,
+        )
+        return sorted((self.config.parent / "cache/archives").glob("*.deb"))
 
     def transport_config(self) -> str:
         """The settings that another apt needs to reach the mirrors. They may hold secrets."""

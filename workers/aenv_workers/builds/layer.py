@@ -2,9 +2,9 @@
 
 import asyncio
 import posixpath
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,15 +22,18 @@ from aenv_tasks.collecting import CUT_NOTICE, split
 from aenv_tasks.data_port import CHUNK_BYTES, FileRequest, WriteFile
 from aenv_workers.builds.archives import Context, decompressed, unpacked
 from aenv_workers.builds.copying import copy_in, copy_out, make_folder
+from aenv_workers.builds.downloads import download
 from aenv_workers.builds.guests import Guests
+from aenv_workers.builds.oci.pull import empty_volume
 from aenv_workers.builds.sources import Source, Spool, digest, heredoc_source, new_spool
-from aenv_workers.builds.steps import AddUser, Copy, MakeFolder, Run, Step, step_key
+from aenv_workers.builds.steps import AddUser, Bind, Copy, MakeFolder, Run, Step, step_key
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.guest.accounts import add_user
 from aenv_workers.guest.commands import GuestCommands
+from aenv_workers.guest.drives import FIRST_EXTRA_DRIVE, bound
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Layers
+from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Layers, Partition
 
 Origin = Context | Image | Path
 """What a `Copy` reads: the build's context, another image, or a recipe's uploaded archive."""
@@ -51,33 +54,63 @@ class StepLayer:
     afresh: bool
     _made_here: bool = False
 
-    async def apply(self, step: Step, origin: Origin | None = None) -> Image:
-        """The image that the step leads to."""
-        filesystem = await self._find_or_make(step, origin)
+    async def apply(self, step: Step, origins: Mapping[str, Origin]) -> Image:
+        """The image that the step leads to. `origins` has all that the step names."""
+        filesystem = await self._find_or_make(step, origins)
         if not self._made_here:
             self.workspace.say("  cached")
             await self.guests.dismiss(self.parent)  # the build has moved on without it
         return self.parent.model_copy(update={"filesystem": filesystem})
 
-    async def _find_or_make(self, step: Step, origin: Origin | None) -> Filesystem:
+    async def _find_or_make(self, step: Step, origins: Mapping[str, Origin]) -> Filesystem:
         match step:
             case Run():
-                make = partial(self._run, step)
+                drives = [await self._drive_for(bind, origins[bind.origin]) for bind in step.binds]
+                inputs = tuple(layer for drive, _ in drives for layer in drive.layers)
+                return await self._once(step, inputs, partial(self._run, step, drives))
             case MakeFolder(path, user):
                 make = partial(self._change, lambda link: make_folder(link, path, user))
             case AddUser(name):
                 make = partial(self._change, lambda link: add_user(link, name))
             case Copy():
-                assert origin is not None
-                make = partial(self._copy_from, step, origin)
+                make = partial(self._copy_from, step, origin := origins[step.origin])
                 if isinstance(origin, Image):  # cached by its layers too, which needs no boot
                     return await self._once(step, origin.filesystem.layers, make)
                 return await make()
         return await self._once(step, "", make)
 
-    async def _run(self, step: Run) -> Filesystem:
+    async def _drive_for(self, bind: Bind, origin: Origin) -> tuple[Partition, str]:
+        """With the path in it that is to be mounted."""
+        if bind.source and isinstance(origin, Image):
+            filesystem, source = origin.filesystem, bind.source
+        else:
+            image = await empty_volume(self.workspace)
+            filesystem, source = image.filesystem, "/"
+            if bind.source:  # a copy of just that part of the context, cached by its content
+                copy = Copy((bind.source,), (), source := "/source", False, "", "", False, "")
+                layer = replace(
+                    self, parent=image.model_copy(update={"disk_bytes": self.parent.disk_bytes})
+                )
+                filesystem = await layer._copy_from(copy, origin)
+        size = max(-(-filesystem.size >> 20) << 20, self.parent.disk_bytes)
+        return Partition(layers=filesystem.layers, size=size, read_only=not bind.writable), source
+
+    async def _run(self, step: Run, drives: list[tuple[Partition, str]]) -> Filesystem:
+        async def work(link: GuestLink) -> None:
+            async with AsyncExitStack() as mounts:
+                for number, (bind, (_, source)) in enumerate(zip(step.binds, drives, strict=True)):
+                    mounting = bound(link, FIRST_EXTRA_DRIVE + number, source, bind.target)
+                    await mounts.enter_async_context(mounting)
+                await run(link, step, self.workspace.log)
+
         async with self.workspace.using_network():
-            return await self._change(lambda link: run(link, step, self.workspace.log))
+            return await self._change(work, [drive for drive, _ in drives])
+
+    async def _download(self, step: Copy, spool: Spool) -> list[Source]:
+        """In every build, as under Docker: only its content says whether the step is cached."""
+        async with self.workspace.using_network(), self.guests.use(self.parent) as guest:
+            with self._as_failure():
+                return [await download(guest.link, url, step, spool) for url in step.urls]
 
     async def _copy_from(self, step: Copy, origin: Origin) -> Filesystem:
         scratch, capacity = self.workspace.scratch, self.parent.disk_bytes
@@ -100,6 +133,7 @@ class StepLayer:
         inline = await asyncio.to_thread(
             lambda: [heredoc_source(name, text, spool) for name, text in step.heredocs]
         )
+        inline += await self._download(step, spool) if step.urls else []
 
         async def make() -> Filesystem:
             with self._as_failure():
@@ -114,9 +148,11 @@ class StepLayer:
         key = step_key(self.parent.filesystem.layers, self.parent.disk_bytes, step, inputs)
         return await self.workspace.once(key, make, afresh=self.afresh)
 
-    async def _change(self, work: Callable[[GuestLink], Awaitable[None]]) -> Filesystem:
+    async def _change(
+        self, work: Callable[[GuestLink], Awaitable[None]], drives: Sequence[Partition] = ()
+    ) -> Filesystem:
         self._made_here = True
-        async with self.guests.use(self.parent) as guest:
+        async with self.guests.use(self.parent, drives) as guest:
             with self._as_failure():
                 await guest.change(work)
             return await guest.seal()

@@ -45,7 +45,7 @@ async def follow(
     async with aclosing(Guests(workspace, resources)) as guests:
         if base.source not in (BASE_TEMPLATE, RECIPE):  # which have the account
             layer = StepLayer(workspace, guests, image, f"FROM {recipe.base}", afresh)
-            image = await layer.apply(AddUser(ASSUMED_USER))
+            image = await layer.apply(AddUser(ASSUMED_USER), {})
         for number, written in enumerate(recipe.steps, 1):
             at(number)
             summary, afresh = _summary(written), afresh or written.afresh
@@ -57,9 +57,8 @@ async def follow(
                 raise BuildFailed(f"{where}: {error}") from None
             if not step:
                 continue
-            upload = uploads[step.origin] if isinstance(step, Copy) else None
             try:
-                image = await StepLayer(workspace, guests, image, where, afresh).apply(step, upload)
+                image = await StepLayer(workspace, guests, image, where, afresh).apply(step, uploads)
             except BuildFailed as error:
                 if not (isinstance(step, Run) and isinstance(error.__cause__, UnknownUser)):
                     raise
@@ -70,7 +69,7 @@ async def follow(
     # How full the filesystem is is not known here, so the room that was asked for lies beyond it.
     roomy = min(image.filesystem.size + (request.build.free_disk_mb << 20), _MAX_DISK_BYTES)
     disk_bytes = max(image.disk_bytes, roomy)
-    return Image(filesystem=image.filesystem, defaults=scope.defaults, disk_bytes=disk_bytes)
+    return image.model_copy(update={"defaults": scope.defaults, "disk_bytes": disk_bytes})
 
 
 class RecipeScope:

@@ -10,9 +10,21 @@ from blake3 import blake3
 from aenv_tasks.catalog import SpawnRequest
 from aenv_workers.store.formats import Layers
 
-_KEY_VERSION = 1  # raise it when the same step gives other files than it did
+_KEY_VERSION = 2  # raise it when the same step gives other files than it did
 
 Variables = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Bind:
+    """What a step has mounted. Nothing that it writes there is kept."""
+
+    source: str | None
+    """None for an empty folder."""
+    target: str
+    writable: bool
+    origin: str = field(repr=False)
+    """A stage or an image. Empty for the context."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Run:
     caches: tuple[str, ...] = ()
     """Folders where Docker would mount one."""
     proxies: Variables = field(default=(), repr=False)
+    binds: tuple[Bind, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,9 @@ class Copy:
     unpacks: bool
     origin: str = field(repr=False)
     """A stage or an image. Empty for the context."""
+    urls: tuple[str, ...] = ()
+    checksum: str = ""
+    proxies: Variables = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

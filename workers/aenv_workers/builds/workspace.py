@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from aenv_workers.blockserver.calls import ExportRequest, FillRequest
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.machine.factory import BootedGuest, Machines
 from aenv_workers.network.networks import Networks
-from aenv_workers.store.formats import Filesystem, Image, Layers
+from aenv_workers.store.formats import Filesystem, Image, Layers, Partition
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import filesystem_key
 from aenv_workers.store.snapshots import SnapshotStore
@@ -121,5 +121,7 @@ class Workspace:
         finally:
             await self._background.finish(self._blocks.release(holder))
 
-    def guest(self, image: Image, resources: Resources) -> AbstractAsyncContextManager[BootedGuest]:
-        return self._machines.booted(image, resources, self.pins)
+    def guest(
+        self, image: Image, resources: Resources, drives: Sequence[Partition]
+    ) -> AbstractAsyncContextManager[BootedGuest]:
+        return self._machines.booted(image, resources, self.pins, drives)

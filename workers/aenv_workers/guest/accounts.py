@@ -6,7 +6,7 @@ from itertools import count
 
 from aenv_broker.errors import GuestDiskFull, InvalidRequest, UnknownUser
 from aenv_tasks.data_port import PRIVILEGED
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import Link
 from aenv_workers.guest.protocol import MAX_DATA_BYTES, Failure, Field, Op, Reply, describe_errno
 
 ASSUMED_USER = "user"
@@ -16,7 +16,7 @@ _FIRST_ID = 1000
 _MAX_DATABASE_BYTES = 1 << 20
 
 
-async def call_as(link: GuestLink, user: str, operation: Op, *fields: Field) -> Reply:
+async def call_as(link: Link, user: str, operation: Op, *fields: Field) -> Reply:
     """Make a call that names `user` among its fields."""
     reply = await link.call(operation, *fields)
     user = user.removeprefix(PRIVILEGED)
@@ -28,13 +28,13 @@ async def call_as(link: GuestLink, user: str, operation: Op, *fields: Field) -> 
     return reply
 
 
-async def find_ids(link: GuestLink, user: str) -> tuple[int, int]:
+async def find_ids(link: Link, user: str) -> tuple[int, int]:
     """The uid and gid of USER or USER:GROUP, each a name or a number."""
     reply = await call_as(link, user, Op.FIND_ACCOUNT, user)
     return reply.number(), reply.number()
 
 
-async def add_user(link: GuestLink, name: str) -> None:
+async def add_user(link: Link, name: str) -> None:
     """With a group and a home of its own, unless the guest has one of that name."""
     async with link.account_lock:
         try:
@@ -47,7 +47,7 @@ async def add_user(link: GuestLink, name: str) -> None:
 class _Database:
     """A file like /etc/passwd: a line for each name, with its id in the third field."""
 
-    def __init__(self, link: GuestLink, path: str) -> None:
+    def __init__(self, link: Link, path: str) -> None:
         self._link = link
         self._path = path
         self._text = b""
@@ -73,7 +73,7 @@ def _ids_by_name(text: bytes) -> dict[str, int | None]:
     return {row[0]: int(row[2][:10]) if row[2].isdigit() else None for row in rows}
 
 
-async def _add_user(link: GuestLink, name: str) -> None:
+async def _add_user(link: Link, name: str) -> None:
     """The account's own line comes last, so an attempt that was cut short is just made again."""
     passwd, group = _Database(link, "/etc/passwd"), _Database(link, "/etc/group")
     if name in (users := await passwd.load()):
@@ -101,11 +101,11 @@ async def _add_user(link: GuestLink, name: str) -> None:
     await passwd.add(name, f"x:{uid}:{gid}::{home}:{shell}")
 
 
-async def _exists(link: GuestLink, path: str) -> bool:
+async def _exists(link: Link, path: str) -> bool:
     return not (await link.call(Op.STAT, "root", path)).error
 
 
-async def _as_root(link: GuestLink, operation: Op, path: str, *fields: Field) -> None:
+async def _as_root(link: Link, operation: Op, path: str, *fields: Field) -> None:
     _checked(await link.call(operation, "root", path, *fields), path)
 
 

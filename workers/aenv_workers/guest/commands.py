@@ -20,7 +20,7 @@ from aenv_tasks.data_port import (
     Until,
 )
 from aenv_workers.guest.accounts import call_as
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import Link
 from aenv_workers.guest.protocol import (
     MAX_DATA_BYTES,
     PAGE_BYTES,
@@ -41,7 +41,7 @@ _WAIT_KINDS: dict[Until, int] = {"output": 0, "exit": 1, "exit, draining": 2}
 
 
 class GuestCommands:
-    def __init__(self, link: GuestLink, defaults: CommandDefaults) -> None:
+    def __init__(self, link: Link, defaults: CommandDefaults) -> None:
         self.link = link
         self.defaults = defaults
 
@@ -77,6 +77,12 @@ class GuestCommands:
         else:
             await poll.pace(fruitful=bool(ending))
         return Output(stdout=stdout, stderr=stderr, data=out + err, exit=ending)
+
+    async def peek(self, command: str) -> tuple[ExecResult | None, bytes, bytes]:
+        """At once: its result if it has one, and the start of what is kept of each stream."""
+        limits = MAX_DATA_BYTES, 0, _WAIT_KINDS["exit"]
+        reply = await self._call(Op.READ_OUTPUT, command, 0, 0, *limits)
+        return _take_ending(reply), take_span(reply)[1], take_span(reply)[1]
 
     async def write(self, command: str, data: bytes) -> int:
         """Returns how much was taken, which is nothing if the process did not read in a while."""

@@ -88,6 +88,10 @@ class GuestDisk:
             *(*inode.device, offset, data, *attributes),
         )
 
+    async def overwrite(self, path: str, data: bytes) -> None:
+        """In place, which works even if something is mounted on the file."""
+        await self._call(Op.DISK_WRITE, path, 0, data)
+
     async def close(self, seconds: float = _CLOSE_SECONDS) -> None:
         """Kill every process, and leave the filesystem written out, clean and read-only."""
         delays = doubling(_FIRST_POLL, _LAST_POLL)

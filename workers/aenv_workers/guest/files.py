@@ -25,7 +25,7 @@ from aenv_tasks.data_port import (
     Listing,
 )
 from aenv_workers.guest.accounts import call_as, find_ids
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import Link
 from aenv_workers.guest.listings import (
     MAX_PATH_BYTES,
     is_name,
@@ -60,7 +60,7 @@ _KINDS: dict[int, ChangeKind] = {
 
 
 class GuestFiles:
-    def __init__(self, link: GuestLink, default_user: str) -> None:
+    def __init__(self, link: Link, default_user: str) -> None:
         self._link = link
         self._default_user = default_user
 
@@ -182,7 +182,7 @@ def _draft_path(path: bytes, draft: str) -> bytes:
 class GuestWatches:
     """Watches on a guest's folders. All their state is in the guest, so it outlives this node."""
 
-    def __init__(self, link: GuestLink) -> None:
+    def __init__(self, link: Link) -> None:
         self._link = link
 
     async def start(self, request: data_port.StartWatch, user: str) -> None:

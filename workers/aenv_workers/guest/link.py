@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from itertools import count
+from typing import Protocol
 
 from aenv_broker.concurrency import start_task
 from aenv_broker.errors import (
@@ -49,6 +50,14 @@ _RESENT_BYTES_PER_SECOND = 32 << 20
 _HANG_UPS = (ConnectionError, TimeoutError, BlockingIOError)
 
 Connect = Callable[[], Awaitable[Streams]]
+
+
+class Link(Protocol):
+    """A `GuestLink`, or one that leads through it to another of the guest's roots."""
+
+    account_lock: asyncio.Lock
+
+    async def call(self, operation: Op, *fields: Field) -> Reply: ...
 
 
 class GuestLink:

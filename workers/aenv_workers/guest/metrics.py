@@ -3,13 +3,13 @@
 import asyncio
 
 from aenv_tasks.data_port import GuestMetrics
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import Link
 from aenv_workers.guest.protocol import Op
 
 _SAMPLE_SECONDS = 0.2
 
 
-async def measure_guest(link: GuestLink) -> GuestMetrics:
+async def measure_guest(link: Link) -> GuestMetrics:
     *_, busy_before, ticks_before = await _sample(link)
     await asyncio.sleep(_SAMPLE_SECONDS)
     vcpu, memory, available, cached, disk, free, busy, ticks = await _sample(link)
@@ -25,6 +25,6 @@ async def measure_guest(link: GuestLink) -> GuestMetrics:
     )
 
 
-async def _sample(link: GuestLink) -> list[int]:
+async def _sample(link: Link) -> list[int]:
     reply = (await link.call(Op.MEASURE)).or_raise("cannot measure itself")
     return [reply.number() % (1 << 63) for _ in range(8)]

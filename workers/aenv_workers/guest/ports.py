@@ -6,7 +6,7 @@ from typing import NamedTuple
 from aenv_broker.errors import AenvError, GuestError, IllegalState, NotFound, PortClosed
 from aenv_tasks import data_port
 from aenv_tasks.data_port import Received, Written
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import Link
 from aenv_workers.guest.protocol import (
     WAIT_MS,
     Failure,
@@ -41,7 +41,7 @@ class GuestCaller(NamedTuple):
 
 
 class GuestPorts:
-    def __init__(self, link: GuestLink) -> None:
+    def __init__(self, link: Link) -> None:
         self._link = link
 
     async def connect(self, request: data_port.Connect) -> None:

@@ -78,6 +78,11 @@ class Op(IntEnum):
     RUN_IN_SHELL = 43
     LISTEN = 44
     LIST_CALLERS = 45
+    WITHIN = 46
+    ADD_DRIVE = 47
+    BIND_DRIVE = 48
+    UNBIND_DRIVE = 49
+    DISK_WRITE = 50
 
 
 class Failure(IntEnum):
@@ -92,6 +97,7 @@ class Failure(IntEnum):
     TOO_MANY_WATCHES = 1006
     SHELL_ENDED = 1007
     SHELL_BUSY = 1008
+    SERVICE_EXITED = 1009
 
 
 class InputKind(IntEnum):

@@ -22,13 +22,13 @@ class Kind(NamedTuple):
     """All that is fixed when a VMM starts."""
 
     resources: Resources
-    disk_bytes: int
+    device_bytes: int
     balloon: bool
     nic: bool
 
     @classmethod
     def of(cls, state: Manifest) -> "Kind":
-        return cls(state.resources, state.disk_bytes, state.balloon, state.nic)
+        return cls(state.resources, state.device_bytes, state.balloon, state.nic)
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class Berths:
         if kind.nic and self.networks.provides_nic:
             slot = await timed("network", self.networks.acquire(egress))
         async with self.undoing(process, slot) as undo:
-            request = ExportRequest(holder=process.name, size=kind.disk_bytes)
+            request = ExportRequest(holder=process.name, size=kind.device_bytes)
             disk, network = await self.blocks.export_disk(request), slot.namespace if slot else None
             spec = VmSpec(kind.resources, kind.balloon, disk, nic=kind.nic, network=network)
             return Berth(process, spec.under(self.settings), slot, undo.pop_all())

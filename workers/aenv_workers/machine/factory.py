@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -15,6 +15,7 @@ from aenv_broker.errors import (
     AenvError,
     GuestError,
     IncompatibleSnapshot,
+    InvalidRequest,
     NoCapacity,
     SandboxFailed,
     VmmError,
@@ -25,8 +26,12 @@ from aenv_broker.tracing import timed
 from aenv_workers.blockserver.calls import Lineage
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.boot_files import BootFiles, ensure_boot_files
+from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
+from aenv_workers.guest.booting import furnish, mount_drives
 from aenv_workers.guest.disk import GuestDisk
+from aenv_workers.guest.hosts import save_hosts
 from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.readiness import READY_SECONDS
 from aenv_workers.keeper.calls import LIST
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.berth import Berth, Berths, Kind
@@ -35,7 +40,7 @@ from aenv_workers.machine.machine import Handover, Machine
 from aenv_workers.machine.sharing import SharingMeter
 from aenv_workers.machine.spares import SparePool
 from aenv_workers.network.networks import Networks
-from aenv_workers.store.formats import Image, Layers, Manifest
+from aenv_workers.store.formats import Composition, Image, Layers, Manifest, Partition
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import BOOTED, FORKED, PAUSED, TAKEN
 from aenv_workers.store.snapshots import SnapshotStore
@@ -48,7 +53,8 @@ from aenv_workers.vmm.protocol import Vmm
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 200  # well within the deadline of any task, which could not say whose fault
-_HOSTNAME = "localhost"  # which resolves, whatever a build or a service makes of it
+_HOSTNAME = "sandbox"  # of a build, and of a template until it is frozen
+_MAX_DEVICE_BYTES = 8 << 40
 
 
 @dataclass(frozen=True)
@@ -60,9 +66,9 @@ class BootedGuest:
     pins: Pins
     """They keep what is sealed, which may outlive the machine."""
 
-    async def seal(self) -> Layers:
+    async def seal(self, *, root_only: bool = False) -> Layers:
         """The disk's whole chain. The guest must have written its filesystem out. It runs on."""
-        self.pins.add(layers := await self.machine.seal_disk())
+        self.pins.add(layers := await self.machine.seal_disk(root_only=root_only))
         return layers
 
 
@@ -88,6 +94,7 @@ class Machines:
         self.spares = SparePool(self._berths, admission)
         self._configuration, self._vmm, self._blocks = configuration, vmm, blocks
         self._networks, self._admission, self._background = networks, admission, background
+        self._store = store
         self.sharing = SharingMeter(self.live, admission.ledger, background)
         self.may_start = asyncio.Event()
         """Not until what earlier workers left has been cleared away."""
@@ -120,6 +127,7 @@ class Machines:
         await self.may_start.wait()
         if not state.disk_only:
             return await self._restore(owner, state, egress or self._networks.default_egress)
+        state = await self._laid_out(state)
         try:
             return await self._boot(owner, state, egress)
         except GuestError as error:  # an emulated boot fails now and then
@@ -133,9 +141,15 @@ class Machines:
 
     @asynccontextmanager
     async def booted(
-        self, image: Image, resources: Resources, pins: Pins
+        self,
+        image: Image,
+        resources: Resources,
+        pins: Pins,
+        partitions: Sequence[Partition] = (),
+        composition: Composition | None = None,
+        egress: Egress | None = None,
     ) -> AsyncIterator[BootedGuest]:
-        """For a build, or for a template's first boot."""
+        """For a build, or for a template's first boot. It gives the partitions their offsets."""
         unbooted = Manifest(
             id=new_id("boot"),
             created_at=datetime.now(UTC),
@@ -146,11 +160,13 @@ class Machines:
             defaults=image.defaults,
             disk_bytes=image.disk_bytes,
             disk=image.filesystem.layers,
+            partitions=(await self._system_partition(), *partitions),
+            composition=composition,
             memory=(),
             device_state=b"",
             added_bytes=0,
         )
-        async with self._scratch(unbooted, None, pins, _HOSTNAME) as guest:
+        async with self._scratch(unbooted, egress, pins, _HOSTNAME) as guest:
             yield guest
 
     async def without_memory(self, state: Manifest, pins: Pins) -> Manifest:
@@ -162,6 +178,8 @@ class Machines:
             return state
         copy = state.model_copy(update={"id": new_id("copy")})
         async with self._scratch(copy, Egress(default="closed"), pins) as guest:
+            if state.partitions:  # or its /etc/hosts is on its disk already
+                await save_hosts(guest.link)
             await GuestDisk(guest.link).close(_SHUTDOWN_SECONDS)
             disk = await guest.seal()
         return state.model_copy(update={"disk": disk, "memory": (), "device_state": b""})
@@ -183,6 +201,21 @@ class Machines:
                 log.info("removing %s, which is a spare or cannot be adopted: %s", name, error)
             await process.close()
         return machines
+
+    async def _system_partition(self) -> Partition:
+        image = (await self.boot_files()).system_drive
+        layer = await self._store.staging.link_filesystem("system", image)
+        return Partition(layers=(layer,), size=SYSTEM_DRIVE_BYTES, read_only=True)
+
+    async def _laid_out(self, state: Manifest) -> Manifest:
+        """For a boot, which needs this node's system drive: that has its kernel's modules."""
+        partitions, offset = [], state.disk_bytes
+        for each in (await self._system_partition(), *state.partitions[1:]):
+            partitions.append(each.model_copy(update={"offset": offset}))
+            offset += each.size
+        if offset > _MAX_DEVICE_BYTES:
+            raise InvalidRequest(f"a sandbox's disks may add up to {_MAX_DEVICE_BYTES >> 40} TiB")
+        return state.model_copy(update={"partitions": tuple(partitions)})
 
     def _private_bytes(self) -> int:
         return self.spares.private_bytes() + sum(each.private_bytes() for each in self.live)
@@ -223,14 +256,19 @@ class Machines:
     async def _boot(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
         self.require_compatible(state)
         files, egress = await self.boot_files(), egress or self._networks.default_egress
-        async with self._admission.turn_to_boot:
+        async with AsyncExitStack() as turn:
+            await turn.enter_async_context(self._admission.turn_to_boot)
             berth = await self._new_berth(self._berths.make, Kind.of(state), egress)
             machine = self._new(berth, owner, _descendant_of(state))
             async with machine.closed_on_failure():
                 await machine.boot(self._vmm, files)
             try:
-                async with _linked(machine):
-                    return machine
+                async with _linked(machine) as link:
+                    await mount_drives(link, state)
+                    await turn.aclose()
+                    if was_used(state):
+                        await furnish(link, state, READY_SECONDS)
+                return machine
             except BaseException:
                 await self._background.finish(machine.close())
                 raise

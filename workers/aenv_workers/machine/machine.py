@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import AenvError, SandboxFailed, StorageError, VmmError, as_aenv_error
 from aenv_broker.rpc import Streams
 from aenv_broker.schema import Model
 from aenv_broker.tracing import timed
-from aenv_workers.blockserver.calls import FillRequest, Lineage, MapRequest, Memory
+from aenv_workers.blockserver.calls import FillRequest, Lineage, MapRequest, Memory, MemoryMap
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.boot_files import BootFiles
 from aenv_workers.keeper.calls import Exit
@@ -53,6 +54,7 @@ class Machine:
         self._lost: asyncio.Future[AenvError] = asyncio.get_running_loop().create_future()
         self.process = berth.process
         self.defaults = state.defaults
+        self.composition = state.composition
         self.has_balloon = state.balloon
         self.has_nic = state.nic
         self.balloon = Balloon(lambda: self._vm, background)
@@ -72,18 +74,16 @@ class Machine:
         blocks.on_fault(self._holder, self.fail)
 
     async def restore(self, vm: Vm, lineage: Lineage) -> None:
-        state, holder = self._state, self._holder
-        request = FillRequest(
-            holder=holder, disk=state.disk, memory=self._memory(), lineage=lineage
-        )
-        await timed("load", vm.load(state.device_state, await self._blocks.fill(request)))
+        memory = await self._fill(memory=self._memory(), lineage=lineage)
+        await timed("load", vm.load(self._state.device_state, memory))
         self.adopt(vm)
         self._write_handover()
         await self.resume()
 
     async def boot(self, vmm: Vmm, files: BootFiles) -> None:
-        await self._blocks.fill(FillRequest(holder=self._holder, disk=self._state.disk))
-        self.adopt(await timed("vmm", vmm.boot(self.process, self._berth.spec, files)))
+        await self._fill()
+        spec = replace(self._berth.spec, root_bytes=self.disk_bytes)
+        self.adopt(await timed("vmm", vmm.boot(self.process, spec, files)))
         self._write_handover()
 
     def adopt(self, vm: Vm) -> None:
@@ -171,8 +171,10 @@ class Machine:
             raise
         return self.layers.as_snapshot(snapshot, captured.device_state)
 
-    async def seal_disk(self) -> Layers:
-        self.layers.set_disk(await self._blocks.seal(self._holder, self.process.pid))
+    async def seal_disk(self, *, root_only: bool = False) -> Layers:
+        """`root_only` drops what was written to the other partitions."""
+        size = self.disk_bytes if root_only else None
+        self.layers.set_disk(await self._blocks.seal(self._holder, self.process.pid, size))
         return self._state.disk
 
     def fail(self, cause: AenvError) -> None:
@@ -196,6 +198,11 @@ class Machine:
     @property
     def _state(self) -> Manifest:
         return self.layers.state
+
+    async def _fill(self, **more: Any) -> MemoryMap:
+        disk, windows = self._state.disk, self._state.partitions
+        request = FillRequest(holder=self._holder, disk=disk, windows=windows, **more)
+        return await self._blocks.fill(request)
 
     def _memory(self) -> Memory:
         size = self._state.resources.memory_mb << 20

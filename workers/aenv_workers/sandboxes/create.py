@@ -6,21 +6,23 @@ from dataclasses import dataclass
 from functools import partial
 
 from aenv_broker.egress import Egress
-from aenv_broker.errors import IncompatibleSnapshot, SandboxKilled, as_aenv_error
+from aenv_broker.errors import IncompatibleSnapshot, InvalidRequest, SandboxKilled, as_aenv_error
 from aenv_broker.models import SandboxInfo
 from aenv_broker.records.jobs import JobRecords
 from aenv_broker.tracing import timed
 from aenv_tasks import catalog
+from aenv_tasks.containers import Healthcheck, Program
 from aenv_tasks.runner import Call, handles
 from aenv_workers.machine.admission import require_host_can_hold
 from aenv_workers.machine.factory import Machines
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.registry import Registry
-from aenv_workers.store.formats import Manifest
+from aenv_workers.store.formats import Manifest, Template
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background
-from aenv_workers.templates.boots import Boots, Shape
+from aenv_workers.templates.boots import Boot, Boots, Shape
 from aenv_workers.templates.service import TemplateService
+from aenv_workers.templates.startup import Entrypoint
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,29 @@ class Creator:
         egress = self._networks.way_out.grant(request.egress)
         async with self._store.pin() as pins:
             resolving = self._templates.resolve(
-                request.source, pins, call.report, may_pull=request.may_pull
+                request.source,
+                pins,
+                call.report,
+                may_pull=request.may_pull,
+                whole=request.entrypoint,
             )
             template = await timed("template", resolving)
             shape = self._boots.shape(template, request.vcpu, request.memory_mb, request.disk_mb)
-            origin = partial(self._boots.snapshot, template, shape, pins, call.report)
+            drives = [
+                await self._templates.partition(path, drive, pins, call.report)
+                for path, drive in sorted(request.drives.items())
+            ]
+            boot = Boot(template, shape, tuple(drives), _entrypoint(template, request, egress))
+            origin = partial(self._boots.snapshot, boot, pins, call.report)
             return await self._start(request, shape, egress, origin)
 
     @handles(catalog.RESTORE)
     async def restore(self, request: catalog.CreateRequest, call: Call) -> SandboxInfo:
+        if request.drives or request.entrypoint:
+            raise InvalidRequest(
+                f"{request.source} is a snapshot, which has the drives and the processes that it "
+                "had: it takes neither `drives` nor `entrypoint`"
+            )
         async with self._store.pin() as pins:  # against its being deleted meanwhile
             origin = await timed("manifest", self._store.load(request.source, pins))
             self._machines.require_compatible(origin)
@@ -98,6 +114,18 @@ class Creator:
 
 
 def _with_defaults(origin: Manifest, request: catalog.CreateRequest) -> Manifest:
-    usual = origin.defaults
-    changes = {"env": usual.env | request.env, "user": request.user or usual.user}
-    return origin.model_copy(update={"defaults": usual.model_copy(update=changes)})
+    return origin.model_copy(
+        update={"defaults": origin.defaults.changed(request.env, request.user)}
+    )
+
+
+def _entrypoint(
+    template: Template, request: catalog.CreateRequest, egress: Egress
+) -> Entrypoint | None:
+    if template.composition and request.cmd:
+        raise InvalidRequest(f"{template.name} is of a Compose file, which says what it runs")
+    program = template.image.program or Program()
+    if not (request.entrypoint and (argv := program.argv(cmd=request.cmd))):
+        return None
+    check = program.healthcheck if request.healthcheck else Healthcheck()
+    return Entrypoint(argv, check, dict(sorted(request.env.items())), request.user, egress)

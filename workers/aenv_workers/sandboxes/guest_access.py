@@ -6,14 +6,21 @@ from collections import deque
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
-from aenv_broker.errors import DeadlineExceeded, GuestError, SandboxPaused, SandboxReset
+from aenv_broker.errors import (
+    DeadlineExceeded,
+    GuestError,
+    InvalidRequest,
+    SandboxPaused,
+    SandboxReset,
+)
 from aenv_broker.lifecycle import State
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import GuestLink, Link
 from aenv_workers.guest.protocol import Op
+from aenv_workers.guest.roots import RootLink
 from aenv_workers.sandboxes.records import Record, refusal
-from aenv_workers.store.formats import CommandDefaults
+from aenv_workers.store.formats import CommandDefaults, Composition
 from aenv_workers.store.snapshots import SnapshotStore
 
 _TAKES_COMMANDS = frozenset({State.RUNNING, State.SNAPSHOTTING, State.FORKING, State.RESUMING})
@@ -28,6 +35,7 @@ class GuestAccess:
         hostname = record.info.id if record.info.state == State.CREATING else ""
         self.link = GuestLink(hostname, tunnel_ports=self.tunnel_ports)
         self.defaults: CommandDefaults | None = None
+        self.composition: Composition | None = None
         self._record = record
         self._store = store
         self._nodes_ports = nodes_ports
@@ -47,21 +55,22 @@ class GuestAccess:
     def tunnel_ports(self) -> list[int]:
         return sorted({*self._nodes_ports, *(each.port for each in self._record.info.tunnels)})
 
-    def commands(self) -> GuestCommands:
-        return GuestCommands(self.link, self._require_awake("run commands"))
+    def commands(self, service: str | None = None) -> GuestCommands:
+        return GuestCommands(*self._within(service, self._require_awake("run commands")))
 
-    async def commands_again(self, sent_at: float) -> GuestCommands:
+    async def commands_again(self, sent_at: float, service: str | None) -> GuestCommands:
         """For a command that may have begun already, perhaps before a pause."""
         if not self.defaults and (saved := self._record.info.saved_as):
             async with self._store.pin() as pins:
                 manifest = await self._store.find(saved, pins)
-            self.defaults = manifest.defaults if manifest else self.defaults
+            if manifest:
+                self.defaults, self.composition = manifest.defaults, manifest.composition
         info = self._record.info
         if info.reset_at and info.reset_at.timestamp() > sent_at:
             raise self._reset_error()  # envd has forgotten it, and would run it twice
         if self.defaults and info.state == State.PAUSED and not info.disk_only:
-            return GuestCommands(self.link, self.defaults)
-        return self.commands()
+            return GuestCommands(*self._within(service, self.defaults))
+        return self.commands(service)
 
     def note_command(self, command: str) -> None:
         """Refuses one that envd has forgotten, which comes again if Redis has too."""
@@ -72,8 +81,9 @@ class GuestAccess:
         if command in self._begun_before_reset:
             raise self._reset_error()
 
-    def files(self) -> GuestFiles:
-        return GuestFiles(self.link, self._require_awake("use files").user)
+    def files(self, service: str | None = None) -> GuestFiles:
+        link, defaults = self._within(service, self._require_awake("use files"))
+        return GuestFiles(link, defaults.user)
 
     @asynccontextmanager
     async def deadline(self, seconds: float, action: str, asked: float = 0) -> AsyncIterator[None]:
@@ -98,6 +108,23 @@ class GuestAccess:
         self.link = GuestLink(self._record.info.id, secrets.choice(_FRESH_PIDS), self.tunnel_ports)
         self._begun_before_reset += self._begun
         self._begun.clear()
+
+    def _within(self, service: str | None, usual: CommandDefaults) -> tuple[Link, CommandDefaults]:
+        composition = self.composition
+        if service and not (composition and service in composition.images):
+            has = (
+                f"only {', '.join(composition.images)}"
+                if composition
+                else "as it is no Compose project"
+            )
+            raise InvalidRequest(
+                f"sandbox {self._record.info.id} has no service {service!r}, {has}"
+            )
+        if not composition:
+            return self.link, usual
+        default = composition.project.default_service
+        defaults = composition.defaults_of(service) if service and service != default else usual
+        return RootLink(self.link, service or default), defaults
 
     def _reset_error(self) -> SandboxReset:
         return SandboxReset(f"sandbox {self._record.info.id} was rolled back or rebooted")

@@ -121,14 +121,15 @@ class SandboxOperations:
     @handles(catalog.EXEC)
     async def exec(self, request: catalog.ExecRequest, call: Call) -> ExecResult:
         sandbox = await self._registry.get_awake(request.sandbox)
-        commands = await self._commands(sandbox, call, catalog.EXEC.seconds + request.timeout)
+        seconds = catalog.EXEC.seconds + request.timeout
+        commands = await self._commands(sandbox, call, seconds, request.service)
         async with sandbox.guest.deadline(_seconds_left(call), "end exec", request.timeout):
             return await commands.run(call.id, request)
 
     @handles(catalog.SPAWN)
     async def spawn(self, request: catalog.SpawnRequest, call: Call) -> catalog.Spawned:
         sandbox = await self._registry.get_awake(request.sandbox)
-        commands = await self._commands(sandbox, call, catalog.SPAWN.seconds)
+        commands = await self._commands(sandbox, call, catalog.SPAWN.seconds, request.service)
         async with sandbox.guest.deadline(_seconds_left(call), "start a process"):
             return catalog.Spawned(process=call.id, pid=await commands.spawn(call.id, request))
 
@@ -165,7 +166,8 @@ class SandboxOperations:
     ) -> AsyncIterator[GuestShells]:
         """`asked` is the command's own timeout."""
         sandbox = await self._registry.get_awake(request.sandbox)
-        commands = await self._commands(sandbox, call, task.seconds + asked)
+        service = request.service if isinstance(request, catalog.OpenShellRequest) else None
+        commands = await self._commands(sandbox, call, task.seconds + asked, service)
         async with sandbox.guest.deadline(_seconds_left(call), f"end {task.method}", asked):
             yield GuestShells(commands)
 
@@ -175,12 +177,14 @@ class SandboxOperations:
             self._machines.require_can_run(state, sandbox.info.egress)
             return await sandbox.rollback(state)
 
-    async def _commands(self, sandbox: Sandbox, call: Call, seconds: float) -> GuestCommands:
+    async def _commands(
+        self, sandbox: Sandbox, call: Call, seconds: float, service: str | None
+    ) -> GuestCommands:
         """`seconds` is what the caller allowed for the call."""
         if call.taken_over:
-            commands = await sandbox.guest.commands_again(sent_at=call.deadline - seconds)
+            commands = await sandbox.guest.commands_again(call.deadline - seconds, service)
         else:
-            commands = sandbox.guest.commands()
+            commands = sandbox.guest.commands(service)
         sandbox.guest.note_command(call.id)
         return commands
 

@@ -170,6 +170,7 @@ class SandboxRuntime:
 
     def _hold(self, machine: Machine) -> None:
         self.machine, self.guest.defaults = machine, machine.defaults
+        self.guest.composition = machine.composition
         machine.when_lost(self._lose)
 
     def _lose(self, cause: AenvError) -> None:

@@ -66,6 +66,13 @@ class Extents:
         blocks: Blocks = np.arange(len(skipped)) + skipped
         return blocks
 
+    def before(self, end: int) -> "Extents":
+        kept = self.starts < end
+        return Extents(self.starts[kept], np.minimum(self.ends[kept], end))
+
+    def moved(self, blocks: int) -> "Extents":
+        return Extents(self.starts + blocks, self.ends + blocks)
+
     def contains(self, blocks: Blocks) -> NDArray[np.bool_]:
         begun = np.searchsorted(self.starts, blocks, side="right")
         return begun > np.searchsorted(self.ends, blocks, side="right")

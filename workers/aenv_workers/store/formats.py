@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import ClassVar, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from aenv_broker.errors import IncompatibleSnapshot, StorageError
 from aenv_broker.models import Platform, Resources, SandboxInfo, SnapshotInfo
 from aenv_broker.records.fleet import Claim, Presence
 from aenv_broker.schema import Id, Model, explain
+from aenv_tasks.containers import Program, Project
 from aenv_workers.store.extents import BLOCK, checked_size
 
 MAX_CHUNK_BYTES = 256 << 10
@@ -36,6 +38,8 @@ class Document(Model):
 
     kind: ClassVar[bytes]
     version: ClassVar[int] = 1
+    oldest_version: ClassVar[int | None] = None
+    """Of those that it also reads, as they only lack fields that have defaults."""
     max_bytes: ClassVar[int] = 64 << 20
     """Of the JSON. A few stored bytes can claim to hold any amount."""
 
@@ -50,7 +54,8 @@ class Document(Model):
         if len(stored) >= _HEADER.size:
             kind, version, checksum = _HEADER.unpack_from(stored)
             body = stored[_HEADER.size :]
-            if kind == cls.kind and version != cls.version:
+            oldest = cls.oldest_version or cls.version
+            if kind == cls.kind and not oldest <= version <= cls.version:
                 raise IncompatibleSnapshot(
                     f"{name} has format {version}, and this aenv reads format {cls.version}"
                 )
@@ -144,6 +149,9 @@ class CommandDefaults(Model):
     cwd: str = ""
     """Empty for the user's home."""
 
+    def changed(self, env: Mapping[str, str], user: str | None) -> Self:
+        return self.model_copy(update={"env": {**self.env, **env}, "user": user or self.user})
+
 
 class Filesystem(Document):
     """An ext4 filesystem at rest. A guest grows it to fill its disk."""
@@ -162,6 +170,37 @@ class Image(Model):
     """Their `shell` is empty unless the image names one."""
     disk_bytes: int
     """What its sandboxes get by default."""
+    program: Program | None = None
+    """None if it was never recorded."""
+
+
+class Composition(Model):
+    """A Compose project, with each service's image."""
+
+    project: Project
+    images: dict[str, Image]
+    """In the order of the project's services."""
+
+    def defaults_of(self, service: str) -> CommandDefaults:
+        own, usual = self.project.services[service], self.images[service].defaults
+        cwd = own.cwd or usual.cwd or "/"
+        return usual.changed(own.env, own.user).model_copy(update={"cwd": cwd})
+
+
+class Window(Model):
+    """A filesystem's layers, at a place of their own on a disk."""
+
+    layers: Layers
+    offset: int = 0
+    size: int
+
+
+class Partition(Window):
+    """A window that the guest mounts."""
+
+    read_only: bool
+    path: str = ""
+    """Where commands find it, if they do."""
 
 
 class Startup(Model):
@@ -174,31 +213,37 @@ class Startup(Model):
 
 class Template(Document):
     kind = b"aenvTMPL"
+    version, oldest_version = 2, 1
     name: str
     source: str
     architecture: str
     created_at: datetime
     image: Image
     startup: Startup = Startup()
+    composition: Composition | None = None
+    """With one, `image` holds only what the services mount."""
     vcpu: int | None = None
     memory_mb: int | None = None
 
     @property
     def id(self) -> str:
         """The same for all the templates that boot alike."""
-        recipe = self.model_dump_json(include={"image", "startup"})
+        parts = {"image", "startup", *(["composition"] if self.composition else [])}
+        unrecorded = None if self.image.program else {"image": {"program"}}
+        recipe = self.model_dump_json(include=parts, exclude=unrecorded)
         return f"tpl-{blake3(recipe.encode()).hexdigest(8)}"
 
     @property
     def layers(self) -> Layers:
-        return self.image.filesystem.layers
+        images = (self.image, *(self.composition.images.values() if self.composition else ()))
+        return _distinct(image.filesystem.layers for image in images)
 
 
 class Manifest(Document):
     """A whole machine at one instant."""
 
     kind = b"aenvSNAP"
-    version = 2
+    version, oldest_version = 3, 2
     id: Id
     created_at: datetime
     platform: Platform
@@ -206,7 +251,12 @@ class Manifest(Document):
     balloon: bool
     defaults: CommandDefaults
     disk_bytes: int
+    """Of the root filesystem. The partitions follow it."""
     disk: Layers
+    """They lie over the partitions' layers, and hold what was written to those too."""
+    partitions: tuple[Partition, ...] = ()
+    """The system's, then each service's, then the drives."""
+    composition: Composition | None = None
     memory: Layers
     device_state: bytes
     added_bytes: int
@@ -228,8 +278,16 @@ class Manifest(Document):
         return not self.memory
 
     @property
+    def device_bytes(self) -> int:
+        return self.disk_bytes + sum(partition.size for partition in self.partitions)
+
+    @property
     def layers(self) -> Layers:
-        return self.disk + self.memory
+        return _distinct((self.disk, *(each.layers for each in self.partitions), self.memory))
+
+
+def _distinct(chains: Iterable[Layers]) -> Layers:
+    return tuple(dict.fromkeys(layer for chain in chains for layer in chain))
 
 
 RootDocument = Manifest | Template | Filesystem

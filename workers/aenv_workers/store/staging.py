@@ -3,6 +3,7 @@
 Nothing here is hashed, compressed or synced, so that none of that is on a caller's path.
 """
 
+import asyncio
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from aenv_workers.system.files import allocated_bytes, replace_file, sync_folder
 from aenv_workers.system.locks import NamedLocks
 
 _SYNCED = b"synced\n"
+_EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
 
 
 class Staging:
@@ -75,6 +77,14 @@ class Staging:
         self.data_file(layer).symlink_to(file)
         with file.open("rb") as opened:
             self._describe(layer, file, Extents.of_sparse_file(opened.fileno()), NO_EXTENTS)
+
+    async def link_filesystem(self, kind: str, image: Path) -> str:
+        """Make a layer of an ext4 image that lives elsewhere, named for the filesystem's UUID."""
+        with image.open("rb") as disk:
+            layer = f"{kind}-{disk.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
+        async with self.locks.alone(f"link {layer}"):
+            await asyncio.to_thread(self.link_layer, layer, image)
+        return layer
 
     def holds_copy(self, layer: str) -> bool:
         """Whether any of it is here, other than as a link."""

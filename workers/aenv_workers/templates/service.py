@@ -13,6 +13,7 @@ from aenv_broker.errors import (
     BuildFailed,
     ImageDenied,
     InvalidRequest,
+    MountFailed,
     NotFound,
     RegistryUnavailable,
     WrongArchitecture,
@@ -21,7 +22,8 @@ from aenv_broker.locks import FleetLocks
 from aenv_broker.models import BASE_TEMPLATE, Resources, TemplateInfo
 from aenv_broker.records.builds import BuildRecords
 from aenv_tasks import catalog
-from aenv_tasks.catalog import BuildRequest, LocalSource, PullRequest, RecipeRequest
+from aenv_tasks.catalog import BuildRequest, ComposeRequest, LocalSource, PullRequest, RecipeRequest
+from aenv_tasks.containers import Drive
 from aenv_tasks.fields import FROM_CLIENT, LOCAL_FORMS, with_tag
 from aenv_tasks.recipes import RECIPE, Recipe
 from aenv_tasks.runner import Call, handles
@@ -29,17 +31,25 @@ from aenv_workers.boot_files.base import ensure_base_image
 from aenv_workers.builds.dockerfile.builder import build
 from aenv_workers.builds.oci.archive import Archive
 from aenv_workers.builds.oci.manifests import DEFAULT_PATH
-from aenv_workers.builds.oci.pull import empty_image, pull
+from aenv_workers.builds.oci.pull import empty_image, empty_volume, image_of_tar, naming, pull
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.recipes import follow
 from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES, Workspace
 from aenv_workers.machine.admission import require_host_can_hold
-from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Startup, Template
+from aenv_workers.store.formats import (
+    CommandDefaults,
+    Composition,
+    Filesystem,
+    Image,
+    Partition,
+    Startup,
+    Template,
+)
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.templates.boots import Boots
+from aenv_workers.templates.boots import Boot, Boots, Report, least_mb
 from aenv_workers.templates.build_log import DockerfileLogs, recipe_log
 from aenv_workers.templates.slots import NodeSlots
 from aenv_workers.templates.store import TemplateStore, template_info
@@ -55,9 +65,7 @@ _PULLS_AT_ONCE = 4  # on a node
 _BUILDS_AT_ONCE = 4  # in a worker
 _PULL_SECONDS = 3600
 _BARE_WORD = re.compile(r"[^:/@]*")
-_EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
-
-Report = Callable[[str], None]
+_DOCKERFILE = "Dockerfile"
 
 
 class TemplateService:
@@ -85,16 +93,23 @@ class TemplateService:
         self._build_slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
 
     async def resolve(
-        self, source: str, pins: Pins, report: Report, *, may_pull: bool = True
+        self, source: str, pins: Pins, report: Report, *, may_pull: bool = True, whole: bool = False
     ) -> Template:
-        """As with Docker, a registry is asked only for what has not been pulled before."""
+        """As with Docker, a registry is asked only for what has not been pulled before.
+
+        An image that is wanted `whole` is pulled again if its ENTRYPOINT was never recorded.
+        """
         if source == BASE_TEMPLATE:
             if not self._base:
                 report("preparing the base image, which takes minutes the first time")
                 self._base = await self._making_base.join("", self._make_base)
             return self._base
         if found := await self.stored.find(source, pins):
-            return found
+            if not whole or found.image.program or found.source in (_DOCKERFILE, RECIPE):
+                return found
+            if found.name != found.source:
+                raise InvalidRequest(f"{source} is stored without its ENTRYPOINT: pull it again")
+            return await self._from_registry(Reference.parse(found.name), pins, report, afresh=True)
         if not may_pull or source.startswith(f"{FROM_CLIENT}:"):
             raise NotFound(f"there is no template {source!r} for {self._architecture}")
         if source.partition(":")[0] in LOCAL_FORMS:
@@ -111,6 +126,20 @@ class TemplateService:
                     f"there is no template or snapshot {source!r}, and as an image: {error}"
                 ) from error
             raise
+
+    async def partition(self, path: str, drive: Drive, pins: Pins, report: Report) -> Partition:
+        if drive.source:
+            image = _only_image(await self.resolve(drive.source, pins, report))
+        else:
+            async with self._new_workspace(report) as workspace:
+                image = await empty_volume(workspace)
+                pins.add(image.filesystem.layers)
+        least = least_mb(image)
+        size_mb = least if drive.read_only else drive.size_mb or image.disk_bytes >> 20
+        if size_mb < least:
+            raise MountFailed(f"the drive for {path} needs a size_mb of {least}, not {size_mb}")
+        layers = image.filesystem.layers
+        return Partition(layers=layers, size=size_mb << 20, read_only=drive.read_only, path=path)
 
     @handles(catalog.PULL)
     async def pull(self, request: PullRequest, call: Call) -> TemplateInfo:
@@ -135,8 +164,32 @@ class TemplateService:
                 resolve = partial(self._image_named, workspace)
                 image = await build(workspace, request, context, resources, resolve)
                 sizes = request.model_dump(include={"vcpu", "memory_mb"})
-                template = self._template(request.name, "Dockerfile", image, **sizes)
+                template = self._template(request.name, _DOCKERFILE, image, **sizes)
                 startup = Startup(**request.service.model_dump())
+                template = await self._with_startup(template, startup, workspace)
+            return template_info(await self.stored.put(template, request.name))
+
+    @handles(catalog.COMPOSE)
+    async def compose(self, request: ComposeRequest, call: Call) -> TemplateInfo:
+        """The client has already built the services that have a Dockerfile."""
+        async with AsyncExitStack() as undo:
+            files = await undo.enter_async_context(self.uploads.take(request.upload_id))
+            log = undo.enter_context(self.logs.open(request.upload_id))
+            workspace = await undo.enter_async_context(self._new_workspace(call.report, log))
+            async with self._build_slot(request.timeout):
+                images = {}
+                for name, service in request.project.services.items():
+                    with naming(f"the service {name}"):
+                        images[name] = await self._image_named(workspace, service.image)
+                mounted = await image_of_tar(workspace, files)
+                usual = max(each.disk_bytes for each in (mounted, *images.values()))
+                disk = {"disk_bytes": (request.disk_mb or 0) << 20 or usual}
+                template = self._template(
+                    *(request.name, "compose", mounted.model_copy(update=disk)),
+                    composition=Composition(project=request.project, images=images),
+                    **request.model_dump(include={"vcpu", "memory_mb"}),
+                )
+                startup = Startup(ready_timeout=request.ready_timeout)
                 template = await self._with_startup(template, startup, workspace)
             return template_info(await self.stored.put(template, request.name))
 
@@ -154,7 +207,7 @@ class TemplateService:
                 for key, upload_id in request.upload_ids.items()
             }
             async with self._build_slot(recipe.timeout):
-                base = await self._recipe_base(recipe, workspace)
+                _only_image(base := await self._recipe_base(recipe, workspace))
                 image = await follow(workspace, request, base, uploads, resources, log.at)
                 log.at("service")
                 template = self._template(info.template, RECIPE, image, **resources.model_dump())
@@ -171,10 +224,7 @@ class TemplateService:
         """Each host makes it for itself."""
         sources = self._configuration.settings.guest.apt_sources
         file = await asyncio.to_thread(ensure_base_image, self._configuration.cache, sources)
-        with file.open("rb") as disk:  # each build of it has its own filesystem UUID
-            layer = f"base-{disk.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
-        async with self._store.staging.locks.alone(f"link {layer}"):
-            await asyncio.to_thread(self._store.staging.link_layer, layer, file)
+        layer = await self._store.staging.link_filesystem(BASE_TEMPLATE, file)
         filesystem = Filesystem(layers=(layer,), size=file.stat().st_size)
         image = Image(filesystem=filesystem, defaults=BASE_DEFAULTS, disk_bytes=DEFAULT_DISK_BYTES)
         base = self._template(BASE_TEMPLATE, BASE_TEMPLATE, image)
@@ -195,7 +245,7 @@ class TemplateService:
     async def _image_named(self, workspace: Workspace, source: str) -> Image:
         if source == "scratch":
             return await empty_image(workspace)
-        return (await self.resolve(source, workspace.pins, workspace.say)).image
+        return _only_image(await self.resolve(source, workspace.pins, workspace.say, whole=True))
 
     async def _recipe_base(self, recipe: Recipe, workspace: Workspace) -> Template:
         source, pins, say = recipe.base, workspace.pins, workspace.say
@@ -214,10 +264,10 @@ class TemplateService:
         self, template: Template, startup: Startup, workspace: Workspace
     ) -> Template:
         """A template that starts something gets its name only once that has worked."""
-        if startup.start or startup.ready:
+        if startup.start or startup.ready or template.composition:
             template = template.model_copy(update={"startup": startup})
-            shape = self._boots.shape(template, None, None, None)
-            await self._boots.snapshot(template, shape, workspace.pins, workspace.say)
+            boot = Boot(template, self._boots.shape(template, None, None, None))
+            await self._boots.snapshot(boot, workspace.pins, workspace.say)
         return template
 
     async def _from_registry(
@@ -249,21 +299,28 @@ class TemplateService:
             self._locks.hold(f"pull {name} {self._architecture}"),
             self._new_workspace(report) as workspace,
         ):
-            if afresh or not await self.stored.find_exactly(name, workspace.pins):
+            found = await self.stored.find_exactly(name, workspace.pins)
+            if afresh or not (found and found.image.program):
                 image = await pull(workspace, source)
                 await self.stored.put(self._template(name, str(source), image), name)
 
     async def _pulled(self, name: str, pins: Pins) -> Template:
-        if found := await self.stored.find_exactly(name, pins):
+        if (found := await self.stored.find_exactly(name, pins)) and found.image.program:
             return found
         raise NotFound(f"there is no template {name!r}")
 
-    def _template(self, name: str, source: str, image: Image, **sizes: Any) -> Template:
+    def _template(self, name: str, source: str, image: Image, **more: Any) -> Template:
         return Template(
             name=name,
             source=source,
             architecture=self._architecture,
             created_at=datetime.now(UTC),
             image=image,
-            **sizes,
+            **more,
         )
+
+
+def _only_image(template: Template) -> Image:
+    if template.composition:
+        raise InvalidRequest(f"{template.name} is of a Compose file, and so is not one image")
+    return template.image

@@ -16,6 +16,7 @@ from aenv_broker.errors import (
 from aenv_broker.models import TemplateInfo
 from aenv_broker.rpc import Done, NoArguments
 from aenv_tasks import catalog
+from aenv_tasks.containers import Program
 from aenv_tasks.fields import DEFAULT_TAG, with_tag
 from aenv_tasks.runner import Call, handles
 from aenv_workers.builds.oci.reference import Reference
@@ -113,6 +114,9 @@ class TemplateStore:
 
 
 def template_info(template: Template) -> TemplateInfo:
+    program, composition = template.image.program or Program(), template.composition
+    default = composition.project.default_service if composition else ""
+    defaults = composition.defaults_of(default) if composition else template.image.defaults
     return TemplateInfo(
         name=template.name,
         id=template.id,
@@ -123,8 +127,11 @@ def template_info(template: Template) -> TemplateInfo:
         min_disk_mb=min_disk_mb(template),
         vcpu=template.vcpu,
         memory_mb=template.memory_mb,
-        user=template.image.defaults.user,
+        user=defaults.user,
         start=template.startup.start,
+        entrypoint=program.entrypoint,
+        cmd=program.cmd,
+        services=(*sorted(composition.images if composition else (), key=default.__ne__),),
     )
 
 

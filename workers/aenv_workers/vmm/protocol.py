@@ -35,6 +35,11 @@ class VmSpec:
     network: Path | None = None
     """The network namespace that holds the NIC's TAP device. Without one it is unplugged."""
     limits: LimitSettings = field(default_factory=LimitSettings)
+    root_bytes: int = 0
+    """How much of the disk is the root filesystem's. Only a boot needs to know."""
+
+    def envd_arguments(self, link: str) -> str:
+        return f"AENV_LINK={link} AENV_ROOT_BYTES={self.root_bytes}"
 
     def under(self, settings: Settings) -> Self:
         return replace(self, direct_io=settings.storage.ublk.direct_io, limits=settings.limits)

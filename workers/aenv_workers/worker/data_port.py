@@ -15,7 +15,7 @@ from aenv_broker.schema import Request
 from aenv_tasks import data_port as calls
 from aenv_tasks.catalog import SandboxRequest, subject_of
 from aenv_tasks.tunnels.calls import ANSWER, REPORT_FAULT, TunnelFault
-from aenv_workers.guest.files import GuestWatches
+from aenv_workers.guest.files import GuestFiles, GuestWatches
 from aenv_workers.guest.metrics import measure_guest
 from aenv_workers.guest.ports import GuestPorts
 from aenv_workers.machine.sharing import SharingMeter
@@ -27,6 +27,7 @@ from aenv_workers.worker.peers import Peers
 
 A = TypeVar("A", bound=Request)
 Q = TypeVar("Q", bound=SandboxRequest)
+F = TypeVar("F", bound=calls.FileRequest | calls.ListFolders)
 
 _PASSING_ON_SECONDS = 2 * calls.CALL_SECONDS  # the owner, which knows more, reports a deadline
 
@@ -84,6 +85,11 @@ def data_port_service(
 
         route(method, handle)
 
+    def on_files(
+        method: Method[F, R], call: Callable[[GuestFiles, F], Awaitable[R | None]]
+    ) -> None:
+        on(method, lambda box, request: call(box.guest.files(request.service), request))
+
     async def read_usage(sandbox: Sandbox, _: SandboxRequest) -> SandboxUsage:
         return (await measure_sandboxes([sandbox], sharing))[0]
 
@@ -99,27 +105,27 @@ def data_port_service(
     on(calls.RESIZE, lambda box, request: box.guest.commands().resize(request))
     on(calls.LIST_PROCESSES, lambda box, request: box.guest.commands().running(request))
     on(calls.READ_METRICS, lambda box, _: measure_guest(box.guest.commands().link))
-    on(calls.CONNECT, lambda box, request: _ports(box).connect(request))
+    on(calls.CONNECT, _connect)
     on(calls.RECEIVE, lambda box, request: _ports(box).receive(request))
     on(calls.SEND, lambda box, request: _ports(box).send(request))
     on(calls.DISCONNECT, lambda box, request: _ports(box).disconnect(request))
     on(ANSWER, lambda box, request: box.tunnels.answer(request))
     on(REPORT_FAULT, _note_tunnel_fault)
-    on(calls.STAT, lambda box, request: box.guest.files().stat(request))
-    on(calls.LIST_FOLDER, lambda box, request: box.guest.files().list_folder(request))
+    on_files(calls.STAT, GuestFiles.stat)
+    on_files(calls.LIST_FOLDER, GuestFiles.list_folder)
     on(calls.READ_FILE, _read_file)
-    on(calls.WRITE_FILE, lambda box, request: box.guest.files().write(request))
-    on(calls.DISCARD_DRAFT, lambda box, request: box.guest.files().discard_draft(request))
-    on(calls.MAKE_FOLDERS, lambda box, request: box.guest.files().make_folders(request))
-    on(calls.MAKE_SYMLINK, lambda box, request: box.guest.files().make_symlink(request))
-    on(calls.CHANGE_MODE, lambda box, request: box.guest.files().change_mode(request))
-    on(calls.CHANGE_OWNER, lambda box, request: box.guest.files().change_owner(request))
-    on(calls.WRITE_IN_PLACE, lambda box, request: box.guest.files().write_in_place(request))
-    on(calls.DESCRIBE, lambda box, request: box.guest.files().describe(request))
-    on(calls.LIST_FOLDERS, lambda box, request: box.guest.files().list_folders(request))
-    on(calls.MOVE, lambda box, request: box.guest.files().move(request))
-    on(calls.REMOVE, lambda box, request: box.guest.files().remove_tree(request))
-    on(calls.SET_ATTRIBUTES, lambda box, request: box.guest.files().set_attributes(request))
+    on_files(calls.WRITE_FILE, GuestFiles.write)
+    on_files(calls.DISCARD_DRAFT, GuestFiles.discard_draft)
+    on_files(calls.MAKE_FOLDERS, GuestFiles.make_folders)
+    on_files(calls.MAKE_SYMLINK, GuestFiles.make_symlink)
+    on_files(calls.CHANGE_MODE, GuestFiles.change_mode)
+    on_files(calls.CHANGE_OWNER, GuestFiles.change_owner)
+    on_files(calls.WRITE_IN_PLACE, GuestFiles.write_in_place)
+    on_files(calls.DESCRIBE, GuestFiles.describe)
+    on_files(calls.LIST_FOLDERS, GuestFiles.list_folders)
+    on_files(calls.MOVE, GuestFiles.move)
+    on_files(calls.REMOVE, GuestFiles.remove_tree)
+    on_files(calls.SET_ATTRIBUTES, GuestFiles.set_attributes)
     on(calls.START_WATCH, _start_watch)
     on(calls.READ_CHANGES, lambda box, request: _watches(box).read(request))
     on(calls.STOP_WATCH, lambda box, request: _watches(box).stop(request))
@@ -130,12 +136,21 @@ def _ports(sandbox: Sandbox) -> GuestPorts:
     return GuestPorts(sandbox.guest.commands().link)
 
 
-def _watches(sandbox: Sandbox) -> GuestWatches:
-    return GuestWatches(sandbox.guest.commands().link)
+async def _connect(sandbox: Sandbox, request: calls.Connect) -> None:
+    service, port = request.service, request.port
+    if (composition := sandbox.guest.composition) and not service:
+        service, port = composition.project.behind(port)
+    link = sandbox.guest.commands(service).link
+    await GuestPorts(link).connect(request.model_copy(update={"port": port}))
+
+
+def _watches(sandbox: Sandbox, service: str | None = None) -> GuestWatches:
+    return GuestWatches(sandbox.guest.commands(service).link)
 
 
 async def _start_watch(sandbox: Sandbox, request: calls.StartWatch) -> None:
-    await _watches(sandbox).start(request, sandbox.guest.files().user_of(request.user))
+    user = sandbox.guest.files(request.service).user_of(request.user)
+    await _watches(sandbox, request.service).start(request, user)
 
 
 async def _note_tunnel_fault(sandbox: Sandbox, request: TunnelFault) -> None:
@@ -160,4 +175,4 @@ async def _write_input(sandbox: Sandbox, request: calls.WriteInput) -> calls.Wri
 
 
 async def _read_file(sandbox: Sandbox, request: calls.ReadFile) -> calls.FilePiece:
-    return calls.FilePiece(data=await sandbox.guest.files().read(request))
+    return calls.FilePiece(data=await sandbox.guest.files(request.service).read(request))

@@ -8,8 +8,7 @@ from aenv_tasks.catalog import BuildRequest
 from aenv_workers.builds.archives import Context
 from aenv_workers.builds.dockerfile.plan import Resolve, Stage, make_plan
 from aenv_workers.builds.guests import Guests
-from aenv_workers.builds.layer import StepLayer
-from aenv_workers.builds.steps import Copy
+from aenv_workers.builds.layer import Origin, StepLayer
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.store.formats import Image
 
@@ -39,7 +38,10 @@ async def build(
                 filesystem=image_of(stage.base).filesystem,
                 defaults=stage.scope.defaults,
                 disk_bytes=stage.disk_bytes,
+                program=stage.scope.program,
             )
+            origins: dict[str, Origin] = {name: image_of(o) for name, o in stage.origins.items()}
+            origins[""] = files
             for number, action in enumerate(stage.actions, 2):
                 workspace.say(f"[{label}{number}/{total}] {action.instruction.summary}")
                 if action.note:
@@ -48,7 +50,6 @@ async def build(
                     continue
                 where = f"Dockerfile line {action.instruction.line}: {action.instruction.summary}"
                 layer = StepLayer(workspace, guests, image, where, not request.cache)
-                origin = stage.origins.get(step.origin) if isinstance(step, Copy) else None
-                image = await layer.apply(step, image_of(origin) if origin else files)
+                image = await layer.apply(step, origins)
             built[stage] = image
         return built[plan.stages[-1]]

@@ -12,7 +12,7 @@ from aenv_workers.builds.archives import Context
 from aenv_workers.builds.dockerfile.expansion import Expander
 from aenv_workers.builds.dockerfile.scope import PROXY_ARGS, Action, Scope
 from aenv_workers.builds.dockerfile.syntax import Dockerfile, Instruction, at_line, parse
-from aenv_workers.builds.steps import Copy
+from aenv_workers.builds.steps import Copy, Run, Step
 from aenv_workers.store.formats import CommandDefaults, Image
 
 MAX_STAGES = 100
@@ -110,11 +110,12 @@ class _Planner:
                 with at_line(instruction.line):
                     action = await asyncio.to_thread(stage.scope.apply, instruction)
                 stage.actions.append(action)
-                if isinstance(copy := action.step, Copy) and copy.origin:
-                    stage.origins[copy.origin] = await self._origin(copy.origin, instruction)
-                elif isinstance(copy, Copy):
-                    with at_line(instruction.line):
-                        await self._context.require(copy.patterns)
+                for origin, patterns in _inputs_of(action.step):
+                    if origin:
+                        stage.origins[origin] = await self._origin(origin, instruction)
+                    else:
+                        with at_line(instruction.line):
+                            await self._context.require(patterns)
             self.planned[number] = stage
         return self.planned[number]
 
@@ -148,6 +149,7 @@ class _Planner:
         else:
             base, outer = await self._image(name, outline.start), self._globals
             scope = Scope(outer.expander, outer.given, outer.args, base.defaults)
+            scope.program = base.program or scope.program
             disk_bytes = (self._request.disk_mb or 0) << 20 or base.disk_bytes
             if disk_bytes < base.filesystem.size:
                 with at_line(outline.start.line):
@@ -176,6 +178,14 @@ class _Planner:
             with at_line(instruction.line):
                 self._images[name] = await self._resolve(name)
         return self._images[name]
+
+
+def _inputs_of(step: Step | None) -> list[tuple[str, tuple[str, ...]]]:
+    """Each stage, image or context that it reads, and what of that."""
+    if isinstance(step, Copy):
+        return [(step.origin, step.patterns)]
+    binds = step.binds if isinstance(step, Run) else ()
+    return [(bind.origin, (bind.source,)) for bind in binds if bind.source]
 
 
 def _platform_args() -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from aenv_broker.errors import InvalidRequest
+from aenv_tasks.containers import Healthcheck, Program
 from aenv_workers.builds.copying import changed_mode
 from aenv_workers.builds.dockerfile.expansion import Expander
 from aenv_workers.builds.dockerfile.syntax import (
@@ -17,7 +18,7 @@ from aenv_workers.builds.dockerfile.syntax import (
 )
 from aenv_workers.builds.oci.manifests import DEFAULT_PATH
 from aenv_workers.builds.sources import rooted
-from aenv_workers.builds.steps import Copy, MakeFolder, Run, Step, require_runnable
+from aenv_workers.builds.steps import Bind, Copy, MakeFolder, Run, Step, require_runnable
 from aenv_workers.guest.disk import MAX_PATH_BYTES
 from aenv_workers.store.formats import CommandDefaults
 
@@ -30,12 +31,16 @@ PROXY_ARGS = frozenset(
 
 _DEFAULT_SHELL = ("/bin/sh", "-c")
 _SCRIPTS = "/dev/pipes"
-_REMOTE = re.compile(r"(https?|git|ssh)://|git@[^/:]+:")
+_URL = re.compile(r"https?://")
+_GIT = re.compile(r"(git|ssh)://|git@[^/:]+:|https?://[^#]*\.git(#|$)")
+_CHECKSUM = re.compile(r"sha256:[0-9a-f]{64}")
+_MAX_BINDS = 16
 _FLAGS = {
     "FROM": ("platform",),
     "RUN": ("mount", "network", "security"),
     "COPY": ("from", "chown", "chmod", "link"),
-    "ADD": ("chown", "chmod", "link"),
+    "ADD": ("chown", "chmod", "link", "checksum"),
+    "HEALTHCHECK": ("interval", "timeout", "start-period", "start-interval", "retries"),
 }
 _HARMLESS_RUN_FLAGS = (("network", "default"), ("network", "none"), ("security", "sandbox"))
 
@@ -59,9 +64,11 @@ class Scope:
     """The global ones, which a stage gets by naming them."""
     defaults: CommandDefaults
     args: dict[str, str] = field(default_factory=dict)
+    program: Program = field(default_factory=Program)
+    has_own_cmd: bool = False
 
     def inherited(self) -> Self:
-        return replace(self, args=dict(self.args))
+        return replace(self, args=dict(self.args), has_own_cmd=False)
 
     def expand(self, word: str) -> str:
         return self.expander.word(word, self._variables())
@@ -106,7 +113,27 @@ class Scope:
                 if not (shell := instruction.json_form()):
                     raise InvalidRequest('SHELL takes a JSON array, such as ["/bin/bash", "-c"]')
                 self._set(shell=tuple(shell))
+            case "CMD":
+                self._set_program(cmd=self._argv(instruction))
+                self.has_own_cmd = True
+            case "ENTRYPOINT":
+                cmd = self.program.cmd if self.has_own_cmd else ()
+                self._set_program(entrypoint=self._argv(instruction), cmd=cmd)
+            case "HEALTHCHECK":
+                self._set_program(healthcheck=_healthcheck(instruction, flags))
         return Action(instruction)
+
+    def _argv(self, instruction: Instruction) -> tuple[str, ...]:
+        if (argv := instruction.json_form()) is None:
+            argv = [*(self.defaults.shell or _DEFAULT_SHELL), instruction.text]
+        require_runnable(argv or ["true"], {})
+        return tuple(argv)
+
+    def _set_program(self, **changes: object) -> None:
+        self.program = self.program.model_copy(update=changes)
+
+    def _proxies(self) -> dict[str, str]:
+        return {name: self.given[name] for name in PROXY_ARGS if name in self.given}
 
     def _declare(self, text: str) -> None:
         for word in split_words(text, self.expander.escape):
@@ -134,28 +161,43 @@ class Scope:
         for name, value in flags.items():
             if name != "mount" and (name, value) not in _HARMLESS_RUN_FLAGS:
                 raise InvalidRequest(f"RUN --{name}={value} is not supported")
-        caches = [self._cache(value) for name, value in instruction.flags if name == "mount"]
+        mounts = [self._mount(value) for name, value in instruction.flags if name == "mount"]
+        caches = tuple(each for each in mounts if isinstance(each, str))
+        binds = sorted((each for each in mounts if isinstance(each, Bind)), key=lambda b: b.target)
+        if len(binds) > _MAX_BINDS:
+            raise InvalidRequest(f"a RUN may have {_MAX_BINDS} mounts")
         command, script = _shell_command(instruction)
         if (argv := instruction.json_form()) is None:
             argv = [*(self.defaults.shell or _DEFAULT_SHELL), command]
-        env = self._variables()
-        proxies = {name: self.given[name] for name in PROXY_ARGS if name in self.given}
+        env, proxies = self._variables(), self._proxies()
         user, cwd = self.defaults.user, self.defaults.cwd or "/"
         require_runnable(argv, proxies | env, user)
         variables = tuple(sorted(env.items()))
-        return Run(tuple(argv), variables, user, cwd, script, tuple(caches), (*proxies.items(),))
+        return Run(
+            tuple(argv), variables, user, cwd, script, caches, (*proxies.items(),), (*binds,)
+        )
 
-    def _cache(self, mount: str) -> str:
+    def _mount(self, mount: str) -> Bind | str:
+        """Of a cache, only its folder."""
         parts = (option.partition("=") for option in self.expand(mount).split(","))
         options = {name.lower(): value for name, _, value in parts}
-        if (kind := options.get("type", "bind")) != "cache" or "from" in options:
-            what = "cache,from=..." if kind == "cache" else kind
-            raise InvalidRequest(f"RUN --mount=type={what} is not supported: COPY the files")
+        kind, origin = options.get("type", "bind"), options.get("from", "")
+        if kind not in ("bind", "cache", "tmpfs") or (origin and kind != "bind"):
+            what = f"{kind},from=..." if origin else kind
+            raise InvalidRequest(f"RUN --mount=type={what} is not supported")
         if not (
             target := options.get("target") or options.get("dst") or options.get("destination")
         ):
-            raise InvalidRequest("--mount=type=cache needs a target")
-        return self._absolute(target)
+            raise InvalidRequest(f"--mount=type={kind} needs a target")
+        if kind == "cache":
+            return self._absolute(target)
+        if (target := self._absolute(target)) == "/":
+            raise InvalidRequest("nothing can be mounted at /: set a WORKDIR, or another target")
+        source = rooted(options.get("source") or options.get("src") or "/")
+        switches = {name: value.lower() in ("", "true", "1") for name, value in options.items()}
+        writable = switches.get("rw") or switches.get("readwrite")
+        writable = writable or not switches.get("ro", switches.get("readonly", kind == "bind"))
+        return Bind(source if kind == "bind" else None, target, writable, origin)
 
     def _copy(self, instruction: Instruction, flags: dict[str, str]) -> Copy:
         words = instruction.json_form() or split_words(instruction.text, self.expander.escape)
@@ -167,11 +209,13 @@ class Scope:
                 patterns.append(self._expand_path(word))
             elif word.endswith(("<<", "<<-")):  # its name is the next word
                 next(written, None)
-        if remote := next(filter(_REMOTE.match, patterns), None):
-            raise InvalidRequest(
-                f"{remote!r} is a URL or a git repository, which a node does not fetch for a "
-                "caller: put the files in the build's context"
-            )
+        if git := next(filter(_GIT.match, patterns), None):
+            raise InvalidRequest(f"{git!r} is a git repository, which is not supported: RUN git")
+        urls, checksum = tuple(filter(_URL.match, patterns)), flags.get("checksum", "")
+        if urls and instruction.keyword != "ADD":
+            raise InvalidRequest(f"{urls[0]!r} is a URL, which only ADD fetches")
+        if checksum and not (len(urls) == len(patterns) == 1 and _CHECKSUM.fullmatch(checksum)):
+            raise InvalidRequest("--checksum is sha256: and 64 digits, and is for one URL")
         heredocs, variables = [], self._variables()
         for each in instruction.heredocs:
             text = self.expander.heredoc(each.text, variables) if each.expands else each.text
@@ -182,7 +226,7 @@ class Scope:
             raise InvalidRequest("--from is empty")
         destination = self._expand_path(words[-1])
         return Copy(
-            patterns=tuple(patterns),
+            patterns=tuple(pattern for pattern in patterns if pattern not in urls),
             heredocs=tuple(heredocs),
             destination=self._absolute(destination),
             into_folder=posixpath.basename(destination) in ("", ".", ".."),
@@ -190,6 +234,9 @@ class Scope:
             mode=mode,
             unpacks=instruction.keyword == "ADD",
             origin=flags.get("from", ""),
+            urls=urls,
+            checksum=checksum,
+            proxies=(*self._proxies().items(),),
         )
 
     def _variables(self) -> dict[str, str]:
@@ -213,6 +260,19 @@ class Scope:
 
     def _set(self, **changes: object) -> None:
         self.defaults = self.defaults.model_copy(update=changes)
+
+
+def _healthcheck(instruction: Instruction, flags: dict[str, str]) -> Healthcheck:
+    match instruction.text.split(maxsplit=1):
+        case [word] if word.upper() == "NONE":
+            return Healthcheck(test=("NONE",))
+        case [word, command] if word.upper() == "CMD":
+            argv = replace(instruction, text=command).json_form()
+            terms = {name.replace("-", "_"): value for name, value in flags.items()}
+            return Healthcheck.checked(
+                test=("CMD", *argv) if argv else ("CMD-SHELL", command), **terms
+            )
+    raise InvalidRequest("write HEALTHCHECK CMD and a command, or HEALTHCHECK NONE")
 
 
 def _shell_command(instruction: Instruction) -> tuple[str, tuple[str, str] | None]:

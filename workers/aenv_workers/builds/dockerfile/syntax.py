@@ -10,23 +10,16 @@ from aenv_broker.errors import InvalidRequest
 from aenv_broker.schema import require_shallow
 
 MAX_INSTRUCTIONS = 2000
-WITHOUT_EFFECT = {
-    "CMD",
-    "ENTRYPOINT",
-    "EXPOSE",
-    "HEALTHCHECK",
-    "LABEL",
-    "MAINTAINER",
-    "ONBUILD",
-    "STOPSIGNAL",
-    "VOLUME",
-}
+WITHOUT_EFFECT = {"EXPOSE", "LABEL", "MAINTAINER", "ONBUILD", "STOPSIGNAL", "VOLUME"}
 _KEYWORDS = WITHOUT_EFFECT | {
     "ADD",
     "ARG",
+    "CMD",
     "COPY",
+    "ENTRYPOINT",
     "ENV",
     "FROM",
+    "HEALTHCHECK",
     "RUN",
     "SHELL",
     "USER",

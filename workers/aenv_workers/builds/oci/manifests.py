@@ -9,6 +9,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from aenv_broker.errors import InvalidImage, WrongArchitecture
+from aenv_broker.schema import MAX_SECONDS
+from aenv_tasks.containers import Healthcheck, Program
 from aenv_workers.boot_files.apt import debian_architecture
 from aenv_workers.builds.oci.reference import DIGEST
 from aenv_workers.store.formats import CommandDefaults
@@ -36,6 +38,7 @@ def _without_nul(text: str) -> str:
 
 
 _Text = Annotated[str, AfterValidator(_without_nul)]
+_Nanoseconds = Annotated[int, Field(ge=0), AfterValidator(lambda n: min(n / 1e9, MAX_SECONDS))]
 Digest = Annotated[str, Field(pattern=f"^({DIGEST.pattern})$")]
 
 
@@ -85,7 +88,20 @@ class Manifest(Lenient, frozen=True):
     layers: list[Descriptor] = []
 
 
+class _Health(Lenient, frozen=True):
+    """Its times are in nanoseconds."""
+
+    test: list[_Text] = Field([], alias="Test")
+    interval: _Nanoseconds = Field(0, alias="Interval")
+    timeout: _Nanoseconds = Field(0, alias="Timeout")
+    start_period: _Nanoseconds = Field(0, alias="StartPeriod")
+    retries: int = Field(0, alias="Retries", ge=0, lt=1 << 31)
+
+
 class _Run(Lenient, frozen=True):
+    entrypoint: list[_Text] | _Text = Field([], alias="Entrypoint")
+    cmd: list[_Text] | _Text = Field([], alias="Cmd")
+    health: _Health = Field(_Health.model_construct(), alias="Healthcheck")
     env: list[_Text] = Field([], alias="Env")
     user: _Text = Field("", alias="User")
     cwd: _Text = Field("", alias="WorkingDir")
@@ -110,6 +126,13 @@ class Config(Platform, frozen=True):
             user=self.run.user or "root",
             cwd="/" + self.run.cwd.removeprefix("/"),
         )
+
+    @property
+    def program(self) -> Program:
+        given = self.run.entrypoint, self.run.cmd
+        entrypoint, cmd = ((each,) if isinstance(each, str) else tuple(each) for each in given)
+        healthcheck = Healthcheck(**dict(self.run.health))
+        return Program(entrypoint=entrypoint, cmd=cmd, healthcheck=healthcheck)
 
 
 @dataclass(frozen=True)

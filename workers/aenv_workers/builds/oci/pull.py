@@ -1,6 +1,8 @@
 """Any OCI or Docker image, as a filesystem whose lower layers it shares with other images."""
 
+import asyncio
 import hashlib
+import tarfile
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
@@ -25,7 +27,7 @@ async def pull(
     workspace: Workspace, source: Reference | Archive, login: Login | None = None
 ) -> Image:
     """Fetches and converts only the layers that no node has converted on the same lower ones."""
-    with _naming(str(source)):
+    with naming(str(source)):
         workspace.say(f"Pulling {source}")
         async with scratch_folder(workspace) as folder, AsyncExitStack() as undo:
             spool, settings = folder / "spool", workspace.settings.images
@@ -40,14 +42,39 @@ async def pull(
 
 async def empty_image(workspace: Workspace) -> Image:
     """What `FROM scratch` starts with."""
-    return _image(await _convert(workspace, [_empty_layer()]), parse(Config, b'{"rootfs": {}}', ""))
+    return await _bare_image(workspace, _empty_layer())
+
+
+async def empty_volume(workspace: Workspace) -> Image:
+    """Anyone may write to it, as to /tmp."""
+    top = tarfile.TarInfo(".")
+    top.type, top.mode = tarfile.DIRTYPE, 0o1777
+    (tar := workspace.scratch / "volume.tar").write_bytes(top.tobuf())
+    return await image_of_tar(workspace, tar)
+
+
+async def image_of_tar(workspace: Workspace, tar: Path) -> Image:
+    """Of an uncompressed one on the node."""
+
+    def describe() -> tuple[str, int]:
+        with tar.open("rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}", file.tell()
+
+    digest, size = await asyncio.to_thread(describe)
+    blob = Blob(tar, 0, size)
+    return await _bare_image(workspace, SourceLayer(digest, size, lambda _: asyncio.sleep(0, blob)))
+
+
+async def _bare_image(workspace: Workspace, layer: SourceLayer) -> Image:
+    return _image(await _convert(workspace, [layer]), parse(Config, b'{"rootfs": {}}', ""))
 
 
 def _image(filesystem: Filesystem, config: Config) -> Image:
     """Its disk has the default size, or enough more to leave half of that free."""
     whole_gibs = -(-filesystem.size // _GIB) * _GIB
     disk_bytes = max(DEFAULT_DISK_BYTES, whole_gibs + DEFAULT_DISK_BYTES // 2)
-    return Image(filesystem=filesystem, defaults=config.defaults, disk_bytes=disk_bytes)
+    defaults, program = config.defaults, config.program
+    return Image(filesystem=filesystem, defaults=defaults, disk_bytes=disk_bytes, program=program)
 
 
 async def _convert(workspace: Workspace, layers: list[SourceLayer]) -> Filesystem:
@@ -56,7 +83,7 @@ async def _convert(workspace: Workspace, layers: list[SourceLayer]) -> Filesyste
     async def convert(index: int, lower: Filesystem | None) -> Filesystem:
         layer, place = layers[index], f"layer {index + 1} of {len(layers)}"
         workspace.say(f"Converting {place} ({layer.size / (1 << 20):.1f} MiB)")
-        with _naming(place):
+        with naming(place):
             return await converter.convert(layer, lower)
 
     done, filesystem = len(layers), None
@@ -92,7 +119,7 @@ def _limit(workspace: Workspace) -> int:
 
 
 @contextmanager
-def _naming(what: str) -> Iterator[None]:
+def naming(what: str) -> Iterator[None]:
     try:
         yield
     except (AenvError, OSError) as cause:

@@ -194,7 +194,7 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
         "/boot-source": {
             "kernel_image_path": "kernel",
             "initrd_path": "initramfs",
-            "boot_args": f"{BOOT_ARGUMENTS} AENV_LINK=vsock",
+            "boot_args": f"{BOOT_ARGUMENTS} {spec.envd_arguments('vsock')}",
         },
         "/drives/disk": {
             "drive_id": "disk",

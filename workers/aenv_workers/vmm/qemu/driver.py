@@ -169,7 +169,7 @@ class Qemu:
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> QemuVm:
         boot = await asyncio.to_thread(
-            command_line.boot_arguments, self.platform, files, "AENV_LINK=serial"
+            command_line.boot_arguments, self.platform, files, spec.envd_arguments("serial")
         )
         await self._launch(process, spec, boot, files.kernel, files.initramfs)
         return await self._attached(QemuVm(process, spec), process, "boot")

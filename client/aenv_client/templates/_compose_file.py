@@ -1,0 +1,375 @@
+"""Reading Compose files. Docker Compose parses them, and this says what aenv makes of each key."""
+
+import json
+import os
+import posixpath
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aenv_broker.errors import InvalidRequest, MountFailed, SetupError, local_file_errors
+from aenv_broker.text import printable
+from aenv_tasks.containers import Project
+
+_SECONDS = 120
+_DEFAULT_SERVICES = ("main", "default")  # Harbor's and Inspect's
+_HOSTS_OWN = ("/dev", "/proc", "/sys", "/lib/modules", "/usr/lib/modules", "/var/lib/docker")
+# These change nothing that a program in the project could see.
+_WITHOUT_EFFECT = {
+    "service": (
+        *("annotations", "attach", "cpu_shares", "develop", "expose", "labels", "label_file"),
+        *("logging", "mem_reservation", "mem_swappiness", "memswap_limit", "oom_score_adj"),
+        *("profiles", "pull_policy", "stop_grace_period", "stop_signal"),
+    ),
+    "build": ("cache_from", "cache_to", "labels", "pull", "tags", "provenance", "sbom"),
+    "deploy": ("labels", "mode", "rollback_config", "update_config"),
+    "port": ("app_protocol", "host_ip", "mode", "name"),
+    "resource": ("attachable", "labels", "name"),
+}
+_SECURITY_WE_LACK = ("seccomp=unconfined", "apparmor=unconfined", "label=disable")
+
+
+@dataclass(frozen=True)
+class Build:
+    context: Path
+    dockerfile: Path
+    text: str | None
+    """If the Compose file holds it."""
+    args: dict[str, str]
+    target: str | None
+    cache: bool
+
+
+@dataclass
+class ComposeFile:
+    project: Project = field(init=False)
+    builds: dict[str, Build] = field(default_factory=dict)
+    """By service. In `project` their images have only the names that the file gives them."""
+    binds: dict[str, Path | bytes] = field(default_factory=dict)
+    """What each path of the project's own filesystem is to hold."""
+
+
+def read_compose_file(
+    files: Sequence[Path], folder: Path | None, env: Mapping[str, str], service: str | None
+) -> ComposeFile:
+    variables = {**os.environ, **env}
+    model = _parse(files, folder, variables)
+    try:
+        return _Translation(model, variables).whole(service or _default_service(model, files[0]))
+    except InvalidRequest as error:
+        raise type(error)(f"{files[0]}: {error}") from None
+
+
+def _parse(files: Sequence[Path], folder: Path | None, env: dict[str, str]) -> dict[str, Any]:
+    with local_file_errors("cannot read the Compose file"):
+        for file in files:
+            file.open("rb").close()
+    options = [f"--project-directory={folder or files[0].parent}", *(f"--file={f}" for f in files)]
+    command = [*_compose_command(), "--project-name=aenv", *options, "config", "--format=json"]
+    try:
+        done = _run(command, env)
+    except subprocess.TimeoutExpired:
+        raise InvalidRequest(
+            f"{files[0]}: Docker Compose did not read it in {_SECONDS} s"
+        ) from None
+    if done.returncode:
+        said = printable(done.stderr[-2000:].decode(errors="replace")).strip()
+        raise InvalidRequest(f"{files[0]}: {said}")
+    return dict(json.loads(done.stdout.replace(b"$$", b"$")))  # it writes them to be read again
+
+
+def _compose_command() -> list[str]:
+    """scripts/setup.sh puts one in the Python environment."""
+    ours = Path(sys.prefix, "compose/bin/docker-compose")
+    for program, *words in ([str(ours)], ["docker", "compose"], ["docker-compose"]):
+        if path := shutil.which(program):
+            version = _run([path, *words, "version", "--short"], None)
+            if not version.returncode and not version.stdout.startswith(b"1."):
+                return [path, *words]
+    raise SetupError(
+        "reading a Compose file takes Docker Compose 2 or later on this machine, though no Docker "
+        "engine: install the `docker compose` plug-in, or conda-forge's docker-compose"
+    )
+
+
+def _run(command: list[str], env: dict[str, str] | None) -> subprocess.CompletedProcess[bytes]:
+    nothing = subprocess.DEVNULL
+    return subprocess.run(command, env=env, stdin=nothing, capture_output=True, timeout=_SECONDS)
+
+
+def _default_service(model: dict[str, Any], file: Path) -> str:
+    """Compose sorts the services, so their order has to come from the file itself."""
+    if not (services := model.get("services")):
+        raise InvalidRequest("it has no service")
+    try:
+        top: Any = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+        written = [
+            name.value
+            for key, node in top.value
+            if key.value == "services"
+            for name, _ in node.value
+        ]
+    except (yaml.YAMLError, AttributeError, TypeError, ValueError):  # it is not a plain mapping
+        written = []
+    return str(next(name for name in (*_DEFAULT_SERVICES, *written, *services) if name in services))
+
+
+class _Keys:
+    """One mapping of the file. Whatever has not been taken from it in the end is refused."""
+
+    def __init__(self, mapping: Mapping[str, Any] | None, place: str) -> None:
+        self.place = place
+        pairs = (mapping or {}).items()
+        self._left = {key: v for key, v in pairs if v is not None and not key.startswith("x-")}
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self._left.pop(key, default)
+
+    def pass_over(self, *keys: str) -> None:
+        for key in keys:
+            self.take(key)
+
+    def allow_only(self, key: str, *values: object) -> None:
+        if (value := self.take(key, values[0])) not in values:
+            raise self.refusal(f"{key}: {value}")
+
+    def refusal(self, key: str) -> InvalidRequest:
+        return InvalidRequest(f"{self.place}{key} is not supported")
+
+    @contextmanager
+    def inside(self, key: str, mapping: Mapping[str, Any] | None = None) -> Iterator["_Keys"]:
+        yield (keys := _Keys(self.take(key) if mapping is None else mapping, f"{self.place}{key}."))
+        keys.finish()
+
+    def each(self, key: str) -> Iterator[tuple[str, "_Keys"]]:
+        """Of a list or a mapping of mappings."""
+        items = self.take(key, {})
+        for name, item in items.items() if isinstance(items, dict) else enumerate(items):
+            with self.inside(f"{key}.{name}", item or {}) as keys:
+                yield str(name), keys
+
+    def finish(self) -> None:
+        if unknown := [key for key, value in self._left.items() if value not in ({}, [], False)]:
+            raise self.refusal(unknown[0])
+
+
+class _Translation:
+    def __init__(self, model: dict[str, Any], variables: Mapping[str, str]) -> None:
+        self._top, self._variables, self._result = _Keys(model, ""), variables, ComposeFile()
+        self._contents: dict[tuple[str, str], Path | bytes] = {}
+        self._links: list[str] = []
+
+    def whole(self, default_service: str) -> ComposeFile:
+        top = self._top
+        top.pass_over("name", "version")
+        for _, volume in top.each("volumes"):
+            volume.pass_over(*_WITHOUT_EFFECT["resource"])
+            volume.allow_only("driver", "local")
+        for kind in ("secrets", "configs"):
+            self._contents |= {(kind, name): self._content(keys) for name, keys in top.each(kind)}
+        networks = {name: _network(keys) for name, keys in top.each("networks")}
+        services = {name: self._service(name, keys) for name, keys in top.each("services")}
+        for name, _, alias in (link.partition(":") for link in self._links):
+            for endpoint in services[name]["networks"].values() if alias else ():
+                endpoint["aliases"].append(alias)
+        top.finish()
+        self._result.project = Project.checked(
+            services=services, networks=networks, default_service=default_service
+        )
+        return self._result
+
+    def _content(self, keys: _Keys) -> Path | bytes:
+        keys.pass_over(*_WITHOUT_EFFECT["resource"])
+        if file := keys.take("file"):
+            return Path(file)
+        if (name := keys.take("environment")) and name not in self._variables:
+            raise InvalidRequest(f"{keys.place}environment: {name} is not set")
+        text = keys.take("content", "")
+        return os.fsencode(self._variables[name] if name else text)
+
+    def _service(self, name: str, keys: _Keys) -> dict[str, Any]:
+        keys.pass_over(*_WITHOUT_EFFECT["service"])
+        keys.allow_only("platform", "linux", "linux/amd64", "linux/arm64", "linux/x86_64")
+        keys.allow_only("ipc", "private", "shareable")
+        keys.allow_only("cgroup", "private")
+        keys.allow_only("runtime", "runc")
+        keys.allow_only("scale", 1)
+        if build := keys.take("build"):
+            with keys.inside("build", build) as inner:
+                self._result.builds[name] = _build(inner)
+        self._links += keys.take("links", [])
+        same = (
+            *("entrypoint", "command", "user", "init", "tty", "stdin_open", "read_only"),
+            *("privileged", "cap_add", "cap_drop", "sysctls"),
+        )
+        service = {key: value for key in same if (value := keys.take(key)) is not None}
+        environment = keys.take("environment", {}).items()
+        return service | {
+            "image": keys.take("image", f"aenv-{name}"),
+            "env": {variable: value for variable, value in environment if value is not None},
+            "cwd": keys.take("working_dir"),
+            "hostname": keys.take("hostname", name.replace("_", "-")),
+            "healthcheck": _healthcheck(keys),
+            "depends_on": dict(_dependencies(keys)),
+            "mounts": list(self._mounts(name, keys)),
+            "devices": list(_devices(keys)),
+            "no_new_privileges": _forbids_new_privileges(keys),
+            **_networking(keys),
+            **_limits(keys),
+        }
+
+    def _mounts(self, service: str, keys: _Keys) -> Iterator[dict[str, Any]]:
+        for number, volume in keys.each("volumes"):
+            volume.pass_over("consistency")
+            mount = {"target": volume.take("target"), "read_only": volume.take("read_only", False)}
+            kind, source = volume.take("type"), volume.take("source")
+            with volume.inside(kind) as options:
+                if kind == "bind":
+                    options.pass_over("create_host_path", "selinux")
+                    yield mount | {"source": self._bind(Path(source), volume.place)}
+                elif kind == "volume":
+                    folder = f"/volumes/{source or f'{service}+{number}'}"
+                    yield mount | {"source": folder, "seeded": not options.take("nocopy")}
+                elif kind == "tmpfs":
+                    size, mode = options.take("size"), int(options.take("mode", 0o1777))
+                    yield mount | {
+                        "options": [f"mode={mode:o}", *([f"size={size}"] if size else [])]
+                    }
+                else:
+                    raise volume.refusal(f"type: {kind}")
+        for target, _, options in (each.partition(":") for each in keys.take("tmpfs", [])):
+            yield {"target": target, "options": options.split(",") if options else []}
+        for kind, usual_folder in (("secrets", "/run/secrets"), ("configs", "/")):
+            for _, use in keys.each(kind):
+                use.pass_over("uid", "gid", "mode")  # as Compose does for a file
+                content = self._contents[kind, name := use.take("source")]
+                if isinstance(content, Path):
+                    source = self._bind(content, use.place)
+                else:
+                    self._result.binds[source := f"/binds/+{kind}/{name}"] = content
+                target = posixpath.join(usual_folder, use.take("target", name))
+                yield {"source": source, "target": target, "read_only": True}
+
+    def _bind(self, path: Path, place: str) -> str:
+        path = path.resolve()
+        is_special = path.suffix == ".sock" or (
+            path.exists() and not (path.is_file() or path.is_dir())
+        )
+        if is_special or path == path.parent or any(map(path.is_relative_to, _HOSTS_OWN)):
+            raise MountFailed(f"{place}source: {path} is this machine's own, and cannot be copied")
+        self._result.binds[source := f"/binds{path}"] = path
+        return source
+
+
+def _build(keys: _Keys) -> Build:
+    keys.pass_over(*_WITHOUT_EFFECT["build"])
+    keys.allow_only("network", "default", "host")
+    if not (context := Path(keys.take("context"))).is_absolute():
+        raise keys.refusal(f"context: {context}")
+    args = {name: value for name, value in keys.take("args", {}).items() if value is not None}
+    dockerfile, text = (
+        context / keys.take("dockerfile", "Dockerfile"),
+        keys.take("dockerfile_inline"),
+    )
+    return Build(context, dockerfile, text, args, keys.take("target"), not keys.take("no_cache"))
+
+
+def _healthcheck(service: _Keys) -> dict[str, Any]:
+    with service.inside("healthcheck") as keys:
+        names = "test", "interval", "timeout", "start_period", "start_interval", "retries"
+        check = {name: value for name in names if (value := keys.take(name))}
+        return {"test": ["NONE"]} if keys.take("disable") else check
+
+
+def _dependencies(service: _Keys) -> Iterator[tuple[str, str]]:
+    for name, keys in service.each("depends_on"):
+        keys.pass_over("restart", "required")
+        yield name, keys.take("condition").removeprefix("service_")
+
+
+def _devices(service: _Keys) -> Iterator[str]:
+    for _, keys in service.each("devices"):
+        keys.pass_over("permissions")
+        keys.allow_only("target", source := keys.take("source"))
+        yield source
+
+
+def _forbids_new_privileges(keys: _Keys) -> bool:
+    options = {each.replace(":", "=") for each in keys.take("security_opt", [])}
+    forbidding = {"no-new-privileges", "no-new-privileges=true"}
+    if unknown := options - forbidding - {*_SECURITY_WE_LACK, "no-new-privileges=false"}:
+        raise keys.refusal(f"security_opt: {min(unknown)}")
+    return bool(options & forbidding)
+
+
+def _network(keys: _Keys) -> dict[str, Any]:
+    keys.pass_over(*_WITHOUT_EFFECT["resource"])
+    keys.allow_only("driver", "bridge")
+    network = {"internal": keys.take("internal", False)}
+    with keys.inside("ipam") as ipam:
+        ipam.allow_only("driver", "default")
+        for number, pool in ipam.each("config"):
+            if number != "0":
+                raise ipam.refusal("config: a second subnet")
+            network |= {"subnet": pool.take("subnet"), "gateway": pool.take("gateway")}
+    return network
+
+
+def _networking(keys: _Keys) -> dict[str, Any]:
+    networks, published, known_as = {}, {}, keys.take("container_name")
+    for name, endpoint in keys.each("networks"):
+        aliases = [*endpoint.take("aliases", []), *([known_as] if known_as else [])]
+        networks[name] = {"aliases": aliases, "address": endpoint.take("ipv4_address")}
+    for _, port in keys.each("ports"):
+        port.pass_over(*_WITHOUT_EFFECT["port"])
+        outer, inner = str(port.take("published", "")), port.take("target")
+        if port.take("protocol", "tcp") == "tcp" and outer.isdecimal() and int(outer):
+            published[int(outer)] = inner
+    mode = keys.take("network_mode", "none")
+    if mode not in ("none", "host") and not mode.startswith("service:"):
+        raise keys.refusal(f"network_mode: {mode}")
+    return {
+        "networks": networks,
+        "network_of": {"none": None, "host": "+machine"}.get(mode, mode.removeprefix("service:")),
+        "published": published,
+        "extra_hosts": [_extra_host(keys, each) for each in keys.take("extra_hosts", [])],
+    }
+
+
+def _extra_host(keys: _Keys, entry: str) -> list[str]:
+    if entry.endswith("host-gateway"):
+        raise keys.refusal(f"extra_hosts: {entry}")
+    return entry.split("=" if "=" in entry else ":", 1)
+
+
+def _limits(keys: _Keys) -> dict[str, Any]:
+    policy, _, most = keys.take("restart", "no").partition(":")
+    with keys.inside("deploy") as deploy, deploy.inside("resources") as resources:
+        deploy.pass_over(*_WITHOUT_EFFECT["deploy"])
+        deploy.allow_only("replicas", 1)
+        with resources.inside("reservations") as reserved:
+            reserved.pass_over("cpus", "memory")
+        with resources.inside("limits") as limits:
+            memory = keys.take("mem_limit", limits.take("memory", 0))
+            cpus = keys.take("cpus", limits.take("cpus", 0))
+            pids = keys.take("pids_limit", limits.take("pids", 0))
+    ulimits = keys.take("ulimits", {}).items()
+    return {
+        "restart": "always" if policy == "unless-stopped" else policy,
+        "most_restarts": most or 0,
+        "memory_bytes": memory,
+        "cpus": cpus,
+        "pids": max(pids, 0),
+        "shm_bytes": keys.take("shm_size", 64 << 20),
+        "ulimits": {
+            name: (v.get("soft", 0), v.get("hard", 0)) if isinstance(v, dict) else (v, v)
+            for name, v in ulimits
+        },
+    }

@@ -1,0 +1,62 @@
+"""`ADD` of a URL. The build's guest fetches it, so it reaches only what a `RUN` could."""
+
+import asyncio
+import hashlib
+import posixpath
+import stat
+from urllib.parse import unquote, urlsplit
+
+from aenv_broker.errors import BuildFailed
+from aenv_broker.models import new_id
+from aenv_tasks.catalog import SpawnRequest
+from aenv_tasks.collecting import split
+from aenv_workers.builds.sources import Member, Source, Spool
+from aenv_workers.builds.steps import Copy
+from aenv_workers.guest.disk import Inode
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.readiness import tail
+from aenv_workers.guest.roots import system_commands
+
+_CURL = (
+    *("curl", "--fail", "--silent", "--show-error", "--location", "--globoff"),
+    *(
+        "--proto",
+        "=http,https",
+        "--connect-timeout",
+        "60",
+        "--speed-limit",
+        "1",
+        "--speed-time",
+        "120",
+    ),
+)
+
+
+async def download(link: GuestLink, url: str, step: Copy, spool: Spool) -> Source:
+    commands, process, origin = (
+        system_commands(link),
+        new_id("download"),
+        f"url {len(spool.offsets)}",
+    )
+    argv, proxies = [*_CURL, "--url", url], dict(step.proxies)
+    await commands.spawn(
+        process, SpawnRequest.checked(sandbox="build", command=argv, env=proxies, timeout=None)
+    )
+    size, errors, hasher = 0, 0, hashlib.sha256()
+    said = b""
+    while True:
+        output = await commands.read(process, size, errors, until="output")
+        data, complaint = split(output)
+        spool.reserve(len(data))
+        await asyncio.to_thread(spool.append, origin, data)
+        hasher.update(data)
+        size, errors, said = size + len(data), errors + len(complaint), complaint or said
+        if output.exit and output.stdout.complete and output.stdout.exhausted:
+            break
+    if output.exit.exit_code:
+        raise BuildFailed(f"the download failed: {tail(said)}")
+    if step.checksum not in ("", found := f"sha256:{hasher.hexdigest()}"):
+        raise BuildFailed(f"the download has the checksum {found}, not {step.checksum}")
+    name = posixpath.basename(unquote(urlsplit(url).path))
+    name = "__unnamed__" if name in ("", ".", "..") or "\0" in name else name
+    return Source([Member(name, Inode(stat.S_IFREG | 0o600, size=size), origin)], False, spool)

@@ -1,0 +1,47 @@
+"""What the host does in a guest that has just booted, before anything else runs there."""
+
+import logging
+from collections.abc import Callable
+
+from aenv_workers.guest.compose import Services
+from aenv_workers.guest.drives import FIRST_EXTRA_DRIVE, add_drives, bind
+from aenv_workers.guest.hosts import load_hosts
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.protocol import Op
+from aenv_workers.store.formats import Manifest
+
+log = logging.getLogger(__name__)
+
+_MODULES = "/lib/modules"
+_SYSTEM_ROOT = "/proc/2/root"  # that of the kernel's threads
+
+
+async def mount_drives(link: GuestLink, state: Manifest) -> None:
+    await add_drives(link, partitions := state.partitions[1:])
+    if not state.composition:
+        await load_hosts(link)
+        for drive, each in sorted(
+            enumerate(partitions, FIRST_EXTRA_DRIVE), key=lambda d: d[1].path
+        ):
+            if each.path:
+                await bind(link, drive, "/", each.path)
+
+
+async def furnish(
+    link: GuestLink, state: Manifest, ready_seconds: float, say: Callable[[str], None] = log.debug
+) -> None:
+    """For a sandbox, but not for a build, whose layers would keep it."""
+    if composition := state.composition:
+        drives = [each for each in state.partitions if each.path]
+        await Services(link, composition, drives, state.nic).start(ready_seconds, say)
+    elif not (await link.call(Op.STAT, "root", "/lib")).error:
+        await _link_modules(link)
+
+
+async def _link_modules(link: GuestLink) -> None:
+    """The kernel loads them by itself. This is for the image's own `modprobe`, if it gets one."""
+    release = await link.call(Op.READ_FILE, "root", "/proc/sys/kernel/osrelease", 0)
+    name = release.or_raise("does not name its kernel").data(64).decode(errors="replace")
+    folder = f"{_MODULES}/{name.strip()}"
+    await link.call(Op.MAKE_FOLDERS, "root", _MODULES)
+    await link.call(Op.SYMLINK, "root", folder, _SYSTEM_ROOT + folder)

@@ -1,0 +1,201 @@
+"""Bringing a Compose project up in one guest.
+
+crun runs each service from its own drive, under a process that restarts it and keeps its output.
+The root drive holds what the services mount. envd then enters a service to act in it.
+"""
+
+import asyncio
+import json
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from aenv_broker.errors import MountFailed, ServiceExited, ServiceFailed, UnknownUser
+from aenv_broker.models import new_id
+from aenv_tasks.catalog import ExecRequest
+from aenv_tasks.containers import Mount, Program, process_of
+from aenv_tasks.data_port import CHUNK_BYTES
+from aenv_workers.guest.commands import GuestCommands
+from aenv_workers.guest.compose.accounts import identity_of
+from aenv_workers.guest.compose.networks import Topology
+from aenv_workers.guest.compose.runtime_spec import Container, runtime_spec
+from aenv_workers.guest.drives import FIRST_EXTRA_DRIVE, ROOT_DRIVE, bound, folder_of
+from aenv_workers.guest.files import require_success
+from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.protocol import Op
+from aenv_workers.guest.readiness import (
+    GUEST,
+    Daemon,
+    await_healthy,
+    check_command,
+    describe,
+    settle,
+)
+from aenv_workers.guest.roots import RootLink, system_commands
+from aenv_workers.store.formats import Composition, Partition
+
+_STEP_SECONDS = 600
+_POLL_SECONDS = 0.1
+_MAX_DATABASE_BYTES = 4 << 20
+
+# A cgroup that gives its children controllers may hold no process itself.
+_RUN = r"""
+set +e
+cgroup=/sys/fs/cgroup/$1 policy=$2 most=$3 restarts=0 delay=100000
+mkdir $cgroup/runtime
+for pid in $(cat $cgroup/cgroup.procs); do
+    echo $pid > $cgroup/runtime/cgroup.procs
+done 2>/dev/null
+while :; do
+    began=$(date +%s)
+    /usr/bin/crun run --bundle /run/$1 --pid-file /run/$1/pid $1
+    status=$?
+    case $policy:$status in no:* | on-failure:0) exit $status; esac
+    [ -e /run/$1/pid ] && [ $((restarts += 1)) != $((most ? most + 1 : 0)) ] || exit $status
+    [ $(($(date +%s) - began)) -lt 10 ] || delay=100000
+    usleep $delay
+    delay=$((delay < 30000000 ? 2 * delay : 60000000))
+done
+"""
+
+
+class Services:
+    """Those of one boot. `drives` are the sandbox's own, which its default service gets."""
+
+    def __init__(
+        self, link: GuestLink, composition: Composition, drives: Sequence[Partition], has_nic: bool
+    ) -> None:
+        self._link, self._composition, self._project = link, composition, composition.project
+        self._system = system_commands(link)
+        self._topology = Topology(self._project, has_nic=has_nic)
+        self._drives = {name: n for n, name in enumerate(self._project.services, FIRST_EXTRA_DRIVE)}
+        self._extra = dict(enumerate(drives, FIRST_EXTRA_DRIVE + len(self._drives)))
+        self._started = {name: asyncio.Event() for name in self._drives}
+        self._ready = {name: asyncio.Event() for name in self._drives}
+
+    async def start(self, ready_seconds: float, say: Callable[[str], None]) -> None:
+        """Returns once all are up, and healthy if they have a check."""
+        containers = [await self._container(name) for name in self._drives]
+        for path, text in self._topology.files().items():
+            await self._write(path, text)
+        await self._run(self._topology.script(), "the services' networks cannot be made")
+        for container in containers:
+            await self._seed_volumes(container)
+            spec = json.dumps(runtime_spec(container))
+            await self._write(f"{container.folder}/config.json", spec)
+        try:
+            async with asyncio.TaskGroup() as services:
+                for container in containers:
+                    services.create_task(self._bring_up(container, ready_seconds, say))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        await settle(self._system)
+        for name in self._drives:  # one may have failed only when another was up
+            await self._await_running(name, ready_seconds)
+
+    async def _container(self, name: str) -> Container:
+        service, drive = self._project.services[name], self._drives[name]
+        program = self._composition.images[name].program or Program()
+        if not (argv := program.argv(service.entrypoint, service.command)):
+            raise ServiceFailed(f"the service {name} has no command, and neither has its image")
+        defaults = self._composition.defaults_of(name)
+        databases = [await self._read(drive, path) for path in ("/etc/passwd", "/etc/group")]
+        if not (identity := identity_of(defaults.user, *databases)):
+            raise UnknownUser(f"the service {name} has no user {defaults.user!r}")
+        is_default = name == self._project.default_service
+        return Container(
+            name=name,
+            service=service,
+            argv=argv,
+            defaults=defaults,
+            identity=identity,
+            drive=drive,
+            network=self._topology.namespace_of(name),
+            drives=self._extra if is_default else {},
+        )
+
+    async def _seed_volumes(self, container: Container) -> None:
+        for mount in container.service.mounts:
+            if mount.source and mount.source.startswith("/volumes/"):
+                await self._make_volume(container, mount)
+
+    async def _make_volume(self, container: Container, mount: Mount) -> None:
+        volume = shlex.quote(f"{folder_of(ROOT_DRIVE)}{mount.source}")
+        failure = f"cannot make the volume at {mount.target} of the service {container.name}"
+        await self._run(f"mkdir -p {volume}", failure)
+        if mount.seeded:
+            with suppress(MountFailed):  # the image has nothing there
+                async with bound(self._system.link, container.drive, mount.target, "/run/seed"):
+                    copy = f"cp -a /run/seed/. {volume}"
+                    await self._run(
+                        f'[ -f /run/seed -o -n "$(ls -A {volume})" ] || {copy}', failure
+                    )
+
+    async def _bring_up(
+        self, container: Container, seconds: float, say: Callable[[str], None]
+    ) -> None:
+        name, service, daemon = container.name, container.service, self._daemon(container.name)
+        for other, condition in service.depends_on.items():
+            await (self._ready if condition == "healthy" else self._started)[other].wait()
+            if condition == "completed_successfully":
+                await self._daemon(other).succeeded()
+        say(f"starting the service {name}")
+        run = ["sh", "-c", _RUN, "sh", daemon.process, service.restart, str(service.most_restarts)]
+        await daemon.start(run, stdin=service.stdin_open, terminal={} if service.tty else None)
+        await self._await_running(name, seconds)
+        self._started[name].set()
+
+        image = self._composition.images[name]
+        check = service.healthcheck.over((image.program or Program()).healthcheck)
+        if (argv := check_command(check, image.defaults.shell)) and not self._is_one_off(name):
+            commands = GuestCommands(RootLink(self._link, name), container.defaults)
+            await daemon.watching(await_healthy(daemon, commands, argv, check, seconds))
+            say(f"the service {name} is healthy")
+        self._ready[name].set()
+
+    async def _await_running(self, name: str, seconds: float) -> None:
+        """Or done, unless commands are to run in it."""
+        daemon, deadline = self._daemon(name), time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(ServiceExited):
+                await RootLink(self._link, name).call(Op.STAT, "root", "/")
+                return
+            if await daemon.has_exited():
+                await daemon.succeeded()
+                if name != self._project.default_service:
+                    return
+                raise await daemon.failed("has exited, so no command could run in it")
+            await asyncio.sleep(_POLL_SECONDS)
+        raise await daemon.failed("keeps exiting")
+
+    def _is_one_off(self, name: str) -> bool:
+        services = self._project.services.values()
+        return any(each.depends_on.get(name) == "completed_successfully" for each in services)
+
+    def _daemon(self, name: str) -> Daemon:
+        return Daemon(self._system, process_of(name), f"the service {name}")
+
+    async def _run(self, script: str, failure: str) -> None:
+        request = ExecRequest.checked(sandbox=GUEST, command=script, timeout=_STEP_SECONDS)
+        if (result := await self._system.run(new_id("compose"), request)).exit_code:
+            raise ServiceFailed(f"{failure}: the command {describe(result)}")
+
+    async def _read(self, drive: int, path: str) -> str:
+        """Of a service that has yet to start. Empty if it has no such file."""
+        link, text, copy = self._system.link, b"", "/run/file"
+        with suppress(MountFailed):
+            async with bound(link, drive, path, copy):
+                while len(text) < _MAX_DATABASE_BYTES and not len(text) % CHUNK_BYTES:
+                    reply = await link.call(Op.READ_FILE, "root", copy, len(text))
+                    if reply.error or not (piece := reply.data()):
+                        break
+                    text += piece
+        return text.decode(errors="replace")
+
+    async def _write(self, path: str, text: str) -> None:
+        link = self._system.link
+        await link.call(Op.MAKE_FOLDERS, "root", path.rpartition("/")[0])
+        require_success(
+            await link.call(Op.WRITE_FILE, "root", path, 0, text.encode()), path.encode()
+        )

@@ -1,0 +1,44 @@
+"""Mounting a guest's partitions. See envd/drives.h."""
+
+import errno
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from aenv_broker.errors import MountFailed
+from aenv_workers.guest.link import Link
+from aenv_workers.guest.protocol import Op, describe_errno
+from aenv_workers.store.formats import Partition
+
+ROOT_DRIVE = 1
+FIRST_EXTRA_DRIVE = 3  # after the system's
+_WHY = {errno.ENOTDIR: "a file is in the way", errno.EISDIR: "a folder is in the way"}
+
+
+def folder_of(drive: int) -> str:
+    """In the system's root."""
+    return f"/run/drives/{drive}"
+
+
+async def add_drives(link: Link, partitions: Sequence[Partition]) -> None:
+    for drive, each in enumerate(partitions, FIRST_EXTRA_DRIVE):
+        reply = await link.call(Op.ADD_DRIVE, drive, each.offset, each.size, each.read_only)
+        if reply.error:
+            what = f"the drive for {each.path}" if each.path else "an image"
+            raise MountFailed(f"{what} is no sound ext4 filesystem: {describe_errno(reply.error)}")
+
+
+async def bind(link: Link, drive: int, source: str, target: str) -> int:
+    """Returns how many of the last parts of `target` had to be made."""
+    if error := (reply := await link.call(Op.BIND_DRIVE, drive, source, target)).error:
+        what = "a drive" if source == "/" else source
+        why = _WHY.get(error) or describe_errno(error)
+        raise MountFailed(f"cannot mount {what} at {target}: {why}")
+    return reply.number()
+
+
+@asynccontextmanager
+async def bound(link: Link, drive: int, source: str, target: str) -> AsyncIterator[None]:
+    """It leaves no trace, unless an error has ended the guest's use anyway."""
+    made = await bind(link, drive, source, target)
+    yield
+    (await link.call(Op.UNBIND_DRIVE, target, made)).or_raise(f"cannot unmount {target}")
