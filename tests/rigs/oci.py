@@ -122,6 +122,9 @@ class Image:
     user: str = ""
     workdir: str = ""
     shell: list[str] | None = None
+    entrypoint: list[str] | None = None
+    cmd: list[str] | None = None
+    healthcheck: dict | None = None
     architecture: str = ARCHITECTURE
     variant: str = ""
     os: str = "linux"
@@ -144,6 +147,7 @@ class Image:
     @cached_property
     def config(self):
         run = {"Env": self.env, "User": self.user, "WorkingDir": self.workdir, "Shell": self.shell}
+        run |= {"Entrypoint": self.entrypoint, "Cmd": self.cmd, "Healthcheck": self.healthcheck}
         rootfs = {"type": "layers", "diff_ids": [each.diff_id for each in self.layers]}
         return json.dumps({**self.platform, "config": run, "rootfs": rootfs}).encode()
 
