@@ -1,6 +1,7 @@
 """Debian's packages as layers of images, since no public registry can be reached. All are cached."""
 
 import hashlib
+import shlex
 from functools import cache
 
 from aenv_broker.home import cache_from_environment
@@ -16,6 +17,40 @@ rm -rf usr/share/doc usr/share/locale usr/share/man usr/share/perl* usr/lib/*/li
 tar -cf ../entry/layer.tar --owner=0 --group=0 --numeric-owner .
 """
 
+PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+# Like the official image: /etc/hosts is absent, and a package that is installed starts no service.
+_AS_PUBLISHED = r"""
+rm -f etc/apt/apt.conf.d/90host etc/hosts
+echo builder > etc/hostname
+echo > etc/resolv.conf
+printf '#!/bin/sh\nexit 101\n' > usr/sbin/policy-rc.d
+chmod +x usr/sbin/policy-rc.d
+"""
+
+
+@cache
+def stock(*packages):
+    """An image like `debian:stable-slim`, with these installed. Each new set takes half a minute."""
+
+    def build(folder):
+        archive = open_archive(folder.parent / "apt")
+        (transport := folder.parent / "transport.conf").write_text(archive.transport_config())
+        command = [
+            *("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"),
+            *("mmdebstrap", "--variant=minbase", "--skip=update,output/dev"),
+            *(f"--include={name}" for name in packages),
+            *(f"--dpkgopt=path-exclude=/usr/share/{x}/*" for x in ("doc", "info", "locale", "man")),
+            f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists",
+            f"--setup-hook=upload {shlex.quote(str(transport))} /etc/apt/apt.conf.d/90host",
+            *(archive.codename, tree := folder.parent / "root", archive.sources),
+        ]
+        run_tool(command, purpose="install Debian", timeout=1800)
+        pack = "tar -cf ../entry/layer.tar --numeric-owner --xattrs --exclude='./dev/*' ."
+        run_tool(["sh", "-ec", _AS_PUBLISHED + pack], purpose="pack Debian", timeout=600, cwd=tree)
+
+    return oci.image(_layer(build, _AS_PUBLISHED, packages), env=[PATH], cmd=["bash"])
+
 
 @cache
 def unpacked(*packages):
@@ -26,6 +61,10 @@ def unpacked(*packages):
         (tree := folder.parent / "root").mkdir()
         run_tool(["sh", "-ec", _UNPACK, "sh", *debs], purpose="unpack", timeout=600, cwd=tree)
 
-    key = hashlib.sha256(repr((_UNPACK, packages)).encode()).hexdigest()[:16]
+    return _layer(build, _UNPACK, packages)
+
+
+def _layer(build, script, packages):
+    key = hashlib.sha256(repr((script, packages)).encode()).hexdigest()[:16]
     entry = build_once(cache_from_environment() / entry_name("test-packages", 1, key), build)
     return oci.Layer((entry / "layer.tar").read_bytes(), "")
