@@ -49,6 +49,7 @@ DEFAULT_OUTPUT_BYTES = 4 << 20
 MAX_OUTPUT_BYTES = 16 << 20
 MAX_STDIN_BYTES = 1 << 20
 MAX_COMMAND_BYTES = 1 << 20
+_MAX_EXECVE_BYTES = 2 << 20  # Linux's, with its usual limit on the stack
 MAX_DOCKERFILE_CHARACTERS = 1 << 20
 INHERITED_TERMS = {
     *("metadata", "labels", "job", "tunnels"),
@@ -400,10 +401,10 @@ ALL = tuple(each for each in list(globals().values()) if isinstance(each, Task))
 def _require_execve_fit(words: Sequence[str], env: Mapping[str, str]) -> None:
     sizes = [len(text.encode()) for text in (*words, *map("=".join, env.items()))]
     total = sum(sizes) + 9 * len(sizes)
-    if max(sizes, default=0) > MAX_ARGUMENT_BYTES or total > MAX_COMMAND_BYTES:
+    if max(sizes, default=0) > MAX_ARGUMENT_BYTES or total > _MAX_EXECVE_BYTES:
         raise ValueError(
             f"the command is too long: an argument or variable may have {MAX_ARGUMENT_BYTES} "
-            f"bytes, and all together {MAX_COMMAND_BYTES}; upload it as a file"
+            f"bytes, and all together {_MAX_EXECVE_BYTES}; upload it as a file"
         )
 
 
