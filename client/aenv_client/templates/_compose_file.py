@@ -67,12 +67,24 @@ def read_compose_file(
         raise type(error)(f"{files[0]}: {error}") from None
 
 
+def outline_compose_file(
+    file: Path, folder: Path | None, env: Mapping[str, str]
+) -> tuple[Project, dict[str, Any]]:
+    """What a build would make of it, and the file as Compose resolves it, with its `x-` keys."""
+    project = read_compose_file([file], folder, env, None).project
+    return project, yaml.safe_load(_resolve([file], folder, {**os.environ, **env}, "yaml"))
+
+
 def _parse(files: Sequence[Path], folder: Path | None, env: dict[str, str]) -> dict[str, Any]:
+    return dict(json.loads(_resolve(files, folder, env, "json")))
+
+
+def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], form: str) -> bytes:
     with local_file_errors("cannot read the Compose file"):
         for file in files:
             file.open("rb").close()
     options = [f"--project-directory={folder or files[0].parent}", *(f"--file={f}" for f in files)]
-    command = [*_compose_command(), "--project-name=aenv", *options, "config", "--format=json"]
+    command = [*_compose_command(), "--project-name=aenv", *options, "config", f"--format={form}"]
     try:
         done = _run(command, env)
     except subprocess.TimeoutExpired:
@@ -82,7 +94,7 @@ def _parse(files: Sequence[Path], folder: Path | None, env: dict[str, str]) -> d
     if done.returncode:
         said = printable(done.stderr[-2000:].decode(errors="replace")).strip()
         raise InvalidRequest(f"{files[0]}: {said}")
-    return dict(json.loads(done.stdout.replace(b"$$", b"$")))  # it writes them to be read again
+    return done.stdout.replace(b"$$", b"$")  # it writes them to be read again
 
 
 def _compose_command() -> list[str]:
