@@ -127,6 +127,9 @@ install_test_tools() {
 
     [[ -x .venv/integrations/bin/harbor ]] ||
         install_on_another_python integrations 3.12 harbor,mini-swe-agent
+    # Apart, since it would hold back some of the packages that Harbor uses.
+    [[ -x .venv/inspect/bin/inspect ]] || install_on_another_python inspect 3.12 inspect
+    ln -sfn ../compose .venv/inspect/compose
 
     oldest=$(sed -n 's/^requires-python = ">=\(.*\)"$/\1/p' pyproject.toml)
     [[ -x .venv/oldest/bin/aenv ]] ||

@@ -58,7 +58,9 @@ async def follow(
             if not step:
                 continue
             try:
-                image = await StepLayer(workspace, guests, image, where, afresh).apply(step, uploads)
+                image = await StepLayer(workspace, guests, image, where, afresh).apply(
+                    step, uploads
+                )
             except BuildFailed as error:
                 if not (isinstance(step, Run) and isinstance(error.__cause__, UnknownUser)):
                     raise
