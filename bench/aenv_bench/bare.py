@@ -25,7 +25,7 @@ from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.link import GuestLink
 from aenv_workers.system import linux
 from aenv_workers.system.sockets import connect_now, connect_when_listening
-from aenv_workers.templates.service import BASE_DEFAULTS
+from aenv_workers.templates.built_in import BASE_DEFAULTS
 from aenv_workers.vmm.firecracker import driver
 from aenv_workers.vmm.firecracker.release import Version
 from aenv_workers.vmm.protocol import VmSpec

@@ -16,7 +16,7 @@ from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.link import BURST_BYTES, BYTES_PER_SECOND
 from aenv_workers.guest.ports import GuestPorts
 from aenv_workers.guest.protocol import MAX_DATA_BYTES, Op
-from aenv_workers.templates.service import BASE_DEFAULTS
+from aenv_workers.templates.built_in import BASE_DEFAULTS
 from tests.rigs.fake_guest import against, encode_reply, linked_to, shake_hands
 
 MIB = 1 << 20

@@ -18,7 +18,7 @@ from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.files import GuestFiles, GuestWatches
 from aenv_workers.guest.ports import GuestPorts
 from aenv_workers.guest.protocol import Failure, Reply, ReplyDecoder
-from aenv_workers.templates.service import BASE_DEFAULTS
+from aenv_workers.templates.built_in import BASE_DEFAULTS
 from tests.rigs.fake_guest import encode_reply
 
 EDGES = [0, 1, 2, 9, 127, 0o100644, 0o40755, 1 << 32, (1 << 63) - 1, 1 << 63, (1 << 64) - 1]

@@ -13,7 +13,7 @@ from aenv_workers.guest import link
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.files import GuestFiles
 from aenv_workers.guest.protocol import MAX_FRAME_BYTES, Op, ReplyDecoder
-from aenv_workers.templates.service import BASE_DEFAULTS
+from aenv_workers.templates.built_in import BASE_DEFAULTS
 from tests.rigs.fake_guest import against, encode_reply
 
 awkward_bytes = st.lists(st.sampled_from([b"\xc0", b"\xdb", b"\xdc", b"\xdd", b"a"])).map(b"".join)

@@ -1,5 +1,6 @@
-"""The disk of the `base` template: a small Debian with Python, pytest and git."""
+"""The disks of the built-in templates: a small Debian with Python, pytest and git, or more."""
 
+import hashlib
 import logging
 import os
 import shlex
@@ -13,7 +14,7 @@ from aenv_workers.system.tools import find_tool, run_tool
 logger = logging.getLogger(__name__)
 
 _FORMAT = 2
-_SIZE = 1 << 30  # a guest grows it to fill its disk
+_GIB = 1 << 30
 _BOOTSTRAP_TIMEOUT = 3600
 _FORMAT_TIMEOUT = 600
 _PROBE_TIMEOUT = 30
@@ -89,13 +90,23 @@ tar --extract --file "$tarball" --numeric-owner --same-owner --same-permissions 
 
 def ensure_base_image(cache: Path, apt_sources: Path | None = None) -> Path:
     """Return the base image, a sparse ext4 file, building it the first time."""
-    entry = build_once(
-        cache / entry_name("base", _FORMAT), lambda folder: _build(folder, apt_sources)
-    )
+    return ensure_debian_image(cache, apt_sources, ())
+
+
+def ensure_debian_image(cache: Path, apt_sources: Path | None, more: tuple[str, ...]) -> Path:
+    """Like the base image, with `more` packages."""
+    packages = (*_PACKAGES, *more)
+    entry = build_once(cache / image_name(more), lambda into: _build(into, apt_sources, packages))
     return entry / "rootfs.ext4"
 
 
-def _build(folder: Path, apt_sources: Path | None) -> None:
+def image_name(more: tuple[str, ...]) -> str:
+    if not more:
+        return entry_name("base", _FORMAT)
+    return entry_name("debian", _FORMAT, hashlib.sha256(repr(more).encode()).hexdigest()[:16])
+
+
+def _build(folder: Path, apt_sources: Path | None, packages: tuple[str, ...]) -> None:
     # Look for every tool first, rather than miss one minutes from now.
     mmdebstrap = find_tool("mmdebstrap", package="mmdebstrap")
     mke2fs = find_tool("mke2fs", package="e2fsprogs")
@@ -103,23 +114,26 @@ def _build(folder: Path, apt_sources: Path | None) -> None:
 
     scratch = folder.parent
     tarball, tree, image = scratch / "root.tar", scratch / "root", folder / "rootfs.ext4"
-    _bootstrap(mmdebstrap, open_archive(scratch / "apt", apt_sources), tarball)
+    _bootstrap(mmdebstrap, open_archive(scratch / "apt", apt_sources), packages, tarball)
 
-    logger.info("Writing the base image's filesystem")
+    logger.info("Writing the image's filesystem")
     tree.mkdir()
     with image.open("wb") as file:
-        file.truncate(_SIZE)
+        # Whole GiBs, with room to spare. A guest grows it to fill its disk.
+        file.truncate((tarball.stat().st_size * 3 // 2 // _GIB + 1) * _GIB)
     run_tool(
         [*as_root, "sh", "-ec", _MAKE_FILESYSTEM, "sh", tarball, mke2fs, image],
-        purpose="write the base image's filesystem",
-        advice="The cache needs about 1.5 GiB free while the image is built.",
+        purpose="write the image's filesystem",
+        advice=f"Building it needs about {tarball.stat().st_size * 4 / _GIB:.1f} GiB in the cache.",
         timeout=_FORMAT_TIMEOUT,
         cwd=tree,
     )
 
 
-def _bootstrap(mmdebstrap: str, archive: DebianArchive, tarball: Path) -> None:
-    logger.info("Installing Debian %s for the base image, which takes minutes", archive.codename)
+def _bootstrap(
+    mmdebstrap: str, archive: DebianArchive, packages: tuple[str, ...], tarball: Path
+) -> None:
+    logger.info("Installing Debian %s for an image, which takes minutes", archive.codename)
     scratch = tarball.parent
     transport = scratch / "transport.conf"
     transport.write_text(archive.transport_config())
@@ -130,7 +144,7 @@ def _bootstrap(mmdebstrap: str, archive: DebianArchive, tarball: Path) -> None:
             "--variant=apt",
             "--format=tar",
             f"--architectures={debian_architecture()}",
-            f"--include={','.join(_PACKAGES)}",
+            f"--include={','.join(packages)}",
             *(f"--dpkgopt={option}" for option in _DPKG_OPTIONS),
             # The host's apt has fetched the lists, and checked them against the right keys.
             "--skip=update",
@@ -139,7 +153,7 @@ def _bootstrap(mmdebstrap: str, archive: DebianArchive, tarball: Path) -> None:
             f'--customize-hook=chroot "$1" sh -ec {shlex.quote(_CUSTOMIZE)}',
             *(archive.codename, tarball, archive.sources),
         ],
-        purpose="install Debian for the base image",
+        purpose="install Debian for a built-in template",
         advice="Check the mirror. Without root, install `uidmap` and have a range in /etc/subuid.",
         timeout=_BOOTSTRAP_TIMEOUT,
         # Without root it works under subordinate ids, which could not enter our scratch folder.

@@ -27,19 +27,15 @@ from aenv_tasks.containers import Drive
 from aenv_tasks.fields import FROM_CLIENT, LOCAL_FORMS, with_tag
 from aenv_tasks.recipes import RECIPE, Recipe
 from aenv_tasks.runner import Call, handles
-from aenv_workers.boot_files.base import ensure_base_image
 from aenv_workers.builds.dockerfile.builder import build
 from aenv_workers.builds.oci.archive import Archive
-from aenv_workers.builds.oci.manifests import DEFAULT_PATH
 from aenv_workers.builds.oci.pull import empty_image, empty_volume, image_of_tar, naming, pull
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.recipes import follow
-from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES, Workspace
+from aenv_workers.builds.workspace import Workspace
 from aenv_workers.machine.admission import require_host_can_hold
 from aenv_workers.store.formats import (
-    CommandDefaults,
     Composition,
-    Filesystem,
     Image,
     Partition,
     Startup,
@@ -51,15 +47,10 @@ from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.templates.boots import Boot, Boots, Report, least_mb
 from aenv_workers.templates.build_log import DockerfileLogs, recipe_log
+from aenv_workers.templates.built_in import BuiltIns
 from aenv_workers.templates.slots import NodeSlots
 from aenv_workers.templates.store import TemplateStore, template_info
 from aenv_workers.templates.uploads import ClientUploads
-
-BASE_DEFAULTS = CommandDefaults(
-    shell=("/bin/bash", "-c"),
-    env={"PATH": DEFAULT_PATH, "LANG": "C.UTF-8"},
-    user="root",
-)
 
 _PULLS_AT_ONCE = 4  # on a node
 _BUILDS_AT_ONCE = 4  # in a worker
@@ -86,8 +77,7 @@ class TemplateService:
         self._configuration = configuration
         self._architecture, self._boots, self._store = architecture, boots, store
         self._locks, self._builds, self._new_workspace = locks, builds, new_workspace
-        self._base: Template | None = None
-        self._making_base: SharedWork[Template] = SharedWork(background)
+        self._built_in = BuiltIns(configuration, architecture, store, background)
         self._pulls: SharedWork[None] = SharedWork(background)
         self._pull_slots = NodeSlots(store.staging.locks, "pull", _PULLS_AT_ONCE)
         self._build_slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
@@ -100,10 +90,7 @@ class TemplateService:
         An image that is wanted `whole` is pulled again if its ENTRYPOINT was never recorded.
         """
         if source == BASE_TEMPLATE:
-            if not self._base:
-                report("preparing the base image, which takes minutes the first time")
-                self._base = await self._making_base.join("", self._make_base)
-            return self._base
+            return await self._built_in.base(report)
         if found := await self.stored.find(source, pins):
             if not whole or found.image.program or found.source in (_DOCKERFILE, RECIPE):
                 return found
@@ -219,18 +206,6 @@ class TemplateService:
             for tag in (info.id, *info.tags):
                 named = await self.stored.put(template, f"{info.template}:{tag}")
             return template_info(named)
-
-    async def _make_base(self) -> Template:
-        """Each host makes it for itself."""
-        sources = self._configuration.settings.guest.apt_sources
-        file = await asyncio.to_thread(ensure_base_image, self._configuration.cache, sources)
-        layer = await self._store.staging.link_filesystem(BASE_TEMPLATE, file)
-        filesystem = Filesystem(layers=(layer,), size=file.stat().st_size)
-        image = Image(filesystem=filesystem, defaults=BASE_DEFAULTS, disk_bytes=DEFAULT_DISK_BYTES)
-        base = self._template(BASE_TEMPLATE, BASE_TEMPLATE, image)
-        # For good: no name in the repository keeps it or its boots.
-        self._store.pin((layer, base.id))
-        return base
 
     def _resources(self, vcpu: int | None, memory_mb: int | None) -> Resources:
         require_host_can_hold(memory_mb)
