@@ -17,6 +17,9 @@ MAX_DRIVES = 16
 MAX_SERVICES = 32
 MAX_NETWORKS = 13  # as many /16 ranges as follow Docker's own, within 172.16.0.0/12
 
+LOGIN = {"AENV_LOGIN": "1"}
+"""In its place a command gets USER and LOGNAME, which E2B sets and Docker does not."""
+
 _DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _KERNELS_OWN = re.compile(r"/(proc|sys)(/.*)?|/dev(/pts)?|/")

@@ -15,9 +15,9 @@ PLAIN_SHELL = {"shell": ["/bin/sh", "-c"], "timeout": 600}
 
 
 def test_a_command_has_its_user_folder_and_variables(sandbox):
-    script = 'echo "$(whoami) $PWD $A"; printf "é\\377" >&2; cat'
+    script = 'echo "$(whoami) $USER $LOGNAME $PWD $A"; printf "é\\377" >&2; cat'
     result = sandbox.commands.run(script, envs={"A": "'$x 世界"}, timeout=0)
-    assert (result.stdout, result.stderr) == ("user /home/user '$x 世界\n", "é\ufffd")
+    assert (result.stdout, result.stderr) == ("user user user /home/user '$x 世界\n", "é\ufffd")
     assert (result.exit_code, result.error) == (0, None)
     as_root = sandbox.commands.run("pwd", user="root", cwd="~", **PLAIN_SHELL)
     assert as_root.stdout == "/root\n"

@@ -1,4 +1,4 @@
-"""Debian's packages as layers of images, since no public registry can be reached. All are cached."""
+"""Debian as layers of images, since no public registry can be reached. All are cached."""
 
 import hashlib
 import shlex
@@ -31,7 +31,7 @@ chmod +x usr/sbin/policy-rc.d
 
 @cache
 def stock(*packages):
-    """An image like `debian:stable-slim`, with these installed. Each new set takes half a minute."""
+    """An image like `debian:stable-slim`, with these installed. A new set takes half a minute."""
 
     def build(folder):
         archive = open_archive(folder.parent / "apt")

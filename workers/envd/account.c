@@ -44,19 +44,22 @@ static bool find_user(const char *user, struct account *account) {
     return listed || numeric || root;
 }
 
+/* As under Docker, the primary group is among the others too, and one that is named is the only one. */
 static bool find_groups(const char *primary, struct account *account) {
     bool found = !*primary || parse_id(primary, &account->gid);
     FILE *file = open_database("/etc/group");
+    account->group_count = 1;
     for (struct group *entry; file && (entry = fgetgrent(file));) {
         if (!found && !strcmp(entry->gr_name, primary)) {
             account->gid = entry->gr_gid;
             found = true;
         }
-        for (char **member = entry->gr_mem; *member; member++)
+        for (char **member = entry->gr_mem; !*primary && *member; member++)
             if (!strcmp(*member, account->name) && account->group_count < COUNT(account->groups))
                 account->groups[account->group_count++] = entry->gr_gid;
     }
     if (file) fclose(file);
+    account->groups[0] = account->gid;
     return found;
 }
 

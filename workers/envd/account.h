@@ -7,7 +7,7 @@
 
 struct account {
     uid_t uid;
-    gid_t gid, groups[64];
+    gid_t gid, groups[1024];
     size_t group_count;
     char name[256], home[PATH_MAX];
     bool privileged; /* it has root's rights over files */

@@ -15,6 +15,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "container.h"
 #include "drives.h"
 #include "hosts.h"
 #include "network.h"
@@ -24,11 +25,12 @@
 
 #define LOOP_MAJOR 7
 #define LOOP_DEVICES 8
+#define NO_CODE (MS_NODEV | MS_NOEXEC)
 
-static void mount_at(const char *target, const char *type, const char *options) {
+static void mount_at(const char *target, const char *type, long flags, const char *options) {
     unlink(target); /* an image may have a file or a link there */
     mkdir(target, 0755);
-    if (mount(type, target, type, MS_NOSUID, options)) die(target);
+    if (mount(type, target, type, MS_NOSUID | flags, options)) die(target);
 }
 
 /* Their names give the order. Each is deleted, since the initramfs is the guest's memory. */
@@ -46,17 +48,18 @@ static void load_modules(void) {
 }
 
 static void mount_kernel_filesystems(void) {
-    mount_at("/dev", "devtmpfs", NULL);
-    mount_at("/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666");
-    mount_at("/dev/shm", "tmpfs", "mode=1777");
-    mount_at("/proc", "proc", NULL);
-    mount_at("/sys", "sysfs", NULL);
-    mount_at(CGROUP_ROOT, "cgroup2", NULL);
+    mount_at("/dev", "devtmpfs", MS_STRICTATIME, NULL);
+    mount_at("/dev/pts", "devpts", MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
+    mount_at("/dev/mqueue", "mqueue", NO_CODE, NULL);
+    mount_at("/dev/shm", "tmpfs", NO_CODE, "mode=1777");
+    mount_at("/proc", "proc", NO_CODE, NULL);
+    mount_at("/sys", "sysfs", NO_CODE, NULL);
+    mount_at(CGROUP_ROOT, "cgroup2", NO_CODE, NULL);
 }
 
 /* The kernel's threads share our root so far, so they run this one's modprobe from now on. */
 static void enter_system_drive(uint64_t root_bytes) {
-    mount_at("/dev", "devtmpfs", NULL);
+    mount_at("/dev", "devtmpfs", 0, NULL);
     for (int tries = 0; access(DISK, F_OK) && tries < 3000; tries++) usleep(10000);
     mkdir("/system", 0755);
     if ((errno = add_partition(ROOT_DRIVE, 0, root_bytes)) ||
@@ -65,8 +68,6 @@ static void enter_system_drive(uint64_t root_bytes) {
         die(DISK);
     if (chdir("/system") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/"))
         die("switch root");
-    mount_kernel_filesystems();
-    mount_at("/run", "tmpfs", "mode=755");
 }
 
 static void add_device(char *path, mode_t type, unsigned major, unsigned minor) {
@@ -74,8 +75,7 @@ static void add_device(char *path, mode_t type, unsigned major, unsigned minor) 
     *name = '\0';
     mkdir(path, 0755);
     *name = '/';
-    bool is_for_all = !strcmp(name, "/fuse") || !strcmp(name, "/tun");
-    if (!mknod(path, type | 0600, makedev(major, minor)) && is_for_all) chmod(path, 0666);
+    mknod(path, type | 0600, makedev(major, minor));
 }
 
 /* Opening one of these is what loads its module. */
@@ -96,26 +96,39 @@ static void add_devices_of_modules(void) {
         snprintf(path, sizeof path, "/dev/loop%u", minor);
         add_device(path, S_IFBLK, LOOP_MAJOR, minor);
     }
+    chmod("/dev/fuse", 0666);
+    chmod("/dev/net/tun", 0666);
+}
+
+static void add_links(void) {
+    if (symlink("/proc/self/fd", "/dev/fd") || symlink("/proc/self/fd/0", "/dev/stdin") ||
+        symlink("/proc/self/fd/1", "/dev/stdout") || symlink("/proc/self/fd/2", "/dev/stderr") ||
+        symlink("/proc/kcore", "/dev/core"))
+        die("/dev/fd");
+    char system[32]; /* through which the image's own modprobe finds the modules */
+    snprintf(system, sizeof system, "/proc/1/fd/%d", system_root);
+    if (symlink(system, "/dev/.system")) die(system);
 }
 
 void boot(uint64_t root_bytes) {
     umask(022);
     load_modules();
     enter_system_drive(root_bytes);
+    hide_kernel_threads();
+    mount_kernel_filesystems();
+    mount_at("/run", "tmpfs", 0, "mode=755");
     add_devices_of_modules();
-    if (symlink("/proc/self/fd", "/dev/fd") || symlink("fd/0", "/dev/stdin") ||
-        symlink("fd/1", "/dev/stdout") || symlink("fd/2", "/dev/stderr"))
-        die("/dev/fd");
-    /* The memory controller is what counts OOM kills for each command. */
-    if (!write_text(AT_FDCWD, CGROUP_ROOT "/cgroup.subtree_control", "+memory")) die("cgroup");
+    hide_root_cgroup();
+    apply_settings();
 
     if ((errno = mount_drive(ROOT_DRIVE, root_bytes, false))) die("mount the filesystem");
     adopt_root(DRIVES "/1");
     mount_kernel_filesystems();
+    add_links();
     mount_host_files(configure_network());
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 16, 1 << 20});
-    /* Timeouts must fire however busy the guest is. */
+    /* Timeouts must fire however busy or full the guest is. */
     setpriority(PRIO_PROCESS, 0, -20);
+    if (!write_text(system_root, OWN_OOM_SCORE, "-1000")) die(OWN_OOM_SCORE);
     /* A child that is born in a service holds our descriptors until it runs its program. */
     prctl(PR_SET_DUMPABLE, false);
 }

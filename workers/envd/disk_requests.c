@@ -140,7 +140,8 @@ static int remount(unsigned long flags) {
     const unsigned long kept = MS_NOSUID | MS_NODEV | MS_NOEXEC; /* statvfs numbers them alike */
     struct statvfs root;
     if (statvfs("/", &root)) return errno;
-    return mount(NULL, "/", NULL, MS_REMOUNT | (root.f_flag & kept) | flags, NULL) ? errno : 0;
+    flags |= root.f_flag & kept;
+    return mount(NULL, "/", NULL, MS_REMOUNT | MS_LAZYTIME | flags, NULL) ? errno : 0;
 }
 
 static bool has_children(void) {

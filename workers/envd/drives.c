@@ -41,12 +41,13 @@ int mount_drive(unsigned number, uint64_t size, bool read_only) {
     snprintf(folder, sizeof folder, DRIVES "/%u", number);
     mkdir(DRIVES, 0755);
     mkdir(folder, 0755);
-    if (mount(device, folder, "ext4", MS_NOATIME | (read_only ? MS_RDONLY : 0), NULL)) return errno;
+    /* Reads set access times, as under Docker, but those stay in memory until a sync. */
+    if (mount(device, folder, "ext4", read_only ? MS_RDONLY : MS_LAZYTIME, NULL)) return errno;
     if (read_only) return control(device, BLKROSET, &(int){true});
     int error = control(folder, EXT4_IOC_RESIZE_FS, &(uint64_t){size / BLOCK_BYTES});
     if (error) return error;
     /* Unwritten blocks read as zeros. Had this been set, growing would have written them. */
-    return mount(NULL, folder, NULL, MS_REMOUNT | MS_NOATIME, "noinit_itable") ? errno : 0;
+    return mount(NULL, folder, NULL, MS_REMOUNT | MS_LAZYTIME, "noinit_itable") ? errno : 0;
 }
 
 static int clone_from_system(const char *folder, const char *source) {

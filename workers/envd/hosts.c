@@ -24,15 +24,15 @@ static const char USUAL_HOSTS[] = "127.0.0.1\tlocalhost\n"
 
 static const char *own_address; /* as it begins a line of the hosts file */
 
-static FILE *rewrite(const char *name) {
+static FILE *open_file(const char *name, int how) {
     char path[32];
     snprintf(path, sizeof path, FOLDER "/%s", name);
-    return fdopen(openat(system_root, path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644), "w");
+    return fdopen(openat(system_root, path, O_WRONLY | O_CREAT | O_CLOEXEC | how, 0644), "w");
 }
 
 /* An image that has no room for the file still boots. */
 static void mount_file(const char *name, const char *content) {
-    FILE *file = rewrite(name);
+    FILE *file = open_file(name, O_TRUNC);
     if (!file || fputs(content, file) < 0 || fclose(file)) die(name);
     char target[32];
     snprintf(target, sizeof target, "/etc/%s", name);
@@ -59,8 +59,10 @@ static void add_to_hosts(const char *name) {
     char own_line[128];
     snprintf(own_line, sizeof own_line, "%s%s\n", own_address, name);
     read_text(system_root, FOLDER "/hosts", text, sizeof text);
-    FILE *file = strlen(text) < MAX_HOSTS_BYTES ? rewrite("hosts") : NULL;
+    bool is_whole = strlen(text) < MAX_HOSTS_BYTES;
+    FILE *file = open_file("hosts", is_whole ? O_TRUNC : O_APPEND);
     if (!file) return;
+    if (!is_whole) strcpy(text, "\n"); /* its last line may lack one */
     unsigned names = 0;
     for (char *line = text, *end; *line; line = end + !!*end) {
         end = strchrnul(line, '\n');
@@ -77,7 +79,7 @@ static void add_to_hosts(const char *name) {
 
 void name_host(const char *name) {
     add_to_hosts(name);
-    FILE *file = rewrite("hostname");
+    FILE *file = open_file("hostname", O_TRUNC);
     if (!file) return;
     fprintf(file, "%s\n", name);
     fclose(file);

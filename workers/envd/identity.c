@@ -15,7 +15,6 @@
 #include "system.h"
 
 #define SEED_BYTES 32
-#define MOST_PIDS "4194304"
 
 /* Writing to the device would mix the seed in, but not make the generator use it at once. */
 static int reseed(const char *seed) {
@@ -34,7 +33,6 @@ static int reseed(const char *seed) {
 static void number_processes_after(uint64_t pid) {
     char text[24];
     snprintf(text, sizeof text, "%u", (unsigned)pid);
-    write_text(AT_FDCWD, "/proc/sys/kernel/pid_max", MOST_PIDS);
     write_text(AT_FDCWD, "/proc/sys/kernel/ns_last_pid", text);
 }
 

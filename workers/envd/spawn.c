@@ -7,14 +7,18 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "account.h"
+#include "boot.h"
 #include "roots.h"
+#include "system.h"
+
+#define LOGIN "AENV_LOGIN" /* asks for the variables that a login sets, and Docker does not */
+#define USUAL_PIPE_BYTES (64 << 10)
 
 /* The streams belong to the user, who could not otherwise reopen /dev/stdout. */
 static int open_pipe(int *reader, int *writer, const struct account *owner) {
@@ -37,26 +41,45 @@ static int open_terminal(const struct recipe *recipe, const struct account *owne
     return fchown(theirs[0], owner->uid, -1) ? errno : 0;
 }
 
-static int open_given_input(struct bytes input, int *fd) {
-    *fd = input.size ? memfd_create("stdin", MFD_CLOEXEC) : open("/dev/null", O_RDONLY | O_CLOEXEC);
-    if (*fd < 0) return errno;
-    return input.size && pwrite(*fd, input.data, input.size, 0) != (ssize_t)input.size ? ENOMEM : 0;
+/* A pipe that holds it all. A file would start again for whoever opened /dev/stdin. */
+static int open_given_input(struct bytes input, int *fd, const struct account *owner) {
+    if (!input.size) return (*fd = open("/dev/null", O_RDONLY | O_CLOEXEC)) < 0 ? errno : 0;
+    int writer = -1, error = open_pipe(fd, &writer, owner);
+    if (!error && (fcntl(writer, F_SETPIPE_SZ, MAX(input.size, USUAL_PIPE_BYTES)) < 0 ||
+                   write(writer, input.data, input.size) != (ssize_t)input.size))
+        error = ENOMEM;
+    if (writer >= 0) close(writer);
+    return error;
 }
 
 static int open_streams(const struct recipe *recipe, const struct account *owner, int ours[3],
                         int theirs[3]) {
     if (recipe->input_kind == INPUT_TERMINAL) return open_terminal(recipe, owner, ours, theirs);
-    int error = recipe->input_kind == INPUT_PIPE ? open_pipe(&theirs[0], &ours[0], owner)
-                                                 : open_given_input(recipe->given_input, theirs);
+    int error = recipe->input_kind == INPUT_PIPE
+                    ? open_pipe(&theirs[0], &ours[0], owner)
+                    : open_given_input(recipe->given_input, theirs, owner);
     for (int i = 1; i < 3 && !error; i++) error = open_pipe(&ours[i], &theirs[i], owner);
     return error;
 }
 
+/* With root's rights, as under Docker: an image's USER need have none to its WORKDIR. */
 static int open_cwd(const struct recipe *recipe, const struct account *account) {
-    act_as(account);
+    if (chdir(account->home) && chdir("/")) return -1;
     int fd = chdir(*recipe->cwd ? recipe->cwd : ".") ? -1 : open(".", O_PATH | O_CLOEXEC);
     act_as_root();
     return fd;
+}
+
+static void complete_environment(const struct account *account) {
+    char hostname[HOST_NAME_MAX + 1];
+    if (!gethostname(hostname, sizeof hostname)) setenv("HOSTNAME", hostname, false);
+    const char *home = getenv("HOME");
+    if (!home || !*home) setenv("HOME", account->home, true);
+    if (getenv(LOGIN) && *account->name) {
+        setenv("USER", account->name, false);
+        setenv("LOGNAME", account->name, false);
+    }
+    unsetenv(LOGIN);
 }
 
 static _Noreturn void become(const struct recipe *recipe, const struct account *account, int cwd,
@@ -65,17 +88,12 @@ static _Noreturn void become(const struct recipe *recipe, const struct account *
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     setpriority(PRIO_PROCESS, 0, 0);
+    write_text(system_root, OWN_OOM_SCORE, "0");
     for (int i = 0; i < 3; i++) dup2(streams[i], i);
 
     bool has_joined = join_service();
-    char hostname[HOST_NAME_MAX + 1];
     environ = recipe->env;
-    if (!gethostname(hostname, sizeof hostname)) setenv("HOSTNAME", hostname, false);
-    setenv("HOME", account->home, false);
-    if (*account->name) {
-        setenv("USER", account->name, false);
-        setenv("LOGNAME", account->name, false);
-    }
+    complete_environment(account);
     if (has_joined && !fchdir(cwd) && !setgroups(account->group_count, account->groups) &&
         !setgid(account->gid) && !setuid(account->uid))
         execvp(recipe->argv[0], recipe->argv);

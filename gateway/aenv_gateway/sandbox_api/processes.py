@@ -23,6 +23,7 @@ from aenv_gateway.notes import Notes
 from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path
 from aenv_gateway.sandbox_api.connect import Message, client_stream, server_stream, unary
 from aenv_tasks.collecting import CUT_NOTICE
+from aenv_tasks.containers import LOGIN
 
 _BASH = "/bin/bash"
 _ID = "E2B_SANDBOX_ID"
@@ -132,7 +133,7 @@ async def _start(call: Call, request: Start) -> AsyncGenerator[Json, None]:
     process = await call.box.spawn(
         [program, *config.args],
         timeout=call.timeout,
-        env=variables_of(call.box) | config.envs,
+        env=LOGIN | variables_of(call.box) | config.envs,
         cwd=guest_path(config.cwd) if config.cwd else None,
         user=call.user,
         stdin=request.stdin,
@@ -185,7 +186,7 @@ def _ending(result: ExecResult) -> Json:
 
 
 async def _list(call: Call, _: Message) -> Json:
-    ours = variables_of(call.box)
+    ours = LOGIN | variables_of(call.box)
     return {"processes": [_described(info, ours) for info in await call.box.processes()]}
 
 

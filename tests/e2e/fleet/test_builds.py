@@ -82,7 +82,7 @@ def test_an_image_with_no_shell_is_built_and_runs(build):
         """
     ).start()
     assert output(box, "/busybox", "pwd") == "/app/deep"
-    assert output(box, "/busybox", "id") == "uid=7 gid=8"
+    assert output(box, "/busybox", "id") == "uid=7 gid=8 groups=8"
     assert "GREETING=hello there" in output(box, "/busybox", "env")
     assert output(box, "/busybox", "stat", "-c%u:%g", "/made", "/app", ".") == "0:0\n7:8\n7:8"
     # Linux says so when it mounts a filesystem that was not left clean.

@@ -64,7 +64,7 @@ def test_bad_arguments_are_named_and_harm_nothing(box):
     for arguments, cause in [
         ({"user": "nobody-here"}, "nobody-here"),
         ({"cwd": "/nowhere"}, "/nowhere"),
-        ({"cwd": "/root", "user": "user"}, "/root"),
+        ({"cwd": "/etc/passwd"}, "/etc/passwd"),
         ({"timeout": 0}, "timeout"),
         ({"timeout": float("nan")}, "timeout"),
         ({"env": {"A=B": ""}}, "env"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from aenv_broker.errors import BuildFailed, InvalidRequest, UnknownUser
 from aenv_broker.models import BASE_TEMPLATE, BuildPlace, Resources
 from aenv_tasks.catalog import RecipeRequest
+from aenv_tasks.containers import LOGIN
 from aenv_tasks.recipes import RECIPE, CopyStep, EnvStep, RecipeStep, RunStep, UserStep, WorkdirStep
 from aenv_workers.builds.dockerfile.expansion import Expander
 from aenv_workers.builds.dockerfile.syntax import summarize
@@ -41,7 +42,7 @@ async def follow(
     """`at` is told of each step as it begins."""
     recipe, image, afresh = request.recipe, base.image, request.recipe.afresh
     cwd = image.defaults.cwd if recipe.inherits else ""
-    scope = RecipeScope(image.defaults.model_copy(update={"user": ASSUMED_USER, "cwd": cwd}))
+    scope = RecipeScope(image.defaults.changed(LOGIN, ASSUMED_USER).model_copy(update={"cwd": cwd}))
     async with aclosing(Guests(workspace, resources)) as guests:
         if base.source not in (BASE_TEMPLATE, RECIPE):  # which have the account
             layer = StepLayer(workspace, guests, image, f"FROM {recipe.base}", afresh)

@@ -4,16 +4,17 @@ import logging
 from collections.abc import Callable
 
 from aenv_workers.guest.compose import Services
-from aenv_workers.guest.drives import FIRST_EXTRA_DRIVE, add_drives, bind
+from aenv_workers.guest.drives import FIRST_EXTRA_DRIVE, add_drives, bind, folder_of
 from aenv_workers.guest.hosts import load_hosts
-from aenv_workers.guest.link import GuestLink
+from aenv_workers.guest.link import GuestLink, Link
 from aenv_workers.guest.protocol import Op
+from aenv_workers.guest.roots import RootLink
 from aenv_workers.store.formats import Manifest
 
 log = logging.getLogger(__name__)
 
 _MODULES = "/lib/modules"
-_SYSTEM_ROOT = "/proc/2/root"  # that of the kernel's threads
+_SYSTEM_ROOT = "/dev/.system"  # see envd/boot.c
 
 
 async def mount_drives(link: GuestLink, state: Manifest) -> None:
@@ -32,10 +33,23 @@ async def furnish(
 ) -> None:
     """For a sandbox, but not for a build, whose layers would keep it."""
     if composition := state.composition:
+        for drive, _ in enumerate(composition.images, FIRST_EXTRA_DRIVE):
+            await _add_dockers_files(RootLink(link), folder_of(drive))
         drives = [each for each in state.partitions if each.path]
         await Services(link, composition, drives, state.nic).start(ready_seconds, say)
-    elif not (await link.call(Op.STAT, "root", "/lib")).error:
-        await _link_modules(link)
+    else:
+        await _add_dockers_files(link)
+        if not (await link.call(Op.STAT, "root", "/lib")).error:
+            await _link_modules(link)
+
+
+async def _add_dockers_files(link: Link, root: str = "") -> None:
+    """Programs tell by the first that they are in a container. A full disk does without them."""
+    await link.call(Op.WRITE_FILE, "root", marker := f"{root}/.dockerenv", 0, b"")
+    await link.call(Op.CHMOD, "root", marker, 0o755)
+    await link.call(Op.MAKE_FOLDERS, "root", f"{root}/etc")
+    await link.call(Op.UNLINK, "root", table := f"{root}/etc/mtab")
+    await link.call(Op.SYMLINK, "root", table, "/proc/mounts")
 
 
 async def _link_modules(link: GuestLink) -> None:

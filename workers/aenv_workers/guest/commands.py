@@ -128,7 +128,7 @@ class GuestCommands:
             stdin, terminal, tag, patience = b"", request.terminal, request.tag, request.patience
         defaults, words = self.defaults, request.command
         argv = [*defaults.shell, words] if isinstance(words, str) else words
-        env = defaults.env | ({"TERM": "xterm-256color"} if terminal else {}) | request.env
+        env = ({"TERM": "xterm"} if terminal else {}) | defaults.env | request.env
         user, cwd = request.user or defaults.user, request.cwd or defaults.cwd
         size = (terminal.rows, terminal.columns) if terminal else (0, 0)
         reply = await call_as(
@@ -140,7 +140,7 @@ class GuestCommands:
             *(milliseconds(patience), _note(request, tag)),
         )
         if reply.error == Failure.BAD_CWD:
-            raise InvalidRequest(f"{user} cannot enter {cwd!r}: is it a folder in the guest?")
+            raise InvalidRequest(f"cannot enter {cwd!r}: is it a folder in the guest?")
         return reply.or_raise("cannot start a process").number()
 
     async def _call(self, operation: Op, command: str, *fields: Field) -> Reply:

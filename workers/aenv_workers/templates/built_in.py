@@ -4,6 +4,7 @@ import asyncio
 from datetime import UTC, datetime
 
 from aenv_broker.models import BASE_TEMPLATE
+from aenv_tasks.containers import LOGIN
 from aenv_workers.boot_files.base import ensure_debian_image
 from aenv_workers.builds.oci.manifests import DEFAULT_PATH
 from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES
@@ -15,7 +16,7 @@ from aenv_workers.templates.boots import Report
 
 BASE_DEFAULTS = CommandDefaults(
     shell=("/bin/bash", "-c"),
-    env={"PATH": DEFAULT_PATH, "LANG": "C.UTF-8"},
+    env={"PATH": DEFAULT_PATH, "LANG": "C.UTF-8"} | LOGIN,
     user="root",
 )
 

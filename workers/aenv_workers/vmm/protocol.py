@@ -19,6 +19,7 @@ from aenv_workers.vmm.process import VmmProcess
 KERNEL_ARGUMENTS = (
     "quiet panic=-1 transparent_hugepage=never nowatchdog rcupdate.rcu_cpu_stall_suppress=1 "
     "swiotlb=noforce "  # or a guest above 3 GiB sets 64 MiB aside that virtio never uses
+    "vsyscall=xonly "  # as on Ubuntu: programs of CentOS 6's age crash without it
     "audit=0 cryptomgr.notests cgroup_disable=pressure sysctl.vm.compaction_proactiveness=0"
 )
 
