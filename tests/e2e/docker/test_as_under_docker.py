@@ -123,6 +123,17 @@ def test_only_a_login_names_its_user(pair):
     assert sh(pair.box, script, user="app", env={"AENV_LOGIN": "1"}) == "app,app,"
 
 
+def test_a_container_engine_would_find_its_controllers_and_modules(pair):
+    (box,) = pair.box.fork().get()
+    script = """
+        cd /sys/fs/cgroup; echo +cpu +cpuset +io +memory +pids > cgroup.subtree_control
+        mkdir engine; echo $$ > engine/cgroup.procs; cat /proc/self/cgroup
+        grep -q /overlay.ko /dev/.system/lib/modules/$(uname -r)/modules.dep
+        [ ! -d /lib ] || [ -f /lib/modules/$(uname -r)/modules.dep ]
+    """
+    assert sh(box, script) == "0::/engine"
+
+
 def test_the_hostname_resolves_and_in_a_fork_too(pair):
     sudo = "sudo true; " if pair.image == "debian" else ""
     script = f'set -e; {sudo}hostname -f; {pair.resolve} "$(hostname)" > /dev/null'
