@@ -51,6 +51,7 @@ class Workspace:
         self.settings = configuration.settings
         self.scratch = configuration.layout.work / new_id("scratch")
         self.pins: Pins = store.pin()
+        self.repository = store.repository
         self.log = log
         """Adds a command's output to the log that the caller streams."""
         self.using_network = networks.required_by_build
