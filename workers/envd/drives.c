@@ -9,6 +9,7 @@
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -16,7 +17,6 @@
 #include "roots.h"
 #include "system.h"
 
-#define BLOCK_BYTES 4096
 #define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
 /* MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_SYMLINKS, which older C libraries lack */
 #define MOVE_DESCRIPTOR_THROUGH_LINKS (0x04 | 0x10)
@@ -44,8 +44,11 @@ int mount_drive(unsigned number, uint64_t size, bool read_only) {
     /* Reads set access times, as under Docker, but those stay in memory until a sync. */
     if (mount(device, folder, "ext4", read_only ? MS_RDONLY : MS_LAZYTIME, NULL)) return errno;
     if (read_only) return control(device, BLKROSET, &(int){true});
-    int error = control(folder, EXT4_IOC_RESIZE_FS, &(uint64_t){size / BLOCK_BYTES});
-    if (error) return error;
+    struct statfs filesystem;
+    if (statfs(folder, &filesystem)) return errno;
+    int error = control(folder, EXT4_IOC_RESIZE_FS, &(uint64_t){size / filesystem.f_bsize});
+    /* Linux cannot grow one with sparse_super2, which overlaybd's converter makes. */
+    if (error && error != EOPNOTSUPP) return error;
     /* Unwritten blocks read as zeros. Had this been set, growing would have written them. */
     return mount(NULL, folder, NULL, MS_REMOUNT | MS_LAZYTIME, "noinit_itable") ? errno : 0;
 }
