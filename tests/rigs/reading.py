@@ -16,8 +16,9 @@ def patiently(action, *arguments):
     raise AssertionError("the data never stays")
 
 
-def reader_of(staging, repository, cache=None, outage_seconds=1, kept_bytes=0):
-    return LayerReader(staging, Fetcher(repository, cache, outage_seconds), kept_bytes, reserve=0)
+def reader_of(staging, repository, cache=None, outage_seconds=1, kept_bytes=0, images=None):
+    fetcher = Fetcher(repository, cache, outage_seconds, images)
+    return LayerReader(staging, fetcher, kept_bytes, reserve=0)
 
 
 def chain_of(reader, layers):

@@ -11,6 +11,7 @@ import base64
 import http.client
 import json
 import re
+import secrets
 import socket
 import subprocess
 import threading
@@ -18,6 +19,7 @@ from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 
@@ -33,6 +35,12 @@ _PIECE = 1 << 20
 class Registry:
     host: str
     login: tuple[str, str] | None = None
+    folder: Path | None = None
+
+    def file_of(self, digest):
+        """Where it keeps a blob, for a test to damage or delete."""
+        name = digest.removeprefix("sha256:")
+        return self.folder / "data/docker/registry/v2/blobs/sha256" / name[:2] / name / "data"
 
     def push(self, name, image):
         """Store an `Image` or `Index` as `repository[:tag]`, and return its full reference."""
@@ -45,9 +53,8 @@ class Registry:
 
 def write_auth_file(path, host, login):
     """Write what `docker login` would. Returns `path`."""
-    secret = base64.b64encode(":".join(login).encode()).decode()
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"auths": {host: {"auth": secret}}}))
+    path.write_text(json.dumps({"auths": {host: {"auth": _basic(login)}}}))
     return path
 
 
@@ -77,10 +84,14 @@ def running_registry(folder, login=None):
             return re.search(r'listening on (127\.0\.0\.1:\d+)"', log.read_text())
 
         try:
-            yield Registry(eventually(address, interval=0.02)[1], login)
+            yield Registry(eventually(address, interval=0.02)[1], login, folder)
         finally:
             server.kill()
             server.wait(_TIMEOUT)
+
+
+def _basic(login):
+    return base64.b64encode(":".join(login).encode()).decode()
 
 
 def _push(api, image, version):
@@ -117,6 +128,12 @@ class Proxy(ThreadingHTTPServer):
         self.host = f"127.0.0.1:{self.server_port}"
         self.requests = []  # every path asked for
         self.blob_fetches = Counter()  # by digest, those that no fault spoilt
+        self.blob_bytes = 0  # sent, of whole blobs and of ranges
+        self.authorizations = set()  # every such header that came
+        self.ignores_ranges = False
+        self.storage = None  # another proxy, to which it redirects requests for blobs
+        self.token_login = None  # with one it serves only the bearers of `tokens`, which it issues
+        self.tokens = set()
         self.injected = 0
         self.stopping = threading.Event()
         self._faults = []
@@ -147,6 +164,10 @@ class Proxy(ThreadingHTTPServer):
                         return fault.kind
         return None
 
+    def count_bytes(self, count):
+        with self._lock:
+            self.blob_bytes += count
+
     def count_fetch(self, digest):
         with self._lock:
             self.blob_fetches[digest] += 1
@@ -167,18 +188,38 @@ class _Relay(BaseHTTPRequestHandler):
     def do_GET(self):
         fault = self.server.fault_for(self.path)
         if isinstance(fault, int):
-            self.send_response(fault)
-            self.send_header("Retry-After", "0")
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-            return
+            return self._answer(fault, {"Retry-After": "0"})
+        proxy, given = self.server, self.headers["Authorization"]
+        proxy.authorizations.update(filter(None, [given]))
+        if proxy.token_login and self.path.startswith("/token?"):
+            return self._issue_token(given)
+        if proxy.token_login and str(given).removeprefix("Bearer ") not in proxy.tokens:
+            challenge = f'Bearer realm="http://{proxy.host}/token",service="tests"'
+            return self._answer(401, {"WWW-Authenticate": challenge})
+        if proxy.storage and "/blobs/" in self.path:
+            return self._answer(307, {"Location": f"http://{proxy.storage.host}{self.path}"})
+        if proxy.ignores_ranges:
+            del self.headers["Range"]
         upstream = http.client.HTTPConnection(self.server.registry.host, timeout=_TIMEOUT)
         with closing(upstream):
             upstream.putrequest("GET", self.path, skip_host=True, skip_accept_encoding=True)
             for header in self.headers.items():
                 upstream.putheader(*header)
             upstream.endheaders()
-            self._relay(upstream.getresponse(), fault)
+            return self._relay(upstream.getresponse(), fault)
+
+    def _issue_token(self, given):
+        if given != f"Basic {_basic(self.server.token_login)}":
+            return self._answer(401, {})
+        self.server.tokens.add(token := secrets.token_hex())
+        return self._answer(200, {}, json.dumps({"token": token}).encode())
+
+    def _answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for header in (headers | {"Content-Length": str(len(body))}).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
 
     def _relay(self, reply, fault):
         if reply.status == 200 and "/blobs/" in self.path and not fault:
@@ -196,6 +237,7 @@ class _Relay(BaseHTTPRequestHandler):
                 return
             self.wfile.write(bytes([reply.read(1)[0] ^ 1]))
         while piece := reply.read(_PIECE):
+            self.server.count_bytes(len(piece) if "/blobs/" in self.path else 0)
             self.wfile.write(piece)
 
     def log_message(self, *_):

@@ -19,9 +19,8 @@ from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.blockserver.fetching import Fetcher, NotYet
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.extents import BLOCK, MAX_READ, Extents
-from aenv_workers.store.formats import PublishedLayer
 from aenv_workers.store.publishing import publish_layer
-from aenv_workers.store.repository import Repository
+from aenv_workers.store.repository import Repository, StoredLayer
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.native import compile_c
@@ -153,7 +152,7 @@ def _behind_prefetches(rig: Rig, staging: Staging, layer: str) -> Row:
     return Row(name=name, ours=behind.samples, baseline=alone.samples, against="alone", at_most=2)
 
 
-def _read(fetcher: Fetcher, layer: PublishedLayer, chunk: int) -> None:
+def _read(fetcher: Fetcher, layer: StoredLayer, chunk: int) -> None:
     try:
         fetcher.content(layer, chunk, chunk)
     except NotYet as missing:

@@ -11,6 +11,7 @@ from aenv_broker.connection import connect
 from aenv_broker.errors import NodeUnavailable, StorageError
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.rooms import Load
+from aenv_broker.settings import ImageSettings
 from aenv_workers.gc.collector import Collector
 from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.gc.reports import measure, verify
@@ -19,6 +20,7 @@ from aenv_workers.store.extents import BLOCK
 from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Template
 from aenv_workers.store.pins import PinCounts
 from aenv_workers.store.publishing import Publisher
+from aenv_workers.store.registries.reading import Registries
 from aenv_workers.store.repository import Repository
 from aenv_workers.system.background import Background
 from tests.broker.test_records import node
@@ -79,7 +81,7 @@ class Scene:
         return await collector.run(lambda _: None, caches=False)
 
     def damage(self):
-        return verify(self.repository, lambda _: None).damage
+        return verify(self.repository, Registries(ImageSettings()), lambda _: None).damage
 
 
 @pytest.fixture

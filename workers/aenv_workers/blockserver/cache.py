@@ -19,6 +19,7 @@ from aenv_workers.store.staging import Staging
 log = logging.getLogger(__name__)
 
 _FOLDER_VERSION = "v1"
+_SEAL_BYTES = 32
 # The folder grows by a name for each chunk, and the cap is on all that the cache takes.
 _ENTRY_BYTES = 256
 _FOLDER_BYTES = 4 * BLOCK
@@ -26,7 +27,10 @@ _CHUNKS_SHARE = 1 / 2  # of the disk's free space
 
 
 class ChunkCache:
-    """Any thread may use it. It is only ever a short cut, so no fault of the disk is an error."""
+    """Any thread may use it. It is only ever a short cut, so no fault of the disk is an error.
+
+    A chunk whose name is not its hash is *sealed*: its file ends with a hash of both.
+    """
 
     def __init__(self, folder: Path, capacity: int, reserve: int) -> None:
         self.used = 0
@@ -43,7 +47,7 @@ class ChunkCache:
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._sizes
 
-    def get(self, digest: bytes) -> bytes | None:
+    def get(self, digest: bytes, *, sealed: bool = False) -> bytes | None:
         """Verified each time: nothing here is synced, and disks rot."""
         with self._lock:
             if digest not in self._sizes:
@@ -51,7 +55,11 @@ class ChunkCache:
             self._sizes.move_to_end(digest)
         with suppress(OSError):
             content = self._file(digest).read_bytes()
-            if blake3(content).digest() == digest:
+            if sealed:
+                content, seal = content[:-_SEAL_BYTES], content[-_SEAL_BYTES:]
+                if _seal(digest, content) == seal:
+                    return content
+            elif blake3(content).digest() == digest:
                 return content
         with self._lock:
             self._drop(digest)
@@ -62,7 +70,9 @@ class ChunkCache:
             for digest in filter(self._sizes.__contains__, digests):
                 self._sizes.move_to_end(digest)
 
-    def put(self, digest: bytes, content: bytes | memoryview) -> None:
+    def put(self, digest: bytes, content: bytes | memoryview, *, sealed: bool = False) -> None:
+        if sealed:
+            content = b"".join((content, _seal(digest, content)))
         size = _charge(len(content))
         if digest in self._sizes or not self._make_room(size):
             return
@@ -136,6 +146,10 @@ class Allowance:
         except OSError:
             return 0
         return max(0, min(self.capacity, spare * self.share))
+
+
+def _seal(name: bytes, content: bytes | memoryview) -> bytes:
+    return blake3(content, key=name).digest(_SEAL_BYTES)
 
 
 def _charge(size: int) -> int:

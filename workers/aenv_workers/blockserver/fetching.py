@@ -1,4 +1,4 @@
-"""Getting chunks from the repository, in threads of its own. A reader is told `NotYet`."""
+"""Getting chunks from the repository or a registry, in threads. A reader is told `NotYet`."""
 
 import logging
 import random
@@ -11,12 +11,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 from aenv_broker.concurrency import log_failure
-from aenv_broker.errors import AenvError, RepositoryUnavailable, as_aenv_error
+from aenv_broker.errors import AenvError, RegistryUnavailable, RepositoryUnavailable, as_aenv_error
 from aenv_broker.retry import doubling
+from aenv_broker.settings import ImageSettings
 from aenv_workers.blockserver.cache import ChunkCache
 from aenv_workers.store import packs
-from aenv_workers.store.formats import Chunk, PublishedLayer
-from aenv_workers.store.repository import Repository
+from aenv_workers.store.formats import Chunk
+from aenv_workers.store.overlaybd.layer import RemoteLayer
+from aenv_workers.store.registries.reading import Registries
+from aenv_workers.store.repository import Repository, StoredLayer
 
 log = logging.getLogger(__name__)
 
@@ -46,17 +49,29 @@ class NotYet(Exception):
         return cls(fetch)
 
 
+class _Threads:
+    """Two pools, so that a guest that waits is never queued behind mere guesses."""
+
+    def __init__(self) -> None:
+        self.urgent = ThreadPoolExecutor(_URGENT_THREADS, "fetch")
+        self.early = ThreadPoolExecutor(_EARLY_THREADS, "prefetch")
+
+
 class Fetcher:
     """Any thread may use it. However many ask for a chunk at once, it is fetched once."""
 
     def __init__(
-        self, repository: Repository, cache: ChunkCache | None, outage_seconds: float
+        self,
+        repository: Repository,
+        cache: ChunkCache | None,
+        outage_seconds: float,
+        images: ImageSettings | None = None,
     ) -> None:
         self.cache = cache
         self.fetched_bytes = 0
         self.hits = self.misses = self.prefetches = 0
         """Chunks that came from the cache, that a reader had fetched, and that were guessed."""
-        self._repository = repository
+        self._repository, self._registries = repository, Registries(images or ImageSettings())
         self._outage_seconds = outage_seconds
         self._lock = threading.Lock()
         self._no_reader_waits, self._urgent_fetches = threading.Condition(self._lock), 0
@@ -64,39 +79,41 @@ class Fetcher:
         self._under_way: dict[bytes, Future[None]] = {}
         self._queued_guesses: set[bytes] = set()
         """Under way, but not begun. A reader who needs one takes it out of the queue."""
-        # Apart, so that a guest that waits is never queued behind mere guesses.
-        self._urgent = ThreadPoolExecutor(_URGENT_THREADS, "fetch")
-        self._early = ThreadPoolExecutor(_EARLY_THREADS, "prefetch")
+        self._threads: dict[str | None, _Threads] = {None: _Threads()}
+        """The repository's, and each registry's, so that one that is down holds up no other."""
         self._closed = threading.Event()
 
-    def content(self, layer: PublishedLayer, index: int, last: int) -> bytes:
+    def content(self, layer: StoredLayer, index: int, last: int) -> bytes:
         """One chunk, or `NotYet`. Those up to `last` are needed next, and so fetched with it."""
         digest = layer.chunk(index).digest
-        while (content := self._at_hand(digest)) is None:
+        while (content := self._at_hand(layer, digest)) is None:
             needed = map(layer.chunk, range(index, last + 1))
             if fetch := self._start(layer, needed, is_guess=False).get(digest):
                 raise NotYet(fetch)
         return content
 
-    def prefetch(self, layer: PublishedLayer, indices: Iterable[int]) -> None:
+    def prefetch(self, layer: StoredLayer, indices: Iterable[int]) -> None:
         if len(self._under_way) < _MAX_EARLY_CHUNKS:
             self._start(layer, map(layer.chunk, indices), is_guess=True)
 
-    def describe(self, layer: str) -> Future[PublishedLayer]:
+    def describe(self, layer: str) -> Future[StoredLayer]:
         ask = partial(self._repository.layer, layer)
-        return self._urgent.submit(self._through_outage, ask, self._deadline())
+        return self._threads[None].urgent.submit(self._through_outage, ask, self._deadline())
 
     def close(self) -> None:
         self._closed.set()
-        for threads in (self._urgent, self._early):
-            threads.shutdown(wait=False, cancel_futures=True)
+        for each in list(self._threads.values()):
+            for threads in (each.urgent, each.early):
+                threads.shutdown(wait=False, cancel_futures=True)
+        self._registries.close()
 
-    def _at_hand(self, digest: bytes) -> bytes | None:
+    def _at_hand(self, layer: StoredLayer, digest: bytes) -> bytes | None:
         with self._lock:
             if digest in self._recent:
                 self._recent.move_to_end(digest)
                 return self._recent[digest]
-        content = self.cache.get(digest) if self.cache else None
+        sealed = isinstance(layer, RemoteLayer)
+        content = self.cache.get(digest, sealed=sealed) if self.cache else None
         if content is not None:
             self.hits += 1
             self._remember(digest, content)
@@ -109,7 +126,7 @@ class Fetcher:
                 self._recent.popitem(last=False)
 
     def _start(
-        self, layer: PublishedLayer, chunks: Iterable[Chunk], *, is_guess: bool
+        self, layer: StoredLayer, chunks: Iterable[Chunk], *, is_guess: bool
     ) -> dict[bytes, Future[None]]:
         """Returns the fetches of those that are not at hand."""
         fetches, new = {}, []
@@ -130,12 +147,16 @@ class Fetcher:
                 self.prefetches += len(new)
             else:
                 self.misses += len(new)
-        threads, fetch = (self._early, self._guess) if is_guess else (self._urgent, self._fetch)
+            origin = layer.registry if isinstance(layer, RemoteLayer) else None
+            if origin not in self._threads:
+                self._threads[origin] = _Threads()
+        own = self._threads[origin]
+        threads, fetch = (own.early, self._guess) if is_guess else (own.urgent, self._fetch)
         for group in packs.neighbours(new):
             threads.submit(fetch, layer, group, self._deadline()).add_done_callback(log_failure)
         return fetches
 
-    def _guess(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
+    def _guess(self, layer: StoredLayer, group: list[Chunk], deadline: float) -> None:
         """It gives way to readers, with whom it shares the link to S3 and the interpreter."""
         with self._lock:
             self._no_reader_waits.wait_for(lambda: not self._urgent_fetches, _GIVING_WAY_SECONDS)
@@ -144,7 +165,7 @@ class Fetcher:
         if group:
             self._fetch_group(layer, group, deadline)
 
-    def _fetch(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
+    def _fetch(self, layer: StoredLayer, group: list[Chunk], deadline: float) -> None:
         with self._lock:
             self._urgent_fetches += 1
         try:
@@ -154,21 +175,19 @@ class Fetcher:
                 self._urgent_fetches -= 1
                 self._no_reader_waits.notify_all()
 
-    def _fetch_group(self, layer: PublishedLayer, group: list[Chunk], deadline: float) -> None:
+    def _fetch_group(self, layer: StoredLayer, group: list[Chunk], deadline: float) -> None:
         try:
-            fetched = self._through_outage(partial(self._repository.fetch, layer, group), deadline)
+            fetched = self._through_outage(partial(self._request, layer, group), deadline)
         except Exception as error:  # noqa: BLE001
             cause = as_aenv_error(error)
             for chunk in group:
                 self._settle(chunk, cause)
             return
-        with self._lock:
-            self.fetched_bytes += len(fetched)
         for first in range(0, len(group), _CHUNKS_A_BATCH):
             sound = {}
             for chunk in group[first : first + _CHUNKS_A_BATCH]:
                 try:
-                    content = packs.unpack(chunk, fetched, group[0].offset, layer.packs[chunk.pack])
+                    content = _unpack(layer, chunk, fetched, group[0].offset)
                 except Exception as error:  # noqa: BLE001 (or its readers would wait for ever)
                     self._settle(chunk, as_aenv_error(error))
                 else:
@@ -178,9 +197,17 @@ class Fetcher:
             if self.cache:  # last, as a guest may have been waiting
                 try:
                     for digest, content in sound.items():
-                        self.cache.put(digest, content)
+                        self.cache.put(digest, content, sealed=isinstance(layer, RemoteLayer))
                 except Exception:  # the next batch's readers must still be served
                     log.exception("cannot cache a chunk")
+
+    def _request(self, layer: StoredLayer, group: list[Chunk]) -> bytes:
+        if isinstance(layer, RemoteLayer):
+            return self._registries.read(layer, packs.span_of(group))
+        fetched = self._repository.fetch(layer, group)
+        with self._lock:
+            self.fetched_bytes += len(fetched)
+        return fetched
 
     def _settle(self, chunk: Chunk, error: Exception | None) -> None:
         with self._lock:
@@ -195,10 +222,16 @@ class Fetcher:
         while True:
             try:
                 return ask()
-            except RepositoryUnavailable:
+            except (RepositoryUnavailable, RegistryUnavailable):
                 pause = next(delays) * random.uniform(0.5, 1)
                 if time.monotonic() + pause > deadline or self._closed.wait(pause):
                     raise
+
+
+def _unpack(layer: StoredLayer, chunk: Chunk, fetched: bytes, fetched_from: int) -> bytes:
+    if isinstance(layer, RemoteLayer):  # it was checked as it was read
+        return fetched[(start := chunk.offset - fetched_from) : start + chunk.size]
+    return packs.unpack(chunk, fetched, fetched_from, layer.packs[chunk.pack])
 
 
 class ReadAhead:

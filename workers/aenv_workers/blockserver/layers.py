@@ -19,6 +19,7 @@ from aenv_workers.blockserver.cache import Allowance
 from aenv_workers.blockserver.fetching import Fetcher, NotYet, ReadAhead
 from aenv_workers.store.extents import BLOCK, Blocks, Extents, Packing
 from aenv_workers.store.formats import CHUNK_ENTRY_BYTES, LayerMap, PublishedLayer
+from aenv_workers.store.repository import StoredLayer
 from aenv_workers.store.staging import Staging
 from aenv_workers.system import native
 from aenv_workers.system.files import open_fd, read_fully
@@ -51,7 +52,7 @@ class Layer:
         """When its file was last found whole."""
         self.was_given = False
         """Whether a guest has been given its file since then."""
-        self.published: PublishedLayer | None = None
+        self.published: StoredLayer | None = None
         self._packing = packing = Packing(self.data)
         runs = packing.starts.ctypes.data, packing.places.ctypes.data, len(packing.starts)
         self.pointer = native.owned_by(self, _new(*runs, self.size // BLOCK), _free)
@@ -82,7 +83,7 @@ class Layer:
         self.file = None
         return taken
 
-    def set_published(self, published: PublishedLayer, fetcher: Fetcher) -> None:
+    def set_published(self, published: StoredLayer, fetcher: Fetcher) -> None:
         if published.data != self.data.to_bytes():
             raise StorageError(f"the repository's {self.name} has other blocks than the node's")
         self.published, self._read_ahead = published, ReadAhead(published.chunk_count)
@@ -100,6 +101,7 @@ class Layer:
             index, skip = divmod(packed, chunk_bytes)
             content = fetcher.content(published, index, last)
             if len(content) != min(chunk_bytes, self.size - index * chunk_bytes):
+                assert isinstance(published, PublishedLayer)  # the others are cut to size
                 key = published.packs[published.chunk(index).pack]
                 raise StorageError(f"a chunk in {key} is not the size that its layer needs")
             _trust(self.pointer, content, index * chunk_bytes // BLOCK, len(content) // BLOCK)
@@ -138,7 +140,7 @@ class LayerReader:
         self._allowance = Allowance(staging.folder, kept_bytes, reserve, _KEPT_SHARE)
         self._lock = threading.RLock()
         self._open: WeakValueDictionary[str, Layer] = WeakValueDictionary()
-        self._describing: dict[str, Future[PublishedLayer]] = {}
+        self._describing: dict[str, Future[StoredLayer]] = {}
         self._kept: OrderedDict[Layer, None] = OrderedDict()
         self._closer = ThreadPoolExecutor(1, "closer")  # as freeing a large file takes a while
 
@@ -211,7 +213,7 @@ class LayerReader:
             if layer in self._kept:
                 self._kept.move_to_end(layer)
 
-    def note_published(self, name: str, published: PublishedLayer) -> None:
+    def note_published(self, name: str, published: StoredLayer) -> None:
         """So that its chunks can be read from the cache while the repository is away."""
         with self._lock:
             if (layer := self._open.get(name)) and not layer.published:
@@ -258,13 +260,13 @@ class LayerReader:
             del self._kept[layer]
             self._kept_bytes -= layer.size
 
-    def _require_published(self, layer: Layer) -> PublishedLayer:
+    def _require_published(self, layer: Layer) -> StoredLayer:
         if not layer.published:
             layer.set_published(self._describe(layer.name), self.fetcher)
         assert layer.published
         return layer.published
 
-    def _describe(self, name: str) -> PublishedLayer:
+    def _describe(self, name: str) -> StoredLayer:
         asked = self._describing.get(name)
         if not asked or (asked.done() and asked.exception()):  # its waiters have been told
             self._describing[name] = asked = self.fetcher.describe(name)

@@ -82,7 +82,7 @@ class BlockServer:
             kept, reserve = int(size * _KEPT_SHARE), storage.reserve_mb << 20
             if with_chunks:
                 cache = ChunkCache(layout.cache / kind, size - kept, reserve)
-            fetcher = Fetcher(repository, cache, storage.outage_seconds)
+            fetcher = Fetcher(repository, cache, storage.outage_seconds, settings.images)
             return Chains(LayerReader(self._staging, fetcher, kept, reserve))
 
         disk_gb, memory_gb = storage.overlaybd.cache_size_gb, settings.node.snapshot_cache_size_gb

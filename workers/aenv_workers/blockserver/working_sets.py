@@ -17,6 +17,7 @@ from aenv_workers.blockserver.chain import LayerChain
 from aenv_workers.blockserver.disk import Disk
 from aenv_workers.store.extents import Extents, blocks_of_pages
 from aenv_workers.store.formats import WorkingSet
+from aenv_workers.store.overlaybd.layer import RemoteLayer
 from aenv_workers.store.repository import WORKING_SETS, Repository
 from aenv_workers.system.background import Background
 
@@ -64,8 +65,9 @@ class WorkingSets:
     def _begin(
         self, chain: LayerChain, kind: str, lineage: Lineage, record: _Recording
     ) -> asyncio.Task[None] | None:
-        if not self._repository.bucket.is_remote:  # a folder is as quick as the cache would be
-            return None
+        uses_registry = any(isinstance(layer.published, RemoteLayer) for layer in chain.opened)
+        if not (uses_registry or self._repository.bucket.is_remote):
+            return None  # a folder is as quick as the cache would be
         own, inherited = (
             snapshot and f"{WORKING_SETS}/{snapshot}.{kind}"
             for snapshot in (lineage.snapshot, lineage.origin)

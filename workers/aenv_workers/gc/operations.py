@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,13 @@ from aenv_broker.models import Durability
 from aenv_broker.records import SandboxRecords, SnapshotRecords
 from aenv_broker.reports import Collection, Damage, NodeUsage, StoreUsage, Verification
 from aenv_broker.rpc import NoArguments
+from aenv_broker.settings import ImageSettings
 from aenv_tasks import catalog
 from aenv_tasks.runner import Call, handles
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.gc.collector import Collector
 from aenv_workers.gc.reports import measure, verify
+from aenv_workers.store.registries.reading import Registries
 from aenv_workers.store.repository import SNAPSHOTS
 from aenv_workers.store.snapshots import SnapshotStore
 
@@ -27,6 +30,7 @@ class StoreOperations:
     _locks: FleetLocks
     _redis: Any
     _index: Callable[[], Awaitable[None]]
+    _images: ImageSettings
 
     @handles(catalog.NODE_USAGE)
     async def node_usage(self, _: NoArguments, __: Call) -> NodeUsage:
@@ -48,7 +52,8 @@ class StoreOperations:
         """Also that the repository has all that Redis says it has."""
         promised = await self._promised()
         absent = promised - await asyncio.to_thread(self._store.repository.snapshot_ids)
-        found = await asyncio.to_thread(verify, self._store.repository, call.report)
+        with closing(Registries(self._images)) as registries:
+            found = await asyncio.to_thread(verify, self._store.repository, registries, call.report)
         missing = [
             Damage(item=f"{SNAPSHOTS}/{snapshot}", problem="it is missing from the repository")
             for snapshot in sorted(absent & await self._promised())

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aenv_broker.errors import IncompatibleSnapshot, RepositoryUnavailable, StorageError
@@ -10,6 +11,8 @@ from aenv_broker.reports import Damage, ItemUsage, StoreUsage, Verification
 from aenv_workers.gc import inventory
 from aenv_workers.store import packs
 from aenv_workers.store.formats import Manifest, Template
+from aenv_workers.store.overlaybd.layer import RemoteLayer
+from aenv_workers.store.registries.reading import Registries
 from aenv_workers.store.repository import (
     BATCH_DATA,
     BATCHES,
@@ -73,7 +76,9 @@ def _layers_by_item(roots: list[inventory.Root]) -> dict[_Item, set[str]]:
     return items
 
 
-def verify(repository: Repository, report: Callable[[str], None]) -> Verification:
+def verify(
+    repository: Repository, registries: Registries, report: Callable[[str], None]
+) -> Verification:
     roots = inventory.read_roots(repository)
     layers = sorted({layer for root in roots for layer in root.layers})
     problems: dict[str, str] = {}
@@ -82,7 +87,7 @@ def verify(repository: Repository, report: Callable[[str], None]) -> Verificatio
         number, layer = numbered
         report(f"layer {number} of {len(layers)}")
         try:
-            return _check_layer(repository, layer)
+            return _check_layer(repository, registries, layer)
         except RepositoryUnavailable:
             raise
         except (StorageError, IncompatibleSnapshot) as error:
@@ -102,8 +107,11 @@ def verify(repository: Repository, report: Callable[[str], None]) -> Verificatio
     return Verification(items=len(roots), layers=len(layers), chunks=chunks, damage=damage)
 
 
-def _check_layer(repository: Repository, name: str) -> int:
-    layer = repository.layer(name)
+def _check_layer(repository: Repository, registries: Registries, name: str) -> int:
+    if isinstance(layer := repository.layer(name), RemoteLayer):
+        for span in layer.spans():
+            registries.patiently(partial(registries.read, layer, span))
+        return layer.chunk_count
     for group in packs.neighbours(map(layer.chunk, range(layer.chunk_count))):
         fetched = repository.fetch(layer, group)
         for chunk in group:

@@ -20,10 +20,13 @@ from aenv_workers.store import packs
 from aenv_workers.store.buckets import Bucket
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.formats import Chunk, Document, LayerMap, Manifest, PublishedLayer, Sweep
+from aenv_workers.store.overlaybd.layer import RemoteLayer
 
 D = TypeVar("D", bound=Document)
 T = TypeVar("T")
 U = TypeVar("U")
+
+StoredLayer = PublishedLayer | RemoteLayer
 
 PACKS, LAYERS = "packs", "layers"
 SNAPSHOTS, TEMPLATES, FILESYSTEMS = "snapshots", "templates", "filesystems"
@@ -79,15 +82,15 @@ class Repository:
     def sweep(self) -> Sweep:
         return self.get(Sweep, SWEEP) or Sweep()
 
-    def layer(self, layer: str) -> PublishedLayer:
-        if found := self.get(PublishedLayer, f"{LAYERS}/{layer}"):
+    def layer(self, layer: str) -> StoredLayer:
+        if found := self._find_layer(layer):
             return found
         raise self._missing(f"{LAYERS}/{layer}")
 
     def has_layer(self, layer: str) -> bool:
         """With all of its packs, which a collection may have taken while it was uploading."""
-        if not (found := self.get(PublishedLayer, f"{LAYERS}/{layer}")):
-            return False
+        if not isinstance(found := self._find_layer(layer), PublishedLayer):
+            return found is not None
         stored = {pack.key for pack in self.bucket.list(f"{PACKS}/{layer}")}
         return stored.issuperset(found.packs)
 
@@ -131,6 +134,12 @@ class Repository:
         """Oldest first for each name. A name belongs to its last use, even a deleted one."""
         keys = (listed.key.split("/") for listed in self.bucket.list(NAMES))
         return sorted(Naming(name, *use.split(".")) for _, name, use in keys)
+
+    def _find_layer(self, layer: str) -> StoredLayer | None:
+        if (stored := self.bucket.get(key := f"{LAYERS}/{layer}")) is None:
+            return None
+        kind = RemoteLayer if stored.startswith(RemoteLayer.kind) else PublishedLayer
+        return kind.decode(stored, key)
 
     def _missing(self, key: str) -> StorageError:
         return StorageError(f"{key} is missing from the repository {self.bucket.location}")

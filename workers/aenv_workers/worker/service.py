@@ -152,7 +152,7 @@ class Worker:
             Forker(settings.node, registry, store, networks, admission, placement, background),
             SandboxOperations(registry, machines, store, records, jobs, background),
             Migrations(registry, background),
-            StoreOperations(node, store, blocks, locks, redis, self.indexer.run),
+            StoreOperations(node, store, blocks, locks, redis, self.indexer.run, settings.images),
             snapshots,
             templates,
             templates.stored,

@@ -22,11 +22,11 @@ from aenv_broker.errors import (
 )
 from aenv_broker.settings import ImageSettings
 from aenv_workers.builds.oci import skopeo
-from aenv_workers.builds.oci.credentials import helper_auth_file
 from aenv_workers.builds.oci.pull import pull
 from aenv_workers.builds.oci.reference import Reference
-from aenv_workers.builds.oci.registry import endpoints_for
-from aenv_workers.builds.oci.skopeo import Endpoint, Refusal, refusal_from
+from aenv_workers.builds.oci.skopeo import Refusal, refusal_from
+from aenv_workers.store.registries.credentials import from_helper
+from aenv_workers.store.registries.endpoints import Endpoint, endpoints_for
 from aenv_workers.system.tools import find_tool
 from tests.rigs.oci import OTHER_ARCHITECTURE, FileWorkspace, Index, file, image, layer
 from tests.rigs.registry import proxy_to, running_registry, write_auth_file
@@ -273,7 +273,7 @@ def test_a_registry_that_is_not_allowed_sees_no_traffic(proxy, get):
 )
 def test_only_loopback_and_listed_registries_go_without_tls(host, verifies):
     settings = ImageSettings(insecure_registries=["LAB.example:5000"])
-    assert endpoints_for(Reference.parse(f"{host}/a"), settings) == [Endpoint(host, "a", verifies)]
+    assert endpoints_for(host, "a", settings) == [Endpoint(host, "a", verifies)]
 
 
 def test_plain_http_is_refused_where_tls_is_required(registry):
@@ -315,9 +315,9 @@ def test_credentials_come_from_a_helper(private, get, docker_config, helper, key
 
 def test_a_store_is_asked_about_docker_hub_by_dockers_name_for_it(docker_config, helper):
     docker_config.write_text('{"credsStore": "test"}')
-    assert asyncio.run(helper_auth_file("docker.io", None)) is None  # missing, and not needed
+    assert from_helper("docker.io", None) is None  # missing, and not needed
     helper("""printf '{"Username": "<token>", "Secret": "for %s"}' "$(cat)" """)
-    auths = json.loads(asyncio.run(helper_auth_file("docker.io", None)))["auths"]
+    auths = json.loads(from_helper("docker.io", None).as_auth_file("docker.io"))["auths"]
     assert auths["docker.io"]["identitytoken"] == "for https://index.docker.io/v1/"
 
 

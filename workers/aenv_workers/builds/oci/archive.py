@@ -16,7 +16,6 @@ from aenv_workers.builds.oci.manifests import (
     MAX_DOCUMENT,
     Blob,
     Descriptor,
-    Lenient,
     Manifest,
     SourceImage,
     SourceLayer,
@@ -27,6 +26,7 @@ from aenv_workers.builds.oci.manifests import (
 )
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.oci.unpacking.tars import plain_name
+from aenv_workers.store.registries.credentials import Lenient
 
 _OCI, _DOCKER = "oci-archive", "docker-archive"
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
@@ -89,13 +89,14 @@ class _Files:
             raise InvalidImage(f"the archive lacks the file {name[:300]!r}")
         return Blob(self.tar, *span, digest)
 
-    def layer(self, name: str, diff_id: str, digest: str | None = None) -> SourceLayer:
-        blob = self.blob(name, digest)
+    def layer(self, name: str, diff_id: str, described: Descriptor | None = None) -> SourceLayer:
+        blob = self.blob(name, described.digest if described else None)
+        annotations = described.annotations if described else {}
 
         async def fetch(_: Path) -> Blob:
             return blob
 
-        return SourceLayer(diff_id, blob.size, fetch)
+        return SourceLayer(diff_id, blob.size, fetch, blob.digest, annotations, blob)
 
     async def read(self, name: str) -> bytes:
         blob = self.blob(name)
@@ -122,7 +123,7 @@ async def _oci_image(files: _Files, name: str) -> SourceImage:
     config = parse_config(await files.read_described(described), len(layers))
     pairs = zip(layers, config.rootfs.diff_ids, strict=True)
     return SourceImage(
-        config, [files.layer(_blob_name(blob), diff_id, blob.digest) for blob, diff_id in pairs]
+        config, [files.layer(_blob_name(blob), diff_id, blob) for blob, diff_id in pairs]
     )
 
 

@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from aenv_broker.errors import InvalidImage, WrongArchitecture
 from aenv_broker.schema import MAX_SECONDS
@@ -14,6 +14,7 @@ from aenv_tasks.containers import Healthcheck, Program
 from aenv_workers.boot_files.apt import debian_architecture
 from aenv_workers.builds.oci.reference import DIGEST
 from aenv_workers.store.formats import CommandDefaults
+from aenv_workers.store.registries.credentials import Lenient
 
 T = TypeVar("T")
 
@@ -42,17 +43,6 @@ _Nanoseconds = Annotated[int, Field(ge=0), AfterValidator(lambda n: min(n / 1e9,
 Digest = Annotated[str, Field(pattern=f"^({DIGEST.pattern})$")]
 
 
-class Lenient(BaseModel, frozen=True):
-    """Unknown fields are ignored, and null is the same as absent: Go's tools write both."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            return {key: value for key, value in fields.items() if value is not None}
-        return fields
-
-
 class Platform(Lenient, frozen=True):
     os: str = ""
     architecture: str = ""
@@ -76,7 +66,7 @@ class Descriptor(Lenient, frozen=True):
     digest: Digest
     size: int = Field(ge=0, lt=1 << 53)
     platform: Platform = Platform()
-    annotations: dict[str, str] = {}
+    annotations: dict[str, str] = Field({})
 
 
 class Manifest(Lenient, frozen=True):
@@ -85,7 +75,7 @@ class Manifest(Lenient, frozen=True):
     version: int = Field(2, alias="schemaVersion")
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
-    layers: list[Descriptor] = []
+    layers: list[Descriptor] = Field([])
 
 
 class _Health(Lenient, frozen=True):
@@ -153,6 +143,11 @@ class SourceLayer:
     """As it is stored, usually compressed."""
     fetch: Callable[[Path], Awaitable[Blob]]
     """Given a path at which it may make a file."""
+    digest: str | None = None
+    """As it is stored, if that is known."""
+    annotations: dict[str, str] = field(default_factory=dict)
+    at_hand: Blob | None = None
+    """If it is on the node already."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from aenv_tasks.recipes import Login
 from aenv_workers.builds.oci.archive import Archive, open_archive
 from aenv_workers.builds.oci.conversion import Converter, scratch_folder
 from aenv_workers.builds.oci.manifests import Blob, Config, SourceLayer, parse
+from aenv_workers.builds.oci.overlaybd import Adopter, disk_layers
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.oci.registry import open_registry
 from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES, Workspace
@@ -36,6 +37,10 @@ async def pull(
             else:
                 opening = open_registry(source, settings, spool, workspace.say, login)
                 image = await undo.enter_async_context(opening)
+            if layers := disk_layers(image.layers):
+                # A caller's login is stored nowhere, so no node could come back for more.
+                home = source if isinstance(source, Reference) and not login else None
+                return await _overlaybd_image(workspace, layers, image.config, home, folder)
             filesystem = await _convert(workspace, image.layers or [_empty_layer()])
     return _image(filesystem, image.config)
 
@@ -65,6 +70,23 @@ async def image_of_tar(workspace: Workspace, tar: Path) -> Image:
     return await _bare_image(workspace, SourceLayer(digest, size, lambda _: asyncio.sleep(0, blob)))
 
 
+async def _overlaybd_image(
+    workspace: Workspace,
+    layers: list[SourceLayer],
+    config: Config,
+    home: Reference | None,
+    folder: Path,
+) -> Image:
+    """Its filesystem is usually vast and nearly empty, and then it is not grown."""
+    adopter = Adopter(workspace, layers, home, folder, _limit(workspace))
+    async with adopter.running():
+        filesystem = await _stack(workspace, layers, adopter.keys(), "Indexing", adopter.adopt)
+    image = _image(filesystem, config)
+    if filesystem.size < DEFAULT_DISK_BYTES:
+        return image
+    return image.model_copy(update={"disk_bytes": -(-filesystem.size >> 20) << 20})
+
+
 async def _bare_image(workspace: Workspace, layer: SourceLayer) -> Image:
     return _image(await _convert(workspace, [layer]), parse(Config, b'{"rootfs": {}}', ""))
 
@@ -78,13 +100,28 @@ def _image(filesystem: Filesystem, config: Config) -> Image:
 
 
 async def _convert(workspace: Workspace, layers: list[SourceLayer]) -> Filesystem:
-    keys, converter = _chain_keys(layers), Converter(workspace, _limit(workspace))
+    converter = Converter(workspace, _limit(workspace))
 
     async def convert(index: int, lower: Filesystem | None) -> Filesystem:
-        layer, place = layers[index], f"layer {index + 1} of {len(layers)}"
-        workspace.say(f"Converting {place} ({layer.size / (1 << 20):.1f} MiB)")
+        return await converter.convert(layers[index], lower)
+
+    return await _stack(workspace, layers, _chain_keys(layers), "Converting", convert)
+
+
+async def _stack(
+    workspace: Workspace,
+    layers: list[SourceLayer],
+    keys: list[str],
+    doing: str,
+    add: Callable[[int, Filesystem | None], Awaitable[Filesystem]],
+) -> Filesystem:
+    """It adds only the layers above the last whose key is stored."""
+
+    async def convert(index: int, lower: Filesystem | None) -> Filesystem:
+        place = f"layer {index + 1} of {len(layers)}"
+        workspace.say(f"{doing} {place} ({layers[index].size / (1 << 20):.1f} MiB)")
         with naming(place):
-            return await converter.convert(layer, lower)
+            return await add(index, lower)
 
     done, filesystem = len(layers), None
     while done and not (filesystem := await workspace.find(keys[done - 1])):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from aenv_broker.errors import InvalidRequest
+from aenv_workers.store.registries.endpoints import DOCKER_HUB, canonical_registry
 
-DOCKER_HUB = "docker.io"
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
 
 _LABEL = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?"
@@ -76,12 +76,6 @@ class Reference:
     def __str__(self) -> str:
         version = f"@{self.digest}" if self.digest else f":{self.tag}"
         return f"{self.registry}/{self.repository}{version}"
-
-
-def canonical_registry(host: str) -> str:
-    """The one spelling by which registries are compared."""
-    host = host.lower()
-    return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
 
 
 def _looks_like_host(component: str) -> bool:

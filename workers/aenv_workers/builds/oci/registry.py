@@ -2,9 +2,7 @@
 
 import asyncio
 import hashlib
-import ipaddress
 import random
-import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -27,8 +25,9 @@ from aenv_workers.builds.oci.manifests import (
     parse_config,
     verified,
 )
-from aenv_workers.builds.oci.reference import Reference, canonical_registry
-from aenv_workers.builds.oci.skopeo import Endpoint, Refusal, Skopeo
+from aenv_workers.builds.oci.reference import Reference
+from aenv_workers.builds.oci.skopeo import Refusal, Skopeo
+from aenv_workers.store.registries.endpoints import endpoints_for
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 20.0
 
@@ -44,36 +43,13 @@ async def open_registry(
     login: Login | None = None,
 ) -> AsyncIterator[SourceImage]:
     """Fetches the manifest and, by way of `spool`, the configuration. Layers come when asked."""
-    *mirrors, own = endpoints_for(reference, settings)
+    *mirrors, own = endpoints_for(reference.registry, reference.repository, settings)
     clients = [Skopeo(each, settings.auth_file) for each in mirrors]
     clients.append(Skopeo(own, settings.auth_file, login))
     async with AsyncExitStack() as undo:
         for client in clients:
             undo.push_async_callback(client.close)
         yield await _Registry(clients, settings.retry_seconds, say).image(reference, spool)
-
-
-def endpoints_for(reference: Reference, settings: ImageSettings) -> list[Endpoint]:
-    """The mirrors in order, and last the registry itself."""
-    allowed = settings.allowed_registries
-    spellings = {reference.registry, re.sub(r":\d+$", "", reference.registry)}  # any of its ports
-    if allowed is not None and spellings.isdisjoint(_split(each)[0] for each in allowed):
-        raise ImageDenied(f"{reference.registry} is not in the node's `images.allowed_registries`")
-    mirrors = [
-        _split(mirror)
-        for registry, listed in settings.mirrors.items()
-        if _split(registry)[0] == reference.registry
-        for mirror in listed
-    ]
-    insecure = {_split(each)[0] for each in settings.insecure_registries}
-    return [
-        Endpoint(
-            host,
-            f"{prefix}/{reference.repository}".lstrip("/"),
-            verifies_tls=not (host in insecure or _is_loopback(host)),
-        )
-        for host, prefix in dict.fromkeys([*mirrors, (reference.registry, "")])
-    ]
 
 
 class _Registry:
@@ -95,7 +71,13 @@ class _Registry:
         return SourceImage(
             config,
             [
-                SourceLayer(diff_id, blob.size, partial(self._blob, digest, blob))
+                SourceLayer(
+                    diff_id,
+                    blob.size,
+                    partial(self._blob, digest, blob),
+                    blob.digest,
+                    blob.annotations,
+                )
                 for blob, diff_id in zip(layers, config.rootfs.diff_ids, strict=True)
             ],
         )
@@ -149,17 +131,3 @@ class _Registry:
         """The registry's own error decides the type."""
         *mirrors, own = (refusals[client] for client in self._clients)
         return type(own.error)("; the mirror ".join(map(str, (own, *mirrors))))
-
-
-def _split(location: str) -> tuple[str, str]:
-    """A host and a path. Docker's own settings are written as URLs, so a scheme is ignored."""
-    host, _, path = location.strip().rpartition("://")[2].partition("/")
-    return canonical_registry(host.rpartition("@")[2]), path.strip("/")
-
-
-def _is_loopback(host: str) -> bool:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"

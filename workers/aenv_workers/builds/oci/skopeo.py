@@ -27,8 +27,9 @@ from aenv_broker.errors import (
 )
 from aenv_tasks.recipes import Login
 from aenv_workers.builds.oci.children import Child, memory_file, run_child, start_child
-from aenv_workers.builds.oci.credentials import auth_file_for, helper_auth_file
 from aenv_workers.builds.oci.manifests import Descriptor
+from aenv_workers.store.registries.credentials import Credential, from_helper
+from aenv_workers.store.registries.endpoints import Endpoint
 from aenv_workers.system.tools import find_tool
 
 STALL_SECONDS = 60.0
@@ -109,19 +110,6 @@ _MEANINGS: list[tuple[str, type[AenvError], str, float]] = [
 ]
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """Where an image may be fetched from, by the node's settings."""
-
-    host: str
-    repository: str
-    verifies_tls: bool
-
-    def name(self, version: str) -> str:
-        """For skopeo. `version` is a tag or a digest."""
-        return f"docker://{self.host}/{self.repository}{'@' if ':' in version else ':'}{version}"
-
-
 class Refusal(Exception):
     """One endpoint's failure, and for how many seconds it is worth trying again."""
 
@@ -158,7 +146,7 @@ class Skopeo:
         """A `login` takes the place of the node's own credentials."""
         self.endpoint = endpoint
         self._auth_file = auth_file
-        self._login = login and auth_file_for(endpoint.host, login.user, login.password)
+        self._login = login and Credential.of(login.user, login.password)
         self._program = find_tool("skopeo", package="skopeo")
         self._running = AsyncExitStack()
         self._opened: tuple[_Proxy, int] | None = None
@@ -258,8 +246,9 @@ class Skopeo:
     async def _options(self) -> AsyncIterator[tuple[list[str], list[int]]]:
         """And the descriptors that they refer to. No secret is ever on a command line."""
         tls = f"--tls-verify={str(self.endpoint.verifies_tls).lower()}"
-        if given := self._login or await helper_auth_file(self.endpoint.host, self._auth_file):
-            with memory_file(given) as fd:
+        host = self.endpoint.host
+        if given := self._login or await asyncio.to_thread(from_helper, host, self._auth_file):
+            with memory_file(given.as_auth_file(host)) as fd:
                 yield [tls, f"--authfile=/proc/self/fd/{fd}"], [fd]
         else:
             yield [tls, f"--authfile={self._auth_file}"] if self._auth_file else [tls], []

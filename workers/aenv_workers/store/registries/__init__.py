@@ -1,0 +1,1 @@
+"""Reaching image registries, by the node's settings and with its credentials."""
