@@ -35,9 +35,7 @@ def nothing_left(fleet):
     yield
     for each in fleet.templates().get():
         each.delete().get()
-    for box in fleet.sandboxes().get():
-        box.kill().get()
-    fleet.store.gc(caches=True).get()
+    fleet.store.gc(caches=True).get()  # or a later `verify` would ask a registry that has gone
 
 
 def test_an_image_runs_forks_and_pauses_until_its_registry_loses_it(fleet, registry, tmp_path):
