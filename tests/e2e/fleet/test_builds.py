@@ -153,7 +153,7 @@ CMD ["nothing"]
         args={"WORD": "given"},
     )
     box = built.start()
-    assert "CMD has no effect" in built.log
+    assert fleet.template(built.name).get().info.cmd == ("nothing",)
     assert box.read_file("/app/copy/big").get() == big
     assert sh(box, "ls . copy | xargs") == ".: copy passwd word copy: big empty link"
     assert (
@@ -277,3 +277,18 @@ def test_a_copy_that_was_cut_short_is_not_reused(build, context, target):
     second = build(dockerfile)
     assert (second.was_cached("RUN echo"), second.was_cached("COPY big")) == (True, False)
     assert hashlib.md5(big).hexdigest() in second.log
+
+
+@pytest.mark.only("qemu")
+def test_a_step_sees_its_mounts_and_leaves_nothing_of_them(build, context):
+    (context / "needs.txt").write_text("first\n")
+    dockerfile = f"""{BUSYBOX}
+        RUN --mount=source=needs.txt,target=/deep/er/needs --mount=type=tmpfs,target=/work \\
+            --mount=type=bind,from=tools,source=/bin,target=/other,rw \\
+            cp /deep/er/needs /seen && ! touch /deep/er/needs && rm /other/ls && touch /work/a
+    """
+    box = build(dockerfile).start()
+    assert output(box, "cat", "/seen") == "first"
+    assert not {"deep", "work", "other"} & {*output(box, "ls", "/").split()}
+    (context / "unrelated").write_text("x")
+    assert build(dockerfile).finish().log.count("  cached") == 3

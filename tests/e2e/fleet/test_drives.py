@@ -46,7 +46,7 @@ def test_drives_are_part_of_every_fork_snapshot_and_reboot(fleet, target, images
     for each in (child, other):
         assert sh(each, "cat /copy/rows/a.csv") == ("child" if each is child else "1,2")
         each.kill().get()
-    fleet.store.collect().get()
+    fleet.store.gc().get()
     restored = fleet.create(snapshot).get()
     box.pause(disk_only=True).get()
     box.resume().get()

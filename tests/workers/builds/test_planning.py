@@ -138,7 +138,7 @@ def test_the_forms_of_copy(steps):
 
 
 def test_what_differs_from_docker_is_said(plan):
-    dockerfile = 'FROM image:1\nCMD ["x"]\nHEALTHCHECK --retries=1 CMD x\nONBUILD RUN <<E\nx\nE\n'
+    dockerfile = "FROM image:1\nEXPOSE 80\nVOLUME /x\nONBUILD RUN <<E\nx\nE\n"
     *idle, run = plan(f"{dockerfile}RUN --mount=type=cache,target=c x").stages[0].actions
     assert [(a.step, "no effect" in a.note) for a in idle] == [(None, True)] * 3
     assert (run.step.caches, "without the cache" in run.note) == (("/c",), True)
@@ -157,10 +157,15 @@ def test_what_differs_from_docker_is_said(plan):
         ("COPY --from=7 a /", "there is no stage 7"),
         ("COPY --from=me a /", "depends on itself"),
         ("ADD --from=me a /", "ADD --from is not supported"),
-        ("ADD http://127.0.0.1/x /", "does not fetch"),
-        ("ADD git@127.0.0.1:x.git /", "does not fetch"),
+        ("COPY http://127.0.0.1/x /", "only ADD fetches"),
+        ("ADD git@127.0.0.1:x.git /", "is a git repository"),
+        ("ADD https://127.0.0.1/x.git#main /", "is a git repository"),
+        ("ADD --checksum=md5:0 http://127.0.0.1/x /", "--checksum is sha256"),
+        ("HEALTHCHECK curl localhost", "write HEALTHCHECK CMD"),
+        ("HEALTHCHECK --interval=5 CMD x", "write a duration"),
         ("RUN --mount=type=secret,id=x y", "type=secret is not supported"),
-        ("RUN --mount=target=/x --mount=type=cache,target=/y z", "type=bind is not supported"),
+        ("RUN --mount=source=nosuch,target=/x z", "nosuch"),
+        ("RUN --mount=target=. z", "nothing can be mounted at /"),
         ("RUN --network=host x", "--network=host is not supported"),
         ("RUN []", "at least 1 item"),
         pytest.param("RUN " + "x" * 200_000, "too long", id="long"),
@@ -223,3 +228,20 @@ def test_a_key_covers_what_can_change_a_steps_result_and_no_more(steps):
         key("RUN x", disk_bytes=2),
     ]
     assert len(set(different)) == len(different)
+
+
+def test_the_program_is_recorded_and_inherited_as_docker_does(plan):
+    def program(body):
+        base = (
+            'FROM image:1 AS a\nENTRYPOINT ["e"]\nCMD c $x\nHEALTHCHECK --interval=1m30s CMD up\n'
+        )
+        return plan(f"{base}FROM a\n{body}").stages[-1].scope.program
+
+    assert program("").argv() == ["e", "/bin/sh", "-c", "c $x"]
+    assert program('ENTRYPOINT ["f"]').argv() == ["f"]
+    assert program('CMD ["d"]\nENTRYPOINT ["f"]').argv() == ["f", "d"]
+    assert program('ENTRYPOINT []\nCMD ["d"]').argv() == ["d"]
+    check = program("").healthcheck
+    assert (check.test, check.interval) == (("CMD-SHELL", "up"), 90)
+    assert program('HEALTHCHECK CMD ["a", "b"]').healthcheck.test == ("CMD", "a", "b")
+    assert program("HEALTHCHECK none").healthcheck.test == ("NONE",)

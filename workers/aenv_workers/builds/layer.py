@@ -24,7 +24,7 @@ from aenv_workers.builds.archives import Context, decompressed, unpacked
 from aenv_workers.builds.copying import copy_in, copy_out, make_folder
 from aenv_workers.builds.downloads import download
 from aenv_workers.builds.guests import Guests
-from aenv_workers.builds.oci.pull import empty_volume
+from aenv_workers.builds.oci.pull import VOLUME, empty_image, empty_volume
 from aenv_workers.builds.sources import Source, Spool, digest, heredoc_source, new_spool
 from aenv_workers.builds.steps import AddUser, Bind, Copy, MakeFolder, Run, Step, step_key
 from aenv_workers.builds.workspace import Workspace
@@ -38,6 +38,7 @@ from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Layer
 Origin = Context | Image | Path
 """What a `Copy` reads: the build's context, another image, or a recipe's uploaded archive."""
 _SANDBOX = "build"
+_COPIED = "/source"
 _TAIL_BYTES = 4096
 _TAIL_LINES = 30
 
@@ -66,7 +67,7 @@ class StepLayer:
         match step:
             case Run():
                 drives = [await self._drive_for(bind, origins[bind.origin]) for bind in step.binds]
-                inputs = tuple(layer for drive, _ in drives for layer in drive.layers)
+                inputs = tuple(layer for drive in drives for layer in drive.layers)
                 return await self._once(step, inputs, partial(self._run, step, drives))
             case MakeFolder(path, user):
                 make = partial(self._change, lambda link: make_folder(link, path, user))
@@ -79,32 +80,35 @@ class StepLayer:
                 return await make()
         return await self._once(step, "", make)
 
-    async def _drive_for(self, bind: Bind, origin: Origin) -> tuple[Partition, str]:
-        """With the path in it that is to be mounted."""
-        if bind.source and isinstance(origin, Image):
+    async def _drive_for(self, bind: Bind, origin: Origin) -> Partition:
+        if not bind.source:
+            filesystem, source = (await empty_volume(self.workspace)).filesystem, VOLUME
+        elif isinstance(origin, Image):
             filesystem, source = origin.filesystem, bind.source
         else:
-            image = await empty_volume(self.workspace)
-            filesystem, source = image.filesystem, "/"
-            if bind.source:  # a copy of just that part of the context, cached by its content
-                copy = Copy((bind.source,), (), source := "/source", False, "", "", False, "")
-                layer = replace(
-                    self, parent=image.model_copy(update={"disk_bytes": self.parent.disk_bytes})
-                )
-                filesystem = await layer._copy_from(copy, origin)
+            filesystem, source = await self._copy_of(bind.source, origin), _COPIED
         size = max(-(-filesystem.size >> 20) << 20, self.parent.disk_bytes)
-        return Partition(layers=filesystem.layers, size=size, read_only=not bind.writable), source
+        layers, read_only = filesystem.layers, not bind.writable
+        return Partition(layers=layers, size=size, read_only=read_only, source=source)
 
-    async def _run(self, step: Run, drives: list[tuple[Partition, str]]) -> Filesystem:
+    async def _copy_of(self, path: str, context: Origin) -> Filesystem:
+        """Of just that part, so that a change elsewhere in the context does not miss the cache."""
+        empty = await empty_image(self.workspace)
+        layer = replace(
+            self, parent=empty.model_copy(update={"disk_bytes": self.parent.disk_bytes})
+        )
+        return await layer._copy_from(Copy((path,), (), _COPIED, False, "", "", False, ""), context)
+
+    async def _run(self, step: Run, drives: list[Partition]) -> Filesystem:
         async def work(link: GuestLink) -> None:
             async with AsyncExitStack() as mounts:
-                for number, (bind, (_, source)) in enumerate(zip(step.binds, drives, strict=True)):
-                    mounting = bound(link, FIRST_EXTRA_DRIVE + number, source, bind.target)
+                for number, (bind, drive) in enumerate(zip(step.binds, drives, strict=True)):
+                    mounting = bound(link, FIRST_EXTRA_DRIVE + number, drive.source, bind.target)
                     await mounts.enter_async_context(mounting)
                 await run(link, step, self.workspace.log)
 
         async with self.workspace.using_network():
-            return await self._change(work, [drive for drive, _ in drives])
+            return await self._change(work, drives)
 
     async def _download(self, step: Copy, spool: Spool) -> list[Source]:
         """In every build, as under Docker: only its content says whether the step is cached."""

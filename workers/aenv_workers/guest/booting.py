@@ -21,11 +21,9 @@ async def mount_drives(link: GuestLink, state: Manifest) -> None:
     await add_drives(link, partitions := state.partitions[1:])
     if not state.composition:
         await load_hosts(link)
-        for drive, each in sorted(
-            enumerate(partitions, FIRST_EXTRA_DRIVE), key=lambda d: d[1].path
-        ):
+        for drive, each in enumerate(partitions, FIRST_EXTRA_DRIVE):  # outer ones come first
             if each.path:
-                await bind(link, drive, "/", each.path)
+                await bind(link, drive, each.source, each.path)
 
 
 async def furnish(

@@ -30,9 +30,8 @@ async def add_drives(link: Link, partitions: Sequence[Partition]) -> None:
 async def bind(link: Link, drive: int, source: str, target: str) -> int:
     """Returns how many of the last parts of `target` had to be made."""
     if error := (reply := await link.call(Op.BIND_DRIVE, drive, source, target)).error:
-        what = "a drive" if source == "/" else source
-        why = _WHY.get(error) or describe_errno(error)
-        raise MountFailed(f"cannot mount {what} at {target}: {why}")
+        why = f"there is no {source}" if error == errno.ENOENT else _WHY.get(error)
+        raise MountFailed(f"nothing can be mounted at {target}: {why or describe_errno(error)}")
     return reply.number()
 
 

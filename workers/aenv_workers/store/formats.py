@@ -201,6 +201,8 @@ class Partition(Window):
     read_only: bool
     path: str = ""
     """Where commands find it, if they do."""
+    source: str = "/"
+    """What of it they find there."""
 
 
 class Startup(Model):

@@ -29,7 +29,14 @@ from aenv_tasks.recipes import RECIPE, Recipe
 from aenv_tasks.runner import Call, handles
 from aenv_workers.builds.dockerfile.builder import build
 from aenv_workers.builds.oci.archive import Archive
-from aenv_workers.builds.oci.pull import empty_image, empty_volume, image_of_tar, naming, pull
+from aenv_workers.builds.oci.pull import (
+    VOLUME,
+    empty_image,
+    empty_volume,
+    image_of_tar,
+    naming,
+    pull,
+)
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.recipes import follow
 from aenv_workers.builds.workspace import Workspace
@@ -125,8 +132,13 @@ class TemplateService:
         size_mb = least if drive.read_only else drive.size_mb or image.disk_bytes >> 20
         if size_mb < least:
             raise MountFailed(f"the drive for {path} needs a size_mb of {least}, not {size_mb}")
-        layers = image.filesystem.layers
-        return Partition(layers=layers, size=size_mb << 20, read_only=drive.read_only, path=path)
+        return Partition(
+            layers=image.filesystem.layers,
+            size=size_mb << 20,
+            read_only=drive.read_only,
+            path=path,
+            source="/" if drive.source else VOLUME,
+        )
 
     @handles(catalog.PULL)
     async def pull(self, request: PullRequest, call: Call) -> TemplateInfo:

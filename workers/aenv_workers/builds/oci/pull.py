@@ -19,6 +19,8 @@ from aenv_workers.builds.oci.registry import open_registry
 from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES, Workspace
 from aenv_workers.store.formats import Filesystem, Image
 
+VOLUME = "/volume"
+
 _GIB = 1 << 30
 _CONVERTER_VERSION = 1
 """Raise it when the same layers should give a different filesystem."""
@@ -51,8 +53,8 @@ async def empty_image(workspace: Workspace) -> Image:
 
 
 async def empty_volume(workspace: Workspace) -> Image:
-    """Anyone may write to it, as to /tmp."""
-    top = tarfile.TarInfo(".")
+    """It has only the folder `VOLUME`, which anyone may write to, as to /tmp."""
+    top = tarfile.TarInfo(VOLUME)
     top.type, top.mode = tarfile.DIRTYPE, 0o1777
     (tar := workspace.scratch / "volume.tar").write_bytes(top.tobuf())
     return await image_of_tar(workspace, tar)

@@ -151,7 +151,8 @@ def _own_mounts(container: Container) -> Iterator[dict[str, Any]]:
             access = "ro" if mount.read_only else "rw"
             yield _mount(mount.target, "tmpfs", access, *_HARMLESS, *mount.options)
     for drive, partition in container.drives.items():
-        yield _bind(partition.path, folder_of(drive), read_only=partition.read_only)
+        source = folder_of(drive) + partition.source
+        yield _bind(partition.path, source, read_only=partition.read_only)
 
 
 def _devices(container: Container) -> list[dict[str, Any]]:

@@ -1,0 +1,87 @@
+"""What a Compose file is taken to mean, as the real Docker Compose reads it."""
+
+import codecs
+import json
+
+import pytest
+
+from aenv_client.errors import FileError, InvalidRequest, MountFailed
+from aenv_client.templates._compose_file import read_compose_file
+
+PLAIN = "services:\n  web:\n    image: café\n    command: echo $$A ${B:-b}\n  app: {image: y}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, service=None, **env):
+        content = json.dumps(content) if isinstance(content, dict) else content
+        (file := tmp_path / "compose.yaml").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
+        return read_compose_file([file], None, env, service).project
+
+    return read
+
+
+def test_variables_are_worked_in_once_and_the_first_service_is_the_default(read):
+    project = read(PLAIN, B="$C")
+    assert (project.default_service, project.services["web"].command) == (
+        "web",
+        ("echo", "$A", "$C"),
+    )
+    assert read(f"{PLAIN}  main: {{image: z}}\n").default_service == "main"
+    assert read(PLAIN, service="app").default_service == "app"
+
+
+@pytest.mark.parametrize(
+    "saved", [codecs.BOM_UTF8 + PLAIN.encode(), PLAIN.replace("\n", "\r\n"), PLAIN.encode("utf-16")]
+)
+def test_a_file_as_an_editor_saves_it_means_the_same(read, saved):
+    assert read(saved) == read(PLAIN)
+
+
+def test_limits_and_checks_take_composes_units(read):
+    web = {
+        "image": "x",
+        "shm_size": "1g",
+        "ulimits": {"nofile": {"soft": 1, "hard": 2}, "memlock": -1},
+        "deploy": {"resources": {"limits": {"cpus": "0.5", "memory": "64M"}}},
+        "healthcheck": {"test": "up", "interval": "1m30s", "timeout": "500ms"},
+        "x-default": True,
+    }
+    service = read({"services": {"web": web}}).services["web"]
+    assert (service.shm_bytes, service.memory_bytes, service.cpus) == (1 << 30, 64 << 20, 0.5)
+    assert service.ulimits == {"nofile": (1, 2), "memlock": (-1, -1)}
+    assert (service.healthcheck.interval, service.healthcheck.timeout) == (90, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"pid": "host"}, r"services\.web\.pid is not supported"),
+        ({"deploy": {"replicas": 2}}, r"deploy\.replicas: 2 is not"),
+        ({"gpus": "all"}, r"services\.web\.gpus is not"),
+        ({"build": {"context": ".", "ssh": ["default"]}}, r"build\.ssh is not"),
+        ({"network_mode": "container:x"}, "network_mode: container:x is not"),
+        ({"volumes": ["/x:/proc/x"]}, "nothing can be mounted at /proc/x"),
+        ({"imaeg": "x"}, "imaeg"),
+        ({"depends_on": ["nosuch"]}, "nosuch"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(read, keys, message):
+    with pytest.raises(InvalidRequest, match=f"compose.yaml: .*{message}"):
+        read({"services": {"web": {"image": "x", **keys}}})
+
+
+def test_other_mistakes_are_named(read, tmp_path):
+    with pytest.raises(MountFailed, match=r"docker\.sock is this machine's own"):
+        read({"services": {"web": {"image": "x", "volumes": ["/var/run/docker.sock:/s"]}}})
+    with pytest.raises(InvalidRequest, match=r"volumes\.data\.external is not"):
+        web = {"image": "x", "volumes": ["data:/d"]}
+        read({"services": {"web": web}, "volumes": {"data": {"external": True}}})
+    with pytest.raises(InvalidRequest, match="no service db, only app, web"):
+        read(PLAIN, service="db")
+    with pytest.raises(InvalidRequest, match="compose.yaml"):
+        read("")
+    with pytest.raises(FileError, match="nosuch.yaml"):
+        read_compose_file([tmp_path / "nosuch.yaml"], None, {}, None)
