@@ -37,6 +37,27 @@ def test_a_command_has_its_user_folder_and_variables(sandbox):
         sandbox.commands.run("true", cwd="/missing")
 
 
+def test_a_login_shell_keeps_the_path_behind_what_its_profile_puts_first(new_sandbox):
+    box = new_sandbox(envs={"PATH": "/opt/tool/bin:/usr/bin:/bin"})
+    box.files.write("/opt/tool/bin/tool", "#!/bin/sh\necho found $((6 * 7))")
+    box.files.write("/etc/profile.d/first.sh", "PATH=/first:$PATH")
+    for user in ("user", "root"):
+        script = "chmod +x /opt/tool/bin/tool; tool; echo $PATH; env | grep -c ^AENV_ || true"
+        found, path, left = box.commands.run(script, user=user).stdout.splitlines()
+        assert (found, left) == ("found 42", "0")
+        assert path.startswith("/first:/opt/tool/bin:/usr/bin:/bin:/usr/local/")
+
+    sleeper = box.commands.run("sleep 999", background=True)
+    terminal = box.pty.create(e2b.PtySize(24, 80), timeout=600)
+    listed = {info.pid: (info.cmd, *info.args) for info in box.commands.list()}
+    assert listed[sleeper.pid] == ("/bin/bash", "-l", "-c", "sleep 999")
+    assert listed[terminal.pid] == ("/bin/bash", "-i", "-l")
+    box.pty.send_stdin(terminal.pid, b"tool; exit\n")
+    shown = bytearray()
+    terminal.wait(on_pty=shown.extend)
+    assert b"found 42" in shown
+
+
 def test_a_background_command_is_listed_reattached_fed_and_killed(sandbox):
     options = {"background": True, "stdin": True, **PLAIN_SHELL}
     counter = sandbox.commands.run("wc -c", envs={"A": "1"}, cwd="/tmp", **options)

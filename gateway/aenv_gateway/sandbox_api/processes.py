@@ -22,6 +22,7 @@ from aenv_gateway.e2b_wire import Json
 from aenv_gateway.notes import Notes
 from aenv_gateway.sandbox_api.call import STALL_SECONDS, Call, guest_path
 from aenv_gateway.sandbox_api.connect import Message, client_stream, server_stream, unary
+from aenv_gateway.sandbox_api.login import as_given, keeping_path
 from aenv_tasks.collecting import CUT_NOTICE
 from aenv_tasks.containers import LOGIN
 
@@ -131,7 +132,7 @@ async def _start(call: Call, request: Start) -> AsyncGenerator[Json, None]:
         raise InvalidRequest("the process needs a cmd")
     program, _ = await asyncio.gather(_available(call.box, config.cmd), _write_variables(call.box))
     process = await call.box.spawn(
-        [program, *config.args],
+        keeping_path([program, *config.args]),
         timeout=call.timeout,
         env=LOGIN | variables_of(call.box) | config.envs,
         cwd=guest_path(config.cwd) if config.cwd else None,
@@ -191,7 +192,7 @@ async def _list(call: Call, _: Message) -> Json:
 
 
 def _described(info: ProcessInfo, ours: Container[str]) -> Json:
-    words = ["sh", "-c", info.command] if isinstance(info.command, str) else info.command
+    words = ["sh", "-c", info.command] if isinstance(info.command, str) else as_given(info.command)
     envs = {name: value for name, value in info.env.items() if name not in ours}
     config = {"cmd": "".join(words[:1]), "args": words[1:], "envs": envs}
     config |= {"cwd": info.cwd} if info.cwd else {}
