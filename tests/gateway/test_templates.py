@@ -60,7 +60,7 @@ def described(context, image):
         .set_user("web")
         .set_workdir("$WHERE/site")
         .copy("index.html", ".")
-        .run_cmd("id -un > /by-root", user="root")
+        .run_cmd("id -un | tee /by-root > /home/user/by-root", user="root")
         .set_start_cmd("httpd -f -p 8123", e2b.wait_for_port(8123))
     )
 
@@ -123,6 +123,25 @@ def test_every_kind_of_step_has_its_effect(built, fleet, http, new_sandbox):
     assert http.get("/", headers={"Host": box.get_host(8123)}).text == "index.html"
 
 
+def test_the_user_has_what_e2b_gives_it_and_the_templates_path(built, new_sandbox):
+    script = (
+        "echo 'echo found' | tee /usr/local/bin/tool > /code/tool; chmod +x /usr/local/bin/tool"
+    )
+    box = new_sandbox(built.template_id)
+    box.commands.run(script, user="user")
+    assert box.commands.run("tool; echo ${PATH%%:*}").stdout == "found\n/opt/bin\n"
+    assert box.files.get_info("/home/user/by-root").owner == "user"
+
+
+@pytest.mark.long
+def test_an_image_without_a_shell_still_makes_a_template(registry):
+    bare = registry.push("bare:1", oci.shell_less_image())
+    log = []
+    Template.build(Template().from_image(bare, *LOGIN), "bare", on_build_logs=log.append)
+    assert any("skipped" in entry.message for entry in log)
+    assert Template.delete("bare")
+
+
 def test_an_image_that_took_a_login_is_not_left_for_others(built, image):
     for template in (Template().from_image(image), Template().from_image(image, "someone", "no")):
         with pytest.raises(BuildException, match="small:1") as failure:
@@ -136,7 +155,7 @@ def test_a_rebuild_sends_and_runs_nothing_again(built, context, image):
     again = Template.build(described(context, image), "team/web:v2", on_build_logs=log.append)
     said = [entry.message for entry in log]
     assert sum(line.startswith("Skipping upload") for line in said) == 5
-    assert said.count("  cached") == 10
+    assert said.count("  cached") == 11
     assert (again.tags, again.build_id != built.build_id) == (["v2"], True)
     assert Template.get_info("team/web").default_build.build_id == built.build_id
 

@@ -28,6 +28,19 @@ _LOGIN_SHELL = (
     *("/bin/sh", "-c"),
     'if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; else exec /bin/sh -l -c "$0"; fi',
 )
+# What E2B's own builds end with, as far as programs rely on it.
+_FINISH = r"""
+mkdir -p /code /usr/local/bin /home/user
+chmod -R a+rwX /code /usr/local
+for file in /etc/skel/.[!.]*; do
+    [ ! -f "$file" ] || [ -e "/home/user/${file##*/}" ] || cp "$file" /home/user
+done
+if owner=$(id -u user):$(id -g user); then chown -hR "$owner" /home/user; fi
+if [ -d /etc/sudoers.d ] && [ ! -e /etc/sudoers.d/user ]; then
+    echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
+    chmod 440 /etc/sudoers.d/user
+fi
+"""
 _LITERAL = re.compile(r"\\\$|\\|\$\$|\$(?![A-Za-z_{])")
 
 
@@ -69,10 +82,25 @@ async def follow(
                     f"{where}: failed to run command '{summary.removeprefix('RUN ')}': "
                     f"command failed: unauthenticated: invalid username: '{step.user}'"
                 ) from None
+        if base.source != RECIPE or image != base.image:
+            image = await finish(workspace, guests, image)
     # How full the filesystem is is not known here, so the room that was asked for lies beyond it.
     roomy = min(image.filesystem.size + (request.build.free_disk_mb << 20), _MAX_DISK_BYTES)
     disk_bytes = max(image.disk_bytes, roomy)
     return image.model_copy(update={"defaults": scope.defaults, "disk_bytes": disk_bytes})
+
+
+async def finish(workspace: Workspace, guests: Guests, image: Image) -> Image:
+    """An image without a shell and its tools stays as it is."""
+    workspace.say(where := f"opening /code, /usr/local and its home to {ASSUMED_USER}")
+    step = Run(("/bin/sh", "-ec", _FINISH), (("PATH", DEFAULT_PATH),), "root", "/")
+    try:
+        return await StepLayer(workspace, guests, image, where, afresh=False).apply(step, {})
+    except BuildFailed as error:
+        if "exit code 127" not in str(error):
+            raise
+        workspace.say("  skipped, as the image lacks the programs for it")
+        return image
 
 
 class RecipeScope:
