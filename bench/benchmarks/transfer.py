@@ -16,7 +16,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         stack = Embedded(Path(folder) / "home")
         with stack.running(
-            gateway={"port": 0},
+            gateway={"port": 0, "base_template": "base"},
             node={"default_resources": {"memory_mb": 256}},
             stack={"redis_port": 0, "flower_enabled": False},
         ):

@@ -14,6 +14,9 @@ from aenv_broker.schema import Id, Model, Request, Text
 from aenv_broker.tunnels import GuestPort
 
 BASE_TEMPLATE = "base"
+E2B_BASE_TEMPLATE, INTERPRETER_TEMPLATE = "e2b-base", "code-interpreter-v1"
+MADE_ON_DEMAND = (E2B_BASE_TEMPLATE, INTERPRETER_TEMPLATE)
+"""A node makes these when they are pulled, or are wanted and the repository has no such name."""
 MAX_METADATA_BYTES = 64 << 10
 BuildState = Literal["waiting", "building", "ready", "failed"]
 BuildPlace = int | Literal["base", "service"]

@@ -21,7 +21,7 @@ from aenv_broker import safe_yaml
 from aenv_broker.egress import OpenRange
 from aenv_broker.errors import ConfigError
 from aenv_broker.home import Home
-from aenv_broker.models import Resources, VmmName
+from aenv_broker.models import E2B_BASE_TEMPLATE, Resources, VmmName
 from aenv_broker.schema import Id, Request, Seconds, explain
 from aenv_broker.shards import SHARDS
 from aenv_broker.tunnels import MAX_TUNNELS, TunnelSpec
@@ -198,6 +198,8 @@ class GatewaySettings(Request):
     """Guests' ports are PORT-SANDBOX.DOMAIN. By default, the host that the client asked for."""
     image_metadata_key: str = "image"
     """An E2B sandbox with this key in its metadata starts from the image that it names."""
+    base_template: Annotated[str, Field(pattern=r"^[!-~]{1,256}$")] = E2B_BASE_TEMPLATE
+    """What E2B's callers get when they ask for `base`, or name no template."""
 
 
 class RunnerSettings(Request):

@@ -56,6 +56,13 @@ class StillWorking(AenvError):
     retryable = True
 
 
+class BeingMade(AenvError):
+    """A built-in template is wanted for the first time, and is not ready yet."""
+
+    code = "template_being_made"
+    retryable = True
+
+
 _STATUSES: dict[type[AenvError], int] = {
     Unauthorized: 401,
     TooLarge: 413,
@@ -96,6 +103,9 @@ def e2b_response(error: AenvError, status: int | None = None) -> JSONResponse:
     status = status or status_of(error)
     # They would repeat a 504, and what ran out of time may have taken effect.
     headers = {"Should-Retry": "false"} if status == 504 else None
+    if isinstance(error, BeingMade):
+        # An SDK with its usual timeout has not that long left, and so shows the message.
+        headers = {"Retry-After": "15"}
     body = {"code": status, "message": str(error), "error_code": error.code}
     return JSONResponse(body, status, headers)
 

@@ -11,6 +11,9 @@ from aenv_tasks.fields import Script, Source, TemplateName, VariableName
 
 RECIPE = "recipe"
 """The `source` of a template that was built from one."""
+INTERPRETER_PORT = 49999
+INTERPRETER_VARIABLES = "/run/aenv-interpreter"
+"""A file that the code interpreter's server makes. The gateway fills it as /proc/PID/environ is."""
 MAX_STEPS = 2000
 MAX_TAGS = 100
 UPLOAD_KEY = r"^[A-Za-z0-9_-]{1,128}$"

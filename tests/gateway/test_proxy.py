@@ -11,6 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from aenv_tasks.recipes import INTERPRETER_VARIABLES
 from tests.rigs.waiting import eventually
 
 PORT, CLOSED = 7300, 7301
@@ -277,3 +278,20 @@ def test_a_reader_that_stalls_holds_up_only_itself(guest, stack, sandbox):
             for _ in range(64):
                 stalled.sendall(piece)
         assert guest.get("/refuse").text == "teapot"
+
+
+def test_the_interpreters_port_needs_a_token_and_gets_the_sandboxs_variables(http, new_sandbox):
+    box = new_sandbox(envs={"GIVEN": "a\nb"})
+    box.commands.run(
+        "python3 -m http.server -b 127.0.0.1 -d /run 49999", background=True, user="root"
+    )
+    host = {"Host": box.get_host(49999)}
+    eventually(lambda: http.get("/", headers=host).status_code == 200, 120)
+
+    box.files.write(INTERPRETER_VARIABLES, "", user="root")  # as the real one does at its start
+    for token in ({}, {"X-Access-Token": "wrong"}):
+        assert http.post("/execute", headers=host | token).status_code == 403
+    assert http.get("/contexts", headers=host).status_code == 404
+    token = {"X-Access-Token": box._envd_access_token}
+    given = http.get(INTERPRETER_VARIABLES.removeprefix("/run"), headers=host | token).text
+    assert {"GIVEN=a\nb", f"E2B_SANDBOX_ID={box.sandbox_id}"} < set(given.split("\0"))

@@ -23,6 +23,7 @@ def running_gateway(embedded, log_file, **variables):
         return re.search(r"listening on 127.0.0.1 port (\d+)", log_file.read_text())
 
     argv = [embedded.program, "gateway", "--port", "0"]
+    variables = {"AENV_GATEWAY_BASE_TEMPLATE": "base"} | variables  # the usual one takes minutes
     with log_file.open("wb") as log:
         process = subprocess.Popen(
             argv, env=embedded.env | variables, cwd=log_file.parent, stdout=log, stderr=log

@@ -40,7 +40,7 @@ def _boot_base(repository):
 def stack_with_gateway(folder):
     """A context manager. The stack has `api_url`, `api_key` and `redis_url`."""
     return Embedded(give_to_home(folder / "home")).running(
-        gateway={"port": 0},
+        gateway={"port": 0, "base_template": "base"},  # as the usual one takes minutes to make
         runner={},
         node={"vmm": "qemu", "default_resources": {"memory_mb": 256}},
         stack={"redis_port": 0, "flower_enabled": False},

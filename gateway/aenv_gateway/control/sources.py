@@ -6,12 +6,14 @@ E2B's snapshot names look like `team/name:tag`. aenv's hold neither `/` nor `:`.
 import re
 from contextlib import suppress
 
+from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import ImageDenied, InvalidRequest, NotFound, RegistryUnavailable
-from aenv_broker.models import BASE_TEMPLATE
-from aenv_client import Fleet, Snapshot, SnapshotInfo
+from aenv_broker.models import BASE_TEMPLATE, MADE_ON_DEMAND
+from aenv_client import Fleet, Snapshot, SnapshotInfo, Template
 from aenv_gateway.context import Gateway
+from aenv_gateway.errors import BeingMade
 from aenv_gateway.guard import require_remote
-from aenv_gateway.templates.names import Source, find_template
+from aenv_gateway.templates.names import Source, find_template, is_base, meant_by
 
 _DEFAULT_TAG = ":default"
 _WORD = r"[A-Za-z0-9][A-Za-z0-9._-]*"
@@ -20,6 +22,7 @@ _ENCODED = "e2b."
 _ESCAPES = {"_": "__", "/": "_s", ":": "_t"}
 _UNESCAPES = {escape: character for character, escape in _ESCAPES.items()}
 _LONGEST = 128
+_MAKING_SECONDS = 45  # so that an SDK, which waits for 60 s, is told why
 
 
 async def find_source(gateway: Gateway, template: str) -> Source | None:
@@ -32,16 +35,30 @@ async def find_or_pull(gateway: Gateway, template: str) -> Source:
     """An image is pulled here, and not by the create, because its user has to be known first."""
     if source := await find_source(gateway, template):
         return source
-    absent = f"there is no template or snapshot {template!r}"
-    try:
-        pulled = await gateway.fleet.pull(template)
-    except (NotFound, InvalidRequest, ImageDenied, RegistryUnavailable) as error:
-        if "/" in template:
-            raise
-        raise NotFound(f"{absent}, and as an image: {error}") from None
-    if source := await find_source(gateway, pulled.name):
+    name = meant_by(gateway, template)
+    absent = f"there is no template or snapshot {name!r}"
+    if name in MADE_ON_DEMAND:
+        pulled = await _make(gateway.fleet, name)
+    else:
+        try:
+            pulled = await gateway.fleet.pull(name)
+        except (NotFound, InvalidRequest, ImageDenied, RegistryUnavailable) as error:
+            if "/" in name:
+                raise
+            raise NotFound(f"{absent}, and as an image: {error}") from None
+    if source := await find_source(gateway, template if is_base(template) else pulled.name):
         return source
     raise NotFound(absent)
+
+
+async def _make(fleet: Fleet, name: str) -> Template:
+    """The node carries on, however soon its callers give up."""
+    late = BeingMade(
+        f"the template {name} is being made, which takes a few minutes, once for the fleet. "
+        f"Try again then, or run `aenv pull {name}`, which waits for it and shows any failure"
+    )
+    async with time_limit(_MAKING_SECONDS, late):
+        return await fleet.pull(name)
 
 
 async def find_snapshot(fleet: Fleet, name_or_id: str) -> Snapshot | None:

@@ -22,11 +22,13 @@ from aenv_gateway.auth import key_in, same_secret
 from aenv_gateway.context import Gateway
 from aenv_gateway.errors import Unauthorized, status_of
 from aenv_gateway.notes import Notes
+from aenv_gateway.proxy import interpreter
 from aenv_gateway.proxy.headers import TRAFFIC_TOKEN, Fields, for_guest
 from aenv_gateway.proxy.http import relay_http
 from aenv_gateway.proxy.upstream import Upstream
 from aenv_gateway.proxy.websocket import relay_websocket
 from aenv_gateway.target import Target
+from aenv_tasks.recipes import INTERPRETER_PORT
 
 
 async def proxy_port(
@@ -66,6 +68,13 @@ async def _admit(gateway: Gateway, target: Target, scope: Scope) -> tuple[Sandbo
     host = notes.mask_host and notes.mask_host.replace("${PORT}", str(target.port))
     if box.info.auto_resume and box.info.state != State.RUNNING:
         box = await gateway.awake_sandbox(box.id)
+    if target.port == INTERPRETER_PORT:
+        is_trusted = bool(
+            keys
+            or same_secret(gateway.tokens.traffic(box.id), token)
+            or same_secret(gateway.tokens.access(box.id), headers.get("x-access-token"))
+        )
+        await interpreter.prepare(box, scope, is_trusted=is_trusted)
     return box, for_guest(scope, secrets, host)
 
 

@@ -12,7 +12,7 @@ from aenv_gateway.context import Context, Gateway
 from aenv_gateway.e2b_wire import MAX_PAGE, SANDBOX_API_VERSION, Json, Limit, NextToken, e2b_router
 from aenv_gateway.templates.builds import status_of
 from aenv_gateway.templates.catalogue import Build, Entry, entries, entry
-from aenv_gateway.templates.names import find_template, split
+from aenv_gateway.templates.names import find_template, is_base, split
 from aenv_tasks.fields import DEFAULT_TAG
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ router = e2b_router()
 async def find_alias(gateway: Context, name: str) -> Json:
     if found := await find_template(gateway, name):
         return {"templateID": found.template_id, "public": False}
-    if split(name)[1]:
+    if split(name)[1] and not is_base(name):
         raise NotFound(f"template {name[:200]!r} was not found")
     return {"templateID": (await entry(gateway, name)).name, "public": False}
 

@@ -32,15 +32,21 @@ class Source:
 
 async def find_template(gateway: Gateway, written: str) -> Source | None:
     """By NAME, NAME:TAG or NAME:BUILD, or by the reference of an image that has been pulled."""
-    if is_base(written):
+    if (meant := meant_by(gateway, written)) == BASE_TEMPLATE:
         return Source(BASE_TEMPLATE, BASE_TEMPLATE, user=_E2B_USER)
-    if not (template := await tagged(gateway, written)):
+    if not (template := await tagged(gateway, meant)):
         return None
     info = template.info
     # Elsewhere root is what a template gets by naming no user.
     user = info.user if info.source == RECIPE or info.user != "root" else _E2B_USER
     name = written if info.name == info.source else split(info.name)[0]
+    name = BASE_TEMPLATE if is_base(written) else name
     return Source(info.name, name, info.vcpu, info.memory_mb, user)
+
+
+def meant_by(gateway: Gateway, written: str) -> str:
+    """E2B's `base` has more in it than aenv's."""
+    return gateway.settings.gateway.base_template if is_base(written) else written
 
 
 async def tagged(gateway: Gateway, written: str) -> Template | None:

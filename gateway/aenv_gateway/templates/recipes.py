@@ -5,11 +5,10 @@ import re
 from pydantic import Field
 
 from aenv_broker.errors import InvalidRequest
-from aenv_broker.models import BASE_TEMPLATE
 from aenv_gateway.context import Gateway
 from aenv_gateway.e2b_wire import CamelCase, Json
 from aenv_gateway.errors import Unsupported
-from aenv_gateway.templates.names import find_template, is_base
+from aenv_gateway.templates.names import find_template, is_base, meant_by
 from aenv_tasks.recipes import (
     CopyStep,
     EnvStep,
@@ -72,14 +71,13 @@ async def recipe_of(gateway: Gateway, start: BuildStart) -> Recipe:
 
 
 async def _base(gateway: Gateway, start: BuildStart) -> Json:
-    if start.from_template and not start.from_image:
-        found = await find_template(gateway, start.from_template)
-        # One that is missing fails the build, where the SDKs can point at the line that named it.
-        return {"base": found.name if found else start.from_template, "inherits": True}
-    if start.from_template or not (image := start.from_image):
+    image = start.from_image or ""
+    if bool(image) == bool(start.from_template):
         raise InvalidRequest("give either fromImage or fromTemplate")
-    if is_base(image):
-        return {"base": BASE_TEMPLATE}
+    if start.from_template or is_base(image):
+        found = await find_template(gateway, written := start.from_template or image)
+        # One that is missing fails the build, where the SDKs can point at the line that named it.
+        return {"base": found.name if found else meant_by(gateway, written), "inherits": True}
     return {"base": image, "login": start.from_image_registry and _login(start.from_image_registry)}
 
 

@@ -20,7 +20,7 @@ def server():
 @pytest.fixture(scope="module")
 def target(tmp_path_factory, server):
     tunnel = {"port": PORT, "to": server.address, "headers": {"Authorization": KEY}}
-    config = {"network": {"tunnels": [tunnel]}, "gateway": {"port": 0}}
+    config = {"network": {"tunnels": [tunnel]}, "gateway": {"port": 0, "base_template": "base"}}
     stack = {"flower_enabled": False, "redis_port": 0}
     with targets.qemu(tmp_path_factory.mktemp("tunnels"), stack=stack, **config) as target:
         yield target

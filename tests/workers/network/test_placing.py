@@ -32,7 +32,7 @@ def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("placing")
     usual = {"address_range": RANGES[USUAL], "pool_size": 0}
     strict = {"address_range": RANGES[STRICT], "default_egress": "closed"}
-    parts = {"gateway": {"port": 0}, "stack": {"flower_enabled": False}}
+    parts = {"gateway": {"port": 0, "base_template": "base"}, "stack": {"flower_enabled": False}}
     with (
         networked_node("qemu", folder, network=usual, **parts) as target,
         another_node(target, STRICT, network=strict),

@@ -19,7 +19,7 @@ from aenv_broker.errors import (
     WrongArchitecture,
 )
 from aenv_broker.locks import FleetLocks
-from aenv_broker.models import BASE_TEMPLATE, Resources, TemplateInfo
+from aenv_broker.models import BASE_TEMPLATE, MADE_ON_DEMAND, Resources, TemplateInfo
 from aenv_broker.records.builds import BuildRecords
 from aenv_tasks import catalog
 from aenv_tasks.catalog import BuildRequest, ComposeRequest, LocalSource, PullRequest, RecipeRequest
@@ -84,7 +84,9 @@ class TemplateService:
         self._configuration = configuration
         self._architecture, self._boots, self._store = architecture, boots, store
         self._locks, self._builds, self._new_workspace = locks, builds, new_workspace
-        self._built_in = BuiltIns(configuration, architecture, store, background)
+        self._built_in = BuiltIns(
+            configuration, architecture, boots, self.stored, store, new_workspace, background
+        )
         self._pulls: SharedWork[None] = SharedWork(background)
         self._pull_slots = NodeSlots(store.staging.locks, "pull", _PULLS_AT_ONCE)
         self._build_slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
@@ -104,6 +106,8 @@ class TemplateService:
             if found.name != found.source:
                 raise InvalidRequest(f"{source} is stored without its ENTRYPOINT: pull it again")
             return await self._from_registry(Reference.parse(found.name), pins, report, afresh=True)
+        if source in MADE_ON_DEMAND:
+            return await self._built_in.make(source, pins, report)
         if not may_pull or source.startswith(f"{FROM_CLIENT}:"):
             raise NotFound(f"there is no template {source!r} for {self._architecture}")
         if source.partition(":")[0] in LOCAL_FORMS:
@@ -145,6 +149,8 @@ class TemplateService:
         async with self._store.pin() as pins:
             if local := request.local:
                 template = await self._from_client(request.reference, local, pins, call.report)
+            elif request.reference in MADE_ON_DEMAND:
+                template = await self._built_in.make(request.reference, pins, call.report)
             else:
                 reference = Reference.parse(request.reference)
                 template = await self._from_registry(reference, pins, call.report, afresh=True)
