@@ -15,10 +15,10 @@ case :$PATH: in *:"$AENV_PATH":*) ;; *)
     AENV_FIRST=${AENV_FIRST%:}
     PATH=$AENV_FIRST:$AENV_PATH${PATH#"$AENV_FIRST"}; PATH=${PATH#:}; PATH=${PATH%:}
 esac
-unset AENV_PATH AENV_FIRST AENV_LOGIN
+unset AENV_PATH AENV_FIRST AENV_PUT_BACK
 """
-_CALL = 'eval "${AENV_LOGIN-}"; '
-_NOTE = f'export AENV_PATH="$PATH" AENV_LOGIN={shlex.quote(_PUT_BACK)}; '
+_CALL = 'eval "${AENV_PUT_BACK-}"; '
+_NOTE = f'export AENV_PATH="$PATH" AENV_PUT_BACK={shlex.quote(_PUT_BACK)}; '
 _FOR_SCRIPT = _NOTE + 'exec "$0" "$@"'
 _FOR_TERMINAL = _NOTE + f'PROMPT_COMMAND={shlex.quote(_CALL)}$PROMPT_COMMAND exec "$0" "$@"'
 
