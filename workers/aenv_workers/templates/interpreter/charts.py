@@ -78,7 +78,7 @@ def _boxes_along(axes: Any, along: int, axis: Any) -> Iterator[Chart]:
         ((place, first), (_, least)), ((_, third), (_, most)), *across = strokes
         median = across[2][0, 1]
         is_upright = numpy.all(numpy.array(strokes[:2])[..., 0] == place)
-        if is_upright and numpy.all(numpy.array(across)[..., 1].T == (least, most, median)):
+        if is_upright and numpy.all((least, most, median) == numpy.array(across)[..., 1].T):
             # Then come the marks, if they are shown: of the mean, and lastly of the outliers.
             marks = [*takewhile(is_marks.__getitem__, range(start + 5, len(lines)))]
             beyond = lines[marks[-1]][:, 1] if marks else ()
