@@ -233,6 +233,8 @@ class TemplateInfo(Model):
     start: str | None = None
     entrypoint: tuple[str, ...] = ()
     cmd: tuple[str, ...] = ()
+    healthcheck: tuple[str, ...] = ()
+    """Its test, as Docker stores one."""
     services: tuple[str, ...] = ()
     """Of a Compose file. Commands run in the first unless they name another."""
 

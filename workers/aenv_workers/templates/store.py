@@ -131,6 +131,7 @@ def template_info(template: Template) -> TemplateInfo:
         start=template.startup.start,
         entrypoint=program.entrypoint,
         cmd=program.cmd,
+        healthcheck=program.healthcheck.test,
         services=(*sorted(composition.images if composition else (), key=default.__ne__),),
     )
 
