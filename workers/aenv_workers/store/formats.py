@@ -231,8 +231,10 @@ class Template(Document):
     def id(self) -> str:
         """The same for all the templates that boot alike."""
         parts = {"image", "startup", *(["composition"] if self.composition else [])}
-        unrecorded = None if self.image.program else {"image": {"program"}}
-        recipe = self.model_dump_json(include=parts, exclude=unrecorded)
+        # A service's image counts by its layers: each build gives it another name.
+        names = {"composition": {"project": {"services": {"__all__": {"image"}}}}}
+        unrecorded = {} if self.image.program else {"image": {"program"}}
+        recipe = self.model_dump_json(include=parts, exclude={**names, **unrecorded})
         return f"tpl-{blake3(recipe.encode()).hexdigest(8)}"
 
     @property
