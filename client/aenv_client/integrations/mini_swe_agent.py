@@ -31,6 +31,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.schema import Request, Seconds
 from aenv_client import Fleet, Sandbox
+from aenv_client.integrations._entrypoints import may_have_entrypoint
 from aenv_client.integrations._fleet import shared_fleet
 from aenv_client.integrations._losses import LossTracker
 from aenv_client.integrations._sizing import Size, size_for
@@ -44,6 +45,7 @@ T = TypeVar("T")
 _SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 # One pipe for both streams keeps them in the order that they were written.
 _MERGING_STREAMS = ("/bin/sh", "-c", 'exec "$@" 2>&1', "sh")
+_WAITING = ("sleep", "infinity")
 _PREPARE = 'mkdir -p -- "$0" && uname -snrm && uname -v'
 
 
@@ -163,9 +165,13 @@ class AenvEnvironment:
             fleet.build(
                 file.parent, name=source, dockerfile=file, timeout=config.startup_timeout, **sizes
             ).get()
+        entrypoint = _wait_for(may_have_entrypoint(fleet, source))
         return fleet.create(
             source,
             **sizes,
+            entrypoint=entrypoint,
+            cmd=_WAITING if entrypoint else None,
+            healthcheck=False,  # `docker run` does not wait for one
             timeout=config.sandbox_timeout,
             on_timeout="kill",
             egress=config.egress,

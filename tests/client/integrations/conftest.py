@@ -11,6 +11,10 @@ from tests.rigs.networked import networked_node
 from tests.rigs.paths import CHECKOUT
 
 PROGRAMS = Path(sys.prefix, "integrations", "bin")
+SOURCES = (
+    Path(__file__).with_name("drivers"),
+    *(CHECKOUT / name for name in ("broker", "client", "tasks")),
+)
 SWITCHES = {
     "HARBOR_TELEMETRY": "off",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
@@ -24,9 +28,9 @@ class Frameworks:
         self.fleet = target.fleet
         self.home = home
         self.env = SWITCHES | {
-            "PATH": os.environ["PATH"],
+            "PATH": f"{Path(sys.prefix, 'compose', 'bin')}:{os.environ['PATH']}",
             "HOME": str(home),
-            "PYTHONPATH": str(Path(__file__).with_name("drivers")),
+            "PYTHONPATH": ":".join(map(str, SOURCES)),
             "HOSTS_LOG": str(home / "hosts"),
             "AENV_REDIS_URL": target.redis_url,
             "NODE_FOLDER": str(target.node_folder),

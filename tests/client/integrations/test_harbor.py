@@ -31,7 +31,7 @@ TASKS = {
     "lost": ("lose_the_machine", PREBUILT, {}),
     "hidden": ("hide_the_loss", GRADED_APART, {}),
     "unawares": ("lose_it_unawares", GRADED_APART, {}),
-    "compose": ("solve", "", {"docker-compose.yaml": "services: {}"}),
+    "compose": ("solve", "", {"docker-compose.yaml": "services: {main: {pid: host}}"}),
     "unbuildable": ("solve", "", {"Dockerfile": "FROM base\nCOPY missing /"}),
     "late": ("stall_and_lose_it", f"{PREBUILT}[agent]\ntimeout_sec = 10", {}),
     "delayed": ("be_kept_waiting", f"{PREBUILT}[agent]\ntimeout_sec = 20", {}),
@@ -211,7 +211,8 @@ def test_a_trial_whose_network_fails_is_not_scored(frameworks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("compose", "needs Docker Compose"), ("unbuildable", "Dockerfile line 2")]
+    ("name", "reason"),
+    [("compose", "services.main.pid is not supported"), ("unbuildable", "Dockerfile line 2")],
 )
 def test_a_task_that_cannot_start_says_why_and_spares_the_rest(trials, name, reason):
     assert outcome(trials[name]) == (None, "SandboxBuildFailedError")

@@ -5,6 +5,7 @@ import pytest
 
 from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import Transcript
+from tests.rigs import oci
 from tests.rigs.networked import another_node
 from tests.rigs.waiting import eventually
 
@@ -13,7 +14,14 @@ SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 
 @pytest.fixture(scope="module")
-def seen(frameworks):
+def seen(frameworks, tmp_path_factory):
+    image = oci.busybox_image(
+        entrypoint=["sh", "-c", 'echo "$@" >/tmp/started; exec "$@"', "sh"],
+        cmd=["false"],
+        healthcheck={"Test": ["CMD", "false"]},
+    )
+    layout = oci.write_layout(tmp_path_factory.mktemp("serving"), image)
+    frameworks.fleet.pull(f"oci:{layout}", name="serving").get()
     seen = json.loads(frameworks.run("python", "-m", "mini_probes", status=-signal.SIGKILL).stdout)
     yield seen
     frameworks.fleet.cancel_job(frameworks.fleet.sandbox(seen["held"]).get().info.job).get()
@@ -69,6 +77,10 @@ def test_swebench_leaves_out_an_instance_that_never_had_its_chance(frameworks, t
 def test_commands_get_the_configured_folder_variables_and_network(seen):
     assert seen["settings"]["output"] == "/srv/new config host unset unset\n"
     assert seen["egress"] == ["web.test"]
+
+
+def test_the_entrypoint_runs_with_another_cmd_and_need_not_be_healthy(seen):
+    assert seen["entrypoint"] == "sleep infinity\n"
 
 
 def test_both_streams_come_in_order(seen):

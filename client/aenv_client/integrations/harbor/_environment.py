@@ -2,17 +2,18 @@
 
 import asyncio
 import codecs
+import hashlib
+import logging
 import re
 import shlex
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from uuid import UUID
-from weakref import WeakValueDictionary
 
 from harbor.environments.base import (
     BaseEnvironment,
@@ -25,31 +26,37 @@ from harbor.environments.capabilities import (
     EnvironmentResourceCapabilities,
 )
 from harbor.environments.definition import (
+    COMPOSE_FILE_NAME,
     require_agent_environment_definition,
     should_use_prebuilt_docker_image,
 )
+from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
 from harbor.environments.tar_transfer import copy_via_tar
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 from pydantic import Field
 
 from aenv_broker.egress import Default, Egress
-from aenv_broker.errors import AenvError, IllegalState
+from aenv_broker.errors import AenvError, IllegalState, NotFound, ServiceExited
 from aenv_broker.schema import MAX_SECONDS
-from aenv_client import Fleet, Job, Operation, Process, Sandbox, Template
+from aenv_client import Drive, Fleet, Job, Operation, Process, Sandbox, Template
+from aenv_client.integrations._entrypoints import may_have_entrypoint
 from aenv_client.integrations._fleet import shared_fleet
 from aenv_client.integrations._losses import EpisodeLost, LossTracker
 from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import Transcript
+from aenv_client.integrations.harbor._compose import Project, log_mounts
 from aenv_client.integrations.harbor._scoring import losses_of
 from aenv_tasks.collecting import CUT_NOTICE
+from aenv_tasks.containers import process_of
 
 _USUAL_DISK_MB = 10 << 10
-_COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml")
-
-_builds: WeakValueDictionary[tuple[object, ...], Operation[Template]] = WeakValueDictionary()
-"""Trials of one task that overlap share a build."""
+_SIDECARS = (1, 1024)  # vCPUs and MiB, for all of a task's services but `main`
+_WAITING = ("sh", "-c", "sleep infinity")
 _STREAMS = ("stdout", "stderr")
+
+_builds: dict[tuple[object, ...], Operation[Template]] = {}
+"""A job builds each task once. The next job does so again, from the cache, as a base may change."""
 
 
 class AenvOptions(EnvironmentOptions):
@@ -69,7 +76,7 @@ class AenvEnvironment(BaseEnvironment):
 
     _job: Job | None = None
     _sandbox: Sandbox | None = None
-    _build: Operation[Template] | None = None
+    _running_at_start: Collection[str] = ()
     _context_id: UUID | None = None
 
     @property
@@ -88,6 +95,7 @@ class AenvEnvironment(BaseEnvironment):
     @property
     def capabilities(self) -> EnvironmentCapabilities:
         return EnvironmentCapabilities(
+            docker_compose=True,
             disable_internet=True,
             dynamic_network_policy=True,
             network_allowlist=True,
@@ -128,15 +136,12 @@ class AenvEnvironment(BaseEnvironment):
             raise
 
     async def _start(self, force_build: bool) -> None:
-        # Not in the constructor, where one such task would end every trial of the job.
-        if any((self.environment_dir / name).exists() for name in _COMPOSE_FILES):
-            raise SandboxBuildFailedError(
-                f"{self.environment_name} needs Docker Compose, and aenv runs one machine a task"
-            )
         try:
             fleet = await asyncio.to_thread(shared_fleet)
             self._job = fleet.job(f"harbor {_as_name(self.session_id)}")
-            self._sandbox = await self._create(fleet, await self._source(fleet, force_build))
+            self._sandbox = await self._launch(fleet, force_build)
+            if self._uses_compose:
+                self._running_at_start = {p.process.id for p in await self._sandbox.processes()}
             await self._make_folders()
             await self._upload_environment_dir_after_start()
         except AenvError as error:
@@ -147,7 +152,7 @@ class AenvEnvironment(BaseEnvironment):
     async def stop(self, delete: bool) -> None:
         """Unless it is to be deleted, it is kept as a snapshot."""
         job, sandbox = self._job, self._sandbox
-        self._job = self._sandbox = self._build = None
+        self._job = self._sandbox = None
         if not job:
             return
         try:
@@ -167,25 +172,35 @@ class AenvEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        user = self._resolve_user(user)
+        return await self._run(
+            ["bash", "-c", command],
+            timeout_sec,
+            self._resolve_user(user),
+            env=self._merge_env(env),
+            cwd=cwd or self.task_env_config.workdir,
+        )
+
+    async def service_exec(
+        self,
+        command: str,
+        *,
+        service: str | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        """A sidecar gets none of the task's settings, and need not have bash."""
+        if self.is_main_service(service):
+            return await self.exec(command, cwd, env, timeout_sec, user)
+        argv = ["sh", "-c", command]
+        return await self._run(argv, timeout_sec, user, env=env, cwd=cwd, service=service)
+
+    async def stop_service(self, service: str) -> None:
         with self._losses.watching():
-            spawning = self.sandbox.spawn(
-                ["bash", "-c", command],
-                timeout=timeout_sec or None,
-                env=self._merge_env(env),
-                cwd=cwd or self.task_env_config.workdir,
-                user=None if user is None else str(user),
-            )
-            try:
-                if result := await _follow(await spawning, self._output_callback()):
-                    return result
-            except asyncio.CancelledError:
-                # Or an agent that is out of time would work on, and see the tests arrive.
-                # If the fleet cannot kill it, the fleet may be what used up the time: note that.
-                with suppress(AenvError, EpisodeLost), self._losses.watching():
-                    await (await spawning).kill()
-                raise
-        raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+            process = self.sandbox.process(process_of(service))
+            await process.kill()
+            await process.wait()
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         with self._losses.watching():
@@ -195,17 +210,36 @@ class AenvEnvironment(BaseEnvironment):
         await self.upload_file(source_dir, target_dir)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.service_download_file(source_path, target_path)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.service_download_file(source_dir, target_dir)
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
         """Harbor reads and writes among these files, so links that lead out are left behind."""
-        target = Path(target_path).absolute()
+        target, sidecar = (
+            Path(target_path).absolute(),
+            None if self.is_main_service(service) else service,
+        )
         with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
             copy = Path(folder, target.name)
-            with self._losses.watching():
-                await self.sandbox.download(source_path, copy, user="root")
+            try:
+                with self._losses.watching():
+                    await self.sandbox.download(source_path, copy, user="root", service=sidecar)
+            except ServiceExited as error:
+                # Docker would copy it. Harbor would grade its absence, which no agent caused.
+                if sidecar and process_of(sidecar) not in self._running_at_start:
+                    raise self._losses.lose(error) from error
+                raise
             for refusal in await asyncio.to_thread(copy_via_tar, copy, target.parent):
                 self.logger.warning("Left out of %s: %s", source_path, refusal)
 
-    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.download_file(source_dir, target_dir)
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        await self.service_download_file(source_dir, target_dir, service=service)
 
     async def attach(self) -> None:
         """In a child, as this process must live on for the sandbox to."""
@@ -225,8 +259,11 @@ class AenvEnvironment(BaseEnvironment):
                 yield
 
     def _validate_definition(self) -> None:
-        image = self.task_env_config.docker_image
-        require_agent_environment_definition(self.environment_dir, docker_image=image)
+        require_agent_environment_definition(
+            self.environment_dir,
+            docker_image=self.task_env_config.docker_image,
+            extra_docker_compose_paths=self.extra_docker_compose_paths,
+        )
         if self._host_mounts:
             raise ValueError("aenv cannot mount this machine's folders in a sandbox")
 
@@ -250,48 +287,119 @@ class AenvEnvironment(BaseEnvironment):
     async def _sizes(self, fleet: Fleet, source: str | None) -> dict[str, Any]:
         cpus, disk_mb = self._effective_cpus, self._effective_storage_mb or 0
         asked = Size(int(cpus) if cpus else None, self._effective_memory_mb)
+        if self._uses_compose:  # the task's size is that of `main` alone
+            asked = Size(*(own and own + more for own, more in zip(asked, _SIDECARS, strict=True)))
         return {
             **(await size_for(fleet, asked, source, self.options.labels))._asdict(),
             # Unwritten space is free, and a small figure may leave no room for the image itself.
             "disk_mb": disk_mb if disk_mb > _USUAL_DISK_MB else None,
         }
 
-    async def _source(self, fleet: Fleet, force_build: bool) -> str | Template:
+    async def _launch(self, fleet: Fleet, force_build: bool) -> Sandbox:
         folder, image = self.environment_dir, self.task_env_config.docker_image
-        if should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build):
-            return str(image)
-        content = await asyncio.to_thread(lambda: self.environment_id)
-        name = f"harbor/{_as_name(self.environment_name)}:{content}"
+        is_prebuilt = should_use_prebuilt_docker_image(
+            folder, docker_image=image, force_build=force_build
+        )
+        if is_prebuilt and not self._uses_compose:
+            return await self._create(fleet, str(image), await self._sizes(fleet, image))
+        tag = await asyncio.to_thread(lambda: self.environment_id)
         sizes = await self._sizes(fleet, None)
-        key = fleet, name, force_build, *sizes.values()
-        self._build = _builds.get(key)
-        if self._build is None or self._build.failed():
-            self._build = _builds[key] = fleet.build(
-                folder, name=name, cache=not force_build, on_log=self._log_build, **sizes
-            )
-        return await self._build
+        build: Callable[..., Operation[Template]] = partial(fleet.build, folder)
+        if self._uses_compose:
+            project = self._project(is_prebuilt)
+            tag = hashlib.sha256(ascii((tag, project.identity())).encode()).hexdigest()[:32]
+            build = partial(project.build, fleet)
+        name = f"harbor/{_as_name(self.environment_name)}:{tag}"
+        key = fleet, self.trial_paths.trial_dir.parent, name, force_build, *sizes.values()
+        if key not in _builds or _builds[key].failed():
+            log = partial(_log_build, self.logger)
+            _builds[key] = build(name=name, cache=not force_build, on_log=log, **sizes)
+        template = await _builds[key]
+        try:
+            return await self._create(fleet, template, sizes)
+        except NotFound as error:  # someone has deleted it, so the next trial builds it again
+            _builds.pop(key, None)
+            raise self._losses.lose(error) from error
 
-    def _log_build(self, text: str) -> None:
-        self.logger.debug(text.rstrip())
+    def _project(self, is_prebuilt: bool) -> Project:
+        folder, env = self.environment_dir.resolve(), self._startup_env()
+        cpus, memory_mb = self._effective_cpus, self._effective_memory_mb
+        mounts = log_mounts(self._mount_targets(writable_only=True))
+        harbors = ComposeInfraEnvVars(
+            main_image_name=f"hb__{self.environment_id}",
+            context_dir=str(folder),
+            prebuilt_image_name=self.task_env_config.docker_image if is_prebuilt else None,
+            cpus=cpus,
+            memory=f"{memory_mb}M" if memory_mb else None,
+        ).to_env_dict() | legacy_log_mount_env_vars(mounts, host_value="source")
+        limits = {"cpus": cpus, "mem_limit": memory_mb and f"{memory_mb}m"}
+        policies = self.network_policy, *self._phase_network_policies
+        return Project(
+            folder=folder,
+            files=self._compose_files,
+            variables=env | harbors,
+            is_prebuilt=is_prebuilt,
+            limits={key: value for key, value in limits.items() if value},
+            settings={"environment": env, "volumes": mounts},
+            is_restricted=any(each.network_mode != NetworkMode.PUBLIC for each in policies),
+        )
 
-    async def _create(self, fleet: Fleet, source: str | Template) -> Sandbox:
+    @property
+    def _compose_files(self) -> list[Path]:
+        own = self.environment_dir.resolve() / COMPOSE_FILE_NAME
+        return [*([own] if own.exists() else []), *self.extra_docker_compose_paths]
+
+    @property
+    def _uses_compose(self) -> bool:
+        return bool(self._compose_files)
+
+    async def _create(self, fleet: Fleet, source: str | Template, sizes: dict[str, Any]) -> Sandbox:
         phases = (phase for phase in self._phase_network_policies if phase != self.network_policy)
         return await fleet.create(
             source,
-            **await self._sizes(fleet, source if isinstance(source, str) else None),
+            **sizes,
+            **await self._startup(fleet, source if isinstance(source, str) else source.name),
             timeout=None,
             egress=self._egress(self.network_policy),
             needs_network=any(self._egress(phase).needs_network for phase in phases),
-            env=self._startup_env(),
+            env=None if self._uses_compose else self._startup_env(),
             metadata={"harbor.task": self.environment_name, "harbor.session": self.session_id},
             labels=self.options.labels,
             job=self._job,
             wait=MAX_SECONDS,  # Harbor gives up first, and ending the job ends the wait
         )
 
+    async def _startup(self, fleet: Fleet, source: str) -> dict[str, Any]:
+        """Under Docker the folders for logs are mounted by the time that an ENTRYPOINT runs."""
+        if not await may_have_entrypoint(fleet, source):
+            return {}
+        logs = dict.fromkeys(self._mount_targets(writable_only=True), Drive())
+        return {"entrypoint": True, "cmd": _WAITING, "drives": logs}
+
+    async def _run(
+        self, command: list[str], timeout_sec: int | None, user: str | int | None, **options: Any
+    ) -> ExecResult:
+        with self._losses.watching():
+            name = None if user is None else str(user)
+            spawning = self.sandbox.spawn(
+                command, timeout=timeout_sec or None, user=name, **options
+            )
+            try:
+                if result := await _follow(await spawning, self._output_callback()):
+                    return result
+            except ServiceExited as error:  # as `docker compose exec` reports it
+                return ExecResult(stdout="", stderr=f"{error}\n", return_code=1)
+            except asyncio.CancelledError:
+                # Or an agent that is out of time would work on, and see the tests arrive.
+                # If the fleet cannot kill it, the fleet may be what used up the time: note that.
+                with suppress(AenvError, EpisodeLost), self._losses.watching():
+                    await (await spawning).kill()
+                raise
+        raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+
     async def _make_folders(self) -> None:
         command = f"mkdir -p -- {shlex.quote(self.task_env_config.workdir or '/')}"
-        if logs := self._mount_targets(writable_only=True):
+        if not self._uses_compose and (logs := self._mount_targets(writable_only=True)):
             command += f" && {self._ensure_dirs_command(logs)}"
         if (done := await self.exec(command, cwd="/", user="root")).return_code:
             raise SandboxBuildFailedError(
@@ -305,6 +413,10 @@ class AenvEnvironment(BaseEnvironment):
             self.logger.warning("Could not keep %s: %s", sandbox.id, error)
         else:
             self.logger.info("Kept %s: aenv snapshot restore %s", self.session_id, snapshot.id)
+
+
+def _log_build(logger: logging.Logger, text: str) -> None:
+    logger.debug(text.rstrip())
 
 
 def _as_name(text: str) -> str:

@@ -11,6 +11,8 @@ from faults import kill_vmm
 from harbor.agents.base import BaseAgent
 from harbor.models.task.config import NetworkPolicy
 
+from aenv_client import Fleet
+
 FETCH = "(exec 3<>/dev/tcp/{}/80) 2>/dev/null && echo reached || echo refused"
 
 
@@ -88,6 +90,33 @@ async def measure(environment, seen):
     seen["size"] = (await environment.exec("nproc; grep MemTotal /proc/meminfo")).stdout.split()
     seen["web"] = (await environment.exec(FETCH.format("web.test"))).stdout.strip()
     await solve(environment, seen)
+
+
+async def ask_the_server(environment, seen):
+    """The server's page says which boot it comes from."""
+    said = await environment.exec("wget -qO- localhost:8000/boot; echo $GREETING")
+    seen["said"], seen["build"] = said.stdout.split(), await _build_of(environment)
+    await environment.exec("wget -qO /tmp/answer localhost:8000/answer")
+
+
+async def use_the_sidecar(environment, seen):
+    await ask_the_server(environment, seen)
+    await environment.exec("wget -qO- web:8000/cgi-bin/order")
+    await environment.exec("while :; do echo >/shared/alive; sleep 0.1; done &>/dev/null &")
+    seen["limit"] = (await environment.exec("cat /sys/fs/cgroup/memory.max")).stdout.strip()
+    there = await environment.service_exec("hostname; echo ${GREETING-none} $MODE", service="web")
+    seen["there"] = there.stdout.split()
+
+
+async def end_the_service(environment, seen):
+    await solve(environment, seen)
+    await environment.exec("kill 1; sleep 999")
+    seen["after"] = (await environment.exec("true")).model_dump()
+
+
+async def _build_of(environment):
+    with await asyncio.to_thread(Fleet.connect) as fleet:
+        return str((await fleet.template(environment.sandbox.info.source)).info.created_at)
 
 
 async def _commands(environment, seen):

@@ -65,6 +65,9 @@ seen["variables"] = environment.get_template_vars(extra=1)
 seen["egress"] = environment.sandbox.info.egress.allow
 kill_vmm(environment.sandbox)
 seen["lost"] = run_agent(environment, SUBMIT)
+served = new(image="serving", interpreter=["sh", "-c"])
+seen["entrypoint"] = served.execute({"command": "cat /tmp/started"})["output"]
+served.cleanup()
 seen["no image"] = attempt(new)
 seen["docker's key"] = attempt(new, image="base", run_args=["--network=none"])
 seen["crashed"] = run_agent(new(image="base"), "echo b >/proc/sysrq-trigger")
