@@ -47,3 +47,15 @@ def test_one_that_fails_or_is_never_healthy_says_so_with_its_output(fleet, serve
         fleet.create(server, entrypoint=True, env={"MODE": "sick"}).get()
     with pytest.raises(errors.InvalidRequest, match="ask for that too"):
         fleet.create(server, cmd=["x"])
+
+
+@pytest.mark.long
+def test_a_program_with_no_check_is_not_frozen_while_it_is_still_busy(fleet, tmp_path):
+    script = "timeout 40 sh -c 'while :; do :; done'; touch /tmp/ready; exec sleep 9999"
+    slow = pull(fleet, tmp_path, "slow", oci.busybox_image(cmd=["sh", "-c", script]))
+    (tmp_path / "compose.yaml").write_text("services: {main: {image: slow}}")
+    project = fleet.build_compose(tmp_path / "compose.yaml", name="slow-project")
+    boxes = [fleet.create(slow, entrypoint=True).get(), fleet.create(project.get()).get()]
+    assert sh_each(boxes, "ls /tmp") == ["ready", "ready"]
+    for template in (slow, project.get()):
+        template.delete().get()

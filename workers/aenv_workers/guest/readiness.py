@@ -25,7 +25,7 @@ _TAIL_BYTES = 2000
 _CHECK_SECONDS = 0.5
 _IDLE_PERCENT = 25  # of one CPU
 _IDLE_SAMPLES = 3
-_SETTLING_SECONDS = 30
+_RECHECK_SECONDS = 5
 _DOCKERS_CHECK = Healthcheck(interval=30, timeout=30, retries=3)
 
 
@@ -90,7 +90,7 @@ async def is_idle(commands: GuestCommands) -> bool:
     return True
 
 
-async def settle(commands: GuestCommands, seconds: float = _SETTLING_SECONDS) -> None:
+async def settle(commands: GuestCommands, seconds: float) -> None:
     """A program with no health check has started once the guest has nothing more to do."""
     deadline = time.monotonic() + seconds
     while not await is_idle(commands) and time.monotonic() < deadline:
@@ -128,7 +128,7 @@ async def await_healthy(
                 if has_passed:
                     return
                 has_passed = True
-                await settle(commands, _SETTLING_SECONDS / 6)
+                await settle(commands, _RECHECK_SECONDS)
                 continue
             how, took = describe(result), result.duration
         has_passed, waited = False, time.monotonic() - began

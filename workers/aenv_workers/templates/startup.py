@@ -84,7 +84,7 @@ async def _run_entrypoint(link: GuestLink, usual: CommandDefaults, entrypoint: E
     if argv := check_command(check, usual.shell):
         await daemon.watching(await_healthy(daemon, commands, argv, check, READY_SECONDS))
     else:
-        await daemon.watching(settle(commands))
+        await daemon.watching(settle(commands, READY_SECONDS))
 
 
 async def _start(commands: GuestCommands, startup: Startup) -> None:

@@ -90,7 +90,7 @@ class Services:
                     services.create_task(self._bring_up(container, ready_seconds, say))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        await settle(self._system)
+        await settle(self._system, ready_seconds)
         for name in self._drives:  # one may have failed only when another was up
             await self._await_running(name, ready_seconds)
 
