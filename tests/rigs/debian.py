@@ -13,7 +13,8 @@ from tests.rigs import oci
 _UNPACK = r"""
 for folder in lib lib64 sbin; do mkdir -p usr/$folder; ln -s usr/$folder $folder; done
 for package; do dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink; done
-rm -rf usr/share/doc usr/share/locale usr/share/man usr/share/perl* usr/lib/*/libLLVM* usr/lib/*/libz3*
+rm -rf usr/share/doc usr/share/locale usr/share/man usr/share/perl*
+rm -f usr/lib/*/libLLVM* usr/lib/*/libz3*
 tar -cf ../entry/layer.tar --owner=0 --group=0 --numeric-owner .
 """
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from aenv_client.errors import FileError, InvalidRequest, MountFailed
+from aenv_client.errors import InvalidRequest, MountFailed, NotFound
 from aenv_client.templates._compose_file import read_compose_file
 
 PLAIN = "services:\n  web:\n    image: café\n    command: echo $$A ${B:-b}\n  app: {image: y}\n"
@@ -81,7 +81,7 @@ def test_other_mistakes_are_named(read, tmp_path):
         read({"services": {"web": web}, "volumes": {"data": {"external": True}}})
     with pytest.raises(InvalidRequest, match="no service db, only app, web"):
         read(PLAIN, service="db")
-    with pytest.raises(InvalidRequest, match="compose.yaml"):
+    with pytest.raises(InvalidRequest, match=r"compose\.yaml"):
         read("")
-    with pytest.raises(FileError, match="nosuch.yaml"):
+    with pytest.raises(NotFound, match="nosuch"):
         read_compose_file([tmp_path / "nosuch.yaml"], None, {}, None)

@@ -101,7 +101,7 @@ def test_an_image_with_no_shell_is_built_and_runs(build):
 
 @pytest.mark.long
 @pytest.mark.only("qemu")
-def test_files_arrive_as_docker_would_place_them(build, context):
+def test_files_arrive_as_docker_would_place_them(fleet, build, context):
     big = random.Random(1).randbytes(700_000)
     (context / "src/empty").mkdir(parents=True)
     (context / "src/big").write_bytes(big)

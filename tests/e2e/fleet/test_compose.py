@@ -203,10 +203,9 @@ def test_a_service_restarts_and_a_reboot_brings_all_up_again(fleet, compose):
 def test_a_service_that_cannot_start_is_named_with_its_output(
     fleet, compose, service, error, message
 ):
+    main = "main: {image: tools, command: sleep 999}"
     with pytest.raises(error, match=message):
-        compose(
-            f"services: {{main: {{image: tools, command: sleep 999}}, db: {{image: tools, {service}}}}}"
-        )
+        compose(f"services: {{{main}, db: {{image: tools, {service}}}}}")
     with pytest.raises(errors.NotFound):
         fleet.template("project").get()
 
