@@ -309,6 +309,8 @@ class BuildRequest(Request):
     upload_id: Id
     """The context, as an uncompressed tar. The build's log has the same id."""
     args: dict[VariableName, Text] = Field(default_factory=dict)
+    images: dict[Source, Source] = Field(default_factory=dict)
+    """The templates that stand for some of the names in it, each written with its tag."""
     target: Text | None = None
     cache: bool = True
     vcpu: Vcpus | None = None

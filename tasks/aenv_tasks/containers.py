@@ -66,17 +66,18 @@ class Healthcheck(Request):
 
 
 class Program(Request):
-    """An image's ENTRYPOINT, CMD and HEALTHCHECK."""
+    """An image's ENTRYPOINT, CMD, HEALTHCHECK and VOLUME."""
 
     entrypoint: Words = ()
     cmd: Words = ()
     healthcheck: Healthcheck = Healthcheck()
+    volumes: Words = ()
 
     def argv(self, entrypoint: Words | None = None, cmd: Words | None = None) -> list[str]:
         """Another entrypoint does not get the image's CMD."""
-        if entrypoint is None:
-            return [*self.entrypoint, *(cmd or self.cmd)]
-        return [*entrypoint, *(cmd or ())]
+        cmd = cmd or (() if entrypoint else self.cmd)
+        entrypoint = self.entrypoint if entrypoint is None else entrypoint
+        return [*(() if entrypoint == ("",) else entrypoint), *cmd]
 
 
 @dataclass(frozen=True)
@@ -172,10 +173,8 @@ class Project(Request):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        needs = {name: {*each.depends_on} for name, each in self.services.items()}
-        for name, each in self.services.items():
-            if each.network_of not in (None, "+machine"):
-                needs[name].add(str(each.network_of))
+        needs = self._needs()
+        for each in self.services.values():
             if unknown := each.networks.keys() - self.networks.keys():
                 raise ValueError(f"there is no network {min(unknown)}")
         if unknown := {self.default_service}.union(*needs.values()) - self.services.keys():
@@ -183,10 +182,20 @@ class Project(Request):
         if len({*map(process_of, self.services)}) < len(self.services):
             raise ValueError("two services' names differ only in case or punctuation")
         try:
-            TopologicalSorter(needs).prepare()
+            self.in_order()
         except CycleError as error:
             raise ValueError(f"{' and '.join(error.args[1][1:])} wait for each other") from None
         return self
+
+    def in_order(self) -> list[str]:
+        """Each service comes after those that it needs."""
+        return list(TopologicalSorter(self._needs()).static_order())
+
+    def _needs(self) -> dict[str, list[str]]:
+        return {
+            name: [*each.depends_on, *{each.network_of or "+machine"} - {"+machine"}]
+            for name, each in self.services.items()
+        }
 
     def behind(self, port: int) -> tuple[str, int]:
         """The service and the port that a port of the whole sandbox leads to."""

@@ -85,8 +85,10 @@ static int replace(const char *path, mode_t mode, const char *target, dev_t devi
     if (!create(path, mode, target, device)) return 0;
     if (errno != EEXIST) return errno;
     if (S_ISDIR(mode) && is_folder(path)) return 0;
-    if (remove(path)) return errno == ENOTEMPTY ? EISDIR : errno;
-    return create(path, mode, target, device) ? errno : 0;
+    if (!remove(path)) return create(path, mode, target, device) ? errno : 0;
+    if (errno != EBUSY) return errno == ENOTEMPTY ? EISDIR : errno;
+    /* It is one of the files that we mount over, so it stays a file. */
+    return truncate(path, 0) ? errno : 0;
 }
 
 static int write_at(const char *path, uint64_t offset, struct bytes data) {

@@ -14,7 +14,7 @@ from aenv_broker.errors import AenvError, FileError, local_file_errors
 from aenv_broker.models import TemplateInfo, new_id
 from aenv_client._transport.session import Report, Session
 from aenv_client.templates import TemplateMaker, delete_template
-from aenv_client.templates._compose_file import Build, ComposeFile
+from aenv_client.templates._compose_file import Build, ComposeFile, Inline
 from aenv_client.templates._context import read_dockerfile
 from aenv_tasks import catalog
 from aenv_tasks.catalog import BuildRequest, ComposeRequest, PullRequest
@@ -44,13 +44,15 @@ class ComposeBuild:
         terms = {**self._terms, "name": name, "ready_timeout": ready_timeout}
         request = ComposeRequest.checked(project=file.project, upload_id=new_id("binds"), **terms)
         async with AsyncExitStack() as undo:
-            built = {}
-            for service, build in file.builds.items():
+            built: dict[str, str] = {}
+            by_name: dict[str, str] = {}
+            for service in filter(file.builds.__contains__, file.project.in_order()):
                 # The finished template keeps the layers, so the name is needed only until then.
                 built[service] = f"compose/{service.strip('_').lower()}:{secrets.token_hex(8)}"
                 undo.push_async_callback(self._forget, built[service])
-                await self._build(service, build, built[service], cache=cache)
-            by_name = {with_tag(services[service].image): image for service, image in built.items()}
+                build = file.builds[service]
+                await self._build(service, build, built[service], by_name, cache=cache)
+                by_name[with_tag(services[service].image)] = built[service]
             final = {}
             for service, each in services.items():
                 image = built.get(service) or by_name.get(with_tag(each.image), each.image)
@@ -65,13 +67,16 @@ class ComposeBuild:
                 catalog.COMPOSE, request, _packed(file.binds), self._report, self._on_log
             )
 
-    async def _build(self, service: str, build: Build, name: str, *, cache: bool) -> None:
+    async def _build(
+        self, service: str, build: Build, name: str, images: dict[str, str], *, cache: bool
+    ) -> None:
         try:
             request = BuildRequest.checked(
                 name=name,
                 dockerfile=build.text or await asyncio.to_thread(read_dockerfile, build.dockerfile),
                 upload_id=new_id("context"),
                 args=build.args,
+                images=images,
                 target=build.target,
                 cache=cache and build.cache,
                 **self._terms,
@@ -88,7 +93,7 @@ class ComposeBuild:
 
 
 @contextmanager
-def _packed(binds: Mapping[str, Path | bytes]) -> Iterator[IO[bytes]]:
+def _packed(binds: Mapping[str, Path | Inline]) -> Iterator[IO[bytes]]:
     """Files keep their owners, as under Docker. A path that does not exist is an empty folder."""
     total = 0
 
@@ -106,9 +111,10 @@ def _packed(binds: Mapping[str, Path | bytes]) -> Iterator[IO[bytes]]:
             with tarfile.TarFile(fileobj=packed, mode="w", encoding="utf-8") as archive:
                 for name, content in sorted(binds.items()):
                     member = tarfile.TarInfo(name.lstrip("/"))
-                    if isinstance(content, bytes):
-                        member.size, member.mode = len(content), 0o444
-                        archive.addfile(member, io.BytesIO(content))
+                    if isinstance(content, Inline):
+                        member.size, member.mode = len(content.content), content.mode
+                        member.uid, member.gid = content.uid, content.gid
+                        archive.addfile(member, io.BytesIO(content.content))
                     elif content not in paths:
                         member.type, member.mode = tarfile.DIRTYPE, 0o755
                         archive.addfile(member)

@@ -3,12 +3,14 @@
 import json
 import os
 import posixpath
+import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,22 +49,39 @@ class Build:
     cache: bool
 
 
+@dataclass(frozen=True)
+class Inline:
+    """A secret or a config that no file holds."""
+
+    content: bytes
+    mode: int = 0o444
+    uid: int = 0
+    gid: int = 0
+
+
 @dataclass
 class ComposeFile:
     project: Project = field(init=False)
     builds: dict[str, Build] = field(default_factory=dict)
     """By service. In `project` their images have only the names that the file gives them."""
-    binds: dict[str, Path | bytes] = field(default_factory=dict)
+    binds: dict[str, Path | Inline] = field(default_factory=dict)
     """What each path of the project's own filesystem is to hold."""
 
 
 def read_compose_file(
     files: Sequence[Path], folder: Path | None, env: Mapping[str, str], service: str | None
 ) -> ComposeFile:
-    variables = {**os.environ, **env}
-    model = _parse(files, folder, variables)
+    resolve = partial(_resolve, files, folder, {**os.environ, **env})
+    model = json.loads(resolve("--format=json").replace(b"$$", b"$"))  # escaped, to be read again
+
+    def variable(name: str) -> str | None:
+        if name in env or name in os.environ:
+            return env.get(name, os.environ.get(name))
+        lines = os.fsdecode(resolve("--environment")).splitlines()  # which has .env's too
+        return dict(line.partition("=")[::2] for line in lines).get(name)
+
     try:
-        return _Translation(model, variables).whole(service or _default_service(model, files[0]))
+        return _Translation(model, variable).whole(service or _default_service(model, files[0]))
     except InvalidRequest as error:
         raise type(error)(f"{files[0]}: {error}") from None
 
@@ -72,19 +91,18 @@ def outline_compose_file(
 ) -> tuple[Project, dict[str, Any]]:
     """What a build would make of it, and the file as Compose resolves it, with its `x-` keys."""
     project = read_compose_file([file], folder, env, None).project
-    return project, yaml.safe_load(_resolve([file], folder, {**os.environ, **env}, "yaml"))
+    text = _resolve([file], folder, {**os.environ, **env}, "--format=yaml")
+    return project, yaml.safe_load(text.replace(b"$$", b"$"))
 
 
-def _parse(files: Sequence[Path], folder: Path | None, env: dict[str, str]) -> dict[str, Any]:
-    return dict(json.loads(_resolve(files, folder, env, "json")))
-
-
-def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], form: str) -> bytes:
+def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], option: str) -> bytes:
     with local_file_errors("cannot read the Compose file"):
         for file in files:
             file.open("rb").close()
     options = [f"--project-directory={folder or files[0].parent}", *(f"--file={f}" for f in files)]
-    command = [*_compose_command(), "--project-name=aenv", *options, "config", f"--format={form}"]
+    command = [*_compose_command(), *options, "config", option]
+    if not re.search("[A-Za-z0-9]", (folder or files[0].parent).name):  # which names the project
+        env = {"COMPOSE_PROJECT_NAME": "aenv", **env}
     try:
         done = _run(command, env)
     except subprocess.TimeoutExpired:
@@ -94,7 +112,7 @@ def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], fo
     if done.returncode:
         said = printable(done.stderr[-2000:].decode(errors="replace")).strip()
         raise InvalidRequest(f"{files[0]}: {said}")
-    return done.stdout.replace(b"$$", b"$")  # it writes them to be read again
+    return done.stdout
 
 
 def _compose_command() -> list[str]:
@@ -173,9 +191,10 @@ class _Keys:
 
 
 class _Translation:
-    def __init__(self, model: dict[str, Any], variables: Mapping[str, str]) -> None:
-        self._top, self._variables, self._result = _Keys(model, ""), variables, ComposeFile()
-        self._contents: dict[tuple[str, str], Path | bytes] = {}
+    def __init__(self, model: dict[str, Any], variable: Callable[[str], str | None]) -> None:
+        self._top, self._variable, self._result = _Keys(model, ""), variable, ComposeFile()
+        self._names = set(model.get("services", ()))
+        self._contents: dict[tuple[str, str], Path | Inline] = {}
         self._links: list[str] = []
 
     def whole(self, default_service: str) -> ComposeFile:
@@ -197,14 +216,14 @@ class _Translation:
         )
         return self._result
 
-    def _content(self, keys: _Keys) -> Path | bytes:
+    def _content(self, keys: _Keys) -> Path | Inline:
         keys.pass_over(*_WITHOUT_EFFECT["resource"])
         if file := keys.take("file"):
             return Path(file)
-        if (name := keys.take("environment")) and name not in self._variables:
-            raise InvalidRequest(f"{keys.place}environment: {name} is not set")
         text = keys.take("content", "")
-        return os.fsencode(self._variables[name] if name else text)
+        if (name := keys.take("environment")) and (text := self._variable(name)) is None:
+            raise InvalidRequest(f"{keys.place}environment: {name} is not set")
+        return Inline(os.fsencode(text))
 
     def _service(self, name: str, keys: _Keys) -> dict[str, Any]:
         keys.pass_over(*_WITHOUT_EFFECT["service"])
@@ -229,7 +248,7 @@ class _Translation:
             "cwd": keys.take("working_dir"),
             "hostname": keys.take("hostname", name.replace("_", "-")),
             "healthcheck": _healthcheck(keys),
-            "depends_on": dict(_dependencies(keys)),
+            "depends_on": dict(_dependencies(keys, self._names)),
             "mounts": list(self._mounts(name, keys)),
             "devices": list(_devices(keys)),
             "no_new_privileges": _forbids_new_privileges(keys),
@@ -259,13 +278,14 @@ class _Translation:
         for target, _, options in (each.partition(":") for each in keys.take("tmpfs", [])):
             yield {"target": target, "options": options.split(",") if options else []}
         for kind, usual_folder in (("secrets", "/run/secrets"), ("configs", "/")):
-            for _, use in keys.each(kind):
-                use.pass_over("uid", "gid", "mode")  # as Compose does for a file
+            for number, use in keys.each(kind):
                 content = self._contents[kind, name := use.take("source")]
                 if isinstance(content, Path):
+                    use.pass_over("uid", "gid", "mode")  # as Compose does
                     source = self._bind(content, use.place)
                 else:
-                    self._result.binds[source := f"/binds/+{kind}/{name}"] = content
+                    source = f"/binds/+{kind}/{service}/{number}"
+                    self._result.binds[source] = replace(content, **_rights(use))
                 target = posixpath.join(usual_folder, use.take("target", name))
                 yield {"source": source, "target": target, "read_only": True}
 
@@ -300,10 +320,24 @@ def _healthcheck(service: _Keys) -> dict[str, Any]:
         return {"test": ["NONE"]} if keys.take("disable") else check
 
 
-def _dependencies(service: _Keys) -> Iterator[tuple[str, str]]:
+def _rights(keys: _Keys) -> dict[str, Any]:
+    """Compose writes a mode as a number, or lately as octal text."""
+    rights = {name: keys.take(name, 0) for name in ("uid", "gid")} | {
+        "mode": keys.take("mode", 0o444)
+    }
+    for name, value in rights.items():
+        if isinstance(value, str) and not re.fullmatch("[0-9]{1,9}", value):
+            raise keys.refusal(f"{name}: {value}")
+        rights[name] = int(value, 8 if name == "mode" else 10) if isinstance(value, str) else value
+    return rights
+
+
+def _dependencies(service: _Keys, present: set[str]) -> Iterator[tuple[str, str]]:
     for name, keys in service.each("depends_on"):
-        keys.pass_over("restart", "required")
-        yield name, keys.take("condition").removeprefix("service_")
+        keys.pass_over("restart")
+        condition = keys.take("condition").removeprefix("service_")
+        if keys.take("required") or name in present:
+            yield name, condition
 
 
 def _devices(service: _Keys) -> Iterator[str]:

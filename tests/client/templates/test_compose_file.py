@@ -6,7 +6,7 @@ import json
 import pytest
 
 from aenv_client.errors import InvalidRequest, MountFailed, NotFound
-from aenv_client.templates._compose_file import read_compose_file
+from aenv_client.templates._compose_file import Inline, read_compose_file
 
 PLAIN = "services:\n  web:\n    image: café\n    command: echo $$A ${B:-b}\n  app: {image: y}\n"
 
@@ -85,3 +85,20 @@ def test_other_mistakes_are_named(read, tmp_path):
         read("")
     with pytest.raises(NotFound, match="nosuch"):
         read_compose_file([tmp_path / "nosuch.yaml"], None, {}, None)
+
+
+def test_the_projects_name_dotenv_and_optional_services_are_as_in_compose(tmp_path):
+    (tmp_path / ".env").write_text("TOKEN=a=b\n")
+    (file := tmp_path / "compose.yaml").write_text("""
+        name: shop
+        services:
+          web:
+            image: ${COMPOSE_PROJECT_NAME}
+            secrets: [{source: token, uid: "7", mode: 0400}]
+            depends_on: {debug: {condition: service_started, required: false}}
+          debug: {image: x, profiles: [debug]}
+        secrets: {token: {environment: TOKEN}}
+    """)
+    read = read_compose_file([file], None, {}, None)
+    assert [(s.image, s.depends_on) for s in read.project.services.values()] == [("shop", {})]
+    assert list(read.binds.values()) == [Inline(b"a=b", mode=0o400, uid=7)]

@@ -283,6 +283,8 @@ def test_a_copy_that_was_cut_short_is_not_reused(build, context, target):
 def test_a_step_sees_its_mounts_and_leaves_nothing_of_them(build, context):
     (context / "needs.txt").write_text("first\n")
     dockerfile = f"""{BUSYBOX}
+        FROM tools
+        COPY needs.txt /etc/hostname
         RUN --mount=source=needs.txt,target=/deep/er/needs --mount=type=tmpfs,target=/work \\
             --mount=type=bind,from=tools,source=/bin,target=/other,rw \\
             cp /deep/er/needs /seen && ! touch /deep/er/needs && rm /other/ls && touch /work/a
@@ -291,4 +293,4 @@ def test_a_step_sees_its_mounts_and_leaves_nothing_of_them(build, context):
     assert output(box, "cat", "/seen") == "first"
     assert not {"deep", "work", "other"} & {*output(box, "ls", "/").split()}
     (context / "unrelated").write_text("x")
-    assert build(dockerfile).finish().log.count("  cached") == 3
+    assert build(dockerfile).finish().log.count("  cached") == 4

@@ -24,8 +24,10 @@ services:
     networks: [front]
     volumes: ["shared:/shared:ro", "./settings.ini:/etc/settings.ini"]
     secrets: [token]
+    configs: [{source: script, target: /run.sh, mode: 0755}]
     extra_hosts: ["legacy:10.1.2.3"]
   web:
+    image: site
     build: {context: web, args: {PAGE: built}}
     user: nobody
     ports: ["8080:80"]
@@ -35,7 +37,9 @@ services:
     mem_limit: 32m
     tmpfs: /scratch
   Vault_1:
-    image: tools
+    build: {dockerfile_inline: "FROM site\\nUSER root\\nVOLUME /data"}
+    depends_on: [web]
+    entrypoint: [""]
     command: sh
     tty: true
     stdin_open: true
@@ -49,6 +53,7 @@ services:
 networks: {front: , back: {internal: true, ipam: {config: [{subnet: 10.9.0.0/24}]}}}
 volumes: {shared: {}}
 secrets: {token: {file: token}}
+configs: {script: {content: "#!/bin/sh\\necho ran"}}
 """
 SITE_FILES = {
     "client.env": "FROM_FILE=yes\n",
@@ -96,6 +101,8 @@ def test_services_run_as_the_file_says_and_fork_together(fleet, compose):
     assert sh(box, "wget -qO- web; wget -qO- www; grep legacy /etc/hosts | cut -f1").split() == [
         *("built", "built", "10.1.2.3")
     ]
+    assert sh(box, "/run.sh") == "ran"
+    assert sh(box, "cat /data/seed; touch /data/a", service="Vault_1") == "from the image"
     assert "10.9.0.7" in sh(box, "nslookup -type=a Vault_1", service="web")
     assert sh(box, "wget -qO- web", service="Vault_1") == "built"
     assert sh(box, "cat /sys/fs/cgroup/memory.max; touch /scratch/a", service="web") == str(
@@ -145,15 +152,21 @@ def test_services_run_as_the_file_says_and_fork_together(fleet, compose):
     assert fails(box, "wget -T1 -qO- web")
 
 
+@pytest.mark.long
 @pytest.mark.only("qemu")
 def test_a_service_restarts_and_a_reboot_brings_all_up_again(fleet, compose):
     template = compose("""
         services:
           worker:
             image: tools
-            command: sh -c "echo started >> /starts; until rm /stop; do sleep 0.2; done 2>&-; exit 1"
+            command: sh -c "echo >> /starts; until rm /stop; do sleep 1; done 2>&-; exit 1"
             restart: on-failure:2
-          main: {image: tools, command: sleep 9999, network_mode: "service:worker"}
+          broken: {image: tools, command: sleep 9999, network_mode: none}
+          main:
+            image: tools
+            command: sleep 9999
+            network_mode: service:worker
+            depends_on: [broken]
     """)
     box = fleet.create(template, drives={"/extra": Drive("tools", read_only=True)}).get()
     assert sh(box, "hostname; cat /extra/data/seed; echo kept > /file") == "main\nfrom the image"
@@ -166,9 +179,12 @@ def test_a_service_restarts_and_a_reboot_brings_all_up_again(fleet, compose):
 
     box.write_file("/stop", "", service="worker").get()
     eventually(lambda: starts() == 2)
+    sh(box, "rm /bin/sleep", service="broken")
     box.pause().get()
     box.resume(reboot=True).get()
     assert (starts(), sh(box, "cat /file; ls /extra/data")) == (3, "kept\nseed")
+    with pytest.raises(errors.ServiceExited):
+        box.exec("true", service="broken").get()
 
 
 @pytest.mark.only("qemu")

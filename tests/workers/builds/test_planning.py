@@ -138,7 +138,7 @@ def test_the_forms_of_copy(steps):
 
 
 def test_what_differs_from_docker_is_said(plan):
-    dockerfile = "FROM image:1\nEXPOSE 80\nVOLUME /x\nONBUILD RUN <<E\nx\nE\n"
+    dockerfile = "FROM image:1\nEXPOSE 80\nLABEL a=b\nONBUILD RUN <<E\nx\nE\n"
     *idle, run = plan(f"{dockerfile}RUN --mount=type=cache,target=c x").stages[0].actions
     assert [(a.step, "no effect" in a.note) for a in idle] == [(None, True)] * 3
     assert (run.step.caches, "without the cache" in run.note) == (("/c",), True)

@@ -12,7 +12,7 @@ from tests.rigs.networked import networked_node
 from tests.rigs.projects import pull, write_project
 
 pytestmark = pytest.mark.long
-FETCH = "wget -T3 -qO- http://web.test/ || echo cut off"
+FETCH = "timeout 30 wget -qO- http://web.test/ || echo cut off"
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from aenv_workers.guest.link import GuestLink
 from aenv_workers.guest.readiness import tail
 from aenv_workers.guest.roots import system_commands
 
+_SAID_BYTES = 1000
 _CURL = (
     *("curl", "--fail", "--silent", "--show-error", "--location", "--globoff"),
     *(
@@ -50,7 +51,8 @@ async def download(link: GuestLink, url: str, step: Copy, spool: Spool) -> Sourc
         spool.reserve(len(data))
         await asyncio.to_thread(spool.append, origin, data)
         hasher.update(data)
-        size, errors, said = size + len(data), errors + len(complaint), complaint or said
+        size, errors = size + len(data), errors + len(complaint)
+        said = (said + complaint)[-_SAID_BYTES:]
         if output.exit and output.stdout.complete and output.stdout.exhausted:
             break
     if output.exit.exit_code:

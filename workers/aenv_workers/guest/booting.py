@@ -1,6 +1,5 @@
 """What the host does in a guest that has just booted, before anything else runs there."""
 
-import logging
 from collections.abc import Callable
 
 from aenv_workers.guest.compose import Services
@@ -8,10 +7,9 @@ from aenv_workers.guest.drives import FIRST_EXTRA_DRIVE, add_drives, bind, folde
 from aenv_workers.guest.hosts import load_hosts
 from aenv_workers.guest.link import GuestLink, Link
 from aenv_workers.guest.protocol import Op
+from aenv_workers.guest.readiness import READY_SECONDS
 from aenv_workers.guest.roots import RootLink
-from aenv_workers.store.formats import Manifest
-
-log = logging.getLogger(__name__)
+from aenv_workers.store.formats import Composition, Manifest
 
 _MODULES = "/lib/modules"
 _SYSTEM_ROOT = "/dev/.system"  # see envd/boot.c
@@ -27,18 +25,31 @@ async def mount_drives(link: GuestLink, state: Manifest) -> None:
 
 
 async def furnish(
-    link: GuestLink, state: Manifest, ready_seconds: float, say: Callable[[str], None] = log.debug
+    link: GuestLink, state: Manifest, ready_seconds: float, say: Callable[[str], None]
 ) -> None:
-    """For a sandbox, but not for a build, whose layers would keep it."""
-    if composition := state.composition:
-        for drive, _ in enumerate(composition.images, FIRST_EXTRA_DRIVE):
-            await _add_dockers_files(RootLink(link), folder_of(drive))
-        drives = [each for each in state.partitions if each.path]
-        await Services(link, composition, drives, state.nic).start(ready_seconds, say)
-    else:
-        await _add_dockers_files(link)
-        if not (await link.call(Op.STAT, "root", "/lib")).error:
-            await _link_modules(link)
+    """For a template's boot, but not for a build's, whose layers would keep it."""
+    if not (composition := state.composition):
+        return await _furnish_root(link)
+    for drive, _ in enumerate(composition.images, FIRST_EXTRA_DRIVE):
+        await _add_dockers_files(RootLink(link), folder_of(drive))
+    return await _services(link, state, composition).start(ready_seconds, say)
+
+
+async def furnish_again(link: GuestLink, state: Manifest) -> None:
+    """For a sandbox's. A link that a service has made is never followed from the system's root."""
+    if not (composition := state.composition):
+        return await _furnish_root(link)
+    return await _services(link, state, composition).start_again(READY_SECONDS)
+
+
+def _services(link: GuestLink, state: Manifest, composition: Composition) -> Services:
+    return Services(link, composition, [each for each in state.partitions if each.path], state.nic)
+
+
+async def _furnish_root(link: GuestLink) -> None:
+    await _add_dockers_files(link)
+    if not (await link.call(Op.STAT, "root", "/lib")).error:
+        await _link_modules(link)
 
 
 async def _add_dockers_files(link: Link, root: str = "") -> None:

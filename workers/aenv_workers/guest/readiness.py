@@ -14,7 +14,7 @@ from aenv_broker.text import printable
 from aenv_tasks.catalog import ExecRequest, SpawnRequest
 from aenv_tasks.containers import Healthcheck
 from aenv_workers.guest.commands import GuestCommands
-from aenv_workers.guest.metrics import measure_guest
+from aenv_workers.guest.metrics import busy_cpus
 
 GUEST = "template"
 """In place of a sandbox's id, in requests."""
@@ -23,7 +23,8 @@ READY_SECONDS = 120
 _OUTPUT_BYTES = 256 << 10
 _TAIL_BYTES = 2000
 _CHECK_SECONDS = 0.5
-_IDLE_PERCENT = 25  # of one CPU
+_IDLE_CPUS = 0.25
+_LONGEST_SECONDS = 1800
 _IDLE_SAMPLES = 3
 _RECHECK_SECONDS = 5
 _DOCKERS_CHECK = Healthcheck(interval=30, timeout=30, retries=3)
@@ -50,6 +51,14 @@ class Daemon:
         if ending.exit_code:
             memory = ", as the guest ran out of memory" if ending.oom_killed else ""
             raise await self.failed(f"exited with {ending.exit_code}{memory}")
+
+    async def succeeded_within(self, seconds: float) -> None:
+        try:
+            await asyncio.wait_for(self.succeeded(), seconds)
+        except TimeoutError:
+            raise await self.failed(
+                f"did not finish in its ready_timeout of {seconds:g} s"
+            ) from None
 
     async def has_exited(self) -> bool:
         ending, _, _ = await self.commands.peek(self.process)
@@ -84,8 +93,7 @@ def describe(result: ExecResult) -> str:
 
 async def is_idle(commands: GuestCommands) -> bool:
     for _ in range(_IDLE_SAMPLES):
-        metrics = await measure_guest(commands.link)
-        if metrics.cpu_percent * metrics.vcpu > _IDLE_PERCENT:
+        if await busy_cpus(commands.link) > _IDLE_CPUS:
             return False
     return True
 
@@ -116,7 +124,7 @@ async def await_healthy(
     set-up has started. So a check must pass again once the guest has settled.
     """
     check, began, has_passed = check.over(_DOCKERS_CHECK), time.monotonic(), False
-    dockers_seconds = check.start_period + check.retries * check.interval
+    dockers_seconds = min(check.start_period + check.retries * check.interval, _LONGEST_SECONDS)
     while True:
         late = time.monotonic() - began >= seconds
         request = ExecRequest.checked(
@@ -128,7 +136,8 @@ async def await_healthy(
                 if has_passed:
                     return
                 has_passed = True
-                await settle(commands, _RECHECK_SECONDS)
+                await asyncio.sleep(min(check.interval, _RECHECK_SECONDS))
+                await settle(commands, _DOCKERS_CHECK.interval)
                 continue
             how, took = describe(result), result.duration
         has_passed, waited = False, time.monotonic() - began

@@ -27,11 +27,10 @@ from aenv_workers.blockserver.calls import Lineage
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.boot_files import BootFiles, ensure_boot_files
 from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
-from aenv_workers.guest.booting import furnish, mount_drives
+from aenv_workers.guest.booting import furnish_again, mount_drives
 from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.hosts import save_hosts
 from aenv_workers.guest.link import GuestLink
-from aenv_workers.guest.readiness import READY_SECONDS
 from aenv_workers.keeper.calls import LIST
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.berth import Berth, Berths, Kind
@@ -267,7 +266,7 @@ class Machines:
                     await mount_drives(link, state)
                     await turn.aclose()
                     if was_used(state):
-                        await furnish(link, state, READY_SECONDS)
+                        await furnish_again(link, state)
                 return machine
             except BaseException:
                 await self._background.finish(machine.close())

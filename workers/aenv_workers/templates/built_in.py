@@ -113,7 +113,7 @@ class BuiltIns:
         async with time_limit(_MAKING_SECONDS, late), self._new_workspace(report) as workspace:
             debian = await workspace.once(image_name(_PACKAGES[name]), partial(self._debian, name))
             async with aclosing(Guests(workspace, resources)) as guests:
-                image = await finish(workspace, guests, _image(debian, program=Program()))
+                image = await finish(workspace, guests, _image(debian))
                 if name == INTERPRETER_TEMPLATE:
                     image = await _with_server(workspace, guests, image)
             more = _INTERPRETER if name == INTERPRETER_TEMPLATE else {}
@@ -140,9 +140,12 @@ class BuiltIns:
         )
 
 
-def _image(filesystem: Filesystem, **more: Any) -> Image:
+def _image(filesystem: Filesystem) -> Image:
     return Image(
-        filesystem=filesystem, defaults=BASE_DEFAULTS, disk_bytes=DEFAULT_DISK_BYTES, **more
+        filesystem=filesystem,
+        defaults=BASE_DEFAULTS,
+        disk_bytes=DEFAULT_DISK_BYTES,
+        program=Program(),
     )
 
 

@@ -101,8 +101,11 @@ class TemplateService:
         if source == BASE_TEMPLATE:
             return await self._built_in.base(report)
         if found := await self.stored.find(source, pins):
-            if not whole or found.image.program or found.source in (_DOCKERFILE, RECIPE):
+            if not whole or found.image.program or found.source == RECIPE:
                 return found
+            if found.source == _DOCKERFILE:
+                remedy = "pull the image that it is FROM, and build it again"
+                raise InvalidRequest(f"{source} is stored without its ENTRYPOINT: {remedy}")
             if found.name != found.source:
                 raise InvalidRequest(f"{source} is stored without its ENTRYPOINT: pull it again")
             return await self._from_registry(Reference.parse(found.name), pins, report, afresh=True)
@@ -185,7 +188,7 @@ class TemplateService:
                 images = {}
                 for name, service in request.project.services.items():
                     with naming(f"the service {name}"):
-                        images[name] = await self._image_named(workspace, service.image)
+                        images[name] = await self._image_named(workspace, service.image, whole=True)
                 mounted = await image_of_tar(workspace, files)
                 usual = max(each.disk_bytes for each in (mounted, *images.values()))
                 disk = {"disk_bytes": (request.disk_mb or 0) << 20 or usual}
@@ -235,10 +238,12 @@ class TemplateService:
         async with self._build_slots, time_limit(seconds, late):
             yield
 
-    async def _image_named(self, workspace: Workspace, source: str) -> Image:
+    async def _image_named(
+        self, workspace: Workspace, source: str, *, whole: bool = False
+    ) -> Image:
         if source == "scratch":
             return await empty_image(workspace)
-        return _only_image(await self.resolve(source, workspace.pins, workspace.say, whole=True))
+        return _only_image(await self.resolve(source, workspace.pins, workspace.say, whole=whole))
 
     async def _recipe_base(self, recipe: Recipe, workspace: Workspace) -> Template:
         source, pins, say = recipe.base, workspace.pins, workspace.say

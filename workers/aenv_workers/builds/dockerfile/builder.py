@@ -38,7 +38,7 @@ async def build(
                 filesystem=image_of(stage.base).filesystem,
                 defaults=stage.scope.defaults,
                 disk_bytes=stage.disk_bytes,
-                program=stage.scope.program,
+                program=stage.scope.program if stage.scope.knows_entrypoint else None,
             )
             origins: dict[str, Origin] = {name: image_of(o) for name, o in stage.origins.items()}
             origins[""] = files

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from aenv_broker.errors import InvalidRequest
 from aenv_tasks.catalog import BuildRequest
+from aenv_tasks.fields import with_tag
 from aenv_workers.boot_files.apt import debian_architecture
 from aenv_workers.builds.archives import Context
 from aenv_workers.builds.dockerfile.expansion import Expander
@@ -149,7 +150,10 @@ class _Planner:
         else:
             base, outer = await self._image(name, outline.start), self._globals
             scope = Scope(outer.expander, outer.given, outer.args, base.defaults)
-            scope.program = base.program or scope.program
+            scope.program, scope.knows_entrypoint = (
+                base.program or scope.program,
+                bool(base.program),
+            )
             disk_bytes = (self._request.disk_mb or 0) << 20 or base.disk_bytes
             if disk_bytes < base.filesystem.size:
                 with at_line(outline.start.line):
@@ -176,7 +180,9 @@ class _Planner:
     async def _image(self, name: str, instruction: Instruction) -> Image:
         if name not in self._images:
             with at_line(instruction.line):
-                self._images[name] = await self._resolve(name)
+                self._images[name] = await self._resolve(
+                    self._request.images.get(with_tag(name), name)
+                )
         return self._images[name]
 
 

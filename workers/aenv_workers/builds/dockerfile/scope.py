@@ -66,6 +66,8 @@ class Scope:
     args: dict[str, str] = field(default_factory=dict)
     program: Program = field(default_factory=Program)
     has_own_cmd: bool = False
+    knows_entrypoint: bool = True
+    """Its base may have been stored without one."""
 
     def inherited(self) -> Self:
         return replace(self, args=dict(self.args), has_own_cmd=False)
@@ -119,6 +121,10 @@ class Scope:
             case "ENTRYPOINT":
                 cmd = self.program.cmd if self.has_own_cmd else ()
                 self._set_program(entrypoint=self._argv(instruction), cmd=cmd)
+                self.knows_entrypoint = True
+            case "VOLUME":
+                paths = map(self.expand, instruction.json_form() or instruction.text.split())
+                self._set_program(volumes=(*self.program.volumes, *paths))
             case "HEALTHCHECK":
                 self._set_program(healthcheck=_healthcheck(instruction, flags))
         return Action(instruction)

@@ -10,7 +10,7 @@ from aenv_broker.errors import InvalidRequest
 from aenv_broker.schema import require_shallow
 
 MAX_INSTRUCTIONS = 2000
-WITHOUT_EFFECT = {"EXPOSE", "LABEL", "MAINTAINER", "ONBUILD", "STOPSIGNAL", "VOLUME"}
+WITHOUT_EFFECT = {"EXPOSE", "LABEL", "MAINTAINER", "ONBUILD", "STOPSIGNAL"}
 _KEYWORDS = WITHOUT_EFFECT | {
     "ADD",
     "ARG",
@@ -23,6 +23,7 @@ _KEYWORDS = WITHOUT_EFFECT | {
     "RUN",
     "SHELL",
     "USER",
+    "VOLUME",
     "WORKDIR",
 }
 _SUMMARY_CHARACTERS = 120

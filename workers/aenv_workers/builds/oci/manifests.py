@@ -91,6 +91,7 @@ class _Health(Lenient, frozen=True):
 class _Run(Lenient, frozen=True):
     entrypoint: list[_Text] | _Text = Field([], alias="Entrypoint")
     cmd: list[_Text] | _Text = Field([], alias="Cmd")
+    volumes: dict[_Text, object] = Field({}, alias="Volumes")
     health: _Health = Field(_Health.model_construct(), alias="Healthcheck")
     env: list[_Text] = Field([], alias="Env")
     user: _Text = Field("", alias="User")
@@ -122,7 +123,8 @@ class Config(Platform, frozen=True):
         given = self.run.entrypoint, self.run.cmd
         entrypoint, cmd = ((each,) if isinstance(each, str) else tuple(each) for each in given)
         healthcheck = Healthcheck(**dict(self.run.health))
-        return Program(entrypoint=entrypoint, cmd=cmd, healthcheck=healthcheck)
+        volumes = tuple(self.run.volumes)
+        return Program(entrypoint=entrypoint, cmd=cmd, healthcheck=healthcheck, volumes=volumes)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,18 @@ The root drive holds what the services mount. envd then enters a service to act 
 
 import asyncio
 import json
+import logging
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any
 
-from aenv_broker.errors import MountFailed, ServiceExited, ServiceFailed, UnknownUser
+from aenv_broker.errors import MountFailed, NotFound, ServiceExited, ServiceFailed, UnknownUser
 from aenv_broker.models import new_id
 from aenv_tasks.catalog import ExecRequest
-from aenv_tasks.containers import Mount, Program, process_of
+from aenv_tasks.containers import ComposeService, Mount, Program, process_of
 from aenv_tasks.data_port import CHUNK_BYTES
 from aenv_workers.guest.commands import GuestCommands
 from aenv_workers.guest.compose.accounts import identity_of
@@ -34,6 +37,8 @@ from aenv_workers.guest.readiness import (
 )
 from aenv_workers.guest.roots import RootLink, system_commands
 from aenv_workers.store.formats import Composition, Partition
+
+log = logging.getLogger(__name__)
 
 _STEP_SECONDS = 600
 _POLL_SECONDS = 0.1
@@ -74,25 +79,40 @@ class Services:
         self._started = {name: asyncio.Event() for name in self._drives}
         self._ready = {name: asyncio.Event() for name in self._drives}
 
-    async def start(self, ready_seconds: float, say: Callable[[str], None]) -> None:
+    async def start(self, seconds: float, say: Callable[[str], None]) -> None:
         """Returns once all are up, and healthy if they have a check."""
-        containers = [await self._container(name) for name in self._drives]
+        await self._make_networks()
+        containers = [await self._prepare(name) for name in self._project.in_order()]
+        await _all_of(self._bring_up(each, seconds, say) for each in containers)
+        await settle(self._system, seconds)
+        for name in self._drives:  # one may have failed only when another was up
+            await self._await_running(name, seconds)
+
+    async def start_again(self, seconds: float) -> None:
+        """As many as still work, since the others' files must stay within reach."""
+
+        async def try_to_start(name: str) -> None:
+            with suppress(ServiceFailed, UnknownUser, NotFound):
+                await self._bring_up(await self._prepare(name), seconds, log.debug)
+            self._started[name].set()
+            self._ready[name].set()
+
+        await self._make_networks()
+        await _all_of(map(try_to_start, self._drives))
+        await settle(self._system, seconds)
+
+    async def _make_networks(self) -> None:
         for path, text in self._topology.files().items():
             await self._write(path, text)
         await self._run(self._topology.script(), "the services' networks cannot be made")
-        for container in containers:
-            await self._seed_volumes(container)
-            spec = json.dumps(runtime_spec(container))
-            await self._write(f"{container.folder}/config.json", spec)
-        try:
-            async with asyncio.TaskGroup() as services:
-                for container in containers:
-                    services.create_task(self._bring_up(container, ready_seconds, say))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        await settle(self._system, ready_seconds)
-        for name in self._drives:  # one may have failed only when another was up
-            await self._await_running(name, ready_seconds)
+
+    async def _prepare(self, name: str) -> Container:
+        container = await self._container(name)
+        for mount in container.service.mounts:
+            if mount.source and mount.source.startswith("/volumes/"):
+                await self._make_volume(container, mount)
+        await self._write(f"{container.folder}/config.json", json.dumps(runtime_spec(container)))
+        return container
 
     async def _container(self, name: str) -> Container:
         service, drive = self._project.services[name], self._drives[name]
@@ -106,7 +126,7 @@ class Services:
         is_default = name == self._project.default_service
         return Container(
             name=name,
-            service=service,
+            service=_with_volumes(name, service, program.volumes),
             argv=argv,
             defaults=defaults,
             identity=identity,
@@ -115,22 +135,18 @@ class Services:
             drives=self._extra if is_default else {},
         )
 
-    async def _seed_volumes(self, container: Container) -> None:
-        for mount in container.service.mounts:
-            if mount.source and mount.source.startswith("/volumes/"):
-                await self._make_volume(container, mount)
-
     async def _make_volume(self, container: Container, mount: Mount) -> None:
-        volume = shlex.quote(f"{folder_of(ROOT_DRIVE)}{mount.source}")
+        volume, seed = (
+            shlex.quote(f"{folder_of(ROOT_DRIVE)}{mount.source}"),
+            f"{container.folder}/seed",
+        )
         failure = f"cannot make the volume at {mount.target} of the service {container.name}"
         await self._run(f"mkdir -p {volume}", failure)
         if mount.seeded:
+            copy = f'[ -f {seed} -o -n "$(ls -A {volume})" ] || cp -a {seed}/. {volume}'
             with suppress(MountFailed):  # the image has nothing there
-                async with bound(self._system.link, container.drive, mount.target, "/run/seed"):
-                    copy = f"cp -a /run/seed/. {volume}"
-                    await self._run(
-                        f'[ -f /run/seed -o -n "$(ls -A {volume})" ] || {copy}', failure
-                    )
+                async with bound(self._system.link, container.drive, mount.target, seed):
+                    await self._run(copy, failure)
 
     async def _bring_up(
         self, container: Container, seconds: float, say: Callable[[str], None]
@@ -139,7 +155,7 @@ class Services:
         for other, condition in service.depends_on.items():
             await (self._ready if condition == "healthy" else self._started)[other].wait()
             if condition == "completed_successfully":
-                await self._daemon(other).succeeded()
+                await self._daemon(other).succeeded_within(seconds)
         say(f"starting the service {name}")
         run = ["sh", "-c", _RUN, "sh", daemon.process, service.restart, str(service.most_restarts)]
         await daemon.start(run, stdin=service.stdin_open, terminal={} if service.tty else None)
@@ -183,7 +199,7 @@ class Services:
 
     async def _read(self, drive: int, path: str) -> str:
         """Of a service that has yet to start. Empty if it has no such file."""
-        link, text, copy = self._system.link, b"", "/run/file"
+        link, text, copy = self._system.link, b"", f"/run/file-{drive}"
         with suppress(MountFailed):
             async with bound(link, drive, path, copy):
                 while len(text) < _MAX_DATABASE_BYTES and not len(text) % CHUNK_BYTES:
@@ -199,3 +215,23 @@ class Services:
         require_success(
             await link.call(Op.WRITE_FILE, "root", path, 0, text.encode()), path.encode()
         )
+
+
+async def _all_of(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for each in work:
+                tasks.create_task(each)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+def _with_volumes(name: str, service: ComposeService, paths: Sequence[str]) -> ComposeService:
+    """An image's VOLUME is copied only where the service's own root could not stand in for it."""
+    targets = {PurePosixPath(mount.target) for mount in service.mounts}
+    added = [
+        Mount.checked(source=f"/volumes/{name}+image{number}", target=str(path), seeded=True)
+        for number, path in enumerate(PurePosixPath("/", each) for each in paths)
+        if path not in targets and (service.read_only or targets.intersection(path.parents))
+    ]
+    return service.model_copy(update={"mounts": (*service.mounts, *added)})

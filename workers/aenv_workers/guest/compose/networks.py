@@ -152,12 +152,12 @@ class Topology:
         yield from (f"listen-address={_RESOLVER}", f"port={_RESOLVER_PORT}", "bind-interfaces")
         yield from ("no-hosts", "no-resolv", "no-poll", "cache-size=0", "pid-file=", "user=root")
         yield "domain-needed"  # a bare name is a service's or nobody's
-        yield (
-            f"server={_NODES_RESOLVER}" if self._has_nic and self._way_out(service) else "local=/#/"
-        )
+        upstream = self._has_nic and self._way_out(service)
+        yield f"server={_NODES_RESOLVER}" if upstream else "local=/#/"
         for name, other in self._project.services.items():
             shared = [each for each in self._addresses[service] if each in other.networks]
             aliases = (alias for each in shared for alias in other.networks[each].aliases)
             for known_as in dict.fromkeys((name, other.hostname, *aliases) if shared else ()):
                 yield f"host-record={known_as},{self._addresses[name][shared[0]]}"
-                yield f"local=/{known_as}/"
+                if "." in known_as and upstream:  # that name is ours, but not those under it
+                    yield from (f"local=/{known_as}/", f"server=/*.{known_as}/{_NODES_RESOLVER}")
