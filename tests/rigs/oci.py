@@ -125,6 +125,7 @@ class Image:
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
     healthcheck: dict | None = None
+    volumes: dict | None = None
     architecture: str = ARCHITECTURE
     variant: str = ""
     os: str = "linux"
@@ -148,6 +149,7 @@ class Image:
     def config(self):
         run = {"Env": self.env, "User": self.user, "WorkingDir": self.workdir, "Shell": self.shell}
         run |= {"Entrypoint": self.entrypoint, "Cmd": self.cmd, "Healthcheck": self.healthcheck}
+        run |= {"Volumes": self.volumes} if self.volumes else {}
         rootfs = {"type": "layers", "diff_ids": [each.diff_id for each in self.layers]}
         return json.dumps({**self.platform, "config": run, "rootfs": rootfs}).encode()
 

@@ -20,6 +20,7 @@ RUN {resolve} localhost > /seen/localhost
 USER app
 RUN ["/probe", "/seen/app"]
 USER root
+VOLUME /volume/built
 """
 _ACCOUNTS = {
     "etc/passwd": "app:x:1000:1000::/home/app:/bin/sh\n",
@@ -68,7 +69,7 @@ def probe(tmp_path_factory):
 def pair(request, docker, fleet, probe, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("image")
     stock = _with_probe(debian.stock("sudo") if name == "debian" else oci.busybox_image(), probe)
-    resolve = "getent hosts" if name == "debian" else "ping -c 1"
+    resolve = "getent ahosts" if name == "debian" else "ping -c 1"
     (context := folder / "context").mkdir()
     (context / "Dockerfile").write_text(_DOCKERFILE.format(stock=f"{name}:stock", resolve=resolve))
 
@@ -99,4 +100,4 @@ def _with_probe(image, probe):
         oci.folder("seen", 0o1777),
         oci.file("probe", probe.read_bytes(), mode=0o755),
     )
-    return image.with_layers(additions)
+    return image.with_layers(additions, volumes={"/volume/pulled": {}})

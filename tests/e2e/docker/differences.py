@@ -60,6 +60,7 @@ ALLOWED = {
     # A disk of blocks is what can be forked and loaded on demand.
     "Filesystems": (
         *("filesystem /", "filesystem /etc/*", "mount /etc/*"),
+        *("filesystem /volume/*", "mount /volume/*"),
         *("!service:system /lib/modules", "extra:file /lib/modules*"),
     ),
     # Programs that fail in 64 MiB work, and none that works there fails.
@@ -68,8 +69,9 @@ ALLOWED = {
     "Huge allocations": ("can map 16 TiB", "sysctl vm/overcommit_memory"),
     # One touched byte would be 2 MiB of a fork's change. Only speed depends on it.
     "Huge pages": ("kernel huge pages",),
-    # Hosts disagree: Ubuntu's leaves no file in the container.
-    "Core dumps": ("limit core file size",),
+    # Hosts disagree: Ubuntu's leaves no file in the container. Nor does `docker exec -u root` in
+    # another user's container.
+    "Core dumps": ("limit core file size", "service:process dumpable"),
     # Hosts disagree, and with them on, root's commands could not write a user's files in /tmp.
     "Sticky folders": ("sysctl fs/protected_fifos", "sysctl fs/protected_regular"),
     # A guest has its own.

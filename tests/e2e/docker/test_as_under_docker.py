@@ -72,6 +72,7 @@ def test_a_terminal(pair, compare):
     compare(theirs, ours.stdout.decode(), "terminal")
 
 
+@pytest.mark.long
 def test_a_compose_service(pair, compare, tmp_path):
     (file := tmp_path / "compose.yaml").write_text(_COMPOSE.format(image=pair.image))
     compose = "compose", "--file", file, "--project-name", pair.image

@@ -47,8 +47,9 @@ async def prepare(
 ) -> CommandDefaults:
     """Returns the defaults of its commands."""
     defaults = await _with_shell(link, template.image.defaults)
-    if defaults.cwd:  # images rely on Docker to make it
-        folder = FileRequest(sandbox=GUEST, path=defaults.cwd.encode())
+    volumes = template.image.program.volumes if template.image.program else ()
+    for path in filter(None, (defaults.cwd, *volumes)):  # images rely on Docker to make them
+        folder = FileRequest(sandbox=GUEST, path=path.encode())
         await GuestFiles(link, "root").make_folders(folder)
     commands = GuestCommands(link, defaults)
     script = WARM_UP if template.name == BASE_TEMPLATE else "true"
