@@ -8,14 +8,16 @@ from typing import Annotated, TypeVar
 import typer
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import SetupError
+from aenv_broker.errors import AenvError, SetupError
 from aenv_broker.home import Home, local_url
 from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id, new_key
+from aenv_broker.models import E2B_BASE_TEMPLATE
 from aenv_broker.settings import load_settings
 from aenv_client import _stack
 from aenv_client.cli import display
 from aenv_client.cli.arguments import Config, Json, new_app
-from aenv_client.fleet import find_redis_url
+from aenv_client.fleet import Fleet, find_redis_url
+from aenv_tasks.fields import with_tag
 
 T = TypeVar("T")
 
@@ -46,6 +48,8 @@ def env(config: Config = None, as_json: Json = False) -> None:
     home = Home.from_environment()
     if (stack := home.running_stack()) and stack.api_url and not config:
         url, key = stack.api_url, stack.api_key or home.first_key()
+        if stack.base_template == E2B_BASE_TEMPLATE:
+            _make_default_template(stack.redis_url)
     else:  # for one that `aenv gateway` runs
         own = load_settings(config).gateway
         url = (own.public_url or local_url(own.listen, own.port)).removesuffix("/")
@@ -58,6 +62,17 @@ def env(config: Config = None, as_json: Json = False) -> None:
     return print(
         "\n".join(f"export {name}={shlex.quote(text)}" for name, text in variables.items())
     )
+
+
+def _make_default_template(redis_url: str) -> None:
+    """It takes longer than an SDK would wait for its first sandbox."""
+    try:
+        with Fleet.connect(redis_url) as fleet:
+            if all(each.name != with_tag(E2B_BASE_TEMPLATE) for each in fleet.templates().get()):
+                display.note(f"making {E2B_BASE_TEMPLATE}, once for the fleet: it takes minutes")
+                display.follow(fleet.pull(E2B_BASE_TEMPLATE), "making")
+    except AenvError as error:  # the variables are of use all the same
+        display.complain(error)
 
 
 @keys.command()

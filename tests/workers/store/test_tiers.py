@@ -13,9 +13,10 @@ import zstandard
 
 from aenv_broker.errors import DiskFull, IncompatibleSnapshot, StorageError
 from aenv_broker.shards import WHOLE_NODE
+from aenv_workers.blockserver.chain import Chains
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.extents import BLOCK, Extents
-from aenv_workers.store.formats import PublishedLayer
+from aenv_workers.store.formats import PublishedLayer, Window
 from aenv_workers.store.packs import CHUNK_BYTES
 from aenv_workers.store.publishing import Publisher, publish_layer
 from aenv_workers.store.repository import PACKS, Repository, snapshot_key
@@ -179,3 +180,12 @@ def test_a_snapshot_can_be_deleted_from_a_full_disk(small_disk, is_uploaded):
         assert await store.find(snapshot.id, pins) is None
 
     asyncio.run(scenario())
+
+
+def test_a_window_shows_its_layers_at_its_offset_and_no_further(staging, repository, add_layer):
+    root, drive = add_layer(b"r" * BLOCK), add_layer(b"a" * BLOCK + b"b" * BLOCK + b"c" * BLOCK)
+    publish(drive, staging, repository)
+    windows = tuple(Window(layers=(drive,), offset=n * BLOCK, size=2 * BLOCK) for n in (2, 5))
+    chain = asyncio.run(Chains(reader_of(staging, repository)).merge((root,), windows))
+    assert read(chain, 0, 8 * BLOCK)[::BLOCK] == b"r\0ab\0ab\0"
+    assert chain.layers == (root,)

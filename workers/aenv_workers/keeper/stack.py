@@ -137,6 +137,7 @@ class Stack:
             flower_user=_FLOWER_USER,
             flower_password=self._flower_password,
             nodes=self._nodes,
+            base_template=self._gateway.base_template,
             api_url=api_url if self._settings.stack.gateway_enabled else None,
             api_key=self._gateway.api_key,
         )
