@@ -10,7 +10,7 @@ from aenv_client import errors
 from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
-HALT = "python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0xCDEF0123)'"
+FREEZE_ENVD = "cd /sys/fs/cgroup; mkdir ice; echo 1 > ice/cgroup.procs; echo 1 > ice/cgroup.freeze"
 UNPLUG_ENVD = """
     for device in /sys/bus/virtio/drivers/{virtio_console,vmw_vsock*}/virtio*; do
         echo ${device##*/} > ${device%/*}/unbind
@@ -48,15 +48,15 @@ def test_a_silence_is_the_guests_unless_the_host_caused_it(target, fleet, box):
     """All in one, as each of these takes a minute."""
     with frozen_vmm(target, box):
         held_up = box.exec("echo late")
-        halted, unplugged = silenced(fleet, HALT), silenced(fleet, UNPLUG_ENVD)
-        snapshot = halted.snapshot().get()
+        frozen, unplugged = silenced(fleet, FREEZE_ENVD), silenced(fleet, UNPLUG_ENVD)
+        snapshot = frozen.snapshot().get()
         saved = unplugged.pause(durability="node").get(propagate=False)
         calls = {
-            "exec": halted.exec("true"),
-            "spawn": halted.spawn("true"),
-            "read": halted.read_file("/etc/passwd"),
-            "fork": halted.fork(),
-            "disk snapshot": halted.snapshot(disk_only=True),
+            "exec": frozen.exec("true"),
+            "spawn": frozen.spawn("true"),
+            "read": frozen.read_file("/etc/passwd"),
+            "fork": frozen.fork(),
+            "disk snapshot": frozen.snapshot(disk_only=True),
             "restore": fleet.create(snapshot),
             "rollback": fleet.create().get().rollback(snapshot),
         }
