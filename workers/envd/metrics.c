@@ -12,16 +12,14 @@ static int put_ticks(struct buffer *reply) {
     enum { IDLE = 3, WAITING = 4, KINDS = 8 }; /* the first line of /proc/stat */
     FILE *file = fopen("/proc/stat", "re");
     if (!file) return errno;
-    unsigned long long ticks, busy = 0, waiting = 0, all = 0;
+    unsigned long long ticks, busy = 0, all = 0;
     for (int kind = 0; kind < KINDS && fscanf(file, kind ? "%llu" : "cpu %llu", &ticks) == 1; kind++) {
         all += ticks;
         if (kind != IDLE && kind != WAITING) busy += ticks;
-        if (kind == WAITING) waiting = ticks;
     }
     fclose(file);
     put_number(reply, busy);
     put_number(reply, all);
-    put_number(reply, waiting);
     return 0;
 }
 

@@ -4,15 +4,15 @@ import asyncio
 
 from aenv_tasks.data_port import GuestMetrics
 from aenv_workers.guest.link import Link
-from aenv_workers.guest.protocol import Op, Reply
+from aenv_workers.guest.protocol import Op
 
 _SAMPLE_SECONDS = 0.2
 
 
 async def measure_guest(link: Link) -> GuestMetrics:
-    *_, busy_before, ticks_before = _take_sample(await _ask(link))
+    *_, busy_before, ticks_before = await _sample(link)
     await asyncio.sleep(_SAMPLE_SECONDS)
-    vcpu, memory, available, cached, disk, free, busy, ticks = _take_sample(await _ask(link))
+    vcpu, memory, available, cached, disk, free, busy, ticks = await _sample(link)
     share = (busy - busy_before) / max(ticks - ticks_before, 1)
     return GuestMetrics(
         vcpu=vcpu,
@@ -25,20 +25,6 @@ async def measure_guest(link: Link) -> GuestMetrics:
     )
 
 
-async def busy_cpus(link: Link) -> float:
-    """Waiting for the disk counts: where the image must be fetched, that is most of a start."""
-    counts = []
-    for pause in (0, _SAMPLE_SECONDS):
-        await asyncio.sleep(pause)
-        vcpu, *_, busy, ticks = _take_sample(reply := await _ask(link))
-        counts.append((busy + reply.number(), ticks))
-    (busy_before, ticks_before), (busy, ticks) = counts
-    return vcpu * (busy - busy_before) / max(ticks - ticks_before, 1)
-
-
-async def _ask(link: Link) -> Reply:
-    return (await link.call(Op.MEASURE)).or_raise("cannot measure itself")
-
-
-def _take_sample(reply: Reply) -> list[int]:
+async def _sample(link: Link) -> list[int]:
+    reply = (await link.call(Op.MEASURE)).or_raise("cannot measure itself")
     return [reply.number() % (1 << 63) for _ in range(8)]

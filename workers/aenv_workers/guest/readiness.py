@@ -1,6 +1,7 @@
 """Starting a program in a guest that is about to be frozen, and waiting until it is ready."""
 
 import asyncio
+import re
 import time
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
@@ -8,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from aenv_broker.concurrency import start_task
-from aenv_broker.errors import BuildFailed, ServiceExited, ServiceFailed
+from aenv_broker.errors import BuildFailed, GuestError, ServiceExited, ServiceFailed
 from aenv_broker.models import ExecResult, new_id
 from aenv_broker.text import printable
 from aenv_tasks.catalog import ExecRequest, SpawnRequest
 from aenv_tasks.containers import Healthcheck
 from aenv_workers.guest.commands import GuestCommands
-from aenv_workers.guest.metrics import busy_cpus
+from aenv_workers.guest.protocol import Op
 
 GUEST = "template"
 """In place of a sandbox's id, in requests."""
@@ -25,7 +26,7 @@ _TAIL_BYTES = 2000
 _CHECK_SECONDS = 0.5
 _IDLE_CPUS = 0.25
 _LONGEST_SECONDS = 1800
-_IDLE_SAMPLES = 3
+_IDLE_SECONDS = 0.6
 _RECHECK_SECONDS = 5
 _DOCKERS_CHECK = Healthcheck(interval=30, timeout=30, retries=3)
 
@@ -92,10 +93,26 @@ def describe(result: ExecResult) -> str:
 
 
 async def is_idle(commands: GuestCommands) -> bool:
-    for _ in range(_IDLE_SAMPLES):
-        if await busy_cpus(commands.link) > _IDLE_CPUS:
-            return False
-    return True
+    """By the time that its CPUs have slept, which leaves out their waits for the disk.
+
+    Busy time would not do: that is counted in ticks, which a guest on a crowded host loses.
+    """
+
+    async def read_times() -> tuple[float, float]:
+        text = (
+            (await commands.link.call(Op.READ_FILE, "root", "/proc/uptime", 0))
+            .or_raise("has no uptime")
+            .data()
+        )
+        if not (times := re.fullmatch(rb"(\d+\.\d+) (\d+\.\d+)\n", text)):
+            raise GuestError("the guest's uptime is malformed")
+        return float(times[1]), float(times[2])
+
+    cpus = (await commands.link.call(Op.MEASURE)).or_raise("cannot measure itself").number()
+    began, slept_before = await read_times()
+    await asyncio.sleep(_IDLE_SECONDS)
+    ended, slept = await read_times()
+    return slept - slept_before > (cpus - _IDLE_CPUS) * (ended - began)
 
 
 async def settle(commands: GuestCommands, seconds: float) -> None:
@@ -137,10 +154,10 @@ async def await_healthy(
                     return
                 has_passed = True
                 await asyncio.sleep(min(check.interval, _RECHECK_SECONDS))
-                await settle(commands, _DOCKERS_CHECK.interval)
+                await settle(daemon.commands, _DOCKERS_CHECK.interval)
                 continue
             how, took = describe(result), result.duration
         has_passed, waited = False, time.monotonic() - began
-        if waited >= dockers_seconds and (late or await is_idle(commands)):
+        if waited >= dockers_seconds and (late or await is_idle(daemon.commands)):
             raise await daemon.failed(f"was not healthy after {waited:.0f} s: its check {how}")
         await asyncio.sleep(max(_CHECK_SECONDS, 2 * took))  # so that it has most of the CPU
