@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 from inspect_ai.solver._task_state import sample_state
+from inspect_ai.util import sample_limits
 
 from aenv_broker.errors import AenvError
 from aenv_client import Fleet, Forward, Sandbox, Template
@@ -28,6 +29,7 @@ class Sample:
         self._undo = AsyncExitStack()
         self._undo.callback(on_closed, self)
         self._undo.push_async_exit(self._job)
+        self._timing = self._undo.push_async_exit(AsyncExitStack())
 
     @property
     def is_being_scored(self) -> bool:
@@ -44,6 +46,7 @@ class Sample:
                 job=self._job,
                 wait=_WAIT_SECONDS,
             )
+        await self._timing.enter_async_context(self.losses.timing(self.box))
 
     async def publish(self, service: str, port: Port) -> Forward:
         forward = await self.box.forward(port.inner, port.outer, service=service)
@@ -55,6 +58,9 @@ class Sample:
         Inspect counts the scores that a failed sample already has, unless they are NaN.
         """
         try:
+            with suppress(TimeoutError):
+                async with self._timing:
+                    _require_time_left()
             await self.losses.review(self.box)
         finally:
             await self.close()
@@ -74,3 +80,10 @@ class Sample:
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self._undo.aclose()
+
+
+def _require_time_left() -> None:
+    with suppress(RuntimeError):  # outside an eval there are no limits
+        limits = sample_limits()
+        if any(each.limit and each.usage >= each.limit for each in (limits.time, limits.working)):
+            raise TimeoutError

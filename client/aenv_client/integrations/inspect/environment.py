@@ -32,6 +32,7 @@ from aenv_broker.errors import (
     ServiceExited,
     UnknownUser,
 )
+from aenv_broker.schema import MAX_SECONDS
 from aenv_client import Forward, Sandbox
 from aenv_client.integrations._losses import EpisodeLost
 from aenv_client.integrations.inspect._commands import GRACE_SECONDS, follow
@@ -163,8 +164,8 @@ class AenvEnvironment(SandboxEnvironment):
         async with self._losses.timing(self.sandbox) if timeout else nullcontext():
             spawning = self.sandbox.spawn(
                 cmd,
-                timeout=timeout + GRACE_SECONDS if timeout else None,
-                env=env,
+                timeout=min(timeout + GRACE_SECONDS, MAX_SECONDS) if timeout else None,
+                env={name: str(value) for name, value in (env or {}).items()},
                 cwd=posixpath.join(self._cwd, cwd) if cwd else self._cwd,
                 user=user or None,
                 service=self.service,
