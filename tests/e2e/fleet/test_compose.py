@@ -149,7 +149,7 @@ def test_services_run_as_the_file_says_and_fork_together(fleet, compose):
         box.read_file("/etc/passwd", service="db").get()
     box.process("service-web").kill().get()
     assert b"response:200" in box.process("service-web").wait().get().stderr
-    assert fails(box, "wget -T1 -qO- web")
+    assert fails(box, "timeout 5 wget -qO- web")
 
 
 @pytest.mark.long

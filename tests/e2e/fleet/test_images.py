@@ -80,7 +80,7 @@ def test_an_image_from_a_registry_is_as_docker_would_give_it(fleet, registry):
     ]
     assert sh(box, "readlink /link; cat /escaped").split() == ["/setuid", "inside"]
     assert "CapPrm:\t0000000000002000" in run(box, "/able/cat", "/proc/self/status")
-    assert sh(box, "cat /sys/block/vda/size") == str(300 << 11)
+    assert sh(box, "cat /sys/block/vda/vda1/size") == str(300 << 11)
     assert 270 < int(sh(box, "df -m / | tail -1").split()[1]) <= 300 == box.info.disk_mb
     assert fleet.template(reference).get().info.source == reference
 
