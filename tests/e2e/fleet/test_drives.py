@@ -9,8 +9,10 @@ from tests.rigs.projects import pull
 
 DOCKER = """
 mkdir -p /image/bin /run && cp /bin/busybox /image/bin
-dockerd > /dockerd.log 2>&1 &
-for try in $(seq 300); do docker version > /dev/null 2>&1 && break; sleep 1; done
+containerd > /dockerd.log 2>&1 &  # dockerd would not wait long enough for an emulated one
+until [ -S /run/containerd/containerd.sock ]; do sleep 1; done
+dockerd --containerd /run/containerd/containerd.sock > /dockerd.log 2>&1 &
+until grep -q 'API listen' /dockerd.log || ! kill -0 $!; do sleep 1; done
 tar -C /image -c . | docker import - tiny > /dev/null || { cat /dockerd.log >&2; exit 1; }
 docker run -d --name web -p 8080:80 tiny /bin/busybox httpd -f -h /bin > /dev/null
 """
