@@ -39,7 +39,7 @@ services:
     build: web
     ports: ["80:8000"]
     depends_on: {db: {condition: service_healthy}}
-    healthcheck: {test: "nc -z 127.0.0.1 8000", interval: 2s, retries: 30}
+    healthcheck: {test: "netstat -ltn | grep -q :8000", interval: 2s, retries: 30}
   db:
     image: postgres:test
     volumes: [data:/var/lib/postgresql/data, ./init:/docker-entrypoint-initdb.d:ro]
