@@ -6,6 +6,8 @@ import pytest
 
 from tests.rigs import targets
 
+_running = ExitStack()
+
 
 def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only")
@@ -16,19 +18,29 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target", cases, indirect=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Even an idle lab takes half a CPU from the tests that follow."""
+    try:
+        return (yield)
+    finally:
+        if not nextitem or nextitem.path.parent != item.path.parent:
+            _running.close()
+
+
 @pytest.fixture(scope="session")
 def running_target(tmp_path_factory):
     current = {}
 
     def get(vmm):
         if vmm not in current:
-            running.close()
-            current.clear()
+            _running.close()
+            _running.callback(current.clear)
             start = targets.firecracker if vmm == "firecracker" else targets.qemu
-            current[vmm] = running.enter_context(start(tmp_path_factory.mktemp(vmm)))
+            current[vmm] = _running.enter_context(start(tmp_path_factory.mktemp(vmm)))
         return current[vmm]
 
-    with ExitStack() as running:
+    with _running:
         yield get
 
 
