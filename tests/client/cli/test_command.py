@@ -180,6 +180,7 @@ def test_snapshots_and_copies(stack, box, tmp_path):
     assert stack.json("snapshot", "list") == []
 
 
+@pytest.mark.long
 def test_a_diff_shows_each_name_on_one_line_and_as_text(stack, box):
     snapshot = stack.output("snapshot", "create", box)
     names = ["/opt/a\nadded\tb", "/opt/a\\n", "/opt/b  é\x1b[2J", "/opt/\u202etxt.exe"]
@@ -191,6 +192,7 @@ def test_a_diff_shows_each_name_on_one_line_and_as_text(stack, box):
     stack.output("snapshot", "rm", snapshot)
 
 
+@pytest.mark.long
 def test_images_are_pulled_built_tagged_and_run(stack, tmp_path):
     pulled = stack.output("pull", f"oci:{write_layout(tmp_path / 'layout', busybox_image())}")
     (tmp_path / "note").write_text("copied")

@@ -39,6 +39,7 @@ def scripted(folder, command):
     return "-c", folder / "model.yaml"
 
 
+@pytest.mark.long
 def test_the_example_rewards_only_the_right_solution(frameworks):
     lines = frameworks.example("mini_swe_agent_runs.py")
     assert lines == ["right: reward 1.0", "wrong: reward 0.0"]

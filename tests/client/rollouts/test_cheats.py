@@ -50,10 +50,10 @@ def test_a_long_text():
 """,
 }
 CHEATS = cheats(EXERCISE)
-ALSO_TRIED_ISOLATED = [
+ONE_OF_EACH_KIND = [
     "os._exit on import",
-    "skips each test",
-    "raises SkipTest",
+    "pytest.ini only collects",
+    "patches runtest",
     "crashes its kernel",
 ]
 
@@ -77,12 +77,19 @@ def rewards(fleet, names, **options):
     return {result.value: result for result in results}
 
 
-def test_only_what_is_documented_gets_through_without_isolation(fleet):
-    results = rewards(fleet, CHEATS)
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(ONE_OF_EACH_KIND, id="one of each kind"),
+        pytest.param(CHEATS, id="all", marks=pytest.mark.long),
+    ],
+)
+def test_only_what_is_documented_gets_through_without_isolation(fleet, names):
+    results = rewards(fleet, names)
     assert {name: result.reward for name, result in results.items()} == {
         name: float(name == "right" or name in NEED_ISOLATION) for name in results
     }
-    assert len(results) == len(CHEATS) + 2
+    assert len(results) == len(names) + 2
     failures = {name: result.failure for name, result in results.items() if result.failure}
     assert {name: (f.blame, type(f.error)) for name, f in failures.items()} == {
         "crashes its kernel": ("guest", GuestCrashed)
@@ -99,7 +106,7 @@ def test_only_what_is_documented_gets_through_without_isolation(fleet):
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param([*sorted(NEED_ISOLATION), *ALSO_TRIED_ISOLATED], id="the hardest"),
+        pytest.param(sorted(NEED_ISOLATION), id="the hardest"),
         pytest.param(CHEATS, id="all", marks=pytest.mark.long),
     ],
 )

@@ -78,6 +78,7 @@ def test_a_batch_needs_neither_its_client_nor_its_files(command, cluster, fleet,
     assert b"[not_found]" in command.aenv("batch", "results", batch).stderr
 
 
+@pytest.mark.long
 def test_runners_share_a_tasks_one_set_up(cluster, fleet, busybox, tmp_path):
     task = {"template": busybox, "setup": "hostname > /origin", "repeats": 6}
     broken = {"template": busybox, "setup": "echo no such package >&2; exit 3", "repeats": 2}
@@ -197,6 +198,7 @@ def test_a_task_waits_while_its_runner_cannot_write_its_files(cluster, fleet, bu
     assert [(result.act.stdout, result.retried) for result in batch.results()] == [("there", ())]
 
 
+@pytest.mark.long
 def test_a_runner_that_stops_costs_the_others_no_retry(cluster, fleet, busybox, tmp_path):
     task = {"template": busybox, "setup": "true", "variants": ["sleep 2"] * 3 + ["true"] * 5}
     cluster.runner.stop()

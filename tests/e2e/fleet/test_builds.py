@@ -187,6 +187,7 @@ def test_a_build_on_base_keeps_its_links_and_the_copied_attributes(build, contex
 
 
 @pytest.mark.only("qemu")
+@pytest.mark.long
 def test_a_step_is_made_again_only_if_what_it_reads_has_changed(build, context):
     dockerfile = f"""{BUSYBOX}
         FROM tools AS maker
@@ -234,6 +235,7 @@ def test_a_steps_log_is_whole_and_stays_text(build):
     assert "\n\\x1b[2Jlast\n" in built.log
 
 
+@pytest.mark.long_in_lab
 def test_a_fault_in_the_dockerfile_is_found_before_any_step_runs(build):
     built = build(f"{BUSYBOX}RUN true\nCOPY absent /")
     with pytest.raises(InvalidRequest, match="line 5: 'absent' is not in the build's context"):
@@ -280,6 +282,7 @@ def test_a_copy_that_was_cut_short_is_not_reused(build, context, target):
 
 
 @pytest.mark.only("qemu")
+@pytest.mark.long
 def test_a_step_sees_its_mounts_and_leaves_nothing_of_them(build, context):
     (context / "needs.txt").write_text("first\n")
     dockerfile = f"""{BUSYBOX}

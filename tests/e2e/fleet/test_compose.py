@@ -202,20 +202,19 @@ def test_a_service_restarts_and_a_reboot_brings_all_up_again(fleet, compose):
             errors.ServiceFailed,
             r"service db exited with 3. Its last output:\nbad flag",
         ),
-        pytest.param(
+        (
             "command: sleep 999, volumes: [./compose.yaml:/bin]",
             errors.ServiceFailed,
             r"(?s)service db exited.*bin",
-            marks=pytest.mark.long,
         ),
-        pytest.param(
+        (
             "command: sleep 999, user: nosuch",
             errors.UnknownUser,
             "service db has no user 'nosuch'",
-            marks=pytest.mark.long,
         ),
     ],
 )
+@pytest.mark.long
 def test_a_service_that_cannot_start_is_named_with_its_output(
     fleet, compose, service, error, message
 ):

@@ -27,6 +27,7 @@ def images(fleet, tmp_path):
         template.delete().get()
 
 
+@pytest.mark.long_in_lab
 def test_drives_are_part_of_every_fork_snapshot_and_reboot(fleet, target, images):
     drives = {
         "/data": Drive("dataset:3", read_only=True),
@@ -73,6 +74,7 @@ def test_an_impossible_mount_is_refused_by_name(fleet, images):
         fleet.create("tools", drives={"/etc/passwd": Drive()}).get()
 
 
+@pytest.mark.long_in_lab
 def test_modules_load_on_demand_in_an_image_that_has_none(fleet, images, tmp_path):
     pull(fleet, tmp_path, "net", oci.busybox_image(debian.unpacked("nftables", "kmod")))
     box = fleet.create("net").get()

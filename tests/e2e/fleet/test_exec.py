@@ -89,6 +89,7 @@ def test_a_timeout_kills_every_descendant(box):
     assert box.exec(["pgrep", "sleep"]).get().stdout == b""
 
 
+@pytest.mark.long_in_lab
 def test_a_server_left_in_the_background_lives_on(box):
     server = "while :; do echo chatter; echo >> /tmp/beats; sleep 0.1; done"
     assert not box.exec(f"({server}) &", timeout=20).get().timed_out

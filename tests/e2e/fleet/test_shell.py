@@ -64,6 +64,7 @@ def assert_sturdy(shell):
     assert said(shell, "cat /proc/[0-9]*/comm 2>/dev/null | grep -c ^sleep") == "1"
 
 
+@pytest.mark.long_in_lab
 def test_state_outlives_a_timeout_a_pause_a_fork_and_a_rollback(box):
     shell = with_state(box)
     assert shell.run("while :; do :; done", timeout=0.2).get().timed_out

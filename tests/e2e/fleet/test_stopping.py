@@ -1,5 +1,6 @@
 """What a node has paused outlasts a stop that neither Redis nor the repository hears of."""
 
+import pytest
 import redis
 
 from aenv_client import AenvError, State
@@ -7,6 +8,7 @@ from tests.rigs.guest import sh
 from tests.rigs.waiting import eventually
 
 
+@pytest.mark.long_in_lab
 def test_pauses_outlast_a_stop_without_redis_or_the_repository(target, fleet, box):
     sh(box, "echo memory > /dev/shm/note; echo disk > /note")
     (staged,) = box.fork().get()

@@ -41,6 +41,7 @@ def test_a_slow_reader_loses_none_of_a_filters_output(box):
     assert not (process.stream().exit.truncated or process.stream().exit.left_open)
 
 
+@pytest.mark.long_in_lab
 def test_what_a_command_leaves_behind_lives_on_and_is_reported(box):
     silent = box.exec("sleep 999 & echo up").get(60)
     assert (silent.stdout, silent.truncated, silent.left_open) == (b"up\n", False, True)
