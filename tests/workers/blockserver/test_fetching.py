@@ -100,7 +100,7 @@ def test_a_reader_does_not_wait_behind_the_guesses_that_are_queued(remote):
     chain, go_on = remote.open(), threading.Event()
     fetcher = chain.reader.fetcher
     for _ in range(fetching._EARLY_THREADS):
-        fetcher._early.submit(go_on.wait, 60)
+        fetcher._threads[None].early.submit(go_on.wait, 60)
     chain.prefetch(Extents.of_blocks(np.arange(0, CHUNKS, 2) * CHUNK_BYTES // BLOCK))
     assert_reads(chain, *piece(CHUNKS - 2))
     assert remote.meter.pack_reads == 1
