@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 from celery import Celery
 
 from aenv_broker.egress import EgressLike, as_egress
-from aenv_broker.errors import BrokerUnavailable, InvalidRequest, NodeUnavailable
+from aenv_broker.errors import BrokerUnavailable, IllegalState, InvalidRequest, NodeUnavailable
 from aenv_broker.home import Home
 from aenv_broker.models import BASE_TEMPLATE, JobInfo, NodeInfo, OnTimeout, new_id
 from aenv_broker.records.runners import RunnerRecords
@@ -80,6 +80,7 @@ class Fleet:
         self._open_jobs: set[Job] = set()
         undo.callback(session.close)
         undo.callback(close_all, self._open_jobs)
+        self._is_closing = False
 
     @classmethod
     def connect(cls, redis_url: str | None = None) -> Self:
@@ -122,6 +123,7 @@ class Fleet:
 
         Operations that still need this process get a few seconds to end.
         """
+        self._is_closing = True
         self._undo.close()
 
     def create(
@@ -313,6 +315,8 @@ class Fleet:
 
         If this process dies, it ends `lease` seconds later.
         """
+        if self._is_closing:  # or a `map` that is under way would begin one that nobody closes
+            raise IllegalState("the fleet is closed")
         job = Job(self._session, name, lease, on_closed=self._open_jobs.discard)
         self._open_jobs.add(job)
         return job
