@@ -44,7 +44,7 @@ export HEAD_START_FOLDER=$scratch/head-start
 
 options=(-m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder --durations=10)
 .venv/oldest/bin/python -m pytest "${options[@]}" -k "not firecracker" \
-    tests/e2e/stack/test_pythons.py tests/e2e/fleet/test_{exec,fork}.py \
+    tests/e2e/stack/test_pythons.py tests/e2e/fleet/test_exec.py \
     tests/client/rollouts/test_rollout_command.py tests/client/runner/test_signatures.py
 .venv/bin/python -m pytest "${options[@]}"
 [[ -z $chosen ]] || exit 0

@@ -182,6 +182,7 @@ def test_the_example_rollout_carries_on_in_the_same_file(stack, left):
     assert "re.findall" in collected.read_text()
 
 
+@pytest.mark.long
 def test_best_of_16_runs(release, stack, tmp_path):
     write_stand_in_for_inflection(tmp_path)
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_NO_CACHE_DIR": "1"}

@@ -248,6 +248,7 @@ def test_failures_before_and_after_the_steps_are_named_too(built):
     assert Template.delete("failing")
 
 
+@pytest.mark.long
 def test_tags_move_and_a_build_can_be_named_by_its_id(built, fleet, new_sandbox):
     def tags():
         return {tag.tag: tag.build_id for tag in Template.get_tags("tagged")}

@@ -13,7 +13,7 @@ import tarfile
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import lz4.block
+import cramjam
 import numpy as np
 import zstandard
 from crc32c import crc32c
@@ -62,7 +62,11 @@ def zfile(content, compression="lz4", block=4096, *, crcs=True, old=False):
     for at in range(0, len(content), block):
         part = content[at : at + block]
         is_lz4 = compression == "lz4"
-        packed = lz4.block.compress(part, store_size=False) if is_lz4 else zstd.compress(part)
+        packed = (
+            bytes(cramjam.lz4.compress_block(part, store_size=False))
+            if is_lz4
+            else zstd.compress(part)
+        )
         blocks.append(packed + struct.pack("<I", crc(packed, 100007)) * crcs)
     table = np.array([len(each) for each in blocks], "<u4").tobytes()
     facts = 512 + sum(map(len, blocks)), len(blocks), len(content), 0 if old else crc(table)

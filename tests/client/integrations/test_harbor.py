@@ -175,6 +175,7 @@ def test_what_an_agent_breaks_is_counted_as_0_and_never_retried(frameworks, tmp_
     assert stats["n_retries"] == 0
 
 
+@pytest.mark.long
 def test_a_closed_default_stays_closed_unless_the_task_says_otherwise(frameworks, tmp_path):
     configs = {
         "silent": PREBUILT,

@@ -231,6 +231,7 @@ def test_changes_to_the_runner_count_only_if_the_very_file_is_declared(fleet, bu
         assert grade(*declared)[0] == sorted(counting.split() + declared)
 
 
+@pytest.mark.long
 def test_pytest_is_watched_however_a_script_starts_it(fleet):
     scripts = {
         "no environment": "env -i /usr/bin/python3 -I -m pytest -q /tests",
@@ -269,6 +270,7 @@ def test_a_malformed_grader_is_refused_at_once(tmp_path):
     Grader("true", paths=["/work"], files={"/long": "x" * 9999, "/odd": "\0", "/name": b"/"})
 
 
+@pytest.mark.long
 def test_the_monitor_is_compiled_once_for_all_of_a_tasks_episodes(fleet):
     grader = Grader(
         "python3 -B -v -c pass 2>&1 | grep 'code object from.*aenv_monitor'", paths=["/w"]

@@ -44,6 +44,7 @@ def silenced(fleet, script):
 
 
 @pytest.mark.long_in_lab
+@pytest.mark.long
 def test_a_silence_is_the_guests_unless_the_host_caused_it(target, fleet, box):
     """All in one, as each of these takes a minute."""
     with frozen_vmm(target, box):

@@ -43,7 +43,7 @@ def spares(node):
     return set(map(int, node.sh(script).split()[::2]))
 
 
-def once_it_is_a_spare(node, attempt):
+def once_it_is_a_spare(node, attempt, interval=3):
     """The node learns what to keep from being asked, and fills its pool in its own time."""
 
     def used_spares():
@@ -53,7 +53,7 @@ def once_it_is_a_spare(node, attempt):
             return boxes
         return None
 
-    return eventually(used_spares, 600, 3)
+    return eventually(used_spares, 600, interval)
 
 
 def test_a_create_takes_a_spare(node, box):
@@ -81,6 +81,7 @@ def test_a_resume_fills_a_spare_with_its_own_memory_and_disk(node, box):
     once_it_is_a_spare(node, resume)
 
 
+@pytest.mark.long
 def test_a_forks_children_take_spares_and_outlive_the_worker(node, box):
     children = []
 
@@ -91,7 +92,7 @@ def test_a_forks_children_take_spares_and_outlive_the_worker(node, box):
         children[:] = box.fork(2).get()
         return children
 
-    once_it_is_a_spare(node, fork)
+    once_it_is_a_spare(node, fork, interval=15)  # in which even a busy host makes two
     assert len(spares(node)) <= MOST
     node.restart_worker()
     assert not spares(node)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple, Self
 
-import lz4.block  # type: ignore[import-untyped]
+import cramjam
 import numpy as np
 import zstandard
 from crc32c import crc32c
@@ -160,7 +160,7 @@ class Blob(Model):
                 if len(content := unpack(stored, size)) == size:
                     return content
                 problem = "it has the wrong size"
-            except (lz4.block.LZ4BlockError, zstandard.ZstdError):
+            except (cramjam.DecompressionError, zstandard.ZstdError):
                 problem = f"it is not {self.compression} of the right size"
         place = f"the block at byte {self._offsets[number]} of {self.digest}"
         raise InvalidImage(f"{place} is damaged: {problem}")
@@ -238,13 +238,19 @@ def _require_few(blocks: int) -> None:
 def _unpacker(compression: Compression) -> Callable[[bytes, int], bytes]:
     """For one thread. It is told how large the content should be, and allocates no more."""
     if compression == "lz4":
-        return lz4.block.decompress  # type: ignore[no-any-return]
+        return _unpack_lz4
     if compression == "none":
         return lambda stored, _: stored
     unpack = zstandard.ZstdDecompressor().decompress
     return lambda stored, size: (
         unpack(stored, size) if zstandard.frame_content_size(stored) in (size, -1) else b""
     )
+
+
+def _unpack_lz4(stored: bytes, size: int) -> bytes:
+    """`decompress_block` would pad a short block with zeros."""
+    count = cramjam.lz4.decompress_block_into(stored, content := bytearray(size), output_len=size)
+    return bytes(content[:count])
 
 
 def _crc(data: bytes | bytearray, seed: int = 0) -> int:
