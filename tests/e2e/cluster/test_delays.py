@@ -25,6 +25,7 @@ def await_delay(box, seconds):
     eventually(lambda: delay_of(box) > goal, interval=0.25)
 
 
+@pytest.mark.long
 def test_only_the_hosts_stalls_are_counted(cluster, fleet, registry, s3):
     image = busybox_image(layer(file("cold", os.urandom(2 << 20))))
     converter, reference = cluster.add_node(), registry.push("cold:1", image)

@@ -88,6 +88,7 @@ def test_a_frozen_fleet_that_was_taken_over_stops_and_deletes_nothing(first, sha
     assert [each["name"] for each in first.json("snapshot", "list")] == ["theirs"]
 
 
+@pytest.mark.long
 def test_down_is_prompt_without_redis_and_s3_and_keeps_the_pauses(s3, tmp_path):
     stack = Embedded(tmp_path / "home")
     config = SMALL | {"storage": {"overlaybd": {"s3": s3.new_bucket()}}, "gateway": {"port": 0}}

@@ -80,6 +80,7 @@ def test_a_node_is_down_while_any_of_its_workers_stands_still(fleet):
     eventually(lambda: fleet.nodes().get())
 
 
+@pytest.mark.long
 def test_a_stop_saves_the_pauses_of_a_worker_that_stood_still(tmp_path):
     stack = Embedded(head_start.give_to_home(tmp_path / "home"))
     config = {
