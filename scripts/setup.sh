@@ -135,6 +135,7 @@ install_test_tools() {
     [[ -x .venv/oldest/bin/aenv ]] ||
         install_on_another_python oldest "$oldest" dev --compile-bytecode \
             $(sed -n 's/^ *"\(celery\|kombu\|redis\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+    ln -sfn ../compose .venv/oldest/compose
     compile_aenv .venv/oldest/bin/python
 }
 
