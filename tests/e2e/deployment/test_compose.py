@@ -110,7 +110,8 @@ def test_each_operation_is_timed_by_its_stages(compose, api, box):
     (resume := child.resume()).get()
     (refused := child.exec("true", user="nobody-at-all")).get(propagate=False)
     child.pause().get()
-    capturing, starting = {"freeze", "capture", "seal", "thaw"}, {"disk", "vmm", "load", "agent"}
+    capturing = {"freeze", "capture", "seal", "thaw"}
+    starting = {"disk", "load", "agent"}  # and "vmm", unless it took a spare
     lines = [outcome_line(compose, each.id) for each in (snapshot, fork, resume)]
     assert outcome_line(compose, refused.id)["blame"] == "caller"
     after = scrape(api)
