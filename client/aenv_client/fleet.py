@@ -400,6 +400,7 @@ class Fleet:
         disk_mb: int | None = None,
         timeout: float = 3600,
         ready_timeout: float = 120,
+        egress: EgressLike | None = None,
         on_log: Callable[[str], object] | None = None,
     ) -> Operation[Template]:
         """Make a template in which a Compose file's services are all up, and healthy.
@@ -407,17 +408,21 @@ class Fleet:
         Later files override earlier ones. Their paths start at `folder`, by default the first
         one's, and their variables come from `env` and then from this process. Calls that name no
         service go to `service`: by default `main`, or `default`, or else the file's first.
+        The services start under `egress`, and start anew for sandboxes with another policy.
         """
         given = [files] if isinstance(files, str | os.PathLike) else files
         if not (paths := [Path(file).absolute() for file in given]):
             raise InvalidRequest("name at least one Compose file")
         start = Path(folder).absolute() if folder else None
         terms = {"vcpu": vcpu, "memory_mb": memory_mb, "disk_mb": disk_mb, "timeout": timeout}
+        policy = None if egress is None else as_egress(egress)
 
         async def build(report: Report) -> Template:
             file = await asyncio.to_thread(read_compose_file, paths, start, env or {}, service)
             making = ComposeBuild(self._session, self._maker, terms, report, on_log)
-            info = await making.run(file, name, cache=cache, ready_timeout=ready_timeout)
+            info = await making.run(
+                file, cache=cache, name=name, ready_timeout=ready_timeout, egress=policy
+            )
             return Template(self._session, info)
 
         return self._session.run_reporting(build, ending_in=catalog.COMPOSE)

@@ -330,6 +330,7 @@ class ComposeRequest(Request):
     disk_mb: DiskMb | None = None
     timeout: Seconds = 3600
     ready_timeout: Seconds = 120
+    egress: Egress | None = None
 
 
 class TemplateRequest(Request):

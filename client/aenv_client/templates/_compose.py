@@ -37,11 +37,8 @@ class ComposeBuild:
         self._session, self._maker, self._terms = session, maker, terms
         self._report, self._on_log = report, on_log
 
-    async def run(
-        self, file: ComposeFile, name: str, *, cache: bool, ready_timeout: float
-    ) -> TemplateInfo:
-        services = file.project.services
-        terms = {**self._terms, "name": name, "ready_timeout": ready_timeout}
+    async def run(self, file: ComposeFile, *, cache: bool, **boot: object) -> TemplateInfo:
+        services, terms = file.project.services, {**self._terms, **boot}
         request = ComposeRequest.checked(project=file.project, upload_id=new_id("binds"), **terms)
         async with AsyncExitStack() as undo:
             built: dict[str, str] = {}

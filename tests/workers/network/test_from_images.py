@@ -44,14 +44,18 @@ def test_an_entrypoint_keeps_to_its_sandboxs_policy(fleet):
 
 
 def test_services_have_a_way_out_unless_their_network_or_the_policy_says_not(fleet, tmp_path):
-    compose = """
+    compose = f"""
         services:
-          main: {image: tools, command: sleep 9999}
-          inner: {image: tools, command: sleep 9999, networks: [private]}
-        networks: {private: {internal: true}}
+          main:
+            image: tools
+            command: sh -c "({FETCH}) > /fetched; sleep 9999"
+            healthcheck: {{test: test -s /fetched}}
+          inner: {{image: tools, command: sleep 9999, networks: [private]}}
+        networks: {{private: {{internal: true}}}}
     """
     template = fleet.build_compose(write_project(tmp_path, compose), name="both").get()
     (box,) = fleet.create(template).get().fork().get()
     assert (sh(box, FETCH), sh(box, FETCH, service="inner")) == (GREETING.decode(), "cut off")
     box.set_egress("closed").get()
-    assert sh(box, FETCH) == "cut off"
+    assert (sh(box, FETCH), sh(box, "cat /fetched")) == ("cut off", GREETING.decode())
+    assert sh(fleet.create(template, egress="closed").get(), "cat /fetched") == "cut off"

@@ -20,41 +20,25 @@ from aenv_workers.guest.roots import system_commands
 _SAID_BYTES = 1000
 _CURL = (
     *("curl", "--fail", "--silent", "--show-error", "--location", "--globoff"),
-    *(
-        "--proto",
-        "=http,https",
-        "--connect-timeout",
-        "60",
-        "--speed-limit",
-        "1",
-        "--speed-time",
-        "120",
-    ),
+    *("--proto", "=http,https", "--connect-timeout", "60"),
+    *("--speed-limit", "1", "--speed-time", "120"),
 )
 
 
 async def download(link: GuestLink, url: str, step: Copy, spool: Spool) -> Source:
-    commands, process, origin = (
-        system_commands(link),
-        new_id("download"),
-        f"url {len(spool.offsets)}",
-    )
+    commands, process = system_commands(link), new_id("download")
     argv, proxies = [*_CURL, "--url", url], dict(step.proxies)
     await commands.spawn(
         process, SpawnRequest.checked(sandbox="build", command=argv, env=proxies, timeout=None)
     )
-    size, errors, hasher = 0, 0, hashlib.sha256()
-    said = b""
-    while True:
-        output = await commands.read(process, size, errors, until="output")
+    origin, size, hasher, said = f"url {len(spool.offsets)}", 0, hashlib.sha256(), b""
+    async for output in commands.follow(process):
         data, complaint = split(output)
         spool.reserve(len(data))
         await asyncio.to_thread(spool.append, origin, data)
         hasher.update(data)
-        size, errors = size + len(data), errors + len(complaint)
-        said = (said + complaint)[-_SAID_BYTES:]
-        if output.exit and output.stdout.complete and output.stdout.exhausted:
-            break
+        size, said = size + len(data), (said + complaint)[-_SAID_BYTES:]
+    assert output.exit
     if output.exit.exit_code:
         raise BuildFailed(f"the download failed: {tail(said)}")
     if step.checksum not in ("", found := f"sha256:{hasher.hexdigest()}"):

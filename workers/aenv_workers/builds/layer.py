@@ -212,20 +212,17 @@ async def _stream(
         sandbox=_SANDBOX, command=list(step.argv), timeout=None, max_output=CHUNK_BYTES
     )
     await commands.spawn(command := new_id("step"), request)
-    offsets, tail, at_line_start = [0, 0], b"", True
-    while True:
-        output = await commands.read(command, offsets[0], offsets[1], until="output")
+    tail = b""
+    async for output in commands.follow(command):
         for data in filter(None, split(output)):
             log(data)
-            tail, at_line_start = (tail + data)[-_TAIL_BYTES:], data.endswith(b"\n")
-        spans = output.stdout, output.stderr
-        offsets = [span.start + span.size for span in spans]
-        if output.exit and all(span.complete and span.exhausted for span in spans):
-            if output.exit.truncated:
-                log(CUT_NOTICE)
-            elif not at_line_start:
-                log(b"\n")
-            return output.exit, tail
+            tail = (tail + data)[-_TAIL_BYTES:]
+    assert output.exit
+    if output.exit.truncated:
+        log(CUT_NOTICE)
+    elif tail and not tail.endswith(b"\n"):
+        log(b"\n")
+    return output.exit, tail
 
 
 def _explain(result: ExecResult, tail: bytes) -> str:

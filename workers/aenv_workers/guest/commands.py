@@ -1,6 +1,7 @@
 """Running commands in a guest."""
 
 import errno
+from collections.abc import AsyncIterator
 from signal import SIGKILL
 
 from pydantic import ValidationError
@@ -77,6 +78,18 @@ class GuestCommands:
         else:
             await poll.pace(fruitful=bool(ending))
         return Output(stdout=stdout, stderr=stderr, data=out + err, exit=ending)
+
+    async def follow(self, command: str) -> AsyncIterator[Output]:
+        """All that it writes, as it comes. Only the last has an `exit`."""
+        offsets = [0, 0]
+        while True:
+            output = await self.read(command, offsets[0], offsets[1], until="output")
+            spans = output.stdout, output.stderr
+            if output.exit and all(span.complete and span.exhausted for span in spans):
+                yield output
+                return
+            yield output.model_copy(update={"exit": None})
+            offsets = [span.start + span.size for span in spans]
 
     async def peek(self, command: str) -> tuple[ExecResult | None, bytes, bytes]:
         """At once: its result if it has one, and the start of what is kept of each stream."""

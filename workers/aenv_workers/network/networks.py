@@ -118,9 +118,9 @@ class Networks:
             self.way_out.grant(kept)
 
     @asynccontextmanager
-    async def required_by_build(self) -> AsyncIterator[None]:
+    async def required_by_build(self, asked: Egress | None = None) -> AsyncIterator[None]:
         """For a user's commands in a build. What they make without their network is not kept."""
-        began, egress, fault = time.monotonic(), self.way_out.grant(None), self.way_out.fault
+        began, egress, fault = time.monotonic(), self.way_out.grant(asked), self.way_out.fault
         try:
             yield
         except BuildFailed as error:

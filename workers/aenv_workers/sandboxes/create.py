@@ -54,7 +54,7 @@ class Creator:
                 await self._templates.partition(path, drive, pins, call.report)
                 for path, drive in sorted(request.drives.items())
             ]
-            boot = Boot(template, shape, tuple(drives), _entrypoint(template, request, egress))
+            boot = Boot(template, shape, tuple(drives), _entrypoint(template, request), egress)
             origin = partial(self._boots.snapshot, boot, pins, call.report)
             return await self._start(request, shape, egress, origin)
 
@@ -119,13 +119,11 @@ def _with_defaults(origin: Manifest, request: catalog.CreateRequest) -> Manifest
     )
 
 
-def _entrypoint(
-    template: Template, request: catalog.CreateRequest, egress: Egress
-) -> Entrypoint | None:
+def _entrypoint(template: Template, request: catalog.CreateRequest) -> Entrypoint | None:
     if template.composition and request.cmd:
         raise InvalidRequest(f"{template.name} is of a Compose file, which says what it runs")
     program = template.image.program or Program()
     if not (request.entrypoint and (argv := program.argv(cmd=request.cmd))):
         return None
     check = program.healthcheck if request.healthcheck else Healthcheck()
-    return Entrypoint(argv, check, dict(sorted(request.env.items())), request.user, egress)
+    return Entrypoint(argv, check, dict(sorted(request.env.items())), request.user)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import Resources
 from aenv_broker.settings import NodeSettings
@@ -45,6 +46,8 @@ class Boot(NamedTuple):
     shape: Shape
     drives: tuple[Partition, ...] = ()
     entrypoint: Entrypoint | None = None
+    egress: Egress | None = None
+    """Its sandbox's, which covers an entrypoint and a Compose file's services from their start."""
 
 
 class Boots:
@@ -75,12 +78,16 @@ class Boots:
 
     async def snapshot(self, boot: Boot, pins: Pins, report: Report) -> Manifest:
         """Callers that ask for the same at once share one boot."""
+        runs_for_sandbox = boot.entrypoint or boot.template.composition
+        boot = boot._replace(
+            egress=self._networks.way_out.grant(boot.egress) if runs_for_sandbox else None
+        )
         files = await self._machines.boot_files()
         # The folders are named for the kernel, envd and the system's programs.
         software = files.initramfs.parent.name, files.system_drive.parent.name
         key = (
             *(_KEY_VERSION, *software, self._machines.platform),
-            *(boot.template.id, boot.shape, boot.drives, boot.entrypoint),
+            *(boot.template.id, boot.shape, boot.drives, boot.entrypoint, boot.egress),
             *(self._settings.balloon_enabled, self._networks.provides_nic),
         )
         snapshot = f"{BOOTED}-{blake3(repr(key).encode()).hexdigest(8)}"
@@ -107,19 +114,18 @@ class Boots:
         await self.forget(keeping=_REMEMBERED)
 
     async def _boot(self, snapshot: str, boot: Boot, pins: Pins, report: Report) -> Manifest:
-        template, shape, drives, entrypoint = boot
+        template, shape, drives, entrypoint, egress = boot
         startup, composition = template.startup, template.composition
         image = template.image.model_copy(update={"disk_bytes": shape.disk_mb << 20})
         services = (
             Partition(layers=each.filesystem.layers, size=image.disk_bytes, read_only=False)
             for each in (composition.images.values() if composition else ())
         )
-        egress = entrypoint.egress if entrypoint else None
-        starts = startup.start or startup.ready or composition or (egress and egress.needs_network)
+        is_online = egress.needs_network if egress else startup.start or startup.ready
         async with self._machines.booted(
             image, shape.resources, pins, (*services, *drives), composition, egress
         ) as guest:
-            async with self._networks.required_by_build() if starts else nullcontext():
+            async with self._networks.required_by_build(egress) if is_online else nullcontext():
                 await furnish(guest.link, guest.machine.layers.state, startup.ready_timeout, report)
                 if composition:
                     composition = await with_shells(guest.link, composition)

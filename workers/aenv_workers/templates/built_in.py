@@ -5,10 +5,8 @@ import io
 import tarfile
 from collections.abc import Callable
 from contextlib import aclosing
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import BuildFailed, NotFound
@@ -73,14 +71,13 @@ class BuiltIns:
     def __init__(
         self,
         configuration: NodeConfiguration,
-        architecture: str,
         boots: Boots,
         stored: TemplateStore,
         store: SnapshotStore,
         new_workspace: Callable[[Report], Workspace],
         background: Background,
     ) -> None:
-        self._configuration, self._architecture, self._boots = configuration, architecture, boots
+        self._configuration, self._boots = configuration, boots
         self._stored, self._store, self._new_workspace = stored, store, new_workspace
         self._base: Template | None = None
         self._making: SharedWork[Template] = SharedWork(background)
@@ -102,7 +99,7 @@ class BuiltIns:
 
     async def _make_base(self) -> Template:
         filesystem = await self._debian(BASE_TEMPLATE)
-        base = self._template(BASE_TEMPLATE, BASE_TEMPLATE, _image(filesystem))
+        base = self._stored.new(BASE_TEMPLATE, BASE_TEMPLATE, _image(filesystem))
         # For good: no name in the repository keeps it or its boots.
         self._store.pin((*filesystem.layers, base.id))
         return base
@@ -117,7 +114,7 @@ class BuiltIns:
                 if name == INTERPRETER_TEMPLATE:
                     image = await _with_server(workspace, guests, image)
             more = _INTERPRETER if name == INTERPRETER_TEMPLATE else {}
-            template = self._template(name, _SOURCE, image, **more)
+            template = self._stored.new(name, _SOURCE, image, **more)
             # It gets its name once it has booted, so that no create waits for that too.
             boot = Boot(template, self._boots.shape(template, None, None, None))
             await self._boots.snapshot(boot, workspace.pins, workspace.say)
@@ -128,16 +125,6 @@ class BuiltIns:
         file = await asyncio.to_thread(ensure_debian_image, cache, sources, _PACKAGES[name])
         layer = await self._store.staging.link_filesystem(name, file)
         return Filesystem(layers=(layer,), size=file.stat().st_size)
-
-    def _template(self, name: str, source: str, image: Image, **more: Any) -> Template:
-        return Template(
-            name=name,
-            source=source,
-            architecture=self._architecture,
-            created_at=datetime.now(UTC),
-            image=image,
-            **more,
-        )
 
 
 def _image(filesystem: Filesystem) -> Image:

@@ -4,11 +4,10 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from aenv_broker.concurrency import time_limit
+from aenv_broker.egress import Egress
 from aenv_broker.errors import (
     BuildFailed,
     ImageDenied,
@@ -85,7 +84,7 @@ class TemplateService:
         self._architecture, self._boots, self._store = architecture, boots, store
         self._locks, self._builds, self._new_workspace = locks, builds, new_workspace
         self._built_in = BuiltIns(
-            configuration, architecture, boots, self.stored, store, new_workspace, background
+            configuration, boots, self.stored, store, new_workspace, background
         )
         self._pulls: SharedWork[None] = SharedWork(background)
         self._pull_slots = NodeSlots(store.staging.locks, "pull", _PULLS_AT_ONCE)
@@ -172,7 +171,7 @@ class TemplateService:
                 resolve = partial(self._image_named, workspace)
                 image = await build(workspace, request, context, resources, resolve)
                 sizes = request.model_dump(include={"vcpu", "memory_mb"})
-                template = self._template(request.name, _DOCKERFILE, image, **sizes)
+                template = self.stored.new(request.name, _DOCKERFILE, image, **sizes)
                 startup = Startup(**request.service.model_dump())
                 template = await self._with_startup(template, startup, workspace)
             return template_info(await self.stored.put(template, request.name))
@@ -192,13 +191,13 @@ class TemplateService:
                 mounted = await image_of_tar(workspace, files)
                 usual = max(each.disk_bytes for each in (mounted, *images.values()))
                 disk = {"disk_bytes": (request.disk_mb or 0) << 20 or usual}
-                template = self._template(
+                template = self.stored.new(
                     *(request.name, "compose", mounted.model_copy(update=disk)),
                     composition=Composition(project=request.project, images=images),
                     **request.model_dump(include={"vcpu", "memory_mb"}),
                 )
                 startup = Startup(ready_timeout=request.ready_timeout)
-                template = await self._with_startup(template, startup, workspace)
+                template = await self._with_startup(template, startup, workspace, request.egress)
             return template_info(await self.stored.put(template, request.name))
 
     @handles(catalog.FOLLOW_RECIPE)
@@ -218,7 +217,7 @@ class TemplateService:
                 _only_image(base := await self._recipe_base(recipe, workspace))
                 image = await follow(workspace, request, base, uploads, resources, log.at)
                 log.at("service")
-                template = self._template(info.template, RECIPE, image, **resources.model_dump())
+                template = self.stored.new(info.template, RECIPE, image, **resources.model_dump())
                 startup = Startup(**recipe.service.model_dump())
                 if recipe.inherits and not (startup.start or startup.ready):
                     startup = base.startup
@@ -252,19 +251,23 @@ class TemplateService:
             return await self.resolve(source, pins, say, may_pull=False)
         if recipe.login:  # it is given no name, by which others could run it without a login
             image = await pull(workspace, Reference.parse(source), recipe.login)
-            return self._template(source, source, image)
+            return self.stored.new(source, source, image)
         found = await self.stored.find(with_tag(source), pins)
         if found and not (recipe.afresh and found.name == found.source):  # i.e. it was pulled
             return found
         return await self._from_registry(Reference.parse(source), pins, say, afresh=recipe.afresh)
 
     async def _with_startup(
-        self, template: Template, startup: Startup, workspace: Workspace
+        self,
+        template: Template,
+        startup: Startup,
+        workspace: Workspace,
+        egress: Egress | None = None,
     ) -> Template:
         """A template that starts something gets its name only once that has worked."""
         if startup.start or startup.ready or template.composition:
             template = template.model_copy(update={"startup": startup})
-            boot = Boot(template, self._boots.shape(template, None, None, None))
+            boot = Boot(template, self._boots.shape(template, None, None, None), egress=egress)
             await self._boots.snapshot(boot, workspace.pins, workspace.say)
         return template
 
@@ -300,22 +303,12 @@ class TemplateService:
             found = await self.stored.find_exactly(name, workspace.pins)
             if afresh or not (found and found.image.program):
                 image = await pull(workspace, source)
-                await self.stored.put(self._template(name, str(source), image), name)
+                await self.stored.put(self.stored.new(name, str(source), image), name)
 
     async def _pulled(self, name: str, pins: Pins) -> Template:
         if (found := await self.stored.find_exactly(name, pins)) and found.image.program:
             return found
         raise NotFound(f"there is no template {name!r}")
-
-    def _template(self, name: str, source: str, image: Image, **more: Any) -> Template:
-        return Template(
-            name=name,
-            source=source,
-            architecture=self._architecture,
-            created_at=datetime.now(UTC),
-            image=image,
-            **more,
-        )
 
 
 def _only_image(template: Template) -> Image:

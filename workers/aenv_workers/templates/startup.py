@@ -4,7 +4,6 @@ import asyncio
 from contextlib import suppress
 from typing import NamedTuple
 
-from aenv_broker.egress import Egress
 from aenv_broker.errors import BuildFailed, FileError, NotFound, ServiceExited
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_tasks.catalog import ExecRequest
@@ -39,7 +38,6 @@ class Entrypoint(NamedTuple):
     healthcheck: Healthcheck
     env: dict[str, str]
     user: str | None
-    egress: Egress
 
 
 async def prepare(

@@ -4,7 +4,9 @@ import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 from aenv_broker.errors import (
     IncompatibleSnapshot,
@@ -20,7 +22,7 @@ from aenv_tasks.containers import Program
 from aenv_tasks.fields import DEFAULT_TAG, with_tag
 from aenv_tasks.runner import Call, handles
 from aenv_workers.builds.oci.reference import Reference
-from aenv_workers.store.formats import Template
+from aenv_workers.store.formats import Image, Template
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import TEMPLATES, template_folder
 from aenv_workers.store.snapshots import SnapshotStore
@@ -35,6 +37,17 @@ class TemplateStore:
         self._store = store
         self._repository = store.repository
         self._architecture = architecture
+
+    def new(self, name: str, source: str, image: Image, **more: Any) -> Template:
+        """Not yet stored."""
+        return Template(
+            name=name,
+            source=source,
+            architecture=self._architecture,
+            created_at=datetime.now(UTC),
+            image=image,
+            **more,
+        )
 
     async def find(self, written: str, pins: Pins) -> Template | None:
         """By a name, with or without its tag, or by any spelling of an image's reference."""

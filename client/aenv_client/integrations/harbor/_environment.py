@@ -308,7 +308,7 @@ class AenvEnvironment(BaseEnvironment):
         if self._uses_compose:
             project = self._project(is_prebuilt)
             tag = hashlib.sha256(ascii((tag, project.identity())).encode()).hexdigest()[:32]
-            build = partial(project.build, fleet)
+            build = partial(project.build, fleet, egress=self._egress(self.network_policy))
         name = f"harbor/{_as_name(self.environment_name)}:{tag}"
         key = fleet, self.trial_paths.trial_dir.parent, name, force_build, *sizes.values()
         if key not in _builds or _builds[key].failed():

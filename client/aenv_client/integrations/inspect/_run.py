@@ -130,6 +130,7 @@ class Run:
                 **(await plan.size(fleet))._asdict(),
                 disk_mb=plan.options.disk_mb,
                 ready_timeout=plan.ready_seconds,
+                egress=plan.egress,
                 on_log=lambda text: log.info("%s", text.rstrip()),
             )
         return _Built(template, plan)
