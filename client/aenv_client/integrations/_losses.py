@@ -4,6 +4,7 @@ import errno
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import NamedTuple
 
 from aenv_broker.errors import (
     AenvError,
@@ -19,6 +20,13 @@ from aenv_broker.lifecycle import TIMED_OUT
 from aenv_client import Sandbox
 
 _NOTICEABLE_SECONDS = 10
+# Of this machine. No name or content that an agent gives a file leads to one.
+_HOSTS_TROUBLES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EIO, errno.EROFS)
+
+
+class Mark(NamedTuple):
+    at: float
+    delayed_seconds: float
 
 
 class EpisodeLost(RuntimeError):
@@ -60,24 +68,28 @@ class LossTracker:
 
     @asynccontextmanager
     async def timing(self, box: Sandbox) -> AsyncIterator[None]:
-        """A timeout within is the agent's, unless the host took most of the time."""
-        began, before = time.monotonic(), await self._delay_of(box)
+        began = await self.mark(box)
         try:
             yield
         except TimeoutError:
-            elapsed, delay = time.monotonic() - began, await self._delay_of(box) - before
-            if delay > max(elapsed / 2, _NOTICEABLE_SECONDS):
-                self.lose(DeadlineExceeded(f"its node kept {box.id} waiting for {delay:.0f} s"))
+            await self.review_timeout(box, began)
             raise
+
+    async def mark(self, box: Sandbox) -> Mark:
+        with suppress(AenvError):  # the calls that matter will meet it too
+            return Mark(time.monotonic(), (await box.usage()).delayed_seconds)
+        return Mark(time.monotonic(), 0)
+
+    async def review_timeout(self, box: Sandbox, began: Mark) -> None:
+        """It is the agent's, unless the host took most of the time."""
+        now = await self.mark(box)
+        elapsed, delay = now.at - began.at, now.delayed_seconds - began.delayed_seconds
+        if delay > max(elapsed / 2, _NOTICEABLE_SECONDS):
+            self.lose(DeadlineExceeded(f"its node kept {box.id} waiting for {delay:.0f} s"))
 
     def lose(self, cause: BaseException) -> EpisodeLost:
         self.loss = self.loss or self._error_class(f"{type(cause).__name__}: {cause}")
         return self._error_class(*self.loss.args)
-
-    async def _delay_of(self, box: Sandbox) -> float:
-        with suppress(AenvError):  # the calls that matter will meet it too
-            return (await box.usage()).delayed_seconds
-        return 0
 
 
 def _is_the_agents(error: AenvError) -> bool:
@@ -85,6 +97,6 @@ def _is_the_agents(error: AenvError) -> bool:
         return error.blame == "guest"
     if isinstance(error, SandboxKilled):  # or stalling would earn a retry
         return str(error).endswith(TIMED_OUT)
-    if isinstance(cause := error.__cause__, OSError) and cause.errno == errno.ENOSPC:
-        return False  # it is this machine's disk that is full
+    if isinstance(cause := error.__cause__, OSError) and cause.errno in _HOSTS_TROUBLES:
+        return False
     return isinstance(error, InvalidRequest | FileError | NotFound)

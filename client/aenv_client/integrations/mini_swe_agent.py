@@ -192,7 +192,7 @@ class AenvEnvironment:
         return names | {"version": version.strip(), "processor": names["machine"]}
 
     def _run(self, command: str, cwd: str, timeout: float, output: Transcript) -> int:
-        config = self.config
+        config, began = self.config, _wait_for(self._losses.mark(self.sandbox))
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         process = self.sandbox.spawn(
             [*_MERGING_STREAMS, *config.interpreter, command],
@@ -211,6 +211,7 @@ class AenvEnvironment:
         if stream.exit.truncated:
             output.add(CUT_NOTICE)
         if stream.exit.timed_out:
+            _wait_for(self._losses.review_timeout(self.sandbox, began))
             raise TimeoutExpired(command, timeout)
         return stream.exit.exit_code
 

@@ -92,7 +92,23 @@ def outline_compose_file(
     """What a build would make of it, and the file as Compose resolves it, with its `x-` keys."""
     project = read_compose_file([file], folder, env, None).project
     text = _resolve([file], folder, {**os.environ, **env}, "--format=yaml")
-    return project, yaml.safe_load(text.replace(b"$$", b"$"))
+    return project, load_compose_yaml(text.replace(b"$$", b"$"))
+
+
+class _Loader(yaml.SafeLoader):
+    """It passes over a tag that it does not know: Compose's own, or the one that `=` implies."""
+
+    def construct_untagged(self, _: str, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True)
+        return self.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value
+
+
+_Loader.add_multi_constructor("", _Loader.construct_untagged)
+
+
+def load_compose_yaml(text: bytes) -> Any:
+    return yaml.load(text, _Loader)
 
 
 def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], option: str) -> bytes:
@@ -104,7 +120,8 @@ def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], op
     if not re.search("[A-Za-z0-9]", (folder or files[0].parent).name):  # which names the project
         env = {"COMPOSE_PROJECT_NAME": "aenv", **env}
     try:
-        done = _run(command, env)
+        # Its plug-ins are this user's, whatever HOME the file is given.
+        done = _run(command, {"DOCKER_CONFIG": str(Path.home() / ".docker"), **env})
     except subprocess.TimeoutExpired:
         raise InvalidRequest(
             f"{files[0]}: Docker Compose did not read it in {_SECONDS} s"

@@ -35,6 +35,7 @@ TASKS = {
     "unbuildable": ("solve", "", {"Dockerfile": "FROM base\nCOPY missing /"}),
     "late": ("stall_and_lose_it", f"{PREBUILT}[agent]\ntimeout_sec = 10", {}),
     "delayed": ("be_kept_waiting", f"{PREBUILT}[agent]\ntimeout_sec = 20", {}),
+    "delayed command": ("have_a_command_kept_waiting", PREBUILT, {}),
     "unsized": ("measure", UNSIZED, {}),
 }
 FILL = "$ for size in 1G 32M 1M 4K; do while fallocate -l $size /fill$((++n)); do :; done; done"
@@ -48,6 +49,7 @@ SABOTAGE = {
     "no room for tests": ("$ touch /tests", PREBUILT, "AddTestsDirError"),
     "no reward": ("$ rm -r /logs/verifier", PREBUILT, "DownloadVerifierDirError"),
     "empty reward": (BROKEN_RM % "echo {} >/logs/verifier/reward.json", PREBUILT, "no error"),
+    "odd reward": ("$ mkdir /logs/verifier/reward.json", PREBUILT, "reward.json"),
     "no shell": ("$ rm /bin/bash", PREBUILT, "Failed to remove"),
     "endless tests": (
         "$ mkfifo /tmp/answer",
@@ -148,9 +150,10 @@ def test_a_lost_machine_is_never_scored(job):
     assert [evaluation["metrics"] for evaluation in stats["evals"].values()] == [[{"mean": 1}]]
 
 
-def test_a_timeout_that_the_host_caused_is_not_scored(trials):
-    assert outcome(trials["delayed"]) == (None, "RuntimeRequestError")
-    assert "waiting for" in trials["delayed"]["exception_info"]["exception_message"]
+@pytest.mark.parametrize("task", ["delayed", "delayed command"])
+def test_a_timeout_that_the_host_caused_is_not_scored(trials, task):
+    assert outcome(trials[task]) == (None, "RuntimeRequestError")
+    assert "waiting for" in trials[task]["exception_info"]["exception_message"]
 
 
 def test_a_task_that_gives_no_size_has_room_for_a_test_suite(trials):

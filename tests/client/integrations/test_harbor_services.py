@@ -30,7 +30,9 @@ CMD ["false"]
 HEALTHCHECK CMD {PROBE}
 """
 COMPOSE = f"""
+x-apart: &apart {{network_mode: none, mem_limit: 128m}}
 services:
+  vault: {{<<: *apart, image: tools, command: httpd -f -p 9000 -h /bin}}
   main:
     depends_on: {{web: {{condition: service_healthy}}}}
     volumes: [shared:/shared]
@@ -122,6 +124,11 @@ def test_trials_that_do_not_overlap_share_a_build_and_a_boot(seen, task):
 def test_main_has_the_tasks_size_and_a_sidecar_only_the_variables_that_it_names(seen):
     assert seen["compose"][0]["limit"] == str(256 << 20)
     assert seen["compose"][0]["there"] == ["web", "none", "hello-1"]
+
+
+def test_a_service_keeps_the_network_and_the_memory_that_it_asks_for(seen):
+    assert seen["compose"][0]["vault"] == "refused"
+    assert seen["compose"][0]["memory_mb"] == 256 + 128 + 1024
 
 
 @pytest.mark.long

@@ -29,6 +29,7 @@ services:
     volumes: ["www:/www"]
     ports: ["80"]
     depends_on: {{seed: {{condition: service_completed_successfully}}}}
+    labels: {{sign: "="}}
     healthcheck: {{test: nc 127.0.0.1 80 </dev/null, interval: 1s, retries: 60}}
   worker: {{{IDLE}, x-default: true, working_dir: /srv}}
 volumes: {{www: }}
@@ -100,6 +101,7 @@ def test_an_eval_on_two_services_counts_the_agents_failures_and_not_the_fleets(i
             "lost": {"input": f"lose_it_once\n{SOLVE}"},
             "hidden": {"input": "hide_a_loss", "metadata": {"careless": True}},
             "wrecked": {"input": f"{WRECK}\ntrue", "metadata": {"solver runs": "true"}},
+            "covered up": {"input": WRECK, "metadata": {"absent": True}},
         }
     )
     samples = report["samples"]
@@ -109,8 +111,9 @@ def test_an_eval_on_two_services_counts_the_agents_failures_and_not_the_fleets(i
         "lost": ("1", 1),
         "hidden": ("nan", 1),
         "wrecked": ("0", 0),
+        "covered up": ("0", 0),
     }, report
-    assert report["mean"] == 0.5
+    assert report["mean"] == 0.4
     assert [name for name, each in samples.items() if each["error"]] == ["hidden"]
     assert "SandboxFailed" in samples["hidden"]["error"]
     assert "SandboxFailed" in samples["lost"]["retries"][0]

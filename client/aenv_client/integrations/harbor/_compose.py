@@ -4,12 +4,12 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from harbor.constants import MAIN_SERVICE_NAME
@@ -19,6 +19,14 @@ from harbor.models.trial.config import ServiceVolumeConfig
 from aenv_broker.errors import local_file_errors
 from aenv_broker.home import cache_from_environment
 from aenv_client import Fleet, Operation, Template
+from aenv_client.templates import load_compose_yaml, read_compose_file
+
+
+class MemoryLimits(NamedTuple):
+    """0 stands for none."""
+
+    main_mb: int
+    others_mb: int
 
 
 @dataclass(frozen=True)
@@ -42,27 +50,40 @@ class Project:
         words = {*re.findall(r"\w+", "\n".join(texts))}
         return self, texts, sorted(each for each in os.environ.items() if each[0] in words)
 
+    def memory_limits(self) -> MemoryLimits:
+        """It blocks, while Docker Compose reads the files."""
+        with self._written() as files:
+            read = read_compose_file(files, self.folder, self.variables, MAIN_SERVICE_NAME)
+        sizes = {name: -(-s.memory_bytes >> 20) for name, s in read.project.services.items()}
+        return MemoryLimits(sizes.pop(MAIN_SERVICE_NAME), sum(sizes.values()))
+
     def build(self, fleet: Fleet, **options: Any) -> Operation[Template]:
         with ExitStack() as undo:
-            scratch = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="aenv-")))
-
-            def overlay(name: str, services: Mapping[str, object]) -> Path:
-                (file := scratch / f"{name}.json").write_text(json.dumps({"services": services}))
-                return file
-
-            files = [
-                overlay("harbor", {MAIN_SERVICE_NAME: self.limits}),
-                COMPOSE_PREBUILT_PATH if self.is_prebuilt else COMPOSE_BUILD_PATH,
-                *self.files,
-                overlay("settings", {MAIN_SERVICE_NAME: self.settings}),
-                overlay("network", _on_one_network(self.files) if self.is_restricted else {}),
-            ]
+            files = undo.enter_context(self._written())
             build = fleet.build_compose(
                 files, service=MAIN_SERVICE_NAME, folder=self.folder, env=self.variables, **options
             )
             kept = undo.pop_all()  # the build may outlast the trial that began it
             build.then(lambda _: kept.close())
             return build
+
+    @contextmanager
+    def _written(self) -> Iterator[list[Path]]:
+        with tempfile.TemporaryDirectory(prefix="aenv-") as scratch:
+
+            def overlay(name: str, services: Mapping[str, object]) -> Path:
+                (file := Path(scratch, f"{name}.json")).write_text(
+                    json.dumps({"services": services})
+                )
+                return file
+
+            yield [
+                overlay("harbor", {MAIN_SERVICE_NAME: self.limits}),
+                COMPOSE_PREBUILT_PATH if self.is_prebuilt else COMPOSE_BUILD_PATH,
+                *self.files,
+                overlay("settings", {MAIN_SERVICE_NAME: self.settings}),
+                overlay("network", _on_one_network(self.files) if self.is_restricted else {}),
+            ]
 
 
 def log_mounts(targets: Sequence[str]) -> list[ServiceVolumeConfig]:
@@ -82,9 +103,9 @@ def _on_one_network(files: Sequence[Path]) -> dict[str, object]:
     services: dict[str, dict[str, Any]] = {MAIN_SERVICE_NAME: {}}
     try:
         for file in files:
-            written = yaml.load(file.read_bytes(), yaml.BaseLoader) or {}  # which takes any tag
+            written = load_compose_yaml(file.read_bytes()) or {}
             for name, keys in written.get("services", {}).items():
-                services.setdefault(name, {}).update(keys)
+                services.setdefault(name, {}).update(keys or {})
         needs = {name: keys.get("depends_on", ()) for name, keys in services.items()}
         first, *others = (
             name

@@ -7,7 +7,6 @@ import logging
 import re
 import shlex
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property, partial
@@ -32,7 +31,6 @@ from harbor.environments.definition import (
 )
 from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
-from harbor.environments.tar_transfer import copy_via_tar
 from harbor.models.task.config import NetworkMode, NetworkPolicy
 from pydantic import Field
 
@@ -45,18 +43,21 @@ from aenv_client.integrations._fleet import shared_fleet
 from aenv_client.integrations._losses import EpisodeLost, LossTracker
 from aenv_client.integrations._sizing import Size, size_for
 from aenv_client.integrations._transcript import Transcript
-from aenv_client.integrations.harbor._compose import Project, log_mounts
+from aenv_client.integrations.harbor._compose import MemoryLimits, Project, log_mounts
+from aenv_client.integrations.harbor._downloads import download
 from aenv_client.integrations.harbor._scoring import losses_of
 from aenv_tasks.collecting import CUT_NOTICE
 from aenv_tasks.containers import process_of
 
 _USUAL_DISK_MB = 10 << 10
-_SIDECARS = (1, 1024)  # vCPUs and MiB, for all of a task's services but `main`
+_SIDECARS = (1, 1024)  # vCPUs and MiB, for the guest's kernel and the services that have no limit
+_READY_SECONDS = 120
 _WAITING = ("sh", "-c", "sleep infinity")
 _STREAMS = ("stdout", "stderr")
 
 _builds: dict[tuple[object, ...], Operation[Template]] = {}
 """A job builds each task once. The next job does so again, from the cache, as a base may change."""
+_limits: dict[str, MemoryLimits] = {}
 
 
 class AenvOptions(EnvironmentOptions):
@@ -213,33 +214,17 @@ class AenvEnvironment(BaseEnvironment):
         await self.service_download_file(source_path, target_path)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.service_download_file(source_dir, target_dir)
+        await self.service_download_dir(source_dir, target_dir)
 
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        """Harbor reads and writes among these files, so links that lead out are left behind."""
-        target, sidecar = (
-            Path(target_path).absolute(),
-            None if self.is_main_service(service) else service,
-        )
-        with tempfile.TemporaryDirectory(prefix="aenv-", ignore_cleanup_errors=True) as folder:
-            copy = Path(folder, target.name)
-            try:
-                with self._losses.watching():
-                    await self.sandbox.download(source_path, copy, user="root", service=sidecar)
-            except ServiceExited as error:
-                # Docker would copy it. Harbor would grade its absence, which no agent caused.
-                if sidecar and process_of(sidecar) not in self._running_at_start:
-                    raise self._losses.lose(error) from error
-                raise
-            for refusal in await asyncio.to_thread(copy_via_tar, copy, target.parent):
-                self.logger.warning("Left out of %s: %s", source_path, refusal)
+        await self._download(source_path, Path(target_path), service, may_be_link=False)
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        await self.service_download_file(source_dir, target_dir, service=service)
+        await self._download(source_dir, Path(target_dir), service, may_be_link=True)
 
     async def attach(self) -> None:
         """In a child, as this process must live on for the sandbox to."""
@@ -257,6 +242,21 @@ class AenvEnvironment(BaseEnvironment):
                 undo.push_async_callback(self._set_egress, self._egress(self.network_policy))
             async with self._losses.timing(self.sandbox):
                 yield
+
+    async def _download(
+        self, source: str, target: Path, service: str | None, *, may_be_link: bool
+    ) -> None:
+        sidecar = None if self.is_main_service(service) else service
+        try:
+            with self._losses.watching():
+                copying = download(self.sandbox, source, target, sidecar, may_be_link=may_be_link)
+                for refusal in await copying:
+                    self.logger.warning("Left out of %s: %s", source, refusal)
+        except ServiceExited as error:
+            # Docker would copy it. Harbor would grade its absence, which no agent caused.
+            if sidecar and process_of(sidecar) not in self._running_at_start:
+                raise self._losses.lose(error) from error
+            raise
 
     def _validate_definition(self) -> None:
         require_agent_environment_definition(
@@ -284,13 +284,20 @@ class AenvEnvironment(BaseEnvironment):
     def _losses(self) -> LossTracker:
         return losses_of(self.context_id)
 
-    async def _sizes(self, fleet: Fleet, source: str | None) -> dict[str, Any]:
+    async def _sizes(
+        self, fleet: Fleet, source: str | None, limits: MemoryLimits | None = None
+    ) -> dict[str, Any]:
         cpus, disk_mb = self._effective_cpus, self._effective_storage_mb or 0
         asked = Size(int(cpus) if cpus else None, self._effective_memory_mb)
-        if self._uses_compose:  # the task's size is that of `main` alone
-            asked = Size(*(own and own + more for own, more in zip(asked, _SIDECARS, strict=True)))
+        if limits:  # the task's size is that of `main` alone, and its file may change that
+            of_main = asked.vcpu, limits.main_mb or None
+            asked = Size(
+                *(own and own + more for own, more in zip(of_main, _SIDECARS, strict=True))
+            )
+        size = await size_for(fleet, asked, source, self.options.labels)
         return {
-            **(await size_for(fleet, asked, source, self.options.labels))._asdict(),
+            "vcpu": size.vcpu,
+            "memory_mb": size.memory_mb and size.memory_mb + (limits.others_mb if limits else 0),
             # Unwritten space is free, and a small figure may leave no room for the image itself.
             "disk_mb": disk_mb if disk_mb > _USUAL_DISK_MB else None,
         }
@@ -303,12 +310,17 @@ class AenvEnvironment(BaseEnvironment):
         if is_prebuilt and not self._uses_compose:
             return await self._create(fleet, str(image), await self._sizes(fleet, image))
         tag = await asyncio.to_thread(lambda: self.environment_id)
-        sizes = await self._sizes(fleet, None)
         build: Callable[..., Operation[Template]] = partial(fleet.build, folder)
+        limits = None
         if self._uses_compose:
             project = self._project(is_prebuilt)
             tag = hashlib.sha256(ascii((tag, project.identity())).encode()).hexdigest()[:32]
-            build = partial(project.build, fleet, egress=self._egress(self.network_policy))
+            if not (limits := _limits.get(tag)):
+                limits = _limits[tag] = await asyncio.to_thread(project.memory_limits)
+            seconds = max(_READY_SECONDS, self.task_env_config.build_timeout_sec / 2)
+            egress = self._egress(self.network_policy)
+            build = partial(project.build, fleet, egress=egress, ready_timeout=seconds)
+        sizes = await self._sizes(fleet, None, limits)
         name = f"harbor/{_as_name(self.environment_name)}:{tag}"
         key = fleet, self.trial_paths.trial_dir.parent, name, force_build, *sizes.values()
         if key not in _builds or _builds[key].failed():
@@ -379,6 +391,7 @@ class AenvEnvironment(BaseEnvironment):
     async def _run(
         self, command: list[str], timeout_sec: int | None, user: str | int | None, **options: Any
     ) -> ExecResult:
+        began = await self._losses.mark(self.sandbox) if timeout_sec else None
         with self._losses.watching():
             name = None if user is None else str(user)
             spawning = self.sandbox.spawn(
@@ -395,6 +408,9 @@ class AenvEnvironment(BaseEnvironment):
                 with suppress(AenvError, EpisodeLost), self._losses.watching():
                     await (await spawning).kill()
                 raise
+        if began:
+            await self._losses.review_timeout(self.sandbox, began)
+            self._losses.require_intact()
         raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
 
     async def _make_folders(self) -> None:

@@ -28,6 +28,14 @@ _WITHIN_AN_AGENTS_REACH = frozenset(
         *(name for name, kind in vars(errors).items() if hasattr(kind, "blame")),
     }
 )
+# Harbor lets these through when it reads what a guest has left.
+_OF_ODD_FILES = frozenset(
+    {
+        *("ValueError", "TypeError", "ValidationError", "UnicodeDecodeError", "RecursionError"),
+        *("FileExistsError", "FileNotFoundError", "IsADirectoryError", "NotADirectoryError"),
+        *("AttributeError", "OverflowError", "PermissionError"),
+    }
+)
 
 
 class RuntimeRequestError(EpisodeLost):
@@ -68,7 +76,7 @@ def _count(result: TrialResult, losses: LossTracker) -> None:
     steps = result.step_results or ()
     is_graded = not result.config.verifier.disable
     is_thwarted = is_graded and not all(map(_rewards_of, (result, *steps)))
-    is_forfeit = is_thwarted or losses.is_wrecked
+    is_forfeit = losses.is_wrecked or (is_thwarted and all(map(_may_thwart, recorded)))
     if is_graded and is_forfeit:
         earned = _rewards_of(result) or {"reward": 0}
         result.verifier_result = VerifierResult(rewards={k: min(v, 0) for k, v in earned.items()})
@@ -81,6 +89,12 @@ def _may_count(error: ExceptionInfo) -> bool:
     """An override is the job's own word, and stands."""
     is_suspect = not error.policy_override and error.exception_type in _WITHIN_AN_AGENTS_REACH
     return bool(is_suspect or error.policy.has_valid_reward)
+
+
+def _may_thwart(error: ExceptionInfo) -> bool:
+    """Whether an agent can have kept the tests from a reward by it. A judge's timeout is not so."""
+    name = error.exception_type
+    return name in ERROR_POLICIES or name in _WITHIN_AN_AGENTS_REACH | _OF_ODD_FILES
 
 
 def _rewards_of(part: TrialResult | StepResult) -> dict[str, float | int] | None:

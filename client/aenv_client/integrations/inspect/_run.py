@@ -38,11 +38,13 @@ class Run:
         """Templates belong to no job. Their names have this one's id, to show who needs them."""
         self._built: dict[Source, _Built | AenvError] = {}
         self._building: dict[Source, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._checked: set[Source] = set()
         self._samples: set[Sample] = set()
 
     async def check(self, config: Config, metadata: Mapping[str, object]) -> None:
-        if (source := Source.of(config, metadata)).varies:
+        if (source := Source.of(config, metadata)).varies and source not in self._checked:
             await anyio.to_thread.run_sync(Plan, source)
+            self._checked.add(source)
 
     async def prepare(self, config: Config) -> None:
         fleet = await _connect()
@@ -73,6 +75,7 @@ class Run:
         job, built, samples = self._job, self._built, list(self._samples)
         self._job, self._built = None, {}
         self._building.clear()
+        self._checked.clear()
         if keep and samples:
             print("Kept as snapshots, until `inspect sandbox cleanup aenv`:")
             print(*await asyncio.gather(*(sample.keep(_KEPT) for sample in samples)), sep="\n")

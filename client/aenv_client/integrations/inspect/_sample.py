@@ -1,10 +1,12 @@
 """One sample's sandbox, in a job of its own, and whether the sample may be scored."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 import anyio
+from inspect_ai.scorer import INCORRECT
 from inspect_ai.solver._task_state import sample_state
 from inspect_ai.util import sample_limits
 
@@ -24,6 +26,8 @@ class Sample:
         self, fleet: Fleet, task: str, sample: str, on_closed: Callable[["Sample"], None]
     ) -> None:
         self.losses = LossTracker()
+        self.forfeit: str | None = None
+        """What its agent had wrecked, so that a scorer could not look."""
         self._fleet, self._task, self._id = fleet, task[:_MAX_NAME], sample[:_MAX_NAME]
         self._job = fleet.job(f"inspect {self._task} {self._id}")
         self._undo = AsyncExitStack()
@@ -64,9 +68,12 @@ class Sample:
             await self.losses.review(self.box)
         finally:
             await self.close()
-        if self.losses.loss and (state := sample_state()):
-            for score in (state.scores or {}).values():
+        for score in (((state := sample_state()) and state.scores) or {}).values():
+            if self.losses.loss:
                 score.value = math.nan
+            elif self.forfeit:  # or it would pass a check that something is absent
+                score.value = _failing(score.value)
+                score.metadata = {**(score.metadata or {}), "aenv_forfeit": self.forfeit}
         self.losses.require_intact()
 
     async def keep(self, description: str) -> str:
@@ -80,6 +87,20 @@ class Sample:
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self._undo.aclose()
+
+
+def _failing(value: Any) -> Any:
+    """Of the same shape."""
+    match value:
+        case bool():
+            return False
+        case int() | float():
+            return min(value, 0)
+        case str():
+            return INCORRECT
+        case Mapping():
+            return {name: _failing(each) for name, each in value.items()}
+    return value and list(map(_failing, value))
 
 
 def _require_time_left() -> None:

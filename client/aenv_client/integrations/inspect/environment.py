@@ -204,7 +204,7 @@ class AenvEnvironment(SandboxEnvironment):
             raise
         except GuestError as error:
             if self._sample.is_being_scored:
-                self._forfeit = str(error)
+                self._forfeit = self._sample.forfeit = str(error)
             elif isinstance(error, GuestDiskFull):
                 raise _FileRefused(str(error)) from error
             else:

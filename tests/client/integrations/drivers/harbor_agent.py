@@ -81,6 +81,15 @@ async def be_kept_waiting(environment, seen):
         kill_vmm(environment.sandbox, signal.SIGCONT)
 
 
+async def have_a_command_kept_waiting(environment, seen):
+    await solve(environment, seen)
+    running = asyncio.create_task(environment.exec("sleep 999", timeout_sec=15))
+    await asyncio.sleep(2)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(be_kept_waiting(environment, seen), 15)
+    await asyncio.gather(running, return_exceptions=True)
+
+
 async def lose_the_network(environment, seen):
     await solve(environment, seen)
     await asyncio.to_thread(subprocess.run, ["nft", "flush", "ruleset"], check=True)
@@ -106,6 +115,9 @@ async def use_the_sidecar(environment, seen):
     seen["limit"] = (await environment.exec("cat /sys/fs/cgroup/memory.max")).stdout.strip()
     there = await environment.service_exec("hostname; echo ${GREETING-none} $MODE", service="web")
     seen["there"] = there.stdout.split()
+    vault = await environment.exec("wget -qO/dev/null localhost:9000/serve || echo refused")
+    seen["vault"] = vault.stdout.strip()
+    seen["memory_mb"] = environment.sandbox.info.resources.memory_mb
 
 
 async def end_the_service(environment, seen):
@@ -154,6 +166,7 @@ async def _files(environment, seen):
         await environment.upload_file(there / "run é", "/srv/a b/new/copy")
         await environment.download_dir("/srv/a b", back)
         await environment.download_file("/srv/a b/new/copy", back / "again")
+        await environment.download_file("/srv/a b/inner", back / "by a link")
         seen["files"] = sorted(str(path.relative_to(back)) for path in back.rglob("*"))
         seen["copy"] = (back / "again").read_text(), oct((back / "again").stat().st_mode)
         try:

@@ -117,6 +117,8 @@ def answer():
     async def score(state, _):
         if state.metadata.get("careless"):
             return Score(value=0)
+        if state.metadata.get("absent"):
+            return Score(value=int(not (await sandbox().exec(["cat", "/tmp/answer"])).success))
         await sandbox().write_file("/tmp/grade", '[ "$(cat /tmp/answer)" = 42 ]')
         return Score(value=int((await sandbox().exec(["sh", "/tmp/grade"])).success))
 
