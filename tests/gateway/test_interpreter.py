@@ -269,6 +269,7 @@ def test_a_calls_variables_hide_the_sandboxs_for_that_call(box, language):
     ("language", "code"),
     [
         ("python", "kept = 7\nwhile True: pass"),
+        ("python", "import asyncio; kept = 7; await asyncio.sleep(2.5); kept = 8"),
         ("js", "kept = 7; while (true);"),
         ("js", "kept = 7; await new Promise(() => {})"),
         ("bash", "kept=7; spin() { while :; do sleep 999; done; }; spin; kept=8"),
@@ -278,6 +279,8 @@ def test_a_timeout_interrupts_the_code_and_keeps_the_state(box, language, code):
     ran(box, "", language=language)
     with pytest.raises(e2b.TimeoutException):
         box.run_code(code, language=language, timeout=2)
+    if "asyncio" in code:
+        ran(box, "await asyncio.sleep(1)")
     show = {"python": "print(kept)", "js": "console.log(kept)", "bash": "echo $kept"}[language]
     assert printed(box, show, language=language) == "7\n"
 
@@ -304,6 +307,22 @@ def test_contexts_are_apart_and_can_be_restarted_while_stuck_and_removed(box):
     assert context not in box.list_code_contexts()
     with pytest.raises(e2b.NotFoundException):
         box.run_code("1", context=context)
+
+
+@pytest.mark.parametrize("trace", ["echo $LINENO", "printf {}"])
+def test_what_a_trap_prints_is_no_report(box, trace):
+    context = box.create_code_context(language="bash")
+    ran(box, f"trap '{trace}' DEBUG; true", context=context)
+    assert box.run_code("(exit 3)", context=context).error.value == "3"
+
+
+def test_the_answer_to_a_queued_call_begins_at_once(on_host):
+    def post(code):
+        url = f"{on_host._jupyter_url}/execute"
+        return httpx.stream("POST", url, json={"code": code}, timeout=60, trust_env=False)
+
+    with post("while True: pass"), post("1") as queued:
+        assert json.loads(next(queued.iter_lines())) == {"type": "keepalive"}
 
 
 def test_a_kernel_that_exits_is_reported_and_replaced(box):

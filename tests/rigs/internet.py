@@ -25,6 +25,7 @@ HOST, WEB, OTHER, SERVICE, NAMESERVER = (f"192.31.196.{n}" for n in (1, 10, 11, 
 PRIVATE_HOST, PRIVATE, OTHER_PRIVATE = (f"10.77.0.{n}" for n in (1, 10, 11))
 HTTP_PORT, ECHO_PORT = 80, 7
 GREETING = b"hello from outside"
+MODIFIED = 1_000_000_000
 PACKAGE = "standin"
 
 _ADDRESSES = {
@@ -155,6 +156,7 @@ class _Pages(BaseHTTPRequestHandler):
         elif self.path == f"/{_WHEEL}":
             body = _wheel()
         self.send_response(200)
+        self.send_header("Last-Modified", self.date_time_string(MODIFIED))
         self.send_header("Content-Type", "text/html")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -137,6 +137,13 @@ def test_the_forms_of_copy(steps):
     assert (inline.patterns, inline.heredocs) == ((), (("A", "a\n"), ("B", "$x\n")))
 
 
+def test_a_cache_inside_another_mount_is_mounted_over_it(plan):
+    mounts = "--mount=type=cache,target=/src/out --mount=target=/src --mount=type=cache,dst=/srcs"
+    [run] = plan(f"FROM image:1\nRUN {mounts} x").stages[0].actions
+    binds = [(bind.target, bind.writable) for bind in run.step.binds]
+    assert (binds, run.step.caches) == ([("/src", False), ("/src/out", True)], ("/srcs",))
+
+
 def test_what_differs_from_docker_is_said(plan):
     dockerfile = "FROM image:1\nEXPOSE 80\nLABEL a=b\nONBUILD RUN <<E\nx\nE\n"
     *idle, run = plan(f"{dockerfile}RUN --mount=type=cache,target=c x").stages[0].actions

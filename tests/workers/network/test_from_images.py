@@ -7,7 +7,7 @@ import pytest
 from aenv_client.errors import BuildFailed
 from tests.rigs import oci
 from tests.rigs.guest import sh
-from tests.rigs.internet import GREETING, PRIVATE
+from tests.rigs.internet import GREETING, MODIFIED, PRIVATE
 from tests.rigs.networked import networked_node
 from tests.rigs.projects import pull, write_project
 
@@ -28,8 +28,9 @@ def test_add_fetches_a_url_and_reaches_only_what_a_guest_may(fleet, tmp_path):
         return fleet.build(tmp_path, name="added", disk_mb=256).get()
 
     checksum = f"--checksum=sha256:{hashlib.sha256(GREETING).hexdigest()}"
-    box = fleet.create(build(f"ADD {checksum} http://web.test/a%20b?c /in/")).get()
-    assert sh(box, "stat -c '%n %a' /in/*; cat /in/*") == f"/in/a b 600\n{GREETING.decode()}"
+    box = fleet.create(build(f"ADD {checksum} http://web.test/a%20b/?c /in/")).get()
+    assert sh(box, "stat -c '%n %a %Y' /in/*") == f"/in/a b 600 {MODIFIED}"
+    assert sh(box, "cat /in/*") == GREETING.decode()
     with pytest.raises(BuildFailed, match=r"line 2.*has the checksum"):
         build(f"ADD --checksum=sha256:{'0' * 64} http://web.test/ /file")
     with pytest.raises(BuildFailed, match="the download failed: curl"):

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import posixpath
 import stat
+from email.utils import parsedate_to_datetime
 from urllib.parse import unquote, urlsplit
 
 from aenv_broker.errors import BuildFailed
@@ -22,6 +23,7 @@ _CURL = (
     *("curl", "--fail", "--silent", "--show-error", "--location", "--globoff"),
     *("--proto", "=http,https", "--connect-timeout", "60"),
     *("--speed-limit", "1", "--speed-time", "120"),
+    *("--write-out", "%{stderr}%header{last-modified}"),
 )
 
 
@@ -43,6 +45,16 @@ async def download(link: GuestLink, url: str, step: Copy, spool: Spool) -> Sourc
         raise BuildFailed(f"the download failed: {tail(said)}")
     if step.checksum not in ("", found := f"sha256:{hasher.hexdigest()}"):
         raise BuildFailed(f"the download has the checksum {found}, not {step.checksum}")
-    name = posixpath.basename(unquote(urlsplit(url).path))
+    name = posixpath.basename(unquote(urlsplit(url).path).rstrip("/"))
     name = "__unnamed__" if name in ("", ".", "..") or "\0" in name else name
-    return Source([Member(name, Inode(stat.S_IFREG | 0o600, size=size), origin)], False, spool)
+    inode = Inode(stat.S_IFREG | 0o600, size=size, modified_ns=_modified_ns(said))
+    return Source([Member(name, inode, origin)], False, spool)
+
+
+def _modified_ns(header: bytes) -> int:
+    """As under Docker, it is 0 where the server does not say."""
+    try:
+        seconds = int(parsedate_to_datetime(header.decode()).timestamp())
+    except (ValueError, OverflowError):
+        return 0
+    return seconds * 10**9 if 0 < seconds < 1 << 32 else 0

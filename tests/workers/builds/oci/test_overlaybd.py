@@ -152,6 +152,7 @@ def test_a_blob_that_rots_or_goes_is_named_and_is_nobodys_fault(node, registry, 
     stored = registry.file_of(blob.digest)
     for spoil, problem in (
         (partial(stored.write_bytes, damaged), "is damaged"),
+        (partial(stored.write_bytes, blob.blob[:-100_000]), "is cut short"),
         (stored.unlink, "is missing"),
     ):
         spoil()
@@ -214,6 +215,27 @@ def test_tokens_are_renewed_and_go_only_to_the_registry(node, proxy, registry, t
     with pytest.raises(StorageError, match="refused the node's credentials") as caught:
         node.read()
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_read_outlasts_a_failing_credential_helper(node, proxy, tmp_path, monkeypatch):
+    node.pull((sample := Sample()).image)
+    (tmp_path / "config.json").write_text(json.dumps({"credHelpers": {proxy.host: "test"}}))
+    login = json.dumps({"Username": LOGIN[0], "Secret": LOGIN[1]})
+    helper = tmp_path / "docker-credential-test"
+    helper.write_text(f"#!/bin/sh\nmkdir {tmp_path}/asked && exit 1; echo '{login}'")
+    helper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    proxy.token_login = LOGIN
+    assert node.read(4096, outage_seconds=30) == sample.disk[:4096]
+    assert (tmp_path / "asked").exists()
+
+
+def test_the_indexes_of_all_layers_share_one_limit(node, monkeypatch):
+    monkeypatch.setattr("aenv_workers.builds.oci.overlaybd._MAX_TABLE_BYTES", 12_000)
+    first, second = (Sample().image.layers[0].blob for _ in range(2))
+    node.pull(image_of(first))
+    with pytest.raises(InvalidImage, match=r"layer 2 of 2: .*indexes take more"):
+        node.pull(image_of(second, first))
 
 
 def test_basic_credentials_are_the_nodes_own_or_the_image_is_copied(node, tmp_path):

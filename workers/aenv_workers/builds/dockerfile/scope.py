@@ -168,8 +168,15 @@ class Scope:
             if name != "mount" and (name, value) not in _HARMLESS_RUN_FLAGS:
                 raise InvalidRequest(f"RUN --{name}={value} is not supported")
         mounts = [self._mount(value) for name, value in instruction.flags if name == "mount"]
-        caches = tuple(each for each in mounts if isinstance(each, str))
-        binds = sorted((each for each in mounts if isinstance(each, Bind)), key=lambda b: b.target)
+        binds = [each for each in mounts if isinstance(each, Bind)]
+        folders, covered = (x for x in mounts if isinstance(x, str)), [b.target for b in binds]
+        caches: tuple[str, ...] = ()
+        for folder in folders:
+            if any(folder.startswith(f"{target}/") for target in covered):
+                binds.append(Bind(None, folder, True, ""))  # a folder of the image would be hidden
+            else:
+                caches += (folder,)
+        binds.sort(key=lambda bind: bind.target)
         if len(binds) > _MAX_BINDS:
             raise InvalidRequest(f"a RUN may have {_MAX_BINDS} mounts")
         command, script = _shell_command(instruction)

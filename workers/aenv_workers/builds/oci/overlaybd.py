@@ -34,6 +34,7 @@ T = TypeVar("T")
 _ANNOTATION = "containerd.io/snapshot/overlaybd/"
 _TURBO = "turbo-oci/target-digest", "fastoci/target-digest"
 _PIECE_BYTES = 1 << 20
+_MAX_TABLE_BYTES = 512 << 20
 
 # The low half of its count of blocks, their size, its magic, its features, and the high half.
 _SUPERBLOCK = struct.Struct("<1024x4xI16xI28xH38xI236xI")
@@ -77,6 +78,7 @@ class Adopter:
         self._registries = Registries(workspace.settings.images)
         self._copies: dict[str, manifests.Blob] = {}
         self._indexes: dict[int, Index] = {}
+        self._table_bytes = 0
         self._loop, self._ended = asyncio.get_running_loop(), threading.Event()
 
     @asynccontextmanager
@@ -117,6 +119,7 @@ class Adopter:
         layer = RemoteLayer.of(*self._home or ("", ""), self._index(number), lower)
         if layer.size > self._limit:
             raise too_large()
+        self._count(len(layer.pieces) + sum(len(blob.sizes) for blob in layer.blobs))
         first_block = self._read(layer.first_block)
         size = _filesystem_bytes(first_block) if first_block else 0
         if self._home:
@@ -144,7 +147,15 @@ class Adopter:
                 if not (blob := open_blob(self._read_copy)).is_checked:
                     blob = blob.with_crcs(self._read_copy)
                 self._indexes[number] = Index.read(blob, self._read_copy)
+            index = self._indexes[number]
+            self._count(len(index.blob.sizes) + 3 * index.starts.nbytes)
         return self._indexes[number]
+
+    def _count(self, table_bytes: int) -> None:
+        """Those of all the layers are in memory together, here and in the block server."""
+        self._table_bytes += table_bytes
+        if self._table_bytes > _MAX_TABLE_BYTES:
+            raise InvalidImage(f"its layers' indexes take more than {_MAX_TABLE_BYTES >> 20} MiB")
 
     def _copy(self, layer: SourceLayer) -> None:
         async def download() -> manifests.Blob:

@@ -3,6 +3,7 @@
 import io
 import struct
 import tarfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple, Self
@@ -122,16 +123,17 @@ class Blob(Model):
         """Parts of its content, none of them empty. Those that lie close share a request."""
         assert self.is_checked
         size, unpack = self.block_bytes, _unpacker(self.compression)
-        needed = [range(span.start // size, (span.stop - 1) // size + 1) for span in spans]
-        numbers = np.array(sorted({number for each in needed for number in each}))
-        blocks = {
-            number: self._content(number, stored, unpack)
-            for number, stored in self._stored(numbers, fetch)
-        }
-        return [
-            b"".join(map(blocks.__getitem__, its_blocks))[span.start % size :][: len(span)]
-            for span, its_blocks in zip(spans, needed, strict=True)
-        ]
+        parts = [bytearray() for _ in spans]
+        readers: dict[int, list[tuple[range, bytearray]]] = defaultdict(list)
+        for span, part in zip(spans, parts, strict=True):
+            for number in range(span.start // size, (span.stop - 1) // size + 1):
+                readers[number].append((span, part))
+        # One block at a time: a sector from each of many would otherwise hold them all.
+        for number, stored in self._stored(np.array(sorted(readers)), fetch):
+            content, at = self._content(number, stored, unpack), number * size
+            for span, part in readers[number]:
+                part.extend(content[max(0, span.start - at) : span.stop - at])
+        return [*map(bytes, parts)]
 
     @cached_property
     def _offsets(self) -> NDArray[np.int64]:

@@ -23,7 +23,7 @@ _SLOWEST_BYTES_A_SECOND = 64 << 10
 _MAX_REDIRECTS = 5
 _MAX_TOKEN_BYTES = 1 << 20
 _CERTIFICATES = "~/.config/containers/certs.d", "/etc/containers/certs.d", "/etc/docker/certs.d"
-_RANGE_START = re.compile(r"bytes (\d{1,18})-")
+_RANGE = re.compile(r"bytes (\d{1,18})-(?:\d+/(\d{1,18}))?")
 
 
 class RangesIgnored(Exception):
@@ -71,11 +71,13 @@ class Ranges:
                 if reply.status_code != httpx.codes.PARTIAL_CONTENT:
                     if not may_skip:
                         raise RangesIgnored
-                    start = 0
-                elif given := _RANGE_START.match(reply.headers.get("Content-Range", "")):
-                    start = int(given[1])
+                    start, size = 0, reply.headers.get("Content-Length")
+                elif given := _RANGE.match(reply.headers.get("Content-Range", "")):
+                    start, size = int(given[1]), given[2]
                 else:
-                    start = span.stop
+                    start, size = span.stop, None
+                if size and int(size) < span.stop:
+                    raise InvalidImage(f"{digest} is cut short at {self.endpoint.host}")
                 if start > span.start:
                     raise self._unavailable("sent another range than was asked for")
                 content = self._body(reply, range(span.start - start, span.stop - start))
@@ -119,7 +121,7 @@ class Ranges:
         rest = f"://{host}/v2/{self.endpoint.repository}/blobs/{digest}"
         *first, last = self._schemes
         for scheme in first:
-            with suppress(httpx.ConnectError):
+            with suppress(httpx.ConnectError, httpx.ConnectTimeout):
                 return self._send("GET", scheme + rest, headers)
         reply = self._send("GET", last + rest, headers)
         if reply.status_code != httpx.codes.BAD_REQUEST:  # which a port for TLS says to HTTP
@@ -138,7 +140,11 @@ class Ranges:
 
     def _log_in(self, challenge: str) -> dict[str, str]:
         """The credentials are read anew each time, as they may have been replaced."""
-        credential = credential_for(self.endpoint, self._auth_file) or Credential.model_construct()
+        try:
+            found = credential_for(self.endpoint, self._auth_file)
+        except ImageDenied as error:  # a helper asks a service, whose trouble may pass
+            raise self._unavailable(f"wants credentials, and {error}") from None
+        credential = found or Credential.model_construct()
         basic = {"Authorization": f"Basic {credential.auth}"} if credential.auth else {}
         scheme, _, rest = challenge.partition(" ")
         if scheme.lower() != "bearer":

@@ -5,12 +5,13 @@ import signal
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock, RLock
 from typing import Protocol
 
 from .errors import NoKernel, NotFound, Refusal
-from .kernel import Event, Kernel
+from .kernel import TICK_SECONDS, Event, Kernel
 from .languages import JAVASCRIPT, PYTHON, Cell, Language
 
 _MAX_CONTEXTS = 100
@@ -45,7 +46,7 @@ class Context:
 
     def run(self, code: str, variables: dict[str, str], caller: Caller) -> None:
         """A caller that leaves interrupts it, which is how the SDKs time out."""
-        with self._turn:
+        with self._queued(caller):
             kernel = self._started()
             if caller.has_left():
                 return
@@ -74,6 +75,16 @@ class Context:
         self._stop()
         with self._turn:
             self._stop()  # in case one was starting
+
+    @contextmanager
+    def _queued(self, caller: Caller) -> Iterator[None]:
+        """The JavaScript SDK gives up on an answer that has not begun."""
+        while not self._turn.acquire(timeout=TICK_SECONDS):
+            caller.tell(None)
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     def _stop(self) -> None:
         if kernel := self._kernel:

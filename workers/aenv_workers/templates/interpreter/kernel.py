@@ -142,13 +142,15 @@ class Kernel:
                     yield from lines
             self._pass_output()
 
-    def _take(self, event: Event) -> None:
+    def _take(self, said: object) -> None:
+        """A cell can write there too, as a trap in bash does."""
         self._pass_output()
-        if event["type"] != "done":
-            self._pass(event)
-        elif event["number"] == self._number:
-            self._number = None
-            self._events.put(None)
+        match said:
+            case {"type": "done", "number": int(number)} if number == self._number:
+                self._number = None
+                self._events.put(None)
+            case dict({"type": "started" | "result" | "error"}):
+                self._pass(said)
 
     def _pass_output(self) -> None:
         for output in self._outputs:

@@ -38,8 +38,8 @@ def _as_json(cell: Cell) -> str:
 _BEFORE_PROMPT = r"""{
     __status=${__status:-$?} PS1= PS2=
     [[ $__cell && $__status != 0 ]] &&
-        printf '{"type": "error", "name": "ExitStatus", "value": "%d", "traceback": ""}\n' $__status
-    [[ $__cell ]] && printf '{"type": "done", "number": %d}\n' $__cell
+      printf '\n{"type": "error", "name": "ExitStatus", "value": "%d", "traceback": ""}\n' $__status
+    [[ $__cell ]] && printf '\n{"type": "done", "number": %d}\n' $__cell
     __cell=
 } >&0 2>/dev/null"""
 
@@ -51,7 +51,7 @@ def _as_bash(cell: Cell) -> str:
     return (
         "\n"  # after an unclosed quote, bash 5.2 takes the next word for no keyword
         f"{{ __cell={cell.number} __status= {report}; {lasting}"
-        """set +o history; echo '{"type": "started"}'; } >&0 2>/dev/null; """
+        """set +o history; printf '\\n{"type": "started"}\\n'; } >&0 2>/dev/null; """
         f"{passing}eval -- {shlex.quote(cell.code)} </dev/null; "
         f"{{ __status=$? {report}; }} 2>/dev/null"  # again, as the cell may have set its own
     )

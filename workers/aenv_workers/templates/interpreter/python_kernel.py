@@ -1,16 +1,18 @@
 """Runs cells in IPython, as a notebook would."""
 
+import asyncio
 import json
 import os
 import random
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from threading import Lock
 from typing import Any
 
+from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
@@ -62,6 +64,17 @@ class _Shell(InteractiveShell):
 
     def ask_exit(self) -> None:
         raise SystemExit
+
+
+def _await(cell: Coroutine[Any, Any, Any]) -> Any:
+    """IPython would leave an interrupted cell in the loop, to go on during a later one."""
+    loop = get_asyncio_loop()
+    task = loop.create_task(cell)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        if task.cancel():
+            loop.run_until_complete(asyncio.wait([task]))
 
 
 def _run(shell: _Shell, cell: Cell) -> None:
@@ -118,6 +131,7 @@ def main() -> None:
     shell = _Shell.instance(
         config=config, colors="nocolor", displayhook_class=_MainResult, display_pub_class=_Displays
     )
+    shell.loop_runner = _await
     show_images()
     sys.path.insert(0, "")
     for line in _channel.makefile("rb"):

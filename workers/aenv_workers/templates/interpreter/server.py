@@ -38,7 +38,12 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             self._route(self._body())
         except Refusal as refusal:
-            self._answer(str(refusal), "text/plain; charset=utf-8", refusal.status)
+            if self._told_at is None:
+                self._answer(str(refusal), "text/plain; charset=utf-8", refusal.status)
+            else:
+                name = type(refusal).__name__
+                self.tell({"type": "error", "name": name, "value": str(refusal), "traceback": ""})
+                self._send_chunk(b"")
 
     do_POST = do_DELETE = do_OPTIONS = do_GET
 
@@ -50,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self._is_cut_off or bool(select.select([self.connection], [], [], 0)[0])
 
     def tell(self, event: Event | None) -> None:
-        if not event and time.monotonic() - (self._told_at or 0) < _KEEPALIVE_SECONDS:
+        if not event and self._told_at and time.monotonic() - self._told_at < _KEEPALIVE_SECONDS:
             return
         self._send_chunk(json.dumps(event or {"type": "keepalive"}).encode() + b"\n")
 
