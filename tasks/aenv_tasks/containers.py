@@ -123,7 +123,8 @@ class ComposeService(Request):
     image: Source
     entrypoint: Words | None = None
     command: Words | None = None
-    env: dict[VariableName, Text] = Field(default_factory=dict)
+    env: dict[VariableName, Text | None] = Field(default_factory=dict)
+    """A variable with no value is unset, even if the image sets it."""
     user: User | None = None
     cwd: Text | None = None
     hostname: Annotated[HostName, Field(max_length=64)]

@@ -65,12 +65,20 @@ static int clone_from_system(const char *folder, const char *source) {
     return tree;
 }
 
+static int make_if_missing(const char *path, bool is_folder, uint64_t *made) {
+    if (is_folder ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0))
+        return errno == EEXIST ? 0 : errno;
+    ++*made;
+    return 0;
+}
+
 static int make_mount_point(char *path, bool is_folder, uint64_t *made) {
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+    int error = 0;
+    for (char *slash = path; !error && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        *made += !mkdir(path, 0755);
+        error = make_if_missing(path, true, made);
     }
-    *made += !(is_folder ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0));
+    if ((error = error ?: make_if_missing(path, is_folder, made))) return error;
     struct stat there;
     if (stat(path, &there)) return errno;
     return S_ISDIR(there.st_mode) == is_folder ? 0 : is_folder ? ENOTDIR : EISDIR;

@@ -16,10 +16,10 @@ from aenv_broker.models import TemplateInfo, new_id
 from aenv_broker.text import printable
 from aenv_client._transport.session import Report, Session
 from aenv_client.operation import Operation
-from aenv_client.templates._compose_file import load_compose_yaml as load_compose_yaml
 from aenv_client.templates._compose_file import outline_compose_file as outline_compose_file
 from aenv_client.templates._compose_file import read_compose_file as read_compose_file
 from aenv_client.templates._context import packed_context
+from aenv_client.templates._docker_compose import load_compose_yaml as load_compose_yaml
 from aenv_client.templates._local_images import LocalImage
 from aenv_tasks import catalog, data_port
 from aenv_tasks.catalog import BuildRequest, LocalSource, PullRequest, TagRequest, TemplateRequest

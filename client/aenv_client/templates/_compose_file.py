@@ -4,9 +4,6 @@ import json
 import os
 import posixpath
 import re
-import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,11 +13,10 @@ from typing import Any
 
 import yaml
 
-from aenv_broker.errors import InvalidRequest, MountFailed, SetupError, local_file_errors
-from aenv_broker.text import printable
+from aenv_broker.errors import InvalidRequest, MountFailed
+from aenv_client.templates._docker_compose import load_compose_yaml, resolved
 from aenv_tasks.containers import Project
 
-_SECONDS = 120
 _DEFAULT_SERVICES = ("main", "default")  # Harbor's and Inspect's
 _HOSTS_OWN = ("/dev", "/proc", "/sys", "/lib/modules", "/usr/lib/modules", "/var/lib/docker")
 # These change nothing that a program in the project could see.
@@ -71,7 +67,7 @@ class ComposeFile:
 def read_compose_file(
     files: Sequence[Path], folder: Path | None, env: Mapping[str, str], service: str | None
 ) -> ComposeFile:
-    resolve = partial(_resolve, files, folder, {**os.environ, **env})
+    resolve = partial(resolved, files, folder, {**os.environ, **env})
     model = json.loads(resolve("--format=json").replace(b"$$", b"$"))  # escaped, to be read again
 
     def variable(name: str) -> str | None:
@@ -91,64 +87,8 @@ def outline_compose_file(
 ) -> tuple[Project, dict[str, Any]]:
     """What a build would make of it, and the file as Compose resolves it, with its `x-` keys."""
     project = read_compose_file([file], folder, env, None).project
-    text = _resolve([file], folder, {**os.environ, **env}, "--format=yaml")
+    text = resolved([file], folder, {**os.environ, **env}, "--format=yaml")
     return project, load_compose_yaml(text.replace(b"$$", b"$"))
-
-
-class _Loader(yaml.SafeLoader):
-    """It passes over a tag that it does not know: Compose's own, or the one that `=` implies."""
-
-    def construct_untagged(self, _: str, node: yaml.Node) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            return self.construct_mapping(node, deep=True)
-        return self.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.value
-
-
-_Loader.add_multi_constructor("", _Loader.construct_untagged)
-
-
-def load_compose_yaml(text: bytes) -> Any:
-    return yaml.load(text, _Loader)
-
-
-def _resolve(files: Sequence[Path], folder: Path | None, env: dict[str, str], option: str) -> bytes:
-    with local_file_errors("cannot read the Compose file"):
-        for file in files:
-            file.open("rb").close()
-    options = [f"--project-directory={folder or files[0].parent}", *(f"--file={f}" for f in files)]
-    command = [*_compose_command(), *options, "config", option]
-    if not re.search("[A-Za-z0-9]", (folder or files[0].parent).name):  # which names the project
-        env = {"COMPOSE_PROJECT_NAME": "aenv", **env}
-    try:
-        # Its plug-ins are this user's, whatever HOME the file is given.
-        done = _run(command, {"DOCKER_CONFIG": str(Path.home() / ".docker"), **env})
-    except subprocess.TimeoutExpired:
-        raise InvalidRequest(
-            f"{files[0]}: Docker Compose did not read it in {_SECONDS} s"
-        ) from None
-    if done.returncode:
-        said = printable(done.stderr[-2000:].decode(errors="replace")).strip()
-        raise InvalidRequest(f"{files[0]}: {said}")
-    return done.stdout
-
-
-def _compose_command() -> list[str]:
-    """scripts/setup.sh puts one in the Python environment."""
-    ours = Path(sys.prefix, "compose/bin/docker-compose")
-    for program, *words in ([str(ours)], ["docker", "compose"], ["docker-compose"]):
-        if path := shutil.which(program):
-            version = _run([path, *words, "version", "--short"], None)
-            if not version.returncode and not version.stdout.startswith(b"1."):
-                return [path, *words]
-    raise SetupError(
-        "reading a Compose file takes Docker Compose 2 or later on this machine, though no Docker "
-        "engine: install the `docker compose` plug-in, or conda-forge's docker-compose"
-    )
-
-
-def _run(command: list[str], env: dict[str, str] | None) -> subprocess.CompletedProcess[bytes]:
-    nothing = subprocess.DEVNULL
-    return subprocess.run(command, env=env, stdin=nothing, capture_output=True, timeout=_SECONDS)
 
 
 def _default_service(model: dict[str, Any], file: Path) -> str:
@@ -210,13 +150,15 @@ class _Keys:
 class _Translation:
     def __init__(self, model: dict[str, Any], variable: Callable[[str], str | None]) -> None:
         self._top, self._variable, self._result = _Keys(model, ""), variable, ComposeFile()
-        self._names = set(model.get("services", ()))
+        self._model, self._names = model, set(model.get("services", ()))
         self._contents: dict[tuple[str, str], Path | Inline] = {}
         self._links: list[str] = []
 
     def whole(self, default_service: str) -> ComposeFile:
         top = self._top
         top.pass_over("name", "version")
+        for kind in ("volumes", "networks"):
+            _refuse_shared_names(kind, self._model.get(kind, {}))
         for _, volume in top.each("volumes"):
             volume.pass_over(*_WITHOUT_EFFECT["resource"])
             volume.allow_only("driver", "local")
@@ -228,9 +170,11 @@ class _Translation:
             for endpoint in services[name]["networks"].values() if alias else ():
                 endpoint["aliases"].append(alias)
         top.finish()
-        self._result.project = Project.checked(
+        project = Project.checked(
             services=services, networks=networks, default_service=default_service
         )
+        _refuse_ports_beside_host(project)
+        self._result.project = _with_shared_hosts(project)
         return self._result
 
     def _content(self, keys: _Keys) -> Path | Inline:
@@ -254,14 +198,14 @@ class _Translation:
                 self._result.builds[name] = _build(inner)
         self._links += keys.take("links", [])
         same = (
-            *("entrypoint", "command", "user", "init", "tty", "stdin_open", "read_only"),
+            *("entrypoint", "command", "init", "tty", "stdin_open", "read_only"),
             *("privileged", "cap_add", "cap_drop", "sysctls"),
         )
         service = {key: value for key in same if (value := keys.take(key)) is not None}
-        environment = keys.take("environment", {}).items()
         return service | {
             "image": keys.take("image", f"aenv-{name}"),
-            "env": {variable: value for variable, value in environment if value is not None},
+            "env": keys.take("environment", {}),
+            "user": _user(keys),
             "cwd": keys.take("working_dir"),
             "hostname": keys.take("hostname", name.replace("_", "-")),
             "healthcheck": _healthcheck(keys),
@@ -280,8 +224,9 @@ class _Translation:
             kind, source = volume.take("type"), volume.take("source")
             with volume.inside(kind) as options:
                 if kind == "bind":
-                    options.pass_over("create_host_path", "selinux")
-                    yield mount | {"source": self._bind(Path(source), volume.place)}
+                    options.pass_over("selinux")
+                    create = options.take("create_host_path", True)
+                    yield mount | {"source": self._bind(Path(source), volume.place, create=create)}
                 elif kind == "volume":
                     folder = f"/volumes/{source or f'{service}+{number}'}"
                     yield mount | {"source": folder, "seeded": not options.take("nocopy")}
@@ -299,22 +244,62 @@ class _Translation:
                 content = self._contents[kind, name := use.take("source")]
                 if isinstance(content, Path):
                     use.pass_over("uid", "gid", "mode")  # as Compose does
-                    source = self._bind(content, use.place)
+                    source = self._bind(content, use.place, create=False)
                 else:
                     source = f"/binds/+{kind}/{service}/{number}"
                     self._result.binds[source] = replace(content, **_rights(use))
                 target = posixpath.join(usual_folder, use.take("target", name))
                 yield {"source": source, "target": target, "read_only": True}
 
-    def _bind(self, path: Path, place: str) -> str:
+    def _bind(self, path: Path, place: str, *, create: bool) -> str:
         path = path.resolve()
         is_special = path.suffix == ".sock" or (
             path.exists() and not (path.is_file() or path.is_dir())
         )
         if is_special or path == path.parent or any(map(path.is_relative_to, _HOSTS_OWN)):
             raise MountFailed(f"{place}source: {path} is this machine's own, and cannot be copied")
+        if not (create or path.exists()):
+            raise MountFailed(f"{place}source: there is no {path}")
         self._result.binds[source := f"/binds{path}"] = path
         return source
+
+
+def _refuse_shared_names(kind: str, declared: Mapping[str, Mapping[str, Any]]) -> None:
+    """Docker would make one of the two."""
+    first_with: dict[str, str] = {}
+    for key, each in declared.items():
+        if (first := first_with.setdefault(each.get("name", key), key)) != key:
+            raise InvalidRequest(f"{kind}.{key}.name is not supported, as {first} has the same")
+
+
+def _refuse_ports_beside_host(project: Project) -> None:
+    """Under Docker, a service on the host's network would find the others' ports on localhost."""
+    on_host = [name for name, each in project.services.items() if each.network_of == "+machine"]
+    for name, each in project.services.items():
+        if on_host and each.published and name not in on_host:
+            raise InvalidRequest(
+                f"services.{name}.ports is not supported while {on_host[0]} has network_mode: host"
+            )
+
+
+def _with_shared_hosts(project: Project) -> Project:
+    """A service that has another's network has its hostname and its /etc/hosts too."""
+    services = dict(project.services)
+    for name in project.in_order():
+        if owner := services.get((own := services[name]).network_of or ""):
+            hosts = *owner.extra_hosts, *own.extra_hosts
+            services[name] = own.model_copy(
+                update={"hostname": owner.hostname, "extra_hosts": hosts}
+            )
+    return project.model_copy(update={"services": services})
+
+
+def _user(keys: _Keys) -> str | None:
+    """`${UID}:${GID}` with neither set means root."""
+    if not (written := keys.take("user")):
+        return None
+    user, _, group = written.partition(":")
+    return f"{user or 0}:{group}".removesuffix(":")
 
 
 def _build(keys: _Keys) -> Build:

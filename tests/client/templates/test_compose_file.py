@@ -102,3 +102,60 @@ def test_the_projects_name_dotenv_and_optional_services_are_as_in_compose(tmp_pa
     read = read_compose_file([file], None, {}, None)
     assert [(s.image, s.depends_on) for s in read.project.services.values()] == [("shop", {})]
     assert list(read.binds.values()) == [Inline(b"a=b", mode=0o400, uid=7)]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"secrets": ["token"]},
+        {"configs": ["token"]},
+        {
+            "volumes": [
+                {
+                    "type": "bind",
+                    "source": "./nosuch",
+                    "target": "/a",
+                    "bind": {"create_host_path": False},
+                }
+            ]
+        },
+    ],
+)
+def test_a_file_that_must_exist_does_not_become_a_folder(read, keys):
+    files = {kind: {"token": {"file": "nosuch"}} for kind in ("secrets", "configs")}
+    with pytest.raises(MountFailed, match=r"services\.web\..*there is no /.*/nosuch"):
+        read({"services": {"web": {"image": "x", **keys}}, **files})
+
+
+@pytest.mark.parametrize("kind", ["volumes", "networks"])
+def test_two_of_one_name_are_not_taken_for_two(read, kind):
+    uses = ["one:/1", "two:/2"] if kind == "volumes" else ["one", "two"]
+    declared = {key: {"name": "same"} for key in ("one", "two")}
+    with pytest.raises(InvalidRequest, match=rf"{kind}\.two\.name is not supported, as one has"):
+        read({"services": {"web": {"image": "x", kind: uses}}, kind: declared})
+
+
+def test_a_port_that_a_service_on_the_host_would_look_for_is_refused(read):
+    web = {"image": "x", "ports": ["8080:80"]}
+    with pytest.raises(InvalidRequest, match=r"web\.ports is not supported while app has"):
+        read({"services": {"web": web, "app": {"image": "x", "network_mode": "host"}}})
+
+
+def test_a_shared_network_brings_its_owners_names(read):
+    services = {
+        "a": {"image": "x", "network_mode": "service:b"},
+        "b": {"image": "x", "network_mode": "service:c"},
+        "c": {"image": "x", "hostname": "own", "extra_hosts": ["old:10.0.0.1"]},
+    }
+    found = read({"services": services}).services.values()
+    assert {(each.hostname, each.extra_hosts) for each in found} == {
+        ("own", (("old", "10.0.0.1"),))
+    }
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("", None), (":", "0"), (":7", "0:7"), ("app:", "app"), ("1:2", "1:2")]
+)
+def test_a_user_whose_variables_are_unset_is_as_under_docker(read, written, meant):
+    project = read({"services": {"web": {"image": "x", "user": written}}})
+    assert project.services["web"].user == meant

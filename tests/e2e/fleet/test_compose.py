@@ -72,7 +72,7 @@ SITE_FILES = {
 @pytest.fixture
 def compose(fleet, tmp_path):
     seeds = oci.file("data/seed", "from the image"), oci.file("shared/seed", "from the image")
-    pull(fleet, tmp_path, "tools", oci.busybox_image(oci.layer(*seeds)))
+    pull(fleet, tmp_path, "tools", oci.busybox_image(oci.layer(*seeds), env=["UNSET=set"]))
 
     def build(text, files=None, **options):
         file = write_project(tmp_path / "project", text, **(files or {}))
@@ -169,7 +169,7 @@ def test_a_service_restarts_and_a_reboot_brings_all_up_again(fleet, compose):
             depends_on: [broken]
     """)
     box = fleet.create(template, drives={"/extra": Drive("tools", read_only=True)}).get()
-    assert sh(box, "hostname; cat /extra/data/seed; echo kept > /file") == "main\nfrom the image"
+    assert sh(box, "hostname; cat /extra/data/seed; echo kept > /file") == "worker\nfrom the image"
 
     def starts():
         try:
@@ -185,6 +185,46 @@ def test_a_service_restarts_and_a_reboot_brings_all_up_again(fleet, compose):
     assert (starts(), sh(box, "cat /file; ls /extra/data")) == (3, "kept\nseed")
     with pytest.raises(errors.ServiceExited):
         box.exec("true", service="broken").get()
+
+
+@pytest.mark.long
+@pytest.mark.only("qemu")
+def test_a_reboot_ends_though_a_service_never_becomes_healthy_again(fleet, compose):
+    template = compose("""
+        services:
+          db:
+            image: tools
+            command: sleep 9999
+            healthcheck: {test: test ! -e /broken, interval: 1s, retries: 999}
+          main: {image: tools, command: sleep 9999, depends_on: {db: {condition: service_healthy}}}
+    """)
+    box = fleet.create(template).get()
+    sh(box, "touch /broken", service="db")
+    box.pause().get()
+    box.resume(reboot=True).get()
+    assert [sh(box, "hostname", service=name) for name in ("main", "db")] == ["main", "db"]
+
+
+@pytest.mark.long
+@pytest.mark.only("qemu")
+def test_a_slow_check_gets_all_its_retries(fleet, compose):
+    check = "sleep 4; echo >> /tries; [ $$(wc -l < /tries) -ge 4 ]"
+    health = f"{{test: '{check}', interval: 1s, retries: 4}}"
+    main = f"main: {{image: tools, command: sleep 9999, healthcheck: {health}}}"
+    template = compose(f"services: {{{main}}}", ready_timeout=10)
+    assert sh(fleet.create(template).get(), "wc -l < /tries") == "5"
+
+
+@pytest.mark.long
+@pytest.mark.only("qemu")
+def test_a_build_that_runs_out_of_time_leaves_no_guest(target, compose):
+    health = "{test: 'false', interval: 1s, retries: 999}"
+    main = f"main: {{image: tools, command: sleep 9999, healthcheck: {health}}}"
+    count = 'find "$NODE" -path "*/vms/*/pid" | wc -l'
+    before = int(target.sh(count))
+    with pytest.raises(errors.BuildFailed, match="took over 20 s"):
+        compose(f"services: {{{main}}}", timeout=20)
+    eventually(lambda: int(target.sh(count)) <= before)
 
 
 @pytest.mark.only("qemu")

@@ -72,6 +72,9 @@ def test_an_impossible_mount_is_refused_by_name(fleet, images):
         fleet.create("tools", drives={"/a": Drive("base", size_mb=128)}).get()
     with pytest.raises(errors.MountFailed, match="at /etc/passwd: a file is in the way"):
         fleet.create("tools", drives={"/etc/passwd": Drive()}).get()
+    nested = {"/a": Drive("dataset:3", read_only=True), "/a/b/c": Drive()}
+    with pytest.raises(errors.MountFailed, match="at /a/b/c: it is missing from a read-only drive"):
+        fleet.create("tools", drives=nested).get()
 
 
 @pytest.mark.long_in_lab

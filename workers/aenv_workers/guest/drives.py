@@ -11,7 +11,11 @@ from aenv_workers.store.formats import Partition
 
 ROOT_DRIVE = 1
 FIRST_EXTRA_DRIVE = 3  # after the system's
-_WHY = {errno.ENOTDIR: "a file is in the way", errno.EISDIR: "a folder is in the way"}
+_WHY = {
+    errno.ENOTDIR: "a file is in the way",
+    errno.EISDIR: "a folder is in the way",
+    errno.EROFS: "it is missing from a read-only drive",
+}
 
 
 def folder_of(drive: int) -> str:

@@ -183,8 +183,9 @@ class Composition(Model):
 
     def defaults_of(self, service: str) -> CommandDefaults:
         own, usual = self.project.services[service], self.images[service].defaults
-        cwd = own.cwd or usual.cwd or "/"
-        return usual.changed(own.env, own.user).model_copy(update={"cwd": cwd})
+        env = {name: value for name, value in (usual.env | own.env).items() if value is not None}
+        user, cwd = own.user or usual.user, own.cwd or usual.cwd or "/"
+        return usual.model_copy(update={"env": env, "user": user, "cwd": cwd})
 
 
 class Window(Model):

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from aenv_broker.concurrency import cancel_all, start_task
@@ -51,13 +53,32 @@ class SharedWork(Generic[T]):
     def __init__(self, background: Background) -> None:
         self._background = background
         self._running: dict[str, asyncio.Task[T]] = {}
+        self._waiters: Counter[asyncio.Task[T]] = Counter()
 
     async def join(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """All share its result or its error. It runs on if they give up."""
+        return await asyncio.shield(self._task(key, work))
+
+    async def join_while_wanted(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """The same, but it is cancelled once they have all given up."""
+        self._waiters[task := self._task(key, work)] += 1
+        try:
+            return await asyncio.shield(task)
+        finally:
+            self._waiters -= Counter([task])
+            if task not in self._waiters:
+                self._forget(key, task)  # so that nobody joins it while it cleans up
+                task.cancel()
+
+    def _task(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
         if key not in self._running:
-            self._running[key] = task = self._background.start(work())
-            task.add_done_callback(lambda _: self._running.pop(key))
-        return await asyncio.shield(self._running[key])
+            self._running[key] = self._background.start(work())
+            self._running[key].add_done_callback(partial(self._forget, key))
+        return self._running[key]
+
+    def _forget(self, key: str, task: asyncio.Task[T]) -> None:
+        if self._running.get(key) is task:
+            del self._running[key]
 
 
 class Alarm:

@@ -93,7 +93,9 @@ class Boots:
         snapshot = f"{BOOTED}-{blake3(repr(key).encode()).hexdigest(8)}"
         while snapshot not in self._recent:
             report(f"booting {boot.template.name} with {boot.shape}")
-            await self._finding.join(snapshot, lambda: self._find_or_boot(snapshot, boot, report))
+            await self._finding.join_while_wanted(
+                snapshot, lambda: self._find_or_boot(snapshot, boot, report)
+            )
         self._recent.move_to_end(snapshot)
         manifest, _ = self._recent[snapshot]
         pins.add(manifest.layers)

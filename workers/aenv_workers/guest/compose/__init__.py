@@ -89,17 +89,28 @@ class Services:
             await self._await_running(name, seconds)
 
     async def start_again(self, seconds: float) -> None:
-        """As many as still work, since the others' files must stay within reach."""
+        """As many as still work, since the others' files must stay within reach.
+
+        After `seconds` in all, any that still wait for others start without them.
+        """
+        await self._make_networks()
+        deadline = time.monotonic() + seconds
+
+        async def until_deadline(wait: Coroutine[Any, Any, None]) -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(wait, deadline - time.monotonic())
 
         async def try_to_start(name: str) -> None:
             with suppress(ServiceFailed, UnknownUser, NotFound):
-                await self._bring_up(await self._prepare(name), seconds, log.debug)
+                container = await self._prepare(name)
+                await until_deadline(self._await_others(container, seconds))
+                await self._launch(container, seconds / 2)
+                await until_deadline(self._await_health(container, seconds, log.debug))
             self._started[name].set()
             self._ready[name].set()
 
-        await self._make_networks()
         await _all_of(map(try_to_start, self._drives))
-        await settle(self._system, seconds)
+        await settle(self._system, deadline - time.monotonic())
 
     async def _make_networks(self) -> None:
         for path, text in self._topology.files().items():
@@ -151,19 +162,30 @@ class Services:
     async def _bring_up(
         self, container: Container, seconds: float, say: Callable[[str], None]
     ) -> None:
-        name, service, daemon = container.name, container.service, self._daemon(container.name)
-        for other, condition in service.depends_on.items():
+        await self._await_others(container, seconds)
+        say(f"starting the service {container.name}")
+        await self._launch(container, seconds)
+        await self._await_health(container, seconds, say)
+
+    async def _await_others(self, container: Container, seconds: float) -> None:
+        for other, condition in container.service.depends_on.items():
             await (self._ready if condition == "healthy" else self._started)[other].wait()
             if condition == "completed_successfully":
                 await self._daemon(other).succeeded_within(seconds)
-        say(f"starting the service {name}")
+
+    async def _launch(self, container: Container, seconds: float) -> None:
+        name, service, daemon = container.name, container.service, self._daemon(container.name)
         run = ["sh", "-c", _RUN, "sh", daemon.process, service.restart, str(service.most_restarts)]
         await daemon.start(run, stdin=service.stdin_open, terminal={} if service.tty else None)
         await self._await_running(name, seconds)
         self._started[name].set()
 
+    async def _await_health(
+        self, container: Container, seconds: float, say: Callable[[str], None]
+    ) -> None:
+        name, daemon = container.name, self._daemon(container.name)
         image = self._composition.images[name]
-        check = service.healthcheck.over((image.program or Program()).healthcheck)
+        check = container.service.healthcheck.over((image.program or Program()).healthcheck)
         if (argv := check_command(check, image.defaults.shell)) and not self._is_one_off(name):
             commands = GuestCommands(RootLink(self._link, name), container.defaults)
             await daemon.watching(await_healthy(daemon, commands, argv, check, seconds))
