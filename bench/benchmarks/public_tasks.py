@@ -13,6 +13,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import yaml
+
 from tests.client.integrations.conftest import PROGRAMS, SWITCHES, Frameworks
 from tests.rigs import debian, oci
 from tests.rigs.docker import running_docker
@@ -48,7 +50,8 @@ def _image() -> oci.Image:
     tools = dict.fromkeys(("apt", "apt-get", "pip", "pip3"), "#!/bin/sh\n")
     tools |= {"uv": _UV, "uvx": _UV}
     files = (oci.file(f"usr/local/bin/{name}", text, mode=0o755) for name, text in tools.items())
-    return debian.stock(*_PACKAGES.split()).with_layers(oci.layer(*files))
+    layer = oci.layer(oci.folder("app"), *files)
+    return debian.stock(*_PACKAGES.split()).with_layers(layer, workdir="/app")
 
 
 def _copy_offline(sources: list[Path], tasks: Path) -> None:
@@ -57,12 +60,23 @@ def _copy_offline(sources: list[Path], tasks: Path) -> None:
             parent = tasks if (source / "task.toml").exists() else Path(terminal_bench)
             shutil.copytree(source, parent / source.name)
         _run(["python", "-c", _CONVERT, terminal_bench, tasks], dict(os.environ))
+        for original in Path(terminal_bench).glob("*/docker-compose.yaml"):
+            _restore_volumes(original, tasks / original.parent.name / "environment" / original.name)
     for name in "Dockerfile", "docker-compose.yaml", "test.sh":
         for file in tasks.rglob(name):
             text = file.read_text()
             for pattern, offline in _OFFLINE.items():
                 text = re.sub(pattern, offline, text, flags=re.MULTILINE)
             file.write_text(text)
+
+
+def _restore_volumes(original: Path, converted: Path) -> None:
+    """Harbor's conversion drops those of the agent's service, and then the solution fails."""
+    volumes = yaml.safe_load(original.read_text())["services"]["client"].get("volumes", [])
+    if (own := [each for each in volumes if "T_BENCH" not in each]) and converted.exists():
+        project = yaml.safe_load(converted.read_text())
+        project["services"]["main"]["volumes"] = own
+        converted.write_text(yaml.safe_dump(project))
 
 
 def _run(command: list[str | Path], env: dict[str, str]) -> None:
@@ -76,6 +90,7 @@ def _harbor(folder: Path, job: str) -> list[str | Path]:
     return [
         *("harbor", "run", "--agent", "oracle", "--path", folder / "tasks", "--quiet", "--yes"),
         *("--jobs-dir", folder, "--job-name", job, "--n-concurrent", "2"),
+        *("--override-cpus", "1", "--override-memory-mb", "2048"),  # converted tasks state neither
         *("--timeout-multiplier", "4"),  # for emulated guests
     ]
 
