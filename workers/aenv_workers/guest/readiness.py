@@ -141,7 +141,7 @@ async def await_healthy(
     set-up has started. So a check must pass again once the guest has settled.
     """
     check, began, has_passed = check.over(_DOCKERS_CHECK), time.monotonic(), False
-    slowest = 0.0
+    slowest, failures = 0.0, 0
     while True:
         late = time.monotonic() - began >= seconds
         request = ExecRequest.checked(
@@ -159,7 +159,9 @@ async def await_healthy(
             how, took = describe(result), result.duration
         has_passed, waited, slowest = False, time.monotonic() - began, max(slowest, took)
         each_try = check.interval + min(slowest, check.timeout)
-        dockers_seconds = min(check.start_period + check.retries * each_try, _LONGEST_SECONDS)
-        if waited >= dockers_seconds and (late or await is_idle(daemon.commands)):
+        failures += waited - took >= check.start_period
+        dockers_seconds = check.start_period + check.retries * each_try
+        spent = failures >= check.retries and waited >= dockers_seconds
+        if (spent or waited >= _LONGEST_SECONDS) and (late or await is_idle(daemon.commands)):
             raise await daemon.failed(f"was not healthy after {waited:.0f} s: its check {how}")
         await asyncio.sleep(max(_CHECK_SECONDS, 2 * took))  # so that it has most of the CPU
