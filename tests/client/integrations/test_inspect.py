@@ -34,6 +34,7 @@ services:
   worker: {{{IDLE}, x-default: true, working_dir: /srv}}
 volumes: {{www: }}
 """
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 SOLVE = "wget -qO /tmp/answer web/answer"
 WRECK = "echo 42 >/tmp/answer; kill 1; sleep 99"
 # Root may read and write any file, under Docker too.
@@ -157,9 +158,11 @@ def test_each_kind_of_config(inspect, tools):
         CMD ["false"]
         HEALTHCHECK --interval=1s --retries=60 CMD sleep 2; touch /tmp/checked
     """
-    variable = inspect.write("a-compose.yaml", ALONE % 'environment: ["A=$SAMPLE_METADATA_A_B"]')
+    # A kernel makes its boot id up when that is first read, so the boot itself must read it.
+    keys = f'environment: ["A=$SAMPLE_METADATA_A_B"], healthcheck: {{test: cat {BOOT_ID}}}'
+    variable = inspect.write("a-compose.yaml", ALONE % keys)
     model = {"image": "tools", "command": "sleep 9999", "mem_limit": "64m", "cpus": 1}
-    look = "echo $A; cat /proc/sys/kernel/random/boot_id"
+    look = f"echo $A; cat {BOOT_ID}"
     report = inspect.eval(
         {
             "none": {"input": "ls /sys/class/net"},

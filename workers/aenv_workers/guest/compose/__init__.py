@@ -135,9 +135,10 @@ class Services:
         if not (identity := identity_of(defaults.user, *databases)):
             raise UnknownUser(f"the service {name} has no user {defaults.user!r}")
         is_default = name == self._project.default_service
+        lacking = [path for path in program.volumes if not await self._has(drive, path)]
         return Container(
             name=name,
-            service=_with_volumes(name, service, program.volumes),
+            service=_with_volumes(name, service, program.volumes, lacking),
             argv=argv,
             defaults=defaults,
             identity=identity,
@@ -219,6 +220,13 @@ class Services:
         if (result := await self._system.run(new_id("compose"), request)).exit_code:
             raise ServiceFailed(f"{failure}: the command {describe(result)}")
 
+    async def _has(self, drive: int, path: str) -> bool:
+        with suppress(MountFailed):
+            async with bound(self._system.link, drive, path, f"/run/file-{drive}"):
+                pass
+            return True
+        return False
+
     async def _read(self, drive: int, path: str) -> str:
         """Of a service that has yet to start. Empty if it has no such file."""
         link, text, copy = self._system.link, b"", f"/run/file-{drive}"
@@ -248,12 +256,15 @@ async def _all_of(work: Iterable[Coroutine[Any, Any, None]]) -> None:
         raise failures.exceptions[0] from None
 
 
-def _with_volumes(name: str, service: ComposeService, paths: Sequence[str]) -> ComposeService:
+def _with_volumes(
+    name: str, service: ComposeService, paths: Sequence[str], lacking: Sequence[str]
+) -> ComposeService:
     """An image's VOLUME is copied only where the service's own root could not stand in for it."""
     targets = {PurePosixPath(mount.target) for mount in service.mounts}
     added = [
         Mount.checked(source=f"/volumes/{name}+image{number}", target=str(path), seeded=True)
         for number, path in enumerate(PurePosixPath("/", each) for each in paths)
-        if path not in targets and (service.read_only or targets.intersection(path.parents))
+        if path not in targets
+        and (service.read_only or targets.intersection(path.parents) or paths[number] in lacking)
     ]
     return service.model_copy(update={"mounts": (*service.mounts, *added)})
