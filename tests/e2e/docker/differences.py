@@ -60,7 +60,7 @@ ALLOWED = {
     # A disk of blocks is what can be forked and loaded on demand.
     "Filesystems": (
         *("filesystem /", "filesystem /etc/*", "mount /etc/*"),
-        *("filesystem /volume/*", "mount /volume/*"),
+        *("filesystem /volume/*", "mount /volume/*", "service:file /volume"),
         *("!service:system /lib/modules", "extra:file /lib/modules*"),
     ),
     # Programs that fail in 64 MiB work, and none that works there fails.
