@@ -42,6 +42,7 @@ services:
         port ${REDIS_PORT:-6379}
         requirepass $$REDISCLI_AUTH
         appendonly yes
+        auto-aof-rewrite-min-size 16mb
         save ""
         maxmemory-policy noeviction
         client-output-buffer-limit pubsub 256mb 0 0

@@ -4,6 +4,7 @@ A node's messages are delivered at most once. Redelivery by Celery can run a tas
 client resends instead, and the node claims each operation's id before it acts.
 """
 
+import time
 from collections.abc import Iterable
 from functools import cache, cached_property
 from types import MappingProxyType
@@ -177,6 +178,13 @@ def claim_key(operation: str) -> str:
 def claim_seconds(seconds_to_deadline: float) -> int:
     """A claim outlasts both its operation's deadline and its result."""
     return int(max(seconds_to_deadline, 0)) + RESULT_SECONDS
+
+
+async def is_overdue(redis: Any, operation: str, deadline: float, grace: float) -> bool:
+    """A node that keeps a sandbox waiting puts the deadline off, by extending the claim."""
+    if time.time() <= deadline + grace:
+        return False
+    return bool(await redis.ttl(claim_key(operation)) + grace < claim_seconds(0))
 
 
 class _Amqp(AMQP):

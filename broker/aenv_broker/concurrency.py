@@ -7,7 +7,8 @@ reads, or of the errors that `gather` returns.
 import asyncio
 import concurrent.futures
 import logging
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Expected = tuple[type[Exception], ...]
+
+_EARLY_SECONDS = 0.01  # by which a timer may fire too soon
+_LOOKING_SECONDS = 1
 
 
 def start_task(work: Coroutine[Any, Any, T], *, expected: Expected = ()) -> asyncio.Task[T]:
@@ -76,3 +80,50 @@ async def time_limit(seconds: float | None, error: AenvError) -> AsyncIterator[a
         if limit.expired():
             raise error from None
         raise
+
+
+@asynccontextmanager
+async def excusing(
+    seconds: float, waited: Callable[[], float], on_delay: Callable[[float], object] = float
+) -> AsyncIterator[asyncio.Timeout]:
+    """As `asyncio.timeout`, but whatever `waited` gains meanwhile does not count.
+
+    `on_delay` is told how long is left, each time that the end is put off.
+    """
+    loop = asyncio.get_running_loop()
+    end = loop.time() + seconds - waited()
+    timer: asyncio.Handle
+
+    def look() -> None:
+        nonlocal timer
+        if (left := end + waited() - loop.time()) > _EARLY_SECONDS:
+            timer = loop.call_later(left := max(left, _LOOKING_SECONDS), look)
+            on_delay(left)
+        else:
+            limit.reschedule(0)
+
+    timer = loop.call_later(seconds, look)
+    try:
+        async with asyncio.timeout(None) as limit:
+            yield limit
+    finally:
+        timer.cancel()
+
+
+class Stopwatch:
+    """It runs for as long as any of its reasons is on."""
+
+    def __init__(self) -> None:
+        self._reasons: set[str] = set()
+        self._seconds = self._since = 0.0
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._reasons)
+
+    def set(self, reason: str, *, is_on: bool) -> None:
+        self._seconds, self._since = self.seconds(), time.monotonic()
+        self._reasons.add(reason) if is_on else self._reasons.discard(reason)
+
+    def seconds(self) -> float:
+        return self._seconds + (time.monotonic() - self._since if self._reasons else 0)

@@ -143,6 +143,10 @@ class GuestDiskFull(GuestError):
     """The sandbox's own disk has no room."""
 
 
+class GuestTooLarge(GuestError):
+    """The guest by itself used more memory or disk than its node had, and was ended."""
+
+
 class PortClosed(GuestError):
     """Nothing in the guest accepts connections on that port, or the server dropped this one."""
 

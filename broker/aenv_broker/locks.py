@@ -26,8 +26,9 @@ class FleetLocks:
         self, name: str, on_wait: Callable[[], None] = lambda: None
     ) -> AsyncIterator[None]:
         """The caller sets the deadline."""
-        key = f"aenv:lock:{sha256(name.encode(errors='surrogatepass')).hexdigest()}"
-        lock = self._redis.lock(key, self._lease_seconds, _POLL_SECONDS, thread_local=False)
+        lock = self._redis.lock(
+            _key_of(name), self._lease_seconds, _POLL_SECONDS, thread_local=False
+        )
         if not await lock.acquire(blocking=False):
             on_wait()
             await lock.acquire()
@@ -39,8 +40,15 @@ class FleetLocks:
             with suppress(LockError, BrokerUnavailable):
                 await lock.release()
 
+    async def is_held(self, name: str) -> bool:
+        return bool(await self._redis.exists(_key_of(name)))
+
     async def _renew(self, lock: Any) -> None:
         while True:
             await asyncio.sleep(self._lease_seconds / _RENEWALS_A_LEASE)
             with suppress(LockError, BrokerUnavailable):
                 await lock.reacquire()
+
+
+def _key_of(name: str) -> str:
+    return f"aenv:lock:{sha256(name.encode(errors='surrogatepass')).hexdigest()}"

@@ -143,6 +143,10 @@ class SandboxInfo(Model):
     """The end of its timeout, or while it is paused, of its retention."""
     durability: Durability | None = None
     """Set while it is paused."""
+    timed_out_at: datetime | None = None
+    """Set while it is paused because its timeout ran out."""
+    saved_bytes: int | None = None
+    """Of such a one: what it stored beyond its template, before compression."""
     disk_only: bool = False
     """It is paused without its memory, so resuming boots it."""
     move: Move | None = None
@@ -155,6 +159,10 @@ class SandboxInfo(Model):
     epoch: int = 1
     """Grows with each resume and each move. A write from an earlier epoch is refused."""
     revision: int = 0
+
+    def timed_out_before(self, moment: datetime) -> bool:
+        """And has been paused since."""
+        return self.state == State.PAUSED and (self.timed_out_at or moment) < moment
 
     @property
     def cursor(self) -> str:

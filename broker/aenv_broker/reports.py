@@ -1,5 +1,6 @@
 """What aenv reports about its use of nodes, about its repository, and about a host."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import Field
@@ -28,6 +29,10 @@ class SandboxUsage(Usage):
     state: State
     delayed_seconds: float = 0
     """How long the host has kept it waiting, since its VM was last started or restored."""
+    is_waiting: bool = False
+    """Its node is keeping it still, for want of memory, of disk or of the repository."""
+    waited_seconds: float = 0
+    """How long it has been kept so, on this node. No timeout counts that time."""
 
 
 class NodeLoad(Usage):
@@ -51,6 +56,8 @@ class ItemUsage(Model):
     total_bytes: int
     own_bytes: int
     """What no other item shares."""
+    timed_out_at: datetime | None = None
+    """Of a sandbox that its timeout paused."""
 
 
 class NodeUsage(Model):
@@ -66,8 +73,18 @@ class StoreUsage(Model):
     total_bytes: int
     unreferenced_bytes: int
     """What no item needs. A collection frees it, except for what running sandboxes read."""
+    timed_out_bytes: int = 0
+    """What only those sandboxes need that their timeouts paused."""
     items: list[ItemUsage]
     nodes: list[NodeUsage] = Field(default_factory=list)
+
+
+class TimedOut(Model):
+    """The sandboxes that their timeouts paused, and that nobody has resumed."""
+
+    sandboxes: int
+    saved_bytes: int
+    """What they stored beyond their templates, before compression."""
 
 
 class Damage(Model):
@@ -90,6 +107,8 @@ class Collection(Model):
     layers: int
     """How many were deleted."""
     freed_bytes: int
+    compacted: int = 0
+    """How many snapshots and paused sandboxes were."""
 
 
 class Finding(Model):

@@ -101,8 +101,8 @@ class OverlaybdSettings(Request):
 class StorageSettings(Request):
     repository: HostPath | None = None
     reserve_mb: Annotated[int, Field(ge=0)] = 256
-    # Under a minute, after which a stalled guest would be blamed for its silence.
-    outage_seconds: Annotated[float, Field(gt=0, le=50)] = 45
+    outage_seconds: Annotated[float, Field(gt=0, le=3000)] = 900
+    gc_interval_seconds: Annotated[float, Field(ge=1)] = 600
     export: Literal["auto", "ublk", "fuse"] = "auto"
     ublk: UblkSettings = Field(default_factory=UblkSettings)
     overlaybd: OverlaybdSettings = Field(default_factory=OverlaybdSettings)
@@ -214,6 +214,8 @@ class StackSettings(Request):
     gateway_enabled: bool = True
     flower_enabled: bool = True
     flower_port: Port = 5555
+    log_mb: PositiveInt = 8
+    """The size at which a log is rotated."""
 
 
 class Settings(Request):

@@ -13,7 +13,7 @@ from typing import Any
 
 from celery import states
 
-from aenv_broker.app import RESULT_PREFIX, WITHDRAWN, claim_key
+from aenv_broker.app import RESULT_PREFIX, WITHDRAWN, claim_key, is_overdue
 from aenv_broker.errors import (
     BrokerUnavailable,
     DeadlineExceeded,
@@ -119,7 +119,8 @@ class _Follower:
             return handle_for(self._session, note, result)
         if note.is_collected:
             return await self._from_the_guest(note)
-        if time.time() > (note.deadline or math.inf) + 2 * DEADLINE_GRACE and not stored:
+        deadline = note.deadline or math.inf
+        if not stored and await is_overdue(self._redis, note.id, deadline, 2 * DEADLINE_GRACE):
             raise DeadlineExceeded(f"node {note.node} did not end {note.method} in time")
         if senders or not has_lasted("orphaned", ABSENCE_SECONDS):
             return _UNENDED

@@ -11,7 +11,8 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from aenv_broker import rpc
 from aenv_broker.app import queue_depths
 from aenv_broker.errors import AenvError, BrokerUnavailable
-from aenv_broker.records import NodeRecords
+from aenv_broker.records import NodeRecords, SandboxRecords
+from aenv_broker.records.collections import CollectionRecords
 from aenv_broker.rpc import NoArguments
 from aenv_broker.schema import Model
 from aenv_gateway.context import Context
@@ -52,11 +53,19 @@ async def _fleet_pages(redis: Any) -> list[bytes]:
     depth = Gauge("aenv_queue_depth", "Tasks that wait in Redis", ["node", "lane"], registry=ours)
     try:
         async with asyncio.timeout(_REDIS_SECONDS):
+            timed_out = await SandboxRecords(redis).count_timed_out()
+            gc_age = await CollectionRecords(redis).seconds_since_success()
             nodes = [node.id for node in await records.all()]
             depths = await queue_depths(redis, nodes)
     except (BrokerUnavailable, TimeoutError):
         return [generate_latest(ours)]
     redis_up.set(1)
+    for name, meaning, value in (
+        ("timed_out_sandboxes", "Sandboxes that their timeouts paused", timed_out.sandboxes),
+        ("timed_out_bytes", "What those stored, before compression", timed_out.saved_bytes),
+        ("gc_age_seconds", "Since garbage was last collected", gc_age),
+    ):
+        Gauge(f"aenv_{name}", meaning, registry=ours).set(value)
     for queue, tasks in depths.items():
         depth.labels(*queue).set(tasks)
     pages = await asyncio.gather(*(_node_page(records, node) for node in nodes))

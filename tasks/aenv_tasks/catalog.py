@@ -6,6 +6,7 @@ submit the task from a method of the client.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, Self
 
 from pydantic import Field, model_validator
@@ -137,6 +138,10 @@ class UpdateRequest(SandboxRequest):
     """Merged into what it has. None removes a key."""
     auto_resume: bool | None = None
     paused_retention: Retention | Literal["forever"] | None = None
+
+
+class PruneRequest(SandboxRequest):
+    timed_out_before: datetime
 
 
 class ForkRequest(SandboxRequest):
@@ -364,6 +369,7 @@ SET_EGRESS = Task("set_egress", SetEgressRequest, SandboxInfo, repeatable=True)
 OPEN_TUNNEL = Task("open_tunnel", TunnelRequest, Done, repeatable=True, wakes=True)
 CLOSE_TUNNEL = Task("close_tunnel", TunnelRequest, Done, repeatable=True)
 KILL = Task("kill", SandboxRequest, SandboxInfo, repeatable=True)
+PRUNE = Task("prune", PruneRequest, SandboxInfo, repeatable=True, takes_over=True)
 SET_ASIDE = Task("set_aside", SandboxRequest, SandboxInfo, seconds=900)
 TAKE_IN = Task("take_in", SandboxRequest, SandboxInfo, repeatable=True)
 MEMORY_USAGE = Task("memory_usage", SandboxRequest, MemoryUsage, repeatable=True)

@@ -14,6 +14,8 @@ from aenv_tasks.fields import ServiceName, User
 CHUNK_BYTES = 256 << 10
 """The most data that a call carries for one file or stream."""
 FOLDERS_AT_ONCE = 256
+MAX_WAITING_SECONDS = 3600
+"""For which a node may keep a sandbox waiting at a time. That does not count against a call."""
 CALL_SECONDS = 300
 """The longest that a call takes, as it may have to wait out a pause."""
 PRIVILEGED = "+"

@@ -27,7 +27,7 @@ from aenv_broker.app import (
     claim_key,
     claim_seconds,
 )
-from aenv_broker.concurrency import start_task
+from aenv_broker.concurrency import excusing, start_task
 from aenv_broker.errors import (
     AenvError,
     BrokerUnavailable,
@@ -62,11 +62,16 @@ class Call:
 
     id: str
     deadline: float
-    """In Unix seconds."""
+    """In Unix seconds, if the node does not keep its sandbox waiting."""
     taken_over: bool
     """An earlier worker, or another node, may have begun it."""
     report: Callable[[str], None]
     """Tells the caller what a long operation is doing."""
+    waited: Callable[[], float] = float
+    """For how long the node has kept its sandbox waiting since it began."""
+
+    def seconds_left(self) -> float:
+        return self.deadline + self.waited() - time.time()
 
 
 Handler = Callable[[S, Q, Call], Coroutine[Any, Any, R]]
@@ -114,8 +119,13 @@ class TaskRunner:
         boot_id: str,
         share: Share,
         job_of: Callable[[str], str | None],
+        waited_by: Callable[[str], float],
     ) -> None:
-        """Each task's handler must be a method of one of the `services`."""
+        """Each task's handler must be a method of one of the `services`.
+
+        `waited_by` counts the seconds for which the node has kept a sandbox or snapshot waiting.
+        """
+        self._waited_by = waited_by
         self._app: Any = app
         owners = {member: each for each in services for member in _methods_of(each)}
         self._handlers = {
@@ -231,9 +241,16 @@ class TaskRunner:
             )
         report = partial(self._reporter.progress, operation)
         original, _, detours = operation.partition(catalog.DETOUR)
-        return await self._run(
-            message, Call(original, message.deadline, bool(earlier or detours), report)
+        waited = self._waits_from_now(
+            catalog.subject_of(message.request) if message.request else ""
         )
+        return await self._run(
+            message, Call(original, message.deadline, bool(earlier or detours), report, waited)
+        )
+
+    def _waits_from_now(self, subject: str) -> Callable[[], float]:
+        before = self._waited_by(subject)
+        return lambda: max(0, self._waited_by(subject) - before)
 
     async def _claim_patiently(self, operation: str, deadline: float) -> str | None:
         claim, is_in_doubt = partial(self._claim, operation, deadline), False
@@ -278,20 +295,25 @@ class TaskRunner:
         result: Model | AenvError
         try:
             with timing(stages):
-                result = await self._perform(task, message.request, call)
+                result = await self._perform(task, message.request, call, message.id)
         except Exception as error:  # noqa: BLE001
             result = Fault.of(as_aenv_error(error)).as_error()  # which holds on to no frames
         seconds = time.monotonic() - started
         return Outcome(task, message.id, result, seconds, queued, dict(stages.seconds))
 
-    async def _perform(self, task: Task[Q, R], request: Q, call: Call) -> R:
+    async def _perform(self, task: Task[Q, R], request: Q, call: Call, task_id: str) -> R:
+        def extend_claim(seconds_left: float) -> None:
+            """From which its caller learns the new deadline."""
+            command = "EXPIRE", claim_key(task_id), claim_seconds(seconds_left)
+            start_task(self._redis.execute(command))
+
         if not self._share.has(catalog.subject_of(request)):
             raise InvalidRequest(f"{task.method} came on another shard's queue: upgrade the client")
         if (seconds := call.deadline - time.time()) <= 0:
             raise DeadlineExceeded(f"{task.method} reached the node after its deadline")
         handle: Callable[[Q, Call], Awaitable[R]] = self._handlers[task]
         try:
-            async with asyncio.timeout(seconds):
+            async with excusing(seconds, call.waited, extend_claim):
                 return await handle(request, call)
         except DeadlineExceeded:
             raise

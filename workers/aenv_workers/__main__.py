@@ -16,7 +16,7 @@ from aenv_broker.logs import log_as_json
 from aenv_broker.settings import Settings
 from aenv_workers.system.configuration import NodeConfiguration
 
-_NODE_PARTS = {"node": "keeper", "blocks": "blocks", "celery": "worker"}
+_NODE_PARTS = {"node": "keeper", "blocks": "blocks", "celery": "worker", "gc": "collector"}
 
 
 def run(role: str, settings: Settings) -> None:
@@ -50,6 +50,10 @@ def run(role: str, settings: Settings) -> None:
             configuration = NodeConfiguration.of(settings)
             with noting_refusal(configuration.layout.refusal_file):
                 run_workers(configuration)
+        case "gc":
+            from aenv_workers.worker.collections import run_collector
+
+            asyncio.run(run_collector(NodeConfiguration.of(settings)))
         case "flower":
             from aenv_workers.flower_server import run_flower
 

@@ -6,7 +6,8 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from itertools import product
 from typing import Any
 
 from celery import states
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 _ROUNDS_OF_GRACE = 3  # in which an event may arrive, or a restarted worker take the task up
 _ROUND_SECONDS = 3
 _OFFLINE_SECONDS = 3600
+_REMEMBERED_TASKS = 10_000
 
 
 async def run_flower(settings: Settings) -> None:
@@ -121,7 +123,8 @@ class _Queues:
 def _configure(settings: Settings) -> None:
     options.address, options.port = LOOPBACK, settings.stack.flower_port
     options.tasks_columns = "name,uuid,state,kwargs,result,exception,args,received,runtime,worker"
-    options.purge_offline_workers = _OFFLINE_SECONDS  # each start of a runner has a new name
+    options.max_tasks = _REMEMBERED_TASKS
+    options.purge_offline_workers = _OFFLINE_SECONDS
     try:
         command.apply_env_options()
     except ValueError:
@@ -134,8 +137,22 @@ def _configure(settings: Settings) -> None:
     command.setup_logging()
 
 
+def forget_departed(flower: Any, present: Container[str], last_seen: dict[str, float]) -> None:
+    """Each start of a runner has a new name, and Flower by itself forgets only on a page's view."""
+    state, now = flower.events.state, time.monotonic()
+    for name in state.counter:
+        last_seen[name] = now if name in present else last_seen.get(name, now)
+    if departed := {name for name, at in last_seen.items() if now - at > _OFFLINE_SECONDS}:
+        state.metrics.remove_workers(departed)
+        for name, known in product(
+            departed, (last_seen, state.counter, state.workers, flower.workers)
+        ):
+            known.pop(name, None)
+
+
 async def _follow_fleet(flower: Any, redis: Any) -> None:
     records, stuck_tasks = NodeRecords(redis), StuckTasks(flower.events.state, redis)
+    last_seen: dict[str, float] = {}
     while True:
         try:
             boots = {
@@ -149,6 +166,7 @@ async def _follow_fleet(flower: Any, redis: Any) -> None:
             if any("active_queues" not in flower.workers.get(name, ()) for name in workers):
                 flower.update_workers()
             await stuck_tasks.end_overdue(boots)
+            forget_departed(flower, boots.keys(), last_seen)
         except BrokerUnavailable as error:
             log.warning("%s", error)
         await asyncio.sleep(_ROUND_SECONDS)

@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/blkpg.h>
+#include <linux/fsmap.h>
 #include <linux/openat2.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
@@ -18,6 +20,7 @@
 #include "system.h"
 
 #define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
+#define RECORDS_A_PAGE 1024
 /* MOVE_MOUNT_F_EMPTY_PATH and MOVE_MOUNT_T_SYMLINKS, which older C libraries lack */
 #define MOVE_DESCRIPTOR_THROUGH_LINKS (0x04 | 0x10)
 
@@ -129,4 +132,38 @@ int unbind_drive(struct request *request, struct buffer *reply) {
     if (umount2(target, MNT_DETACH)) return errno;
     while (made-- && *target && !remove(target)) *strrchr(target, '/') = '\0';
     return 0;
+}
+
+static void put_free_ranges(const struct fsmap_head *map, struct buffer *reply) {
+    const struct fsmap *end = map->fmh_recs + map->fmh_entries;
+    uint64_t next = 0;
+    for (const struct fsmap *record = map->fmh_recs; record < end; record++)
+        next = record->fmr_flags & FMR_OF_LAST ? 0 : MAX(next, record->fmr_physical + record->fmr_length);
+    put_number(reply, next);
+    for (const struct fsmap *record = map->fmh_recs; record < end; record++) {
+        if (!(record->fmr_flags & FMR_OF_SPECIAL_OWNER) || record->fmr_owner != FMR_OWN_FREE) continue;
+        put_number(reply, record->fmr_physical);
+        put_number(reply, record->fmr_length);
+    }
+}
+
+/* Replies with the byte at which to go on, or 0, and then each free range's offset and size. */
+int list_free(struct request *request, struct buffer *reply) {
+    char folder[32];
+    snprintf(folder, sizeof folder, "." DRIVES "/%u", (unsigned)take_number(request));
+    uint64_t from = take_number(request);
+    if (request->malformed) return EPROTO;
+    int fd = openat(system_root, folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0) return errno;
+    struct stat top;
+    int error = fstat(fd, &top) ? errno : 0;
+    struct fsmap_head *map = allocate(fsmap_sizeof(RECORDS_A_PAGE));
+    map->fmh_count = RECORDS_A_PAGE;
+    map->fmh_keys[0] = (struct fsmap){.fmr_device = top.st_dev, .fmr_physical = from};
+    map->fmh_keys[1] = (struct fsmap){top.st_dev, UINT32_MAX, UINT64_MAX, UINT64_MAX, UINT64_MAX, 0, {0}};
+    if (!error && ioctl(fd, FS_IOC_GETFSMAP, map)) error = errno;
+    if (!error) put_free_ranges(map, reply);
+    free(map);
+    close(fd);
+    return error;
 }

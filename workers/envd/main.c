@@ -93,6 +93,7 @@ static const struct {
     [OP_ADD_DRIVE] = {add_drive, ONCE},
     [OP_BIND_DRIVE] = {bind_drive, ONCE},
     [OP_UNBIND_DRIVE] = {unbind_drive, ONCE},
+    [OP_LIST_FREE] = {list_free, 0},
 };
 
 static int run(uint32_t operation, struct request *request, struct buffer *reply) {

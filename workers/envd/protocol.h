@@ -73,6 +73,7 @@ enum operation {
     OP_BIND_DRIVE,
     OP_UNBIND_DRIVE,
     OP_DISK_WRITE,
+    OP_LIST_FREE,
     OP_COUNT,
 };
 

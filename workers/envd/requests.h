@@ -33,7 +33,7 @@ handler describe_path, list_folders, remove_tree, set_attribute;
 handler watch_folder, read_changes, stop_watching_folder;
 
 /* drives.c */
-handler add_drive, bind_drive, unbind_drive;
+handler add_drive, bind_drive, unbind_drive, list_free;
 
 /* metrics.c */
 handler measure;

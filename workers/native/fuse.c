@@ -48,7 +48,7 @@ struct folder {
 };
 
 struct miss {
-    uint64_t request, inode, offset, size, thread;
+    uint64_t request, opcode, inode, offset, size, thread;
     char *data; /* of a write. Its receiver frees it. */
 };
 
@@ -104,7 +104,7 @@ static void refuse(struct request *request, int error) { reply(request, error, N
 
 static void pass_on(struct request *request, uint64_t offset, uint64_t size, const char *data) {
     struct fuse_in_header *header = request->header;
-    struct miss miss = {header->unique, header->nodeid, offset, size, header->pid, NULL};
+    struct miss miss = {header->unique, header->opcode, header->nodeid, offset, size, header->pid, NULL};
     if (data && !(miss.data = malloc(size)))
         abort(); /* an error would pass for the guest's own */
     if (data)
@@ -154,6 +154,17 @@ static void write_file(struct request *request, struct volume *volume) {
         REPLY(request, struct fuse_write_out, .size = in->size);
 }
 
+/* QEMU punches a hole for its guest's discards, and for its requests to write zeros. */
+static void discard(struct request *request, struct volume *volume) {
+    struct fuse_fallocate_in *in = request->body;
+    if (in->mode != (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE))
+        refuse(request, EOPNOTSUPP);
+    else if (volume_discard(volume, in->offset, in->length, false))
+        pass_on(request, in->offset, in->length, NULL);
+    else
+        reply(request, 0, NULL, 0);
+}
+
 static struct fuse_attr attributes(struct export *export) {
     struct fuse_attr attr = {.nlink = 1, .gid = getegid(), .blksize = BLOCK};
     attr.ino = export ? export->inode : FUSE_ROOT_ID;
@@ -174,6 +185,8 @@ static void answer_for(struct request *request, struct export *export) {
         return read_file(request, export->volume);
     case FUSE_WRITE:
         return write_file(request, export->volume);
+    case FUSE_FALLOCATE:
+        return discard(request, export->volume);
     case FUSE_LOOKUP:
         return REPLY(request, struct fuse_entry_out, .nodeid = export->inode,
                      .entry_valid = FOR_EVER, .attr_valid = FOR_EVER, .attr = attributes(export));
@@ -216,6 +229,7 @@ static void answer(struct request *request) {
         return inode == FUSE_ROOT_ID ? describe(request, NULL) : answer_for_inode(request, inode);
     case FUSE_READ:
     case FUSE_WRITE:
+    case FUSE_FALLOCATE:
     case FUSE_OPEN:
     case FUSE_SETATTR:
         return answer_for_inode(request, inode);

@@ -6,12 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 /* A sparse file, made at the first write, with each block at its own offset. */
 struct top {
     int file, direct_file;
-    atomic_ullong *written;
+    atomic_ullong *written, *discarded; /* a block that is both has been written since */
 };
 
 struct volume {
@@ -20,9 +21,11 @@ struct volume {
     const struct chain *chain;
     char *top_path;
     bool direct;
+    atomic_bool defers_writes;
     struct top top;
     atomic_ullong *reads;
     atomic_llong reads_left;
+    atomic_ullong *writes;
 };
 
 static bool has_bit(const atomic_ullong *bits, int64_t block) {
@@ -33,6 +36,15 @@ static void set_bits(atomic_ullong *bits, int64_t offset, int64_t size) {
     for (int64_t block = offset / BLOCK; block * BLOCK < offset + size; block++)
         if (!has_bit(bits, block))
             bits[block / 64] |= 1ULL << block % 64;
+}
+
+/* The first block from `block` on whose bit is `value`, or else `end`. */
+static int64_t find_bit(const atomic_ullong *bits, bool value, int64_t block, int64_t end) {
+    if (!bits)
+        return value ? end : block;
+    while (block < end && has_bit(bits, block) != value)
+        block = bits[block / 64] == (value ? 0 : ~0ULL) ? (block | 63) + 1 : block + 1;
+    return MIN(block, end);
 }
 
 static size_t bitmap_bytes(const struct volume *volume) {
@@ -63,6 +75,9 @@ void volume_lock(struct volume *volume) { pthread_rwlock_wrlock(&volume->lock); 
 void volume_unlock(struct volume *volume) { pthread_rwlock_unlock(&volume->lock); }
 void volume_set_chain(struct volume *volume, const struct chain *chain) { volume->chain = chain; }
 const atomic_ullong *volume_written(const struct volume *volume) { return volume->top.written; }
+const atomic_ullong *volume_discarded(const struct volume *volume) { return volume->top.discarded; }
+void volume_watch(struct volume *volume, atomic_ullong *writes) { volume->writes = writes; }
+void volume_defer_writes(struct volume *volume, bool defer) { volume->defers_writes = defer; }
 
 void volume_record(struct volume *volume, atomic_ullong *reads, int64_t most) {
     volume->reads = reads;
@@ -73,7 +88,7 @@ void volume_forget_top(struct volume *volume) {
     struct top *top = &volume->top;
     if (!top->written)
         return;
-    munmap(top->written, bitmap_bytes(volume));
+    munmap(top->written, 2 * bitmap_bytes(volume));
     close(top->file);
     if (top->direct_file >= 0)
         close(top->direct_file);
@@ -84,17 +99,18 @@ static int make_top(struct volume *volume) {
     struct top *top = &volume->top;
     if (top->written)
         return 0;
-    void *written = mmap(NULL, bitmap_bytes(volume), PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    atomic_ullong *written = mmap(NULL, 2 * bitmap_bytes(volume), PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (written == MAP_FAILED)
         return -errno;
     if ((top->file = open(volume->top_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)) < 0) {
         int error = errno;
-        munmap(written, bitmap_bytes(volume));
+        munmap(written, 2 * bitmap_bytes(volume));
         return -error;
     }
     /* Not every filesystem has it. */
     top->direct_file = volume->direct ? open(volume->top_path, O_RDWR | O_DIRECT | O_CLOEXEC) : -1;
+    top->discarded = written + bitmap_bytes(volume) / sizeof *written;
     top->written = written;
     return 0;
 }
@@ -132,17 +148,25 @@ static int read_chain(const struct chain *chain, char *into, int64_t offset, int
     return count;
 }
 
+enum source { CHAIN, ZEROS, TOP };
+
+static enum source source_of(const struct top *top, int64_t block) {
+    return has_bit(top->written, block) ? TOP : has_bit(top->discarded, block) ? ZEROS : CHAIN;
+}
+
 static int read_locked(struct volume *volume, char *into, int64_t offset, int64_t end,
                        struct gap *gaps, int flags) {
     struct top *top = &volume->top;
     int count = 0;
     while (offset < end) {
-        bool is_in_top = has_bit(top->written, offset / BLOCK);
+        enum source source = source_of(top, offset / BLOCK);
         int64_t size = BLOCK;
-        while (offset + size < end && has_bit(top->written, (offset + size) / BLOCK) == is_in_top)
+        while (offset + size < end && source_of(top, (offset + size) / BLOCK) == source)
             size += BLOCK;
-        if (!is_in_top)
+        if (source == CHAIN)
             count += read_chain(volume->chain, into, offset, offset + size, gaps + count, flags);
+        else if (source == ZEROS)
+            memset(into, 0, size);
         else if (!read_fully(top_file_for(top, into, offset, size), into, offset, size, flags))
             return -errno;
         into += size, offset += size;
@@ -173,6 +197,8 @@ static int write_locked(struct volume *volume, const char *data, int64_t offset,
     for (int i = 0; i < 2; i++)
         if (edges[i] % BLOCK && !has_bit(volume->top.written, edges[i] / BLOCK))
             return -EAGAIN;
+    if (volume->writes)
+        set_bits(volume->writes, offset, size);
     return make_top(volume) ?: write_top(&volume->top, data, offset, size);
 }
 
@@ -181,6 +207,8 @@ int volume_write(struct volume *volume, const char *data, int64_t offset, int64_
         return -EROFS;
     if (!is_within(volume, offset, size))
         return -ENOSPC;
+    if (volume->defers_writes)
+        return -EDQUOT;
     pthread_rwlock_rdlock(&volume->lock);
     if (!volume->top.written) { /* only one may make it */
         volume_unlock(volume);
@@ -197,4 +225,49 @@ int volume_copy_up(struct volume *volume, const char *block, int64_t offset) {
     int result = is_overwritten ? 0 : write_locked(volume, block, offset, BLOCK);
     volume_unlock(volume);
     return result;
+}
+
+static int hide_in_chain(struct volume *volume, int64_t block, int64_t end) {
+    const struct chain *chain = volume->chain;
+    for (int64_t run = find_run(chain->edges, chain->runs, block); block < end; run++) {
+        int64_t run_end = run + 1 < chain->runs ? MIN(chain->edges[run + 1], end) : end;
+        if (chain->owners[run] >= 0) {
+            int error = make_top(volume);
+            if (error)
+                return error;
+            set_bits(volume->top.discarded, block * BLOCK, (run_end - block) * BLOCK);
+        }
+        block = run_end;
+    }
+    return 0;
+}
+
+/* If the filesystem cannot punch holes, the blocks still stay out of the layer. */
+static void remove_from_top(struct top *top, int64_t block, int64_t end) {
+    while ((block = find_bit(top->written, true, block, end)) < end) {
+        int64_t run_end = find_bit(top->written, false, block, end);
+        fallocate(top->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block * BLOCK,
+                  (run_end - block) * BLOCK);
+        for (; block < run_end; block++)
+            top->written[block / 64] &= ~(1ULL << block % 64);
+    }
+}
+
+int volume_discard(struct volume *volume, int64_t offset, int64_t size, bool spare_watched) {
+    if (!volume->top_path)
+        return -EROFS;
+    if (offset < 0 || size < 0 || offset > volume->size - size || (offset | size) % BLOCK)
+        return -EINVAL;
+    volume_lock(volume);
+    const atomic_ullong *spared = spare_watched ? volume->writes : NULL;
+    int64_t block = offset / BLOCK, end = block + size / BLOCK;
+    int error = volume->chain ? 0 : -ENODEV;
+    while (!error && (block = find_bit(spared, false, block, end)) < end) {
+        int64_t run_end = find_bit(spared, true, block, end);
+        if (!(error = hide_in_chain(volume, block, run_end)))
+            remove_from_top(&volume->top, block, run_end);
+        block = run_end;
+    }
+    volume_unlock(volume);
+    return error;
 }

@@ -37,6 +37,13 @@ int volume_read(struct volume *volume, char *into, int64_t offset, int64_t size,
 int volume_write(struct volume *volume, const char *data, int64_t offset, int64_t size);
 int volume_copy_up(struct volume *volume, const char *block, int64_t offset);
 
+/* Whole blocks, which then read as zeros and take no room. Returns 0 or -errno.
+ * With `spare_watched` it leaves alone those that were written since volume_watch(). */
+int volume_discard(struct volume *volume, int64_t offset, int64_t size, bool spare_watched);
+
+/* Meanwhile each write fails with -EDQUOT. */
+void volume_defer_writes(struct volume *volume, bool defer);
+
 /* The rest are for whoever holds the lock, which keeps all requests out. */
 void volume_lock(struct volume *volume);
 void volume_unlock(struct volume *volume);
@@ -44,7 +51,12 @@ void volume_set_chain(struct volume *volume, const struct chain *chain);
 
 /* A bit for each block in the top, or NULL if there is no top yet. */
 const atomic_ullong *volume_written(const struct volume *volume);
+/* Likewise for the chain's blocks that have been discarded, though they may have been written too. */
+const atomic_ullong *volume_discarded(const struct volume *volume);
 void volume_forget_top(struct volume *volume);
+
+/* Until it is given NULL, it sets a bit of `writes` for each block that is written. */
+void volume_watch(struct volume *volume, atomic_ullong *writes);
 
 /* Until it is given NULL, it sets a bit of `reads` for each of the next `most` blocks it reads. */
 void volume_record(struct volume *volume, atomic_ullong *reads, int64_t most);

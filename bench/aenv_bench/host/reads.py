@@ -35,7 +35,7 @@ _LEAST_MB = 128  # which holds that many chunks with gaps between them
 
 
 async def measure(rig: Rig) -> AsyncIterator[Row]:
-    blocks, staging = BlockClient(rig.layout), Staging(rig.layout.staging)
+    blocks, staging = BlockClient(rig.layout, 0), Staging(rig.layout.staging)
     size = max(rig.options.disk_mb, _LEAST_MB) << 20
     plain, staged = rig.folder / "plain", rig.layout.folder / _HOLDER
     with plain.open("wb") as one, staged.open("w+b") as other:

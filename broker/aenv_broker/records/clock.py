@@ -5,6 +5,8 @@ Silence is measured on it, so an outage is never held against a job or a node th
 
 ENDED_SECONDS = 24 * 3600
 """How long Redis remembers what has ended."""
+BRIEF_SECONDS = 300
+"""How long it remembers what ends too often for that: a job's sandboxes, and an episode's calls."""
 TICK_SECONDS = 1
 """How often each node winds the clock."""
 _LONGEST_STEP = 1.5 * TICK_SECONDS

@@ -9,13 +9,16 @@ from aenv_broker.errors import AenvError, InvalidRequest, NotFound
 from aenv_broker.lifecycle import State
 from aenv_broker.models import Fault, SandboxInfo
 from aenv_broker.multiplexer import Multiplexer
-from aenv_broker.records.clock import ENDED_SECONDS, LUA_NOW
+from aenv_broker.records.clock import BRIEF_SECONDS, ENDED_SECONDS, LUA_NOW
 from aenv_broker.records.jobs import LUA_MEMBERSHIP
 from aenv_broker.records.rooms import LUA_NOTE_LOAD, Load
-from aenv_broker.records.snapshots import LISTING
+from aenv_broker.records.snapshots import LISTING, SCANNED_AT_ONCE
+from aenv_broker.reports import TimedOut
 from aenv_broker.shards import WHOLE_NODE, Share
 
 _HISTORY_LINES = 200
+_ENDED_IN_JOBS = 1000  # beyond which they are forgotten soon, as a batch ends them by the million
+_TIMED_OUT = "aenv:timed-out"
 _TAKEN_AT_ONCE = 1000
 _BEYOND_EVERY_EPOCH = 1 << 40
 _CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_([a-z0-9-]+)")
@@ -62,6 +65,11 @@ if retained == '' then
 else
   redis.call('ZADD', 'aenv:retained', retained, id)
 end
+if new.state == 'paused' and type(new.timed_out_at) == 'string' then
+  redis.call('HSET', '{_TIMED_OUT}', id, type(new.saved_bytes) == 'number' and new.saved_bytes or 0)
+elseif old and type(old.timed_out_at) == 'string' then
+  redis.call('HDEL', '{_TIMED_OUT}', id)
+end
 if new.state == 'failed' then
   if has_saved_state then redis.call('HSET', key, 'spent', epoch) end
   redis.call('SET', '{LISTING}', 'due', 'XX')
@@ -75,6 +83,18 @@ if final == '1' then
   redis.call('EXPIRE', 'aenv:ended', {ENDED_SECONDS})
   redis.call('EXPIRE', key, {ENDED_SECONDS})
   redis.call('EXPIRE', history, {ENDED_SECONDS})
+  if job ~= '' and new.state == 'killed' and not stored[4] then
+    redis.call('ZADD', 'aenv:ended-in-jobs', now, id)
+    redis.call('EXPIRE', 'aenv:ended-in-jobs', {ENDED_SECONDS})
+    local surplus = math.min(redis.call('ZCARD', 'aenv:ended-in-jobs') - {_ENDED_IN_JOBS}, 4)
+    local oldest = redis.call('ZRANGE', 'aenv:ended-in-jobs', 0, now - {BRIEF_SECONDS}, 'BYSCORE',
+                              'LIMIT', 0, math.max(surplus, 0))
+    for _, gone in ipairs(oldest) do
+      redis.call('DEL', 'aenv:sandbox:' .. gone, 'aenv:history:' .. gone)
+      redis.call('ZREM', 'aenv:ended', gone)
+      redis.call('ZREM', 'aenv:ended-in-jobs', gone)
+    end
+  end
 else
   join_job(job, 'sandboxes', id)
   redis.call('ZADD', 'aenv:sandboxes', created, id)
@@ -175,6 +195,20 @@ class SandboxRecords:
             found += (info for info in infos if not info.state.is_final)
             place = places[-1]
         return found
+
+    async def timed_out(self) -> dict[str, int]:
+        """The `saved_bytes` of each that its timeout has paused."""
+        found = self._redis.hscan_iter(_TIMED_OUT, count=SCANNED_AT_ONCE)
+        return {sandbox: int(float(size)) async for sandbox, size in found}
+
+    async def count_timed_out(self) -> TimedOut:
+        sizes = await self.timed_out()
+        return TimedOut(sandboxes=len(sizes), saved_bytes=sum(sizes.values()))
+
+    async def owners(self) -> set[str]:
+        """The nodes that have any."""
+        keys = self._redis.scan_iter("aenv:owned:*", count=SCANNED_AT_ONCE)
+        return {key.rpartition(":")[2] async for key in keys}
 
     async def owned_by(self, node: str) -> list[SandboxInfo]:
         ids = {id_ async for id_ in self._redis.sscan_iter(f"aenv:owned:{node}", count=1000)}

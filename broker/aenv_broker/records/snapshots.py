@@ -11,6 +11,8 @@ from aenv_broker.records.jobs import LUA_MEMBERSHIP
 LISTING = "aenv:listing"
 """`begun`, `due`, or the occasion for which the repository was last listed."""
 
+SCANNED_AT_ONCE = 5000
+
 _END_LISTING = f"""
 local stage = redis.call('GET', '{LISTING}')
 if stage then redis.call('SADD', 'aenv:indexed', ARGV[1]) end
@@ -112,6 +114,15 @@ class SnapshotRecords:
         if await self._redis.get(f"aenv:snapshot-fate:{snapshot}") == "lost":
             raise SnapshotLost(f"snapshot {id_or_name} was lost with its node, never uploaded")
         raise NotFound(f"there is no snapshot {id_or_name!r}")
+
+    async def ids(self) -> set[str]:
+        found = self._redis.hscan_iter("aenv:snapshots", count=SCANNED_AT_ONCE)
+        return {snapshot async for snapshot, _ in found}
+
+    async def stagers(self) -> set[str]:
+        """The nodes that have any to upload."""
+        keys = self._redis.scan_iter("aenv:staged:*", count=SCANNED_AT_ONCE)
+        return {key.rpartition(":")[2] async for key in keys}
 
     async def staged_on(self, node: str) -> list[SnapshotInfo]:
         """Those that it has yet to upload."""

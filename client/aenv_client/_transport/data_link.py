@@ -19,7 +19,15 @@ from aenv_broker.retry import doubling
 from aenv_broker.rpc import Method, Q, R, Streams
 from aenv_client._transport.routing import NodeDead, Router
 from aenv_client._transport.timeouts import OUTAGE_SECONDS
-from aenv_tasks.data_port import CALL_SECONDS, GREET, LONG_POLLS, Greeting, GuestReply, GuestRequest
+from aenv_tasks.data_port import (
+    CALL_SECONDS,
+    GREET,
+    LONG_POLLS,
+    MAX_WAITING_SECONDS,
+    Greeting,
+    GuestReply,
+    GuestRequest,
+)
 
 GuestQ = TypeVar("GuestQ", bound=GuestRequest)
 GuestR = TypeVar("GuestR", bound=GuestReply)
@@ -75,10 +83,11 @@ class DataLink:
 
     async def _call(self, node: str, method: Method[Q, R], request: Q) -> R:
         room = self._long_polls if method in LONG_POLLS else self._short_calls
+        seconds = CALL_SECONDS + (MAX_WAITING_SECONDS if hasattr(request, "sandbox") else 0)
         async with self._router.liveness.watching(node), room:
             try:
                 streams = self._take_idle(node) or await self._connect(node)
-                async with asyncio.timeout(CALL_SECONDS + _CONNECT_SECONDS):
+                async with asyncio.timeout(seconds + _CONNECT_SECONDS):
                     reply = await rpc.call_or_close(streams, method, request)
             except AenvError:
                 raise

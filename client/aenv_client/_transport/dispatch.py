@@ -21,7 +21,7 @@ from pydantic import ValidationError
 from redis import RedisError
 
 from aenv_broker import errors
-from aenv_broker.app import PROGRESS, RESULT_PREFIX, WITHDRAWN, claim_key, claim_seconds
+from aenv_broker.app import PROGRESS, RESULT_PREFIX, WITHDRAWN, claim_key, claim_seconds, is_overdue
 from aenv_broker.concurrency import cancel_all, start_task
 from aenv_broker.connection import SOCKET_TIMEOUT, reaching_redis
 from aenv_broker.errors import (
@@ -36,7 +36,9 @@ from aenv_broker.errors import (
     SnapshotLost,
 )
 from aenv_broker.models import NodeInfo
+from aenv_broker.records.clock import BRIEF_SECONDS
 from aenv_broker.tracing import note_send
+from aenv_client._transport.notes import note_key
 from aenv_client._transport.outbox import Outbox, SentTask
 from aenv_client._transport.routing import Router
 from aenv_client._transport.timeouts import OUTAGE_SECONDS
@@ -67,6 +69,7 @@ class Dispatcher:
         self._numbers = count(1)
         self._open: dict[str, SentTask] = {}
         self._bulky: list[SentTask] = []
+        self._brief: list[SentTask] = []
 
     def next_id(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
@@ -196,7 +199,8 @@ class Dispatcher:
 
     def _succeed(self, sent: SentTask, result: Any) -> None:
         sent.operation._succeed(sent.convert(result))
-        self._open.pop(sent.id, None)
+        if self._open.pop(sent.id, None) and sent.is_brief:
+            self._brief.append(sent)
 
     def _fail(self, sent: SentTask, error: AenvError) -> None:
         self._open.pop(sent.id, None)
@@ -222,14 +226,21 @@ class Dispatcher:
                         self._fail(sent, cause)
 
     async def _drop_bulky_results(self) -> None:
-        """Once they have arrived, so that commands' output does not pile up in Redis."""
-        tasks, self._bulky = self._bulky, []
+        """Once they have arrived, so that neither output nor a batch's calls pile up in Redis."""
+        tasks, self._bulky, brief, self._brief = self._bulky, [], self._brief, []
         transaction = self._redis.pipeline()
         for sent in tasks:
             transaction.unlink(RESULT_PREFIX + sent.id)
             if sent.part_of:
                 note = sent.note(self.sender, is_collected=True)
                 transaction.execute_command(*note.command(sent.part_of))
+        for sent in brief:
+            for key in (
+                RESULT_PREFIX + sent.id,
+                claim_key(sent.id),
+                note_key(sent.part_of or sent.id),
+            ):
+                transaction.expire(key, BRIEF_SECONDS)
         await transaction.execute()
 
     async def _check_open_operations(self) -> None:
@@ -265,7 +276,7 @@ class Dispatcher:
         self, sent: SentTask, node: NodeInfo, claim: str | None, busy: bool
     ) -> None:
         """Its node is up. While its queue is `busy`, a task is likely just waiting there."""
-        if time.time() > sent.deadline + DEADLINE_GRACE:
+        if await is_overdue(self._redis, sent.id, sent.deadline, DEADLINE_GRACE):
             late = DeadlineExceeded(f"node {sent.node} did not end {sent.task.method} in time")
             return self._fail(sent, late)
         patience = _LAST_RESEND_SECONDS if busy and not claim else sent.resend_after

@@ -5,8 +5,10 @@ kombu blocks, so an event loop must not call it: while Redis is away a call can 
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
@@ -28,6 +30,18 @@ from aenv_tasks.catalog import DETOUR, Task, subject_of
 
 _FIRST_RESEND_SECONDS = 3
 _MAX_DETOURS = 8
+
+_is_brief = ContextVar("is_brief", default=False)
+
+
+@contextmanager
+def briefly_remembered() -> Iterator[None]:
+    """Redis soon forgets the tasks that the work sends, once their results have arrived."""
+    token = _is_brief.set(True)
+    try:
+        yield
+    finally:
+        _is_brief.reset(token)
 
 
 @dataclass
@@ -51,6 +65,7 @@ class SentTask:
     first_sent: float = field(default_factory=time.time)
     """In Unix seconds, from which its node counts its time in the queue."""
     origin: Mapping[str, str] = field(default_factory=subject)
+    is_brief: bool = field(default_factory=_is_brief.get)
     in_outbox: bool = False
     resend_after: float = _FIRST_RESEND_SECONDS
     refusal: AenvError | None = None

@@ -112,6 +112,7 @@ def _load(config: Path | None) -> Settings:
 def _print_status(redis_url: str, *, as_json: bool) -> None:
     with Fleet.connect(redis_url) as fleet:
         nodes, runners = fleet.nodes().get(), fleet.runners().get()
+        timed_out = fleet.store.timed_out().get()
     home = Home.from_environment()
     stack = home.running_stack()
     stack = stack if stack and stack.redis_url == redis_url else None
@@ -124,6 +125,7 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
                 "api_key": stack and stack.api_url and (stack.api_key or home.first_key()),
                 "nodes": [{**n.model_dump(mode="json"), "vmm": n.platform.vmm} for n in nodes],
                 "runners": runners,
+                "timed_out": timed_out.model_dump(),
             }
         )
     rows = [("redis", stack and stack.redis_pid, str(RedisAddress.parse(redis_url)))]
@@ -137,4 +139,7 @@ def _print_status(redis_url: str, *, as_json: bool) -> None:
             (node.id, node.pid, f"{platform.vmm} {platform.version} ({platform.accelerator})")
         )
     rows += (("runner", None, name) for name in runners)
+    if timed_out.sandboxes:
+        held = f"{timed_out.sandboxes} paused sandboxes hold {timed_out.saved_bytes >> 20} MiB"
+        rows.append(("timed out", None, f"{held} (`aenv store prune` removes them)"))
     return display.print_table(("PART", "PID", "DETAIL"), rows)

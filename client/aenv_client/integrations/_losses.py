@@ -11,6 +11,7 @@ from aenv_broker.errors import (
     DeadlineExceeded,
     FileError,
     GuestCrashed,
+    GuestTooLarge,
     GuestUnresponsive,
     InvalidRequest,
     NotFound,
@@ -26,7 +27,8 @@ _HOSTS_TROUBLES = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno
 
 class Mark(NamedTuple):
     at: float
-    delayed_seconds: float
+    delayed_seconds: float = 0
+    waited_seconds: float = 0
 
 
 class EpisodeLost(RuntimeError):
@@ -55,7 +57,7 @@ class LossTracker:
         except AenvError as error:
             if not _is_the_agents(error):
                 raise self.lose(error) from error
-            self.is_wrecked |= isinstance(error, GuestCrashed | GuestUnresponsive)
+            self.is_wrecked |= isinstance(error, GuestCrashed | GuestTooLarge | GuestUnresponsive)
             raise
 
     async def review(self, box: Sandbox) -> None:
@@ -77,14 +79,17 @@ class LossTracker:
 
     async def mark(self, box: Sandbox) -> Mark:
         with suppress(AenvError):  # the calls that matter will meet it too
-            return Mark(time.monotonic(), (await box.usage()).delayed_seconds)
-        return Mark(time.monotonic(), 0)
+            usage = await box.usage()
+            return Mark(time.monotonic(), usage.delayed_seconds, usage.waited_seconds)
+        return Mark(time.monotonic())
 
     async def review_timeout(self, box: Sandbox, began: Mark) -> None:
         """It is the agent's, unless the host took most of the time."""
         now = await self.mark(box)
         elapsed, delay = now.at - began.at, now.delayed_seconds - began.delayed_seconds
-        if delay > max(elapsed / 2, _NOTICEABLE_SECONDS):
+        if (delay := max(delay, now.waited_seconds - began.waited_seconds)) > max(
+            elapsed / 2, _NOTICEABLE_SECONDS
+        ):
             self.lose(DeadlineExceeded(f"its node kept {box.id} waiting for {delay:.0f} s"))
 
     def lose(self, cause: BaseException) -> EpisodeLost:

@@ -100,8 +100,11 @@ class FaultWatcher:
         if refusal:
             await self._session.run(self._explain(refusal))
 
-    async def require_prompt(self) -> None:
-        """Raise, if a wait may have run out because the node or its queue was slow."""
+    async def require_prompt(self, *, is_own_wait: bool) -> None:
+        """Raise, if a wait may have run out because the node or its queue was slow.
+
+        A limit that the function set on its `own` wait runs on while the node holds the sandbox.
+        """
         box, elapsed = Sandbox(self._session, self.box.info), time.monotonic() - self._began
         try:
             async with asyncio.timeout(_PROMPT_SECONDS):
@@ -112,6 +115,8 @@ class FaultWatcher:
             if error.blame == "infrastructure":
                 raise
         else:
+            if is_own_wait and usage.waited_seconds > _NOTICEABLE_SECONDS:
+                raise DeadlineExceeded(f"the node held {box.id} for {usage.waited_seconds:.0f} s")
             if usage.delayed_seconds > max(elapsed / 2, _NOTICEABLE_SECONDS):
                 raise DeadlineExceeded(f"the node kept {box.id} waiting for most of its time")
 

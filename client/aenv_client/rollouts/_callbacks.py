@@ -6,14 +6,17 @@ import inspect
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar, cast
 
-from aenv_broker.concurrency import time_limit
-from aenv_broker.errors import WaitTimeout
+from aenv_broker.concurrency import start_task, time_limit
+from aenv_broker.errors import AenvError, WaitTimeout
+from aenv_client.sandbox import Sandbox
 
 T = TypeVar("T")
 
 _END = object()
+_ASKING_SECONDS, _ANSWER_SECONDS = 1, 5
 
 
 async def call_within(
@@ -21,7 +24,37 @@ async def call_within(
 ) -> T:
     """A plain function that overruns cannot be stopped, but finds its sandbox killed."""
     async with time_limit(seconds, WaitTimeout(f"it did not end in {seconds:g} s")):
-        return await _call(function, *arguments)
+        return await call(function, *arguments)
+
+
+async def call_on(
+    box: Sandbox, seconds: float, function: Callable[..., Awaitable[T] | T], *arguments: object
+) -> T:
+    """As `call_within`, for one that works on that sandbox."""
+    async with running_time_limit(box, seconds, WaitTimeout(f"it did not end in {seconds:g} s")):
+        return await call(function, *arguments)
+
+
+@asynccontextmanager
+async def running_time_limit(box: Sandbox, seconds: float, error: AenvError) -> AsyncIterator[None]:
+    """As `time_limit`, but the time for which its node keeps the sandbox waiting does not count."""
+
+    async def watch() -> None:
+        excused, left = 0.0, seconds
+        with suppress(AenvError, TimeoutError):
+            while left > 0:
+                await asyncio.sleep(max(left, _ASKING_SECONDS) if excused else left)
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    waited = (await box.usage()).waited_seconds
+                excused, left = waited, waited - excused
+        limit.reschedule(0)
+
+    async with time_limit(None, error) as limit:
+        watching = start_task(watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
 
 
 async def drawn_from(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
@@ -39,7 +72,7 @@ async def drawn_from(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
         thread.shutdown(wait=False)
 
 
-async def _call(function: Callable[..., Awaitable[T] | T], *arguments: object) -> T:
+async def call(function: Callable[..., Awaitable[T] | T], *arguments: object) -> T:
     """Whatever it raises comes out as an `Exception`, so it ends no more than its own episode."""
     try:
         if inspect.iscoroutinefunction(function):

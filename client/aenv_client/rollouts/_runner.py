@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Generic, TypeVar
 
-from aenv_broker.errors import GuestError
+from aenv_broker.errors import GuestError, RepositoryUnavailable
+from aenv_client._transport.outbox import briefly_remembered
 from aenv_client.rollouts._blame import Failed, blamed, our_own_code
-from aenv_client.rollouts._callbacks import call_within
+from aenv_client.rollouts._callbacks import call_on
 from aenv_client.rollouts._setup import SetupWithdrawn, TaskSetup
 from aenv_client.rollouts._supply import Supply, back_off
 from aenv_client.rollouts.episodes import Act, Episode, EpisodeResult, Failure, SandboxSpec
@@ -35,7 +36,8 @@ class EpisodeRunner(Generic[T, V]):
         self._stage: Stage = "setup"
         self._value: V | None = None
         self._judge: Judge | None = None
-        self._attempts = 0
+        self._attempts = self._outages = 0
+        self._first_outage: float | None = None
         self._retried: list[Failure] = []
         self._recorder = Recorder()
 
@@ -47,6 +49,7 @@ class EpisodeRunner(Generic[T, V]):
             for each in earlier:
                 await self._recover_from(each)
             async with AsyncExitStack() as kept:
+                kept.enter_context(briefly_remembered())
                 work = await self._retrying(lambda: self._attempt(kept))
                 if work and (judge := self._judge):
                     grade = await self._retrying(lambda: self._grade(judge, work))
@@ -80,10 +83,20 @@ class EpisodeRunner(Generic[T, V]):
 
     async def _recover_from(self, failure: Failure) -> None:
         self._supply.require_wanted()
+        if isinstance(failure.error, RepositoryUnavailable) and await self._wait_out_outage():
+            return
         if failure.blame != "infrastructure" or len(self._retried) >= self._supply.options.retries:
             raise Failed(failure)
         self._retried.append(failure)
         await back_off(len(self._retried))
+
+    async def _wait_out_outage(self) -> bool:
+        """It costs no retry, but shares the limit of a wait for room."""
+        self._outages += 1
+        self._first_outage = self._first_outage or time.monotonic()
+        if is_in_time := time.monotonic() - self._first_outage < self._supply.options.wait:
+            await back_off(self._outages)
+        return is_in_time
 
     async def _attempt(self, kept: AsyncExitStack) -> Submission | None:
         """The submission is `kept`, so that a fault in grading does not cost the agent's work."""
@@ -98,12 +111,13 @@ class EpisodeRunner(Generic[T, V]):
             self._stage, self._attempts = "act", self._attempts + 1
             handle = watch.watching(self._recorder.recording(box, "act", self._attempts))
             episode = Episode(handle, group.task, group.index, self._fork, self._attempts, start)
+            began = time.monotonic()
             try:
-                value = await call_within(group.timeout, self._act, episode)
+                value = await call_on(box, group.timeout, self._act, episode)
             except Exception as error:
                 if not watch.is_stall(error):
                     raise
-                await watch.require_prompt()
+                await watch.require_prompt(is_own_wait=time.monotonic() - began < group.timeout)
                 raise Failed(Failure(error, "guest", "act")) from None
             with our_own_code():
                 await watch.require_unharmed()

@@ -9,7 +9,7 @@ from aenv_broker.egress import EgressLike
 from aenv_broker.errors import AenvError, InvalidRequest, NotFound, SnapshotLost, StorageError
 from aenv_broker.models import Durability
 from aenv_client.rollouts._blame import Failed, blamed, our_own_code
-from aenv_client.rollouts._callbacks import call_within
+from aenv_client.rollouts._callbacks import call_on, call_within
 from aenv_client.rollouts._supply import Supply, remove
 from aenv_client.rollouts.episodes import Failure, Group, SandboxSpec
 from aenv_client.rollouts.grading.grader import Grader
@@ -104,7 +104,7 @@ class TaskSetup(Generic[T]):
             if wider := spec.setup_egress:
                 spec = replace(spec, egress=box.info.egress)  # or episodes would get the snapshot's
                 await box.set_egress(wider)
-            await call_within(group.timeout, group.setup, watch.box, group.task)
+            await call_on(box, group.timeout, group.setup, watch.box, group.task)
             await watch.require_unharmed()
             self._taken.append(snapshot := await box.snapshot(job=box.info.job))
         return Prepared(spec, judge, snapshot)

@@ -1,6 +1,8 @@
 """A collection beside uploads and restores, with each race forced at its worst moment."""
 
 import asyncio
+import os
+import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import NodeUnavailable, StorageError
+from aenv_broker.errors import StorageError
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import ImageSettings
-from aenv_workers.gc.collector import Collector
+from aenv_workers.gc import collector
+from aenv_workers.gc.collector import Collector, Scope
 from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.gc.reports import measure, verify
 from aenv_workers.store.buckets.folder import FolderBucket
@@ -24,6 +27,7 @@ from aenv_workers.store.registries.reading import Registries
 from aenv_workers.store.repository import Repository
 from aenv_workers.system.background import Background
 from tests.broker.test_records import node
+from tests.rigs.manifests import manifest_of
 from tests.rigs.redis_server import running_redis
 
 
@@ -43,7 +47,7 @@ class Interrupted(FolderBucket):
         loop, original, pending = asyncio.get_running_loop(), getattr(self, call), [meanwhile]
 
         def interrupted(asked, *arguments):
-            if asked.startswith(key) and pending:
+            if (asked if isinstance(asked, str) else asked[0]).startswith(key) and pending:
                 asyncio.run_coroutine_threadsafe(pending.pop()(), loop).result(60)
             return original(asked, *arguments)
 
@@ -62,7 +66,7 @@ class Scene:
         await NodeRecords(self.redis).renew(node(name, room=1), "key", Load(), lease=60)
         pin_counts = PinCounts(nothing)
 
-        async def begin_watch():
+        async def begin_watch(_):
             return pin_counts.begin_watch()
 
         self.background.start(PinQuery(self.redis).answer(name, begin_watch, pin_counts.end_watch))
@@ -76,9 +80,9 @@ class Scene:
         publisher = Publisher(self.staging, repository or self.repository, self.background)
         await publisher.publish(key, template_of(*layers))
 
-    async def collect(self, repository=None):
-        collector = Collector(repository or self.repository, self.redis)
-        return await collector.run(lambda _: None, caches=False)
+    async def collect(self, repository=None, **scope):
+        collector = Collector(repository or self.repository, self.redis, lambda _: None)
+        return await collector.run(Scope(**scope))
 
     def damage(self):
         return verify(self.repository, Registries(ImageSettings()), lambda _: None).damage
@@ -145,7 +149,7 @@ def test_a_root_that_comes_during_the_deletions_is_never_called_durable(play, la
             attempts.append(asyncio.create_task(scene.publish("templates/t/a", layer)))
             await asyncio.wait(attempts, timeout=0.3)
 
-        await scene.collect(scene.interrupted("delete", "layers/", begin_publishing))
+        await scene.collect(scene.interrupted("delete_all", "layers/", begin_publishing))
         with pytest.raises(StorageError, match="neither staged nor in the repository"):
             await attempts[0]
         assert scene.damage() == []
@@ -171,17 +175,71 @@ def test_a_layer_that_passes_from_a_root_to_a_pin_during_the_scan_is_kept(play, 
     play(scenario)
 
 
-def test_a_node_that_starts_meanwhile_or_a_damaged_root_stops_it(play, layer):
+def test_a_damaged_root_stops_it_and_a_node_that_starts_meanwhile_is_asked_too(play, layer):
     async def scenario(scene):
         await scene.publish("templates/t/a", layer)
         scene.repository.bucket.put("templates/t/a", b"rubbish")
         with pytest.raises(StorageError, match="until templates/t/a is deleted"):
             await scene.collect()
         scene.repository.bucket.delete("templates/t/a")
-        with pytest.raises(NodeUnavailable, match="node late started during"):
-            await scene.collect(
-                scene.interrupted("list", "filesystems", lambda: scene.add_node("late"))
-            )
-        assert scene.repository.has_layer(layer)
+
+        async def start_node():
+            (await scene.add_node("late")).pin([layer])
+
+        found = await scene.collect(scene.interrupted("list", "filesystems", start_node))
+        assert (found.layers, scene.repository.has_layer(layer)) == (0, True)
+
+    play(scenario)
+
+
+def test_it_ends_however_slow_the_scan_and_deletes_nothing_on_a_lapsed_notice(
+    play, add_layer, monkeypatch
+):
+    for name, seconds in ("NOTICE", 1), ("MARGIN", 0.3), ("RENEWAL", 0.1):
+        monkeypatch.setattr(collector, f"_{name}_SECONDS", seconds)
+    monkeypatch.setattr(collector, "_LAYERS_A_NOTICE", 2)
+
+    async def scenario(scene):
+        await scene.publish("templates/t/a", *(add_layer(bytes([n]) * BLOCK) for n in range(5)))
+        (bucket := scene.repository.bucket).delete("templates/t/a")
+        put, delete_all, listing, stalls = bucket.put, bucket.delete_all, bucket.list, [0, 1.5]
+
+        def stalling_put(key, content):
+            time.sleep(stalls.pop(0) if stalls else 0)
+            put(key, content)
+
+        def checked_deletion(keys):
+            notice = scene.repository.sweep()
+            assert time.time() < notice.until and keys[0].split("/")[1] in notice.layers
+            notices.append(notice.id)
+            delete_all(keys)
+
+        def slow_listing(folder):
+            time.sleep(1.1 * (folder == "snapshots"))
+            return listing(folder)
+
+        notices = []
+        bucket.put, bucket.delete_all, bucket.list = stalling_put, checked_deletion, slow_listing
+        assert (await scene.collect()).layers == 5
+        assert len(set(notices)) == len(notices) == 3
+
+    play(scenario)
+
+
+def test_unasked_it_keeps_new_build_steps_and_the_latest_boots(play, add_layer):
+    async def scenario(scene):
+        publisher = Publisher(scene.staging, scene.repository, scene.background)
+        await scene.publish("templates/t/a", image := add_layer(b"i" * BLOCK))
+        step = Filesystem(layers=(image, add_layer(b"s" * BLOCK)), size=BLOCK)
+        await publisher.publish("filesystems/step", step)
+        for number in range(10):
+            facts = {"id": f"template-{number}", "template": template_of(image).id}
+            boot = manifest_of(image, add_layer(b"b" * BLOCK)).model_copy(update=facts)
+            await publisher.publish(f"snapshots/{boot.id}", boot)
+            os.utime(Path(scene.repository.bucket.location, "snapshots", boot.id), (number, number))
+        assert (await scene.collect(is_thorough=False)).layers == 2
+        assert scene.repository.snapshot_ids() == {f"template-{n}" for n in range(2, 10)}
+        assert (await scene.collect()).layers == 1
+        assert scene.repository.bucket.get("filesystems/step") is None
 
     play(scenario)

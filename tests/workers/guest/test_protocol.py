@@ -82,7 +82,7 @@ def test_a_silent_guest_is_given_up_on(monkeypatch):
 
 
 def test_a_guest_that_the_host_holds_up_is_not_blamed(monkeypatch):
-    for name, seconds in (("SILENCE", 2), ("_STALL", 0.2), ("_MAX_EXCUSED", 3)):
+    for name, seconds in (("SILENCE", 2), ("_STALL", 0.2), ("MAX_WAITING", 3)):
         monkeypatch.setattr(link, f"{name}_SECONDS", seconds)
     with pytest.raises(DeadlineExceeded, match="held the guest up"):
         against({}, run_command, delayed_seconds=time.monotonic)

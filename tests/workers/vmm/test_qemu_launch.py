@@ -121,7 +121,7 @@ async def paused_machine(live):
     configuration, qemu, state = NodeConfiguration.of(settings), emulated_qemu(), manifest_of()
     layout, background = configuration.layout, Background()
     (staging := Staging(layout.staging)).prepare()
-    blocks = BlockClient(layout)
+    blocks = BlockClient(layout, 0)
     store = SnapshotStore("node", configuration.share, staging, None, blocks, background, 0)
     berths = Berths(settings, layout, keeper_of(layout), qemu, blocks, networks=None)
     async with AsyncExitStack() as undo:

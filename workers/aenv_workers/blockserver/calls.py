@@ -63,6 +63,51 @@ class FillRequest(Holder):
 
 class MapRequest(Holder):
     memory: Memory
+    has_last: bool = True
+    """Whether the VMM took the last such map."""
+
+
+class RebaseRequest(Holder):
+    disk: Layers
+    """They must read as its present layers do."""
+
+
+class Trim(Model):
+    number: int
+
+
+class TrimRequest(Holder, WithData):
+    """Its data is packed `Extents`, which the guest has called free since the trim began."""
+
+    number: int
+
+
+class Chain(Request):
+    layers: Layers
+    windows: tuple[Window, ...] = ()
+    is_memory: bool
+
+
+class LayerUse(Model):
+    """In bytes."""
+
+    size: int
+    live: int
+    """What the chain still shows of it."""
+    overwritten: int
+    """The rest has been freed."""
+
+
+class Survey(Model):
+    layers: dict[Id, LayerUse]
+    """Lowest first, without those whose data lies in a registry."""
+
+
+class MergeRequest(Request):
+    chain: Chain
+    layers: Layers
+    folder: Path
+    """It is given the file `data`, with what shows of those, and the layer's `map`."""
 
 
 class SealRequest(Holder):
@@ -101,6 +146,8 @@ class Faults(Model):
 class Waits(Model):
     seconds: dict[Id, float]
     """By holder. Those that have not waited are left out."""
+    stalled: list[Id]
+    """Those that are waiting now, and have for a while."""
 
 
 class CacheCount(Model):
@@ -124,6 +171,11 @@ MAP_MEMORY = Method("map_memory", MapRequest, MemoryMap)
 """For a VMM that has run. It leaves alone some of what that has mapped already."""
 SEAL = Method("seal", SealRequest, LayerList)
 """Replies with the disk's whole chain, but for its windows."""
+REBASE = Method("rebase", RebaseRequest, Done)
+BEGIN_TRIM = Method("begin_trim", Holder, Trim)
+TRIM = Method("trim", TrimRequest, Done)
+SURVEY = Method("survey", Chain, Survey)
+MERGE = Method("merge", MergeRequest, Done)
 ABANDON = Method("abandon", Holder, Done)
 """Refuses the requests that its VMM waits for, so that the VMM can die."""
 RELEASE = Method("release", Holder, Done)

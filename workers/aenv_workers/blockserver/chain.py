@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 from collections import OrderedDict
+from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
@@ -70,6 +71,11 @@ class LayerChain:
         opened = (*self.opened, layer)
         return LayerChain(self.reader, self.windows, opened, edges[changes], owners[changes])
 
+    def data(self, owners: Collection[int] | None = None) -> Extents:
+        """The blocks that come from those places in `opened`, or from any."""
+        chosen = self.owners != NOBODY if owners is None else np.isin(self.owners, list(owners))
+        return Extents.of_spans(self.edges, chosen)
+
     def prefetch(self, extents: Extents) -> None:
         owners = self._owners_of(blocks := extents.blocks())
         for owner in np.unique(owners[owners != NOBODY]).tolist():
@@ -89,6 +95,10 @@ class Chains:
         self._recent: OrderedDict[tuple[Windows, Layers], LayerChain] = OrderedDict()
 
     async def merge(self, layers: Layers, windows: Windows = ()) -> LayerChain:
+        self.remember(chain := await self.merge_once(layers, windows))
+        return chain
+
+    async def merge_once(self, layers: Layers, windows: Windows = ()) -> LayerChain:
         """Merges only the layers above the deepest chain that is already merged."""
         prefixes = ((windows, layers[:depth]) for depth in range(len(layers), 0, -1))
         known = filter(None, map(self._recent.get, prefixes))
@@ -102,7 +112,6 @@ class Chains:
                 chain = chain.under(names[len(chain.opened)])
             except NotYet as missing:
                 await asyncio.shield(asyncio.wrap_future(missing.fetch))
-        self.remember(chain)
         return chain
 
     def remember(self, chain: LayerChain) -> None:

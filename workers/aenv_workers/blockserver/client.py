@@ -1,6 +1,6 @@
 """The worker's handle on its block server."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -9,16 +9,19 @@ from aenv_broker.retry import retrying
 from aenv_broker.rpc import NoArguments
 from aenv_broker.tracing import timed
 from aenv_workers.blockserver import calls
+from aenv_workers.store.extents import Extents
 from aenv_workers.store.formats import Layers
 from aenv_workers.system.configuration import NodeLayout
-from aenv_workers.system.sockets import LocalPeer
+from aenv_workers.system.sockets import CALL_SECONDS, LocalPeer
 
 _RETRY_SECONDS = 0.5
 _CACHING_SECONDS = 1800
+_MERGING_SECONDS = 6 * 3600
 
 
 class BlockClient:
-    def __init__(self, layout: NodeLayout) -> None:
+    def __init__(self, layout: NodeLayout, outage_seconds: float) -> None:
+        self._fetching_seconds = CALL_SECONDS + outage_seconds
         self._server = LocalPeer(layout.block_socket, "the block server", StorageError)
         self._on_fault: dict[str, Callable[[AenvError], object]] = {}
 
@@ -26,7 +29,7 @@ class BlockClient:
         return (await timed("disk", self._server.call(calls.EXPORT_DISK, request))).path
 
     async def fill(self, request: calls.FillRequest) -> calls.MemoryMap:
-        return await timed("disk", self._server.call(calls.FILL, request))
+        return await timed("disk", self._server.call(calls.FILL, request, self._fetching_seconds))
 
     async def map_memory(self, request: calls.MapRequest) -> calls.MemoryMap:
         return await timed("memory", self._server.call(calls.MAP_MEMORY, request))
@@ -47,13 +50,28 @@ class BlockClient:
             for holder in faults.keys() & self._on_fault.keys():
                 self._on_fault.pop(holder)(faults[holder].as_error())
 
-    async def take_waits(self, holders: list[str], seconds: float) -> dict[str, float]:
-        request = calls.Holders(holders=holders)
-        return (await self._server.call(calls.TAKE_WAITS, request, seconds)).seconds
+    async def take_waits(self, holders: list[str], seconds: float) -> calls.Waits:
+        return await self._server.call(calls.TAKE_WAITS, calls.Holders(holders=holders), seconds)
 
     async def seal(self, holder: str, process: int = 0, size: int | None = None) -> Layers:
         request = calls.SealRequest(holder=holder, process=process, size=size)
         return (await timed("seal", self._server.call(calls.SEAL, request))).layers
+
+    async def rebase(self, holder: str, disk: Layers) -> None:
+        await self._server.call(calls.REBASE, calls.RebaseRequest(holder=holder, disk=disk))
+
+    async def trim(self, holder: str, find_free: Callable[[], Awaitable[Extents]]) -> None:
+        """Give back the blocks that the guest calls free. It may run meanwhile."""
+        begun = await self._server.call(calls.BEGIN_TRIM, calls.Holder(holder=holder))
+        free = (await find_free()).to_bytes()
+        request = calls.TrimRequest(holder=holder, number=begun.number, data=free)
+        await self._server.call(calls.TRIM, request)
+
+    async def survey(self, chain: calls.Chain) -> dict[str, calls.LayerUse]:
+        return (await self._server.call(calls.SURVEY, chain, self._fetching_seconds)).layers
+
+    async def merge(self, request: calls.MergeRequest) -> None:
+        await self._server.call(calls.MERGE, request, _MERGING_SECONDS)
 
     async def release(self, holder: str) -> None:
         self._on_fault.pop(holder, None)

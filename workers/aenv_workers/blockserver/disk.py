@@ -24,6 +24,10 @@ _lock = native.function("volume_lock", "*")
 _unlock = native.function("volume_unlock", "*")
 _set_chain = native.function("volume_set_chain", "**")
 _written = native.function("volume_written", "*", "*")
+_discard = native.function("volume_discard", "*qq?", "i")
+_discarded = native.function("volume_discarded", "*", "*")
+_watch = native.function("volume_watch", "**")
+_defer_writes = native.function("volume_defer_writes", "*?")
 _forget_top = native.function("volume_forget_top", "*")
 _record = native.function("volume_record", "**q")
 
@@ -42,6 +46,8 @@ class Disk:
         self._words = size // BLOCK // 64 + 1
         self._sealing = threading.Lock()
         self._reads: NDArray[np.uint64] | None = None
+        self._writes: NDArray[np.uint64] | None = None
+        self._trims = 0
 
     def fill(self, chain: LayerChain) -> None:
         with self._without_requests():
@@ -55,15 +61,17 @@ class Disk:
             self.read_into(whole, offset - skip)
             into[:] = whole[skip : skip + len(into)]
         elif into:
-            gaps = np.empty((len(into) // BLOCK, 3), np.int64)
+            gaps, chain = np.empty((len(into) // BLOCK, 3), np.int64), self.chain
             found = _read(
                 self.pointer, native.address_of(into), offset, len(into), gaps.ctypes.data, 0
             )
-            for owner, start, size in gaps[: native.checked(found, "a disk")].tolist():
-                if not (chain := self.chain):  # a seal since then has only added to it
-                    raise OSError(errno.ENODEV, "the disk is closed")
+            if native.checked(found, "a disk") and chain is not self.chain:
+                return self.read_into(into, offset)  # the gaps may be those of either chain
+            for owner, start, size in gaps[:found].tolist():
+                assert chain
                 part = into[start - offset : start - offset + size]
                 chain.reader.read_into(chain.opened[owner], part, start - chain.origins[owner])
+        return None
 
     def write(self, data: memoryview, offset: int) -> None:
         """If a block cannot be copied up yet, nothing has changed that a reader could see."""
@@ -76,14 +84,45 @@ class Disk:
                 result = _write(*arguments)
         native.checked(result, str(self.top))
 
+    def discard(self, offset: int, size: int) -> None:
+        """It then reads as zeros. Only whole blocks can be freed, so the edges are written."""
+        end = min(offset + size, self.size)
+        first = min(offset + -offset % BLOCK, end)
+        last = max(end - end % BLOCK, first)
+        for start, stop in (offset, first), (last, end):
+            if start < stop:
+                self.write(memoryview(bytearray(stop - start)), start)
+        if first < last:
+            native.checked(_discard(self.pointer, first, last - first, False), str(self.top))
+
+    def begin_trim(self) -> int:
+        """Call it before the guest is asked which blocks are free. Returns the trim's number."""
+        with self._sealing, self._without_requests():
+            self._writes, self._trims = np.zeros(self._words, np.uint64), self._trims + 1
+            _watch(self.pointer, self._writes.ctypes.data)
+            return self._trims
+
+    def trim(self, number: int, free: Extents) -> None:
+        """The guest may have used some of them since it answered. Those have been written."""
+        for offset, size in free.before(self.size // BLOCK).byte_ranges():
+            with self._sealing:
+                if number != self._trims:
+                    return
+                native.checked(_discard(self.pointer, offset, size, True), str(self.top))
+
+    def defer_writes(self, defer: bool) -> None:
+        _defer_writes(self.pointer, defer)
+
     def seal(self, staging: Staging, size: int | None = None) -> LayerChain:
         """Make the top, up to `size`, a layer, copying nothing. If this raises, nothing changed."""
         assert self.chain and self.top
         with self._sealing, self._without_requests():
-            if written := _written(self.pointer):
-                bits = np.ctypeslib.as_array((ctypes.c_uint64 * self._words).from_address(written))
-                data = _extents_of(bits).before((size or self.size) // BLOCK)
-                layer = staging.add_layer(self.top, data)
+            if self.has_top:
+                data, discarded = (
+                    self._extents_at(bits(self.pointer)).before((size or self.size) // BLOCK)
+                    for bits in (_written, _discarded)
+                )
+                layer = staging.add_layer(self.top, data, discarded - data)
                 try:
                     self._use(self.chain.under(layer))
                 except BaseException:
@@ -119,6 +158,10 @@ class Disk:
     def _use(self, chain: LayerChain | None) -> None:
         _set_chain(self.pointer, chain and chain.struct)
         self.chain = chain
+
+    def _extents_at(self, address: int) -> Extents:
+        words = (ctypes.c_uint64 * self._words).from_address(address)
+        return _extents_of(np.ctypeslib.as_array(words))
 
     def _copy_up(self, offset: int) -> None:
         self.read_into(block := memoryview(bytearray(BLOCK)), offset)

@@ -18,7 +18,8 @@ from aenv_workers.system import native
 
 _SLOTS = 65536  # no two files' inodes may be equal modulo this
 _ROOT = 1
-_MISS = struct.Struct("6Q")
+_MISS = struct.Struct("7Q")
+_FALLOCATE = 43
 _OUT_HEADER = struct.Struct("<IiQ")  # length, -errno, request id
 _NOTIFY_INVALID_ENTRY = 3
 _MOST_LISTENERS, _RESERVES = 32, 32
@@ -31,6 +32,7 @@ _free = native.function("fuse_free", "*")
 
 class _Miss(NamedTuple):
     request: int
+    opcode: int
     inode: int
     offset: int
     size: int
@@ -87,17 +89,20 @@ class FuseFolder:
     def _answer_misses(self) -> None:
         with os.fdopen(self._misses, "rb") as misses:
             while record := misses.read(_MISS.size):
-                request, inode, offset, size, thread, address = _MISS.unpack(record)
+                request, opcode, inode, offset, size, thread, address = _MISS.unpack(record)
                 data = bytearray(ctypes.string_at(address, size)) if address else None
                 _free(address)
-                self._answer(_Miss(request, inode, offset, size, thread, data))
+                self._answer(_Miss(request, opcode, inode, offset, size, thread, data))
 
     def _answer(self, miss: _Miss) -> None:
         refuse = partial(self._send, miss.request, -errno.EIO, b"")
         if not (volume := self._volumes.get(miss.inode)):
             return refuse()
         try:
-            if miss.data is None:
+            if miss.opcode == _FALLOCATE:
+                volume.discard(miss.offset, miss.size)
+                reply = bytearray()
+            elif miss.data is None:
                 volume.read_into(memoryview(reply := bytearray(miss.size)), miss.offset)
             else:
                 volume.write(memoryview(miss.data), miss.offset)

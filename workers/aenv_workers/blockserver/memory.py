@@ -10,6 +10,7 @@ import mmap
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -37,13 +38,16 @@ class Plan:
     layers: Sequence[int | None]
     """For each file, its layer's place in the chain, or None for a view of the whole chain."""
     runs: bytes
+    left: Extents
+    """What the VMM has mapped already, and keeps."""
 
 
-def plan(chain: LayerChain, size: int, inherited: int = 0) -> Plan:
+def plan(chain: LayerChain, size: int, inherited: int = 0, left: Extents | None = None) -> Plan:
     """What is not worth a mapping of its own comes from the view of the chain.
 
     A VMM whose guest has run may have been taken over. It is given none of the `inherited` layers,
     which it began with, as those also hold pages that were overwritten before its guest's time.
+    It keeps its first mappings of them, where its last plan `left` those.
     """
     starts = np.minimum(chain.edges * BLOCK, size)
     sizes, owners = np.diff(starts, append=size), chain.owners
@@ -57,6 +61,8 @@ def plan(chain: LayerChain, size: int, inherited: int = 0) -> Plan:
     file_of = np.full(len(chain.opened) + 1, ZEROS)  # its last is for NOBODY
     file_of[largest], file_of[layers] = _LEFT, np.arange(len(layers))
     runs = np.column_stack((starts, sizes, file_of[owners]))
+    if left is not None:
+        runs[(runs[:, 2] == _LEFT) & ~left.contains(chain.edges), 2] = ZEROS
     can_map = ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] != ZEROS) == has_data)
     runs, can_map = runs[sizes > 0], can_map[sizes > 0]
     if can_map.all():
@@ -66,11 +72,16 @@ def plan(chain: LayerChain, size: int, inherited: int = 0) -> Plan:
             over_zeros = _over_commonest(runs, [chain.opened[place].data for place in layers])
             fewest = np.vstack(([0, size, ZEROS], over_zeros))
         if len(fewest) <= MAX_RUNS:
-            return Plan(layers, fewest.tobytes())
+            return Plan(layers, fewest.tobytes(), _extents_of(runs[runs[:, 2] == _LEFT]))
     longest = runs[can_map][np.sort(np.argsort(-runs[can_map, 1], kind="stable")[:MAX_RUNS])]
     is_left = longest[:, 2] == _LEFT
     beneath = _around(longest[is_left], size, file=len(layers))
-    return Plan([*layers, None], np.vstack((beneath, longest[~is_left])).tobytes())
+    mapped = np.vstack((beneath, longest[~is_left]))
+    return Plan([*layers, None], mapped.tobytes(), _extents_of(longest[is_left]))
+
+
+def _extents_of(runs: NDArray[np.int64]) -> Extents:
+    return Extents(runs[:, 0] // BLOCK, (runs[:, 0] + runs[:, 1]) // BLOCK)
 
 
 def _around(runs: NDArray[np.int64], size: int, file: int) -> NDArray[np.int64]:
@@ -96,26 +107,61 @@ def _over_commonest(runs: NDArray[np.int64], data: list[Extents]) -> NDArray[np.
     return np.vstack((joined, runs[np.where(files == ZEROS, zeros_needed, files != ground)]))
 
 
+class Mappings:
+    """What one VMM may have mapped."""
+
+    def __init__(self) -> None:
+        self.inherited: Layers = ()
+        self.left: Extents | None = None
+        self.chain: LayerChain | None = None
+        self.first_views: set[Volume] = set()
+        self.earlier_views: set[Volume] = set()
+        self.last_views: set[Volume] = set()
+
+    @property
+    def views(self) -> set[Volume]:
+        return self.first_views | self.earlier_views | self.last_views
+
+
 class MemoryFiles:
     def __init__(self, folder: FuseFolder, mount: Path, on_fault: OnFault) -> None:
         self._folder, self._mount, self._on_fault = folder, mount, on_fault
-        self._plans: WeakKeyDictionary[LayerChain, dict[tuple[int, int], Plan]]
+        self._plans: WeakKeyDictionary[LayerChain, dict[int, Plan]]
         self._plans = WeakKeyDictionary()
         self._views: OrderedDict[tuple[Layers, int], tuple[Volume, str]] = OrderedDict()
 
-    def map(self, chain: LayerChain, size: int, inherited: int) -> tuple[MemoryMap, set[Volume]]:
-        """With the views in it. The paths are good for as long as those and the chain are held."""
-        if (key := (size, inherited)) not in (plans := self._plans.setdefault(chain, {})):
-            plans[key] = plan(chain, size, inherited)
+    def map(self, vmm: Mappings, chain: LayerChain, size: int) -> MemoryMap:
+        """The paths are good for as long as `vmm` and its views are held."""
+        if size not in (plans := self._plans.setdefault(chain, {})):
+            plans[size] = plan(chain, size)
+        vmm.chain, vmm.inherited = chain, chain.layers
+        mapped, vmm.first_views = self._files_for(plans[size], chain, size)
+        return mapped
+
+    def map_again(
+        self, vmm: Mappings, chain: LayerChain, size: int, *, has_last: bool
+    ) -> MemoryMap:
+        """If it `has_last` of these maps, nothing is left of those before that."""
+        inherited = len(list(takewhile(vmm.inherited.__contains__, chain.layers)))
+        planned = plan(chain, size, inherited, vmm.left)
+        vmm.chain, vmm.left = chain, planned.left
+        if has_last:
+            vmm.earlier_views = vmm.last_views
+        mapped, vmm.last_views = self._files_for(planned, chain, size)
+        return mapped
+
+    def _files_for(
+        self, planned: Plan, chain: LayerChain, size: int
+    ) -> tuple[MemoryMap, set[Volume]]:
         files, views = [], set()
-        for place in plans[key].layers:
+        for place in planned.layers:
             layer = None if place is None else chain.opened[place]
             if not (layer and (path := chain.reader.give_file(layer))):
                 volume, name = self._view(chain, layer.name if layer else None, size)
                 views.add(volume)
                 path = self._mount / name
             files.append(str(path))
-        return MemoryMap(files=files, data=plans[key].runs), views
+        return MemoryMap(files=files, data=planned.runs), views
 
     async def drop_idle(self, held: Collection[Volume]) -> None:
         idle = [key for key, (volume, _) in self._views.items() if volume not in held]

@@ -16,23 +16,25 @@ from aenv_broker.models import Fault
 from aenv_broker.rpc import NoArguments, Service
 from aenv_broker.settings import Settings
 from aenv_broker.tracing import about
-from aenv_workers.blockserver import calls
+from aenv_workers.blockserver import calls, merging
 from aenv_workers.blockserver.cache import ChunkCache
-from aenv_workers.blockserver.chain import Chains, LayerChain
+from aenv_workers.blockserver.chain import Chains
 from aenv_workers.blockserver.disk import Disk
 from aenv_workers.blockserver.exports import DiskExport, DiskExports
 from aenv_workers.blockserver.fetching import Fetcher
 from aenv_workers.blockserver.fuse import FuseFolder
 from aenv_workers.blockserver.layers import SCRUB_SECONDS, Layer, LayerReader
-from aenv_workers.blockserver.memory import MemoryFiles
+from aenv_workers.blockserver.memory import Mappings, MemoryFiles
 from aenv_workers.blockserver.ublk.disks import sweep
 from aenv_workers.blockserver.volume import Parked, Volume
 from aenv_workers.blockserver.working_sets import WorkingSets
+from aenv_workers.store.extents import Extents
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
 from aenv_workers.system import procfs
 from aenv_workers.system.background import Background, every
 from aenv_workers.system.configuration import NodeLayout
+from aenv_workers.system.files import allocated_bytes
 from aenv_workers.system.fusermount import mount, unmount
 from aenv_workers.system.sockets import serve_locally
 
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
 _TRIM_SECONDS = 0.5
+_ROOM_SECONDS = 0.1
+_LAST_OF_THE_RESERVE, _NOTABLE_SHARE = 1 / 2, 1 / 16
 _KEPT_SHARE = 1 / 8  # of each cache's size
 
 
@@ -50,11 +54,10 @@ class _Holding:
 
     volume: Volume
     export: DiskExport
-    memory: LayerChain | None = None
+    mappings: Mappings = field(default_factory=Mappings)
     views: set[Volume] = field(default_factory=set)
+    """Those of its mappings."""
     process: int = 0
-    inherited: int = 0
-    """How many layers of memory it began with."""
     waited: float = 0
 
     def asked_for(self, request: Parked) -> bool:
@@ -76,6 +79,7 @@ class BlockServer:
         self._direct = storage.export == "ublk" and storage.ublk.direct_io
         self._working_sets = WorkingSets(repository, layout.folder)
         self._is_remote = repository.bucket.is_remote
+        self._reserve = storage.reserve_mb << 20
 
         def new_chains(kind: str, cache_gb: float, *, with_chunks: bool) -> Chains:
             cache, size = None, int(cache_gb * (1 << 30))
@@ -106,6 +110,11 @@ class BlockServer:
         service.on(calls.FILL, self.fill)
         service.on(calls.MAP_MEMORY, self.map_memory)
         service.on(calls.SEAL, self.seal)
+        service.on(calls.REBASE, self.rebase)
+        service.on(calls.BEGIN_TRIM, self.begin_trim)
+        service.on(calls.TRIM, self.trim)
+        service.on(calls.SURVEY, lambda chain: merging.survey(self._chains_for(chain), chain))
+        service.on(calls.MERGE, lambda asked: merging.merge(self._chains_for(asked.chain), asked))
         service.on(calls.ABANDON, self.abandon)
         service.on(calls.RELEASE, self.release)
         service.on(calls.RELEASE_ALL_BUT, self.release_all_but)
@@ -127,6 +136,13 @@ class BlockServer:
             if reader.fetcher.cache:
                 reader.fetcher.cache.trim()
 
+    async def review_room(self) -> None:
+        """Those who write much must wait, so that the last of the disk is left to the node."""
+        is_full = shutil.disk_usage(self._layout.tops).free < self._reserve * _LAST_OF_THE_RESERVE
+        for holder, holding in self._holdings.items():
+            written = allocated_bytes(self._layout.tops / holder) if is_full else 0
+            holding.volume.review_room(must_wait=written > self._reserve * _NOTABLE_SHARE)
+
     async def scrub(self) -> None:
         """No read of a mapped file passes through us, so those are checked whole as guests run."""
         reader = self._memory_chains.reader
@@ -139,7 +155,8 @@ class BlockServer:
 
     async def export_disk(self, request: calls.ExportRequest) -> calls.Exported:
         top, direct = self._layout.tops / request.holder, self._direct and not request.as_file
-        volume = Volume(Disk(request.size, top, direct=direct), self._report)
+        disk = Disk(request.size, top, direct=direct)
+        volume = Volume(disk, self._report, waits_for_room=not request.as_file)
         export = await self._exports.add(volume, as_file=request.as_file)
         self._holdings[request.holder] = _Holding(volume, export)
         return calls.Exported(path=export.path)
@@ -155,13 +172,17 @@ class BlockServer:
                 return calls.MemoryMap()
             chain = await self._memory_chains.merge(memory.layers)
             self._working_sets.begin_for_memory(memory.process, chain, request.lineage)
-        (holding := self._holding(request)).inherited = len(memory.layers)
-        return self._map(holding, chain, memory, inherited=0)
+        mapped = self._memory.map((holding := self._holding(request)).mappings, chain, memory.size)
+        self._hold_views(holding, memory)
+        return mapped
 
     async def map_memory(self, request: calls.MapRequest) -> calls.MemoryMap:
         chain = await self._memory_chains.merge(request.memory.layers)
-        holding = self._holding(request)
-        return self._map(holding, chain, request.memory, holding.inherited)
+        holding, size = self._holding(request), request.memory.size
+        mapped = self._memory.map_again(holding.mappings, chain, size, has_last=request.has_last)
+        self._hold_views(holding, request.memory)
+        await self._memory.drop_idle(self._held_views)
+        return mapped
 
     async def seal(self, request: calls.SealRequest) -> calls.LayerList:
         (holding := self._holding(request)).process = request.process
@@ -169,6 +190,23 @@ class BlockServer:
             await asyncio.to_thread(holding.export.flush)
         self._disk_chains.remember(chain := holding.volume.disk.seal(self._staging, request.size))
         return calls.LayerList(layers=chain.layers)
+
+    async def rebase(self, request: calls.RebaseRequest) -> None:
+        disk = self._holding(request).volume.disk
+        before = disk.chain
+        assert before, "only a machine's disk is compacted"
+        chain = await self._disk_chains.merge(request.disk, before.windows)
+        if disk.chain is not before:
+            raise StorageError(f"the disk of {request.holder} changed as it was being compacted")
+        disk.fill(chain)
+
+    async def begin_trim(self, request: calls.Holder) -> calls.Trim:
+        return calls.Trim(number=self._holding(request).volume.disk.begin_trim())
+
+    async def trim(self, request: calls.TrimRequest) -> None:
+        disk, free = self._holding(request).volume.disk, Extents.from_bytes(request.data)
+        with suppress(OSError):  # it was released, or there is no room even for an empty top
+            await asyncio.to_thread(disk.trim, request.number, free)
 
     async def abandon(self, request: calls.Holder) -> None:
         """KVM faults in threads of its own. If one is refused for another guest, it asks again."""
@@ -228,11 +266,15 @@ class BlockServer:
     async def take_waits(self, request: calls.Holders) -> calls.Waits:
         """All who share a view wait together: only the first to miss a page asks for it."""
         shared, waits = {view: view.take_wait() for view in self._held_views}, {}
+        stalled = []
         for holder, holding in self._holdings.items():
             holding.waited += holding.volume.take_wait() + sum(shared[v] for v in holding.views)
             if holding.waited and holder in request.holders:  # or it is another worker's
                 waits[holder], holding.waited = holding.waited, 0
-        return calls.Waits(seconds=waits)
+                faults = (parked for view in holding.views for parked in view.stalled())
+                if holding.volume.stalled() or any(map(holding.asked_for, faults)):
+                    stalled.append(holder)
+        return calls.Waits(seconds=waits, stalled=stalled)
 
     async def count_caches(self, _: NoArguments) -> calls.CacheCounts:
         disk, memory = map(_count, self._readers)
@@ -243,14 +285,15 @@ class BlockServer:
             raise VmmError(f"the block server has no disk for {request.holder}")
         return self._holdings[request.holder]
 
-    def _map(
-        self, holding: _Holding, chain: LayerChain, memory: calls.Memory, inherited: int
-    ) -> calls.MemoryMap:
-        mapped, views = self._memory.map(chain, memory.size, inherited)
+    def _chains_for(self, chain: calls.Chain) -> Chains:
+        return self._memory_chains if chain.is_memory else self._disk_chains
+
+    def _hold_views(self, holding: _Holding, memory: calls.Memory) -> None:
+        views = holding.mappings.views
         self._held_views.update(views - holding.views)
-        holding.memory, holding.process = chain, memory.process
-        holding.views |= views
-        return mapped
+        if unmapped := holding.views - views:
+            self._held_views -= Counter(unmapped)
+        holding.views, holding.process = views, memory.process
 
     def _fail_those_who_map(self, layer: Layer) -> None:
         """We ask the kernel, as QEMU maps the layers of its captures without telling us."""
@@ -308,6 +351,7 @@ async def run_block_server(layout: NodeLayout, repository: Repository, settings:
         with closing(BlockServer(mount(layout.exports), layout, repository, settings)) as server:
             threading.Thread(target=serve_fuse, name="fuse", daemon=True).start()
             (background := Background()).start(every(SCRUB_SECONDS, server.scrub))
+            background.start(every(_ROOM_SECONDS, server.review_room))
             async with serve_locally(server.service(), layout.block_socket):
                 while not stopping.is_set():
                     await asyncio.to_thread(server.trim_caches)

@@ -1,1 +1,1 @@
-"""Measuring, verifying and garbage-collecting the repository while the fleet uses it."""
+"""Measuring, verifying, compacting and collecting the repository while the fleet uses it."""

@@ -8,148 +8,193 @@ why even a node that we cannot hear never has a root reported durable that we th
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
 from typing import Any
 
-from aenv_broker.errors import NodeUnavailable, StorageError
-from aenv_broker.models import Durability, SandboxInfo, SnapshotInfo, new_id
+from aenv_broker.concurrency import start_task
+from aenv_broker.errors import AenvError, NodeUnavailable
+from aenv_broker.models import Durability, new_id
 from aenv_broker.records import SandboxRecords, SnapshotRecords
-from aenv_broker.reports import Collection
+from aenv_broker.schema import Model, Request
 from aenv_workers.gc import inventory
-from aenv_workers.gc.inventory import Root
-from aenv_workers.gc.pin_query import PinQuery, Round
+from aenv_workers.gc.census import Census
+from aenv_workers.gc.pin_query import Answers, Newcomer, PinQuery
 from aenv_workers.store.buckets import Listed
-from aenv_workers.store.formats import Filesystem, Manifest, Sweep, Template
-from aenv_workers.store.pins import held_by_absent
-from aenv_workers.store.repository import (
-    SWEEP,
-    WORKING_SETS,
-    Naming,
-    Repository,
-    in_parallel,
-    snapshot_key,
-)
+from aenv_workers.store.formats import Layers, Sweep
+from aenv_workers.store.pins import holds_of_absent
+from aenv_workers.store.repository import SWEEP, WORKING_SETS, Naming, Repository, snapshot_key
 
-_NOTICE_SECONDS = 120
+_WATCHES = 5
+_NOTICE_SECONDS, _RENEWAL_SECONDS = 120, 20
 _MARGIN_SECONDS = 60  # for slow requests, and for clocks that disagree
-_DELETIONS_A_BATCH = 64
+_LAYERS_A_NOTICE = 20_000  # as each upload reads it
+_LAYERS_A_STEP = 2000
+
+Garbage = dict[str, list[Listed]]
+"""Each layer's objects."""
+
+
+class Scope(Request):
+    caches: bool = False
+    """Drop all that can be made again."""
+    is_thorough: bool = True
+    """Keep nothing only because it was made or used lately."""
+
+
+class Findings(Model):
+    layers: int
+    freed_bytes: int
+    worth_compacting: dict[str, Layers]
+    """Snapshots, with the layers that each has to itself."""
 
 
 class Collector:
     """For one collection."""
 
-    def __init__(self, repository: Repository, redis: Any) -> None:
-        self._id = new_id("gc")
-        self._repository = repository
-        self._sandboxes = SandboxRecords(redis)
-        self._snapshots = SnapshotRecords(redis)
-        self._pin_query = PinQuery(redis)
-        self._notice = Sweep()
-        self._freed = 0
+    def __init__(self, repository: Repository, redis: Any, report: Callable[[str], None]) -> None:
+        self._repository, self._report = repository, report
+        self._sandboxes, self._snapshots = SandboxRecords(redis), SnapshotRecords(redis)
+        self._pin_query, self._census = PinQuery(redis), Census(repository, redis)
+        self._layers = self._freed = 0
 
-    async def run(self, report: Callable[[str], None], *, caches: bool) -> Collection:
-        repository = self._repository
-        try:
-            report("asking the nodes what they use")
-            held = await self._held("begin")
-            report("reading the repository")
-            layers = await asyncio.to_thread(inventory.list_layers, repository)
-            namings = await asyncio.to_thread(repository.namings)
-            roots = await self._prune(
-                await asyncio.to_thread(inventory.read_roots, repository), held, caches
-            )
-            held = await self._held("end")
-        finally:
-            await self._pin_query.dismiss()
+    async def run(self, scope: Scope) -> Findings:
+        repository, census = self._repository, self._census
+        await asyncio.to_thread(repository.drop_ballast_if_full)
+        namings = await asyncio.to_thread(repository.namings)
+        garbage, held = await self._find_garbage_patiently(scope)
+        while garbage:
+            self._report(f"deleting {len(garbage)} layers")
+            await self._sweep(garbage)
+        await self._delete(await asyncio.to_thread(self._unused_working_sets))
+        for stale in _stale_namings(namings, census.stamps):
+            await asyncio.to_thread(repository.delete_all, stale)
+        candidates = census.worth_compacting(held)
+        return Findings(layers=self._layers, freed_bytes=self._freed, worth_compacting=candidates)
 
-        report("deleting")
-        doomed = layers.keys() - held - _layers_of(roots)
-        if doomed:
-            await self._announce(doomed)
-            roots = await asyncio.to_thread(inventory.read_roots, repository, roots)
-            doomed -= _layers_of(roots)
-            await self._sweep([listed for layer in doomed for listed in layers[layer]])
-        await self._delete(await asyncio.to_thread(self._unused_working_sets, roots))
-        # In order, or an older use would win for a while.
-        for naming in _stale_namings(namings, roots):
-            await asyncio.to_thread(repository.bucket.delete, naming.key)
-        return Collection(layers=len(doomed), freed_bytes=self._freed)
+    async def _find_garbage_patiently(self, scope: Scope) -> tuple[Garbage, set[str]]:
+        """Each further watch is short, as it reads only the roots that are new."""
+        for _ in range(_WATCHES - 1):
+            with suppress(Newcomer):
+                return await self._find_garbage(scope)
+        return await self._find_garbage(scope)
 
-    async def _held(self, round_: Round) -> set[str]:
-        answers = await self._pin_query.ask(self._id, round_)
-        infos: list[SandboxInfo | SnapshotInfo] = [*await self._sandboxes.all()]
-        for info in infos + await self._snapshots.all():
-            if info.node not in answers and info.durability != Durability.REPOSITORY:
-                raise NodeUnavailable(
-                    f"node {info.node} is down, and only it knows what {info.id} needs: "
-                    "bring the node back, or remove its sandboxes and unfinished snapshots"
-                )
-        held = await asyncio.to_thread(held_by_absent, self._repository, answers)
-        return held.union(*answers.values())
+    async def _find_garbage(self, scope: Scope) -> tuple[Garbage, set[str]]:
+        """With the layers that the nodes hold."""
+        census = self._census
+        self._report("asking the nodes what they use")
+        async with self._pin_query.watching(is_thorough=scope.is_thorough) as answers:
+            held = await self._held(answers)
+            self._report("reading the repository")
+            await census.update()
+            await self._delete(census.prune(held, **scope.model_dump()))
+            garbage = await asyncio.to_thread(inventory.list_layers, self._repository, census.users)
+            held = await self._held(await self._pin_query.end())
+        return {layer: objects for layer, objects in garbage.items() if layer not in held}, held
 
-    async def _prune(self, roots: list[Root], held: set[str], caches: bool) -> list[Root]:
-        """Delete the roots that nobody wants, and return the rest."""
-        kept = [root for root in roots if not root.is_cache and not await self._is_stale(root)]
-        wanted = held | {root.content.id for root in kept if isinstance(root.content, Template)}
-        wanted |= _layers_of(kept)
-        for root in (root for root in roots if root.is_cache and not caches):
-            match root.content:
-                case Manifest(template=template) if template in wanted:
-                    kept.append(root)
-                case Filesystem(layers=layers) if wanted.issuperset(layers):
-                    kept.append(root)
-        await self._delete({root.listed for root in roots} - {root.listed for root in kept})
-        return kept
+    async def _held(self, answers: Answers) -> set[str]:
+        """A node that is down is spoken for by its holds, once it has nothing that runs."""
+        holds = await asyncio.to_thread(holds_of_absent, self._repository, answers)
+        awaited = set()
+        for node in {*await self._sandboxes.owners(), *await self._snapshots.stagers()} - {
+            *answers
+        }:
+            for info in await self._sandboxes.owned_by(node) + await self._snapshots.staged_on(
+                node
+            ):
+                if info.durability == Durability.NODE and node in holds:
+                    awaited.add(node)
+                elif info.durability != Durability.REPOSITORY:
+                    raise NodeUnavailable(
+                        f"node {node} is down, and only it knows what {info.id} needs: "
+                        "bring the node back, or remove its sandboxes and unfinished snapshots"
+                    )
+        standing = (
+            hold.layers
+            for node, its_holds in holds.items()
+            for hold in its_holds
+            if node in awaited or hold.until > time.time()
+        )
+        return set[str]().union(*standing, *answers.values())
 
-    async def _is_stale(self, root: Root) -> bool:
-        """Whether it holds a paused sandbox that has since run on, or ended."""
-        if not (isinstance(root.content, Manifest) and (then := root.content.sandbox)):
-            return False
-        now = await self._sandboxes.find(then.id)
-        if not now or now.revision <= then.revision:
-            return False
-        return now.state.is_final or now.saved_as != then.saved_as
+    async def _sweep(self, garbage: Garbage) -> None:
+        """Takes some out of `garbage`, unless it stalls for so long that its notice lapses."""
+        doomed = list(islice(garbage, _LAYERS_A_NOTICE))
+        async with _announced(self._repository, doomed) as notice:
+            await self._census.update()
+            self._census.keep_all()
+            for start in range(0, len(doomed), _LAYERS_A_STEP):
+                if not notice.stands:
+                    return
+                step = {
+                    layer: garbage.pop(layer) for layer in doomed[start : start + _LAYERS_A_STEP]
+                }
+                unused = [
+                    objects for layer, objects in step.items() if not self._census.users[layer]
+                ]
+                await self._delete(listed for objects in unused for listed in objects)
+                self._layers += len(unused)
 
-    async def _announce(self, doomed: Iterable[str]) -> None:
-        until = time.time() + _NOTICE_SECONDS
-        self._notice = Sweep(id=self._id, layers=frozenset(doomed), until=until)
-        await asyncio.to_thread(self._repository.put, SWEEP, self._notice)
-
-    async def _sweep(self, objects: list[Listed]) -> None:
-        for start in range(0, len(objects), _DELETIONS_A_BATCH):
-            left = self._notice.until - time.time()
-            if left < _MARGIN_SECONDS:
-                raise NodeUnavailable("the collection stalled, and stopped to be safe")
-            if left < (_NOTICE_SECONDS + _MARGIN_SECONDS) / 2:
-                await self._announce(self._notice.layers)
-            await self._delete(objects[start : start + _DELETIONS_A_BATCH])
-        await asyncio.to_thread(self._repository.put, SWEEP, Sweep(id=self._id))
-
-    def _unused_working_sets(self, roots: list[Root]) -> list[Listed]:
-        keys = {root.key for root in roots}
+    def _unused_working_sets(self) -> list[Listed]:
         return [
             listed
             for listed in self._repository.bucket.list(WORKING_SETS)
-            if snapshot_key(listed.key.rpartition("/")[2].partition(".")[0]) not in keys
+            if snapshot_key(listed.key.rpartition("/")[2].partition(".")[0])
+            not in self._census.stamps
         ]
 
     async def _delete(self, objects: Iterable[Listed]) -> None:
         sizes = {listed.key: listed.size for listed in objects}
-        await asyncio.to_thread(in_parallel, self._repository.bucket.delete, sizes)
+        await asyncio.to_thread(self._repository.delete_all, sizes)
         self._freed += sum(sizes.values())
 
 
-def _layers_of(roots: list[Root]) -> set[str]:
-    for root in roots:
-        if root.damage and not root.is_cache:
-            raise StorageError(f"nothing can be collected until {root} is deleted: {root.damage}")
-    return {layer for root in roots for layer in root.layers}
+class _Notice:
+    """Of what may be deleted. Once it has lapsed, an upload may have gone ahead regardless."""
+
+    def __init__(self, repository: Repository, layers: Iterable[str]) -> None:
+        self.ended = asyncio.Event()
+        self._repository = repository
+        self._sweep = Sweep(id=new_id("gc"), layers=frozenset(layers))
+
+    @property
+    def stands(self) -> bool:
+        return self._sweep.until - time.time() > _MARGIN_SECONDS
+
+    async def post(self) -> None:
+        sweep = self._sweep.model_copy(update={"until": time.time() + _NOTICE_SECONDS})
+        await asyncio.to_thread(self._repository.put, SWEEP, sweep)
+        if self.stands or not self._sweep.until:
+            self._sweep = sweep
+
+    async def renew_until_ended(self) -> None:
+        while not self.ended.is_set():
+            with suppress(AenvError, OSError):  # which a timeout is
+                try:
+                    await asyncio.wait_for(self.ended.wait(), _RENEWAL_SECONDS)
+                except TimeoutError:
+                    await self.post()
+
+    async def withdraw(self) -> None:
+        await asyncio.to_thread(self._repository.put, SWEEP, Sweep(id=self._sweep.id))
 
 
-def _stale_namings(namings: list[Naming], roots: list[Root]) -> list[Naming]:
-    keys, last_uses = {root.key for root in roots}, {use.name: use for use in namings}
-    return [
-        use
-        for use in namings
-        if use != last_uses[use.name] or snapshot_key(use.snapshot) not in keys
-    ]
+@asynccontextmanager
+async def _announced(repository: Repository, layers: Iterable[str]) -> AsyncIterator[_Notice]:
+    """After a failure it is left to lapse, as a deletion may still be on its way."""
+    await (notice := _Notice(repository, layers)).post()
+    renewing = start_task(notice.renew_until_ended())
+    try:
+        yield notice
+    finally:
+        notice.ended.set()
+        await renewing
+    await notice.withdraw()
+
+
+def _stale_namings(namings: list[Naming], roots: Collection[str]) -> tuple[list[str], list[str]]:
+    """The earlier uses go first, or one of them would win for a while."""
+    last_uses = {use.name: use for use in namings}
+    earlier = [use.key for use in namings if use != last_uses[use.name]]
+    return earlier, [u.key for u in last_uses.values() if snapshot_key(u.snapshot) not in roots]

@@ -1,8 +1,9 @@
 """Reading what the repository holds. Every call blocks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from aenv_broker.errors import AenvError, IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_workers.store.buckets import Listed
@@ -18,6 +19,7 @@ from aenv_workers.store.repository import (
     in_parallel,
 )
 
+_ROOTS_A_BATCH = 1000
 _KINDS: Mapping[str, type[RootDocument]] = {
     SNAPSHOTS: Manifest,
     TEMPLATES: Template,
@@ -50,13 +52,18 @@ class Root:
         return f"template {self.content.name}" if isinstance(self.content, Template) else self.key
 
 
-def read_roots(repository: Repository, known: Iterable[Root] = ()) -> list[Root]:
-    """Those that are `known` and unchanged are not read again."""
-    unchanged = {root.listed: root for root in known}
+def read_roots(repository: Repository) -> list[Root]:
+    return [root for batch in scan_roots(repository, lambda _: True) for root in batch]
+
+
+def list_roots(repository: Repository) -> Iterator[Listed]:
+    return (listed for folder in _KINDS for listed in repository.bucket.list(folder))
+
+
+def scan_roots(repository: Repository, is_wanted: Callable[[Listed], bool]) -> Iterator[list[Root]]:
+    """A batch at a time."""
 
     def read(listed: Listed) -> Root | None:
-        if listed in unchanged:
-            return unchanged[listed]
         try:
             content = repository.get(_KINDS[listed.key.partition("/")[0]], listed.key)
         except RepositoryUnavailable:
@@ -67,14 +74,16 @@ def read_roots(repository: Repository, known: Iterable[Root] = ()) -> list[Root]
             content = content.model_copy(update={"device_state": b""})  # most of its size
         return Root(listed, content) if isinstance(content, RootDocument) else None
 
-    listing = [listed for folder in _KINDS for listed in repository.bucket.list(folder)]
-    return [root for root in in_parallel(read, listing) if root]
+    listing = filter(is_wanted, list_roots(repository))
+    while batch := list(islice(listing, _ROOTS_A_BATCH)):
+        yield [root for root in in_parallel(read, batch) if root]
 
 
-def list_layers(repository: Repository) -> dict[str, list[Listed]]:
+def list_layers(repository: Repository, but: Container[str] = ()) -> dict[str, list[Listed]]:
     """Each layer's objects, its description first. An unfinished upload has only packs."""
     objects = defaultdict(list)
     for folder in (LAYERS, PACKS):
         for listed in repository.bucket.list(folder):
-            objects[listed.key.split("/")[1]].append(listed)
+            if (layer := listed.key.split("/")[1]) not in but:
+                objects[layer].append(listed)
     return dict(objects)

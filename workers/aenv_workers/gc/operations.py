@@ -1,21 +1,18 @@
-"""The operations behind `aenv store`."""
+"""The operations behind `aenv store du` and `aenv store verify`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from aenv_broker.locks import FleetLocks
 from aenv_broker.models import Durability
 from aenv_broker.records import SandboxRecords, SnapshotRecords
-from aenv_broker.reports import Collection, Damage, NodeUsage, StoreUsage, Verification
+from aenv_broker.reports import Damage, NodeUsage, StoreUsage, Verification
 from aenv_broker.rpc import NoArguments
 from aenv_broker.settings import ImageSettings
 from aenv_tasks import catalog
 from aenv_tasks.runner import Call, handles
 from aenv_workers.blockserver.client import BlockClient
-from aenv_workers.gc.collector import Collector
 from aenv_workers.gc.reports import measure, verify
 from aenv_workers.store.registries.reading import Registries
 from aenv_workers.store.repository import SNAPSHOTS
@@ -27,9 +24,7 @@ class StoreOperations:
     _node: str
     _store: SnapshotStore
     _blocks: BlockClient
-    _locks: FleetLocks
     _redis: Any
-    _index: Callable[[], Awaitable[None]]
     _images: ImageSettings
 
     @handles(catalog.NODE_USAGE)
@@ -59,13 +54,6 @@ class StoreOperations:
             for snapshot in sorted(absent & await self._promised())
         ]
         return found.model_copy(update={"damage": found.damage + missing})
-
-    @handles(catalog.COLLECT_GARBAGE)
-    async def collect(self, request: catalog.CollectRequest, call: Call) -> Collection:
-        async with self._locks.hold("gc", lambda: call.report("waiting for another collection")):
-            await self._index()  # or a pause that Redis has yet to hear of would pass for stale
-            collector = Collector(self._store.repository, self._redis)
-            return await collector.run(call.report, caches=request.caches)
 
     async def _promised(self) -> set[str]:
         snapshots = await SnapshotRecords(self._redis).all()

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -39,21 +40,30 @@ def measure(repository: Repository) -> StoreUsage:
         objects.setdefault(("batch", listed.key.split("/")[1]), set()).add(listed.key)
         sizes[listed.key] = listed.size
     users = Counter(key for keys in objects.values() for key in keys)
+    timed_out = _timed_out(roots)
+    of_those = Counter(key for name in timed_out for key in objects["paused", name])
     rest = [listed for f in (NAMES, WORKING_SETS, UPKEEP) for listed in repository.bucket.list(f)]
     return StoreUsage(
         location=repository.bucket.location,
         total_bytes=sum(sizes.values()) + sum(o.size for o in (*rest, *(r.listed for r in roots))),
         unreferenced_bytes=sum(size for key, size in sizes.items() if key not in users),
+        timed_out_bytes=sum(sizes[key] for key, count in of_those.items() if count == users[key]),
         items=[
             ItemUsage(
                 kind=kind,
                 name=name,
                 total_bytes=sum(sizes[key] for key in keys),
                 own_bytes=sum(sizes[key] for key in keys if users[key] == 1),
+                timed_out_at=timed_out.get(name) if kind == "paused" else None,
             )
             for (kind, name), keys in sorted(objects.items())
         ],
     )
+
+
+def _timed_out(roots: list[inventory.Root]) -> dict[str, datetime]:
+    paused = (root.content.sandbox for root in roots if isinstance(root.content, Manifest))
+    return {info.id: info.timed_out_at for info in paused if info and info.timed_out_at}
 
 
 def _layers_by_item(roots: list[inventory.Root]) -> dict[_Item, set[str]]:
@@ -96,7 +106,7 @@ def verify(
 
     chunks = sum(in_parallel(check, enumerate(layers, 1)))
     # What was deleted meanwhile may have been collected too, which is no damage.
-    lasting = {root.listed for root in inventory.read_roots(repository, roots)}
+    lasting = set(inventory.list_roots(repository))
     damage = [
         Damage(item=str(root), problem=str(problem))
         for root in roots

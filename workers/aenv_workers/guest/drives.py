@@ -1,16 +1,20 @@
-"""Mounting a guest's partitions. See envd/drives.h."""
+"""Mounting a guest's partitions, and asking what is free on them. See envd/drives.h."""
 
 import errno
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+import numpy as np
+
 from aenv_broker.errors import MountFailed
 from aenv_workers.guest.link import Link
-from aenv_workers.guest.protocol import Op, describe_errno
-from aenv_workers.store.formats import Partition
+from aenv_workers.guest.protocol import PAGE_BYTES, Op, describe_errno
+from aenv_workers.store.extents import BLOCK, Extents
+from aenv_workers.store.formats import Manifest, Partition
 
 ROOT_DRIVE = 1
 FIRST_EXTRA_DRIVE = 3  # after the system's
+_MAX_FREE_PAGES, _MAX_FREE_RUNS = 256, 1 << 17  # which fill one call to the block server
 _WHY = {
     errno.ENOTDIR: "a file is in the way",
     errno.EISDIR: "a folder is in the way",
@@ -45,3 +49,35 @@ async def bound(link: Link, drive: int, source: str, target: str) -> AsyncIterat
     made = await bind(link, drive, source, target)
     yield
     (await link.call(Op.UNBIND_DRIVE, target, made)).or_raise(f"cannot unmount {target}")
+
+
+async def free_blocks(link: Link, state: Manifest) -> Extents:
+    """Those of its disk that its filesystems say they do not use. An old envd names none."""
+    places = {ROOT_DRIVE: (0, state.disk_bytes)} | {
+        drive: (each.offset, each.size)
+        for drive, each in enumerate(state.partitions[1:], FIRST_EXTRA_DRIVE)
+        if not each.read_only
+    }
+    runs: list[tuple[int, int]] = []
+    for drive, (offset, size) in places.items():
+        async for start, length in _free_ranges(link, drive):
+            first, end = (
+                -(-(offset + start) // BLOCK),
+                (offset + min(start + length, size)) // BLOCK,
+            )
+            if first < end and (not runs or first >= runs[-1][1]) and len(runs) < _MAX_FREE_RUNS:
+                runs.append((first, end))
+    return Extents.from_bytes(np.array(runs, "<u4").tobytes())
+
+
+async def _free_ranges(link: Link, drive: int) -> AsyncIterator[tuple[int, int]]:
+    position = 0
+    for _ in range(_MAX_FREE_PAGES):
+        if (reply := await link.call(Op.LIST_FREE, drive, position)).error:
+            return
+        reply.require_at_most(PAGE_BYTES)
+        earlier, position = position, reply.number()
+        while reply.remaining:
+            yield reply.number(), reply.number()
+        if position <= earlier:
+            return

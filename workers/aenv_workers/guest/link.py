@@ -13,7 +13,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from itertools import count
 from typing import Protocol
 
-from aenv_broker.concurrency import start_task
+from aenv_broker.concurrency import excusing, start_task
 from aenv_broker.errors import (
     AenvError,
     DeadlineExceeded,
@@ -23,6 +23,7 @@ from aenv_broker.errors import (
 )
 from aenv_broker.retry import doubling
 from aenv_broker.rpc import Streams
+from aenv_tasks.data_port import MAX_WAITING_SECONDS
 from aenv_workers.guest import protocol
 from aenv_workers.guest.protocol import FRAME_END, Field, Op, Reply, ReplyDecoder, encode_request
 
@@ -33,7 +34,6 @@ BYTES_PER_SECOND = 256 << 10
 
 _DELIMITER_BYTES = 16  # a frame costs more to look at than its length says
 _FRAMING_BYTES = 128  # at least the header and both delimiters
-_MAX_EXCUSED_SECONDS = 240
 _UNTIMED_SHARE = 1 / 4  # of a deadline, so that a call that ends in good time reads no delay
 _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
 _STALL_SECONDS = 20  # longer than any request asks envd to wait
@@ -140,8 +140,10 @@ class GuestLink:
                 self._pending_bytes -= len(frame)
 
     @asynccontextmanager
-    async def deadline(self, seconds: float, action: str, asked: float = 0) -> AsyncIterator[None]:
-        """For a wait on the guest, of which it was `asked` to take so many seconds.
+    async def deadline(
+        self, seconds: float, action: str, asked: float = 0, waited: Callable[[], float] = float
+    ) -> AsyncIterator[None]:
+        """For a wait on the guest, which was `asked` to take so long. What it `waited` is excused.
 
         The guest is blamed if it then ran for as long as it may be silent, and for longer than the
         host delayed it. Otherwise the failure is ours.
@@ -155,7 +157,7 @@ class GuestLink:
 
         timer = asyncio.get_running_loop().call_later(untimed, start_timing)
         try:
-            async with asyncio.timeout(seconds) as limit:
+            async with excusing(seconds, waited) as limit:
                 yield
         except TimeoutError:
             if not limit.expired():
@@ -195,7 +197,7 @@ class GuestLink:
             else:  # and only now, as it is slow to read
                 delays = self._delays()
                 delays_before = delays if delays_before is None else delays_before
-                if (excused := delays - delays_before) >= _MAX_EXCUSED_SECONDS:
+                if (excused := delays - delays_before) >= MAX_WAITING_SECONDS:
                     raise DeadlineExceeded(f"the host has held the guest up for {excused:.0f} s")
                 silence -= excused
             if silence >= SILENCE_SECONDS:

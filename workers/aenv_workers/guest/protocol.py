@@ -83,6 +83,7 @@ class Op(IntEnum):
     BIND_DRIVE = 48
     UNBIND_DRIVE = 49
     DISK_WRITE = 50
+    LIST_FREE = 51
 
 
 class Failure(IntEnum):

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from aenv_broker.concurrency import start_task
 from aenv_broker.connection import connect
 from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
 from aenv_broker.home import Home, StackInfo, local_host, local_url, noting_refusal, read_refusal
@@ -17,6 +18,8 @@ from aenv_broker.records import NodeRecords
 from aenv_broker.records.runners import RunnerRecords
 from aenv_broker.settings import Settings
 from aenv_workers.keeper.node import WORKER_GRACE
+from aenv_workers.keeper.rotation import rotate
+from aenv_workers.system.background import every
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.files import replace_file, sole_owner
 from aenv_workers.system.processes import Child, Supervised, on_exit, own_command, stop_event
@@ -24,7 +27,7 @@ from aenv_workers.system.sockets import LOOPBACK, claim_port
 from aenv_workers.system.tools import find_tool
 
 _START_SECONDS = 600
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _ROTATING_SECONDS = 0.05, 1
 _FLOWER_USER = "aenv"
 _GATEWAY_GRACE, _RUNNER_GRACE = 15, 60
 
@@ -69,6 +72,7 @@ class Stack:
         self._home.logs.mkdir(exist_ok=True)
         async with AsyncExitStack() as undo:
             undo.callback(self._home.stack_file.unlink, missing_ok=True)
+            undo.callback(start_task(every(_ROTATING_SECONDS, self._rotate_logs)).cancel)
             redis = await undo.enter_async_context(Supervised("Redis", self._start_redis, 30))
             client = await undo.enter_async_context(connect(self._redis_url))
             records = NodeRecords(client)
@@ -121,6 +125,10 @@ class Stack:
             await asyncio.sleep(_POLL_SECONDS)
         raise SetupError(f"the stack was not up after {_START_SECONDS} s; see {self._home.logs}")
 
+    async def _rotate_logs(self) -> None:
+        for log in self._home.logs.glob("*.log"):
+            rotate(log, self._settings.stack.log_mb << 20)
+
     async def _nodes_serve(self, records: NodeRecords) -> None:
         if not {node.id for node in await records.all()}.issuperset(self._nodes):
             raise ConnectionRefusedError
@@ -166,6 +174,7 @@ class Stack:
             f"port {self._redis_port}",
             f"requirepass {self._redis_password}",
             "appendonly yes",
+            "auto-aof-rewrite-min-size 16mb",
             'save ""',
             "client-output-buffer-limit pubsub 256mb 0 0",  # a result can be tens of megabytes
         )

@@ -6,17 +6,22 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import ExitStack, asynccontextmanager
+from functools import cache
 from typing import NamedTuple
 
+from aenv_broker.concurrency import Stopwatch
 from aenv_broker.errors import InvalidRequest, NoCapacity
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import NodeSettings
 from aenv_broker.tracing import timed
+from aenv_workers.machine.container import find_memory_limit
 from aenv_workers.machine.ledger import Ledger
 from aenv_workers.system import procfs
 
 _TURN_SECONDS = 10
 _AMPLE_SHARE = 0.5  # with more of its memory free, a node is under no pressure at all
+_GROWTH_A_CPU = 1 << 30  # bytes a second
+_RETURNING_SECONDS, _RETURNING_POLL_SECONDS = 60, 0.1
 _SETTLING_SECONDS = 2  # before which a new VM's use does not show in what we measure
 
 
@@ -29,6 +34,15 @@ class Memory(NamedTuple):
     def headroom(self) -> int:
         """Below 0, the node is under pressure."""
         return self.available - self.reserve
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.available < self.reserve / 2
+
+    @property
+    def safe_seconds(self) -> float:
+        """In which guests could not exhaust it, within the limits of how often it is measured."""
+        return min(max((self.available - self.reserve / 2) / _growth_rate(), 0.05), 0.5)
 
 
 class Admission:
@@ -45,6 +59,8 @@ class Admission:
         self._starts = asyncio.Semaphore(max(4, max(settings.fork_max_count, 2 * cpus) // workers))
         self.turn_to_boot = asyncio.Semaphore(max(2, cpus // workers))
         self._settings = settings
+        self._container = find_memory_limit(procfs.host_memory_bytes())
+        self._returning: dict[str, int] = {}
         self._admitted: dict[str, int] = {}
         self._unsettled: dict[str, tuple[int, float]] = {}
         """Each one's memory, and when its VM started."""
@@ -53,6 +69,16 @@ class Admission:
     @property
     def microvms(self) -> int:
         return self.ledger.total("microvms")
+
+    @property
+    def waiting(self) -> int:
+        """How many guests are held until it is their turn for the memory."""
+        return self.ledger.total("waiting")
+
+    @property
+    def wanted_bytes(self) -> int:
+        """By the paused sandboxes that are waiting to be resumed."""
+        return self.ledger.total("wanted")
 
     @property
     def load(self) -> Load:
@@ -76,9 +102,13 @@ class Admission:
         sizes = procfs.read_sizes("/proc/meminfo", "MemTotal", "MemAvailable")
         shared = self.ledger.total("shared")
         total, available = sizes["MemTotal"], sizes["MemAvailable"] - shared
-        if limit_mb := self._settings.memory_limit_mb:
+        limits = [limit_mb << 20] if (limit_mb := self._settings.memory_limit_mb) else []
+        if container := self._container:
+            limits.append(container.total)
+            available = min(available, container.available() - shared)
+        if limits:
             self.ledger.write("private", self.private_bytes())
-            total = min(total, limit_mb << 20)
+            total = min(total, *limits)
             available = min(available, total - self.ledger.total("private") - shared)
         reserve = int(total * self._settings.memory_reserve_percent / 100)
         self._measured = Memory(total, available, reserve)
@@ -87,6 +117,10 @@ class Admission:
 
     async def admit(self, sandboxes: Collection[str], memory_mb: int) -> None:
         """All of them or none. Each is expected to use its memory divided by the overcommit."""
+        if waiting := self.waiting:
+            raise NoCapacity(
+                f"the node is short of memory: {waiting} sandboxes wait for their turn"
+            )
         if self._try_to_admit(sandboxes, memory_mb << 20) > 0:
             wanted = len(sandboxes) * memory_mb << 20
             await timed("admission", self.relieve(self._expected(wanted)))
@@ -95,6 +129,21 @@ class Admission:
                     f"the node is {-(-short >> 20)} MiB short of memory, even with its paused "
                     "sandboxes released and its balloons inflated"
                 )
+
+    async def admit_again(self, sandbox: str, memory_mb: int, waits: Stopwatch) -> None:
+        """One that was paused. It waits while others make room, as its work has begun."""
+        size, give_up_at = memory_mb << 20, time.monotonic() + _RETURNING_SECONDS
+        try:
+            while (short := self._try_to_admit([sandbox], size)) > 0:
+                if time.monotonic() > give_up_at:
+                    raise NoCapacity(f"the node is {-(-short >> 20)} MiB short of memory")
+                self._returning[sandbox] = self._expected(size)
+                waits.set("admission", is_on=True)
+                await timed("admission", asyncio.sleep(_RETURNING_POLL_SECONDS))
+        finally:
+            waits.set("admission", is_on=False)
+            self._returning.pop(sandbox, None)
+            self._account()
 
     @asynccontextmanager
     async def turn_to_start(self, sandbox: str) -> AsyncIterator[None]:
@@ -145,6 +194,7 @@ class Admission:
     def _account(self) -> None:
         lately = time.monotonic() - _SETTLING_SECONDS
         self._unsettled = {id_: each for id_, each in self._unsettled.items() if each[1] > lately}
+        self.ledger.write("wanted", max(self._returning.values(), default=0))
         self.ledger.write("microvms", len(self._admitted))
         self.ledger.write("allocated", sum(self._admitted.values()))
         self.ledger.write("unsettled", sum(size for size, _ in self._unsettled.values()))
@@ -154,6 +204,11 @@ def require_host_can_hold(memory_mb: int | None) -> None:
     host_mb = procfs.host_memory_bytes() >> 20
     if memory_mb and memory_mb > host_mb:
         raise InvalidRequest(f"memory_mb is {memory_mb}; the node has {host_mb} MiB")
+
+
+@cache
+def _growth_rate() -> int:
+    return _GROWTH_A_CPU * len(os.sched_getaffinity(0))
 
 
 async def _no_relief(_: int) -> None:

@@ -51,9 +51,9 @@ class Berths:
     blocks: BlockClient
     networks: Networks
 
-    async def make(self, kind: Kind, egress: Egress) -> Berth:
-        process, slot = VmmProcess(self.layout, self.keeper, new_id("vm")), None
-        if kind.nic and self.networks.provides_nic:
+    async def make(self, kind: Kind, egress: Egress, slot: Slot | None = None) -> Berth:
+        process = VmmProcess(self.layout, self.keeper, new_id("vm"))
+        if kind.nic and self.networks.provides_nic and not slot:
             slot = await timed("network", self.networks.acquire(egress))
         async with self.undoing(process, slot) as undo:
             request = ExportRequest(holder=process.name, size=kind.device_bytes)
@@ -61,9 +61,9 @@ class Berths:
             spec = VmSpec(kind.resources, kind.balloon, disk, nic=kind.nic, network=network)
             return Berth(process, spec.under(self.settings), slot, undo.pop_all())
 
-    async def make_spare(self, kind: Kind, egress: Egress) -> Berth:
+    async def make_spare(self, kind: Kind, egress: Egress, slot: Slot | None = None) -> Berth:
         """With a VMM that has only to load a snapshot."""
-        berth = await self.make(kind, egress)
+        berth = await self.make(kind, egress, slot)
         async with berth.undo as undo:
             berth.vm = await timed("vmm", self.vmm.prepare(berth.process, berth.spec))
             berth.undo = undo.pop_all()

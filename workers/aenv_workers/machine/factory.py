@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ from aenv_workers.machine.delays import DelayMeter
 from aenv_workers.machine.machine import Handover, Machine
 from aenv_workers.machine.sharing import SharingMeter
 from aenv_workers.machine.spares import SparePool
-from aenv_workers.network.networks import Networks
+from aenv_workers.network.networks import Networks, Slot
 from aenv_workers.store.formats import Composition, Image, Layers, Manifest, Partition
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import BOOTED, FORKED, PAUSED, TAKEN
@@ -121,11 +122,16 @@ class Machines:
         )
         return self._boot_files
 
-    async def start(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
-        """It is running on return. One without memory is booted, and its envd has answered."""
+    async def start(
+        self, owner: str, state: Manifest, egress: Egress | None, slot: Slot | None = None
+    ) -> Machine:
+        """It is running on return. One without memory is booted, and its envd has answered.
+
+        It takes over the `slot` that the guest had before.
+        """
         await self.may_start.wait()
         if not state.disk_only:
-            return await self._restore(owner, state, egress or self._networks.default_egress)
+            return await self._restore(owner, state, egress or self._networks.default_egress, slot)
         state = await self._laid_out(state)
         try:
             return await self._boot(owner, state, egress)
@@ -222,6 +228,7 @@ class Machines:
     async def _adopt(
         self, process: VmmProcess, handover: Handover, egress: Egress | None
     ) -> Machine:
+        process.send_signal(signal.SIGCONT)  # it may have been stopped to wait for its data
         vm, slot = await self._vmm.adopt(process, handover.spec), None
         if handover.spec.balloon:
             await vm.set_balloon(0)  # the earlier worker may have been squeezing it
@@ -229,11 +236,15 @@ class Machines:
             slot = await self._networks.adopt(process.pid, egress or self._networks.default_egress)
         berth = Berth(process, handover.spec, slot, self._berths.undoing(process, slot), vm)
         (machine := self._new(berth, handover.owner, handover.state)).adopt(vm)
+        machine.layers.keep_to_the_end(handover.others)
         return machine
 
-    async def _restore(self, owner: str, state: Manifest, egress: Egress) -> Machine:
+    async def _restore(
+        self, owner: str, state: Manifest, egress: Egress, slot: Slot | None
+    ) -> Machine:
         self.require_compatible(state)
-        spare, make = self.spares.take(kind := Kind.of(state), egress), self._berths.make_spare
+        kind, make = Kind.of(state), self._berths.make_spare
+        spare = await make(kind, egress, slot) if slot else self.spares.take(kind, egress)
         try:
             return await self._load(
                 spare or await self._new_berth(make, kind, egress), owner, state, egress
@@ -309,9 +320,12 @@ def _lineage_of(state: Manifest) -> Lineage:
 
 def _descendant_of(state: Manifest) -> Manifest:
     origin = _lineage_of(state).snapshot or state.origin
-    return state.model_copy(
-        update={"origin": origin, "template": None, "snapshot": None, "sandbox": None}
-    )
+    lineage = {
+        "origin": origin,
+        "template_layers": state.layers if state.purpose == BOOTED else state.template_layers,
+        "own_layers": state.own_layers if state.purpose == PAUSED else (),
+    }
+    return state.model_copy(update=lineage | dict.fromkeys(("template", "snapshot", "sandbox")))
 
 
 @asynccontextmanager

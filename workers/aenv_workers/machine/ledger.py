@@ -9,8 +9,10 @@ from typing import Literal, get_args
 
 from aenv_workers.system import linux
 
-Column = Literal["microvms", "allocated", "unsettled", "private", "shared", "spares"]
-"""Bytes, but for the counts of microVMs and of the spare VMMs that are wanted."""
+Column = Literal[
+    "microvms", "allocated", "unsettled", "private", "shared", "spares", "waiting", "wanted"
+]
+"""Bytes, but for the counts of microVMs, of wanted spare VMMs, and of guests that are held."""
 
 _COLUMNS = {name: number for number, name in enumerate(get_args(Column))}
 

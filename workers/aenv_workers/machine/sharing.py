@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 
 from aenv_workers.machine.ledger import Ledger
 from aenv_workers.machine.machine import Machine
-from aenv_workers.system import procfs
 from aenv_workers.system.background import Background
 
 _ROUND_SECONDS = 2
@@ -36,7 +35,7 @@ class SharingMeter:
         def measure() -> float:
             began = time.thread_time()
             for machine in machines:
-                machine.shared_bytes = procfs.shared_bytes(machine.process.pid)
+                machine.measure_sharing()
             return time.thread_time() - began
 
         cpu_seconds = await asyncio.to_thread(measure) if machines else 0

@@ -41,9 +41,14 @@ class Slot:
         self, parts: SlotParts, release: Callable[[SlotParts, bool], Awaitable[None]]
     ) -> None:
         self.namespace = parts.namespace.path
-        self._release = partial(release, parts)
+        self._parts, self._take_back = parts, release
         self._gate = parts.gate
-        self._is_changing = False
+        self._is_changing = self._is_handed_on = False
+
+    def hand_on(self) -> "Slot":
+        """For its guest's next machine. Releasing this one then does nothing."""
+        self._is_handed_on = True
+        return Slot(self._parts, self._take_back)
 
     async def set_egress(self, egress: Egress) -> None:
         if self._gate and egress != self._gate.policy.egress:
@@ -54,7 +59,8 @@ class Slot:
 
     async def release(self, *, is_vacant: bool = False) -> None:
         """If its VMM is known to have gone, and its guest never sent a frame, it is as new."""
-        await self._release(is_vacant and not self._is_changing)
+        if not self._is_handed_on:
+            await self._take_back(self._parts, is_vacant and not self._is_changing)
 
 
 class Networks:

@@ -44,8 +44,8 @@ class Forker:
         if request.count > (most := self._settings.fork_max_count):
             raise InvalidRequest(f"count is {request.count}, above node.fork_max_count ({most})")
         parent = await self._registry.get_awake(request.sandbox)
-        if parent.machine:  # one without is paused, and `capture` refuses it
-            has_nic = parent.machine.has_nic
+        if parent.info.state != State.PAUSED:  # or `capture` refuses it
+            has_nic = parent.has_nic
             egress = self._networks.grant(request.egress, has_nic=has_nic, kept=parent.info.egress)
             request = request.model_copy(update={"egress": request.egress and egress})
         if not request.children:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
+from aenv_broker.concurrency import Stopwatch
 from aenv_broker.errors import (
     DeadlineExceeded,
     GuestError,
@@ -34,6 +35,8 @@ class GuestAccess:
     def __init__(self, record: Record, store: SnapshotStore, nodes_ports: Collection[int]) -> None:
         hostname = record.info.id if record.info.state == State.CREATING else ""
         self.link = GuestLink(hostname, tunnel_ports=self.tunnel_ports)
+        self.waits = Stopwatch()
+        """It runs while the node keeps the guest waiting, for memory, disk or the repository."""
         self.defaults: CommandDefaults | None = None
         self.composition: Composition | None = None
         self._record = record
@@ -89,7 +92,7 @@ class GuestAccess:
     async def deadline(self, seconds: float, action: str, asked: float = 0) -> AsyncIterator[None]:
         """As the link's. A wait that a pause has outlasted is not our failure."""
         try:
-            async with self.link.deadline(seconds, action, asked):
+            async with self.link.deadline(seconds, action, asked, self.waits.seconds):
                 yield
         except DeadlineExceeded:
             if (info := self._record.info).state == State.PAUSED:

@@ -1,7 +1,6 @@
 """The operations on a sandbox that exists: changing its state, and running commands in it."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -111,6 +110,17 @@ class SandboxOperations:
             raise SandboxMoved(f"sandbox {info.id} moved to another node before it was killed")
         return info
 
+    @handles(catalog.PRUNE)
+    async def prune(self, request: catalog.PruneRequest, call: Call) -> SandboxInfo:
+        """Unless it has been resumed since its caller looked."""
+        if not (sandbox := await self._registry.find_if_still_ours(request.sandbox)):
+            if not (stored := await self._records.get(request.sandbox)).portable:
+                return stored
+            sandbox = await self._registry.take_over(stored)
+        if not sandbox.info.timed_out_before(request.timed_out_before):
+            return sandbox.info
+        return await sandbox.end(SandboxKilled("its timeout had paused it, and it was pruned"))
+
     @handles(catalog.MEMORY_USAGE)
     async def memory_usage(self, request: catalog.SandboxRequest, call: Call) -> MemoryUsage:
         if machine := (await self._registry.get(request.sandbox)).machine:
@@ -173,7 +183,7 @@ class SandboxOperations:
 
     async def _roll_back(self, sandbox: Sandbox, snapshot: str) -> SandboxInfo:
         async with self._store.pin() as pins:
-            state = await timed("manifest", self._store.load(snapshot, pins))
+            state = await timed("manifest", self._store.load_patiently(snapshot, pins))
             self._machines.require_can_run(state, sandbox.info.egress)
             return await sandbox.rollback(state)
 
@@ -190,4 +200,4 @@ class SandboxOperations:
 
 
 def _seconds_left(call: Call) -> float:
-    return call.deadline - time.time() - _DEADLINE_MARGIN
+    return call.seconds_left() - _DEADLINE_MARGIN

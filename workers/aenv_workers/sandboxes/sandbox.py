@@ -7,7 +7,7 @@ Ending does not wait its turn. It kills the VMM, so that the change in progress 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -29,11 +29,13 @@ from aenv_broker.retry import retrying
 from aenv_broker.schema import Request
 from aenv_broker.settings import NodeSettings
 from aenv_broker.tracing import timed
+from aenv_workers.gc.compaction import Compacted
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines, was_used
 from aenv_workers.machine.machine import Machine
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.guest_access import GuestAccess
+from aenv_workers.sandboxes.hold import Hold
 from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
 from aenv_workers.sandboxes.runtime import SandboxRuntime
 from aenv_workers.sandboxes.tunnels import Relayers, Tunnels
@@ -76,6 +78,15 @@ class Sandbox:
             on_loss=self._begin_ending,
         )
         self._lock = asyncio.Lock()
+        self.hold = Hold(
+            self._record,
+            self._runtime,
+            self._lock,
+            self.guest.waits,
+            background,
+            self._begin_ending,
+        )
+        self._waited_before_countdown = 0.0
         self._expiry_alarm = Alarm(background)
         self._release_alarm = Alarm(background)
         self._is_fresh = True
@@ -96,6 +107,14 @@ class Sandbox:
     def disowned(self) -> bool:
         return self._record.disowned
 
+    @property
+    def has_nic(self) -> bool:
+        return self._runtime.has_nic
+
+    @property
+    def is_awake(self) -> bool:
+        return self.info.state == State.RUNNING and not self.guest.waits.is_running
+
     async def announce(self) -> None:
         await self._record.publish()
 
@@ -113,11 +132,16 @@ class Sandbox:
             await self.end(as_aenv_error(error))
             raise refusal(self.info, "start") from error
 
-    async def adopt(self, machine: Machine | None, *, running: bool) -> None:
+    async def adopt(
+        self, machine: Machine | None, swapped: Manifest | None, *, running: bool
+    ) -> None:
         """Carry on from an earlier worker, undoing any change that it had begun."""
         if machine:
             await self._runtime.adopt(machine, running=running)
-        if machine and running:
+        if swapped:
+            self._runtime.adopt_swapped(swapped)
+            await self.hold.adopt_swapped()
+        elif machine and running:
             self._record.change(state=State.RUNNING, move=None)
         elif machine:
             self._record.change(state=State.PAUSED, durability=Durability.MEMORY, saved_as=None)
@@ -137,10 +161,25 @@ class Sandbox:
             self._record.enter(state)
             await self._record.publish()
             try:
+                if state != State.FORKING:  # whose layers stay on the node
+                    await self._runtime.trim()
                 return await self._runtime.capture(snapshot, pins)
             finally:
                 self._record.enter(State.RUNNING)
                 await self._record.publish()
+
+    def take_news_of_layers(self) -> bool:
+        """Whether it has been captured since this was last asked."""
+        has_news, self._runtime.has_new_layers = self._runtime.has_new_layers, False
+        return has_news
+
+    async def rebase(self, compacted: Compacted) -> None:
+        if self.hold.has_lock:
+            self._runtime.has_new_layers = True
+            return
+        async with self._locked("be compacted"):
+            if self.machine:
+                await self.machine.rebase(compacted)
 
     async def pause(self, *, disk_only: bool = False) -> SandboxInfo:
         """If the guest cannot write its disk out, it is left paused with its memory."""
@@ -222,7 +261,7 @@ class Sandbox:
             return await self._greet_and_run()
 
     async def update(self, changes: dict[str, Any], metadata: dict[str, str | None]) -> SandboxInfo:
-        async with self._locked("be updated"):
+        async with self._locked("be updated", even_if_held=True):
             merged = {k: v for k, v in (self.info.metadata | metadata).items() if v is not None}
             self._record.change(**changes, metadata=_Labelled.checked(metadata=merged).metadata)
             if "paused_retention" in changes and self.info.state == State.PAUSED:
@@ -233,7 +272,7 @@ class Sandbox:
 
     async def set_timeout(self, timeout: float | None, action: OnTimeout | None) -> SandboxInfo:
         """Counted from now, or for a paused sandbox from its resume."""
-        async with self._locked("be given a timeout"):
+        async with self._locked("be given a timeout", even_if_held=True):
             self._record.change(timeout=timeout, on_timeout=action or self.info.on_timeout)
             if self.info.state == State.RUNNING:
                 self._restart_countdown()
@@ -267,9 +306,14 @@ class Sandbox:
         return asyncio.shield(self._begin_ending(moved))
 
     @asynccontextmanager
-    async def _locked(self, action: str, only_if: State | None = None) -> AsyncIterator[None]:
-        """It is refused, as "cannot `action`", once the sandbox has ended."""
-        async with self._lock:
+    async def _locked(
+        self, action: str, only_if: State | None = None, *, even_if_held: bool = False
+    ) -> AsyncIterator[None]:
+        """It is refused, as "cannot `action`", once the sandbox has ended.
+
+        A change of its record alone can be made `even_if_held`, as a hold makes none.
+        """
+        async with nullcontext() if even_if_held and self.hold.has_lock else self._lock:
             self._record.require_not_ended(action)
             if only_if:
                 self._record.require_state(only_if, action)
@@ -282,7 +326,7 @@ class Sandbox:
                 raise
 
     async def _amend(self, changes: Callable[[SandboxInfo], dict[str, Any]]) -> None:
-        async with self._locked("change its tunnels"):
+        async with self._locked("change its tunnels", even_if_held=True):
             self._record.change(**changes(self.info))
             await self._record.publish()
 
@@ -312,7 +356,13 @@ class Sandbox:
 
     async def _become_running(self) -> SandboxInfo:
         started_at = self.info.started_at if self.info.move else datetime.now(UTC)
-        self._record.enter(State.RUNNING, durability=None, started_at=started_at)
+        self._record.enter(
+            State.RUNNING,
+            durability=None,
+            started_at=started_at,
+            timed_out_at=None,
+            saved_bytes=None,
+        )
         self._release_alarm.clear()
         self._restart_countdown()
         self._record.change(move=None)
@@ -324,19 +374,20 @@ class Sandbox:
             self._record.require_state(State.RUNNING, action)
             await self._pause(move)
 
-    async def _pause(self, move: Move | None = None) -> None:
+    async def _pause(self, move: Move | None = None, timed_out_at: datetime | None = None) -> None:
         self._record.enter(State.PAUSING, move=move)
         await self._record.publish()
         try:
             if move:
                 await self.guest.flush()
+            await self._runtime.trim()
             await self._runtime.freeze()
         except AenvError:
             await self._runtime.thaw()
             self._record.enter(State.RUNNING, move=None)
             await self._record.publish()
             raise
-        self._record.enter(State.PAUSED, durability=Durability.MEMORY)
+        self._record.enter(State.PAUSED, durability=Durability.MEMORY, timed_out_at=timed_out_at)
         self._restart_countdown()
         self._release_when_idle()
         await self._record.publish()
@@ -378,28 +429,35 @@ class Sandbox:
         end = None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
         if info.move:
             end = None if info.state == State.PAUSED else info.move.expires_at
+        self._count_down_to(end)
+
+    def _count_down_to(self, end: datetime | None) -> None:
+        self._waited_before_countdown = self.guest.waits.seconds()
         self._record.change(expires_at=end)
         self._set_expiry_alarm()
 
     def _set_expiry_alarm(self) -> None:
         async def ring() -> None:
             async with self._lock:
-                if self.info.expires_at == end:  # still, after the wait for the lock
-                    await self._expire()
+                if end and self.info.expires_at == end:  # still, after the wait for the lock
+                    await self._expire(end)
 
         self._expiry_alarm.clear()
         if end := self.info.expires_at:
             self._expiry_alarm.set((end - datetime.now(UTC)).total_seconds(), ring)
 
-    async def _expire(self) -> None:
+    async def _expire(self, end: datetime) -> None:
         if self.info.state == State.PAUSED:
             if self.info.portable:  # another node may have taken it, and need its saved state
                 await self._writer.commit(self.info)
             self._begin_ending(SandboxKilled("it stayed paused for longer than its retention"))
+        elif (waited := self.guest.waits.seconds() - self._waited_before_countdown) > 0:
+            self._count_down_to(end + timedelta(seconds=max(waited, _RETRY_SECONDS)))
+            await self._record.publish()
         elif self.info.on_timeout == "kill":
             self._begin_ending(SandboxKilled(TIMED_OUT))
         else:
-            await self._pause()
+            await self._pause(timed_out_at=datetime.now(UTC))
             if self.info.on_timeout == "pause_disk":
                 await self._release(disk_only=True)
 
@@ -416,6 +474,7 @@ class Sandbox:
             self._expiry_alarm.clear()
             self._release_alarm.clear()
             self.tunnels.stop()
+            self.hold.ask("running")  # so that it sees the end, and lets go of the lock
             self._ending = self._background.start(self._end())
         return self._ending
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from typing import Any
 
 from aenv_broker.reports import NodeLoad, SandboxUsage, Usage
 from aenv_workers.machine.admission import Admission
@@ -18,18 +19,19 @@ async def measure_sandboxes(sandboxes: list[Sandbox], sharing: SharingMeter) -> 
 
 
 def _usage_of(sandbox: Sandbox) -> SandboxUsage:
-    info, machine = sandbox.info, sandbox.machine
+    info, machine, waits = sandbox.info, sandbox.machine, sandbox.guest.waits
+    facts: dict[str, Any] = {"id": info.id, "state": info.state}
+    facts |= {"is_waiting": waits.is_running, "waited_seconds": waits.seconds()}
     if not machine:
-        return SandboxUsage(id=info.id, state=info.state, **_NOTHING)
+        return SandboxUsage(**facts, **_NOTHING)
     return SandboxUsage(
-        id=info.id,
-        state=info.state,
+        **facts,
         vcpu=info.resources.vcpu,
         cpu_seconds=machine.cpu_seconds(),
         memory_bytes=info.resources.memory_mb << 20,
         memory_used_bytes=machine.used_bytes(),
         disk_bytes=machine.disk_bytes,
-        disk_used_bytes=machine.layers.sealed_bytes + machine.unsealed_bytes(),
+        disk_used_bytes=machine.written_bytes(),
         delayed_seconds=machine.delayed_seconds(),
     )
 

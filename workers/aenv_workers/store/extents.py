@@ -30,6 +30,12 @@ class Extents:
         return cls(blocks[is_edge[:-1]], blocks[is_edge[1:]] + 1)
 
     @classmethod
+    def of_spans(cls, edges: Blocks, chosen: NDArray[np.bool_]) -> "Extents":
+        """From each chosen edge to the next. The last must not be chosen."""
+        changes = edges[np.diff(chosen, prepend=False)]
+        return cls(changes[0::2], changes[1::2])
+
+    @classmethod
     def of_sparse_file(cls, fd: int) -> "Extents":
         """The blocks that are not holes. A block of written zeros is data."""
         runs: list[tuple[int, int]] = []
@@ -72,6 +78,16 @@ class Extents:
 
     def moved(self, blocks: int) -> "Extents":
         return Extents(self.starts + blocks, self.ends + blocks)
+
+    def __and__(self, other: "Extents") -> "Extents":
+        return self._where(other, is_in_other=True)
+
+    def __sub__(self, other: "Extents") -> "Extents":
+        return self._where(other, is_in_other=False) if len(other.starts) else self
+
+    def _where(self, other: "Extents", *, is_in_other: bool) -> "Extents":
+        edges = np.unique(np.concatenate((self.starts, self.ends, other.starts, other.ends)))
+        return self.of_spans(edges, self.contains(edges) & (other.contains(edges) == is_in_other))
 
     def contains(self, blocks: Blocks) -> NDArray[np.bool_]:
         begun = np.searchsorted(self.starts, blocks, side="right")

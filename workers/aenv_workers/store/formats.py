@@ -268,6 +268,10 @@ class Manifest(Document):
     nic: bool = False
     origin: Id | None = None
     """The snapshot that the machine descends from, whose working set is a fair guess at its own."""
+    template_layers: Layers = ()
+    """Those that it shares with all of its template's sandboxes."""
+    own_layers: Layers = ()
+    """Those that its sandbox made. It inherited the rest, and so may others have."""
     template: Id | None = None
     snapshot: SnapshotInfo | None = None
     sandbox: SandboxInfo | None = None

@@ -33,13 +33,19 @@ class Publisher:
         """For each layer seen whole in the repository, the sweep that was the latest by then."""
 
     async def publish(
-        self, key: str, root: RootDocument, cancelled: asyncio.Event | None = None
+        self,
+        key: str,
+        root: RootDocument,
+        cancelled: asyncio.Event | None = None,
+        *,
+        only_if_there: bool = False,
     ) -> None:
         """On return it is durable, unless it was `cancelled`. Its layers must be pinned."""
         repository, written_during = self._repository, None
 
         def write() -> Sweep:
-            repository.put(key, root)
+            store = repository.bucket.replace if only_if_there else repository.bucket.put
+            store(key, root.encode())
             return repository.sweep()
 
         sweep = await asyncio.to_thread(repository.sweep)
@@ -54,7 +60,7 @@ class Publisher:
                         return
                     await self._confirm(layer, sweep.id)
             except StorageError as error:
-                if written_during is not None and not error.retryable:
+                if written_during is not None and not (error.retryable or only_if_there):
                     await asyncio.to_thread(repository.bucket.delete, key)
                 raise
             written_during, sweep = sweep.id, await asyncio.to_thread(write)

@@ -4,20 +4,22 @@ Whatever is stored refers only to what was made durable before it: packs, then l
 *roots* that name layers (snapshots, templates and filesystems), then the snapshots' names.
 """
 
+import secrets
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from aenv_broker.errors import StorageError
+from aenv_broker.errors import DiskFull, StorageError
 from aenv_broker.home import Home
 from aenv_broker.models import SnapshotInfo
 from aenv_broker.settings import StorageSettings
 from aenv_workers.store import packs
-from aenv_workers.store.buckets import Bucket
+from aenv_workers.store.buckets import DELETIONS_A_BATCH, Bucket
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.formats import Chunk, Document, LayerMap, Manifest, PublishedLayer, Sweep
 from aenv_workers.store.overlaybd.layer import RemoteLayer
@@ -33,12 +35,14 @@ SNAPSHOTS, TEMPLATES, FILESYSTEMS = "snapshots", "templates", "filesystems"
 NAMES, WORKING_SETS = "names", "working-sets"
 UPKEEP = "upkeep"
 SWEEP, IDENTITY, CLAIM = f"{UPKEEP}/sweep", f"{UPKEEP}/identity", f"{UPKEEP}/fleet"
+BALLAST = f"{UPKEEP}/ballast"
 PRESENCES, HOLDS = "presences", "holds"
 BATCHES, BATCH_DATA = "batches", "batch-data"
 
 # How the ids of manifests begin.
 TAKEN, PAUSED, BOOTED, FORKED = "snap", "paused", "template", "fork"
 
+_BALLAST_BYTES, _KEPT_FREE_BYTES = 1 << 20, 4 << 20
 _PACKS_AT_ONCE = 4
 _REQUESTS_AT_ONCE = 8
 
@@ -99,6 +103,7 @@ class Repository:
         under_way: deque[Future[None]] = deque()
 
         def store(pack: bytes) -> None:
+            self._require_room(len(pack))
             if len(under_way) == _PACKS_AT_ONCE:
                 under_way.popleft().result()
             keys.append(f"{PACKS}/{layer}/{blake3(pack).hexdigest(16)}")
@@ -134,6 +139,26 @@ class Repository:
         """Oldest first for each name. A name belongs to its last use, even a deleted one."""
         keys = (listed.key.split("/") for listed in self.bucket.list(NAMES))
         return sorted(Naming(name, *use.split(".")) for _, name, use in keys)
+
+    def delete_all(self, keys: Iterable[str]) -> None:
+        remaining = iter(keys)
+        batches = iter(lambda: list(islice(remaining, DELETIONS_A_BATCH)), [])
+        in_parallel(self.bucket.delete_all, batches)
+
+    def take_on_ballast(self) -> None:
+        """A collection has to write before it may delete. On a full disk it drops this first."""
+        has_room = (self.bucket.free_bytes() or 0) > 2 * _KEPT_FREE_BYTES
+        if has_room and self.bucket.get(BALLAST, range(1)) is None:
+            self.bucket.put(BALLAST, secrets.token_bytes(_BALLAST_BYTES))
+
+    def drop_ballast_if_full(self) -> None:
+        if (free := self.bucket.free_bytes()) is not None and free < _BALLAST_BYTES:
+            self.bucket.delete(BALLAST)
+
+    def _require_room(self, size: int) -> None:
+        """Or uploads would take what the ballast leaves."""
+        if (free := self.bucket.free_bytes()) is not None and free - size < _KEPT_FREE_BYTES:
+            raise DiskFull(f"the disk is full that holds the repository {self.bucket.location}")
 
     def _find_layer(self, layer: str) -> StoredLayer | None:
         if (stored := self.bucket.get(key := f"{LAYERS}/{layer}")) is None:

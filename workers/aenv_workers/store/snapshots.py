@@ -68,6 +68,8 @@ class SnapshotStore:
         self.hold = HoldWriter(repository, self.pin_counts, node, share.index)
         self.renew_all_holds: Callable[[], Awaitable[object]] = self.renew_hold
         """Those of the node's other workers too."""
+        self.make_room: Callable[[], Awaitable[object]] = partial(asyncio.sleep, 0)
+        """Waits a while for garbage to be collected, if that could free the node's disk."""
         self.is_recovering = True
         """Meanwhile another worker may have yet to pin a layer that we let go of."""
         self._share = share
@@ -98,6 +100,16 @@ class SnapshotStore:
         if manifest := await self.find(snapshot, pins):
             return manifest
         raise NotFound(f"the repository {self.repository.bucket.location} has no {snapshot}")
+
+    async def load_patiently(self, snapshot: str, pins: Pins) -> Manifest:
+        """As `load`, but it waits out an outage."""
+        load = partial(self.load, snapshot, pins)
+        return await retrying(
+            load, RepositoryUnavailable, _RETRY_SECONDS, outage=self._outage_seconds
+        )
+
+    def is_uploading(self, snapshot: str) -> bool:
+        return snapshot in self._uploads
 
     async def has(self, snapshot: str) -> bool:
         read = partial(self.repository.bucket.get, snapshot_key(snapshot), range(1))
@@ -160,6 +172,12 @@ class SnapshotStore:
         upload = partial(self._publisher.publish, key, root)
         await retrying(upload, RepositoryUnavailable, _RETRY_SECONDS, outage=self._outage_seconds)
         await self._retire(root)
+
+    async def replace(self, manifest: Manifest) -> None:
+        """With one that reads the same, unless it has been deleted. Its layers must be pinned."""
+        await self.renew_all_holds()  # a sandbox may be running on its old layers
+        await self._publisher.publish(snapshot_key(manifest.id), manifest, only_if_there=True)
+        await self._retire(manifest)
 
     async def resume_uploads(self) -> None:
         """Take up what an earlier worker left, once the adopted sandboxes have pinned theirs."""

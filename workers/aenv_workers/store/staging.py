@@ -6,7 +6,7 @@ Nothing here is hashed, compressed or synced, so that none of that is on a calle
 import asyncio
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -146,6 +146,18 @@ class Staging:
 
     def has_manifest(self, snapshot: str) -> bool:
         return self._manifest_file(snapshot).exists()
+
+    def add_swapped(self, sandbox: str, state: Manifest) -> None:
+        """Of one that still counts as running. It is never uploaded."""
+        replace_file(self.folder / f"{sandbox}.swapped", state.encode())
+
+    def remove_swapped(self, sandbox: str) -> None:
+        (self.folder / f"{sandbox}.swapped").unlink(missing_ok=True)
+
+    def swapped(self, is_wanted: Callable[[str], bool]) -> dict[str, Manifest]:
+        """By sandbox."""
+        paths = (path for path in self.folder.glob("*.swapped") if is_wanted(path.stem))
+        return {path.stem: Manifest.decode(path.read_bytes(), path.name) for path in paths}
 
     def note_discard(self, snapshot: str) -> None:
         """That the repository's copy is yet to be deleted."""

@@ -6,6 +6,7 @@ import os
 import struct
 import time
 from enum import IntFlag
+from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -16,6 +17,7 @@ _CAP_SYS_ADMIN = 1 << 21
 _CAPABILITIES_VERSION = 0x20080522
 _PR_SET_PDEATHSIG, _PR_SET_IO_FLUSHER = 1, 57
 _MFD_CLOEXEC = 1
+_HERE, _EXCHANGE = -100, 2
 
 _CapabilityHeader = ctypes.c_uint32 * 2  # version, thread
 _CapabilitySets = ctypes.c_uint32 * 6  # effective, permitted, inheritable: low words, then high
@@ -84,6 +86,12 @@ def memory_file(name: str) -> int:
 def punch_hole(fd: int, offset: int, length: int) -> None:
     span = map(ctypes.c_int64, (offset, length))
     _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+
+
+def exchange_files(one: Path, other: Path) -> None:
+    """Each gets the other's name at one instant. Both must exist."""
+    names = _HERE, bytes(one), _HERE, bytes(other)
+    _check(_libc.renameat2(*names, _EXCHANGE), str(other))
 
 
 def read_process_memory(pid: int, into: memoryview, ranges: memoryview) -> None:

@@ -31,6 +31,13 @@ def private_bytes(pid: int) -> int:
     return 0
 
 
+def file_bytes(pid: int) -> int:
+    """The pages that it maps from files, whoever else does."""
+    with suppress(OSError):
+        return sum(read_sizes(f"/proc/{pid}/status", "RssFile", "RssShmem").values())
+    return 0
+
+
 def cpu_seconds(pid: int) -> float:
     with suppress(OSError):
         user, system = stat_fields(pid)[11:13]

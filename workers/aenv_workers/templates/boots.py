@@ -1,8 +1,11 @@
 """A template is booted once for each platform and size, prepared, and kept as a snapshot."""
 
+import math
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -23,7 +26,7 @@ from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.templates.startup import Entrypoint, prepare, with_shells
 
 _KEY_VERSION = 5  # raise it when guests are booted or prepared differently
-_REMEMBERED = 256
+_REMEMBERED, _REMEMBERED_SECONDS = 256, 3600
 
 Report = Callable[[str], None]
 
@@ -50,6 +53,13 @@ class Boot(NamedTuple):
     """Its sandbox's, which covers an entrypoint and a Compose file's services from their start."""
 
 
+@dataclass
+class _Recent:
+    manifest: Manifest
+    pins: Pins
+    used_at: float
+
+
 class Boots:
     def __init__(
         self,
@@ -63,7 +73,7 @@ class Boots:
         self._networks, self._store = networks, store
         self._finding: SharedWork[None] = SharedWork(background)
         # So that a create need not wait for the repository.
-        self._recent: OrderedDict[str, tuple[Manifest, Pins]] = OrderedDict()
+        self._recent: OrderedDict[str, _Recent] = OrderedDict()
 
     def shape(
         self, template: Template, vcpu: int | None, memory_mb: int | None, disk_mb: int | None
@@ -97,14 +107,17 @@ class Boots:
                 snapshot, lambda: self._find_or_boot(snapshot, boot, report)
             )
         self._recent.move_to_end(snapshot)
-        manifest, _ = self._recent[snapshot]
-        pins.add(manifest.layers)
-        return manifest
+        (recent := self._recent[snapshot]).used_at = time.monotonic()
+        pins.add(recent.manifest.layers)
+        return recent.manifest
 
-    async def forget(self, keeping: int = 0) -> None:
-        while len(self._recent) > keeping:
-            _, (_, pins) = self._recent.popitem(last=False)
-            await pins.release()
+    async def forget(self, *, even_recent: bool = False) -> None:
+        long_ago = math.inf if even_recent else time.monotonic() - _REMEMBERED_SECONDS
+        while (oldest := next(iter(self._recent.values()), None)) and (
+            len(self._recent) > _REMEMBERED or oldest.used_at < long_ago
+        ):
+            self._recent.popitem(last=False)
+            await oldest.pins.release()
 
     async def _find_or_boot(self, snapshot: str, boot: Boot, report: Report) -> None:
         store = self._store
@@ -112,8 +125,8 @@ class Boots:
             manifest = await store.find(snapshot, pins)
             if not manifest:
                 store.save(manifest := await self._boot(snapshot, boot, pins, report))
-            self._recent[snapshot] = manifest, store.pin(manifest.layers)
-        await self.forget(keeping=_REMEMBERED)
+            self._recent[snapshot] = _Recent(manifest, store.pin(manifest.layers), time.monotonic())
+        await self.forget()
 
     async def _boot(self, snapshot: str, boot: Boot, pins: Pins, report: Report) -> Manifest:
         template, shape, drives, entrypoint, egress = boot

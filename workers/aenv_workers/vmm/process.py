@@ -1,6 +1,7 @@
 """The worker's handle on one VMM process, whose parent is the keeper."""
 
 import asyncio
+import os
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -82,6 +83,17 @@ class VmmProcess:
                 raise cause
             problem = str(cause)
         raise VmmError(f"cannot {what}: {problem}")
+
+    def excuse(self, seconds: float) -> None:
+        """It has waited that long for data, and may not have been able to answer."""
+        for limit in self._attempts:
+            if not limit.expired() and (end := limit.when()):
+                limit.reschedule(end + seconds)
+
+    def send_signal(self, number: int) -> None:
+        if self.pid and not self.exited.done():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     async def console(self) -> bytes:
         return (await self._keeper.call(calls.READ_CONSOLE, self._request)).data

@@ -12,7 +12,7 @@ from aenv_tasks import batch_objects, catalog
 from aenv_tasks.batch_objects import HEADER, PLAN, Added, BatchIds, Found, NewObject, ObjectRequest
 from aenv_tasks.runner import Call, handles
 from aenv_workers.store.buckets import Bucket
-from aenv_workers.store.repository import BATCH_DATA, BATCHES, in_parallel
+from aenv_workers.store.repository import BATCH_DATA, BATCHES, Repository
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class BatchObjects:
     def _delete(self, batch: str) -> None:
         def delete_data() -> None:
             keys = [found.key for found in self._bucket.list(f"{BATCH_DATA}/{batch}")]
-            in_parallel(self._bucket.delete, keys)
+            Repository(self._bucket).delete_all(keys)
 
         self._bucket.delete(_key(batch, PLAN))
         delete_data()

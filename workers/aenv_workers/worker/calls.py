@@ -1,5 +1,7 @@
 """The calls that a node's workers make to each other. None is on the path of a start."""
 
+from datetime import datetime
+
 from pydantic import Field
 
 from aenv_broker.models import Fault
@@ -7,6 +9,7 @@ from aenv_broker.reports import SandboxUsage
 from aenv_broker.rpc import Done, Method, NoArguments
 from aenv_broker.schema import Id, Model, Request
 from aenv_workers.network.way_out import HostNetwork
+from aenv_workers.sandboxes.hold import Place
 from aenv_workers.worker.membership import Standing
 
 
@@ -55,16 +58,47 @@ class Shortage(Request):
     wanted_bytes: int
 
 
-class Weights(Model):
-    """By the machine's VMM."""
+class Sample(Model):
+    """Of a running sandbox."""
 
-    memory: dict[str, int]
-    written: dict[str, int]
+    sandbox: str
+    began: datetime
+    size: int
+    memory: int
+    cpu_seconds: float
+    place: Place
+    wanted: Place
+    can_swap: bool = True
+
+
+class Samples(Model):
+    samples: list[Sample]
+    is_relieving: bool
+
+
+class Orders(Request):
+    places: dict[Id, Place]
+
+
+class Weight(Model):
+    vmm: str
+    memory: int
+    written: int
+    room_at_start: int
+
+
+class Weights(Model):
+    machines: list[Weight]
 
 
 class Sacrifice(Request):
     vmm: Id
     cause: Fault
+
+
+class Watch(Request):
+    is_thorough: bool
+    """Even what was used lately may go."""
 
 
 class Pinned(Model):
@@ -92,13 +126,16 @@ CLOSE = Method("close", NoArguments, Closed)
 MEASURE = Method("measure_share", NoArguments, Usages)
 COUNT = Method("count", NoArguments, Counts)
 RELIEVE = Method("relieve", Shortage, Done)
+SAMPLE = Method("sample", NoArguments, Samples)
+HOLD = Method("hold", Orders, Done)
 WEIGH = Method("weigh", NoArguments, Weights)
 SACRIFICE = Method("sacrifice", Sacrifice, Done)
-BEGIN_WATCH = Method("begin_pin_watch", NoArguments, Pinned)
+BEGIN_WATCH = Method("begin_pin_watch", Watch, Pinned)
 END_WATCH = Method("end_pin_watch", NoArguments, Pinned)
 RENEW_HOLD = Method("renew_hold", NoArguments, Done)
 END_LEFTOVER = Method("end_leftover", Leftover, Done)
 DELETE_LEFTOVER = Method("delete_leftover", LeftoverSnapshot, Done)
 
 CHECK_HOST = Method("check_host", NoArguments, HostNetwork)
-"""Only the lead answers this."""
+MAKE_ROOM = Method("make_room", NoArguments, Done)
+"""Only the lead answers these two."""

@@ -132,8 +132,9 @@ def _make_consumer(worker: Worker, common: Common) -> tuple[TaskRunner, Any]:
     app = App(configuration.redis_url)
     redis = worker.multiplexer
     reporter = Reporter(configuration.redis_url, redis, hostname, worker.metrics.observe)
+    subjects = worker.job_of, worker.waited_by
     runner = TaskRunner(
-        app, worker.handlers, loop, redis, reporter, common.boot_id, share, worker.job_of
+        app, worker.handlers, loop, redis, reporter, common.boot_id, share, *subjects
     )
     worker.metrics.open_operations.set_function(lambda: runner.open_operations)
 

@@ -4,7 +4,6 @@ Every worker accepts connections on it, and passes each call on to the one whose
 """
 
 import hmac
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -29,7 +28,8 @@ A = TypeVar("A", bound=Request)
 Q = TypeVar("Q", bound=SandboxRequest)
 F = TypeVar("F", bound=calls.FileRequest | calls.ListFolders)
 
-_PASSING_ON_SECONDS = 2 * calls.CALL_SECONDS  # the owner, which knows more, reports a deadline
+# The owner, which knows more, reports a deadline.
+_PASSING_ON_SECONDS = 2 * calls.CALL_SECONDS + calls.MAX_WAITING_SECONDS
 
 # Watching a sandbox, or tidying up after a call, is no reason to resume it.
 _DO_NOT_RESUME = (
@@ -65,15 +65,13 @@ def data_port_service(
 
     def on(method: Method[Q, R], handler: Callable[[Sandbox, Q], Awaitable[R | None]]) -> None:
         async def handle(request: Q) -> R:
-            ends_at = time.monotonic() + calls.CALL_SECONDS  # the client counts a wake-up too
             find = registry.get_to_watch if method in _DO_NOT_RESUME else registry.get_awake
             sandbox = await find(request.sandbox)
             generation = sandbox.guest.generation
             if isinstance(request, calls.GuestRequest):
                 sandbox.guest.require_generation(request.generation)
-            seconds = ends_at - time.monotonic()
             try:
-                async with sandbox.guest.deadline(seconds, f"answer {method.name}"):
+                async with sandbox.guest.deadline(calls.CALL_SECONDS, f"answer {method.name}"):
                     reply = await handler(sandbox, request) or method.reply()
             except NotFound:
                 if isinstance(request, calls.ProcessRequest):

@@ -46,12 +46,12 @@ class Indexer:
                     await self._records.end_listing(claim.repository, occasion)
 
     async def _list(self) -> None:
-        repository, known = self._membership.repository, await self._records.all()
+        repository, known = self._membership.repository, await self._records.ids()
         last_uses = {use.name: use.snapshot for use in await asyncio.to_thread(repository.namings)}
         names = {snapshot: name for name, snapshot in last_uses.items()}
         stored = await asyncio.to_thread(repository.snapshot_ids)
         unread = {snapshot for snapshot in stored if snapshot.startswith((TAKEN, PAUSED))}
-        unread -= {info.id for info in known}
+        unread -= known
         unread -= {info.saved_as for info in await self._sandboxes.all()}
 
         async def reinstate_some() -> None:

@@ -1,11 +1,11 @@
-"""When a node is about to run out of memory or disk, one machine ends, rather than all suffer."""
+"""When waiting cannot save a node's memory or disk, one machine ends, rather than all suffer."""
 
 import asyncio
 import shutil
 import time
 from collections.abc import Collection
 
-from aenv_broker.errors import AenvError, DiskFull, NoCapacity
+from aenv_broker.errors import AenvError, DiskFull, GuestTooLarge, NoCapacity
 from aenv_broker.models import Fault
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.machine import Machine
@@ -15,8 +15,7 @@ from aenv_workers.worker import calls
 from aenv_workers.worker.peers import Peers
 
 _WATCH_SECONDS = 0.5
-_LAST_OF_THE_RESERVE = 0.2
-_GRACE_SECONDS = 15  # for releases and balloons to help
+_GRACE_SECONDS = 30  # for swapping, or for a collection, to help
 _FREEING_SECONDS = 2  # before what an ended machine held shows as free
 _NOTABLE_SHARE = 1 / 16  # of the disk's reserve
 
@@ -28,7 +27,7 @@ class LastResort:
         self, configuration: NodeConfiguration, admission: Admission, peers: Peers
     ) -> None:
         self._configuration, self._admission, self._peers = configuration, admission, peers
-        self._last_had_memory = time.monotonic()
+        self._last_had_memory = self._last_had_disk = time.monotonic()
 
     async def watch(self) -> None:
         await asyncio.gather(
@@ -37,50 +36,54 @@ class LastResort:
         )
 
     async def _end_memory_hog(self) -> None:
-        memory = self._admission.memory()
-        deficit = memory.reserve * _LAST_OF_THE_RESERVE - memory.available
-        if deficit <= 0:
+        """A build cannot be swapped out, and nor can anything be on a full disk."""
+        if not (memory := self._admission.memory()).is_exhausted:
             self._last_had_memory = time.monotonic()
         elif time.monotonic() > self._last_had_memory + _GRACE_SECONDS:
-            used = (await self._weigh()).memory
-            if deficit < sum(used.values()):  # else the fault is not the guests'
-                worst = max(used, key=used.__getitem__)
+            weights = await self._weigh()
+            if -memory.headroom < sum(each.memory for each in weights):  # or it is not the guests
+                worst = max(weights, key=lambda each: each.memory)
                 cause = NoCapacity(
                     f"node {self._configuration.node} ran out of memory and ended it, as it "
-                    f"was using the most: {used[worst] >> 20} MiB"
+                    f"was using the most: {worst.memory >> 20} MiB"
                 )
                 await self._end(worst, cause)
 
     async def _end_disk_filler(self) -> None:
+        """A guest that is the cause by itself is to blame, so that it cannot earn a retry so."""
         reserve = self._configuration.settings.storage.reserve_mb << 20
-        if (free := shutil.disk_usage(self._configuration.layout.folder).free) >= reserve:
+        if shutil.disk_usage(self._configuration.layout.folder).free >= reserve:
+            self._last_had_disk = time.monotonic()
             return
-        written = (await self._weigh()).written
-        worst = max(written, key=written.__getitem__, default=None)
-        too_much = reserve * (_NOTABLE_SHARE if free < reserve * _LAST_OF_THE_RESERVE else 1)
-        if worst and written[worst] > too_much:
-            cause = DiskFull(
-                f"the node's disk was nearly full, and at {written[worst] >> 20} MiB this "
-                "sandbox had written the most"
-            )
-            await self._end(worst, cause)
+        if not (worst := max(await self._weigh(), key=lambda each: each.written, default=None)):
+            return
+        account = f"the node's disk was nearly full, and at {worst.written >> 20} MiB this sandbox"
+        is_overdue = time.monotonic() > self._last_had_disk + _GRACE_SECONDS
+        if worst.written > max(reserve, (worst.room_at_start - reserve) / 2):
+            await self._end(worst, GuestTooLarge(f"{account} had taken most of the room"))
+        elif is_overdue and worst.written > reserve * _NOTABLE_SHARE:
+            await self._end(worst, DiskFull(f"{account} had written the most"))
 
-    async def _weigh(self) -> calls.Weights:
-        shares = await self._peers.ask_all(calls.WEIGH)
-        return calls.Weights(
-            memory={vmm: size for share in shares for vmm, size in share.memory.items()},
-            written={vmm: size for share in shares for vmm, size in share.written.items()},
-        )
+    async def _weigh(self) -> list[calls.Weight]:
+        return [each for share in await self._peers.ask_all(calls.WEIGH) for each in share.machines]
 
-    async def _end(self, vmm: str, cause: AenvError) -> None:
-        await self._peers.tell_all(calls.SACRIFICE, calls.Sacrifice(vmm=vmm, cause=Fault.of(cause)))
+    async def _end(self, machine: calls.Weight, cause: AenvError) -> None:
+        request = calls.Sacrifice(vmm=machine.vmm, cause=Fault.of(cause))
+        await self._peers.tell_all(calls.SACRIFICE, request)
         await asyncio.sleep(_FREEING_SECONDS)
 
 
 def weigh(machines: Collection[Machine]) -> calls.Weights:
     return calls.Weights(
-        memory={machine.process.name: machine.used_bytes() for machine in machines},
-        written={machine.process.name: machine.unsealed_bytes() for machine in machines},
+        machines=[
+            calls.Weight(
+                vmm=machine.process.name,
+                memory=machine.used_bytes(),
+                written=machine.unsealed_bytes(),
+                room_at_start=machine.room_at_start,
+            )
+            for machine in machines
+        ]
     )
 
 

@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Awaitable
 from contextlib import suppress
-from functools import partial
 
 from aenv_broker.concurrency import cancel_all
 from aenv_broker.errors import (
@@ -17,7 +16,6 @@ from aenv_broker.errors import (
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.sweeps import SweepRecords
 from aenv_broker.retry import retrying
-from aenv_broker.rpc import Method, NoArguments
 from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.network.host_watch import HostWatch
 from aenv_workers.store.copying import carry_over
@@ -28,6 +26,7 @@ from aenv_workers.worker.last_resort import LastResort
 from aenv_workers.worker.membership import BEAT_SECONDS
 from aenv_workers.worker.service import LEAVING_SECONDS, Worker
 from aenv_workers.worker.sweeper import Sweeper
+from aenv_workers.worker.turns import give_turns
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +57,7 @@ class Lead:
         self._refusal: FleetConflict | None = None
         self.stopping = asyncio.Event()
         worker.for_peers.on(calls.CHECK_HOST, lambda _: self._host.check())
+        worker.for_peers.on(calls.MAKE_ROOM, lambda _: worker.collections.make_room())
         worker.after_doubt.append(self._read_repository)
 
     async def run(self) -> None:
@@ -106,7 +106,9 @@ class Lead:
         start(repeat(self._tell, BEAT_SECONDS))
         start(self._host.run(self._tell))
         start(LastResort(self._configuration, worker.admission, self._peers).watch())
+        start(repeat(lambda: give_turns(worker.admission, self._peers), 0))
         start(repeat(self._answer_collections, 0))
+        start(worker.collections.run_when_due())
 
     async def _recover(self) -> None:
         """Each worker adopts its own, and then what none has adopted is removed."""
@@ -144,12 +146,15 @@ class Lead:
 
     async def _answer_collections(self) -> None:
         """Until a worker fails to answer. Begun afresh, it vouches for no earlier watch."""
-        watches = (partial(self._pinned, call) for call in (calls.BEGIN_WATCH, calls.END_WATCH))
-        await PinQuery(self._worker.redis).answer(self._configuration.node, *watches)
 
-    async def _pinned(self, call: Method[NoArguments, calls.Pinned]) -> set[str]:
-        shares = await self._peers.ask_all(call)
-        return {layer for share in shares for layer in share.layers}
+        async def begin(is_thorough: bool) -> set[str]:
+            watch = calls.Watch(is_thorough=is_thorough)
+            return _layers_in(await self._peers.tell_all(calls.BEGIN_WATCH, watch))
+
+        async def end() -> set[str]:
+            return _layers_in(await self._peers.ask_all(calls.END_WATCH))
+
+        await PinQuery(self._worker.redis).answer(self._configuration.node, begin, end)
 
     async def _keep_membership(self) -> None:
         try:
@@ -187,6 +192,10 @@ class Lead:
                 await self._nodes.withdraw(node)
                 if any(s.has_uploads for s in shares) and all(s.is_saved for s in shares):
                     await SweepRecords(self._worker.redis).unwatch(node)
+
+
+def _layers_in(shares: list[calls.Pinned]) -> set[str]:
+    return {layer for share in shares for layer in share.layers}
 
 
 async def _outage_in(step: Awaitable[None]) -> RepositoryUnavailable | None:

@@ -170,6 +170,7 @@ class Membership:
     async def join(self) -> None:
         """Raises `FleetConflict` if the node has no place here."""
         await self._call(self._bucket.prepare)
+        await self._call(self._unguarded.drop_ballast_if_full)
         survey, stands, stood_at = Survey(), True, -float("inf")
         deadline = uptime() + _JOIN_SECONDS
         while True:

@@ -82,6 +82,7 @@ class NodeMetrics:
     _admission: Admission
     _blocks: BlockClient
     _settings: NodeSettings
+    _is_repository_up: Callable[[], bool]
 
     async def read(self, _: NoArguments) -> WithData:
         asked = self._measure(), self._peers.ask_all(calls.COUNT), self._count_caches()
@@ -102,8 +103,12 @@ class NodeMetrics:
             if not state.is_final:
                 sandboxes.add_metric([state], states[state])
         yield sandboxes
+        waiting = sum(each.is_waiting and each.state == State.RUNNING for each in load.sandboxes)
         for name, meaning, value in (
             ("microvms", "Sandboxes that have a VMM", self._admission.microvms),
+            ("sandboxes_waiting", "Running sandboxes that the node keeps still", waiting),
+            ("repository_up", "Whether the repository answers", self._is_repository_up()),
+            ("host_disk_bytes", "The node's disk", load.host_disk_bytes),
             ("microvms_limit", "node.max_microvms", self._settings.max_microvms),
             ("guest_memory_bytes", "Memory given to guests", load.memory_bytes),
             (

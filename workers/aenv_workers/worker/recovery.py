@@ -9,6 +9,7 @@ from aenv_broker.shards import Share
 from aenv_workers.machine.factory import Machines
 from aenv_workers.sandboxes.records import RecordWriter
 from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.store.formats import Manifest
 from aenv_workers.store.snapshots import SnapshotStore
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ async def recover(
         and not (info.saved_as or info.fork in broken_forks)
     }
     adopted = await machines.adopt(adoptable)
+    swapped = _review_swapped(registry.share, store, adoptable.keys() - adopted.keys())
     await store.resume_uploads()
     for info in infos:
         if info.state == State.KILLING:
@@ -38,11 +40,19 @@ async def recover(
             continue
         sandbox, machine = registry.add(info), adopted.get(info.id)
         try:
-            if not machine and not info.saved_as:
+            if not (machine or info.saved_as or info.id in swapped):
                 raise SandboxFailed(f"its node restarted while it was {info.state}")
-            await sandbox.adopt(machine, running=info.state in _WAS_RUNNING)
+            await sandbox.adopt(machine, swapped.get(info.id), running=info.state in _WAS_RUNNING)
         except AenvError as error:
             await sandbox.end(SandboxFailed(str(error)))
+
+
+def _review_swapped(share: Share, store: SnapshotStore, wanted: set[str]) -> dict[str, Manifest]:
+    """One that has a VMM again may have run on since."""
+    found = store.staging.swapped(share.has)
+    for sandbox in found.keys() - wanted:
+        store.staging.remove_swapped(sandbox)
+    return {sandbox: state for sandbox, state in found.items() if sandbox in wanted}
 
 
 async def _review_saved_states(

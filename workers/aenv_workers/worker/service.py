@@ -32,6 +32,7 @@ from aenv_broker.rpc import NoArguments, Service
 from aenv_tasks.data_port import READ_LOAD, READ_NODE_METRICS
 from aenv_workers.blockserver.client import BlockClient
 from aenv_workers.builds.workspace import Workspace
+from aenv_workers.gc.compaction import Compactor
 from aenv_workers.gc.operations import StoreOperations
 from aenv_workers.keeper.calls import READY
 from aenv_workers.machine.admission import Admission
@@ -49,6 +50,7 @@ from aenv_workers.sandboxes.registry import Registry
 from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.sandboxes.snapshots import Snapshots
 from aenv_workers.sandboxes.tunnels import Relayers
+from aenv_workers.sandboxes.upkeep import Upkeep
 from aenv_workers.sandboxes.usage import measure_node, measure_sandboxes
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.store.staging import Staging
@@ -58,13 +60,15 @@ from aenv_workers.templates.boots import Boots
 from aenv_workers.templates.service import TemplateService
 from aenv_workers.vmm.process import keeper_of
 from aenv_workers.vmm.protocol import Vmm
-from aenv_workers.worker import calls, last_resort
+from aenv_workers.worker import calls, last_resort, turns
 from aenv_workers.worker.batch_objects import BatchObjects
+from aenv_workers.worker.collections import Collections
 from aenv_workers.worker.data_port import data_port_service
 from aenv_workers.worker.heartbeat import Heartbeat
 from aenv_workers.worker.indexing import Indexer
 from aenv_workers.worker.membership import BEAT_SECONDS, Membership
 from aenv_workers.worker.metrics import NodeMetrics, WorkerMetrics
+from aenv_workers.worker.outages import OutageWatch
 from aenv_workers.worker.peers import Peers
 from aenv_workers.worker.recovery import recover
 from aenv_workers.worker.stopping import stop_sandboxes
@@ -103,12 +107,17 @@ class Worker:
         self.membership = Membership(configuration, redis)
         self.indexer = Indexer(self.membership, locks, redis)
 
-        self.blocks = blocks = BlockClient(layout)
+        self.blocks = blocks = BlockClient(layout, settings.storage.outage_seconds)
         staging, repository = Staging(layout.staging), self.membership.repository
         self.store = store = SnapshotStore(
             node, share, staging, repository, blocks, background, settings.storage.outage_seconds
         )
         store.renew_all_holds = partial(peers.ask_all, calls.RENEW_HOLD)
+        store.make_room = partial(peers.lead.call, calls.MAKE_ROOM, NoArguments())
+        compactor = Compactor(store, blocks, layout.work, settings.storage.reserve_mb << 20)
+        self.collections = Collections(
+            configuration, self.membership, self.indexer, compactor, locks, redis, background
+        )
         self._networks = networks = Networks(settings, layout, self._check_host, background)
         self.admission = admission = Admission(settings.node, common.ledger)
         admission.relieve = self._relieve_all
@@ -152,7 +161,8 @@ class Worker:
             Forker(settings.node, registry, store, networks, admission, placement, background),
             SandboxOperations(registry, machines, store, records, jobs, background),
             Migrations(registry, background),
-            StoreOperations(node, store, blocks, locks, redis, self.indexer.run, settings.images),
+            StoreOperations(node, store, blocks, redis, settings.images),
+            self.collections,
             snapshots,
             templates,
             templates.stored,
@@ -166,6 +176,8 @@ class Worker:
             settings.node, registry, writer, admission, networks.way_out, redis, on_doubt=doubt.set
         )
         self._relief = PressureRelief(registry, admission, machines, background)
+        self._upkeep = Upkeep(registry, store, compactor)
+        self._outages = OutageWatch(self.membership, registry, settings.storage.outage_seconds)
         self._sweeper = OwnSweeper(registry, snapshots, records, jobs, background)
         self.metrics = WorkerMetrics(machines.spares, store)
         self.for_peers = self._answer_peers()
@@ -179,6 +191,10 @@ class Worker:
     def job_of(self, sandbox: str) -> str | None:
         found = self._registry.find(sandbox)
         return found.info.job if found else None
+
+    def waited_by(self, subject: str) -> float:
+        found = self._registry.find(subject)
+        return self._outages.waits.seconds() + (found.guest.waits.seconds() if found else 0)
 
     async def advertise(self) -> None:
         """Call it once the queues are being consumed."""
@@ -200,8 +216,18 @@ class Worker:
         async def sacrifice(request: calls.Sacrifice) -> None:
             last_resort.sacrifice(live, request)
 
-        async def begin_watch(_: NoArguments) -> calls.Pinned:
-            await self._boots.forget()  # whose pins are only a cache
+        async def sample(_: NoArguments) -> calls.Samples:
+            self._relief.measure()
+            samples = turns.sample(self._registry)
+            return calls.Samples(samples=samples, is_relieving=self._relief.is_relieving)
+
+        async def hold(orders: calls.Orders) -> None:
+            for name, place in orders.places.items():
+                if sandbox := self._registry.find(name):
+                    sandbox.hold.ask(place)
+
+        async def begin_watch(watch: calls.Watch) -> calls.Pinned:
+            await self._boots.forget(even_recent=watch.is_thorough)  # whose pins are only a cache
             return calls.Pinned(layers=list(pins.begin_watch()))
 
         async def end_watch(_: NoArguments) -> calls.Pinned:
@@ -217,6 +243,8 @@ class Worker:
         service.on(
             calls.RELIEVE, lambda asked: self._relief.relieve_for_a_caller(asked.wanted_bytes)
         )
+        service.on(calls.SAMPLE, sample)
+        service.on(calls.HOLD, hold)
         service.on(calls.WEIGH, weigh)
         service.on(calls.SACRIFICE, sacrifice)
         service.on(calls.BEGIN_WATCH, begin_watch)
@@ -235,7 +263,9 @@ class Worker:
         parts = self._registry, self.templates, self._machines.sharing, self.peers
         service = data_port_service(*parts, self._common.data_key, self.for_peers)
         settings = self.configuration.settings.node
-        metrics = NodeMetrics(measure, self.peers, self.admission, self.blocks, settings)
+        metrics = NodeMetrics(
+            measure, self.peers, self.admission, self.blocks, settings, self._outages.is_answering
+        )
         service.on(READ_LOAD, lambda _: measure())
         service.on(READ_NODE_METRICS, metrics.read)
         self._batch_objects.answer_on(service)
@@ -282,6 +312,8 @@ class Worker:
         start(self._machines.spares.keep_full())
         start(self._machines.sharing.run())
         start(self._relief.watch())
+        start(self._upkeep.run())
+        start(repeat(self._outages.look, BEAT_SECONDS))
         self.serving.set()
 
     async def _stop(self, _: NoArguments) -> calls.Stopped:

@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
-from aenv_broker.concurrency import time_limit
 from aenv_broker.errors import FileError, GuestError, InvalidRequest, NotAFolder, NotFound
 from aenv_client.files._remote import RemoteFiles
 from aenv_client.files._transfer import Tally, for_each
 from aenv_client.files.info import FileInfo
+from aenv_client.rollouts._callbacks import running_time_limit
 from aenv_client.rollouts.grading.trees import Scope, Tree, changes_between, is_within
 from aenv_client.sandbox import Sandbox
 
@@ -107,7 +107,7 @@ async def submitted(box: Sandbox, trusted: Tree) -> AsyncIterator[Submission]:
     async def take(folder: Path) -> Submission:
         late = GuestError(f"the agent's files were not read in {_READING_SECONDS} s")
         try:
-            async with time_limit(_READING_SECONDS, late):
+            async with running_time_limit(box, _READING_SECONDS, late):
                 agents = await _survey(remote, scope)
                 submission = await asyncio.to_thread(Submission, trusted, agents, folder)
                 await submission.fetch(remote, scope.max_bytes)

@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import Field
 
 from aenv_broker.errors import ImageNotFound, InvalidImage, InvalidRequest
-from aenv_workers.builds.oci.children import run_job
+from aenv_workers.builds.oci.jobs import run_job
 from aenv_workers.builds.oci.manifests import (
     MAX_DOCUMENT,
     Blob,

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Self
 
 from aenv_broker.errors import DeadlineExceeded, DiskFull, StorageError
-from aenv_workers.builds.oci.children import run_child, run_job
+from aenv_workers.builds.oci.jobs import run_job
 from aenv_workers.builds.oci.manifests import SourceLayer
 from aenv_workers.builds.oci.unpacking.folder_blocks import BLOCK
 from aenv_workers.builds.oci.unpacking.streams import too_large
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.store.formats import Filesystem
+from aenv_workers.system.children import run_child
 from aenv_workers.system.tools import find_tool
 
 # Left free, for what the estimate leaves out and for a guest's first writes.

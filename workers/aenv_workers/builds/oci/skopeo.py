@@ -26,10 +26,10 @@ from aenv_broker.errors import (
     SetupError,
 )
 from aenv_tasks.recipes import Login
-from aenv_workers.builds.oci.children import Child, memory_file, run_child, start_child
 from aenv_workers.builds.oci.manifests import Descriptor
 from aenv_workers.store.registries.credentials import Credential, from_helper
 from aenv_workers.store.registries.endpoints import Endpoint
+from aenv_workers.system.children import Child, memory_file, run_child, start_child
 from aenv_workers.system.tools import find_tool
 
 STALL_SECONDS = 60.0

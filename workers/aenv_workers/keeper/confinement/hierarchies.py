@@ -39,6 +39,14 @@ def find_hierarchies(proc: Path = Path("/proc/self")) -> list[Hierarchy]:
     return found
 
 
+def own_memory_cgroups(proc: Path) -> Iterator[tuple[int, Path]]:
+    """Ours and those above it, as far as they can be seen, each with its version."""
+    for names, top, own in _memberships(proc):
+        if "memory" in names or not names:
+            folders = (folder for folder in (own, *own.parents) if folder.is_relative_to(top))
+            yield from ((1 if names else 2, folder) for folder in folders)
+
+
 @contextmanager
 def vacated_own_cgroup() -> Iterator[None]:
     """In v2 a cgroup holds processes or limited children, not both.

@@ -1,7 +1,9 @@
 """Where a repository keeps its objects: in a folder, or in S3."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
+
+DELETIONS_A_BATCH = 1000  # S3's limit
 
 
 class Listed(NamedTuple):
@@ -9,6 +11,8 @@ class Listed(NamedTuple):
     size: int
     stamp: str
     """Changes whenever the object is replaced."""
+    modified: float
+    """In Unix seconds."""
 
 
 class Bucket(Protocol):
@@ -31,6 +35,15 @@ class Bucket(Protocol):
 
     def delete(self, key: str) -> None:
         """It need not exist."""
+
+    def replace(self, key: str, content: bytes) -> None:
+        """As `put`, if there is such an object, and if the bucket can be sure of that."""
+
+    def delete_all(self, keys: Sequence[str]) -> None:
+        """In no order. Each call should have at most `DELETIONS_A_BATCH`."""
+
+    def free_bytes(self) -> int | None:
+        """None if it does not say."""
 
     def list(self, folder: str) -> Iterator[Listed]:
         """The objects whose keys start with `folder/`."""
@@ -64,6 +77,17 @@ class GuardedBucket:
     def delete(self, key: str) -> None:
         self._guard()
         self._bucket.delete(key)
+
+    def replace(self, key: str, content: bytes) -> None:
+        self._guard()
+        self._bucket.replace(key, content)
+
+    def delete_all(self, keys: Sequence[str]) -> None:
+        self._guard()
+        self._bucket.delete_all(keys)
+
+    def free_bytes(self) -> int | None:
+        return self._bucket.free_bytes()
 
     def list(self, folder: str) -> Iterator[Listed]:
         self._guard()

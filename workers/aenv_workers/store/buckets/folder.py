@@ -1,12 +1,16 @@
 """A bucket in a folder, which nodes may share."""
 
+import errno
 import os
+import secrets
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from aenv_workers.store.buckets import Listed
+from aenv_workers.system import linux
 from aenv_workers.system.files import replace_file, sync_folder
 
 _DRAFT_SECONDS = 3600  # after which its writer has surely died
@@ -50,13 +54,35 @@ class FolderBucket:
         return False
 
     def delete(self, key: str) -> None:
-        path = self._folder / key
-        with suppress(FileNotFoundError):
-            path.unlink()
+        self.delete_all([key])
+
+    def replace(self, key: str, content: bytes) -> None:
+        path, draft = self._folder / key, self._drafts / secrets.token_hex(8)
+        replace_file(draft, content, durable=True)
+        try:
+            linux.exchange_files(draft, path)
             sync_folder(path.parent)
-        if path.parent.parent != self._folder:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EINVAL):  # NFS cannot exchange files
+                raise
+        finally:
+            draft.unlink()
+
+    def delete_all(self, keys: Sequence[str]) -> None:
+        paths = [self._folder / key for key in keys]
+        for path in paths:
+            path.unlink(missing_ok=True)
+        folders = {path.parent for path in paths}
+        for folder in [each for each in folders if each.parent != self._folder]:
             with suppress(OSError):  # it is not empty yet
-                path.parent.rmdir()
+                folder.rmdir()
+                folders.add(folder.parent)
+        for folder in folders:
+            with suppress(FileNotFoundError):
+                sync_folder(folder)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder).free
 
     def list(self, folder: str) -> Iterator[Listed]:
         # Unlike os.walk, this never passes over a folder that it cannot read.
@@ -68,7 +94,8 @@ class FolderBucket:
                 elif not entry.name.startswith("."):
                     with suppress(FileNotFoundError):
                         found = entry.stat()
-                        yield Listed(key, found.st_size, f"{found.st_ino}.{found.st_mtime_ns}")
+                        stamp = f"{found.st_ino}.{found.st_mtime_ns}"
+                        yield Listed(key, found.st_size, stamp, found.st_mtime)
 
     def _put(self, key: Path, content: bytes, exclusive: bool) -> None:
         folders = [self._folder / parent for parent in key.parents]

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,13 @@ from aenv_broker.settings import S3Settings
 from aenv_workers.store.buckets import Listed
 
 _DEFAULT_REGION = "us-east-1"
+_NOT_REPLACED = (
+    "404",
+    "NoSuchKey",
+    "PreconditionFailed",
+    "ConditionalRequestConflict",
+    "NotImplemented",
+)
 # Callers decide how long an outage may last, so one call gives up soon.
 _CONFIG = Config(
     connect_timeout=3,
@@ -41,6 +48,7 @@ class S3Bucket:
             ).client("s3", endpoint_url=settings.endpoint, config=_CONFIG)
         except (BotoCoreError, ValueError) as error:
             raise ConfigError(f"storage.overlaybd.s3 cannot be used: {error}") from None
+        self._s3.meta.events.register("before-call.s3.DeleteObjects", _add_md5)
 
     def prepare(self) -> None:
         with self._reaching():
@@ -85,16 +93,39 @@ class S3Bucket:
         with self._reaching():
             self._s3.delete_object(Bucket=self._name, Key=self._prefix + key)
 
+    def replace(self, key: str, content: bytes) -> None:
+        with self._reaching():
+            try:
+                found = self._s3.head_object(Bucket=self._name, Key=self._prefix + key)
+                self._put(key, content, IfMatch=found["ETag"])
+            except ClientError as error:
+                if _code(error) not in _NOT_REPLACED:
+                    raise
+
+    def delete_all(self, keys: Sequence[str]) -> None:
+        objects: Any = [{"Key": self._prefix + key} for key in keys]
+        with self._reaching():
+            batch: Any = {"Objects": objects, "Quiet": True}
+            reply = self._s3.delete_objects(Bucket=self._name, Delete=batch)
+        if refusals := reply.get("Errors"):
+            why = f"{refusals[0].get('Key')}: {refusals[0].get('Code')}"
+            raise RepositoryUnavailable(f"S3 at {self.location} does not delete {why}")
+
+    def free_bytes(self) -> None:
+        return None
+
     def list(self, folder: str) -> Iterator[Listed]:
         pages = self._s3.get_paginator("list_objects_v2")
         with self._reaching():
             for page in pages.paginate(Bucket=self._name, Prefix=f"{self._prefix}{folder}/"):
                 for found in page.get("Contents", ()):
                     key = found["Key"].removeprefix(self._prefix)
-                    yield Listed(key, found["Size"], found["ETag"])
+                    yield Listed(
+                        key, found["Size"], found["ETag"], found["LastModified"].timestamp()
+                    )
 
     def _put(self, key: str, content: bytes, **conditions: Any) -> None:
-        md5 = base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+        md5 = _md5(content)
         self._s3.put_object(
             Bucket=self._name, Key=self._prefix + key, Body=content, ContentMD5=md5, **conditions
         )
@@ -115,6 +146,15 @@ class S3Bucket:
             yield
         except (BotoCoreError, ClientError, HTTPError) as error:
             raise RepositoryUnavailable(f"S3 is unavailable at {self.location}: {error}") from None
+
+
+def _md5(content: bytes) -> str:
+    return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """boto3 has no argument for it, and older servers refuse a batch without it."""
+    params["headers"]["Content-MD5"] = _md5(params["body"])
 
 
 def _code(error: ClientError) -> str:

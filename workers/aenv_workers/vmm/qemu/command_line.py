@@ -59,6 +59,7 @@ def machine_arguments(platform: Platform, console: str = "/dev/stdout") -> list[
 
 def device_arguments(spec: VmSpec, *, io_uring: bool = False) -> list[str]:
     disk = f"file.filename={_quoted(spec.disk)},file.locking=off,format=raw,werror=report"
+    disk += ",discard=unmap"
     if rate := spec.limits.disk_mb_per_second:
         disk += f",throttling.bps-total={math.ceil(rate * (1 << 20))}"
     if spec.limits.disk_iops:

@@ -1,30 +1,21 @@
 """Child processes that end with the block that started them, or with the worker."""
 
 import asyncio
-import json
-import logging
 import os
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from aenv_broker.errors import AenvError, DeadlineExceeded, SetupError, error_from_code
-from aenv_workers.builds.oci import unpacking
+from aenv_broker.errors import SetupError
 from aenv_workers.system import linux
 from aenv_workers.system.processes import until_exit
 from aenv_workers.system.tools import tethered_process_group
 
-log = logging.getLogger(__name__)
-
 _MAX_OUTPUT = 16 << 20
 _MAX_COMPLAINT = 4096
 _REAP_TIMEOUT = 30
-_LEAST_JOB_TIMEOUT = 900
-_SLOWEST_BYTES_A_SECOND = 1 << 20
 
 Command = Sequence[str | Path]
 
@@ -115,20 +106,3 @@ async def run_child(
                 return Outcome(status, os.pread(output, size, 0), child.complaint())
         except TimeoutError:
             raise late from None
-
-
-async def run_job(job: str, *, input_bytes: int, **arguments: object) -> Any:
-    """Call a job of the `unpacking` package in a process of its own. Paths arrive as strings."""
-    timeout = _LEAST_JOB_TIMEOUT + input_bytes / _SLOWEST_BYTES_A_SECOND
-    encoded = json.dumps(arguments, default=str)
-    command = [sys.executable, "-P", "-m", unpacking.__name__, job, encoded]
-    late = DeadlineExceeded(f"unpacking it did not finish in {timeout:.0f} s")
-    outcome = await run_child(command, timeout=timeout, late=late)
-    if outcome.status:
-        raise AenvError(f"unpacking it ended with status {outcome.status}: {outcome.complaint}")
-    reply = json.loads(outcome.output)
-    if "result" not in reply:
-        if frames := reply["frames"]:
-            log.error("%s met an unexpected error", job, extra={"fields": {"traceback": frames}})
-        raise error_from_code(reply["code"], reply["message"])
-    return reply["result"]
