@@ -96,9 +96,9 @@ def test_children_that_live_long_go_on_sharing_what_their_parent_wrote(fleet, bo
         for child in children:
             child.pause(durability="repository").get()
             child.resume().get()
-    assert sh_each(children, f"{COLD}; cksum /shared") == [shared] * 2
     for child in children:
         child.pause(durability="repository").get()
     fleet.store.gc().get()
-    own = [stored_mb(fleet, child) for child in children]
-    assert max(own) < 12
+    assert max(stored_mb(fleet, child) for child in children) < 12
+    resumed = [child.resume().get() and child for child in children]
+    assert sh_each(resumed, f"{COLD}; cksum /shared") == [shared] * 2

@@ -1,5 +1,6 @@
 """Whatever is done to the store, it must read as a plain array of bytes would."""
 
+import asyncio
 import random
 import shutil
 import tempfile
@@ -13,11 +14,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
 
 from aenv_broker.models import new_id
-from aenv_workers.blockserver import memory
+from aenv_workers.blockserver import calls, memory, merging
 from aenv_workers.blockserver.cache import ChunkCache
 from aenv_workers.blockserver.calls import ZEROS
+from aenv_workers.blockserver.chain import Chains
 from aenv_workers.store.buckets.folder import FolderBucket
 from aenv_workers.store.extents import BLOCK, Extents
+from aenv_workers.store.formats import StagedLayer
 from aenv_workers.store.publishing import publish_layer
 from aenv_workers.store.repository import Repository
 from aenv_workers.store.staging import Staging
@@ -67,6 +70,39 @@ class Store(RuleBasedStateMachine):
         self.flat[disk][start:end] = data
 
     @rule(disk=disks, span=ranges)
+    def discard(self, disk, span):
+        start, end = span
+        patiently(disk.discard, start, end - start)
+        self.flat[disk][start:end] = bytes(end - start)
+
+    @rule(disk=disks, span=ranges, reused=ranges, is_overtaken=st.booleans())
+    def trim(self, disk, span, reused, is_overtaken):
+        """The guest writes to some blocks after it has called them free."""
+        number, free = disk.begin_trim(), np.arange(span[0] // BLOCK, span[1] // BLOCK)
+        self.write(disk, reused, seed=1)
+        if is_overtaken:
+            disk.begin_trim()
+        disk.trim(number, Extents.of_blocks(free))
+        for block in () if is_overtaken else free:
+            if not reused[0] // BLOCK <= block <= (reused[1] - 1) // BLOCK:
+                self.flat[disk][block * BLOCK : (block + 1) * BLOCK] = bytes(BLOCK)
+
+    @rule(disk=disks, seed=seeds)
+    def merge_some_layers(self, disk, seed):
+        rng, folder, layers = random.Random(seed), self.folder / new_id("m"), disk.chain.layers
+        chosen = tuple(layer for layer in layers if rng.random() < 0.6)
+        folder.mkdir()
+        chain = calls.Chain(layers=layers, is_memory=False)
+        request = calls.MergeRequest(chain=chain, layers=chosen, folder=folder)
+        uses = asyncio.run(merging.survey(Chains(self.reader), chain)).layers
+        asyncio.run(merging.merge(Chains(self.reader), request))
+        blocks = StagedLayer.decode((folder / "map").read_bytes(), "map")
+        data, zeros = map(Extents.from_bytes, (blocks.data, blocks.zeros))
+        assert data.size == sum(uses[layer].live for layer in chosen)
+        merged = self.staging.add_layer(folder / "data", data, zeros)
+        disk.fill(chain_of(self.reader, [*(each for each in layers if each not in chosen), merged]))
+
+    @rule(disk=disks, span=ranges)
     def read_part(self, disk, span):
         assert read(disk, *span) == self.flat[disk][slice(*span)]
 
@@ -99,10 +135,10 @@ class Store(RuleBasedStateMachine):
 
     @rule(seed=seeds)
     def move_a_layer_to_the_repository(self, seed):
-        if staged := self.staging.layers():
-            in_order = [
-                layer for disk in self.flat for layer in disk.chain.layers if layer in staged
-            ]
+        staged = self.staging.layers()
+        if in_order := [
+            layer for disk in self.flat for layer in disk.chain.layers if layer in staged
+        ]:
             layer = in_order[seed % len(in_order)]
             publish_layer(layer, self.staging, self.repository, threading.Event())
             if seed % 3:
@@ -119,10 +155,12 @@ class Store(RuleBasedStateMachine):
     def map_as_memory(self, disk, most_runs, most_files, seed):
         """Afresh, or over what a VMM has mapped of the layers that it began with."""
         chain, mapped = disk.seal(self.staging), bytearray(b"\xaa" * SIZE)
+        left = Extents.of_blocks(np.arange(BLOCKS if seed % 2 else seed % BLOCKS))
         if inherited := seed % (len(chain.layers) + 1):
             mapped[:] = read(chain_of(self.reader, chain.layers[:inherited]), 0, SIZE)
         with mock.patch.multiple(memory, MAX_RUNS=most_runs, _MAX_FILES=most_files):
-            plan = memory.plan(chain, SIZE, inherited)
+            plan = memory.plan(chain, SIZE, inherited, left)
+        assert not (plan.left - left).size
         assert not set(plan.layers) & set(range(inherited))
         files = [
             chain if place is None else chain_of(self.reader, [chain.layers[place]])

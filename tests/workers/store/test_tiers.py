@@ -139,7 +139,7 @@ def test_two_workers_that_need_one_layer_upload_it_once(staging, repository, add
 @pytest.fixture
 def small_disk(root, tmp_path):
     (disk := tmp_path / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m,nr_inodes=64", "-", disk], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m,nr_inodes=64", "-", disk], check=True)
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -147,7 +147,7 @@ def small_disk(root, tmp_path):
 def fill_up(disk):
     """Until not even an empty file can be made."""
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-        (disk / "filler").write_bytes(bytes(2 << 20))
+        (disk / "filler").write_bytes(bytes(9 << 20))
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
         for number in count():
             (disk / f"filler-{number}").touch()

@@ -62,7 +62,8 @@ def plan(chain: LayerChain, size: int, inherited: int = 0, left: Extents | None 
     file_of[largest], file_of[layers] = _LEFT, np.arange(len(layers))
     runs = np.column_stack((starts, sizes, file_of[owners]))
     if left is not None:
-        runs[(runs[:, 2] == _LEFT) & ~left.contains(chain.edges), 2] = ZEROS
+        is_lost = (chain.data() - left).overlaps(chain.edges, (starts + sizes) // BLOCK)
+        runs[(runs[:, 2] == _LEFT) & is_lost, 2] = ZEROS
     can_map = ((starts | sizes) % mmap.PAGESIZE == 0) & ((runs[:, 2] != ZEROS) == has_data)
     runs, can_map = runs[sizes > 0], can_map[sizes > 0]
     if can_map.all():
