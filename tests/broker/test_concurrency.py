@@ -2,7 +2,9 @@
 
 import asyncio
 
-from aenv_broker.concurrency import cancel_all, outcomes_of, start_task
+import pytest
+
+from aenv_broker.concurrency import Stopwatch, cancel_all, excusing, outcomes_of, start_task
 from aenv_broker.errors import NotFound
 
 
@@ -29,3 +31,18 @@ def test_a_bug_is_logged_even_if_another_error_comes_first(caplog):
     errors = [NotFound(), KeyError()]
     assert asyncio.run(outcomes_of(map(fail, errors))) == errors
     assert logged(caplog) == [KeyError]
+
+
+def test_a_deadline_is_put_off_by_what_was_waited():
+    async def scenario():
+        waits, delays = Stopwatch(), []
+        with pytest.raises(TimeoutError):
+            async with excusing(0.05, waits.seconds, delays.append):
+                waits.set("held", is_on=True)
+                await asyncio.sleep(0.2)
+                waits.set("held", is_on=False)
+                delays.append("outlasted")
+                await asyncio.sleep(60)
+        assert delays == [1, "outlasted"]
+
+    asyncio.run(scenario())

@@ -130,3 +130,21 @@ def test_a_task_can_be_cancelled_at_any_step_of_a_request(with_redis):
             assert asking.cancelled()
 
     with_redis(scenario)
+
+
+def test_a_jobs_killed_sandboxes_are_forgotten_first_and_only_beyond_a_thousand(with_redis):
+    async def scenario(client):
+        records = SandboxRecords(client)
+        await records.put(sandbox(id="alone", state="killed"))
+        await records.put(sandbox(id="failed", state="failed", job="job"))
+        for number in range(1010):
+            await records.put(sandbox(id=f"box-{number}", state="killed", job="job"))
+        assert len(await records.all(ended=True)) == 1012  # as all are new
+        await client.zadd("aenv:ended-in-jobs", {f"box-{n}": n for n in range(1010)})
+        for number in range(1010, 1020):
+            await records.put(sandbox(id=f"box-{number}", state="killed", job="job"))
+        kept = {info.id for info in await records.all(ended=True)}
+        assert kept == {"alone", "failed", *(f"box-{number}" for number in range(20, 1020))}
+        assert await client.exists("aenv:sandbox:box-0", "aenv:history:box-0") == 0
+
+    with_redis(scenario)

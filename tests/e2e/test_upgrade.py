@@ -90,6 +90,25 @@ def test_the_store_is_sound_and_a_collection_loses_nothing(stack, fleet):
     assert fleet.store.verify().get().clean
 
 
+@pytest.mark.long
+def test_a_long_history_that_the_release_stored_is_compacted(release, tmp_path):
+    write = "dd if=/dev/urandom of=/f bs=1M count=4 conv=notrunc 2> /dev/null; sync; cksum /f"
+    with release.stack(tmp_path / "home").running(**CONFIG) as old:
+        sandbox = old.output("run")
+        for turn in range(8):
+            if turn:
+                old.output("resume", sandbox)
+            checksum = old.output("exec", sandbox, "--", "sh", "-c", write)
+            old.output("pause", sandbox, "--durability", "repository")
+    with Embedded(old.home).running(**CONFIG) as stack, Fleet.connect(stack.redis_url) as fleet:
+        before = fleet.store.usage().get().total_bytes
+        assert fleet.store.gc().get().compacted == 1
+        assert before - fleet.store.usage().get().total_bytes > 7 * (8 << 20)
+        (box := fleet.sandbox(sandbox).get()).resume().get()
+        assert said(box, "echo 3 > /proc/sys/vm/drop_caches; cksum /f").strip() == checksum
+        assert fleet.store.verify().get().clean
+
+
 def test_the_paused_sandbox_resumes_with_its_process_files_and_watch(fleet, left):
     with fleet.sandbox(left.sandbox).get() as box:
         assert (box.info.state, box.info.metadata) == ("paused", {"owner": "ada"})

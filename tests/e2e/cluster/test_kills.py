@@ -1,4 +1,4 @@
-"""Parts are killed at seeded random moments of snapshots, uploads and collections."""
+"""Parts are killed at seeded random moments of snapshots, uploads, compactions and collections."""
 
 import os
 import random
@@ -89,3 +89,61 @@ def test_the_store_stays_clean_and_keeps_all_that_was_reported(cluster, fleet, b
     for snapshot, checksum in durable.items():
         with fleet.create(snapshot).get() as restored:
             assert sh(restored, "echo 3 > /proc/sys/vm/drop_caches; md5sum /file") == checksum
+
+
+@pytest.mark.long
+def test_a_compaction_that_is_killed_loses_nothing(cluster, fleet, busybox, s3):
+    """Each kill comes a seeded moment after a merge has been seen to begin."""
+    rng, node, box = random.Random(SEED), cluster.add_node(lease_seconds=30), None
+    check = "echo 3 > /proc/sys/vm/drop_caches; cat /file /dev/shm/file | md5sum"
+    turn = """for file in /file /dev/shm/file; do
+        dd if=/dev/urandom of=$file bs=1M count=12 seek=%d conv=notrunc; done; sync"""
+
+    def kill(part):
+        eventually(lambda: any(node.folder.glob("work/merge-*")), interval=0.001)
+        time.sleep(rng.expovariate(1 / 0.05))
+        if part == "s3":
+            with s3.down():
+                return
+        before = node.info().boot_id
+        node.kill(part)
+        if part == "celery":
+            eventually(lambda: (info := node.info()) and info.boot_id != before)
+
+    phases, parts = ("running", "paused", "stored"), ("celery", "blocks", "s3")
+    rng.shuffle(trials := [(phase, part) for phase in phases for part in parts] * ROUNDS)
+    for phase, part in trials:
+        box = eventually(lambda: succeeds(lambda: fleet.create(busybox)))
+        sh(box, turn % 0)
+        (earlier := box.snapshot().get()).uploaded().get()
+        if phase == "stored":  # what it inherits and deletes is left for a collection
+            box.kill().get()
+            box = fleet.create(earlier).get()
+            checksum = sh(box, f"truncate -s 6M /file; fstrim /; {check}")
+        else:
+            checksum = sh(box, f"{turn % 4}; {check}")
+        earlier.delete().get()
+        if phase == "running":
+            later = box.snapshot().get()
+        else:
+            box.pause(durability="node" if phase == "paused" else "repository").get()
+        collecting = fleet.store.gc() if phase == "stored" else None
+        kill(part)
+
+        if collecting:
+            collecting.get(120, propagate=False)
+        assert eventually(lambda: succeeds(fleet.store.gc))
+        assert fleet.store.verify().get().clean, (phase, part)
+        if phase != "running":
+            eventually(lambda: succeeds(box.resume))  # noqa: B023
+        elif part == "blocks":  # which takes every VMM with it
+            box = eventually(lambda: succeeds(lambda: fleet.create(later)))  # noqa: B023
+        assert sh(box, check) == checksum, (phase, part)
+        with box.fork().get()[0] as child:
+            assert sh(child, check) == checksum, (phase, part)
+        box.kill().get()
+        for snapshot in fleet.snapshots().get():
+            snapshot.delete().get()
+    eventually(lambda: not any(node.folder.glob("staging/layer-*")))
+    fleet.store.gc().get()
+    assert fleet.store.usage().get().unreferenced_bytes == 0

@@ -20,6 +20,7 @@ def host(monkeypatch):
     sizes = {"MemTotal": 100 * GIB, "MemAvailable": 100 * GIB}
     monkeypatch.setattr(procfs, "read_sizes", lambda *_: sizes)
     monkeypatch.setattr(procfs, "host_memory_bytes", lambda: sizes["MemTotal"])
+    monkeypatch.setattr("aenv_workers.machine.admission.find_memory_limit", lambda _: None)
     return sizes
 
 

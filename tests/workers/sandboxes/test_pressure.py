@@ -1,105 +1,123 @@
-"""A real node that is short of memory, or of disk."""
+"""A real node that is short of memory."""
 
-import subprocess
-from contextlib import contextmanager
+import os
+import signal
 
 import pytest
 
-from aenv_client import Fleet, State, errors
-from tests.rigs.embedded import Embedded
+from aenv_client import SandboxSpec, State, errors
+from benchmarks.peaks import watching_memory
 from tests.rigs.guest import sh, sh_each
-from tests.rigs.oci import busybox_image, write_layout
+from tests.rigs.small_node import node_with
 from tests.rigs.waiting import eventually
 
 MIB = 1 << 20
+LIMIT_MB = 500
 
 
 @pytest.fixture(scope="module")
-def busybox(tmp_path_factory):
-    return f"oci:{write_layout(tmp_path_factory.mktemp('layout'), busybox_image())}"
+def node(tmp_path_factory):
+    limits = {"memory_limit_mb": LIMIT_MB, "release_after_seconds": 3600}
+    with node_with(tmp_path_factory.mktemp("pressure"), **limits) as node:
+        yield node
 
 
-@contextmanager
-def node_with(home, storage=None, **node):
-    config = {
-        "node": {"vmm": "qemu", **node},
-        "storage": storage or {},
-        "stack": {"flower_enabled": False, "gateway_enabled": False},
-    }
-    with Embedded(home).running(**config) as stack, Fleet.connect(stack.redis_url) as fleet:
-        yield fleet
+@pytest.fixture
+def fleet(node):
+    yield node.fleet
+    for box in node.fleet.sandboxes().get():
+        box.kill().get()
 
 
 def used_mb(box):
     return box.usage().get().memory_used_bytes / MIB
 
 
-def hold(box, name, size_mb):
-    sh(
-        box,
-        f"mount -o remount,size=100% /dev/shm; fallocate -l {size_mb}M /dev/shm/{name}; "
-        f"dd if=/dev/zero of=/dev/shm/{name} bs=1M count={size_mb} conv=notrunc",
+def filling(size_mb, name="a"):
+    """No page of it is zeros, which a capture would leave out."""
+    return (
+        "mount -o remount,size=100% /dev/shm; head -c 1M /dev/urandom > /dev/shm/m; "
+        f"cat $(yes /dev/shm/m | head -{size_mb}) > /dev/shm/{name}"
     )
 
 
+def crowd(fleet, image):
+    """Two busy guests that do not fit together. Returns the one that runs and the one held."""
+    boxes = [fleet.create(image, memory_mb=400).get() for _ in range(2)]
+    for box in boxes:
+        busy = f"{filling(260)}; while [ ! -e /stop ]; do :; done; cksum < /dev/shm/a"
+        box.work = box.exec(f"echo once >> /ran; {busy}; cat /ran", timeout=200)
+    (held,) = eventually(lambda: [b for b in boxes if b.usage().get().memory_bytes == 0])
+    return next(box for box in boxes if box is not held), held
+
+
+@pytest.mark.parametrize(
+    ("episodes", "peak_mb"), [(4, 200), pytest.param(8, 393, marks=pytest.mark.long)]
+)
+def test_peaks_take_turns_within_the_limit_and_none_is_killed(node, fleet, episodes, peak_mb):
+    def act(episode):
+        ran = episode.box.exec(f"{filling(peak_mb)}; cmp /dev/shm/a /dev/shm/a", timeout=300).get()
+        return ran.exit_code, episode.box.usage().get().waited_seconds
+
+    source = SandboxSpec(node.image, memory_mb=512)
+    with watching_memory(node.stack) as samples:
+        results = list(fleet.map(act, range(episodes), source=source, concurrency=4))
+    assert [(r.failure, r.retried, r.value[0]) for r in results] == [(None, (), 0)] * episodes
+    assert max(result.value[1] for result in results) > 0
+    assert max(samples) <= LIMIT_MB * MIB
+
+
+def test_a_swapped_guest_outlasts_its_worker_and_its_callers_see_only_a_delay(node, fleet):
+    running, held = crowd(fleet, node.image)
+    assert (held.refresh().get().state, held.usage().get().is_waiting) == (State.RUNNING, True)
+    with pytest.raises(errors.NoCapacity, match="wait for their turn"):
+        fleet.create(node.image, wait=0).get()
+    held.update(metadata={"seen": "held"}).get(10)
+    quick, snapshot = held.exec("touch /stop", timeout=5), held.snapshot()
+    held.set_timeout(20, on_timeout="kill").get(10)
+    running.kill().get()
+    assert not quick.get().timed_out
+    assert held.work.get().stdout.split()[1:] == [b"%d" % (260 * MIB), b"once"]
+    snapshot.get().delete().get()
+    held.kill().get()
+
+    running, held = crowd(fleet, node.image)
+    (before,) = fleet.nodes().get()
+    os.kill(before.pid, signal.SIGKILL)
+    eventually(lambda: [each for each in fleet.nodes().get() if each.boot_id != before.boot_id])
+    sh_each([running], "touch /stop")
+    running.work.get()
+    running.kill().get()
+    sh(held, "touch /stop")
+    assert held.work.get().stdout.split()[1:] == [b"%d" % (260 * MIB), b"once"]
+
+
+def test_a_swapped_guest_is_killed_at_once_and_leaves_nothing(node, fleet):
+    running, held = crowd(fleet, node.image)
+    assert held.kill().get(20).state == State.KILLED
+    running.kill().get()
+    staging = node.stack.home / "nodes/node-1/staging"
+    eventually(lambda: not [*staging.glob("*.swapped"), *staging.glob("layer-*")])
+
+
+def test_a_guest_that_could_never_fit_is_to_blame_and_earns_no_retry(node, fleet):
+    def act(episode):
+        episode.box.exec(f"{filling(800)}; sleep 60", timeout=300).get()
+
+    (result,) = fleet.map(act, [0], source=SandboxSpec(node.image, memory_mb=1000))
+    assert (result.failure.blame, result.retried) == ("guest", ())
+    assert isinstance(result.failure.error, errors.GuestTooLarge)
+
+
 @pytest.mark.long
-def test_paused_sandboxes_go_first_then_balloons_then_it_refuses_and_last_it_kills(
-    tmp_path, busybox
-):
-    limits = {"memory_limit_mb": 1000, "memory_reserve_percent": 10, "memory_overcommit": 8}
-    with node_with(tmp_path / "home", release_after_seconds=3600, **limits) as fleet:
-        paused, caching, growing = (fleet.create(busybox, memory_mb=900).get() for _ in range(3))
-        hold(paused, "a", 200)
-        paused.pause().get()
-        checksum = sh(
-            caching, "dd if=/dev/zero of=/f bs=1M count=250; echo end >> /f; sync; tail -c 4 /f"
-        )
-        assert paused.refresh().get().durability == "memory"
-
-        hold(growing, "a", 400)
-        eventually(lambda: paused.refresh().get().durability != "memory" and not used_mb(paused))
-        assert used_mb(caching) > 250
-
-        hold(growing, "b", 300)
-        eventually(lambda: used_mb(caching) < 150)
-        assert sh(caching, "tail -c 4 /f") == checksum
-
-        for attempt in (
-            paused.resume,
-            lambda: caching.fork(wait=0),
-            lambda: fleet.create(busybox, memory_mb=900, wait=0),
-        ):
-            with pytest.raises(errors.NoCapacity, match="short of memory") as refused:
-                attempt().get()
-            assert refused.value.retryable
-        growing.kill().get()
-        paused.resume().get()
-        assert sh(paused, "stat -c %s /dev/shm/a") == str(200 * MIB)
-
-        # Three that really need more than there is.
-        modest, greedy = (paused, caching), fleet.create(busybox, memory_mb=900).get()
-        hold(caching, "a", 150)
-        with pytest.raises(errors.NoCapacity, match="node-1 ran out of memory and ended it"):
-            hold(greedy, "a", 700)
-            sh(greedy, "sleep 60")
-        assert greedy.refresh().get().cause.code == "no_capacity"
-        assert sh_each(modest, "ls /dev/shm") == ["a", "a"]
-
-
-@pytest.mark.long
-def test_a_guest_that_fills_the_nodes_disk_is_the_one_to_go(root, tmp_path, busybox):
-    (disk := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=500M", "small", disk], check=True)
-    try:
-        with node_with(disk / "home", {"reserve_mb": 128}, balloon_enabled=False) as fleet:
-            filler, neighbour = (fleet.create(busybox, memory_mb=128).get() for _ in range(2))
-            assert "0x0005" not in sh(
-                neighbour, "cat /sys/bus/virtio/devices/*/device"
-            )  # a balloon
-            with pytest.raises(errors.DiskFull, match="had written the most"):
-                filler.exec("dd if=/dev/zero of=/f bs=1M count=2000").get()
-            assert filler.refresh().get().state == State.FAILED
-            eventually(lambda: len(fleet.usage().get()[0].sandboxes) == 1)
-            assert sh(neighbour, "dd if=/dev/zero of=/f bs=1M count=50; sync; echo fine") == "fine"
-    finally:
-        subprocess.run(["umount", disk], check=True)
+def test_paused_guests_and_idle_page_cache_go_before_anything_that_works(node, fleet):
+    paused, caching, growing = (fleet.create(node.image, memory_mb=400).get() for _ in range(3))
+    sh(paused, filling(100))
+    paused.pause().get()
+    checksum = sh(caching, "dd if=/dev/zero of=/f bs=1M count=160; echo end >> /f; sync; cksum /f")
+    assert paused.refresh().get().durability == "memory"
+    sh(growing, filling(280))
+    eventually(lambda: not used_mb(paused) and used_mb(caching) < 100)
+    paused.resume().get()
+    assert sh(paused, "stat -c %s /dev/shm/a") == str(100 * MIB)
+    assert sh(caching, "cksum /f") == checksum

@@ -52,3 +52,17 @@ def test_trouble_with_s3_is_named_and_keeps_the_secret(s3):
     bucket = open_bucket(settings)
     with s3.down(), pytest.raises(RepositoryUnavailable, match=settings["bucket"]):
         bucket.get("a/b")
+
+
+def test_a_replacement_never_brings_back_what_was_deleted(bucket):
+    bucket.put("a/there", b"old")
+    for key in ("a/there", "a/deleted"):
+        bucket.replace(key, b"new")
+    assert (bucket.get("a/there"), bucket.get("a/deleted")) == (b"new", None)
+
+
+def test_many_are_deleted_at_once(bucket):
+    for key in (keys := ["a/1", "a/2 <&>", "a/deep/3", "a/kept"]):
+        bucket.put(key, b"")
+    bucket.delete_all([*keys[:-1], "a/absent"])
+    assert [listed.key for listed in bucket.list("a")] == ["a/kept"]
