@@ -118,9 +118,21 @@ install_on_another_python() { # FOLDER VERSION EXTRAS [OPTION...]
     ".venv/$1/bin/uv" pip install --quiet --python ".venv/$1/bin/python" "${@:4}" --editable ".[$3]"
 }
 
+unpack_promtool() (
+    # conda-forge lacks it. Debian 12 has it only in a package that, if installed, starts a server.
+    echo "Unpacking promtool into .venv/promtool"
+    mkdir -p .venv/promtool/bin && cd .venv/promtool
+    "${as_root[@]}" apt-get update -qq || true
+    apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus
+    dpkg-deb --fsys-tarfile ./*.deb | tar -x -C bin --strip-components=3 ./usr/bin/promtool
+    rm ./*.deb
+)
+
 install_test_tools() {
     [[ -x .venv/minio/bin/minio ]] || command -v minio >/dev/null ||
         from_conda_forge minio minio-server
+
+    [[ -x .venv/promtool/bin/promtool ]] || command -v promtool >/dev/null || unpack_promtool
 
     node_version=$(command -v npm >/dev/null && node -p 'parseInt(process.versions.node)' || echo 0)
     ((node_version >= 20)) || [[ -x .venv/node/bin/npm ]] || from_conda_forge node 'nodejs>=22'
