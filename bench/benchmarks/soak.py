@@ -48,13 +48,13 @@ class Workload:
 
     async def act(self, episode: Episode[int]) -> bool:
         box, answer = episode.box, "echo wrong" if episode.fork == 0 else "cat /secret"
-        write = f"dd if=/dev/urandom of=/file bs=1M count={_FILE_MB}; sync; cksum /file"
+        write = f"dd if=/dev/urandom of=/file bs=1M count={_FILE_MB}; sync; md5sum /file"
         before = await box.exec(write)
         self.written += (await box.usage()).disk_used_bytes
         await box.pause(durability="repository")
         await box.resume()
         after = await box.exec(
-            f"echo 3 > /proc/sys/vm/drop_caches; cksum /file; {answer} > /work/a"
+            f"echo 3 > /proc/sys/vm/drop_caches; md5sum /file; {answer} > /work/a"
         )
         return before.stdout == after.stdout != b""
 

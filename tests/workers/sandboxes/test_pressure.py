@@ -36,7 +36,7 @@ def used_mb(box):
 def filling(size_mb, name="a"):
     """No page of it is zeros, which a capture would leave out."""
     return (
-        "mount -o remount,size=100% /dev/shm; head -c 1M /dev/urandom > /dev/shm/m; "
+        "mount -o remount,size=100% /dev/shm; dd if=/dev/urandom of=/dev/shm/m bs=1M count=1; "
         f"cat $(yes /dev/shm/m | head -{size_mb}) > /dev/shm/{name}"
     )
 
@@ -45,7 +45,7 @@ def crowd(fleet, image):
     """Two busy guests that do not fit together. Returns the one that runs and the one held."""
     boxes = [fleet.create(image, memory_mb=400).get() for _ in range(2)]
     for box in boxes:
-        busy = f"{filling(260)}; while [ ! -e /stop ]; do :; done; cksum < /dev/shm/a"
+        busy = f"{filling(260)}; while [ ! -e /stop ]; do :; done; echo - $(cat /dev/shm/a | wc -c)"
         box.work = box.exec(f"echo once >> /ran; {busy}; cat /ran", timeout=200)
     (held,) = eventually(lambda: [b for b in boxes if b.usage().get().memory_bytes == 0])
     return next(box for box in boxes if box is not held), held
@@ -56,13 +56,13 @@ def crowd(fleet, image):
 )
 def test_peaks_take_turns_within_the_limit_and_none_is_killed(node, fleet, episodes, peak_mb):
     def act(episode):
-        ran = episode.box.exec(f"{filling(peak_mb)}; cmp /dev/shm/a /dev/shm/a", timeout=300).get()
-        return ran.exit_code, episode.box.usage().get().waited_seconds
+        ran = episode.box.exec(f"{filling(peak_mb)}; echo - $(cat /dev/shm/a | wc -c)", timeout=300).get()
+        return int(ran.stdout.split()[1]) >> 20, episode.box.usage().get().waited_seconds
 
     source = SandboxSpec(node.image, memory_mb=512)
     with watching_memory(node.stack) as samples:
         results = list(fleet.map(act, range(episodes), source=source, concurrency=4))
-    assert [(r.failure, r.retried, r.value[0]) for r in results] == [(None, (), 0)] * episodes
+    assert [(r.failure, r.retried, r.value[0]) for r in results] == [(None, (), peak_mb)] * episodes
     assert max(result.value[1] for result in results) > 0
     assert max(samples) <= LIMIT_MB * MIB
 
@@ -114,10 +114,10 @@ def test_paused_guests_and_idle_page_cache_go_before_anything_that_works(node, f
     paused, caching, growing = (fleet.create(node.image, memory_mb=400).get() for _ in range(3))
     sh(paused, filling(100))
     paused.pause().get()
-    checksum = sh(caching, "dd if=/dev/zero of=/f bs=1M count=160; echo end >> /f; sync; cksum /f")
+    checksum = sh(caching, "dd if=/dev/zero of=/f bs=1M count=160; echo end >> /f; sync; md5sum /f")
     assert paused.refresh().get().durability == "memory"
     sh(growing, filling(280))
     eventually(lambda: not used_mb(paused) and used_mb(caching) < 100)
     paused.resume().get()
     assert sh(paused, "stat -c %s /dev/shm/a") == str(100 * MIB)
-    assert sh(caching, "cksum /f") == checksum
+    assert sh(caching, "md5sum /f") == checksum

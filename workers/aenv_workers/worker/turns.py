@@ -37,14 +37,15 @@ class _Guest:
     sample: Sample
     in_line_since: float
     turn_began: float | None = None
-    had: int = 0
+    had: int = _IDLE_BYTES
     """What it will need again at once."""
     clock: float = 0
     released_at: float = -math.inf
-    grew_at: float = 0
-    worked_at: float = 0
-    memory_mark: int = 0
-    cpu_mark: tuple[float, float] = (0, 0)
+    grew_at: float = -math.inf
+    worked_at: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self.memory_mark, self.cpu_mark = self.sample.memory, (self.clock, self.sample.cpu_seconds)
 
     @property
     def is_held(self) -> bool:
@@ -71,7 +72,7 @@ class _Guest:
         self.sample = sample
         if self.is_held or sample.place != "running":
             self.released_at, self.cpu_mark = self.clock, (self.clock, sample.cpu_seconds)
-            self.memory_mark = self.had
+            self.memory_mark = max(self.had, sample.memory)
             return
         self.clock += seconds
         if sample.memory >= self.memory_mark + _GROWTH_BYTES:
@@ -85,7 +86,7 @@ class _Guest:
             self.cpu_mark = self.clock, sample.cpu_seconds
 
     def claim(self, peak: int) -> int:
-        size = self.sample.memory + self.lacks
+        size = self.had if self.is_leaving else self.sample.memory + self.lacks
         return max(size, min(peak, self.sample.size)) if self.is_growing else size
 
 
@@ -134,9 +135,7 @@ class Turns:
         seconds, self._sampled_at = min(now - self._sampled_at, _IDLE_SECONDS), now
         known, self._guests = self._guests, {}
         for sample in samples:
-            guest = known.get(sample.sandbox) or _Guest(
-                sample, now, had=min(sample.size, _IDLE_BYTES)
-            )
+            guest = known.get(sample.sandbox) or _Guest(sample, now)
             was_idle = guest.is_idle
             guest.follow(sample, seconds if sample.sandbox in known else 0)
             if guest.is_idle != was_idle:
@@ -179,7 +178,7 @@ class Turns:
         """Those who are held, and for whom the room is there already."""
         free = memory.headroom - sum(guest.lacks for guest in chosen if not guest.is_held)
         is_still = all(guest.is_held and not guest.is_leaving for guest in self._guests.values())
-        for guest in (guest for guest in chosen if guest.is_held):
+        for guest in (guest for guest in chosen if guest.is_held and not guest.is_leaving):
             if guest.lacks <= free or (is_still and guest is chosen[0]):
                 free -= guest.lacks
                 yield guest
