@@ -13,6 +13,7 @@ from tests.rigs.waiting import eventually
 
 MIB = 1 << 20
 LIMIT_MB = 500
+READ = "dd if=/dev/shm/a of=/dev/null bs=1M && stat -c '%n %s' /dev/shm/a"
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def crowd(fleet, image):
     """Two busy guests that do not fit together. Returns the one that runs and the one held."""
     boxes = [fleet.create(image, memory_mb=400).get() for _ in range(2)]
     for box in boxes:
-        busy = f"{filling(260)}; while [ ! -e /stop ]; do :; done; echo - $(cat /dev/shm/a | wc -c)"
+        busy = f"{filling(260)}; while [ ! -e /stop ]; do :; done; {READ}"
         box.work = box.exec(f"echo once >> /ran; {busy}; cat /ran", timeout=200)
     (held,) = eventually(lambda: [b for b in boxes if b.usage().get().memory_bytes == 0])
     return next(box for box in boxes if box is not held), held
@@ -56,7 +57,7 @@ def crowd(fleet, image):
 )
 def test_peaks_take_turns_within_the_limit_and_none_is_killed(node, fleet, episodes, peak_mb):
     def act(episode):
-        ran = episode.box.exec(f"{filling(peak_mb)}; echo - $(cat /dev/shm/a | wc -c)", timeout=300).get()
+        ran = episode.box.exec(f"{filling(peak_mb)}; {READ}", timeout=300).get()
         return int(ran.stdout.split()[1]) >> 20, episode.box.usage().get().waited_seconds
 
     source = SandboxSpec(node.image, memory_mb=512)

@@ -27,6 +27,7 @@ _SLICE_SECONDS = 30
 _SLICE_BYTES_A_SECOND = 50 << 20  # so that a large guest, too, runs for far longer than it swaps
 _PEAK_SECONDS = 60
 _RELIEF_SECONDS = 5
+_BRAKING_SECONDS = 0.3  # from one sample until a guest stands still that the next finds too large
 _SAMPLING_SECONDS = 0.001  # between two samples, for each guest
 
 
@@ -39,6 +40,8 @@ class _Guest:
     turn_began: float | None = None
     had: int = _IDLE_BYTES
     """What it will need again at once."""
+    growth: float = 0
+    """In bytes a second."""
     clock: float = 0
     released_at: float = -math.inf
     grew_at: float = -math.inf
@@ -68,13 +71,19 @@ class _Guest:
         is_fresh = self.clock - self.released_at < _IDLE_SECONDS
         return max(0, self.had - self.sample.memory) if self.is_held or is_fresh else 0
 
+    @property
+    def overrun(self) -> int:
+        """What it would yet take, if it were running and told to stop."""
+        return int(self.growth * _BRAKING_SECONDS)
+
     def follow(self, sample: Sample, seconds: float) -> None:
-        self.sample = sample
+        gained, self.sample = max(0, sample.memory - self.sample.memory), sample
         if self.is_held or sample.place != "running":
             self.released_at, self.cpu_mark = self.clock, (self.clock, sample.cpu_seconds)
             self.memory_mark = max(self.had, sample.memory)
             return
         self.clock += seconds
+        self.growth += (gained - self.growth * seconds) / max(seconds, _BRAKING_SECONDS)
         if sample.memory >= self.memory_mark + _GROWTH_BYTES:
             self.grew_at, self.memory_mark = self.clock, sample.memory
         if not self.lacks:
@@ -86,7 +95,7 @@ class _Guest:
             self.cpu_mark = self.clock, sample.cpu_seconds
 
     def claim(self, peak: int) -> int:
-        size = self.had if self.is_leaving else self.sample.memory + self.lacks
+        size = self.overrun + (self.had if self.is_leaving else self.sample.memory + self.lacks)
         return max(size, min(peak, self.sample.size)) if self.is_growing else size
 
 
@@ -109,7 +118,8 @@ class Turns:
     ) -> dict[str, Place]:
         """Where those sandboxes should be that are not there. The `samples` come oldest first."""
         self._follow(samples, now)
-        if memory.headroom >= 0 and not self.waiting:
+        overrun = sum(guest.overrun for guest in self._guests.values() if not guest.is_held)
+        if memory.headroom >= overrun and not self.waiting:
             self._short_since = None
             for guest in self._guests.values():
                 guest.turn_began = None
@@ -121,15 +131,14 @@ class Turns:
             for guest in others
             if not (guest.is_held or guest.is_idle)
         }
-        if memory.is_exhausted:
+        if memory.is_exhausted or memory.available - memory.reserve / 4 < overrun:
             growing = (guest for guest in chosen if guest.is_growing and not guest.is_held)
             orders |= {guest.sample.sandbox: "frozen" for guest in growing}
         else:
             orders |= {guest.sample.sandbox: "running" for guest in self._ready(chosen, memory)}
-        if not is_relieving or now - self._short_since > _RELIEF_SECONDS:
-            victims = self._victims(chosen, others, memory)
-            orders |= {guest.sample.sandbox: "swapped" for guest in victims}
-        return orders
+        if is_relieving and now - self._short_since < _RELIEF_SECONDS and not memory.is_exhausted:
+            others = [guest for guest in others if not guest.is_idle]  # a balloon costs them less
+        return orders | {g.sample.sandbox: "swapped" for g in self._victims(chosen, others, memory)}
 
     def _follow(self, samples: list[Sample], now: float) -> None:
         seconds, self._sampled_at = min(now - self._sampled_at, _IDLE_SECONDS), now
@@ -176,11 +185,11 @@ class Turns:
 
     def _ready(self, chosen: list[_Guest], memory: Memory) -> Iterable[_Guest]:
         """Those who are held, and for whom the room is there already."""
-        free = memory.headroom - sum(guest.lacks for guest in chosen if not guest.is_held)
+        free = memory.headroom - sum(g.lacks + g.overrun for g in chosen if not g.is_held)
         is_still = all(guest.is_held and not guest.is_leaving for guest in self._guests.values())
         for guest in (guest for guest in chosen if guest.is_held and not guest.is_leaving):
-            if guest.lacks <= free or (is_still and guest is chosen[0]):
-                free -= guest.lacks
+            if guest.lacks + guest.overrun <= free or (is_still and guest is chosen[0]):
+                free -= guest.lacks + guest.overrun
                 yield guest
 
     def _victims(self, chosen: list[_Guest], others: list[_Guest], memory: Memory) -> list[_Guest]:
@@ -189,7 +198,7 @@ class Turns:
 
         leaving = sum(guest.sample.memory for guest in self._guests.values() if guest.is_leaving)
         cushion = memory.reserve // 2 if any(guest.is_growing for guest in chosen) else 0
-        short = cushion + sum(guest.lacks for guest in chosen) - memory.headroom - leaving
+        short = cushion + sum(g.lacks + g.overrun for g in chosen) - memory.headroom - leaving
         victims = []
         for guest in filter(can_go, reversed(others)):
             is_worth_it = not guest.is_idle or guest.sample.memory > 2 * _IDLE_BYTES
