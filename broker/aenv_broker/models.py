@@ -143,6 +143,8 @@ class SandboxInfo(Model):
     """The end of its timeout, or while it is paused, of its retention."""
     durability: Durability | None = None
     """Set while it is paused."""
+    waited_seconds: float = 0
+    """How long nodes have kept it waiting, as of a few seconds ago."""
     timed_out_at: datetime | None = None
     """Set while it is paused because its timeout ran out."""
     saved_bytes: int | None = None

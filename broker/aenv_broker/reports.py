@@ -32,7 +32,7 @@ class SandboxUsage(Usage):
     is_waiting: bool = False
     """Its node is keeping it still, for want of memory, of disk or of the repository."""
     waited_seconds: float = 0
-    """How long it has been kept so, on this node. No timeout counts that time."""
+    """How long it has been kept so, in all. No timeout counts that time."""
 
 
 class NodeLoad(Usage):

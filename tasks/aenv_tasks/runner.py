@@ -244,8 +244,12 @@ class TaskRunner:
         waited = self._waits_from_now(
             catalog.subject_of(message.request) if message.request else ""
         )
+        deadline = message.deadline
+        if earlier:  # who may have put it off
+            lasts = await self._redis.execute(("TTL", claim_key(operation)))
+            deadline = max(deadline, time.time() + lasts - claim_seconds(0))
         return await self._run(
-            message, Call(original, message.deadline, bool(earlier or detours), report, waited)
+            message, Call(original, deadline, bool(earlier or detours), report, waited)
         )
 
     def _waits_from_now(self, subject: str) -> Callable[[], float]:
@@ -286,7 +290,9 @@ class TaskRunner:
             return None
         earlier: str | None = await self._redis.execute(("GET", key))
         if earlier not in (WITHDRAWN, self._boot_id):
-            await self._redis.execute(claim)
+            await self._redis.execute(
+                ("SET", key, self._boot_id, "XX", "KEEPTTL") if earlier else claim
+            )
         return earlier
 
     async def _run(self, message: _Message, call: Call) -> Outcome:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -21,6 +21,7 @@ from aenv_broker.lifecycle import State
 from aenv_client._transport.session import Session
 from aenv_client._transport.timeouts import despite_restart
 from aenv_client.operation import Operation
+from aenv_client.rollouts._callbacks import running_time_limit
 from aenv_client.rollouts.episodes import Failure
 from aenv_client.rollouts.transcript import Stage
 from aenv_client.sandbox import Sandbox
@@ -29,6 +30,7 @@ from aenv_tasks import data_port
 from aenv_tasks.catalog import SandboxRequest
 
 _PRECEDENCE: tuple[Blame, ...] = ("infrastructure", "guest")
+_LOOKING_SECONDS = 0.1
 _PROMPT_SECONDS = 10
 _NOTICEABLE_SECONDS = 2
 
@@ -115,10 +117,21 @@ class FaultWatcher:
             if error.blame == "infrastructure":
                 raise
         else:
-            if is_own_wait and usage.waited_seconds > _NOTICEABLE_SECONDS:
+            was_held = is_own_wait and usage.waited_seconds > _NOTICEABLE_SECONDS
+            if was_held and await self._ends_given_the_time(box):
                 raise DeadlineExceeded(f"the node held {box.id} for {usage.waited_seconds:.0f} s")
             if usage.delayed_seconds > max(elapsed / 2, _NOTICEABLE_SECONDS):
                 raise DeadlineExceeded(f"the node kept {box.id} waiting for most of its time")
+
+    async def _ends_given_the_time(self, box: Sandbox) -> bool:
+        """Whether a call that is open does, in as long again as the sandbox was held."""
+        awaited = set(self._open)
+        with suppress(WaitTimeout):
+            async with running_time_limit(box, 0, WaitTimeout("it would not have ended anyway")):
+                while awaited and awaited <= self._open:  # another thread ends them
+                    await asyncio.sleep(_LOOKING_SECONDS)
+                return True
+        return False
 
     def _follow(self, operation: Operation[Any]) -> None:
         def ended(outcome: object) -> None:

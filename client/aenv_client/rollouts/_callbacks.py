@@ -6,17 +6,17 @@ import inspect
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TypeVar, cast
 
 from aenv_broker.concurrency import start_task, time_limit
-from aenv_broker.errors import AenvError, WaitTimeout
+from aenv_broker.errors import AenvError, DeadlineExceeded, WaitTimeout
 from aenv_client.sandbox import Sandbox
 
 T = TypeVar("T")
 
 _END = object()
-_ASKING_SECONDS, _ANSWER_SECONDS = 1, 5
+_ASKING_SECONDS, _ANSWER_SECONDS, _HELD_ANSWER_SECONDS = 1, 10, 60
 
 
 async def call_within(
@@ -40,21 +40,44 @@ async def running_time_limit(box: Sandbox, seconds: float, error: AenvError) -> 
     """As `time_limit`, but the time for which its node keeps the sandbox waiting does not count."""
 
     async def watch() -> None:
-        excused, left = 0.0, seconds
-        with suppress(AenvError, TimeoutError):
-            while left > 0:
-                await asyncio.sleep(max(left, _ASKING_SECONDS) if excused else left)
-                async with asyncio.timeout(_ANSWER_SECONDS):
-                    waited = (await box.usage()).waited_seconds
-                excused, left = waited, waited - excused
-        limit.reschedule(0)
-
-    async with time_limit(None, error) as limit:
-        watching = start_task(watch())
         try:
-            yield
+            await run_for(box, seconds)
         finally:
-            watching.cancel()
+            if not is_over:
+                limit.reschedule(0)
+
+    is_over = False
+    try:
+        async with asyncio.timeout(None) as limit:
+            watching = start_task(watch())
+            try:
+                yield
+            finally:
+                is_over = True
+                watching.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise watching.exception() or error from None
+
+
+async def run_for(box: Sandbox, seconds: float) -> None:
+    """Wait for that long, and then for as long as its node has ever kept the sandbox waiting."""
+    excused = 0.0
+    await asyncio.sleep(seconds)
+    while True:
+        slow = DeadlineExceeded(f"node {box.info.node} is slow to answer")
+        try:
+            async with time_limit(_HELD_ANSWER_SECONDS if excused else _ANSWER_SECONDS, slow):
+                usage = await box.usage()
+        except AenvError as error:
+            if error.blame == "infrastructure":
+                raise
+            return
+        if usage.waited_seconds <= excused and not usage.is_waiting:
+            return
+        await asyncio.sleep(max(usage.waited_seconds - excused, _ASKING_SECONDS))
+        excused = max(excused, usage.waited_seconds)
 
 
 async def drawn_from(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:

@@ -84,8 +84,11 @@ def test_a_swapped_guest_outlasts_its_worker_and_its_callers_see_only_a_delay(no
 
     running, held = crowd(fleet, node.image)
     (before,) = fleet.nodes().get()
+    waited = eventually(lambda: held.refresh().get().waited_seconds)
     os.kill(before.pid, signal.SIGKILL)
     eventually(lambda: [each for each in fleet.nodes().get() if each.boot_id != before.boot_id])
+    assert held.usage().get().waited_seconds >= waited
+    assert (held.refresh().get().expires_at - held.info.started_at).total_seconds() >= 600 + waited
     sh_each([running], "touch /stop")
     running.work.get()
     running.kill().get()
@@ -108,6 +111,20 @@ def test_a_guest_that_could_never_fit_is_to_blame_and_earns_no_retry(node, fleet
     (result,) = fleet.map(act, [0], source=SandboxSpec(node.image, memory_mb=1000))
     assert (result.failure.blame, result.retried) == ("guest", ())
     assert isinstance(result.failure.error, errors.GuestTooLarge)
+
+
+@pytest.mark.long
+def test_a_guest_that_hangs_earns_no_retry_by_having_been_held(node, fleet):
+    def act(episode):
+        try:
+            episode.box.exec(f"{filling(260)}; while :; do :; done").get(timeout=20)
+        finally:
+            waits.append(episode.box.usage().get().waited_seconds)
+
+    waits, source = [], SandboxSpec(node.image, memory_mb=400)
+    results = list(fleet.map(act, range(2), source=source))
+    assert [(each.failure.blame, each.retried) for each in results] == [("guest", ())] * 2
+    assert max(waits) > 2
 
 
 @pytest.mark.long

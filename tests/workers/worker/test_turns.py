@@ -99,6 +99,14 @@ def test_idle_guests_give_their_memory_up_and_are_hardly_kept_waiting():
     assert any(guest.swaps for guest in idle) and max(g.longest_wait for g in idle) < 5
 
 
+@pytest.mark.parametrize(("count", "peak_mb"), [(1, 3600), (8, 1900), (25, 1200)])
+def test_small_idle_guests_keep_nobody_waiting_for_ever(count, peak_mb):
+    idle = [Guest(f"idle{n}", 0, 0, memory=100 * MIB) for n in range(count)]
+    busy = [Guest(f"g{n}", peak_mb * MIB, 40) for n in range(2)]
+    seconds, most = simulate(busy, idle)
+    assert most <= TOTAL and seconds < 200
+
+
 def test_nobody_is_held_while_there_is_room():
     guests = [Guest(f"g{n}", 300 * MIB, 1) for n in range(10)]
     simulate(guests)

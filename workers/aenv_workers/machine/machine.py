@@ -1,7 +1,6 @@
 """One live microVM with its disk and memory."""
 
 import asyncio
-import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -74,7 +73,7 @@ class Machine:
         self.balloon = Balloon(lambda: self._vm, background)
         self.disk_bytes = state.disk_bytes
         self.layers = MachineLayers(store, state)
-        self.room_at_start = shutil.disk_usage(configuration.layout.folder).free
+
         """On the node's disk."""
         self._shared_bytes = self._file_bytes = 0
         self._maps_its_own = bool(state.own_layers)

@@ -117,9 +117,7 @@ class SandboxOperations:
             if not (stored := await self._records.get(request.sandbox)).portable:
                 return stored
             sandbox = await self._registry.take_over(stored)
-        if not sandbox.info.timed_out_before(request.timed_out_before):
-            return sandbox.info
-        return await sandbox.end(SandboxKilled("its timeout had paused it, and it was pruned"))
+        return await sandbox.prune(request.timed_out_before)
 
     @handles(catalog.MEMORY_USAGE)
     async def memory_usage(self, request: catalog.SandboxRequest, call: Call) -> MemoryUsage:

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 from aenv_broker.egress import Egress
@@ -34,6 +34,7 @@ from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.factory import Machines, was_used
 from aenv_workers.machine.machine import Machine
 from aenv_workers.network.networks import Networks
+from aenv_workers.sandboxes.countdown import Countdown
 from aenv_workers.sandboxes.guest_access import GuestAccess
 from aenv_workers.sandboxes.hold import Hold
 from aenv_workers.sandboxes.records import Record, RecordWriter, refusal
@@ -86,8 +87,9 @@ class Sandbox:
             background,
             self._begin_ending,
         )
-        self._waited_before_countdown = 0.0
-        self._expiry_alarm = Alarm(background)
+        self.countdown = Countdown(
+            self._record, self.guest.waits, self._lock, background, self._expire
+        )
         self._release_alarm = Alarm(background)
         self._is_fresh = True
         """It starts from a template, and so its guest has done nothing yet."""
@@ -150,7 +152,7 @@ class Sandbox:
             self._record.change(state=State.PAUSED)
             check = self._require_stored if self.info.portable else self._note_upload
             self._background.start(check())
-        self._set_expiry_alarm()
+        self.countdown.carry_on()
         self.tunnels.serve()
         await self._record.publish()
 
@@ -234,6 +236,7 @@ class Sandbox:
     async def set_aside(self) -> AsyncIterator[None]:
         """Save it for another node to take. Calls wait meanwhile, and if none does, it runs on."""
         async with self._locked("move"):
+            self.countdown.credit_waits()
             try:
                 await self._pause_unless_paused("move", Move(expires_at=self.info.expires_at))
                 await self._release()
@@ -245,7 +248,7 @@ class Sandbox:
         """Carry on as it was before it was set aside, here or on another node."""
         async with self._locked("move"):
             await self._resume_if_moving()
-            self._set_expiry_alarm()
+            self.countdown.carry_on()
             return self.info
 
     async def rollback(self, state: Manifest) -> SandboxInfo:
@@ -265,7 +268,7 @@ class Sandbox:
             merged = {k: v for k, v in (self.info.metadata | metadata).items() if v is not None}
             self._record.change(**changes, metadata=_Labelled.checked(metadata=merged).metadata)
             if "paused_retention" in changes and self.info.state == State.PAUSED:
-                self._restart_countdown()
+                self.countdown.restart()
             await self._record.publish()
             self._record.require_not_ended("be updated")  # it may have moved
             return self.info
@@ -275,7 +278,7 @@ class Sandbox:
         async with self._locked("be given a timeout", even_if_held=True):
             self._record.change(timeout=timeout, on_timeout=action or self.info.on_timeout)
             if self.info.state == State.RUNNING:
-                self._restart_countdown()
+                self.countdown.restart()
             await self._record.publish()
             self._record.require_not_ended("be given a timeout")  # it may have moved
             return self.info
@@ -298,6 +301,14 @@ class Sandbox:
     async def end(self, cause: AenvError) -> SandboxInfo:
         """`SandboxKilled` kills it; any other cause fails it. Only the first cause counts."""
         return await asyncio.shield(self._begin_ending(cause))
+
+    async def prune(self, timed_out_before: datetime) -> SandboxInfo:
+        """Under the lock, as one that is being resumed is still paused until it has room."""
+        async with nullcontext() if self.hold.has_lock else self._lock:
+            if not self.info.timed_out_before(timed_out_before):
+                return self.info
+            ending = self._begin_ending(SandboxKilled("it had timed out, and was pruned"))
+        return await asyncio.shield(ending)
 
     def disown(self) -> asyncio.Future[SandboxInfo]:
         """Let go of what this node holds of it, and leave the rest to its new owner."""
@@ -364,7 +375,7 @@ class Sandbox:
             saved_bytes=None,
         )
         self._release_alarm.clear()
-        self._restart_countdown()
+        self.countdown.restart()
         self._record.change(move=None)
         self.tunnels.serve()
         return await self._record.publish()
@@ -388,7 +399,7 @@ class Sandbox:
             await self._record.publish()
             raise
         self._record.enter(State.PAUSED, durability=Durability.MEMORY, timed_out_at=timed_out_at)
-        self._restart_countdown()
+        self.countdown.restart()
         self._release_when_idle()
         await self._record.publish()
 
@@ -422,38 +433,12 @@ class Sandbox:
 
         await retrying(check, RepositoryUnavailable, _RETRY_SECONDS)
 
-    def _restart_countdown(self) -> None:
-        """To its timeout as it runs, and to the end of its retention as it is paused."""
-        info = self.info
-        seconds = info.paused_retention if info.state == State.PAUSED else info.timeout
-        end = None if seconds is None else datetime.now(UTC) + timedelta(seconds=seconds)
-        if info.move:
-            end = None if info.state == State.PAUSED else info.move.expires_at
-        self._count_down_to(end)
-
-    def _count_down_to(self, end: datetime | None) -> None:
-        self._waited_before_countdown = self.guest.waits.seconds()
-        self._record.change(expires_at=end)
-        self._set_expiry_alarm()
-
-    def _set_expiry_alarm(self) -> None:
-        async def ring() -> None:
-            async with self._lock:
-                if end and self.info.expires_at == end:  # still, after the wait for the lock
-                    await self._expire(end)
-
-        self._expiry_alarm.clear()
-        if end := self.info.expires_at:
-            self._expiry_alarm.set((end - datetime.now(UTC)).total_seconds(), ring)
-
-    async def _expire(self, end: datetime) -> None:
+    async def _expire(self) -> None:
         if self.info.state == State.PAUSED:
             if self.info.portable:  # another node may have taken it, and need its saved state
                 await self._writer.commit(self.info)
             self._begin_ending(SandboxKilled("it stayed paused for longer than its retention"))
-        elif (waited := self.guest.waits.seconds() - self._waited_before_countdown) > 0:
-            self._count_down_to(end + timedelta(seconds=max(waited, _RETRY_SECONDS)))
-            await self._record.publish()
+
         elif self.info.on_timeout == "kill":
             self._begin_ending(SandboxKilled(TIMED_OUT))
         else:
@@ -471,7 +456,7 @@ class Sandbox:
             state = State.KILLING if isinstance(cause, SandboxKilled) else State.FAILED
             if self.info.state != State.KILLING:  # as the node that was lost had left it
                 self._record.enter(state, cause=Fault.of(cause), expires_at=None, durability=None)
-            self._expiry_alarm.clear()
+            self.countdown.stop()
             self._release_alarm.clear()
             self.tunnels.stop()
             self.hold.ask("running")  # so that it sees the end, and lets go of the lock

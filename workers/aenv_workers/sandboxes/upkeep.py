@@ -1,4 +1,4 @@
-"""Trimming and compacting a worker's sandboxes, one at a time, while no caller waits for it."""
+"""What a worker does for its sandboxes, one at a time, while no caller waits for it."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from aenv_broker.errors import AenvError, NotFound
+from aenv_broker.lifecycle import State
 from aenv_broker.tracing import about
 from aenv_workers.gc.compaction import Compacted, Compactor
 from aenv_workers.machine.machine import Machine
@@ -17,7 +18,7 @@ from aenv_workers.system.background import every
 
 log = logging.getLogger(__name__)
 
-_COMPACTING_SECONDS, _TRIMMING_SECONDS = 0.5, 5
+_COMPACTING_SECONDS, _TRIMMING_SECONDS, _CREDITING_SECONDS = 0.5, 5, 5
 _NOTABLE_CPU_SECONDS = 0.03
 
 
@@ -31,7 +32,13 @@ class Upkeep:
         await asyncio.gather(
             every(_COMPACTING_SECONDS, self._compact_changed),
             every(_TRIMMING_SECONDS, self._trim_busy),
+            every(_CREDITING_SECONDS, self._credit_waits),
         )
+
+    async def _credit_waits(self) -> None:
+        for sandbox in self._registry:
+            if sandbox.info.state == State.RUNNING and sandbox.countdown.credit_waits():
+                await sandbox.announce()
 
     async def _trim_busy(self) -> None:
         for sandbox in self._registry:

@@ -21,7 +21,7 @@ async def measure_sandboxes(sandboxes: list[Sandbox], sharing: SharingMeter) -> 
 def _usage_of(sandbox: Sandbox) -> SandboxUsage:
     info, machine, waits = sandbox.info, sandbox.machine, sandbox.guest.waits
     facts: dict[str, Any] = {"id": info.id, "state": info.state}
-    facts |= {"is_waiting": waits.is_running, "waited_seconds": waits.seconds()}
+    facts |= {"is_waiting": waits.is_running, "waited_seconds": sandbox.countdown.waited_seconds}
     if not machine:
         return SandboxUsage(**facts, **_NOTHING)
     return SandboxUsage(

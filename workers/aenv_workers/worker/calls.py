@@ -84,7 +84,6 @@ class Weight(Model):
     vmm: str
     memory: int
     written: int
-    room_at_start: int
 
 
 class Weights(Model):

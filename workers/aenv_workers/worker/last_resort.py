@@ -9,6 +9,7 @@ from aenv_broker.errors import AenvError, DiskFull, GuestTooLarge, NoCapacity
 from aenv_broker.models import Fault
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.machine import Machine
+from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import every
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.worker import calls
@@ -28,6 +29,7 @@ class LastResort:
     ) -> None:
         self._configuration, self._admission, self._peers = configuration, admission, peers
         self._last_had_memory = self._last_had_disk = time.monotonic()
+        self._staging, self._most_room = Staging(configuration.layout.staging), 0
 
     async def watch(self) -> None:
         await asyncio.gather(
@@ -43,7 +45,8 @@ class LastResort:
             weights = await self._weigh()
             if -memory.headroom < sum(each.memory for each in weights):  # or it is not the guests
                 worst = max(weights, key=lambda each: each.memory)
-                cause = NoCapacity(
+                is_too_large = worst.memory > memory.total - memory.reserve
+                cause = (GuestTooLarge if is_too_large else NoCapacity)(
                     f"node {self._configuration.node} ran out of memory and ended it, as it "
                     f"was using the most: {worst.memory >> 20} MiB"
                 )
@@ -52,14 +55,19 @@ class LastResort:
     async def _end_disk_filler(self) -> None:
         """A guest that is the cause by itself is to blame, so that it cannot earn a retry so."""
         reserve = self._configuration.settings.storage.reserve_mb << 20
-        if shutil.disk_usage(self._configuration.layout.folder).free >= reserve:
+        free = shutil.disk_usage(self._configuration.layout.folder).free
+        self._most_room = max(self._most_room, free)
+        if free >= reserve:
             self._last_had_disk = time.monotonic()
             return
-        if not (worst := max(await self._weigh(), key=lambda each: each.written, default=None)):
+        if not (weights := await self._weigh()):
             return
+        worst = max(weights, key=lambda each: each.written)
+        staged = await asyncio.to_thread(self._staging.used_bytes)
+        room = max(self._most_room, free + staged + sum(each.written for each in weights))
         account = f"the node's disk was nearly full, and at {worst.written >> 20} MiB this sandbox"
         is_overdue = time.monotonic() > self._last_had_disk + _GRACE_SECONDS
-        if worst.written > max(reserve, (worst.room_at_start - reserve) / 2):
+        if worst.written > max(reserve, (room - reserve) / 2):
             await self._end(worst, GuestTooLarge(f"{account} had taken most of the room"))
         elif is_overdue and worst.written > reserve * _NOTABLE_SHARE:
             await self._end(worst, DiskFull(f"{account} had written the most"))
@@ -80,7 +88,6 @@ def weigh(machines: Collection[Machine]) -> calls.Weights:
                 vmm=machine.process.name,
                 memory=machine.used_bytes(),
                 written=machine.unsealed_bytes(),
-                room_at_start=machine.room_at_start,
             )
             for machine in machines
         ]

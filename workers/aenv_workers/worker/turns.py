@@ -184,9 +184,10 @@ class Turns:
         return chosen, others
 
     def _ready(self, chosen: list[_Guest], memory: Memory) -> Iterable[_Guest]:
-        """Those who are held, and for whom the room is there already."""
+        """Those who are held, and for whom the room is there. If waiting makes none, the first."""
         free = memory.headroom - sum(g.lacks + g.overrun for g in chosen if not g.is_held)
-        is_still = all(guest.is_held and not guest.is_leaving for guest in self._guests.values())
+        guests = self._guests.values()
+        is_still = all(not g.is_leaving if g.is_held else g.is_idle for g in guests)
         for guest in (guest for guest in chosen if guest.is_held and not guest.is_leaving):
             if guest.lacks + guest.overrun <= free or (is_still and guest is chosen[0]):
                 free -= guest.lacks + guest.overrun
@@ -231,6 +232,7 @@ def sample(sandboxes: Iterable[Sandbox]) -> list[Sample]:
         )
         for box in sandboxes
         if box.info.state in (State.RUNNING, State.SNAPSHOTTING, State.FORKING)
+        or box.hold.wanted != "running"
     ]
 
 
