@@ -68,8 +68,9 @@ class MapRequest(Holder):
 
 
 class RebaseRequest(Holder):
-    disk: Layers
-    """They must read as its present layers do."""
+    before: Layers
+    after: Layers
+    """They must read as those `before` do."""
 
 
 class Trim(Model):

@@ -57,8 +57,9 @@ class BlockClient:
         request = calls.SealRequest(holder=holder, process=process, size=size)
         return (await timed("seal", self._server.call(calls.SEAL, request))).layers
 
-    async def rebase(self, holder: str, disk: Layers) -> None:
-        await self._server.call(calls.REBASE, calls.RebaseRequest(holder=holder, disk=disk))
+    async def rebase(self, holder: str, before: Layers, after: Layers) -> None:
+        request = calls.RebaseRequest(holder=holder, before=before, after=after)
+        await self._server.call(calls.REBASE, request)
 
     async def trim(self, holder: str, find_free: Callable[[], Awaitable[Extents]]) -> None:
         """Give back the blocks that the guest calls free. It may run meanwhile."""

@@ -193,10 +193,9 @@ class BlockServer:
 
     async def rebase(self, request: calls.RebaseRequest) -> None:
         disk = self._holding(request).volume.disk
-        before = disk.chain
-        assert before, "only a machine's disk is compacted"
-        chain = await self._disk_chains.merge(request.disk, before.windows)
-        if disk.chain is not before:
+        assert disk.chain, "only a machine's disk is compacted"
+        chain = await self._disk_chains.merge(request.after, disk.chain.windows)
+        if disk.chain.layers != request.before:  # as after a seal whose reply was lost
             raise StorageError(f"the disk of {request.holder} changed as it was being compacted")
         disk.fill(chain)
 

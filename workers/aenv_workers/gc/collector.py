@@ -23,7 +23,7 @@ from aenv_workers.gc.census import Census
 from aenv_workers.gc.pin_query import Answers, Newcomer, PinQuery
 from aenv_workers.store.buckets import Listed
 from aenv_workers.store.formats import Layers, Sweep
-from aenv_workers.store.pins import holds_of_absent
+from aenv_workers.store.pins import held_by_absent
 from aenv_workers.store.repository import SWEEP, WORKING_SETS, Naming, Repository, snapshot_key
 
 _WATCHES = 5
@@ -58,6 +58,7 @@ class Collector:
         self._sandboxes, self._snapshots = SandboxRecords(redis), SnapshotRecords(redis)
         self._pin_query, self._census = PinQuery(redis), Census(repository, redis)
         self._layers = self._freed = 0
+        self._unrooted: Garbage | None = None
 
     async def run(self, scope: Scope) -> Findings:
         repository, census = self._repository, self._census
@@ -74,7 +75,7 @@ class Collector:
         return Findings(layers=self._layers, freed_bytes=self._freed, worth_compacting=candidates)
 
     async def _find_garbage_patiently(self, scope: Scope) -> tuple[Garbage, set[str]]:
-        """Each further watch is short, as it reads only the roots that are new."""
+        """Each further watch is shorter, as it reads only new roots, and lists no layers."""
         for _ in range(_WATCHES - 1):
             with suppress(Newcomer):
                 return await self._find_garbage(scope)
@@ -89,34 +90,25 @@ class Collector:
             self._report("reading the repository")
             await census.update()
             await self._delete(census.prune(held, **scope.model_dump()))
-            garbage = await asyncio.to_thread(inventory.list_layers, self._repository, census.users)
+            if self._unrooted is None:
+                listing = inventory.list_layers, self._repository, census.users
+                self._unrooted = await asyncio.to_thread(*listing)
             held = await self._held(await self._pin_query.end())
-        return {layer: objects for layer, objects in garbage.items() if layer not in held}, held
+        return {layer: its for layer, its in self._unrooted.items() if layer not in held}, held
 
     async def _held(self, answers: Answers) -> set[str]:
-        """A node that is down is spoken for by its holds, once it has nothing that runs."""
-        holds = await asyncio.to_thread(holds_of_absent, self._repository, answers)
-        awaited = set()
-        for node in {*await self._sandboxes.owners(), *await self._snapshots.stagers()} - {
-            *answers
-        }:
-            for info in await self._sandboxes.owned_by(node) + await self._snapshots.staged_on(
-                node
-            ):
-                if info.durability == Durability.NODE and node in holds:
-                    awaited.add(node)
-                elif info.durability != Durability.REPOSITORY:
+        """A node's holds may be stale, so they do not speak for what it has promised to upload."""
+        owners = {*await self._sandboxes.owners(), *await self._snapshots.stagers()}
+        for node in owners.difference(answers):
+            sandboxes = await self._sandboxes.owned_by(node)
+            for info in sandboxes + await self._snapshots.staged_on(node):
+                if info.durability != Durability.REPOSITORY:
                     raise NodeUnavailable(
                         f"node {node} is down, and only it knows what {info.id} needs: "
                         "bring the node back, or remove its sandboxes and unfinished snapshots"
                     )
-        standing = (
-            hold.layers
-            for node, its_holds in holds.items()
-            for hold in its_holds
-            if node in awaited or hold.until > time.time()
-        )
-        return set[str]().union(*standing, *answers.values())
+        held = await asyncio.to_thread(held_by_absent, self._repository, answers)
+        return held.union(*answers.values())
 
     async def _sweep(self, garbage: Garbage) -> None:
         """Takes some out of `garbage`, unless it stalls for so long that its notice lapses."""

@@ -77,7 +77,7 @@ class Compacted:
 
 class Compactor:
     def __init__(self, store: SnapshotStore, blocks: BlockClient, work: Path, reserve: int) -> None:
-        self._store, self._blocks = store, blocks
+        self._store, self._bucket, self._blocks = store, store.repository.bucket, blocks
         self._work, self._reserve = work, reserve
 
     async def compact(
@@ -91,11 +91,11 @@ class Compactor:
     async def compact_stored(self, snapshot: str, own: Collection[str]) -> bool:
         """Of one in the repository, which alone has those layers. Returns whether it gained."""
         async with self._store.pin() as pins:
-            if state := await self._store.find(snapshot, pins):
+            if self._bucket.can_replace and (state := await self._store.find(snapshot, pins)):
                 shared = set(state.layers).difference(own)
                 if compacted := await self.compact(state, pins, own, shared):
                     await self._store.replace(compacted.applied_to(state))
-                    return True
+                    return self._bucket.can_replace
         return False
 
     async def _compact(
@@ -107,7 +107,9 @@ class Compactor:
         chosen = choose({name: use for name, use in uses.items() if name not in shared}, own)
         if not chosen:
             return chain.layers
-        self._store.staging.require_space(sum(uses[name].live for name in chosen) + self._reserve)
+        size = sum(uses[name].live for name in chosen)
+        copies = 1 if self._bucket.is_remote else 2  # as its packs may go on the same disk
+        self._store.staging.require_space(copies * size + self._reserve)
         others = (layer for layer in chain.layers if layer not in chosen)
         return (*others, *await self._merge(chain, tuple(chosen), pins))
 

@@ -195,7 +195,7 @@ class Machine:
         self.layers.pins.add(state.layers)
         self._handover().replace(self.process)
         if state.disk != self._state.disk:
-            await self._blocks.rebase(self._holder, state.disk)
+            await self._blocks.rebase(self._holder, self._state.disk, state.disk)
         self.layers.state = state
         self._handover(self.layers.in_use).replace(self.process)
         await self.layers.pins.release(keeping=self.layers.in_use)

@@ -51,7 +51,8 @@ class Upkeep:
     async def _compact_changed(self) -> None:
         for sandbox in self._registry:
             is_busy = sandbox.hold.has_lock or self._store.is_uploading(sandbox.info.saved_as or "")
-            if not is_busy and sandbox.take_news_of_layers():
+            can_change = sandbox.machine or self._store.repository.bucket.can_replace
+            if can_change and not is_busy and sandbox.take_news_of_layers():
                 with about(sandbox=sandbox.id):
                     try:
                         await self._compact(sandbox)
@@ -66,8 +67,11 @@ class Upkeep:
                 state = await self._store.load(saved, pins)
             else:
                 return
-            terms = state.own_layers, state.template_layers
-            if compacted := await self._compactor.compact(state, pins, *terms):
+            own = set(state.own_layers)
+            for other in self._registry:
+                if other.machine and other is not sandbox:  # such as its fork
+                    own.difference_update(other.machine.layers.state.layers)
+            if compacted := await self._compactor.compact(state, pins, own, state.template_layers):
                 await self._apply(compacted, sandbox, pins)
 
     async def _apply(self, compacted: Compacted, sandbox: Sandbox, pins: Pins) -> None:

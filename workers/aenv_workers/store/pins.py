@@ -140,11 +140,9 @@ class HoldWriter:
                 await asyncio.to_thread(self._repository.bucket.delete, self._key)
 
 
-def holds_of_absent(repository: Repository, present: Container[str]) -> dict[str, list[Hold]]:
-    """By node. It blocks."""
-    holds: dict[str, list[Hold]] = {}
-    for listed in repository.bucket.list(HOLDS):
-        node = listed.key.rpartition("/")[2].partition(".")[0]
-        if node not in present and (hold := repository.get(Hold, listed.key)):
-            holds.setdefault(node, []).append(hold)
-    return holds
+def held_by_absent(repository: Repository, present: Container[str]) -> set[str]:
+    """It blocks."""
+    keys = (listed.key for listed in repository.bucket.list(HOLDS))
+    absent = (key for key in keys if key.rpartition("/")[2].partition(".")[0] not in present)
+    holds = (repository.get(Hold, key) for key in absent)
+    return {layer for hold in holds if hold and hold.until > time.time() for layer in hold.layers}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import AenvError, DiskFull, RepositoryUnavailable, as_aenv_error
+from aenv_broker.errors import AenvError, RepositoryUnavailable, as_aenv_error
 from aenv_broker.locks import FleetLocks
 from aenv_broker.models import Fault
 from aenv_broker.records.collections import CollectionRecords
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 Report = Callable[[str], None]
 
-_LOCK = "gc"
+_LOCK, _COMPACTING_LOCK = "gc", "compaction"
 _LOOKING_SECONDS = 1
 _SHORTEST_REST, _LONGEST_REST = 2, 120  # between two collections on a disk that stays full
 _ROOM_SECONDS = 60
@@ -82,10 +82,11 @@ class Collections:
     @handles(catalog.COLLECT_GARBAGE)
     async def collect(self, request: catalog.CollectRequest, call: Call) -> Collection:
         async def collect() -> Collection:
-            async with self._locks.hold(
-                _LOCK, lambda: call.report("waiting for another collection")
-            ):
-                return await self._collect(Scope(caches=request.caches), call.report, None)
+            rounds = [await self._collect(scope := Scope(caches=request.caches), call.report)]
+            if compacted := await self._compact(rounds[0], call.report, None):
+                rounds.append(await self._collect(scope, call.report))
+            layers, freed = sum(r.layers for r in rounds), sum(r.freed_bytes for r in rounds)
+            return Collection(layers=layers, freed_bytes=freed, compacted=compacted)
 
         return await self._background.finish(collect())
 
@@ -110,8 +111,10 @@ class Collections:
         interval = self._storage.gc_interval_seconds
         if not await self._locks.is_held(_LOCK) and await self._records.take_turn(interval):
             began = time.monotonic()
-            await self._collect_unasked(Scope(is_thorough=False))
+            found = await self._collect_unasked(Scope(is_thorough=False))
             await self._records.rest(_REST_A_SECOND * (time.monotonic() - began))
+            if found and not await self._locks.is_held(_COMPACTING_LOCK):
+                self._background.start(self._compact(found, _unreported, _COMPACTED_UNASKED))
 
     async def _watch_room(self) -> None:
         """It is due each time that half of the room has gone, and again and again at the last."""
@@ -131,43 +134,47 @@ class Collections:
         return free - (self._storage.reserve_mb << 20)
 
     async def _collect_for_room(self) -> None:
-        is_desperate = (await asyncio.to_thread(self._look_at_room) or 0) < 0
-        done = await self._collect_unasked(Scope(is_thorough=is_desperate))
-        self._rest = _SHORTEST_REST if done and done.layers else min(2 * self._rest, _LONGEST_REST)
+        """Nodes that share a folder all see it fill, so another may be at it."""
+        found, is_anothers = None, await self._locks.is_held(_LOCK)
+        async with self._locks.hold(_LOCK):
+            is_desperate = (await asyncio.to_thread(self._look_at_room) or 0) < 0
+        if is_desperate or not is_anothers:
+            found = await self._collect_unasked(Scope(is_thorough=is_desperate))
+        has_helped = found and found.layers
+        self._rest = _SHORTEST_REST if has_helped else min(2 * self._rest, _LONGEST_REST)
         self._rested_at = time.monotonic() + self._rest
         self._most_room = 0
 
-    async def _collect_unasked(self, scope: Scope) -> Collection | None:
+    async def _collect_unasked(self, scope: Scope) -> Findings | None:
         try:
-            async with self._locks.hold(_LOCK):
-                done = await self._collect(scope, lambda _: None, _COMPACTED_UNASKED)
+            found = await self._collect(scope, _unreported)
         except (AenvError, OSError) as error:
             log.warning("cannot collect garbage: %s", error)
             return None
-        log.info("collected %d layers, of %d MiB", done.layers, done.freed_bytes >> 20)
-        return done
+        log.info("collected %d layers, of %d MiB", found.layers, found.freed_bytes >> 20)
+        return found
 
-    async def _collect(
-        self, scope: Scope, report: Report, most_compacted: int | None
-    ) -> Collection:
-        await self._indexer.run()  # or a pause that Redis has yet to hear of would pass for stale
-        rounds = [await self._run_collector(scope, report)]
-        candidates = list(rounds[0].worth_compacting.items())
+    async def _collect(self, scope: Scope, report: Report) -> Findings:
+        async with self._locks.hold(_LOCK, lambda: report("waiting for another collection")):
+            await self._indexer.run()  # or a pause that Redis has yet to hear of would look stale
+            found = await self._run_collector(scope, report)
+            await self._records.note_success()
+            return found
+
+    async def _compact(self, found: Findings, report: Report, most: int | None) -> int:
+        """Returns how many gained. It can take hours, so collections go on meanwhile."""
+        candidates, compacted = list(found.worth_compacting.items()), 0
         random.shuffle(candidates)
-        compacted = 0
-        for number, (snapshot, own) in enumerate(candidates[:most_compacted], 1):
-            report(f"compacting snapshot {number} of {len(candidates)}")
-            try:
-                compacted += await self._compactor.compact_stored(snapshot, own)
-            except (RepositoryUnavailable, DiskFull):
-                break
-            except AenvError as error:
-                log.warning("cannot compact %s: %s", snapshot, error)
-        if compacted and scope.is_thorough:
-            rounds.append(await self._run_collector(scope, report))
-        await self._records.note_success()
-        layers, freed = sum(r.layers for r in rounds), sum(r.freed_bytes for r in rounds)
-        return Collection(layers=layers, freed_bytes=freed, compacted=compacted)
+        async with self._locks.hold(_COMPACTING_LOCK, lambda: report("waiting for a compaction")):
+            for number, (snapshot, own) in enumerate(candidates[:most], 1):
+                report(f"compacting snapshot {number} of {len(candidates)}")
+                try:
+                    compacted += await self._compactor.compact_stored(snapshot, own)
+                except RepositoryUnavailable:
+                    break
+                except (AenvError, OSError) as error:
+                    log.warning("cannot compact %s: %s", snapshot, error)
+        return compacted
 
     async def _run_collector(self, scope: Scope, report: Report) -> Findings:
         assignment = _Assignment(standing=self._membership.standing, scope=scope)
@@ -186,6 +193,10 @@ class Collections:
                         report(line.progress or "")
                     if is_over:
                         raise AenvError(f"the collector died: {child.complaint()}")
+
+
+def _unreported(_: str) -> None:
+    pass
 
 
 async def run_collector(configuration: NodeConfiguration) -> None:

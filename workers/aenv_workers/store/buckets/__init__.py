@@ -21,6 +21,10 @@ class Bucket(Protocol):
     location: str
     is_remote: bool
 
+    @property
+    def can_replace(self) -> bool:
+        """True until a `replace` has shown otherwise."""
+
     def prepare(self) -> None:
         """Create it if need be."""
 
@@ -57,6 +61,10 @@ class GuardedBucket:
         self.location, self.is_remote = bucket.location, bucket.is_remote
         self._bucket = bucket
         self._guard = guard
+
+    @property
+    def can_replace(self) -> bool:
+        return self._bucket.can_replace
 
     def prepare(self) -> None:
         self._guard()

@@ -17,7 +17,7 @@ _DRAFT_SECONDS = 3600  # after which its writer has surely died
 
 
 class FolderBucket:
-    is_remote = False
+    is_remote, can_replace = False, True
 
     def __init__(self, folder: Path) -> None:
         self.location = str(folder)
@@ -63,7 +63,9 @@ class FolderBucket:
             linux.exchange_files(draft, path)
             sync_folder(path.parent)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EINVAL):  # NFS cannot exchange files
+            if error.errno == errno.EINVAL:  # NFS cannot exchange files
+                self.can_replace = False
+            elif error.errno != errno.ENOENT:
                 raise
         finally:
             draft.unlink()

@@ -16,13 +16,7 @@ from aenv_broker.settings import S3Settings
 from aenv_workers.store.buckets import Listed
 
 _DEFAULT_REGION = "us-east-1"
-_NOT_REPLACED = (
-    "404",
-    "NoSuchKey",
-    "PreconditionFailed",
-    "ConditionalRequestConflict",
-    "NotImplemented",
-)
+_NOT_REPLACED = "404", "NoSuchKey", "PreconditionFailed", "ConditionalRequestConflict"
 # Callers decide how long an outage may last, so one call gives up soon.
 _CONFIG = Config(
     connect_timeout=3,
@@ -36,7 +30,7 @@ _CONFIG = Config(
 
 
 class S3Bucket:
-    is_remote = True
+    is_remote, can_replace = True, True
 
     def __init__(self, settings: S3Settings) -> None:
         self._name = settings.bucket or ""
@@ -99,7 +93,9 @@ class S3Bucket:
                 found = self._s3.head_object(Bucket=self._name, Key=self._prefix + key)
                 self._put(key, content, IfMatch=found["ETag"])
             except ClientError as error:
-                if _code(error) not in _NOT_REPLACED:
+                if _code(error) == "NotImplemented":
+                    self.can_replace = False
+                elif _code(error) not in _NOT_REPLACED:
                     raise
 
     def delete_all(self, keys: Sequence[str]) -> None:
