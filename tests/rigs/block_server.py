@@ -112,6 +112,9 @@ class Blocks:
     def seal(self, holder, process=0):
         return self._call("seal", calls.SealRequest(holder=holder, process=process)).layers
 
+    def rebase(self, holder, before, after):
+        self._call("rebase", calls.RebaseRequest(holder=holder, before=before, after=after))
+
     def scrub(self):
         self._await(self._server.scrub())
 

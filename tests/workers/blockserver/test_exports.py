@@ -97,6 +97,16 @@ def test_sealing_swaps_the_top_beneath_an_open_file(blocks):
     assert child == b"abefore".ljust(BLOCK, b"a").ljust(SIZE, b"\0")
 
 
+def test_a_compaction_of_an_earlier_chain_cannot_undo_a_seal(blocks):
+    old, merged = (blocks.layer(b"a" * BLOCK) for _ in range(2))
+    write_uncached(path := blocks.disk("disk", SIZE, old), b"b" * BLOCK, 0)
+    _, sealed = blocks.seal("disk")
+    with pytest.raises(StorageError, match="changed as it was being compacted"):
+        blocks.rebase("disk", [old], [merged])
+    blocks.rebase("disk", [old, sealed], [merged, sealed])
+    assert read_uncached(path, BLOCK, 0) == b"b" * BLOCK
+
+
 @on_every_export
 def test_a_disk_ends_at_its_size(blocks):
     with opened(blocks.disk("disk", SIZE)) as disk:
