@@ -148,7 +148,8 @@ class Repository:
     def take_on_ballast(self) -> None:
         """A collection has to write before it may delete. On a full disk it drops this first."""
         has_room = (self.bucket.free_bytes() or 0) > 2 * _KEPT_FREE_BYTES
-        if has_room and self.bucket.get(BALLAST, range(1)) is None:
+        # Without its identity the folder has been moved or unmounted, and must not be made anew.
+        if has_room and self.bucket.get(BALLAST, range(1)) is None and self.identity():
             self.bucket.put(BALLAST, secrets.token_bytes(_BALLAST_BYTES))
 
     def drop_ballast_if_full(self) -> None:
