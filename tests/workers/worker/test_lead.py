@@ -72,6 +72,7 @@ def scene(tmp_path, monkeypatch):
     monkeypatch.setattr(LocalPeer, "call", call_in_haste)
     monkeypatch.setattr(lead_module, "HostWatch", lambda *_: AsyncMock(found=HostNetwork()))
     monkeypatch.setattr(lead_module, "LastResort", lambda *_: AsyncMock())
+    monkeypatch.setattr(lead_module, "give_turns", lambda *_: asyncio.Future())
     monkeypatch.setattr(lead_module, "Sweeper", lambda *_: AsyncMock())
     with running_redis(tmp_path) as url:
         yield playing
@@ -92,12 +93,13 @@ def test_collections_are_answered_after_a_worker_has_stood_still_but_no_watch_is
         async with scene() as made:
             running, query = asyncio.create_task(made.lead.run()), PinQuery(made.redis)
             made.unanswered.add(calls.BEGIN_WATCH)
-            assert await query.ask("first", "begin") == {"a": ["layer"]}
-            made.unanswered.add(calls.END_WATCH)
-            with pytest.raises(NodeUnavailable, match="run it again"):
-                await query.ask("first", "end")
-            for round_ in ("begin", "end"):
-                assert await query.ask("second", round_) == {"a": ["layer"]}
+            async with query.watching(is_thorough=True) as held:
+                assert held == {"a": ["layer"]}
+                made.unanswered.add(calls.END_WATCH)
+                with pytest.raises(NodeUnavailable, match="run it again"):
+                    await query.end()
+            async with query.watching(is_thorough=True) as held:
+                assert held == await query.end() == {"a": ["layer"]}
             assert not running.done()
 
     asyncio.run(scenario())
