@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import socket
 import time
 
 import pytest
@@ -50,3 +51,20 @@ def test_the_time_for_which_a_guest_was_paused_is_not_held_against_it():
 
     with pytest.raises(DeadlineExceeded):
         against(ALWAYS_BUSY, wait)
+
+
+def test_a_connection_that_the_guest_has_forgotten_is_soon_given_up(monkeypatch):
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 15)  # which would end the wait otherwise
+    opened, forgotten = link.GuestLink.open, [socket.socketpair()]
+
+    def open_with_a_dud(self, connect, *others):
+        async def dud_first():
+            if forgotten:
+                return await asyncio.open_connection(sock=forgotten.pop()[0])
+            return await connect()
+
+        opened(self, dud_first, *others)
+
+    monkeypatch.setattr(link.GuestLink, "open", open_with_a_dud)
+    with forgotten[0][1]:
+        assert against(ALWAYS_BUSY, lambda guest: guest.call(Op.DISK_CLOSE)).error == errno.EAGAIN

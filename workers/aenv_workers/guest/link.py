@@ -37,7 +37,7 @@ _FRAMING_BYTES = 128  # at least the header and both delimiters
 _UNTIMED_SHARE = 1 / 4  # of a deadline, so that a call that ends in good time reads no delay
 _MAX_IN_FLIGHT = 2048  # fewer than the outcomes that envd remembers
 _STALL_SECONDS = 20  # longer than any request asks envd to wait
-_HANDSHAKE_SECONDS = 20
+_FIRST_HELLO_SECONDS, _HANDSHAKE_SECONDS = 1, 20
 _FIRST_RETRY, _LAST_RETRY = 0.005, 0.2
 _HOST_TROUBLE_SECONDS = 10  # for which a lack of descriptors, say, is given time to pass
 _OVERSLEPT_SECONDS = 5
@@ -217,10 +217,12 @@ class GuestLink:
     async def _stay_connected(self, connect: Connect) -> None:
         """A failure of our own ends it, and the requests that wait. The next starts it again."""
         delays, give_up_at = doubling(_FIRST_RETRY, _LAST_RETRY), None
+        began = time.monotonic()
         while True:
+            patience = min(_FIRST_HELLO_SECONDS + time.monotonic() - began, _HANDSHAKE_SECONDS)
             try:
                 with suppress(*_HANG_UPS):
-                    await self._converse(connect)
+                    await self._converse(connect, patience)
                 give_up_at = None
             except GuestError as error:
                 _settle(self._identified, error)
@@ -233,13 +235,14 @@ class GuestLink:
             resent, self._resent_bytes = self._resent_bytes, 0
             await asyncio.sleep(next(delays) + resent / _RESENT_BYTES_PER_SECOND)
 
-    async def _converse(self, connect: Connect) -> None:
-        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+    async def _converse(self, connect: Connect, patience: float) -> None:
+        """Just after a restore, Firecracker's guest may forget a connection without closing it."""
+        async with asyncio.timeout(patience):
             reader, writer = await connect()
         try:
             async with aclosing(_replies(reader, self._junk)) as replies:
                 async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                    _settle(self._identified, await self._handshake(replies, writer))
+                    _settle(self._identified, await self._handshake(replies, writer, patience))
                 self._writer, self._connected_at = writer, time.monotonic()
                 writer.write(b"".join(frame for frame, _ in self._pending.values()))
                 self._resent_bytes = self._pending_bytes
@@ -253,7 +256,7 @@ class GuestLink:
             writer.transport.abort()
 
     async def _handshake(
-        self, replies: AsyncIterator[Reply], writer: asyncio.StreamWriter
+        self, replies: AsyncIterator[Reply], writer: asyncio.StreamWriter, patience: float
     ) -> Reply:
         """Firecracker may accept a connection and then drop it, so nothing else is sent before."""
 
@@ -265,7 +268,9 @@ class GuestLink:
                     return reply
             raise ConnectionResetError
 
-        if (version := (await ask(Op.HELLO)).number()) != protocol.VERSION:
+        async with asyncio.timeout(patience):
+            version = (await ask(Op.HELLO)).number()
+        if version != protocol.VERSION:
             raise GuestError(f"the guest's envd speaks protocol {version}, which is unknown here")
         fresh, ports = (time.time_ns(), os.urandom(_SEED_BYTES)), self._tunnel_ports()
         identified = await ask(Op.IDENTIFY, *fresh, *self._identity, len(ports), *ports)
