@@ -323,6 +323,7 @@ def test_the_answer_to_a_queued_call_begins_at_once(on_host):
 
     with post("while True: pass"), post("1") as queued:
         assert json.loads(next(queued.iter_lines())) == {"type": "keepalive"}
+    assert ran(on_host, "2").text == "2"  # as the loop was interrupted when its caller left
 
 
 def test_a_kernel_that_exits_is_reported_and_replaced(box):
