@@ -10,8 +10,8 @@ COLD = "sync; echo 3 > /proc/sys/vm/drop_caches"
 
 
 def overwrite(box, size_mb):
-    """Returns the file's checksum. Its megabytes differ, as equal chunks are stored once."""
-    return sh(box, f"dd if=/dev/urandom of=/f bs=1M count={size_mb}; sync; cksum /f")
+    """Returns the file's chemd5sum. Its megabytes differ, as equal chunks are stored once."""
+    return sh(box, f"dd if=/dev/urandom of=/f bs=1M count={size_mb}; sync; md5sum /f")
 
 
 def stored_mb(fleet, box):
@@ -33,12 +33,12 @@ def test_turns_that_overwrite_one_file_do_not_add_up(fleet, box, turns, size_mb)
     first = stored_mb(fleet, box)
     for _ in range(turns):
         box.resume().get()
-        checksum = overwrite(box, size_mb)
+        chemd5sum = overwrite(box, size_mb)
         box.pause(durability="repository").get()
     fleet.store.gc().get()
     assert stored_mb(fleet, box) < 2 * first
     box.resume().get()
-    assert sh(box, f"{COLD}; cksum /f") == checksum
+    assert sh(box, f"{COLD}; md5sum /f") == chemd5sum
     assert fleet.store.verify().get().clean
 
 
@@ -50,17 +50,19 @@ def test_forks_that_are_killed_at_once_leave_staging_bounded(target, box, turns,
     target.settle()
     before, sizes = folder_mb(target, "staging"), []
     for _ in range(turns):
-        checksum = overwrite(box, size_mb)
+        chemd5sum = overwrite(box, size_mb)
         box.fork().get()[0].kill().get()
         sizes.append(folder_mb(target, "staging") - before)
     eventually(lambda: folder_mb(target, "staging") - before < 2.5 * sizes[0])
     (child,) = box.fork().get()
-    assert sh_each([box, child], f"cksum /f; {COLD}; cksum /f") == [f"{checksum}\n{checksum}"] * 2
+    assert (
+        sh_each([box, child], f"md5sum /f; {COLD}; md5sum /f") == [f"{chemd5sum}\n{chemd5sum}"] * 2
+    )
 
 
 @pytest.mark.long_in_lab
 def test_what_a_guest_deletes_is_given_back_and_left_out_of_snapshots(target, box):
-    kept = sh(box, "dd if=/dev/urandom of=/kept bs=1M count=2; cksum /kept")
+    kept = sh(box, "dd if=/dev/urandom of=/kept bs=1M count=2; md5sum /kept")
     sh(box, "dd if=/dev/zero of=/f bs=1M count=48; sync")
     assert folder_mb(target, "tops") >= 50
     sh(box, "rm /f")
@@ -72,7 +74,7 @@ def test_what_a_guest_deletes_is_given_back_and_left_out_of_snapshots(target, bo
             break
         sh(box, "dd if=/dev/zero of=/f bs=1M count=48 oflag=direct; rm /f")
     assert snapshot.info.added_bytes < 40 * MIB
-    assert sh(box, f"{COLD}; cksum /kept") == kept
+    assert sh(box, f"{COLD}; md5sum /kept") == kept
 
 
 @pytest.mark.only("qemu")
@@ -88,7 +90,7 @@ def test_fstrim_gives_it_back_at_once(target, box, times, size_mb):
 
 @pytest.mark.only("qemu")
 def test_children_that_live_long_go_on_sharing_what_their_parent_wrote(fleet, box):
-    shared = sh(box, f"dd if=/dev/urandom of=/shared bs=1M count=24; {COLD}; cksum /shared")
+    shared = sh(box, f"dd if=/dev/urandom of=/shared bs=1M count=24; {COLD}; md5sum /shared")
     children = box.fork(2).get()
     box.kill().get()
     for turn in range(9):
@@ -101,4 +103,4 @@ def test_children_that_live_long_go_on_sharing_what_their_parent_wrote(fleet, bo
     fleet.store.gc().get()
     assert max(stored_mb(fleet, child) for child in children) < 12
     resumed = [child.resume().get() and child for child in children]
-    assert sh_each(resumed, f"{COLD}; cksum /shared") == [shared] * 2
+    assert sh_each(resumed, f"{COLD}; md5sum /shared") == [shared] * 2

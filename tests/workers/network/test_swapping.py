@@ -12,7 +12,7 @@ from tests.rigs.waiting import eventually
 
 NODE = {"memory_limit_mb": 450}
 GROW = """mount -o remount,size=100% /dev/shm; cat $(yes /kept | head -220) > /dev/shm/a
-while [ ! -e /stop ]; do :; done; tail -c 1M /dev/shm/a | cksum"""
+while [ ! -e /stop ]; do :; done; tail -c 1M /dev/shm/a | md5sum"""
 
 
 @pytest.mark.long
@@ -26,15 +26,15 @@ def test_its_connections_and_its_policy_stand(vmm, tmp_path):
         create, egress = target.fleet.create, Egress(allow=[WEB])
         boxes = [create(memory_mb=384, egress=egress, timeout=None).get() for _ in range(2)]
         for box in boxes:
-            box.checksum = sh(box, "head -c 1M /dev/urandom > /kept; cksum < /kept")
+            box.chemd5sum = sh(box, "head -c 1M /dev/urandom > /kept; md5sum < /kept")
             hold_connection(box)
         for box in boxes:
             box.work = box.exec(GROW)
         (held,) = eventually(lambda: [b for b in boxes if not b.usage().get().memory_bytes], 400, 1)
         next(box for box in boxes if box is not held).kill().get()
         sh(held, "touch /stop")
-        assert held.work.get().stdout.decode().strip() == held.checksum
-        assert sh(held, "sync; echo 3 > /proc/sys/vm/drop_caches; cksum < /kept") == held.checksum
+        assert held.work.get().stdout.decode().strip() == held.chemd5sum
+        assert sh(held, "sync; echo 3 > /proc/sys/vm/drop_caches; md5sum < /kept") == held.chemd5sum
         assert connection_stands(held)
         assert reached(held, WEB, OTHER) == [WEB]
         held.kill().get()
