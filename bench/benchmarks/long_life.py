@@ -13,7 +13,7 @@ from aenv_client import Fleet, Sandbox
 from benchmarks.chaos import folder_and_s3
 from tests.rigs.cluster import running_cluster
 
-_FILES_MB, _ROUNDS = 16, 7
+_FILES_MB, _ROUNDS = 16, 12
 _TURN = f"""set -e; mkdir -p /work; cd /work
 for n in $(seq {_FILES_MB}); do head -c 1M /dev/urandom > $n; done; sync; cat * | cksum"""
 _CHECK = "echo 3 > /proc/sys/vm/drop_caches; cat /work/* | cksum"
@@ -32,6 +32,7 @@ def _stored_mb(fleet: Fleet, box: Sandbox) -> float:
 
 
 def _resume_seconds(box: Sandbox, node: Any) -> float:
+    time.sleep(1)  # for what the last pause or kill left the node to do
     began = time.perf_counter()
     box.resume(node=node.id).get()
     box.exec("true").get()

@@ -8,7 +8,6 @@ of what was written, and nothing that is watched grows over the second half.
 import argparse
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -26,6 +25,7 @@ from aenv_client import Episode, Fleet, Grader, Sandbox, SandboxSpec
 from aenv_workers.system import procfs
 from tests.rigs.embedded import Embedded
 from tests.rigs.oci import busybox_image, write_layout
+from tests.rigs.small_node import small_disk
 from tests.rigs.targets import prepare_cache
 
 _FORKS, _FILE_MB, _SAMPLE_SECONDS = 4, 4, 5
@@ -81,17 +81,6 @@ class Workload:
 
 def _secret(task: int) -> str:
     return sha256(str(task).encode()).hexdigest()
-
-
-@contextmanager
-def small_disk(folder: Path, size_mb: int) -> Iterator[Path]:
-    (disk := folder / "disk").mkdir()
-    subprocess.run(["mkfs.ext4", "-q", "-m0", folder / "disk.img", f"{size_mb}M"], check=True)
-    subprocess.run(["mount", "-o", "loop", folder / "disk.img", disk], check=True)
-    try:
-        yield disk
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def _named_processes(stack: Any) -> dict[str, int]:

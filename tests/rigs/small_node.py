@@ -25,8 +25,10 @@ def node_with(folder, storage=None, home=None, **node):
 @contextmanager
 def small_disk(folder, size_mb):
     (disk := folder / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size_mb}M", "small", disk], check=True)
+    subprocess.run(["mkfs.ext4", "-q", "-m0", folder / "disk.img", f"{size_mb}M"], check=True)
+    subprocess.run(["mount", "-o", "loop", folder / "disk.img", disk], check=True)
     try:
         yield disk
     finally:
-        subprocess.run(["umount", disk], check=True)
+        subprocess.run(["umount", "--lazy", disk], check=True)
+        (folder / "disk.img").unlink()

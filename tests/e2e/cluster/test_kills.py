@@ -22,19 +22,20 @@ def succeeds(attempt):
     return None
 
 
+def kill(part, node, s3):
+    if part == "s3":
+        with s3.down():
+            return
+    before = node.info().boot_id
+    node.kill(part)
+    if part == "celery":
+        eventually(lambda: (info := node.info()) and info.boot_id != before)
+
+
 @pytest.mark.long
 def test_the_store_stays_clean_and_keeps_all_that_was_reported(cluster, fleet, busybox, s3):
     rng, node = random.Random(SEED), cluster.add_node()
     durable, box = {}, fleet.create(busybox).get()
-
-    def kill(part):
-        if part == "s3":
-            with s3.down():
-                return
-        before = node.info().boot_id
-        node.kill(part)
-        if part == "celery":
-            eventually(lambda: (info := node.info()) and info.boot_id != before)
 
     def fill():
         return sh(box, "head -c 6000000 /dev/urandom > /file; sync; md5sum /file")
@@ -66,7 +67,7 @@ def test_the_store_stays_clean_and_keeps_all_that_was_reported(cluster, fleet, b
             taking.get()
         collecting = fleet.store.gc() if phase == "gc" else None
         time.sleep(rng.uniform(0, seconds[phase]))
-        kill(part)
+        kill(part, node, s3)
 
         if collecting:
             collecting.get(120, propagate=False)
@@ -99,17 +100,6 @@ def test_a_compaction_that_is_killed_loses_nothing(cluster, fleet, busybox, s3):
     turn = """for file in /file /dev/shm/file; do
         dd if=/dev/urandom of=$file bs=1M count=12 seek=%d conv=notrunc; done; sync"""
 
-    def kill(part):
-        eventually(lambda: any(node.folder.glob("work/merge-*")), interval=0.001)
-        time.sleep(rng.expovariate(1 / 0.05))
-        if part == "s3":
-            with s3.down():
-                return
-        before = node.info().boot_id
-        node.kill(part)
-        if part == "celery":
-            eventually(lambda: (info := node.info()) and info.boot_id != before)
-
     phases, parts = ("running", "paused", "stored"), ("celery", "blocks", "s3")
     rng.shuffle(trials := [(phase, part) for phase in phases for part in parts] * ROUNDS)
     for phase, part in trials:
@@ -128,7 +118,9 @@ def test_a_compaction_that_is_killed_loses_nothing(cluster, fleet, busybox, s3):
         else:
             box.pause(durability="node" if phase == "paused" else "repository").get()
         collecting = fleet.store.gc() if phase == "stored" else None
-        kill(part)
+        eventually(lambda: any(node.folder.glob("work/merge-*")), interval=0.001)
+        time.sleep(rng.expovariate(1 / 0.05))
+        kill(part, node, s3)
 
         if collecting:
             collecting.get(120, propagate=False)

@@ -23,6 +23,11 @@ def test_what_siblings_may_share_is_copied_only_for_less_than_was_written_over_i
     assert choose(uses | {"sliver": use(100, 1, 0)}, own=()) == {"replaced", "sliver"}
 
 
+def test_small_layers_of_its_own_go_with_a_merge_that_frees_far_more():
+    uses = {"inherited": use(1, 1), "small": use(1, 1), "dead": use(32, 0), "top": use(32, 32)}
+    assert choose(uses, own=uses.keys() - {"inherited"}) == {"small", "dead"}
+
+
 def test_a_small_gain_is_not_worth_a_copy():
     assert choose({"small": use(1, 0), "top": use(1, 1)}, own={"small", "top"}) == set()
 

@@ -18,6 +18,8 @@ ZEROS = -1
 """In place of a run's file."""
 MAX_RUNS = 4096
 """Each costs a start some microseconds, and the kernel some memory."""
+NOTABLE_SHARE = 1 / 16
+"""Of the disk's reserve. On a full disk, a guest that has written more waits, and may be ended."""
 
 
 class Holder(Request):

@@ -44,7 +44,7 @@ _FAULT_WAIT_SECONDS = 60
 _BLOCKING_CALLS = 64
 _TRIM_SECONDS = 0.5
 _ROOM_SECONDS = 0.1
-_LAST_OF_THE_RESERVE, _NOTABLE_SHARE = 1 / 2, 1 / 16
+_LAST_OF_THE_RESERVE = 1 / 2
 _KEPT_SHARE = 1 / 8  # of each cache's size
 
 
@@ -141,7 +141,7 @@ class BlockServer:
         is_full = shutil.disk_usage(self._layout.tops).free < self._reserve * _LAST_OF_THE_RESERVE
         for holder, holding in self._holdings.items():
             written = allocated_bytes(self._layout.tops / holder) if is_full else 0
-            holding.volume.review_room(must_wait=written > self._reserve * _NOTABLE_SHARE)
+            holding.volume.review_room(must_wait=written > self._reserve * calls.NOTABLE_SHARE)
 
     async def scrub(self) -> None:
         """No read of a mapped file passes through us, so those are checked whole as guests run."""
@@ -162,7 +162,11 @@ class BlockServer:
         return calls.Exported(path=export.path)
 
     async def fill(self, request: calls.FillRequest) -> calls.MemoryMap:
-        chain, memory = await self._disk_chains.merge(request.disk, request.windows), request.memory
+        memory = request.memory
+        chain, pages = await asyncio.gather(  # as each may have to ask the repository for its maps
+            self._disk_chains.merge(request.disk, request.windows),
+            self._memory_chains.merge(memory.layers if memory else ()),
+        )
         if (disk := self._holding(request).volume.disk).chain:
             raise StorageError(f"the disk of {request.holder} is not blank")
         disk.fill(chain)
@@ -170,9 +174,8 @@ class BlockServer:
             self._working_sets.begin_for_disk(disk, chain, request.lineage)
             if not memory:
                 return calls.MemoryMap()
-            chain = await self._memory_chains.merge(memory.layers)
-            self._working_sets.begin_for_memory(memory.process, chain, request.lineage)
-        mapped = self._memory.map((holding := self._holding(request)).mappings, chain, memory.size)
+            self._working_sets.begin_for_memory(memory.process, pages, request.lineage)
+        mapped = self._memory.map((holding := self._holding(request)).mappings, pages, memory.size)
         self._hold_views(holding, memory)
         return mapped
 

@@ -43,7 +43,10 @@ def choose(uses: Mapping[str, LayerUse], own: Collection[str]) -> set[str]:
     if sum(name in own for name in uses) > _OWN_DEPTH:
         return wasteful | _smallest([name for name in rest if name in own], uses)
     waste = sum(uses[name].size - uses[name].live for name in wasteful)
-    return wasteful if waste >= _WORTHWHILE_BYTES else set()
+    if waste < _WORTHWHILE_BYTES:
+        return set()
+    # Each layer costs a resume its own requests, however little it holds.
+    return wasteful | {name for name in rest if name in own and uses[name].live <= waste * _SLIVER}
 
 
 def _smallest(ascending: list[str], uses: Mapping[str, LayerUse]) -> set[str]:

@@ -136,7 +136,7 @@ class Collections:
     async def _collect_for_room(self) -> None:
         """Nodes that share a folder all see it fill, so another may be at it."""
         found, is_anothers = None, await self._locks.is_held(_LOCK)
-        async with self._locks.hold(_LOCK):
+        async with self._locks.hold(_LOCK):  # to see what that one leaves
             is_desperate = (await asyncio.to_thread(self._look_at_room) or 0) < 0
         if is_desperate or not is_anothers:
             found = await self._collect_unasked(Scope(is_thorough=is_desperate))

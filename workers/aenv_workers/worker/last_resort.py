@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from aenv_broker.errors import AenvError, DiskFull, GuestTooLarge, NoCapacity
 from aenv_broker.models import Fault
+from aenv_workers.blockserver.calls import NOTABLE_SHARE
 from aenv_workers.machine.admission import Admission
 from aenv_workers.machine.machine import Machine
 from aenv_workers.store.staging import Staging
@@ -18,7 +19,6 @@ from aenv_workers.worker.peers import Peers
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 30  # for swapping, or for a collection, to help
 _FREEING_SECONDS = 2  # before what an ended machine held shows as free
-_NOTABLE_SHARE = 1 / 16  # of the disk's reserve
 
 
 class LastResort:
@@ -69,7 +69,7 @@ class LastResort:
         is_overdue = time.monotonic() > self._last_had_disk + _GRACE_SECONDS
         if worst.written > max(reserve, (room - reserve) / 2):
             await self._end(worst, GuestTooLarge(f"{account} had taken most of the room"))
-        elif is_overdue and worst.written > reserve * _NOTABLE_SHARE:
+        elif is_overdue and worst.written > reserve * NOTABLE_SHARE:
             await self._end(worst, DiskFull(f"{account} had written the most"))
 
     async def _weigh(self) -> list[calls.Weight]:
