@@ -21,7 +21,8 @@ from aenv_client import Fleet, Sandbox, Template, _stack
 from aenv_tasks.benchmarking import BenchOptions
 from aenv_workers.boot_files import ensure_boot_files
 from aenv_workers.boot_files.base import ensure_base_image
-from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
+from aenv_workers.boot_files.kernel import ensure_kernel
+from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES, ensure_system_drive
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.procfs import idle_cpus
 from aenv_workers.system.tools import tethered_process_group
@@ -144,7 +145,9 @@ class Rig:
         image, disk = ensure_base_image(cache, settings.apt_sources), scratch / "disk"
         subprocess.run(["cp", "--sparse=always", image, disk], check=True, timeout=600)
         files = ensure_boot_files(cache, settings)
-        after_root = f"if={files.system_drive}", f"of={disk}", "bs=1M", f"seek={self._disk_mb}"
+        kernel = ensure_kernel(cache, settings.apt_sources)
+        system_drive = ensure_system_drive(cache, kernel, settings.apt_sources)
+        after_root = f"if={system_drive}", f"of={disk}", "bs=1M", f"seek={self._disk_mb}"
         subprocess.run(["dd", *after_root, "conv=sparse", "status=none"], check=True, timeout=600)
         os.truncate(disk, (self._disk_mb << 20) + SYSTEM_DRIVE_BYTES)
         name = f"qemu-system-{platform.architecture}" if platform.vmm == "qemu" else platform.vmm

@@ -260,6 +260,8 @@ class NodeInfo(Model):
     platform: Platform
     data_host: str
     data_port: int
+    data_fingerprint: str | None = None
+    """The SHA-256 of its data port's certificate, if that speaks TLS."""
     max_microvms: int
     microvms: int = 0
     allocated_mb: int = 0

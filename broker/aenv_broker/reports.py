@@ -51,7 +51,7 @@ class NodeLoad(Usage):
 class ItemUsage(Model):
     """Bytes as stored, that is compressed."""
 
-    kind: Literal["template", "snapshot", "paused", "batch"]
+    kind: Literal["template", "snapshot", "paused", "batch", "guest files"]
     name: str
     total_bytes: int
     own_bytes: int

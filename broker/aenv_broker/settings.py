@@ -73,6 +73,8 @@ class NodeSettings(Request):
     listen: str = "127.0.0.1"
     advertise: str | None = None
     data_port: Port = 0
+    data_tls: bool | Literal["auto"] = "auto"
+    """By default, wherever the data port is reached from beyond loopback."""
     snapshot_cache_size_gb: PositiveFloat = _CACHE_GB
 
 

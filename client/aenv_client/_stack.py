@@ -17,7 +17,7 @@ from aenv_broker.syscalls import open_pidfd
 
 _START_SECONDS = 700  # longer than the supervisor's own deadlines
 _STOP_SECONDS = 450
-_ROLE_SECONDS = 900
+_ROLE_SECONDS = 2 * 3600  # as long as making guest files may take
 _POLL_SECONDS = 0.02
 _NODE_PACKAGES = (
     "blake3",
@@ -53,12 +53,16 @@ def become(role: str, home: Home, settings: Settings, *arguments: str) -> NoRetu
     os.execve(argv[0], [*argv, *arguments], environment)
 
 
-def run_role(role: str, home: Home, settings: Settings) -> str:
+def run_role(role: str, home: Home, settings: Settings, *arguments: str) -> str:
     """Run a short-lived role, and return what it printed."""
     argv, environment = _command(role, home, settings)
     try:
         done = subprocess.run(
-            argv, env=environment, capture_output=True, text=True, timeout=_ROLE_SECONDS
+            [*argv, *arguments],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=_ROLE_SECONDS,
         )
     except subprocess.TimeoutExpired:
         raise SetupError(f"{role} did not end in {_ROLE_SECONDS} s") from None

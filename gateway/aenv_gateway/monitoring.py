@@ -17,7 +17,8 @@ from aenv_broker.rpc import NoArguments
 from aenv_broker.schema import Model
 from aenv_gateway.context import Context
 from aenv_gateway.request_log import REQUEST_METRICS
-from aenv_tasks.data_port import GREET, READ_NODE_METRICS, Greeting
+from aenv_tasks.data_connection import open_data_connection
+from aenv_tasks.data_port import READ_NODE_METRICS
 
 router = APIRouter()
 
@@ -78,10 +79,8 @@ async def _node_page(records: NodeRecords, node: str) -> bytes:
     """Empty if it is silent. The connection is its own, so that it waits behind no stream."""
     with suppress(AenvError, OSError):
         async with asyncio.timeout(_NODE_SECONDS):
-            info, key = await records.data_access(node)
-            streams = await asyncio.open_connection(info.data_host, info.data_port)
+            streams = await open_data_connection(*await records.data_access(node))
             with closing(streams[1]):
-                await rpc.call(streams, GREET, Greeting(key=key))
                 return (await rpc.call(streams, READ_NODE_METRICS, NoArguments())).data
     return b""
 

@@ -18,7 +18,8 @@ from aenv_broker.connection import connect
 from aenv_broker.records import NodeRecords
 from aenv_broker.rpc import NoArguments
 from aenv_client import Fleet
-from aenv_tasks.data_port import GREET, READ_NODE_METRICS, Greeting
+from aenv_tasks.data_connection import open_data_connection
+from aenv_tasks.data_port import READ_NODE_METRICS
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.rigs.redis_server import RedisServer
 from tests.rigs.s3 import open_bucket
@@ -109,9 +110,8 @@ class Node(Embedded):
         async def read_metrics():
             async with connect(self._cluster.redis_url) as redis:
                 info, key = await NodeRecords(redis).data_access(self.id)
-            streams = await asyncio.open_connection(info.data_host, info.data_port)
+            streams = await open_data_connection(info, key)
             with closing(streams[1]):
-                await rpc.call(streams, GREET, Greeting(key=key))
                 return (await rpc.call(streams, READ_NODE_METRICS, NoArguments())).data
 
         metrics = asyncio.run(asyncio.wait_for(read_metrics(), 30))

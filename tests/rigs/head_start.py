@@ -20,7 +20,7 @@ def give_to_home(home):
     if folder := os.environ.get(FOLDER_VARIABLE):
         repository = build_once(Path(folder), _boot_base)
         home.mkdir(0o700, parents=True, exist_ok=True)
-        for kind in ("packs", "layers", "snapshots"):
+        for kind in ("packs", "layers", "guest-files", "snapshots"):
             shutil.copytree(repository / kind, home / "repository" / kind)
     return home
 

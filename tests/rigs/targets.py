@@ -16,9 +16,7 @@ from aenv_broker.home import cache_from_environment
 from aenv_broker.settings import GuestSettings
 from aenv_client import Fleet
 from aenv_client.errors import BrokerUnavailable
-from aenv_workers.boot_files import ensure_boot_files
-from aenv_workers.boot_files.base import ensure_base_image
-from aenv_workers.system.native import ensure_native
+from aenv_workers.boot_files import sets
 from aenv_workers.system.sockets import claim_port
 from tests.rigs import head_start
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded, frozen
@@ -178,9 +176,8 @@ def firecracker(folder, **options):
 def prepare_cache():
     """The lab cannot reach a package mirror, so what its guests boot is made here."""
     cache = cache_from_environment()
-    ensure_boot_files(cache, GuestSettings())
-    ensure_base_image(cache)
-    ensure_native()
+    for recipe in (sets.boot_recipe(), sets.base_recipe(), sets.native_recipe()):
+        recipe.make(cache, GuestSettings())
     return cache
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import NoReturn
 
 from aenv_broker.errors import AenvError, FleetConflict, as_aenv_error
@@ -34,6 +35,7 @@ def run(role: str, settings: Settings) -> None:
             from aenv_workers.keeper.node import run_keeper
             from aenv_workers.network import host
 
+            _provide_native(settings)
             run_keeper(NodeConfiguration.of(settings), host.sweep)
         case "blocks":
             import uvloop
@@ -62,10 +64,34 @@ def run(role: str, settings: Settings) -> None:
             from aenv_workers.doctor import examine
 
             print(examine(settings).model_dump_json())
+        case "export-guest" | "export-new-guest":
+            from aenv_workers.boot_files.transfer import export_files
+
+            afresh = role == "export-new-guest"
+            export_files(Path(sys.argv[2]), cache_from_environment(), settings, afresh=afresh)
+        case "import-guest":
+            from aenv_workers.boot_files.transfer import import_files
+
+            import_files(Path(sys.argv[2]), settings)
+        case "fetch-native":
+            from aenv_workers.boot_files.fleet import provide_native
+
+            provide_native(cache_from_environment(), settings)
         case "fetch-firecracker":
             from aenv_workers.vmm.firecracker.release import fetch_release
 
             print(fetch_release(cache_from_environment()))
+
+
+def _provide_native(settings: Settings) -> None:
+    """In another process, as a keeper must stay small and have only one thread."""
+    from aenv_workers.system import native
+
+    if not (cache_from_environment() / native.entry()).is_dir():
+        from aenv_workers.system.processes import own_command
+        from aenv_workers.system.tools import run_tool
+
+        run_tool(own_command("fetch-native"), purpose="get the node's C code", timeout=600)
 
 
 def _die_with_thread(failure: threading.ExceptHookArgs) -> None:

@@ -13,7 +13,7 @@ from aenv_broker.home import Home, cache_from_environment
 from aenv_broker.reports import Finding, Report
 from aenv_broker.settings import LimitSettings, Settings
 from aenv_workers.blockserver.exports import uses_ublk
-from aenv_workers.boot_files import ensure_boot_files
+from aenv_workers.boot_files.fleet import boot_files_to_probe
 from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
 from aenv_workers.network.host import why_no_way_out
@@ -39,7 +39,7 @@ _AS_ROOT = "run the node as root, and make its container privileged if it has on
 def examine(settings: Settings) -> Report:
     home, cache = Home.from_environment().path, cache_from_environment()
     nearest = next(folder for folder in (home, *home.parents) if folder.is_dir())
-    boot_files = partial(ensure_boot_files, cache, settings.guest)
+    boot_files = partial(boot_files_to_probe, cache, settings)
     selector = Selector(cache, nearest, boot_files, settings.node.emulate)
     try:
         choice = selector.choose(settings.node.vmm)

@@ -19,12 +19,11 @@ from aenv_broker.retry import doubling
 from aenv_broker.rpc import Method, Q, R, Streams
 from aenv_client._transport.routing import NodeDead, Router
 from aenv_client._transport.timeouts import OUTAGE_SECONDS
+from aenv_tasks.data_connection import open_data_connection
 from aenv_tasks.data_port import (
     CALL_SECONDS,
-    GREET,
     LONG_POLLS,
     MAX_WAITING_SECONDS,
-    Greeting,
     GuestReply,
     GuestRequest,
 )
@@ -79,7 +78,7 @@ class DataLink:
     def close(self) -> None:
         for idle in self._idle.values():
             while idle:
-                idle.pop()[1].close()
+                idle.pop()[1].transport.abort()  # as our loop will not await TLS's farewell
 
     async def _call(self, node: str, method: Method[Q, R], request: Q) -> R:
         room = self._long_polls if method in LONG_POLLS else self._short_calls
@@ -128,13 +127,11 @@ class DataLink:
         try:
             info, key = await self._nodes.data_access(node)
             async with asyncio.timeout(_CONNECT_SECONDS):
-                streams = await asyncio.open_connection(info.data_host, info.data_port)
-                await rpc.call_or_close(streams, GREET, Greeting(key=key))
+                return await open_data_connection(info, key)
         except NodeUnavailable as error:
             raise _Unreached(str(error)) from error
         except OSError as error:
             raise _Unreached(f"the data port of node {node} failed: {error!r}") from error
-        return streams
 
 
 class PinnedLink:

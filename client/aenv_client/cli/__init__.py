@@ -23,6 +23,7 @@ _NOUNS = {
     "batch": "batches",
     "node": "nodes",
     "store": "store",
+    "guest": "guest",
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 from aenv_broker import rpc
 from aenv_client import State, errors
 from aenv_tasks import data_port
+from aenv_tasks.data_connection import open_data_connection
 from tests.rigs.guest import sh
 from tests.rigs.islands import running_islands
 from tests.rigs.oci import busybox_image, write_layout
@@ -19,8 +20,7 @@ def old_connection(cluster, node):
     """Yields a function that sends a command down it, and returns one that awaits the answer."""
     info, key = node.info(), cluster.redis.hget(f"aenv:node:{node.id}", "data_key").decode()
     with asyncio.Runner() as runner:
-        streams = runner.run(asyncio.open_connection(info.data_host, info.data_port))
-        runner.run(rpc.call(streams, data_port.GREET, data_port.Greeting(key=key)))
+        streams = runner.run(open_data_connection(info, key))
 
         def make_folder(box, path):
             request = data_port.MAKE_FOLDERS.request(sandbox=box.id, path=path.encode())

@@ -49,7 +49,7 @@ def test_the_order_of_the_files_does_not_matter():
 
 
 def test_holds_envd_and_numbered_modules(tmp_path, kernel, monkeypatch):
-    initramfs = ensure_initramfs(tmp_path / "cache", kernel)
+    initramfs = ensure_initramfs(tmp_path / "cache", kernel, ["-static"])
     archive = initramfs.read_bytes()
     assert cpio(archive, "--to-stdout", "init") == initramfs.with_name("envd").read_bytes()
     assert cpio(archive, "--list", "modules/*").split() == [
@@ -58,6 +58,6 @@ def test_holds_envd_and_numbered_modules(tmp_path, kernel, monkeypatch):
     ]
 
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert ensure_initramfs(tmp_path / "cache", kernel) == initramfs
+    assert ensure_initramfs(tmp_path / "cache", kernel, ["-static"]) == initramfs
     with pytest.raises(SetupError, match="apt-get install gcc"):
-        ensure_initramfs(tmp_path / "cache", Kernel("6.13", kernel.image))
+        ensure_initramfs(tmp_path / "cache", Kernel("6.13", kernel.image), ["-static"])

@@ -35,7 +35,7 @@ class Host:
         self.flags = "fpu vmx"
         self.kvm = folder / "kvm"
         self.kvm.touch()
-        self.boot_files = lambda: BootFiles(folder / "kernel", folder / "initramfs", folder)
+        self.boot_files = lambda: BootFiles(folder / "kernel", folder / "initramfs")
         self.install(QEMU, BOOTS)
 
     def install(self, vmm, boot):

@@ -1,6 +1,7 @@
-"""Debian's packages, reached through the host's own apt settings without changing its state."""
+"""One Debian release's packages, whatever the host runs, without changing the state of its apt."""
 
 import logging
+import os
 import platform
 import re
 from collections.abc import Iterable
@@ -8,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_broker.errors import SetupError
-from aenv_workers.system.tools import find_tool, run_tool
+from aenv_workers.system.tools import MissingTool, find_tool, run_tool
 
 logger = logging.getLogger(__name__)
 
+RELEASE = "bookworm"
+
+_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NETWORK_TIMEOUT = 900
 _QUERY_TIMEOUT = 120
@@ -95,11 +99,12 @@ class DebianArchive:
 
 
 def open_archive(folder: Path, apt_sources: Path | None = None) -> DebianArchive:
-    """Fetch into the new `folder` the lists of the host's sources, or those of `apt_sources`."""
+    """Fetch into the new `folder` the lists of `RELEASE`, or those of `apt_sources`."""
     (folder / "lists/partial").mkdir(parents=True)
     (folder / "cache/archives/partial").mkdir(parents=True)
     config = folder / "apt.conf"
-    _configure(config, apt_sources and _checked_copy(apt_sources, folder))
+    given = _checked_copy(apt_sources, folder) if apt_sources else _pinned_sources(config)
+    _configure(config, given)
 
     logger.info("Fetching Debian's package lists")
     complaint = ""
@@ -116,16 +121,54 @@ def open_archive(folder: Path, apt_sources: Path | None = None) -> DebianArchive
 
     releases = _sources_by_release(config)
     if not releases:
+        which = f"in {apt_sources}" if apt_sources else f"for {RELEASE}"
         raise SetupError(
-            f"no Debian package source in {apt_sources or 'the apt settings of this host'} could "
-            "be reached. Check the network, or set `guest.apt_sources` to an apt sources file "
-            f"that names a Debian mirror and its keyring{complaint}"
+            f"no Debian package source {which} could be reached. Check the network, or set "
+            "`guest.apt_sources` to an apt sources file that names a Debian mirror and its "
+            f"keyring{complaint}"
         )
-    codename = _choose_release(list(releases))
+    codename = RELEASE if RELEASE in releases else next(iter(releases))
     sources = folder / "debian.list"
     sources.write_text("".join(releases[codename]))
     _configure(config, sources)
     return DebianArchive(codename, sources, folder / "lists", config)
+
+
+def unpack(package: Path, tree: Path) -> None:
+    command = find_tool("dpkg-deb", package="dpkg"), "--extract", package, tree
+    run_tool(command, purpose=f"unpack {package.name}", timeout=_NETWORK_TIMEOUT)
+
+
+def _pinned_sources(config: Path) -> Path:
+    """Only Debian's own keys are trusted, so a source that merely shares a suite drops out."""
+    _configure(config, None)
+    suites = _on_the_hosts_mirrors(config) or _on_the_public_mirrors()
+    if not _KEYRING.exists():
+        raise MissingTool(f"{_KEYRING} is missing: run `apt-get install debian-archive-keyring`")
+    lines = (f"deb [signed-by={_KEYRING}] {uri} {suite} main\n" for uri, suite in suites)
+    (sources := config.with_name("pinned.list")).write_text("".join(dict.fromkeys(lines)))
+    return sources
+
+
+def _on_the_hosts_mirrors(config: Path) -> list[tuple[str, str]]:
+    """A mirror that has the host's own release of Debian is likely to have ours."""
+    host = platform.freedesktop_os_release()
+    listing = "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"
+    table = _query(config, "apt-get", *listing, "Identifier: Packages", "Component: main")
+    own = rf"{host.get('VERSION_CODENAME', RELEASE)}|{RELEASE}|(?:old)*stable|testing"
+    rows = re.findall(rf"^(\S+) (?:{own})(-updates|-security|)$", table, re.MULTILINE)
+    return [(uri, RELEASE + pocket) for uri, pocket in rows if host["ID"] == "debian"]
+
+
+def _on_the_public_mirrors() -> list[tuple[str, str]]:
+    """mmdebstrap knows them. Asked like this, it only says what they are."""
+    command = (
+        *(find_tool("mmdebstrap", package="mmdebstrap"), "--quiet", "--mode=chrootless"),
+        *("--variant=extract", "--skip=update,check/chrootless"),
+        *('--setup-hook=cat "$1"/etc/apt/sources.list', RELEASE, os.devnull),
+    )
+    listed = run_tool(command, purpose="find Debian's mirrors", timeout=_QUERY_TIMEOUT)
+    return re.findall(r"(\S+) (\S+) main$", listed, re.MULTILINE)
 
 
 def _sources_by_release(config: Path) -> dict[str, list[str]]:
@@ -151,15 +194,6 @@ def _sources_by_release(config: Path) -> dict[str, list[str]]:
 def _is_signed(list_file: str) -> bool:
     suite = list_file.rpartition("_main_")[0]
     return any(Path(f"{suite}_{name}").exists() for name in ("InRelease", "Release.gpg"))
-
-
-def _choose_release(codenames: list[str]) -> str:
-    """Prefer the host's own release: it may list others only to pin a package or two."""
-    try:
-        own = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
-    except OSError:
-        own = ""
-    return own if own in codenames else codenames[0]
 
 
 def _checked_copy(apt_sources: Path, folder: Path) -> Path:

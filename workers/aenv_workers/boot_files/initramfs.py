@@ -1,7 +1,7 @@
 """The initramfs that every guest boots: envd as /init, and the drivers that it loads."""
 
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from aenv_workers.boot_files.kernel import Kernel
@@ -18,16 +18,16 @@ GUEST_MODULES = (
     "ext4",
 )
 
-_FORMAT = 1
+FORMAT = 2
 _CONSOLE_DEVICE = (5, 1)
 
 
-def ensure_initramfs(cache: Path, kernel: Kernel) -> Path:
+def ensure_initramfs(cache: Path, kernel: Kernel, libc: Sequence[str]) -> Path:
     """Return the initramfs for this kernel and this envd. The compiled `envd` lies beside it."""
     source = source_folder("envd")
     entry = build_once(
-        cache / entry_name("initramfs", _FORMAT, digest_of(source, kernel.version, GUEST_MODULES)),
-        lambda folder: _build(folder, source, kernel),
+        cache / entry_name("initramfs", FORMAT, digest_of(source, kernel.version, GUEST_MODULES)),
+        lambda folder: _build(folder, source, kernel, libc),
     )
     return entry / "initramfs.cpio"
 
@@ -60,9 +60,9 @@ def _append(
         archive += part + bytes(-len(part) % 4)
 
 
-def _build(folder: Path, source: Path, kernel: Kernel) -> None:
+def _build(folder: Path, source: Path, kernel: Kernel, libc: Sequence[str]) -> None:
     envd = folder / "envd"
-    compile_c(envd, source.glob("*.c"), "-static")
+    compile_c(envd, source.glob("*.c"), *libc)
     files = {"/init": envd.read_bytes()}
     for position, module in enumerate(kernel.modules(GUEST_MODULES)):
         files[f"/modules/{position:02}-{module.name}"] = module.read_bytes()

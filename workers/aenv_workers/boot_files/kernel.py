@@ -11,12 +11,10 @@ from pathlib import Path
 import zstandard
 
 from aenv_broker.errors import SetupError
-from aenv_workers.boot_files.apt import DebianArchive, debian_architecture, open_archive
+from aenv_workers.boot_files.apt import DebianArchive, debian_architecture, open_archive, unpack
 from aenv_workers.system.build_cache import build_once, entry_name
-from aenv_workers.system.tools import find_tool, run_tool
 
-_FORMAT = 1
-_UNPACK_TIMEOUT = 300
+FORMAT = 1
 _USE_ANOTHER_RELEASE = "Set `guest.apt_sources` to a sources file for Debian 12 or 13"
 
 
@@ -51,7 +49,7 @@ class Kernel:
 def ensure_kernel(cache: Path, apt_sources: Path | None = None) -> Kernel:
     """Return the cached kernel, downloading it the first time."""
     entry = build_once(
-        cache / entry_name("kernel", _FORMAT), lambda folder: _build(folder, apt_sources)
+        cache / entry_name("kernel", FORMAT), lambda folder: _build(folder, apt_sources)
     )
     return Kernel(version=(entry / "version").read_text().strip(), image=entry / "vmlinux")
 
@@ -76,12 +74,7 @@ def _build(folder: Path, apt_sources: Path | None) -> None:
     archive = open_archive(scratch / "apt", apt_sources)
     version = _newest_version(archive)
     package = archive.download(f"linux-image-{version}-unsigned", scratch)
-    tree = scratch / "package"
-    run_tool(
-        [find_tool("dpkg-deb", package="dpkg"), "--extract", package, tree],
-        purpose="unpack the kernel",
-        timeout=_UNPACK_TIMEOUT,
-    )
+    unpack(package, tree := scratch / "package")
 
     (folder / "version").write_text(f"{version}\n")
     vmlinuz = tree / "boot" / f"vmlinuz-{version}"

@@ -15,7 +15,7 @@ from aenv_workers.system.tools import find_tool, run_tool
 
 SYSTEM_DRIVE_BYTES = 1 << 30  # as in envd/protocol.h
 
-_FORMAT = 1
+FORMAT = 1
 _TIMEOUT = 600
 _PACKAGES = (
     *("busybox-static", "kmod"),
@@ -44,7 +44,7 @@ echo root:x:0: > etc/group
 def ensure_system_drive(cache: Path, kernel: Kernel, apt_sources: Path | None = None) -> Path:
     """Return it as a sparse ext4 file, building it the first time."""
     entry = build_once(
-        cache / entry_name("system", _FORMAT, kernel.version),
+        cache / entry_name("system", FORMAT, kernel.version),
         lambda folder: _build(folder, kernel, apt_sources),
     )
     return entry / "system.ext4"

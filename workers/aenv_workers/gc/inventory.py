@@ -7,10 +7,11 @@ from itertools import islice
 
 from aenv_broker.errors import AenvError, IncompatibleSnapshot, RepositoryUnavailable, StorageError
 from aenv_workers.store.buckets import Listed
-from aenv_workers.store.formats import Filesystem, Manifest, RootDocument, Template
+from aenv_workers.store.formats import FileSet, Filesystem, Manifest, RootDocument, Template
 from aenv_workers.store.repository import (
     BOOTED,
     FILESYSTEMS,
+    GUEST_FILES,
     LAYERS,
     PACKS,
     SNAPSHOTS,
@@ -24,6 +25,7 @@ _KINDS: Mapping[str, type[RootDocument]] = {
     SNAPSHOTS: Manifest,
     TEMPLATES: Template,
     FILESYSTEMS: Filesystem,
+    GUEST_FILES: FileSet,
 }
 
 

@@ -11,7 +11,7 @@ from aenv_broker.models import BASE_TEMPLATE
 from aenv_broker.reports import Damage, ItemUsage, StoreUsage, Verification
 from aenv_workers.gc import inventory
 from aenv_workers.store import packs
-from aenv_workers.store.formats import Manifest, Template
+from aenv_workers.store.formats import FileSet, Manifest, Template
 from aenv_workers.store.overlaybd.layer import RemoteLayer
 from aenv_workers.store.registries.reading import Registries
 from aenv_workers.store.repository import (
@@ -71,6 +71,8 @@ def _layers_by_item(roots: list[inventory.Root]) -> dict[_Item, set[str]]:
     contents = [root.content for root in roots]
     items: dict[_Item, set[str]] = defaultdict(set)
     names = defaultdict(list)
+    for root in (root for root in roots if isinstance(root.content, FileSet)):
+        items["guest files", root.key.rpartition("/")[2]].update(root.layers)
     for template in (content for content in contents if isinstance(content, Template)):
         items["template", template.name].update(template.layers)
         names[template.id].append(template.name)

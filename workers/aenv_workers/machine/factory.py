@@ -26,8 +26,7 @@ from aenv_broker.rpc import NoArguments
 from aenv_broker.tracing import timed
 from aenv_workers.blockserver.calls import Lineage
 from aenv_workers.blockserver.client import BlockClient
-from aenv_workers.boot_files import BootFiles, ensure_boot_files
-from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
+from aenv_workers.boot_files.fleet import GuestFiles
 from aenv_workers.guest.booting import furnish_again, mount_drives
 from aenv_workers.guest.disk import GuestDisk
 from aenv_workers.guest.hosts import save_hosts
@@ -44,7 +43,7 @@ from aenv_workers.store.formats import Composition, Image, Layers, Manifest, Par
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.repository import BOOTED, FORKED, PAUSED, TAKEN
 from aenv_workers.store.snapshots import SnapshotStore
-from aenv_workers.system.background import Background, SharedWork
+from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.vmm.memory import NotMapped
 from aenv_workers.vmm.process import VmmProcess, keeper_of
@@ -77,13 +76,14 @@ class Machines:
         self,
         configuration: NodeConfiguration,
         vmm: Vmm,
+        guest_files: GuestFiles,
         blocks: BlockClient,
         store: SnapshotStore,
         networks: Networks,
         admission: Admission,
         background: Background,
     ) -> None:
-        self.platform = vmm.platform
+        self.platform, self.guest_files = vmm.platform, guest_files
         self.live: set[Machine] = set()
         """Those of builds and of booting templates too."""
         self.delays = delays = DelayMeter(blocks)
@@ -98,8 +98,6 @@ class Machines:
         self.sharing = SharingMeter(self.live, admission.ledger, background)
         self.may_start = asyncio.Event()
         """Not until what earlier workers left has been cleared away."""
-        self._boot_files: BootFiles | None = None
-        self._making_boot_files: SharedWork[BootFiles] = SharedWork(background)
         self._new = partial(Machine, configuration, blocks, store, delays, self.live, background)
         admission.private_bytes = self._private_bytes
 
@@ -113,14 +111,6 @@ class Machines:
         """For a sandbox that keeps its policy."""
         self.require_compatible(state)
         self._networks.require_for(egress, has_nic=state.nic)
-
-    async def boot_files(self) -> BootFiles:
-        """They are made on first use."""
-        cache, settings = self._configuration.cache, self._configuration.settings.guest
-        self._boot_files = self._boot_files or await self._making_boot_files.join(
-            "", lambda: asyncio.to_thread(ensure_boot_files, cache, settings)
-        )
-        return self._boot_files
 
     async def start(
         self, owner: str, state: Manifest, egress: Egress | None, slot: Slot | None = None
@@ -208,9 +198,8 @@ class Machines:
         return machines
 
     async def _system_partition(self) -> Partition:
-        image = (await self.boot_files()).system_drive
-        layer = await self._store.staging.link_filesystem("system", image)
-        return Partition(layers=(layer,), size=SYSTEM_DRIVE_BYTES, read_only=True)
+        drive = (await self.guest_files.software()).system_drive
+        return Partition(layers=drive.layers, size=drive.size, read_only=True)
 
     async def _laid_out(self, state: Manifest) -> Manifest:
         """For a boot, which needs this node's system drive: that has its kernel's modules."""
@@ -265,7 +254,8 @@ class Machines:
 
     async def _boot(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
         self.require_compatible(state)
-        files, egress = await self.boot_files(), egress or self._networks.default_egress
+        files = (await self.guest_files.software()).files
+        egress = egress or self._networks.default_egress
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(self._admission.turn_to_boot)
             berth = await self._new_berth(self._berths.make, Kind.of(state), egress)

@@ -15,7 +15,7 @@ _DONE = "copied"
 # Each refers only to those before it.
 _ORDER = (
     *(keys.PACKS, keys.LAYERS),
-    *(keys.FILESYSTEMS, keys.TEMPLATES, keys.SNAPSHOTS, keys.NAMES),
+    *(keys.GUEST_FILES, keys.FILESYSTEMS, keys.TEMPLATES, keys.SNAPSHOTS, keys.NAMES),
 )
 
 

@@ -26,6 +26,7 @@ CHUNK_ENTRY_BYTES = _CHUNK.size
 _CHUNK_TABLE = np.dtype([("digest", "V32"), ("pack", "<u4"), ("offset", "<u4"), ("size", "<u4")])
 _MAX_STORED_CHUNK_BYTES = MAX_CHUNK_BYTES + 4096  # what does not compress grows a little
 _PACK_KEY = re.compile(r"packs/[a-z0-9][a-z0-9-]{0,127}/[0-9a-f]{1,64}")
+_FILE_NAME = re.compile(r"\w[\w.-]{0,63}")
 _MAX_WORKING_SET_BYTES = 1 << 30
 _MAX_EXPLANATION = 300
 
@@ -299,7 +300,27 @@ def _distinct(chains: Iterable[Layers]) -> Layers:
     return tuple(dict.fromkeys(layer for chain in chains for layer in chain))
 
 
-RootDocument = Manifest | Template | Filesystem
+class StoredFile(Model):
+    layer: Id
+    size: int
+
+
+class FileSet(Document):
+    """Guest files that belong together, by their names."""
+
+    kind = b"aenvFSET"
+    files: dict[str, StoredFile]
+
+    @property
+    def layers(self) -> Layers:
+        return tuple(file.layer for file in self.files.values())
+
+    def _check(self) -> None:
+        if not all(map(_FILE_NAME.fullmatch, self.files)):
+            raise ValueError("a file's name is not a plain one")
+
+
+RootDocument = Manifest | Template | Filesystem | FileSet
 """What names layers, and so keeps them from being collected."""
 
 

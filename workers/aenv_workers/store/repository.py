@@ -1,12 +1,12 @@
 """The durable tier: what is stored under which key. Every call blocks.
 
 Whatever is stored refers only to what was made durable before it: packs, then layers, then the
-*roots* that name layers (snapshots, templates and filesystems), then the snapshots' names.
+*roots* that name layers (snapshots, templates, filesystems and guest files), then snapshots' names.
 """
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -32,6 +32,7 @@ StoredLayer = PublishedLayer | RemoteLayer
 
 PACKS, LAYERS = "packs", "layers"
 SNAPSHOTS, TEMPLATES, FILESYSTEMS = "snapshots", "templates", "filesystems"
+GUEST_FILES = "guest-files"
 NAMES, WORKING_SETS = "names", "working-sets"
 UPKEEP = "upkeep"
 SWEEP, IDENTITY, CLAIM = f"{UPKEEP}/sweep", f"{UPKEEP}/identity", f"{UPKEEP}/fleet"
@@ -45,6 +46,7 @@ TAKEN, PAUSED, BOOTED, FORKED = "snap", "paused", "template", "fork"
 _BALLAST_BYTES, _KEPT_FREE_BYTES = 1 << 20, 4 << 20
 _PACKS_AT_ONCE = 4
 _REQUESTS_AT_ONCE = 8
+_CHUNKS_A_BATCH = 64
 
 
 class Naming(NamedTuple):
@@ -131,6 +133,18 @@ class Repository:
         if (fetched := self.bucket.get(key, packs.span_of(group))) is None:
             raise self._missing(key)
         return fetched
+
+    def contents(self, layer: str) -> Iterator[bytes]:
+        """All of its chunks, checked, and in order."""
+        if not isinstance(found := self.layer(layer), PublishedLayer):
+            raise StorageError(f"{layer} is in a registry, not in {self.bucket.location}")
+        indices = iter(range(found.chunk_count))
+        while batch := list(map(found.chunk, islice(indices, _CHUNKS_A_BATCH))):
+            unpacked: dict[Chunk, bytes] = {}
+            for group in packs.neighbours(batch):
+                where = self.fetch(found, group), group[0].offset, found.packs[group[0].pack]
+                unpacked |= {chunk: packs.unpack(chunk, *where) for chunk in group}
+            yield from map(unpacked.__getitem__, batch)
 
     def add_naming(self, naming: Naming) -> None:
         self.bucket.put(naming.key, b"")

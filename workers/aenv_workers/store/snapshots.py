@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from aenv_broker.errors import (
     AenvError,
@@ -25,6 +25,8 @@ from aenv_workers.store.staging import Staging
 from aenv_workers.system.background import Background, SharedWork
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _RETRY_SECONDS = 2
 
@@ -103,9 +105,12 @@ class SnapshotStore:
 
     async def load_patiently(self, snapshot: str, pins: Pins) -> Manifest:
         """As `load`, but it waits out an outage."""
-        load = partial(self.load, snapshot, pins)
+        return await self.patiently(partial(self.load, snapshot, pins))
+
+    async def patiently(self, ask: Callable[[], Awaitable[T]]) -> T:
+        """It asks again for as long as an outage may last."""
         return await retrying(
-            load, RepositoryUnavailable, _RETRY_SECONDS, outage=self._outage_seconds
+            ask, RepositoryUnavailable, _RETRY_SECONDS, outage=self._outage_seconds
         )
 
     def is_uploading(self, snapshot: str) -> bool:
@@ -169,8 +174,7 @@ class SnapshotStore:
 
     async def publish(self, key: str, root: RootDocument) -> None:
         """Upload it now, riding out a short outage. Its layers must be pinned."""
-        upload = partial(self._publisher.publish, key, root)
-        await retrying(upload, RepositoryUnavailable, _RETRY_SECONDS, outage=self._outage_seconds)
+        await self.patiently(partial(self._publisher.publish, key, root))
         await self._retire(root)
 
     async def replace(self, manifest: Manifest) -> None:

@@ -22,6 +22,12 @@ _SYNCED = b"synced\n"
 _EXT4_UUID = slice(1024 + 0x68, 1024 + 0x78)
 
 
+def filesystem_layer(kind: str, image: Path) -> str:
+    """The name for an ext4 image, from the filesystem's UUID."""
+    with image.open("rb") as disk:
+        return f"{kind}-{disk.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
+
+
 class Staging:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -78,13 +84,10 @@ class Staging:
         with file.open("rb") as opened:
             self._describe(layer, file, Extents.of_sparse_file(opened.fileno()), NO_EXTENTS)
 
-    async def link_filesystem(self, kind: str, image: Path) -> str:
-        """Make a layer of an ext4 image that lives elsewhere, named for the filesystem's UUID."""
-        with image.open("rb") as disk:
-            layer = f"{kind}-{disk.read(_EXT4_UUID.stop)[_EXT4_UUID].hex()}"
+    async def link(self, layer: str, file: Path) -> None:
+        """As `link_layer`, which another worker may be doing too."""
         async with self.locks.alone(f"link {layer}"):
-            await asyncio.to_thread(self.link_layer, layer, image)
-        return layer
+            await asyncio.to_thread(self.link_layer, layer, file)
 
     def holds_copy(self, layer: str) -> bool:
         """Whether any of it is here, other than as a link."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from aenv_broker.errors import SetupError
+from aenv_broker.errors import SetupError, os_errors_as
 from aenv_broker.home import cache_from_environment
 from aenv_workers.system.build_cache import build_once, entry_name
 from aenv_workers.system.tools import find_tool, run_tool
@@ -43,7 +43,7 @@ def compile_c(output: Path, sources: Iterable[Path], *flags: str) -> None:
     run_tool(
         [compiler, *options, *FLAGS, *flags, "-o", output, *sorted(sources)],
         purpose=f"compile {output.name}",
-        advice="It needs a C compiler and a static C library: `apt-get install gcc libc6-dev`.",
+        advice="It needs a C compiler and a static C library, from libc6-dev or glibc-static.",
         timeout=_COMPILE_SECONDS,
     )
 
@@ -58,8 +58,11 @@ def ensure_native() -> Path:
         parts = set(source.glob("*.c")) - {program}
         compile_c(folder / _LIBRARY, parts, "-shared", "-fPIC", "-pthread")
 
-    entry = cache_from_environment() / entry_name("native", _FORMAT, digest_of(source))
-    return build_once(entry, build)
+    return build_once(cache_from_environment() / entry(), build)
+
+
+def entry() -> str:
+    return entry_name("native", _FORMAT, digest_of(source_folder("native")))
 
 
 @cache
@@ -69,7 +72,8 @@ def confine_program() -> str:
 
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(ensure_native() / _LIBRARY))
+    with os_errors_as(SetupError, "cannot load the node's C code; with gcc it can build its own"):
+        return ctypes.CDLL(str(ensure_native() / _LIBRARY))
 
 
 _TYPES: dict[str, type | None] = {

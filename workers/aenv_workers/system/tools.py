@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -21,15 +22,22 @@ class ToolFailed(SetupError):
     output = ""
 
 
+class MissingTool(SetupError):
+    pass
+
+
 def find_program(name: str) -> str | None:
+    """Set-up puts what a host lacks beside our interpreter, which need not be on the PATH."""
     # Debian keeps mke2fs and chroot off an ordinary user's PATH, though anyone may run them.
-    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    usual = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    is_virtual = sys.prefix != sys.base_prefix
+    return (is_virtual and shutil.which(name, path=Path(sys.prefix, "bin"))) or usual
 
 
 def find_tool(name: str, package: str) -> str:
     """Return the path of a program, which the Debian package `package` would provide."""
     if not (path := find_program(name)):
-        raise SetupError(f"`{name}` is not installed: run `apt-get install {package}`")
+        raise MissingTool(f"`{name}` is not installed: run `apt-get install {package}`")
     return path
 
 

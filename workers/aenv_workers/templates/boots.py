@@ -71,6 +71,7 @@ class Boots:
     ) -> None:
         self._settings, self._machines = settings, machines
         self._networks, self._store = networks, store
+        self.guest_files = machines.guest_files
         self._finding: SharedWork[None] = SharedWork(background)
         # So that a create need not wait for the repository.
         self._recent: OrderedDict[str, _Recent] = OrderedDict()
@@ -92,9 +93,7 @@ class Boots:
         boot = boot._replace(
             egress=self._networks.way_out.grant(boot.egress) if runs_for_sandbox else None
         )
-        files = await self._machines.boot_files()
-        # The folders are named for the kernel, envd and the system's programs.
-        software = files.initramfs.parent.name, files.system_drive.parent.name
+        software = (await self.guest_files.software()).identity
         key = (
             *(_KEY_VERSION, *software, self._machines.platform),
             *(boot.template.id, boot.shape, boot.drives, boot.entrypoint, boot.egress),

@@ -1,4 +1,4 @@
-"""The templates that aenv makes for itself, with the host's apt, when they are first wanted."""
+"""The templates that aenv makes for itself, from Debian's packages, when they are first wanted."""
 
 import asyncio
 import io
@@ -24,6 +24,7 @@ from aenv_workers.builds.workspace import DEFAULT_DISK_BYTES, Workspace
 from aenv_workers.store.formats import CommandDefaults, Filesystem, Image, Startup, Template
 from aenv_workers.store.pins import Pins
 from aenv_workers.store.snapshots import SnapshotStore
+from aenv_workers.store.staging import filesystem_layer
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.templates.boots import Boot, Boots, Report
@@ -46,7 +47,6 @@ _LIBRARIES = (
     *("requests", "scipy", "seaborn", "sklearn", "sympy", "xlrd"),
 )
 _PACKAGES = {
-    BASE_TEMPLATE: (),
     E2B_BASE_TEMPLATE: _TOOLS,
     INTERPRETER_TEMPLATE: (*_TOOLS, "node-typescript", *(f"python3-{each}" for each in _LIBRARIES)),
 }
@@ -83,7 +83,6 @@ class BuiltIns:
         self._making: SharedWork[Template] = SharedWork(background)
 
     async def base(self, report: Report) -> Template:
-        """Each host makes it for itself."""
         if not self._base:
             report("preparing the base image, which takes minutes the first time")
             self._base = await self._making.join(BASE_TEMPLATE, self._make_base)
@@ -98,10 +97,9 @@ class BuiltIns:
         raise NotFound(f"{name} was deleted as soon as it was made")
 
     async def _make_base(self) -> Template:
-        filesystem = await self._debian(BASE_TEMPLATE)
+        filesystem = await self._boots.guest_files.base()
         base = self._stored.new(BASE_TEMPLATE, BASE_TEMPLATE, _image(filesystem))
-        # For good: no name in the repository keeps it or its boots.
-        self._store.pin((*filesystem.layers, base.id))
+        self._store.pin((base.id,))  # for good, as no name in the repository keeps its boots
         return base
 
     async def _make(self, name: str, report: Report) -> Template:
@@ -123,7 +121,7 @@ class BuiltIns:
     async def _debian(self, name: str) -> Filesystem:
         cache, sources = self._configuration.cache, self._configuration.settings.guest.apt_sources
         file = await asyncio.to_thread(ensure_debian_image, cache, sources, _PACKAGES[name])
-        layer = await self._store.staging.link_filesystem(name, file)
+        await self._store.staging.link(layer := filesystem_layer(name, file), file)
         return Filesystem(layers=(layer,), size=file.stat().st_size)
 
 

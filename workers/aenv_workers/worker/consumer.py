@@ -10,7 +10,6 @@ import logging
 import os
 import secrets
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -22,17 +21,16 @@ from celery.worker import state as celery_state
 
 from aenv_broker.app import App, Lane, node_queue, worker_name
 from aenv_broker.concurrency import log_failure
-from aenv_broker.errors import SetupError, os_errors_as
-from aenv_broker.settings import NodeSettings
 from aenv_tasks.outcomes import Reporter
 from aenv_tasks.runner import TaskRunner
 from aenv_tasks.worker import make_worker
-from aenv_workers.boot_files import ensure_boot_files
+from aenv_workers.boot_files.fleet import boot_files_to_probe
 from aenv_workers.machine.ledger import Ledger
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.system.processes import fork, on_exit
 from aenv_workers.system.sockets import serve_locally
 from aenv_workers.vmm.selection import Selector
+from aenv_workers.worker.data_socket import listen
 from aenv_workers.worker.lead import Lead
 from aenv_workers.worker.service import Common, Worker
 
@@ -50,7 +48,7 @@ def run_workers(configuration: NodeConfiguration) -> None:
         configuration.cache,
         configuration.share.workers,
     )
-    boot_files = partial(ensure_boot_files, cache, settings.guest)
+    boot_files = partial(boot_files_to_probe, cache, settings)
     selector = Selector(cache, configuration.layout.folder, boot_files, settings.node.emulate)
     choice = selector.choose(settings.node.vmm)
     log.info("using %s. %s", choice.vmm.platform, choice.reason)
@@ -59,19 +57,11 @@ def run_workers(configuration: NodeConfiguration) -> None:
         ledger=Ledger(count),
         boot_id=secrets.token_hex(8),
         lead_pid=os.getpid(),
-        data_port=_listen(settings.node),
-        data_key=secrets.token_hex(16),
+        data_socket=listen(settings.node),
     )
     gc.freeze()  # or each full collection would walk our imports, and so copy them in every fork
     others = [fork(partial(_run, configuration.for_worker(n), common, [])) for n in range(1, count)]
     _run(configuration, common, others)
-
-
-def _listen(node: NodeSettings) -> socket.socket:
-    with os_errors_as(SetupError, f"cannot listen on {node.listen}:{node.data_port}"):
-        found = socket.getaddrinfo(node.listen, node.data_port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0])  # IPv4, if there are both
-        return socket.create_server(address, family=family)
 
 
 def _run(configuration: NodeConfiguration, common: Common, others: list[int]) -> None:

@@ -31,6 +31,7 @@ from aenv_broker.reports import NodeLoad
 from aenv_broker.rpc import NoArguments, Service
 from aenv_tasks.data_port import READ_LOAD, READ_NODE_METRICS
 from aenv_workers.blockserver.client import BlockClient
+from aenv_workers.boot_files.fleet import GuestFiles
 from aenv_workers.builds.workspace import Workspace
 from aenv_workers.gc.compaction import Compactor
 from aenv_workers.gc.operations import StoreOperations
@@ -64,6 +65,7 @@ from aenv_workers.worker import calls, last_resort, turns
 from aenv_workers.worker.batch_objects import BatchObjects
 from aenv_workers.worker.collections import Collections
 from aenv_workers.worker.data_port import data_port_service
+from aenv_workers.worker.data_socket import DataSocket
 from aenv_workers.worker.heartbeat import Heartbeat
 from aenv_workers.worker.indexing import Indexer
 from aenv_workers.worker.membership import BEAT_SECONDS, Membership
@@ -89,8 +91,7 @@ class Common:
     ledger: Ledger
     boot_id: str
     lead_pid: int
-    data_port: socket.socket
-    data_key: str
+    data_socket: DataSocket
 
 
 class Worker:
@@ -121,8 +122,9 @@ class Worker:
         self._networks = networks = Networks(settings, layout, self._check_host, background)
         self.admission = admission = Admission(settings.node, common.ledger)
         admission.relieve = self._relieve_all
+        guest_files = GuestFiles(configuration, store, locks, background)
         self._machines = machines = Machines(
-            configuration, vmm, blocks, store, networks, admission, background
+            configuration, vmm, guest_files, blocks, store, networks, admission, background
         )
 
         self._boots = boots = Boots(settings.node, machines, networks, store, background)
@@ -201,7 +203,8 @@ class Worker:
         if not self.configuration.share.index:
             await keeper_of(self.configuration.layout).call(READY, NoArguments())
         if not self.stopping.is_set():
-            self.background.start(self._heartbeat.run(self._describe(), self._common.data_key))
+            key = self._common.data_socket.key
+            self.background.start(self._heartbeat.run(self._describe(), key))
 
     def _answer_peers(self) -> Service:
         service, live, pins = Service(), self._machines.live, self.store.pin_counts
@@ -261,7 +264,7 @@ class Worker:
             return measure_node(self.configuration, self.admission, usages)
 
         parts = self._registry, self.templates, self._machines.sharing, self.peers
-        service = data_port_service(*parts, self._common.data_key, self.for_peers)
+        service = data_port_service(*parts, self._common.data_socket.key, self.for_peers)
         settings = self.configuration.settings.node
         metrics = NodeMetrics(
             measure, self.peers, self.admission, self.blocks, settings, self._outages.is_answering
@@ -298,9 +301,9 @@ class Worker:
         )
 
     async def _serve(self, _: NoArguments) -> None:
-        start, listener = self.background.start, self._common.data_port
+        start, data = self.background.start, self._common.data_socket
         self._data_port = await asyncio.start_server(
-            self._for_clients.serve, sock=listener, backlog=1024
+            self._for_clients.serve, sock=data.listener, ssl=data.tls, backlog=1024
         )
         self.store.is_recovering = False
         self._machines.may_start.set()
@@ -322,7 +325,7 @@ class Worker:
         await cancel_all(filter(None, [self._recovering]))
         await self.stop_consuming()
         self._writer.begin_stopping()
-        (self._data_port or self._common.data_port).close()
+        (self._data_port or self._common.data_socket.listener).close()
         with suppress(TimeoutError):
             async with asyncio.timeout(_SAVING_SECONDS):
                 await stop_sandboxes(self._registry, self.store, self.membership, self.background)
@@ -374,6 +377,7 @@ class Worker:
             platform=self._machines.platform,
             data_host=node.advertise or (socket.gethostname() if everywhere else node.listen),
             data_port=self._data_port.sockets[0].getsockname()[1],
+            data_fingerprint=common.data_socket.fingerprint,
             max_microvms=node.max_microvms,
             memory_mb=(memory.total - memory.reserve) >> 20,
             default_resources=node.default_resources,
