@@ -42,6 +42,8 @@ class Node(Embedded):
         self.id = settings["node"]["id"]
         self.folder = home / "nodes" / self.id
         self._cluster = cluster
+        self.prefix = []
+        """A command that runs `aenv worker`, and passes signals on to it."""
         home.mkdir()
         (home / "agentenv.yaml").write_text(yaml.safe_dump(settings))
 
@@ -52,7 +54,11 @@ class Node(Embedded):
     def launch(self):
         with (self.home.parent / f"{self.id}.log").open("ab") as log:
             self._keeper = subprocess.Popen(
-                [self.program, "worker"], cwd=self.home, env=self.env, stdout=log, stderr=log
+                [*self.prefix, self.program, "worker"],
+                cwd=self.home,
+                env=self.env,
+                stdout=log,
+                stderr=log,
             )
 
     @property
@@ -129,10 +135,10 @@ class Node(Embedded):
 
 
 class Cluster:
-    def __init__(self, folder, bucket_settings, undo, host="127.0.0.1"):
+    def __init__(self, folder, bucket_settings, undo, host="127.0.0.1", tls=None):
         self.bucket_settings = bucket_settings
         self.bucket = open_bucket(bucket_settings)
-        self.redis_server = server = RedisServer(folder, undo, host)
+        self.redis_server = server = RedisServer(folder, undo, host, tls)
         self.redis_url, self.redis_down = server.url, server.down
         self.redis = undo.enter_context(redis.Redis.from_url(self.redis_url))
         self.fleet = undo.enter_context(Fleet.connect(self.redis_url))
@@ -140,8 +146,12 @@ class Cluster:
         self._undo = undo
         self._numbers = count(1)
 
-    def add_node(self, *, endpoint=None, cache_size_gb=100, outage_seconds=45, images=None, **node):
-        """Other keywords are the keys of `node` in its agentenv.yaml."""
+    def add_node(self, **settings):
+        (added := self.new_node(**settings)).start()
+        return added
+
+    def new_node(self, *, endpoint=None, cache_size_gb=100, outage_seconds=45, images=None, **node):
+        """It is not started. Other keywords are the keys of `node` in its agentenv.yaml."""
         name, s3 = f"node-{next(self._numbers)}", self.bucket_settings
         s3 = s3 | {"endpoint": endpoint or s3["endpoint"]}
         overlaybd = {"s3": s3, "cache_size_gb": cache_size_gb}
@@ -153,7 +163,6 @@ class Cluster:
         }
         added = Node(self, self._folder / name, settings)
         self._undo.callback(added.destroy)
-        added.start()
         return added
 
     def stored_bytes(self):
@@ -173,4 +182,4 @@ class Cluster:
 @contextmanager
 def running_cluster(folder, s3):
     with ExitStack() as undo:
-        yield Cluster(folder, s3.new_bucket(), undo, s3.host)
+        yield Cluster(folder, s3.new_bucket(), undo, s3.host, s3.tls)

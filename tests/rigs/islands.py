@@ -7,6 +7,7 @@ from aenv_workers.network.namespace import Namespace
 from tests.rigs.cluster import running_cluster
 from tests.rigs.internet import sealed_namespace, sh
 from tests.rigs.s3 import running_s3
+from tests.rigs.tls import private_ca
 
 _SERVICES = "10.78.0.1"
 
@@ -55,9 +56,10 @@ class Islands:
 
 
 @contextmanager
-def running_islands(folder):
+def running_islands(folder, *, encrypted=False):
     """Meanwhile this thread is in the client's namespace."""
     with sealed_namespace(), ExitStack() as undo:
         sh(f"ip address add {_SERVICES}/32 dev lo")
-        s3 = undo.enter_context(running_s3(folder / "s3", _SERVICES))
+        tls = undo.enter_context(private_ca(folder, _SERVICES)) if encrypted else None
+        s3 = undo.enter_context(running_s3(folder / "s3", _SERVICES, tls))
         yield Islands(undo.enter_context(running_cluster(folder, s3)), undo)

@@ -10,12 +10,18 @@ from aenv_workers.system.tools import tethered_process_group
 from tests.rigs.embedded import frozen
 from tests.rigs.waiting import eventually
 
+PASSWORD = "the-tests-redis"
+
 
 class RedisServer:
-    def __init__(self, folder, undo, host="127.0.0.1"):
+    def __init__(self, folder, undo, host="127.0.0.1", tls=None):
         port = claim_port(0, undo)
-        self.url = f"redis://:test@{host}:{port}/0"
-        self._options = {"bind": host, "port": str(port), "requirepass": "test", "save": ""}
+        self.url = f"redis://:{PASSWORD}@{host}:{port}/0"
+        self._options = {"bind": host, "port": str(port), "requirepass": PASSWORD, "save": ""}
+        if tls:
+            self.url = f"rediss://:{PASSWORD}@{host}:{port}/0?ssl_ca_certs={tls.ca}"
+            self._options |= {"port": "0", "tls-port": str(port), "tls-auth-clients": "no"}
+            self._options |= {"tls-cert-file": tls.certificate, "tls-key-file": tls.key}
         self._folder = folder
         self._group = undo.enter_context(tethered_process_group())
         self.start()

@@ -25,24 +25,30 @@ _KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests
 
 
 class S3Server:
-    def __init__(self, folder, undo, host):
+    def __init__(self, folder, undo, host, tls=None):
+        """With `tls`, its clients need that CA in AWS_CA_BUNDLE."""
+        self.tls = tls
         installed = Path(CHECKOUT, ".venv/minio/bin")
         self._program = shutil.which("minio", path=installed) or shutil.which("minio")
         if not self._program:
             pytest.skip("MinIO is not installed: see scripts/setup.sh")
         self.host, self.port = host, claim_port(0, undo)
         self._address = f"{self.host}:{self.port}"
+        self._url = f"{'https' if tls else 'http'}://{self._address}"
         self._folder = folder
         self._group = undo.enter_context(tethered_process_group())
         self._buckets = count()
 
     def new_bucket(self):
         """The settings of one that does not exist yet."""
-        place = {"endpoint": f"http://{self._address}", "region": "us-east-1"}
+        place = {"endpoint": self._url, "region": "us-east-1"}
         return {**place, **_KEYS, "bucket": f"bucket-{next(self._buckets)}"}
 
     def start(self):
-        self._folder.mkdir(parents=True, exist_ok=True)
+        (certificates := self._folder / ".minio/certs").mkdir(parents=True, exist_ok=True)
+        if self.tls:
+            shutil.copy(self.tls.certificate, certificates / "public.crt")
+            shutil.copy(self.tls.key, certificates / "private.key")
         settings = {
             "MINIO_ROOT_USER": _KEYS["access_key_id"],
             "MINIO_ROOT_PASSWORD": _KEYS["secret_access_key"],
@@ -83,16 +89,16 @@ class S3Server:
     def _is_ready(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
         with suppress(httpx.TransportError):
-            url = f"http://{self._address}/minio/health/cluster"
-            return httpx.get(url, trust_env=False).is_success
+            url = f"{self._url}/minio/health/cluster"
+            return httpx.get(url, trust_env=False, verify=False).is_success
         return False
 
 
 @contextmanager
-def running_s3(folder, host="127.0.0.1"):
+def running_s3(folder, host="127.0.0.1", tls=None):
     with ExitStack() as undo:
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        server = S3Server(folder, undo, host)
+        server = S3Server(folder, undo, host, tls)
         server.start()
         undo.callback(server.kill)
         yield server

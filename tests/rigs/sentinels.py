@@ -15,7 +15,7 @@ PASSWORD = "redis/pass@word;+"
 SENTINEL_PASSWORD = "sentinel+password"
 
 
-def make_certificate(folder, name, *, issuer=None):
+def make_certificate(folder, name, *, issuer=None, address="127.0.0.1"):
     """A CA's, unless it has an issuer. Returns the paths of the certificate and of its key."""
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
     command = ["openssl", "req", "-x509", "-nodes", "-days", "2", "-subj", f"/CN={name}"]
@@ -24,7 +24,7 @@ def make_certificate(folder, name, *, issuer=None):
         command += ["-CA", issuer[0], "-CAkey", issuer[1]]
         command += [
             "-addext",
-            "subjectAltName=IP:127.0.0.1",
+            f"subjectAltName=IP:{address}",
             "-addext",
             "basicConstraints=CA:false",
         ]

@@ -1,13 +1,14 @@
 """Real apt, against mirrors that are folders."""
 
 import hashlib
+import platform
 import shutil
 import subprocess
 
 import pytest
 
 from aenv_broker.errors import SetupError
-from aenv_workers.boot_files.apt import debian_architecture, open_archive
+from aenv_workers.boot_files.apt import _pinned_sources, debian_architecture, open_archive
 from aenv_workers.boot_files.base import ensure_base_image
 from aenv_workers.boot_files.kernel import ensure_kernel
 
@@ -95,3 +96,34 @@ def test_without_debian_the_setting_is_named(tmp_path):
 def test_a_missing_sources_file_is_named(tmp_path):
     with pytest.raises(SetupError, match=r"`guest\.apt_sources`.*absent\.list"):
         ensure_base_image(tmp_path / "cache", tmp_path / "absent.list")
+
+
+def chosen_sources(tmp_path, monkeypatch, host, lines):
+    """On a host with that os-release and those sources. Nothing is fetched."""
+    (tmp_path / "sources.list").write_text(lines)
+    (tmp_path / "host.conf").write_text(
+        f'Dir::Etc::SourceList "{tmp_path}/sources.list"; Dir::Etc::SourceParts "/dev/null";'
+    )
+    monkeypatch.setenv("APT_CONFIG", str(tmp_path / "host.conf"))
+    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: host)
+    rows = map(str.split, _pinned_sources(tmp_path / "apt.conf").read_text().splitlines())
+    return [(uri, suite) for _, key, uri, suite, _ in rows if "debian-archive-keyring" in key]
+
+
+def test_a_later_debian_gets_the_pinned_release_from_its_own_mirrors(tmp_path, monkeypatch):
+    lines = (
+        "deb file:/mirror trixie main contrib\ndeb file:/mirror trixie-backports main\n"
+        "deb file:/security stable-security main\ndeb file:/vendor nodistro main\n"
+    )
+    host = {"ID": "debian", "VERSION_CODENAME": "trixie"}
+    assert chosen_sources(tmp_path, monkeypatch, host, lines) == [
+        ("file:/mirror/", "bookworm"),
+        ("file:/security/", "bookworm-security"),
+    ]
+
+
+def test_ubuntu_gets_it_from_debians_public_mirrors(tmp_path, monkeypatch):
+    host = {"ID": "ubuntu", "VERSION_CODENAME": "noble"}
+    chosen = chosen_sources(tmp_path, monkeypatch, host, "deb file:/ubuntu noble main\n")
+    assert [suite for _, suite in chosen] == ["bookworm", "bookworm-updates", "bookworm-security"]
+    assert all("debian" in uri for uri, _ in chosen)

@@ -142,7 +142,7 @@ def unpack(package: Path, tree: Path) -> None:
 def _pinned_sources(config: Path) -> Path:
     """Only Debian's own keys are trusted, so a source that merely shares a suite drops out."""
     _configure(config, None)
-    suites = _on_the_hosts_mirrors(config) or _on_the_public_mirrors()
+    suites = _on_the_hosts_mirrors(config) or _on_the_public_mirrors(config.parent)
     if not _KEYRING.exists():
         raise MissingTool(f"{_KEYRING} is missing: run `apt-get install debian-archive-keyring`")
     lines = (f"deb [signed-by={_KEYRING}] {uri} {suite} main\n" for uri, suite in suites)
@@ -160,15 +160,15 @@ def _on_the_hosts_mirrors(config: Path) -> list[tuple[str, str]]:
     return [(uri, RELEASE + pocket) for uri, pocket in rows if host["ID"] == "debian"]
 
 
-def _on_the_public_mirrors() -> list[tuple[str, str]]:
+def _on_the_public_mirrors(scratch: Path) -> list[tuple[str, str]]:
     """mmdebstrap knows them. Asked like this, it only says what they are."""
     command = (
         *(find_tool("mmdebstrap", package="mmdebstrap"), "--quiet", "--mode=chrootless"),
         *("--variant=extract", "--skip=update,check/chrootless"),
-        *('--setup-hook=cat "$1"/etc/apt/sources.list', RELEASE, os.devnull),
+        *('--setup-hook=cp "$1"/etc/apt/sources.list public.list', RELEASE, os.devnull),
     )
-    listed = run_tool(command, purpose="find Debian's mirrors", timeout=_QUERY_TIMEOUT)
-    return re.findall(r"(\S+) (\S+) main$", listed, re.MULTILINE)
+    run_tool(command, purpose="find Debian's mirrors", timeout=_QUERY_TIMEOUT, cwd=scratch)
+    return re.findall(r"(\S+) (\S+) main$", (scratch / "public.list").read_text(), re.MULTILINE)
 
 
 def _sources_by_release(config: Path) -> dict[str, list[str]]:
