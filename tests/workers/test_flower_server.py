@@ -1,14 +1,17 @@
-"""What Flower is told of tasks whose last event never came."""
+"""What Flower is told of tasks whose last event never came, and of workers that have gone."""
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 from celery.events.state import State
+from flower.events import EventsState
+from prometheus_client import generate_latest
 
 from aenv_broker.app import PROGRESS, App, claim_key
 from aenv_broker.connection import connect
 from aenv_broker.errors import NotFound
-from aenv_workers.flower_server import StuckTasks
+from aenv_workers.flower_server import StuckTasks, forget_departed
 from tests.rigs.redis_server import running_redis
 
 
@@ -44,3 +47,18 @@ def test_a_task_ends_as_its_result_says_or_with_its_worker(tmp_path):
         "lost": ("FAILURE", "NodeUnavailable"),
     }
     assert state.workers["aenv@down"].heartbeats == heartbeats
+
+
+def test_a_worker_is_forgotten_an_hour_after_it_left():
+    state, names, now = EventsState(), ("idle", "just-left", "long-gone"), time.time()
+    for name in names:
+        origin = {"hostname": name, "clock": 1, "timestamp": now, "local_received": now}
+        state.event({"type": "worker-online", **origin})
+    flower = SimpleNamespace(events=SimpleNamespace(state=state), workers=dict.fromkeys(names))
+    last_seen = dict.fromkeys(("idle", "long-gone"), time.monotonic() - 3601)
+
+    forget_departed(flower, {"idle"}, last_seen)
+
+    for known in (state.workers, state.counter, flower.workers, last_seen):
+        assert set(known) == {"idle", "just-left"}
+    assert b"just-left" in (metrics := generate_latest()) and b"long-gone" not in metrics
