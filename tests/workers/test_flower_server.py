@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import weakref
 from types import SimpleNamespace
 
 from celery.events.state import State
@@ -11,7 +12,7 @@ from prometheus_client import generate_latest
 from aenv_broker.app import PROGRESS, App, claim_key
 from aenv_broker.connection import connect
 from aenv_broker.errors import NotFound
-from aenv_workers.flower_server import StuckTasks, forget_departed
+from aenv_workers.flower_server import StuckTasks, forget_departed, free_evicted
 from tests.rigs.redis_server import running_redis
 
 
@@ -62,3 +63,14 @@ def test_a_worker_is_forgotten_an_hour_after_it_left():
     for known in (state.workers, state.counter, flower.workers, last_seen):
         assert set(known) == {"idle", "just-left"}
     assert b"just-left" in (metrics := generate_latest()) and b"long-gone" not in metrics
+
+
+def test_tasks_that_flower_has_dropped_do_not_pile_up():
+    state, alive, freed_at = EventsState(max_tasks_in_memory=20), weakref.WeakSet(), 0
+    for number in range(32):
+        origin = {"hostname": "node", "clock": number, "timestamp": 1, "local_received": 1}
+        state.event({"type": "task-received", "uuid": str(number), "name": "exec", **origin})
+        alive.add(state.tasks[str(number)])
+        if number % 8 == 7:
+            freed_at = free_evicted(state, freed_at)
+    assert (len(alive), freed_at) == (20, 32)

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="import-untyped"
 import asyncio
+import gc
 import json
 import logging
 import time
@@ -39,7 +40,8 @@ log = logging.getLogger(__name__)
 _ROUNDS_OF_GRACE = 3  # in which an event may arrive, or a restarted worker take the task up
 _ROUND_SECONDS = 3
 _OFFLINE_SECONDS = 3600
-_REMEMBERED_TASKS = 10_000
+_REMEMBERED_TASKS = 5000
+_GARBAGE_SHARE = 1 / 10
 
 
 async def run_flower(settings: Settings) -> None:
@@ -150,10 +152,24 @@ def forget_departed(flower: Any, present: Container[str], last_seen: dict[str, f
             known.pop(name, None)
 
 
+def free_evicted(state: Any, freed_at: int) -> int:
+    """Tasks are reference cycles, and Python would let tens of thousands pile up.
+
+    It takes and returns the count of tasks at which it last freed them.
+    """
+    if state.task_count < freed_at + state.max_tasks_in_memory * _GARBAGE_SHARE:
+        return freed_at
+    gc.collect()
+    return int(state.task_count)
+
+
 async def _follow_fleet(flower: Any, redis: Any) -> None:
     records, stuck_tasks = NodeRecords(redis), StuckTasks(flower.events.state, redis)
     last_seen: dict[str, float] = {}
+    freed_at = 0
+    gc.freeze()  # our imports
     while True:
+        freed_at = free_evicted(flower.events.state, freed_at)
         try:
             boots = {
                 worker_name(node.id, index): node.boot_id
