@@ -19,6 +19,7 @@ from aenv_broker.records import NodeRecords
 from aenv_broker.rpc import NoArguments
 from aenv_client import Fleet
 from aenv_tasks.data_port import GREET, READ_NODE_METRICS, Greeting
+from aenv_workers.store.repository import Repository
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.rigs.redis_server import RedisServer
 from tests.rigs.s3 import open_bucket
@@ -162,7 +163,7 @@ class Cluster:
 
     def saved(self):
         """The ids of the snapshots and paused sandboxes' states that the repository has."""
-        ids = (listed.key.rpartition("/")[2] for listed in self.bucket.list("snapshots"))
+        ids = Repository(self.bucket).snapshot_ids()
         return {id_ for id_ in ids if id_.startswith(("snap-", "paused-"))}
 
     def settle(self, node):

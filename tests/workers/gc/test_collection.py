@@ -14,7 +14,7 @@ from aenv_broker.errors import StorageError
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import ImageSettings
-from aenv_workers.gc import collector
+from aenv_workers.gc import census, collector
 from aenv_workers.gc.collector import Collector, Scope
 from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.gc.reports import measure, verify
@@ -29,6 +29,7 @@ from aenv_workers.system.background import Background
 from tests.broker.test_records import node
 from tests.rigs.manifests import manifest_of
 from tests.rigs.redis_server import running_redis
+from tests.rigs.s3 import open_bucket
 
 
 def template_of(*layers):
@@ -241,5 +242,21 @@ def test_unasked_it_keeps_new_build_steps_and_the_latest_boots(play, add_layer):
         assert scene.repository.snapshot_ids() == {f"template-{n}" for n in range(2, 10)}
         assert (await scene.collect()).layers == 1
         assert scene.repository.bucket.get("filesystems/step") is None
+
+    play(scenario)
+
+
+def test_what_a_deletion_leaves_in_s3_keeps_nothing_and_goes_later(play, layer, s3, monkeypatch):
+    async def scenario(scene):
+        scene.repository = repository = Repository(open_bucket(s3.new_bucket()))
+        publisher = Publisher(scene.staging, repository, scene.background)
+        await publisher.publish("snapshots/snap-1", manifest_of(layer, layer))
+        repository.delete_snapshot("snap-1")
+        assert (await scene.collect()).layers == 1
+        assert (scene.damage(), measure(repository).items) == ([], [])
+        assert len([*repository.bucket.list("snapshots")]) == 1
+        monkeypatch.setattr(census, "_TOMBSTONE_SECONDS", -60)
+        await scene.collect()
+        assert [*repository.bucket.list("snapshots")] == []
 
     play(scenario)

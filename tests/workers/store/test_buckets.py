@@ -4,6 +4,7 @@ import pytest
 
 from aenv_broker.errors import ConfigError, RepositoryUnavailable
 from aenv_workers.store.buckets.folder import FolderBucket
+from aenv_workers.store.repository import Repository
 from tests.rigs.s3 import open_bucket
 
 
@@ -59,6 +60,34 @@ def test_a_replacement_never_brings_back_what_was_deleted(bucket):
     for key in ("a/there", "a/deleted"):
         bucket.replace(key, b"new")
     assert (bucket.get("a/there"), bucket.get("a/deleted")) == (b"new", None)
+
+
+def test_nor_does_one_that_a_snapshots_deletion_overtakes(s3, monkeypatch):
+    repository = Repository(bucket := open_bucket(s3.new_bucket()))
+    bucket.put(key := "snapshots/snap-1", b"old")
+    look = bucket._s3.head_object
+
+    def look_and_lose(**arguments):
+        found = look(**arguments)
+        repository.delete_snapshot("snap-1")
+        return found
+
+    monkeypatch.setattr(bucket._s3, "head_object", look_and_lose)
+    for _ in range(2):
+        bucket.replace(key, b"new")
+        assert (repository.has_snapshot("snap-1"), repository.manifest("snap-1")) == (False, None)
+    assert (repository.snapshot_ids(), bucket.can_replace) == (set(), True)
+
+
+def test_nothing_is_replaced_on_a_server_that_ignores_the_condition(s3):
+    (bucket := open_bucket(s3.new_bucket())).put("a/b", b"old")
+
+    def drop_condition(params, **_):
+        params["headers"].pop("If-Match", None)
+
+    bucket._s3.meta.events.register("before-call.s3.PutObject", drop_condition)
+    bucket.replace("a/b", b"new")
+    assert (bucket.get("a/b"), bucket.can_replace, [*bucket.list("upkeep")]) == (b"old", False, [])
 
 
 def test_many_are_deleted_at_once(bucket):

@@ -18,6 +18,7 @@ from aenv_workers.store.repository import Repository
 _SAMPLED_SNAPSHOTS = 10_000
 _BOOTS_A_TEMPLATE = 8
 _YOUNG_SECONDS = 24 * 3600
+_TOMBSTONE_SECONDS = 900  # far longer than a write takes, and than S3 lets clocks differ
 
 
 class Census:
@@ -30,6 +31,7 @@ class Census:
         self._templates: set[str] = set()
         self._caches: list[Root] = []
         self._stale: list[Root] = []
+        self._old_tombstones: set[Listed] = set()
         self._sample: list[tuple[str, Layers, Layers]] = []
 
     async def update(self) -> None:
@@ -59,7 +61,7 @@ class Census:
             self.stamps.pop(listed.key, None)
         self._caches, self._stale = wanted, []
         self.keep_all()
-        return list(unwanted)
+        return [*unwanted, *self._old_tombstones]
 
     def worth_compacting(self, held: set[str]) -> dict[str, Layers]:
         """Snapshots that have a layer to themselves beneath another, each with all such layers."""
@@ -74,6 +76,10 @@ class Census:
         }
 
     def _is_new(self, listed: Listed) -> bool:
+        if self._repository.is_tombstone(listed.key, listed.size):
+            if listed.modified < time.time() - _TOMBSTONE_SECONDS:
+                self._old_tombstones.add(listed)
+            return False
         return self.stamps.get(listed.key) != listed.stamp
 
     def _keep(self, root: Root) -> None:

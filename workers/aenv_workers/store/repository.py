@@ -68,7 +68,7 @@ class Repository:
         self.bucket = bucket
 
     def get(self, kind: type[D], key: str) -> D | None:
-        stored = self.bucket.get(key)
+        stored = self._unless_deleted(key)
         return None if stored is None else kind.decode(stored, key)
 
     def put(self, key: str, document: Document) -> None:
@@ -78,7 +78,24 @@ class Repository:
         return self.get(Manifest, snapshot_key(snapshot))
 
     def snapshot_ids(self) -> set[str]:
-        return {listed.key.rpartition("/")[2] for listed in self.bucket.list(SNAPSHOTS)}
+        listing = self.bucket.list(SNAPSHOTS)
+        return {
+            key.rpartition("/")[2] for key, size, *_ in listing if not self.is_tombstone(key, size)
+        }
+
+    def has_snapshot(self, snapshot: str) -> bool:
+        return self._unless_deleted(snapshot_key(snapshot), range(1)) is not None
+
+    def delete_snapshot(self, snapshot: str) -> None:
+        """In S3 it leaves an empty object, which a compaction cannot replace.
+
+        Some servers, MinIO among them, ignore `If-Match` when there is no object at all.
+        """
+        key = snapshot_key(snapshot)
+        self.bucket.put(key, b"") if self.bucket.is_remote else self.bucket.delete(key)
+
+    def is_tombstone(self, key: str, size: int) -> bool:
+        return not size and self.bucket.is_remote and key.startswith(SNAPSHOTS)
 
     def identity(self) -> str | None:
         return (self.bucket.get(IDENTITY) or b"").decode(errors="replace") or None
@@ -155,6 +172,10 @@ class Repository:
     def drop_ballast_if_full(self) -> None:
         if (free := self.bucket.free_bytes()) is not None and free < _BALLAST_BYTES:
             self.bucket.delete(BALLAST)
+
+    def _unless_deleted(self, key: str, span: range | None = None) -> bytes | None:
+        stored = self.bucket.get(key, span)
+        return None if stored is None or self.is_tombstone(key, len(stored)) else stored
 
     def _require_room(self, size: int) -> None:
         """Or uploads would take what the ballast leaves."""

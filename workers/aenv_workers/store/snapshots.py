@@ -112,8 +112,8 @@ class SnapshotStore:
         return snapshot in self._uploads
 
     async def has(self, snapshot: str) -> bool:
-        read = partial(self.repository.bucket.get, snapshot_key(snapshot), range(1))
-        return snapshot in self._uploads or await asyncio.to_thread(read) is not None
+        is_stored = partial(self.repository.has_snapshot, snapshot)
+        return snapshot in self._uploads or await asyncio.to_thread(is_stored)
 
     async def remove(self, snapshot: str) -> None:
         """If it raises, the snapshot is as it was."""
@@ -254,7 +254,7 @@ class SnapshotStore:
     async def _delete_root(self, snapshot: str) -> None:
         # A sandbox may be running on its layers. On a pause's, only its own can be.
         await (self.renew_hold if snapshot.startswith(PAUSED) else self.renew_all_holds)()
-        await asyncio.to_thread(self.repository.bucket.delete, snapshot_key(snapshot))
+        await asyncio.to_thread(self.repository.delete_snapshot, snapshot)
 
     def _start_upload(self, manifest: Manifest) -> None:
         self._uploads[manifest.id] = upload = _Upload(manifest, self.pin(manifest.layers))

@@ -41,7 +41,10 @@ class Bucket(Protocol):
         """It need not exist."""
 
     def replace(self, key: str, content: bytes) -> None:
-        """As `put`, if there is such an object, and if the bucket can be sure of that."""
+        """As `put`, if there is such an object, and if the bucket can be sure of that.
+
+        In S3 it may undo a `delete` that it races, but it never replaces an empty object.
+        """
 
     def delete_all(self, keys: Sequence[str]) -> None:
         """In no order. Each call should have at most `DELETIONS_A_BATCH`."""

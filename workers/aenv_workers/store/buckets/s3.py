@@ -2,8 +2,10 @@
 
 import base64
 import hashlib
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import boto3
@@ -91,11 +93,11 @@ class S3Bucket:
         with self._reaching():
             try:
                 found = self._s3.head_object(Bucket=self._name, Key=self._prefix + key)
-                self._put(key, content, IfMatch=found["ETag"])
+                self.can_replace = self._heeds_if_match
+                if self.can_replace and found["ContentLength"]:
+                    self._put(key, content, IfMatch=found["ETag"])
             except ClientError as error:
-                if _code(error) == "NotImplemented":
-                    self.can_replace = False
-                elif _code(error) not in _NOT_REPLACED:
+                if _code(error) not in _NOT_REPLACED:
                     raise
 
     def delete_all(self, keys: Sequence[str]) -> None:
@@ -119,6 +121,20 @@ class S3Bucket:
                     yield Listed(
                         key, found["Size"], found["ETag"], found["LastModified"].timestamp()
                     )
+
+    @cached_property
+    def _heeds_if_match(self) -> bool:
+        """A server that does not know the header may just ignore it."""
+        self._put(key := f"upkeep/trial-{secrets.token_hex(8)}", b"")
+        try:
+            self._put(key, b"", IfMatch=f'"{"0" * 32}"')
+        except ClientError as error:
+            if _code(error) not in ("PreconditionFailed", "NotImplemented"):
+                raise
+            return _code(error) == "PreconditionFailed"
+        finally:
+            self.delete(key)
+        return False
 
     def _put(self, key: str, content: bytes, **conditions: Any) -> None:
         md5 = _md5(content)
