@@ -20,6 +20,7 @@ from aenv_broker.rpc import NoArguments
 from aenv_client import Fleet
 from aenv_tasks.data_connection import open_data_connection
 from aenv_tasks.data_port import READ_NODE_METRICS
+from aenv_workers.store.repository import Repository
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded, frozen
 from tests.rigs.redis_server import RedisServer
 from tests.rigs.s3 import open_bucket
@@ -171,7 +172,7 @@ class Cluster:
 
     def saved(self):
         """The ids of the snapshots and paused sandboxes' states that the repository has."""
-        ids = (listed.key.rpartition("/")[2] for listed in self.bucket.list("snapshots"))
+        ids = Repository(self.bucket).snapshot_ids()
         return {id_ for id_ in ids if id_.startswith(("snap-", "paused-"))}
 
     def settle(self, node):
