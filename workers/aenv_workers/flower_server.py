@@ -15,6 +15,7 @@ from flower import command, urls
 from flower.app import Flower
 from flower.options import options
 from flower.views import BaseHandler
+from tornado.netutil import ssl_options_to_context
 
 from aenv_broker.app import (
     RESULT_PREFIX,
@@ -134,6 +135,11 @@ def _configure(settings: Settings) -> None:
     if not (options.auth or (logins and all(login.partition(":")[2] for login in logins))):
         raise ConfigError("Flower needs a login: set FLOWER_BASIC_AUTH=USER:PASSWORD")
     command.extract_settings()
+    if tls := urls.settings.get("ssl_options"):
+        try:  # Tornado reads them for each connection, so it would start and then fail them all
+            ssl_options_to_context(tls, server_side=True)
+        except OSError as error:
+            raise ConfigError(f"cannot use FLOWER_CERTFILE and FLOWER_KEYFILE: {error}") from None
     command.setup_logging()
 
 
