@@ -92,6 +92,7 @@ class ControlPlane:
             service_account_signing_key_file=key,
             service_cluster_ip_range="10.96.0.0/24",
             allow_privileged="true",
+            watch_cache="false",  # which needs a newer etcd than conda-forge has
             disable_admission_plugins="TaintNodesByCondition",  # nothing would lift its taint
         )
         server.until(lambda: self.api.get("/readyz").is_success)
@@ -161,10 +162,10 @@ class Namespace:
         options = {"dryRun": "All", "fieldValidation": "Strict"}
         return self._api.post(self.path(kind), json=body, params=options)
 
-    def install(self, values):
+    def install(self, values, *options):
         """Or upgrade."""
         arguments = "upgrade", "--install", "aenv", CHART, "--namespace", self.name
-        done = self.plane.helm(*arguments, values=values)
+        done = self.plane.helm(*arguments, *options, values=values)
         assert (done.returncode, done.stderr) == (0, "")
 
 

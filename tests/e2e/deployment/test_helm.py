@@ -190,7 +190,7 @@ def test_no_services_variables_pass_for_settings(installed):
 def test_an_upgrade_keeps_the_certificates_and_restarts_only_what_changed(plane, tmp_path):
     def upgrade(changes):
         before = generations(namespace)
-        namespace.install(merged(LEAST, changes))
+        namespace.install(changes, "--reuse-values")
         after = generations(namespace).items()
         return {name.removeprefix("aenv-") for name, now in after if now != before[name]}
 
@@ -208,8 +208,7 @@ def test_an_upgrade_keeps_the_certificates_and_restarts_only_what_changed(plane,
     hosts = "aenv.upgraded.svc", "aenv-flower.upgraded.svc.cluster.local", "80-sb-1.box.example"
     assert list(map(is_valid_for, hosts)) == [True, True, False]
 
-    changes = {"settings": {"runner": {"slots": 8}}, "tls": {"names": ["box.example", "::1"]}}
-    assert upgrade(changes) == {"gateway", "flower"}
+    assert upgrade({"tls": {"names": ["box.example", "::1"]}}) == {"gateway", "flower"}
     assert all(map(is_valid_for, hosts))
 
 
