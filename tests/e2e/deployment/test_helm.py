@@ -302,123 +302,134 @@ def test_the_other_parts_serve_tls_and_outlive_redis(plane, tmp_path_factory):
         assert not any(all_pass("liveness", *pods))
 
 
+@pytest.fixture(scope="module")
+def release(plane, tmp_path_factory):
+    node = {"vmm": "qemu", "default_resources": {"memory_mb": 256}, "spare_vmms": 0}
+    changes = {
+        "settings": {
+            "node": node | {"data_tls": True},  # as it is on any other address
+            "images": LOOPBACK_IMAGES,
+            "storage": {"reserve_mb": 256},
+        },
+        "worker": {"env": [{"name": "AENV_NETWORK_ENABLED", "value": "false"}]},
+    }
+    with ExitStack() as undo:
+        yield Release(plane, tmp_path_factory.mktemp("workers"), undo, changes)
+
+
+@pytest.fixture(scope="module")
+def workers(release):
+    first = release.worker("plain")
+    head_start.give_to_home(Path(first.environment["AENV_HOME"]))
+    return {"plain": first.start(), GPU_NODE: release.worker(GPU_NODE).start()}
+
+
+@pytest.fixture(scope="module")
+def fleet(release, workers):
+    with Fleet.connect(release.redis.url) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def box(fleet):
+    box = fleet.create(node="plain", timeout=3600).get()
+    box.exec("echo in memory >/dev/note").get()
+    yield box
+    box.kill().get()
+
+
+def draining(fleet):
+    return {node.id: node.draining for node in fleet.nodes().get()}
+
+
 @pytest.mark.long
-class TestWorkers:
-    @pytest.fixture(scope="class")
-    def release(self, plane, tmp_path_factory):
-        node = {"vmm": "qemu", "default_resources": {"memory_mb": 256}, "spare_vmms": 0}
-        changes = {
-            "settings": {
-                "node": node | {"data_tls": True},  # as it is on any other address
-                "images": LOOPBACK_IMAGES,
-                "storage": {"reserve_mb": 256},
-            },
-            "worker": {"env": [{"name": "AENV_NETWORK_ENABLED", "value": "false"}]},
-        }
-        with ExitStack() as undo:
-            yield Release(plane, tmp_path_factory.mktemp("workers"), undo, changes)
+def test_sandboxes_live_through_an_upgrade(release, workers, fleet, box):
+    paused = fleet.create(node=node_id(GPU_NODE), timeout=3600).get()
+    paused.pause().get()
+    command = box.exec("until [ -e /dev/go ]; do sleep 1; done; cat /dev/note", timeout=3000)
+    changes = {"settings": {"node": {"max_microvms": 9}}, "worker": {"drainSeconds": 60}}
+    release.namespace.install(merged(release.values, changes))
+    for _ in NODES:
+        (old,) = eventually(lambda: [pod for pod in workers.values() if pod.is_deleted()])
+        assert old.run_pre_stop().returncode == 0
+        assert node_id(old.node) not in {each.refresh().get().node for each in (box, paused)}
+        assert [pod for pod in workers.values() if pod.is_deleted()] == [old]
+        assert old.stop() == 0
+        assert not old.service.lines(level="error")
+        if old.node == GPU_NODE:  # as a cloud replaces a host
+            shutil.rmtree(old.environment["AENV_HOME"])
+        workers[old.node] = release.worker(old.node).start()
+    box.exec("touch /dev/go").get()
+    assert command.get().stdout == b"in memory\n"
+    paused.resume().get()
+    paused.kill().get()
+    nodes = [(n.id, n.data_host, n.max_microvms, n.draining) for n in fleet.nodes().get()]
+    assert nodes == sorted((node_id(name), host, 9, False) for name, host in NODES.items())
 
-    @pytest.fixture(scope="class")
-    def workers(self, release):
-        first = release.worker("plain")
-        head_start.give_to_home(Path(first.environment["AENV_HOME"]))
-        return {"plain": first.start(), GPU_NODE: release.worker(GPU_NODE).start()}
 
-    @pytest.fixture(scope="class")
-    def fleet(self, release, workers):
-        with Fleet.connect(release.redis.url) as fleet:
-            yield fleet
+@pytest.mark.long
+def test_no_outage_of_redis_fails_a_workers_probes(release, workers, fleet, box):
+    def verdicts():
+        return [workers["plain"].passes(kind) for kind in ("readiness", "liveness")]
 
-    @pytest.fixture
-    def box(self, fleet):
-        box = fleet.create(node="plain", timeout=3600).get()
-        box.exec("echo in memory >/dev/note").get()
-        yield box
-        box.kill().get()
-
-    @staticmethod
-    def draining(fleet):
-        return {node.id: node.draining for node in fleet.nodes().get()}
-
-    def test_sandboxes_live_through_an_upgrade(self, release, workers, fleet, box):
-        paused = fleet.create(node=node_id(GPU_NODE), timeout=3600).get()
-        paused.pause().get()
-        command = box.exec("until [ -e /dev/go ]; do sleep 1; done; cat /dev/note", timeout=3000)
-        changes = {"settings": {"node": {"max_microvms": 9}}, "worker": {"drainSeconds": 60}}
-        release.namespace.install(merged(release.values, changes))
-        for _ in NODES:
-            (old,) = eventually(lambda: [pod for pod in workers.values() if pod.is_deleted()])
-            assert old.run_pre_stop().returncode == 0
-            assert node_id(old.node) not in {each.refresh().get().node for each in (box, paused)}
-            assert [pod for pod in workers.values() if pod.is_deleted()] == [old]
-            assert old.stop() == 0
-            assert not old.service.lines(level="error")
-            if old.node == GPU_NODE:  # as a cloud replaces a host
-                shutil.rmtree(old.environment["AENV_HOME"])
-            workers[old.node] = release.worker(old.node).start()
-        box.exec("touch /dev/go").get()
-        assert command.get().stdout == b"in memory\n"
-        paused.resume().get()
-        paused.kill().get()
-        nodes = [(n.id, n.data_host, n.max_microvms, n.draining) for n in fleet.nodes().get()]
-        assert nodes == sorted((node_id(name), host, 9, False) for name, host in NODES.items())
-
-    def test_no_outage_of_redis_fails_a_workers_probes(self, release, workers, fleet, box):
-        def verdicts():
-            return [workers["plain"].passes(kind) for kind in ("readiness", "liveness")]
-
-        for outage in (release.redis.down, release.redis.frozen):
-            with outage():
-                assert verdicts() == [True, True]
-        with redis.Redis.from_url(release.redis.url) as server:
-            server.config_set("min-replicas-to-write", 1)
-            eventually(lambda: not server.exists("aenv:node:plain"))
+    for outage in (release.redis.down, release.redis.frozen):
+        with outage():
             assert verdicts() == [True, True]
-            server.config_set("min-replicas-to-write", 0)
+    with redis.Redis.from_url(release.redis.url) as server:
+        server.config_set("min-replicas-to-write", 1)
+        eventually(lambda: not server.exists("aenv:node:plain"))
+        assert verdicts() == [True, True]
+        server.config_set("min-replicas-to-write", 0)
+    eventually(lambda: len(fleet.nodes().get()) == 2)
+    assert box.exec("cat /dev/note").get().stdout == b"in memory\n"
+
+
+@pytest.mark.long
+def test_the_probes_notice_a_node_that_hangs(workers, fleet):
+    pod = workers["plain"]
+    with frozen(next(node.pid for node in fleet.nodes().get() if node.id == "plain")):
+        eventually(lambda: not pod.passes("readiness"), interval=2)
+        assert pod.passes("liveness")
+    eventually(lambda: pod.passes("readiness"), interval=1)
+    with frozen(pod.service.process.pid):
+        assert not pod.passes("liveness")
+
+
+@pytest.mark.long
+def test_a_drain_waits_for_redis_and_for_room(release, workers, fleet, box):
+    pod, other = workers["plain"], node_id(GPU_NODE)
+    fleet.drain(other).get()
+    hurried = pod.run(["python", "-m", "aenv_workers.worker.pod", "drain", "8"])
+    assert hurried.returncode and "1 of the sandboxes did not move" in hurried.stderr
+    assert box.refresh().get().state == State.RUNNING
+    with ThreadPoolExecutor() as pool:
+        with release.redis.down():
+            hook = pool.submit(pod.run_pre_stop)
+            assert workers[GPU_NODE].run_pre_stop().returncode == 0  # it has nothing to lose
+            assert not hook.done()
         eventually(lambda: len(fleet.nodes().get()) == 2)
-        assert box.exec("cat /dev/note").get().stdout == b"in memory\n"
+        fleet.undrain(other).get()
+        assert hook.result().returncode == 0
+    pod.service.process.kill()  # so that it cannot tidy up
+    pod.stop()
+    workers["plain"] = release.worker("plain").start()
+    assert box.exec("cat /dev/note").get().stdout == b"in memory\n"
+    eventually(lambda: draining(fleet) == {"plain": False, other: False})
 
-    def test_the_probes_notice_a_node_that_hangs(self, workers, fleet):
-        pod = workers["plain"]
-        with frozen(next(node.pid for node in fleet.nodes().get() if node.id == "plain")):
-            eventually(lambda: not pod.passes("readiness"), interval=2)
-            assert pod.passes("liveness")
-        eventually(lambda: pod.passes("readiness"), interval=1)
-        with frozen(pod.service.process.pid):
-            assert not pod.passes("liveness")
 
-    def test_a_drain_waits_for_redis_and_for_room(self, release, workers, fleet, box):
-        pod, other = workers["plain"], node_id(GPU_NODE)
-        fleet.drain(other).get()
-        hurried = pod.run(["python", "-m", "aenv_workers.worker.pod", "drain", "8"])
-        assert hurried.returncode and "1 of the sandboxes did not move" in hurried.stderr
-        assert box.refresh().get().state == State.RUNNING
-        with ThreadPoolExecutor() as pool:
-            with release.redis.down():
-                hook = pool.submit(pod.run_pre_stop)
-                assert workers[GPU_NODE].run_pre_stop().returncode == 0  # it has nothing to lose
-                assert not hook.done()
-            eventually(lambda: len(fleet.nodes().get()) == 2)
-            fleet.undrain(other).get()
-            assert hook.result().returncode == 0
-        pod.service.process.kill()  # so that it cannot tidy up
-        pod.stop()
-        workers["plain"] = release.worker("plain").start()
-        assert box.exec("cat /dev/note").get().stdout == b"in memory\n"
-        eventually(lambda: self.draining(fleet) == {"plain": False, other: False})
+@pytest.mark.long
+def test_an_operators_drain_outlasts_the_pod(release, workers, fleet):
+    pod = workers["plain"]
+    assert workers[GPU_NODE].run(["aenv", "node", "drain", "plain"]).returncode == 0
+    assert (pod.run_pre_stop().returncode, pod.stop()) == (0, 0)
+    pod = release.worker("plain")
+    config = Path(pod.environment["AENV_CONFIG"])
+    config.write_text(config.read_text().replace("reserve_mb: 256", ""))
+    workers["plain"] = pod.start()
+    assert draining(fleet)["plain"]
 
-    def test_an_operators_drain_outlasts_the_pod(self, release, workers, fleet):
-        pod = workers["plain"]
-        assert workers[GPU_NODE].run(["aenv", "node", "drain", "plain"]).returncode == 0
-        assert (pod.run_pre_stop().returncode, pod.stop()) == (0, 0)
-        pod = release.worker("plain")
-        config = Path(pod.environment["AENV_CONFIG"])
-        config.write_text(config.read_text().replace("reserve_mb: 256", ""))
-        workers["plain"] = pod.start()
-        assert self.draining(fleet)["plain"]
-
-        # With no reserve in its settings, it stays clear of the kubelet's evictions.
-        variables = Path(f"/proc/{pod.service.process.pid}/environ").read_text().split("\0")
-        given = dict(each.split("=", 1) for each in variables if each)["AENV_SETTINGS"]
-        reserve = Settings.from_json(given).storage.reserve_mb << 20
-        assert 0.15 < reserve / shutil.disk_usage(config).total < 0.2
+    # With no reserve in its settings, it stays clear of the kubelet's evictions.
+    variables = Path(f"/proc/{pod.service.process.pid}/environ").read_text().split("\0")
+    given = dict(each.split("=", 1) for each in variables if each)["AENV_SETTINGS"]
+    reserve = Settings.from_json(given).storage.reserve_mb << 20
+    assert 0.15 < reserve / shutil.disk_usage(config).total < 0.2
