@@ -1,5 +1,6 @@
 """Where a stack keeps its state, and how a client finds the stack or learns why it did not run."""
 
+import ipaddress
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from aenv_broker.errors import AenvError, FleetConflict, SetupError, os_errors_as
+from aenv_broker.errors import AenvError, ConfigError, FleetConflict, SetupError, os_errors_as
 from aenv_broker.keys import new_key
 from aenv_broker.models import Fault
 from aenv_broker.schema import Model
@@ -85,6 +86,22 @@ def local_url(listen: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def is_loopback(host: str) -> bool:
+    """Of a name or an address, without a port."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def user_home() -> Path:
+    """A service may have neither HOME nor an account. It gets what systemd gives a dynamic user."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        return Path("/")
+
+
 def cache_from_environment() -> Path:
     return _folder("AENV_CACHE", "XDG_CACHE_HOME", ".cache")
 
@@ -108,5 +125,8 @@ def read_refusal(file: Path) -> AenvError | None:
 
 
 def _folder(variable: str, xdg_variable: str, xdg_default: str) -> Path:
-    parent = Path(os.environ.get(xdg_variable) or Path.home() / xdg_default)
-    return Path(os.environ.get(variable) or parent / "aenv").expanduser().resolve()
+    parent = Path(os.environ.get(xdg_variable) or user_home() / xdg_default)
+    try:
+        return Path(os.environ.get(variable) or parent / "aenv").expanduser().resolve()
+    except RuntimeError as error:
+        raise ConfigError(f"{variable} cannot be used: {error}") from None

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from aenv_broker.errors import ImageDenied, SetupError
+from aenv_broker.home import user_home
 from aenv_workers.store.registries.endpoints import DOCKER_HUB, Endpoint, split_location
 from aenv_workers.system.tools import tethered_process_group
 
@@ -98,7 +99,7 @@ def from_helper(host: str, auth_file: Path | None) -> Credential | None:
 
 
 def _docker_file() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
+    return Path(os.environ.get("DOCKER_CONFIG") or user_home() / ".docker", "config.json")
 
 
 def _usual_files() -> list[Path]:
@@ -108,7 +109,7 @@ def _usual_files() -> list[Path]:
     runtime, own = os.environ.get("XDG_RUNTIME_DIR"), "containers/auth.json"
     return [
         Path(runtime, own) if runtime else Path(f"/run/containers/{os.getuid()}/auth.json"),
-        Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", own),
+        Path(os.environ.get("XDG_CONFIG_HOME") or user_home() / ".config", own),
         _docker_file(),
     ]
 

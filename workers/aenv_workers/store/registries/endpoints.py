@@ -1,9 +1,9 @@
 """The hosts from which the node may fetch an image."""
 
-import ipaddress
 import re
 from dataclasses import dataclass
 
+from aenv_broker import home
 from aenv_broker.errors import ImageDenied
 from aenv_broker.settings import ImageSettings
 
@@ -60,7 +60,4 @@ def split_location(location: str) -> tuple[str, str]:
 
 def is_loopback(host: str) -> bool:
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost"
+    return home.is_loopback(name)
