@@ -188,15 +188,25 @@ class DiskFull(StorageError):
 
 
 class RepositoryUnavailable(StorageError):
-    """S3 cannot be reached, or refuses the node."""
+    """S3 cannot be reached, or is failing."""
 
     retryable = True
+
+
+class RepositoryRefused(RepositoryUnavailable):
+    """S3 refuses the node, and will until someone acts. The message says how to mend it."""
+
+    retryable = False
 
 
 class RegistryUnavailable(AenvError):
     """An image registry cannot be reached, or keeps refusing for now."""
 
     retryable = True
+
+
+class RegistryRateLimited(RegistryUnavailable):
+    """An image registry has had too many requests from the node."""
 
 
 class NoCapacity(AenvError):

@@ -1,15 +1,19 @@
-"""MinIO on loopback, which can be killed and started again, and a relay that counts its replies."""
+"""MinIO and SeaweedFS on loopback, and a relay that counts their replies."""
 
+import json
 import os
+import re
 import shutil
 import socket
 import socketserver
 import subprocess
 import threading
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
+from functools import cache
+from itertools import count, product
 from pathlib import Path
 
+import boto3
 import httpx
 import pytest
 
@@ -24,12 +28,30 @@ from tests.rigs.waiting import eventually
 _KEYS = {"access_key_id": "aenv-tests", "secret_access_key": "only-for-the-tests"}
 
 
+@cache
+def _session():
+    return boto3.Session(*_KEYS.values(), region_name="us-east-1")
+
+
+def documented_policy(bucket):
+    """That of docs/storage.md, whose bucket is `aenv`."""
+    page = (CHECKOUT / "docs/storage.md").read_text()
+    text = re.search(r"^```json\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+    return json.loads(text.replace(":::aenv", f":::{bucket}"))
+
+
 class S3Server:
+    """MinIO, which can be killed and started again."""
+
+    _INSTALLED = "minio", "minio"
+    _HEALTH = "minio/health/cluster"
+
     def __init__(self, folder, undo, host):
-        installed = Path(CHECKOUT, ".venv/minio/bin")
-        self._program = shutil.which("minio", path=installed) or shutil.which("minio")
+        package, program = self._INSTALLED
+        installed = Path(CHECKOUT, ".venv", package, "bin")
+        self._program = shutil.which(program, path=installed) or shutil.which(program)
         if not self._program:
-            pytest.skip("MinIO is not installed: see scripts/setup.sh")
+            pytest.skip(f"{package} is not installed: see scripts/setup.sh")
         self.host, self.port = host, claim_port(0, undo)
         self._address = f"{self.host}:{self.port}"
         self._folder = folder
@@ -37,9 +59,26 @@ class S3Server:
         self._buckets = count()
 
     def new_bucket(self):
-        """The settings of one that does not exist yet."""
+        """The settings of an empty one."""
+        self.client().create_bucket(Bucket=(name := f"bucket-{next(self._buckets)}"))
+        return self.settings_for(name)
+
+    def settings_for(self, bucket):
         place = {"endpoint": f"http://{self._address}", "region": "us-east-1"}
-        return {**place, **_KEYS, "bucket": f"bucket-{next(self._buckets)}"}
+        return {**place, **_KEYS, "bucket": bucket}
+
+    def client(self, service="s3"):
+        """With every right."""
+        return _session().client(service, endpoint_url=f"http://{self._address}")
+
+    def limited(self, settings, policy, monkeypatch):
+        """Those settings without their keys. boto3 finds others, which have only that policy."""
+        role = {"RoleArn": "arn:aws:iam::0:role/unused", "RoleSessionName": "tests"}
+        given = self.client("sts").assume_role(**role, Policy=json.dumps(policy))["Credentials"]
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", given["AccessKeyId"])
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", given["SecretAccessKey"])
+        monkeypatch.setenv("AWS_SESSION_TOKEN", given["SessionToken"])
+        return {key: value for key, value in settings.items() if key not in _KEYS}
 
     def start(self):
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -83,16 +122,72 @@ class S3Server:
     def _is_ready(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
         with suppress(httpx.TransportError):
-            url = f"http://{self._address}/minio/health/cluster"
+            url = f"http://{self._address}/{self._HEALTH}"
             return httpx.get(url, trust_env=False).is_success
         return False
 
 
+class SeaweedServer(S3Server):
+    """Its buckets come with keys that have only the documented policy."""
+
+    _INSTALLED = "seaweedfs", "weed"
+    _HEALTH = "healthz"
+    _NODES_KEYS = ("aenv-node", "only-for-the-node")
+
+    def __init__(self, folder, undo, host):
+        super().__init__(folder, undo, host)
+        self._ports = {"s3.port": self.port, "s3.port.grpc": claim_port(0, undo)}
+        for part, kind in product(("master", "volume", "filer"), ("port", "port.grpc")):
+            self._ports[f"{part}.{kind}"] = claim_port(0, undo)
+
+    def new_bucket(self):
+        return super().new_bucket() | dict(zip(_KEYS, self._NODES_KEYS, strict=True))
+
+    def start(self):
+        def identity(key, secret, **rights):
+            return {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], **rights}
+
+        access = {
+            "policies": [{"name": "node", "content": json.dumps(documented_policy("bucket-*"))}],
+            "identities": [
+                identity(*_KEYS.values(), actions=["Admin", "Read", "List", "Write"]),
+                identity(*self._NODES_KEYS, policyNames=["node"]),
+            ],
+        }
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / "s3.json").write_text(json.dumps(access))
+        options = self._ports | {
+            "dir": self._folder,
+            "ip": self.host,
+            "ip.bind": self.host,
+            "master.telemetry": "false",
+            "master.peers": "none",
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 500,
+            "volume.minFreeSpace": "1MiB",
+            "filer.localSocket": "filer.sock",
+            "s3.localSocket": "s3.sock",
+            "s3.config": "s3.json",
+            "s3.port.iceberg": 0,
+            "s3.iam": "false",  # or it passes over the policies in its file
+        }
+        with (self._folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                [self._program, "server", "-s3", *(f"-{k}={v}" for k, v in options.items())],
+                cwd=self._folder,
+                env={"HOME": str(self._folder), "PATH": os.defpath},
+                stdout=log,
+                stderr=log,
+                process_group=self._group,
+            )
+        eventually(self._is_ready, interval=0.05)
+
+
 @contextmanager
-def running_s3(folder, host="127.0.0.1"):
+def running_s3(folder, host="127.0.0.1", kind=S3Server):
     with ExitStack() as undo:
         undo.callback(shutil.rmtree, folder, ignore_errors=True)
-        server = S3Server(folder, undo, host)
+        server = kind(folder, undo, host)
         server.start()
         undo.callback(server.kill)
         yield server

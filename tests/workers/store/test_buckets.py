@@ -1,19 +1,37 @@
-"""What a repository relies on, in a folder and in a real S3 server."""
+"""What a repository relies on, in a folder and in real S3 servers, under the documented policy."""
 
+from datetime import timedelta
+
+import botocore.auth
 import pytest
+from botocore.exceptions import ClientError
 
-from aenv_broker.errors import ConfigError, RepositoryUnavailable
+from aenv_broker.errors import ConfigError, RepositoryRefused, RepositoryUnavailable
+from aenv_broker.settings import S3Settings
 from aenv_workers.store.buckets.folder import FolderBucket
-from tests.rigs.s3 import open_bucket
+from aenv_workers.store.buckets.s3 import RIGHTS, S3Bucket
+from tests.rigs.s3 import SeaweedServer, documented_policy, open_bucket, running_s3
 
 
-@pytest.fixture(params=["folder", "s3", "s3 with a prefix"])
-def bucket(request, tmp_path):
+@pytest.fixture(scope="module")
+def seaweedfs(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("seaweedfs"), kind=SeaweedServer) as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "minio", "minio with a prefix", "seaweedfs"])
+def bucket(request, tmp_path, monkeypatch):
     if request.param == "folder":
         (bucket := FolderBucket(tmp_path / "bucket")).prepare()
         return bucket
-    prefix = "/team/aenv/" if "prefix" in request.param else ""
-    return open_bucket(request.getfixturevalue("s3").new_bucket() | {"prefix": prefix})
+    if request.param == "seaweedfs":
+        return open_bucket(request.getfixturevalue("seaweedfs").new_bucket())
+    settings = (s3 := request.getfixturevalue("s3")).new_bucket()
+    policy = documented_policy(settings["bucket"])
+    if "prefix" in request.param:
+        settings["prefix"] = "/team/aenv/"
+        policy["Statement"][1]["Resource"] = [f"arn:aws:s3:::{settings['bucket']}/team/aenv/*"]
+    return open_bucket(s3.limited(settings, policy, monkeypatch))
 
 
 def test_objects_are_read_whole_and_in_part(bucket):
@@ -44,14 +62,81 @@ def test_a_listing_shows_one_folder_and_notices_replacements(bucket):
 
 def test_trouble_with_s3_is_named_and_keeps_the_secret(s3):
     settings = s3.new_bucket()
-    with pytest.raises(RepositoryUnavailable, match="SignatureDoesNotMatch") as refused:
+    with pytest.raises(
+        RepositoryRefused, match=r"secret_access_key.*SignatureDoesNotMatch"
+    ) as refused:
         open_bucket(settings | {"secret_access_key": "a-wrong-secret"})
     assert "a-wrong-secret" not in str(refused.value)
     with pytest.raises(ConfigError, match="Invalid endpoint"):
         open_bucket(settings | {"endpoint": "no scheme"})
     bucket = open_bucket(settings)
-    with s3.down(), pytest.raises(RepositoryUnavailable, match=settings["bucket"]):
+    with s3.down(), pytest.raises(RepositoryUnavailable, match=settings["bucket"]) as outage:
         bucket.get("a/b")
+    assert (outage.value.retryable, refused.value.retryable) == (True, False)
+
+
+@pytest.mark.parametrize("right", RIGHTS)
+def test_each_right_is_tried_and_the_trial_leaves_nothing(s3, monkeypatch, right):
+    policy = documented_policy((settings := s3.new_bucket())["bucket"])
+    assert tuple(each for rule in policy["Statement"] for each in rule["Action"]) == RIGHTS
+    for rule in policy["Statement"]:
+        rule["Action"] = [each.replace(right, "s3:GetBucketTagging") for each in rule["Action"]]
+    with pytest.raises(RepositoryRefused, match=f"allow the node .*{right}"):
+        open_bucket(s3.limited(settings, policy, monkeypatch))
+    assert not list(open_bucket(settings).list("upkeep"))
+
+
+def test_seaweedfs_holds_its_users_to_the_policy_too(seaweedfs):
+    settings = seaweedfs.new_bucket()
+    seaweedfs.client().create_bucket(Bucket="anothers")
+    with pytest.raises(RepositoryRefused, match="allow the node"):
+        open_bucket(settings | {"bucket": "anothers"})
+    with pytest.raises(RepositoryRefused, match="or create that bucket"):
+        open_bucket(settings | {"bucket": "bucket-misspelt"})
+
+
+def test_a_skewed_clock_is_named(s3, monkeypatch):
+    bucket, now = open_bucket(s3.new_bucket()), botocore.auth.get_current_datetime
+    monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now() + timedelta(hours=1))
+    with pytest.raises(RepositoryRefused, match="synchronise this host's clock"):
+        bucket.get("a/b")
+
+
+def test_only_a_servers_first_bucket_is_created(tmp_path):
+    with running_s3(tmp_path / "s3") as s3:
+        open_bucket(s3.settings_for("aenv"))
+        for name in ("aevn", "not a name"):
+            with pytest.raises(RepositoryRefused, match=r"correct storage\.overlaybd\.s3\.bucket"):
+                open_bucket(s3.settings_for(name))
+        assert [each["Name"] for each in s3.client().list_buckets()["Buckets"]] == ["aenv"]
+
+
+def test_a_server_that_differs_as_google_cloud_storage_does(s3):
+    def answer_404_if_missing(params, **_):
+        if not direct.list_objects_v2(Bucket=params["Bucket"], Prefix=params["Key"])["KeyCount"]:
+            raise ClientError({"Error": {"Code": "NoSuchKey"}}, "DeleteObject")
+
+    def refuse_a_batch(**_):
+        raise ClientError({"Error": {"Code": "NotImplemented"}}, "DeleteObjects")
+
+    def ignore_conditions(params, **_):
+        for name in params.keys() & {"IfMatch", "IfNoneMatch"}:
+            del params[name]
+
+    bucket, direct = S3Bucket(S3Settings(**s3.new_bucket())), s3.client()
+    for operation, fault in {
+        "DeleteObject": answer_404_if_missing,
+        "DeleteObjects": refuse_a_batch,
+        "PutObject": ignore_conditions,
+    }.items():
+        bucket._s3.meta.events.register(f"before-parameter-build.s3.{operation}", fault)
+    bucket.prepare()
+    assert [bucket.add("a/b", content) for content in (b"first", b"second")] == [True, False]
+    bucket.replace("a/b", b"new")
+    assert (bucket.get("a/b"), bucket.can_replace) == (b"first", False)
+    bucket.delete("a/absent")
+    bucket.delete_all(["a/absent", "a/b"])
+    assert not direct.list_objects_v2(Bucket=bucket._name)["KeyCount"]
 
 
 def test_a_replacement_never_brings_back_what_was_deleted(bucket):

@@ -26,7 +26,7 @@ class Bucket(Protocol):
         """True until a `replace` has shown otherwise."""
 
     def prepare(self) -> None:
-        """Create it if need be."""
+        """Make sure that it can be used."""
 
     def get(self, key: str, span: range | None = None) -> bytes | None:
         """None if there is no such object. A span beyond its end comes back short."""
