@@ -79,6 +79,7 @@ _STATUSES: dict[type[AenvError], int] = {
     errors.GuestCrashed: 410,
     errors.GuestDiskFull: 507,
     errors.GuestError: 422,
+    errors.RegistryRateLimited: 429,
     errors.NodeUnavailable: 503,
     errors.DeadlineExceeded: 504,
 }

@@ -13,18 +13,22 @@ import json
 import re
 import secrets
 import socket
+import ssl
 import subprocess
 import threading
+import time
 from collections import Counter
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import httpx
 
 from aenv_workers.system.tools import find_tool, tethered_process_group
 from tests.rigs.oci import Index
+from tests.rigs.sentinels import make_certificate
 from tests.rigs.waiting import eventually
 
 _TIMEOUT = 120
@@ -36,6 +40,12 @@ class Registry:
     host: str
     login: tuple[str, str] | None = None
     folder: Path | None = None
+    issuer: "_Issuer | None" = None
+
+    def manifests_served(self):
+        """The versions that it has answered a GET for. Docker Hub counts those as pulls."""
+        log = (self.folder / "log").read_text()
+        return re.findall(r'"GET /v2/\S+/manifests/(\S+) HTTP/\S+" 200 ', log)
 
     def file_of(self, digest):
         """Where it keeps a blob, for a test to damage or delete."""
@@ -45,8 +55,13 @@ class Registry:
     def push(self, name, image):
         """Store an `Image` or `Index` as `repository[:tag]`, and return its full reference."""
         repository, _, tag = name.partition(":")
-        url = f"http://{self.host}/v2/{repository}/"
-        with httpx.Client(base_url=url, auth=self.login, timeout=_TIMEOUT, trust_env=False) as api:
+        url, access = f"http://{self.host}/v2/{repository}/", {"auth": self.login}
+        if self.issuer:
+            token = self.issuer.token([f"repository:{repository}:pull,push"])
+            trusted = ssl.create_default_context(cafile=self.issuer.authority)
+            access = {"headers": {"Authorization": f"Bearer {token}"}, "verify": trusted}
+            url = url.replace("http", "https", 1)
+        with httpx.Client(base_url=url, timeout=_TIMEOUT, trust_env=False, **access) as api:
             _push(api, image, tag or "latest")
         return f"{self.host}/{name}"
 
@@ -59,35 +74,99 @@ def write_auth_file(path, host, login):
 
 
 @contextmanager
-def running_registry(folder, login=None):
-    """With `login`, a user and a password, it refuses everyone else."""
+def running_registry(folder, login=None, *, secure=False):
+    """With `login`, a user and a password, it refuses everyone else.
+
+    A `secure` one speaks TLS, and takes only tokens. Anyone gets one for what is under `public/`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     config = {
         "version": "0.1",
-        "log": {"level": "info", "accesslog": {"disabled": True}},
+        "log": {"level": "info"},
         "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
         "http": {"addr": "127.0.0.1:0", "secret": "for-tests"},
     }
-    if login:
+    if login and not secure:
         htpasswd = [find_tool("htpasswd", "apache2-utils"), "-Bbc", "-C4", folder / "htpasswd"]
         subprocess.run([*htpasswd, *login], check=True, capture_output=True, timeout=_TIMEOUT)
         config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
-    (folder / "config.yml").write_text(json.dumps(config))
     command = [find_tool("docker-registry", "docker-registry"), "serve", folder / "config.yml"]
     log = folder / "log"
 
-    with tethered_process_group() as group, log.open("wb") as output:
+    with tethered_process_group() as group, log.open("wb") as output, ExitStack() as undo:
+        if issuer := _Issuer(folder, login, undo) if secure else None:
+            config["http"]["tls"], config["auth"] = issuer.tls, {"token": issuer.settings}
+        (folder / "config.yml").write_text(json.dumps(config))
         server = subprocess.Popen(command, stdout=output, stderr=output, process_group=group)
 
         def address():
             assert server.poll() is None, log.read_text()
-            return re.search(r'listening on (127\.0\.0\.1:\d+)"', log.read_text())
+            return re.search(r'listening on (127\.0\.0\.1:\d+)[",]', log.read_text())
 
         try:
-            yield Registry(eventually(address, interval=0.02)[1], login, folder)
+            yield Registry(eventually(address, interval=0.02)[1], login, folder, issuer)
         finally:
             server.kill()
             server.wait(_TIMEOUT)
+
+
+class _Issuer(ThreadingHTTPServer):
+    """The token server that a registry leaves to its operator."""
+
+    def __init__(self, folder, login, undo):
+        super().__init__(("127.0.0.1", 0), _TokenRequest)
+        undo.enter_context(self)
+        self.login, self.authority = login, (ca := make_certificate(folder, "ca"))[0]
+        certificate, key = make_certificate(folder, "registry", issuer=ca)
+        self.tls = {"certificate": str(certificate), "key": str(key)}
+        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+
+        self._key, self._signer = folder / "signer.key", folder / "signer.crt"
+        make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=signer"
+        _run([*make.split(), "-keyout", self._key, "-out", self._signer])
+        self.settings = {
+            "realm": f"https://127.0.0.1:{self.server_port}/token",
+            "service": "tests",
+            "issuer": "tests",
+            "rootcertbundle": str(self._signer),
+        }
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        undo.callback(self.shutdown)
+
+    def token(self, scopes):
+        def encoded(content):
+            return base64.urlsafe_b64encode(content).rstrip(b"=")
+
+        signer = base64.b64encode(ssl.PEM_cert_to_DER_cert(self._signer.read_text())).decode()
+        access = [
+            {"type": kind, "name": name, "actions": actions.split(",")}
+            for kind, name, actions in (scope.split(":") for scope in scopes)
+        ]
+        header = {"typ": "JWT", "alg": "RS256", "x5c": [signer]}
+        claims = {"iss": "tests", "aud": "tests", "exp": int(time.time()) + 300, "access": access}
+        text = b".".join(encoded(json.dumps(part).encode()) for part in (header, claims))
+        signature = _run(["openssl", "dgst", "-sha256", "-sign", self._key], text)
+        return (text + b"." + encoded(signature)).decode()
+
+
+class _TokenRequest(BaseHTTPRequestHandler):
+    def do_GET(self):
+        given, asked = self.headers["Authorization"], parse_qs(urlsplit(self.path).query)
+        scopes = [s for s in asked.get("scope", ()) if given or s.startswith("repository:public/")]
+        is_wrong = given and given != f"Basic {_basic(self.server.login)}"
+        self.send_response(401 if is_wrong else 200)
+        self.end_headers()
+        if not is_wrong:
+            self.wfile.write(json.dumps({"token": self.server.token(scopes)}).encode())
+
+    def log_message(self, *_):
+        """The registry's log says enough."""
+
+
+def _run(command, given=b""):
+    done = subprocess.run(command, input=given, check=True, capture_output=True, timeout=_TIMEOUT)
+    return done.stdout
 
 
 def _basic(login):

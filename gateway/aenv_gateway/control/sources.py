@@ -7,7 +7,13 @@ import re
 from contextlib import suppress
 
 from aenv_broker.concurrency import time_limit
-from aenv_broker.errors import ImageDenied, InvalidRequest, NotFound, RegistryUnavailable
+from aenv_broker.errors import (
+    ImageDenied,
+    InvalidRequest,
+    NotFound,
+    RegistryRateLimited,
+    RegistryUnavailable,
+)
 from aenv_broker.models import BASE_TEMPLATE, MADE_ON_DEMAND
 from aenv_client import Fleet, Snapshot, SnapshotInfo, Template
 from aenv_gateway.context import Gateway
@@ -43,7 +49,7 @@ async def find_or_pull(gateway: Gateway, template: str) -> Source:
         try:
             pulled = await gateway.fleet.pull(name)
         except (NotFound, InvalidRequest, ImageDenied, RegistryUnavailable) as error:
-            if "/" in name:
+            if "/" in name or isinstance(error, RegistryRateLimited):
                 raise
             raise NotFound(f"{absent}, and as an image: {error}") from None
     if source := await find_source(gateway, template if is_base(template) else pulled.name):

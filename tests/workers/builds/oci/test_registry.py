@@ -16,6 +16,7 @@ from aenv_broker.errors import (
     ImageDenied,
     ImageNotFound,
     InvalidImage,
+    RegistryRateLimited,
     RegistryUnavailable,
     SetupError,
     WrongArchitecture,
@@ -25,6 +26,7 @@ from aenv_workers.builds.oci import skopeo
 from aenv_workers.builds.oci.pull import pull
 from aenv_workers.builds.oci.reference import Reference
 from aenv_workers.builds.oci.skopeo import Refusal, refusal_from
+from aenv_workers.store.registries import ranges
 from aenv_workers.store.registries.credentials import from_helper
 from aenv_workers.store.registries.endpoints import Endpoint, endpoints_for
 from aenv_workers.system.tools import find_tool
@@ -195,11 +197,11 @@ def test_a_missing_image_is_named(registry, get, name):
 @pytest.mark.parametrize(
     ("fault", "path", "times"),
     [
-        (429, BASE.digest, 6),  # more than skopeo itself retries
+        (429, BASE.digest, 7),  # the direct attempt, and more than skopeo itself retries
         (503, "/manifests/", 1),
         ("cut", "/manifests/", 1),
-        ("cut", BASE.digest, 1),
-        ("stall", BASE.digest, 1),
+        ("cut", BASE.digest, 2),
+        ("stall", BASE.digest, 2),
         ("stall", "/manifests/", 1),
     ],
     ids=lambda value: str(value)[:10],
@@ -208,6 +210,7 @@ def test_passing_faults_are_waited_out(
     proxy, get, read, workspace, monkeypatch, fault, path, times
 ):
     monkeypatch.setattr(skopeo, "STALL_SECONDS", 1.0 if fault == "stall" else 60)
+    monkeypatch.setattr(ranges, "_STALL_SECONDS", skopeo.STALL_SECONDS)
     proxy.inject(fault, path=path, times=times)
     assert len(read(get(f"{proxy.host}/plain"), "base")) == 200_000
     assert (proxy.injected, proxy.blob_fetches[BASE.digest]) == (times, 1)
@@ -217,7 +220,7 @@ def test_passing_faults_are_waited_out(
 def test_lasting_faults_end_in_a_typed_error(proxy, get, workspace):
     by_digest = f"plain@{PLAIN.digest}"
     for name, fault, path, error, text in [
-        ("plain", 429, "/", RegistryUnavailable, "is limiting requests"),
+        ("plain", 429, "/", RegistryRateLimited, "is limiting requests"),
         ("plain", 500, "/blobs/", RegistryUnavailable, "is failing"),
         ("plain", 403, "/manifests/", ImageDenied, "refused access"),
         ("plain", 404, "/", RegistryUnavailable, "is not an image registry"),
@@ -249,7 +252,7 @@ def test_mirrors_come_first_and_the_registry_makes_up_for_them(registry, proxy, 
 
     proxy.inject("corrupt", path=BASE.digest)
     get(f"{registry.host}/plain", mirrors={registry.host: [proxy.host]})
-    assert proxy.injected == 1
+    assert proxy.injected == 2  # directly, and through skopeo
 
 
 def test_a_registry_that_is_not_allowed_sees_no_traffic(proxy, get):
@@ -342,7 +345,6 @@ def test_an_unusable_auth_file_is_named_but_never_quoted(private, get, docker_co
             'Get "https://u:secret@cdn.example/denied?Signature=secret": unexpected EOF',
             float("inf"),
         ),
-        ("toomanyrequests: You have reached your pull rate limit", float("inf")),
         ("x509: certificate signed by unknown authority", 0),
     ],
 )
@@ -350,6 +352,29 @@ def test_complaints_about_distant_registries_are_understood(complaint, retry_sec
     refusal = refusal_from(Endpoint("r.example", "a", verifies_tls=True), complaint, "latest")
     assert (type(refusal.error), refusal.retry_seconds) == (RegistryUnavailable, retry_seconds)
     assert "secret" not in str(refusal)
+
+
+def test_docker_hubs_limit_is_not_waited_for_and_names_the_remedy():
+    complaint = "toomanyrequests: You have reached your unauthenticated pull rate limit."
+    refusal = refusal_from(Endpoint("r.example", "a", verifies_tls=True), complaint, "latest")
+    assert (type(refusal.error), refusal.retry_seconds) == (RegistryRateLimited, 0)
+    assert "images.mirrors" in str(refusal)
+
+
+def test_a_cancelled_direct_download_leaves_nothing(proxy, workspace):
+    async def cancel_while_stalled():
+        pulling = asyncio.create_task(pull(workspace, Reference.parse(f"{proxy.host}/plain")))
+        async with asyncio.timeout(30):
+            while not proxy.injected:
+                await asyncio.sleep(0.01)
+        pulling.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await pulling
+        proxy.stopping.set()
+
+    proxy.inject("stall", path=BASE.digest)
+    asyncio.run(cancel_while_stalled())
+    assert (proxy.injected, workspace.stored) == (1, {})
 
 
 def test_a_cancelled_pull_leaves_no_process_or_descriptor(proxy, workspace):
@@ -365,7 +390,7 @@ def test_a_cancelled_pull_leaves_no_process_or_descriptor(proxy, workspace):
         before = children(), pipes()
         pulling = asyncio.create_task(pull(workspace, Reference.parse(f"{proxy.host}/plain")))
         async with asyncio.timeout(30):
-            while not proxy.injected:
+            while proxy.injected < 2:
                 await asyncio.sleep(0.01)
         assert children() > before[0]
         pulling.cancel()
@@ -374,5 +399,6 @@ def test_a_cancelled_pull_leaves_no_process_or_descriptor(proxy, workspace):
         assert children() <= before[0]
         assert pipes() <= before[1]
 
+    proxy.inject(500, path=BASE.digest, times=1)  # so that skopeo takes over
     proxy.inject("stall", path=BASE.digest)
     asyncio.run(cancel_while_stalled())

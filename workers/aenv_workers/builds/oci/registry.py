@@ -14,6 +14,7 @@ from aenv_broker.errors import AenvError, ImageDenied, ImageNotFound, InvalidIma
 from aenv_broker.retry import doubling
 from aenv_broker.settings import ImageSettings
 from aenv_tasks.recipes import Login
+from aenv_workers.builds.oci.client import RegistryClient
 from aenv_workers.builds.oci.manifests import (
     Blob,
     Descriptor,
@@ -26,7 +27,7 @@ from aenv_workers.builds.oci.manifests import (
     verified,
 )
 from aenv_workers.builds.oci.reference import Reference
-from aenv_workers.builds.oci.skopeo import Refusal, Skopeo
+from aenv_workers.builds.oci.skopeo import Refusal
 from aenv_workers.store.registries.endpoints import endpoints_for
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 20.0
@@ -44,8 +45,8 @@ async def open_registry(
 ) -> AsyncIterator[SourceImage]:
     """Fetches the manifest and, by way of `spool`, the configuration. Layers come when asked."""
     *mirrors, own = endpoints_for(reference.registry, reference.repository, settings)
-    clients = [Skopeo(each, settings.auth_file) for each in mirrors]
-    clients.append(Skopeo(own, settings.auth_file, login))
+    clients = [RegistryClient(each, settings.auth_file) for each in mirrors]
+    clients.append(RegistryClient(own, settings.auth_file, login))
     async with AsyncExitStack() as undo:
         for client in clients:
             undo.push_async_callback(client.close)
@@ -54,7 +55,7 @@ async def open_registry(
 
 class _Registry:
     def __init__(
-        self, clients: list[Skopeo], retry_seconds: float, say: Callable[[str], None]
+        self, clients: list[RegistryClient], retry_seconds: float, say: Callable[[str], None]
     ) -> None:
         self._clients, self._retry_seconds, self._say = clients, retry_seconds, say
         self._last_to_serve = clients[0]
@@ -83,7 +84,7 @@ class _Registry:
         )
 
     async def _manifest(self, version: str) -> bytes:
-        async def attempt(client: Skopeo) -> bytes:
+        async def attempt(client: RegistryClient) -> bytes:
             document = await client.manifest(version)
             return verified(document, version) if ":" in version else document
 
@@ -96,10 +97,10 @@ class _Registry:
             raise InvalidImage(f"its blob {blob.digest} is missing: {error}") from None
         return Blob(into, 0, blob.size)
 
-    async def _from_any(self, attempt: Callable[[Skopeo], Awaitable[T]]) -> T:
+    async def _from_any(self, attempt: Callable[[RegistryClient], Awaitable[T]]) -> T:
         """Try every endpoint, and go round again while any failure might pass."""
         candidates = sorted(self._clients, key=lambda client: client is not self._last_to_serve)
-        refusals: dict[Skopeo, Refusal] = {}
+        refusals: dict[RegistryClient, Refusal] = {}
         delays, first_failed = doubling(_FIRST_DELAY, _LONGEST_DELAY), None
         while True:
             for client in candidates:
@@ -127,7 +128,7 @@ class _Registry:
             self._say(f"{refusals[candidates[-1]]}. Trying again in {pause:.1f} s")
             await asyncio.sleep(pause)
 
-    def _combined_error(self, refusals: dict[Skopeo, Refusal]) -> AenvError:
+    def _combined_error(self, refusals: dict[RegistryClient, Refusal]) -> AenvError:
         """The registry's own error decides the type."""
         *mirrors, own = (refusals[client] for client in self._clients)
         return type(own.error)("; the mirror ".join(map(str, (own, *mirrors))))

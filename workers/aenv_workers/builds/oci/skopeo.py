@@ -13,8 +13,11 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
+
+from pydantic import Field, ValidationError
 
 from aenv_broker.errors import (
     AenvError,
@@ -22,19 +25,22 @@ from aenv_broker.errors import (
     ImageNotFound,
     InvalidImage,
     InvalidRequest,
+    RegistryRateLimited,
     RegistryUnavailable,
     SetupError,
 )
-from aenv_tasks.recipes import Login
+from aenv_broker.home import user_home
 from aenv_workers.builds.oci.manifests import Descriptor
-from aenv_workers.store.registries.credentials import Credential, from_helper
+from aenv_workers.store.registries.credentials import Credential, Lenient, from_helper
 from aenv_workers.store.registries.endpoints import Endpoint
 from aenv_workers.system.children import Child, memory_file, run_child, start_child
-from aenv_workers.system.tools import find_tool
+from aenv_workers.system.tools import find_tool, run_tool
 
 STALL_SECONDS = 60.0
 """Longer than the 30 s for which skopeo itself retries a 429."""
 
+_OLDEST = (1, 5, 1)  # the first with the image proxy
+_POLICIES = ".config/containers/policy.json", "/etc/containers/policy.json"
 _PROTOCOL = "0.2."
 _MAX_MESSAGE = 32 << 10
 _PIPE_BYTES = 1 << 20
@@ -75,8 +81,14 @@ _MEANINGS: list[tuple[str, type[AenvError], str, float]] = [
         _BRIEFLY,
     ),
     (
+        r"pull rate limit",  # Docker Hub's, which lasts for hours
+        RegistryRateLimited,
+        "allows no more pulls for now: log the node in to it, or set `images.mirrors`",
+        0,
+    ),
+    (
         rf"{_STATUS}429|too ?many ?requests",
-        RegistryUnavailable,
+        RegistryRateLimited,
         "is limiting requests",
         math.inf,
     ),
@@ -133,6 +145,44 @@ def refusal_from(endpoint: Endpoint, complaint: str, version: str) -> Refusal:
     return Refusal(RegistryUnavailable(f"{endpoint.host} could not serve it ({shown})"), _BRIEFLY)
 
 
+def why_skopeo_falls_short() -> str | None:
+    """With the remedy. It blocks."""
+    try:
+        command = [find_tool("skopeo", package="skopeo"), "--version"]
+        said = run_tool(command, purpose="ask skopeo for its version", timeout=STALL_SECONDS)
+    except SetupError as error:
+        return f"images cannot be pulled from registries: {error}"
+    if tuple(map(int, re.findall(r"\d+", said)[:3])) < _OLDEST:
+        return "skopeo is too old to take over a download that fails: install 1.5.1 or later"
+    return None
+
+
+class _Rule(Lenient, frozen=True):
+    type: str
+
+
+class _Policy(Lenient, frozen=True):
+    default: list[_Rule] = Field([])
+    transports: dict[str, dict[str, list[_Rule]]] = Field({})
+
+
+def has_policy_for(host: str) -> bool:
+    """Whether skopeo may be set to refuse some of that registry's images, as for signatures."""
+    rules: list[_Rule] = []
+    for file in _POLICIES:
+        try:
+            policy = _Policy.model_validate_json((user_home() / file).read_bytes())
+        except FileNotFoundError:
+            continue
+        except (OSError, ValidationError):
+            return True
+        rules += policy.default
+        for scope, its in policy.transports.get("docker", {}).items():
+            if fnmatchcase(host.partition(":")[0], re.split("[:/]", scope)[0] or "*"):
+                rules += its
+    return any(rule.type != "insecureAcceptAnything" for rule in rules)
+
+
 @dataclass(frozen=True)
 class _Proxy:
     child: Child
@@ -141,12 +191,12 @@ class _Proxy:
 
 class Skopeo:
     def __init__(
-        self, endpoint: Endpoint, auth_file: Path | None, login: Login | None = None
+        self, endpoint: Endpoint, auth_file: Path | None, login: Credential | None = None
     ) -> None:
         """A `login` takes the place of the node's own credentials."""
         self.endpoint = endpoint
         self._auth_file = auth_file
-        self._login = login and Credential.of(login.user, login.password)
+        self._login = login
         self._program = find_tool("skopeo", package="skopeo")
         self._running = AsyncExitStack()
         self._opened: tuple[_Proxy, int] | None = None
@@ -178,6 +228,8 @@ class Skopeo:
             raise
 
     async def _open(self, image: str) -> tuple[_Proxy, int]:
+        if gap := await asyncio.to_thread(why_skopeo_falls_short):
+            raise SetupError(gap)
         options, fds = await self._running.enter_async_context(self._options())
         control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._running.enter_context(control).setblocking(False)

@@ -1,18 +1,22 @@
-"""Parts of blobs from one endpoint, over HTTP. Each call is one attempt, and blocks."""
+"""Blobs, and parts of them, from one endpoint, over HTTP. Each call is one attempt, and blocks."""
 
+import hashlib
 import logging
 import re
 import ssl
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 from urllib.request import parse_http_list, parse_keqv_list
 
 import httpx
 from pydantic import Field, ValidationError
 
 from aenv_broker.errors import ImageDenied, InvalidImage, RegistryUnavailable
+from aenv_broker.home import user_home
 from aenv_workers.store.registries.credentials import Credential, Lenient, credential_for
 from aenv_workers.store.registries.endpoints import DOCKER_HUB, Endpoint, is_loopback
 
@@ -22,7 +26,7 @@ _STALL_SECONDS = 15
 _SLOWEST_BYTES_A_SECOND = 64 << 10
 _MAX_REDIRECTS = 5
 _MAX_TOKEN_BYTES = 1 << 20
-_CERTIFICATES = "~/.config/containers/certs.d", "/etc/containers/certs.d", "/etc/docker/certs.d"
+_CERTIFICATES = ".config/containers/certs.d", "/etc/containers/certs.d", "/etc/docker/certs.d"
 _RANGE = re.compile(r"bytes (\d{1,18})-(?:\d+/(\d{1,18}))?")
 
 
@@ -38,7 +42,7 @@ class _Token(Lenient, frozen=True):
 def new_client(endpoint: Endpoint) -> httpx.Client:
     """For all of that host's repositories. It trusts the authorities that skopeo does."""
     trusted = ssl.create_default_context()
-    for folder in (Path(each, endpoint.host).expanduser() for each in _CERTIFICATES):
+    for folder in (user_home() / each / endpoint.host for each in _CERTIFICATES):
         for authority in folder.glob("*.crt"):
             trusted.load_verify_locations(authority)
         for own in folder.glob("*.cert"):
@@ -54,8 +58,16 @@ def new_client(endpoint: Endpoint) -> httpx.Client:
 class Ranges:
     """Any thread may use it."""
 
-    def __init__(self, endpoint: Endpoint, client: httpx.Client, auth_file: Path | None) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        client: httpx.Client,
+        auth_file: Path | None,
+        login: Credential | None = None,
+    ) -> None:
+        """A `login` takes the place of the node's own credentials."""
         self.endpoint, self._client, self._auth_file = endpoint, client, auth_file
+        self._login = login
         self._schemes = ["https"] if endpoint.verifies_tls else ["https", "http"]
         self._authorization: dict[str, str] = {}
         self._logging_in = threading.Lock()
@@ -65,29 +77,50 @@ class Ranges:
     def fetch(self, digest: str, span: range, *, may_skip: bool = True) -> bytes:
         """Where ranges are ignored it reads up to the one wanted, if it `may_skip`."""
         wanted = {"Range": f"bytes={span.start}-{span.stop - 1}"}
+        with (
+            self._reaching(),
+            closing(self._ask_moved(digest, wanted) or self._ask(digest, wanted)) as reply,
+        ):
+            self._require_success(reply, digest)
+            if reply.status_code != httpx.codes.PARTIAL_CONTENT:
+                if not may_skip:
+                    raise RangesIgnored
+                start, size = 0, reply.headers.get("Content-Length")
+            elif given := _RANGE.match(reply.headers.get("Content-Range", "")):
+                start, size = int(given[1]), given[2]
+            else:
+                start, size = span.stop, None
+            if size and int(size) < span.stop:
+                raise InvalidImage(f"{digest} is cut short at {self.endpoint.host}")
+            if start > span.start:
+                raise self._unavailable("sent another range than was asked for")
+            content = self._body(reply, range(span.start - start, span.stop - start))
+        if len(content) < len(span):
+            raise self._unavailable(f"broke off in {digest}")
+        return content
+
+    def download(self, digest: str, size: int, file: IO[bytes]) -> None:
+        """A whole blob, verified."""
+        algorithm, _, expected = digest.partition(":")
+        hashed, received = hashlib.new(algorithm), 0
+        with self._reaching(), closing(self._ask(digest, {})) as reply:
+            self._require_success(reply, digest)
+            for piece in reply.iter_raw():
+                if (received := received + len(piece)) > size:
+                    break
+                hashed.update(piece)
+                file.write(piece)
+        if (received, hashed.hexdigest()) != (size, expected):
+            raise InvalidImage(f"{self.endpoint.host} sent something else than {digest}")
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
         try:
-            with closing(self._ask_moved(digest, wanted) or self._ask(digest, wanted)) as reply:
-                self._require_success(reply, digest)
-                if reply.status_code != httpx.codes.PARTIAL_CONTENT:
-                    if not may_skip:
-                        raise RangesIgnored
-                    start, size = 0, reply.headers.get("Content-Length")
-                elif given := _RANGE.match(reply.headers.get("Content-Range", "")):
-                    start, size = int(given[1]), given[2]
-                else:
-                    start, size = span.stop, None
-                if size and int(size) < span.stop:
-                    raise InvalidImage(f"{digest} is cut short at {self.endpoint.host}")
-                if start > span.start:
-                    raise self._unavailable("sent another range than was asked for")
-                content = self._body(reply, range(span.start - start, span.stop - start))
+            yield
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             # Only these never quote a header or a URL, which may be secret.
             why = error if isinstance(error, httpx.NetworkError) else type(error).__name__
             raise self._unavailable(f"cannot be reached, or broke off ({why})") from None
-        if len(content) < len(span):
-            raise self._unavailable(f"broke off in {digest}")
-        return content
 
     def _ask_moved(self, digest: str, wanted: dict[str, str]) -> httpx.Response | None:
         if url := self._moved.get(digest):
@@ -141,7 +174,7 @@ class Ranges:
     def _log_in(self, challenge: str) -> dict[str, str]:
         """The credentials are read anew each time, as they may have been replaced."""
         try:
-            found = credential_for(self.endpoint, self._auth_file)
+            found = self._login or credential_for(self.endpoint, self._auth_file)
         except ImageDenied as error:  # a helper asks a service, whose trouble may pass
             raise self._unavailable(f"wants credentials, and {error}") from None
         credential = found or Credential.model_construct()
