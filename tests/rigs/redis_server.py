@@ -1,25 +1,49 @@
-"""A Redis of a test's own."""
+"""A Redis, or a Valkey, of a test's own."""
 
+import re
+import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 
+import pytest
 import redis
 
 from aenv_workers.system.sockets import claim_port
 from aenv_workers.system.tools import tethered_process_group
 from tests.rigs.embedded import frozen
+from tests.rigs.paths import CHECKOUT
 from tests.rigs.waiting import eventually
 
 
+def _find_valkey():
+    program = "valkey-server"
+    found = shutil.which(program, path=CHECKOUT / ".venv/valkey/bin") or shutil.which(program)
+    return found or pytest.skip("Valkey is not installed: see scripts/setup.sh")
+
+
 class RedisServer:
-    def __init__(self, folder, undo, host="127.0.0.1"):
+    def __init__(self, folder, undo, host="127.0.0.1", *, valkey=False, **options):
+        """Other keywords are its settings, with _ for -."""
         port = claim_port(0, undo)
+        self._program = _find_valkey() if valkey else "redis-server"
         self.url = f"redis://:test@{host}:{port}/0"
         self._options = {"bind": host, "port": str(port), "requirepass": "test", "save": ""}
+        self._options |= {key.replace("_", "-"): value for key, value in options.items()}
         self._folder = folder
         self._group = undo.enter_context(tethered_process_group())
         self.start()
         undo.callback(self.kill)
+
+    def ask(self, *command):
+        with redis.Redis.from_url(self.url, decode_responses=True) as client:
+            return client.execute_command(*command)
+
+    def url_with_documented_rights(self, *changes):
+        """Of a user who has those of docs/redis.md, until the server restarts."""
+        page = (CHECKOUT / "docs/redis.md").read_text()
+        rights = re.search(r"^user aenv on >PASSWORD (.*)$", page, re.MULTILINE)[1].split()
+        self.ask("ACL", "SETUSER", "aenv", "reset", "on", ">limited", *rights, *changes)
+        return self.url.replace(":test@", "aenv:limited@")
 
     @contextmanager
     def down(self, *, keep_data=True):
@@ -39,7 +63,7 @@ class RedisServer:
     def start(self):
         options = (word for key, value in self._options.items() for word in (f"--{key}", value))
         self._process = subprocess.Popen(
-            ["redis-server", *options],
+            [self._program, *options],
             cwd=self._folder,
             stdout=subprocess.DEVNULL,
             process_group=self._group,

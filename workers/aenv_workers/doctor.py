@@ -1,26 +1,31 @@
 """What this host can do as a node, and how to mend what it lacks."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from aenv_broker.errors import AenvError, SetupError
-from aenv_broker.home import Home, cache_from_environment
+from aenv_broker.home import Home, cache_from_environment, is_loopback
+from aenv_broker.redis_address import RedisAddress
+from aenv_broker.redis_checks import examine_redis, require_version
 from aenv_broker.reports import Finding, Report
-from aenv_broker.settings import LimitSettings, Settings
+from aenv_broker.settings import LimitSettings, S3Settings, Settings
 from aenv_workers.blockserver.exports import uses_ublk
 from aenv_workers.boot_files import ensure_boot_files
+from aenv_workers.builds.oci.skopeo import why_skopeo_falls_short
 from aenv_workers.keeper.confinement.abilities import host_abilities
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
 from aenv_workers.network.host import why_no_way_out
-from aenv_workers.store.repository import open_repository
+from aenv_workers.store.buckets.s3 import S3Bucket
 from aenv_workers.system import procfs
 from aenv_workers.system.fusermount import mount, unmount
-from aenv_workers.system.tools import find_tool
+from aenv_workers.system.tools import find_tool, run_tool
 from aenv_workers.system.tuning import slow_settings
 from aenv_workers.vmm.memory import require_can_trace
 from aenv_workers.vmm.selection import Selector
@@ -50,15 +55,15 @@ def examine(settings: Settings) -> Report:
     except SetupError as error:
         platform, driver = None, Finding(subject="driver", level="problem", detail=str(error))
     has_kvm = bool(platform and platform.accelerator == "kvm")
-    uses_s3 = bool(settings.storage.overlaybd.s3.bucket)
     findings = [
         driver,
         _check("FUSE", _try_fuse),
         _check("ptrace", _try_tracing),
         _check("disk export", lambda: "ublk" if uses_ublk(settings.storage) else "FUSE"),
-        *([_check("S3", partial(_try_s3, settings))] if uses_s3 else []),
-        _check("Redis", lambda: find_tool("redis-server", "redis-server")),
+        *s3_findings(settings.storage.overlaybd.s3),
+        *redis_findings(settings.redis_url),
         _check("image tools", _find_build_tools),
+        *_warn_of("skopeo", [why_skopeo_falls_short()], "it is new enough"),
         _check("disk", partial(_check_space, nearest, settings)),
         *_warn_of(
             "network",
@@ -106,10 +111,54 @@ def _try_tracing() -> str:
     return "a VMM can be given its guest's memory"
 
 
-def _try_s3(settings: Settings) -> str:
-    bucket = open_repository(settings.storage).bucket
-    bucket.prepare()
-    return bucket.location
+def s3_findings(settings: S3Settings) -> list[Finding]:
+    if not settings.bucket:
+        return []
+    findings = []
+    try:
+        bucket = S3Bucket(settings)
+        findings += plain_s3(bucket.endpoint)
+        bucket.prepare()
+    except AenvError as error:
+        return [Finding(subject="S3", level="problem", detail=str(error)), *findings]
+    detail = f"{bucket.location} can be listed, read, written and deleted from"
+    return [Finding(subject="S3", level="ok", detail=detail), *findings]
+
+
+def redis_findings(url: str | None) -> list[Finding]:
+    """Without a URL, of the Redis that `aenv up` would start."""
+    if not url:
+        return [_check("Redis", _find_redis_server)]
+    findings = []
+    try:
+        findings += plain_redis(RedisAddress.parse(url))
+        return [*examine_redis(url), *findings]
+    except AenvError as error:
+        return [Finding(subject="Redis", level="problem", detail=str(error)), *findings]
+
+
+def plain_s3(endpoint: str) -> list[Finding]:
+    parts = urlsplit(endpoint)
+    if parts.scheme == "https" or is_loopback(parts.hostname or ""):
+        return []
+    detail = "guests' disks and memory cross the network in plain text: use an https endpoint"
+    return [Finding(subject="S3", level="warning", detail=detail)]
+
+
+def plain_redis(address: RedisAddress) -> list[Finding]:
+    if address.tls is not None or all(is_loopback(host) for host, _ in address.servers):
+        return []
+    detail = "its password and all commands cross the network in plain text: use a rediss URL"
+    return [Finding(subject="Redis", level="warning", detail=detail)]
+
+
+def _find_redis_server() -> str:
+    server = find_tool("redis-server", "redis-server")
+    said = run_tool([server, "--version"], purpose="ask Redis for its version", timeout=60)
+    if not (found := re.search(r"v=(\S+)", said)):
+        raise SetupError(f"{server} does not say its version: install Redis or Valkey")
+    require_version(found[1])
+    return f"{server} {found[1]}"
 
 
 def _find_build_tools() -> str:

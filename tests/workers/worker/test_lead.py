@@ -1,4 +1,4 @@
-"""The lead waits for no worker for ever. The worker is a stand-in, which can stand still."""
+"""When the lead starts, and that it waits for no worker for ever. The worker is a stand-in."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import NodeUnavailable
+from aenv_broker.errors import NodeUnavailable, RepositoryRefused, RepositoryUnavailable, SetupError
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.rooms import Load
 from aenv_broker.rpc import Service
@@ -34,7 +34,7 @@ REPLIES = {
 
 class Scene:
     def __init__(self, configuration, redis):
-        self.redis = redis
+        self.redis, self.vms = redis, configuration.layout.vms
         self.unanswered = set()
         """The worker never answers the next call of each."""
         self.service = Service()
@@ -42,10 +42,11 @@ class Scene:
             self.service.on(method, lambda _, method=method: self._answer(method))
         worker = AsyncMock(configuration=configuration, peers=Peers(configuration), redis=redis)
         worker.for_peers, worker.after_doubt, worker.templates = Mock(), [], Mock()
+        worker.redis_may_have_forgotten = asyncio.Event()
         worker.store.staging = Mock(manifests=list, discards=list)
         worker.store.repository.bucket.is_remote = False
         worker.membership.standing = Standing(claim=None, answered_at=0, sure_until=0)
-        self.lead = lead_module.Lead(worker)
+        self.worker, self.lead = worker, lead_module.Lead(worker)
 
     async def _answer(self, method):
         if method in self.unanswered:
@@ -76,6 +77,32 @@ def scene(tmp_path, monkeypatch):
     monkeypatch.setattr(lead_module, "Sweeper", lambda *_: AsyncMock())
     with running_redis(tmp_path) as url:
         yield playing
+
+
+@pytest.mark.parametrize("has_guests", [False, True])
+@pytest.mark.parametrize("fault", ["eviction", "refusal", "outage"])
+def test_a_lasting_fault_stops_a_start_but_never_strands_guests(
+    scene, monkeypatch, caplog, fault, has_guests
+):
+    async def scenario():
+        async with scene() as made:
+            if has_guests:
+                (made.vms / "vm-1").mkdir()
+            if fault == "eviction":
+                await made.redis.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+            else:
+                kind = RepositoryRefused if fault == "refusal" else RepositoryUnavailable
+                made.worker.membership.join.side_effect = kind(fault)
+            if has_guests or fault == "outage":
+                await made.lead._start()
+                assert made.lead._has_served and fault in caplog.text
+            else:
+                with pytest.raises((SetupError, RepositoryRefused), match=fault):
+                    await made.lead.run()
+
+    holds_a_snapshot = calls.Recovered(vmms=[], links=[], is_needed=True)
+    monkeypatch.setitem(REPLIES, calls.RECOVER, holds_a_snapshot)
+    asyncio.run(scenario())
 
 
 def test_a_recovery_that_never_ends_fails_the_start(scene):

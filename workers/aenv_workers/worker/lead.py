@@ -11,11 +11,15 @@ from aenv_broker.errors import (
     BrokerUnavailable,
     FleetConflict,
     NodeUnavailable,
+    RepositoryRefused,
     RepositoryUnavailable,
+    SetupError,
 )
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.sweeps import SweepRecords
+from aenv_broker.redis_checks import examine_redis
 from aenv_broker.retry import retrying
+from aenv_workers.builds.oci.skopeo import why_skopeo_falls_short
 from aenv_workers.gc.pin_query import PinQuery
 from aenv_workers.network.host_watch import HostWatch
 from aenv_workers.store.copying import carry_over
@@ -82,13 +86,16 @@ class Lead:
         start, worker = self._background.start, self._worker
         self._store.staging.prepare()
         worker.templates.uploads.prepare()
-        await retrying(self._nodes.all, BrokerUnavailable, 1, outage=_REDIS_SECONDS)
+        await retrying(self._check_redis, BrokerUnavailable, 1, outage=_REDIS_SECONDS)
+        if gap := await asyncio.to_thread(why_skopeo_falls_short):
+            log.warning("%s", gap)
         start(self._sweeper.run())
         outage: Exception | None = None
         try:
             await self._membership.join()
         except (RepositoryUnavailable, OSError) as error:
-            outage = error
+            if isinstance(outage := error, RepositoryRefused):
+                self._refuse_to_start(error)
         start(repeat(self._keep_membership, BEAT_SECONDS))
         await self._host.start()
         outage = outage or await _outage_in(self._read_repository())
@@ -109,6 +116,21 @@ class Lead:
         start(repeat(lambda: give_turns(worker.admission, self._peers), 0))
         start(repeat(self._answer_collections, 0))
         start(worker.collections.run_when_due())
+
+    async def _check_redis(self) -> None:
+        findings = await asyncio.to_thread(examine_redis, self._configuration.redis_url)
+        if problems := [found.detail for found in findings if found.level == "problem"]:
+            self._refuse_to_start(SetupError("; ".join(problems)))
+        await self._nodes.all()
+        for found in findings:
+            if found.level == "warning":
+                log.warning("%s: %s", found.subject, found.detail)
+
+    def _refuse_to_start(self, fault: Exception) -> None:
+        """Unless only the workers have restarted: their guests must not be left unattended."""
+        if not any(self._configuration.layout.vms.iterdir()):
+            raise fault
+        log.error("%s", fault)
 
     async def _recover(self) -> None:
         """Each worker adopts its own, and then what none has adopted is removed."""
