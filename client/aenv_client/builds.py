@@ -12,9 +12,9 @@ from aenv_broker.records.nodes import unfitness_to_build
 from aenv_client._transport.session import Session, unchanged
 from aenv_client.operation import Operation
 from aenv_client.templates import PIECE_BYTES, write_upload
-from aenv_tasks import catalog
+from aenv_tasks import catalog, data_port
 from aenv_tasks.catalog import RecipeRequest
-from aenv_tasks.recipes import BuildOrder, CopyStep, Recipe
+from aenv_tasks.recipes import BuildOrder, CopyStep, Login, Recipe
 
 
 class Builds:
@@ -75,11 +75,12 @@ class Builds:
             keys = {step.upload for step in recipe.steps if isinstance(step, CopyStep)}
             node = await _builder(self._session, info.template)
             upload_ids = {key: await self._upload_id(node, info.template, key) for key in keys}
+            login_id = await self._give_login(node, recipe.login) if recipe.login else None
             info = await self._records.start(info)
             await asyncio.to_thread(
                 self._session.submit,
                 catalog.FOLLOW_RECIPE,
-                RecipeRequest(build=info, recipe=recipe, upload_ids=upload_ids),
+                RecipeRequest(build=info, recipe=recipe, upload_ids=upload_ids, login_id=login_id),
                 node.id,
                 unchanged,
                 extra_seconds=2 * recipe.timeout,  # it may have to wait its turn
@@ -105,6 +106,11 @@ class Builds:
     def forget(self, build: str) -> Operation[None]:
         """If it is under way, it stops within seconds. A template that it made stays."""
         return self._session.run(self._records.drop(build))
+
+    async def _give_login(self, node: NodeInfo, login: Login) -> str:
+        request = data_port.GiveLogin(login_id=new_id("login"), login=login)
+        await self._session.data.call(node.id, data_port.GIVE_LOGIN, request)
+        return request.login_id
 
     async def _upload_id(self, node: NodeInfo, template: str, key: str) -> str:
         if not (upload := await self._records.upload(template, key)):

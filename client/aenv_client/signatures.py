@@ -19,9 +19,11 @@ from aenv_client.shell import Shell
 from aenv_client.snapshot import Snapshot
 from aenv_client.templates import Template
 from aenv_tasks.canvas import ROUTES, Routes
+from aenv_tasks.fields import without_password
 
 PREFIX = f"{TASKS_QUEUE}."
 _ERRBACK_ARGUMENTS = 3
+_TAKING_IMAGES = f"{PREFIX}create", f"{PREFIX}pull"
 
 
 class FleetTask(celery.Task):  # type: ignore[type-arg]
@@ -35,7 +37,7 @@ class FleetTask(celery.Task):  # type: ignore[type-arg]
     def signature(
         self, args: Any = None, kwargs: Any = None, options: Any = None, **more: Any
     ) -> Any:
-        args, kwargs = _by_name(args, kwargs)
+        args, kwargs = self._to_send(args, kwargs)
         return Signature(self, args, kwargs, _options() | (options or {}), app=self.app, **more)
 
     subtask = signature
@@ -43,9 +45,17 @@ class FleetTask(celery.Task):  # type: ignore[type-arg]
     def apply_async(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:  # type: ignore[override]
         try:
             with reaching_redis():
-                return super().apply_async(*_by_name(args, kwargs), **_options() | options)
+                return super().apply_async(*self._to_send(args, kwargs), **_options() | options)
         except EncodeError as error:
             raise InvalidRequest(f"the arguments of {self.name} must be JSON: {error}") from None
+
+    def _to_send(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        args, kwargs = _by_name(args, kwargs)
+        if self.name in _TAKING_IMAGES:
+            for image in (*args[:1], kwargs.get("source"), kwargs.get("reference")):
+                if isinstance(image, str):
+                    without_password(image)
+        return args, kwargs
 
 
 class Tasks:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from aenv_broker.app import Lane
 from aenv_broker.egress import Egress
@@ -354,6 +354,13 @@ class RecipeRequest(Request):
     build: BuildInfo
     recipe: Recipe
     upload_ids: dict[UploadKey, Id]
+    login_id: Id | None = None
+    """Of the recipe's login, which the node was given over its data port."""
+
+    @field_validator("recipe")
+    @classmethod
+    def _without_its_login(cls, recipe: Recipe) -> Recipe:
+        return recipe.model_copy(update={"login": None})
 
 
 # It may have to pull an image, or build the base one.

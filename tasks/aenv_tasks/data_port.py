@@ -10,6 +10,7 @@ from aenv_broker.rpc import Done, Method, NoArguments, WithData
 from aenv_broker.schema import Id, Model, Request, Seconds
 from aenv_tasks.catalog import SandboxRequest, TerminalSize
 from aenv_tasks.fields import ServiceName, User
+from aenv_tasks.recipes import Login
 
 CHUNK_BYTES = 256 << 10
 """The most data that a call carries for one file or stream."""
@@ -349,6 +350,13 @@ class WriteUpload(Request, WithData):
     offset: Offset
 
 
+class GiveLogin(Request):
+    """For a build that is about to be queued. In its task, it would rest in Redis's files."""
+
+    login_id: Id
+    login: Login
+
+
 class ReadLog(Request):
     upload_id: Id
     offset: Offset
@@ -394,6 +402,7 @@ READ_CHANGES = Method("read_changes", ReadChanges, Changes)
 STOP_WATCH = Method("stop_watch", WatchRequest, GuestReply)
 
 WRITE_UPLOAD = Method("write_upload", WriteUpload, Done)
+GIVE_LOGIN = Method("give_login", GiveLogin, Done)
 READ_LOG = Method("read_log", ReadLog, LogPiece)
 
 CHECK_NETWORK = Method("check_network", SandboxRequest, Done)

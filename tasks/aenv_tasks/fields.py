@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE
 from aenv_broker.schema import Text
 
@@ -29,6 +30,13 @@ def is_local(source: str) -> bool:
     return source.startswith(tuple(f"{form}:" for form in LOCAL_FORMS))
 
 
+def without_password(source: str) -> str:
+    """No registry takes USER:PASSWORD@HOST/NAME, and it must not get as far as Redis."""
+    if ":" in source.rpartition("/")[0].rpartition("@")[0] and not is_local(source):
+        raise InvalidRequest("an image's name cannot hold a password: log the nodes in instead")
+    return source
+
+
 def _check_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise ValueError("write NAME or NAME:TAG in letters, digits and . _ - (NAME may have /)")
@@ -47,7 +55,9 @@ SnapshotName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"), AfterValidator(_not_reserved)
 ]
 TemplateName = Annotated[str, AfterValidator(_check_name)]
-Source = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096)]
+Source = Annotated[
+    str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=4096), AfterValidator(without_password)
+]
 """A template, a snapshot or an image."""
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 User = Annotated[Text, Field(min_length=1, max_length=255)]

@@ -14,6 +14,7 @@ from aenv_broker.errors import (
     InvalidRequest,
     MountFailed,
     NotFound,
+    RegistryRateLimited,
     RegistryUnavailable,
     WrongArchitecture,
 )
@@ -24,7 +25,7 @@ from aenv_tasks import catalog
 from aenv_tasks.catalog import BuildRequest, ComposeRequest, LocalSource, PullRequest, RecipeRequest
 from aenv_tasks.containers import Drive
 from aenv_tasks.fields import FROM_CLIENT, LOCAL_FORMS, with_tag
-from aenv_tasks.recipes import RECIPE, Recipe
+from aenv_tasks.recipes import RECIPE, Login, Recipe
 from aenv_tasks.runner import Call, handles
 from aenv_workers.builds.dockerfile.builder import build
 from aenv_workers.builds.oci.archive import Archive
@@ -54,6 +55,7 @@ from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.templates.boots import Boot, Boots, Report, least_mb
 from aenv_workers.templates.build_log import DockerfileLogs, recipe_log
 from aenv_workers.templates.built_in import BuiltIns
+from aenv_workers.templates.logins import ClientLogins
 from aenv_workers.templates.slots import NodeSlots
 from aenv_workers.templates.store import TemplateStore, template_info
 from aenv_workers.templates.uploads import ClientUploads
@@ -79,7 +81,7 @@ class TemplateService:
     ) -> None:
         self.stored = TemplateStore(store, architecture)
         self.uploads = ClientUploads(configuration, store.staging)
-        self.logs = DockerfileLogs()
+        self.logins, self.logs = ClientLogins(), DockerfileLogs()
         self._configuration = configuration
         self._architecture, self._boots, self._store = architecture, boots, store
         self._locks, self._builds, self._new_workspace = locks, builds, new_workspace
@@ -121,7 +123,8 @@ class TemplateService:
                 raise WrongArchitecture(
                     f"{source} is for {', '.join(others)}, and this node is {self._architecture}"
                 ) from error
-            if _BARE_WORD.fullmatch(source):  # more likely a misspelt name than an image
+            # It is more likely a misspelt name than an image, unless the registry would not say.
+            if _BARE_WORD.fullmatch(source) and not isinstance(error, RegistryRateLimited):
                 raise NotFound(
                     f"there is no template or snapshot {source!r}, and as an image: {error}"
                 ) from error
@@ -208,13 +211,14 @@ class TemplateService:
             recipe_log(self._builds, info) as log,
             self._new_workspace(call.report, log.output, log.say) as workspace,
         ):
+            login = self.logins.take(request.login_id) if request.login_id else None
             resources = self._resources(info.vcpu, info.memory_mb)
             uploads = {
                 key: self.uploads.lend(upload_id, workspace.scratch)
                 for key, upload_id in request.upload_ids.items()
             }
             async with self._build_slot(recipe.timeout):
-                _only_image(base := await self._recipe_base(recipe, workspace))
+                _only_image(base := await self._recipe_base(recipe, login, workspace))
                 image = await follow(workspace, request, base, uploads, resources, log.at)
                 log.at("service")
                 template = self.stored.new(info.template, RECIPE, image, **resources.model_dump())
@@ -244,13 +248,15 @@ class TemplateService:
             return await empty_image(workspace)
         return _only_image(await self.resolve(source, workspace.pins, workspace.say, whole=whole))
 
-    async def _recipe_base(self, recipe: Recipe, workspace: Workspace) -> Template:
+    async def _recipe_base(
+        self, recipe: Recipe, login: Login | None, workspace: Workspace
+    ) -> Template:
         source, pins, say = recipe.base, workspace.pins, workspace.say
         say(f"FROM {source}")
         if recipe.inherits or source == BASE_TEMPLATE:
             return await self.resolve(source, pins, say, may_pull=False)
-        if recipe.login:  # it is given no name, by which others could run it without a login
-            image = await pull(workspace, Reference.parse(source), recipe.login)
+        if login:  # it is given no name, by which others could run it without a login
+            image = await pull(workspace, Reference.parse(source), login)
             return self.stored.new(source, source, image)
         found = await self.stored.find(with_tag(source), pins)
         if found and not (recipe.afresh and found.name == found.source):  # i.e. it was pulled

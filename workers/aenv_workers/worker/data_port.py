@@ -93,6 +93,7 @@ def data_port_service(
 
     service.on(calls.GREET, greet)
     route(calls.WRITE_UPLOAD, templates.uploads.write)
+    route(calls.GIVE_LOGIN, templates.logins.keep)
     route(calls.READ_LOG, templates.logs.read)
     on(calls.READ_USAGE, read_usage)
     on(calls.CHECK_NETWORK, lambda box, _: box.check_network())
