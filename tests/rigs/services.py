@@ -18,11 +18,12 @@ PATH = os.pathsep.join([f"{sys.prefix}/bin", *_TOOLS, os.environ["PATH"]])
 
 
 class Service:
-    """It inherits no variable of ours but the path, and is stopped by `undo`."""
+    """It inherits no variable of ours but the paths, and is stopped by `undo`."""
 
     def __init__(self, folder, command, environment, undo, cwd=None):
         folder.mkdir(parents=True, exist_ok=True)
-        self.environment = {"PATH": PATH, "HOME": str(folder), **environment}
+        paths = {"PATH": PATH, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        self.environment = {**paths, "HOME": str(folder), **environment}
         self.log = Path(folder, "log")
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
