@@ -61,9 +61,30 @@ class Platform(Model):
     accelerator: Literal["kvm", "tcg"]
     architecture: str
     cpu: str
+    snapshot_format: str = ""
+    """Firecracker's. Without it, a snapshot is tied to the very release that made it."""
+    cpu_template: str = ""
+    """With the CPU's vendor. A snapshot is then tied to this, and not to `cpu`."""
+    host_kernel: str = ""
+    """Its series, as in 6.12, under KVM. Placement prefers the same one, but takes another."""
 
     def __str__(self) -> str:
-        return f"{self.vmm} {self.version} ({self.accelerator}) on {self.architecture}, {self.cpu}"
+        return self._kind(self.snapshot_format, self.cpu_template)
+
+    @property
+    def restorable(self) -> set[str]:
+        """As text, the platforms whose snapshots a node of this one restores."""
+        return {str(self), self._kind(self.snapshot_format), self._kind()}
+
+    def can_restore(self, made_on: "Platform") -> bool:
+        return str(made_on) in self.restorable
+
+    def _kind(self, snapshot_format: str = "", cpu_template: str = "") -> str:
+        version = self.version
+        if snapshot_format:  # not enough alone: Firecracker 1.13 and 1.14 differ, and both say 8
+            version = f"{version.rpartition('.')[0]} with snapshot format {snapshot_format}"
+        cpu = f"CPU template {cpu_template}" if cpu_template else self.cpu
+        return f"{self.vmm} {version} ({self.accelerator}) on {self.architecture}, {cpu}"
 
 
 class Durability(StrEnum):

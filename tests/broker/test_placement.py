@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 
@@ -13,6 +14,7 @@ from aenv_broker.errors import (
     NodeUnavailable,
     NotFound,
 )
+from aenv_broker.models import Platform
 from aenv_broker.records import placement
 from aenv_broker.records.placement import Demand
 from tests.rigs.paper_fleet import PLATFORM, PaperFleet, sandbox_ids
@@ -198,5 +200,56 @@ def test_random_use_never_overfills_a_node_and_leaves_nothing_reserved(run, seed
                 await fleet.placement.unreserve([sandbox])
         await fleet.placement.unreserve(held)
         assert Counter(await fleet.place(16)) == limits
+
+    run(scenario)
+
+
+def firecracker(version="1.17.0", snapshot_format="12.0.0", cpu="Ice Lake", **more):
+    usual = {"vmm": "firecracker", "accelerator": "kvm", "architecture": "x86_64"}
+    return Platform(**usual, version=version, snapshot_format=snapshot_format, cpu=cpu, **more)
+
+
+T2CL = {"cpu_template": "T2CL on GenuineIntel"}
+
+
+@pytest.mark.parametrize(
+    ("made_on", "node", "is_placed"),
+    [
+        (firecracker(), firecracker("1.17.1"), True),
+        (firecracker("1.16.1", "10.0.0"), firecracker("1.16.2", "11.0.0"), False),
+        (firecracker("1.13.2", "8.0.0"), firecracker("1.14.4", "8.0.0"), False),
+        (firecracker(), firecracker(cpu="Cascade Lake"), False),
+        (firecracker(**T2CL), firecracker(cpu="Cascade Lake", **T2CL), True),
+        (firecracker(**T2CL), firecracker(cpu="Cascade Lake"), False),
+        (firecracker(**T2CL), firecracker(cpu_template="T2 on GenuineIntel"), False),
+        (firecracker(), firecracker(**T2CL), True),
+        (firecracker(), firecracker(cpu="Cascade Lake", **T2CL), False),
+        (
+            firecracker("1.15.1", ""),
+            firecracker("1.15.1", "9.0.0", host_kernel="6.8", **T2CL),
+            True,
+        ),
+        (firecracker("1.15.1", ""), firecracker(), False),
+    ],
+)
+def test_where_a_snapshot_of_firecracker_may_go(run, made_on, node, is_placed):
+    async def scenario(fleet):
+        await fleet.add("a", 9, platform=node)
+        with nullcontext() if is_placed else pytest.raises(NoCompatibleNode):
+            assert await fleet.place(platform=made_on) == "a"
+
+    run(scenario)
+    assert node.can_restore(made_on) == is_placed
+
+
+def test_a_like_kernel_is_preferred_and_another_will_do(run):
+    async def scenario(fleet):
+        before, after = firecracker(host_kernel="6.1"), firecracker(host_kernel="6.12")
+        await fleet.add("a", 9, platform=before, microvms=7)
+        await fleet.add("b", 9, platform=after)
+        assert [await fleet.place(platform=before) for _ in range(3)] == ["a", "a", "b"]
+        await fleet.add("a", 9, platform=after)
+        assert await fleet.place(platform=before, node="a") == "a"
+        assert await fleet.place(platform=before) == "b"
 
     run(scenario)

@@ -22,7 +22,7 @@ from aenv_broker.errors import (
 from aenv_broker.models import NodeInfo, Platform
 from aenv_broker.records.clock import LUA_NOW
 from aenv_broker.records.nodes import NodeRecords
-from aenv_broker.records.rooms import FULL, LUA_ROOMS, OFFLINE, tags_of
+from aenv_broker.records.rooms import FULL, LUA_ROOMS, OFFLINE, tags_for
 
 RESERVATION_SECONDS = 30
 STANDING_SECONDS = 3
@@ -220,7 +220,11 @@ class Demand:
     @cached_property
     def kind(self) -> str:
         """The same for all demands that the same nodes suit."""
-        tags = dict.fromkeys(tags_of(self.platform, self.labels), True)
+        return self.kind_on(kernel="")
+
+    def kind_on(self, kernel: str) -> str:
+        platforms = [str(self.platform)] if self.platform else []
+        tags = dict.fromkeys(tags_for(platforms, self.labels, kernel), True)
         shuns = {"shuns": OFFLINE} if self.networked else {}
         return json.dumps({"format": 1, "node": self.node or "", "tags": tags, **shuns})
 
@@ -228,8 +232,11 @@ class Demand:
         """Whether or not it has room."""
         if self.networked and node.network_fault:
             return False
-        right_kind = self.platform in (None, node.platform) and self.node in (None, node.id)
+        right_kind = self.runs_on(node) and self.node in (None, node.id)
         return right_kind and self.labels.items() <= node.labels.items() and not node.draining
+
+    def runs_on(self, node: NodeInfo) -> bool:
+        return not self.platform or node.platform.can_restore(self.platform)
 
     def __str__(self) -> str:
         count = len(self.sandboxes)
@@ -266,8 +273,14 @@ class Placement:
             "prefer": demand.prefer,
             "avoid": dict.fromkeys(avoid, True),
         }
-        arguments = demand.kind, json.dumps(details), "" if ticket is None else ticket
-        *found, suitable, capacity = await self._place(args=arguments)
+        arguments = json.dumps(details), "" if ticket is None else ticket
+        # Firecracker promises a restore only on a like kernel. To insist on one would strand
+        # every paused sandbox when the hosts are updated.
+        if demand.platform and (kernel := demand.platform.host_kernel) and not demand.node:
+            *found, _, _ = await self._place(args=(demand.kind_on(kernel), *arguments))
+            if (answer := Answer(*found)).nodes:
+                return answer
+        *found, suitable, capacity = await self._place(args=(demand.kind, *arguments))
         if (answer := Answer(*found)).nodes or capacity >= len(demand.sandboxes):
             return answer
         if not suitable:
@@ -324,7 +337,7 @@ class Placement:
             labels = ", ".join(map("=".join, demand.labels.items()))
             subject = f"node {demand.node} does not have" if demand.node else "no running node has"
             return NodeUnavailable(f"{subject} the labels {labels}")
-        if not (compatible := [n for n in labelled if demand.platform in (None, n.platform)]):
+        if not (compatible := list(filter(demand.runs_on, labelled))):
             other = labelled[0]
             return NoCompatibleNode(
                 f"it needs a node that runs {demand.platform}, and {other.id} runs {other.platform}"

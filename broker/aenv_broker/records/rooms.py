@@ -1,12 +1,13 @@
 """How much room each node has, kept in the order in which placement asks for it.
 
-A node's *room* is its limits, its load and what is reserved on it. Each of its *tags* (its
-platform, each label, and one that all nodes have) names a *pool*: the nodes with that tag, sorted
-by load. So finding the least loaded node of some kind does not mean looking at every node.
+A node's *room* is its limits, its load and what is reserved on it. Each of its *tags* (each
+platform that it restores, its kernel, each label, and one that all nodes have) names a *pool*: the
+nodes with that tag, sorted by load. So finding the least loaded node of some kind does not mean
+looking at every node.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from aenv_broker.models import Platform
@@ -38,9 +39,18 @@ class Load(NamedTuple):
         return json.dumps(self._asdict())
 
 
-def tags_of(platform: Platform | None, labels: Mapping[str, str]) -> list[str]:
-    labelled = (f"label:{json.dumps(label)}" for label in sorted(labels.items()))
-    return [EVERY_NODE, *([f"platform:{platform}"] if platform else []), *labelled]
+def tags_of(platform: Platform, labels: Mapping[str, str]) -> list[str]:
+    """A node's."""
+    return tags_for(sorted(platform.restorable), labels, platform.host_kernel)
+
+
+def tags_for(platforms: Iterable[str], labels: Mapping[str, str], kernel: str = "") -> list[str]:
+    return [
+        EVERY_NODE,
+        *(f"platform:{platform}" for platform in platforms),
+        *([f"kernel:{kernel}"] if kernel else []),
+        *(f"label:{json.dumps(label)}" for label in sorted(labels.items())),
+    ]
 
 
 LUA_ROOMS = f"""
