@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aenv_broker.errors import StorageError
-from aenv_workers.blockserver.ublk import control
+from aenv_workers.blockserver.ublk import control, udev
 from aenv_workers.blockserver.ublk.custody import Custodian, Custody
 from aenv_workers.system import linux
 
@@ -40,7 +40,7 @@ def why_unavailable() -> str | None:
         return "ublk devices need CAP_SYS_ADMIN: run the node as root"
     try:
         if control.features() & control.USER_COPY:
-            return None
+            return udev.why_exposed()
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENODEV, errno.EOPNOTSUPP):
             return (
@@ -82,6 +82,7 @@ class UblkDisks:
         self._devices: dict[Path, _Device] = {}
         self._next_attempt = 0.0
         try:
+            udev.keep_off()
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._mark = _mark(folder)
             with ExitStack() as undo:
