@@ -8,6 +8,7 @@ import pytest
 
 from aenv_broker.errors import AenvError
 from aenv_broker.syscalls import open_pidfd
+from aenv_workers.keeper.confinement.abilities import why_no_user_namespaces
 from aenv_workers.keeper.confinement.steps import command_line, works
 
 
@@ -63,3 +64,12 @@ print(ctypes.CDLL(None).mremap(address, mmap.PAGESIZE, 1 << 20, 1) != -1)
     program, no_new_privileges = ("exec", sys.executable, "-c", script, tmp_path / "layer"), 38
     assert confine(program).stdout == "True\n"
     assert confine(("prctl", no_new_privileges, 1), ("forbid-mremap",), program).stdout == "False\n"
+
+
+def test_the_sysctl_that_restricts_user_namespaces_is_named(tmp_path):
+    (tmp_path / "kernel").mkdir()
+    (tmp_path / "kernel/unprivileged_userns_clone").write_text("1\n")
+    assert why_no_user_namespaces(tmp_path) is None
+    (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
+    remedy = "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+    assert remedy in why_no_user_namespaces(tmp_path)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,12 @@ from aenv_workers.keeper.confinement.steps import Step, works
 from aenv_workers.system import linux
 
 _FOR_ANOTHER_UID = linux.CAP_CHOWN | linux.CAP_DAC_OVERRIDE | linux.CAP_KILL
+# Each with the value at which it forbids them, and one at which it does not.
+_USER_NAMESPACE_SYSCTLS = {
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),  # Ubuntu, from 23.10
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "user.max_user_namespaces": ("0", "65536"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,21 @@ def host_abilities() -> Abilities:
         namespaces=True,
         pid_namespace=may_inspect and _has_pid_namespaces(),
         own_uid=may_change_uid and _has_uids(isolate, scratch),
+    )
+
+
+def why_no_user_namespaces(sysctls: Path = Path("/proc/sys")) -> str | None:
+    """The sysctls that deny a plain user them, or any capability in them, with the remedy."""
+    changes = []
+    for name, (forbidding, allowing) in _USER_NAMESPACE_SYSCTLS.items():
+        with suppress(OSError):  # this kernel has none such
+            if (sysctls / name.replace(".", "/")).read_text().strip() == forbidding:
+                changes.append(f"{name}={allowing}")
+    if not changes:
+        return None
+    return (
+        "this host restricts unprivileged user namespaces: "
+        f"run `sudo sysctl {' '.join(changes)}`, and keep that in /etc/sysctl.d"
     )
 
 
