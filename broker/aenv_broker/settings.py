@@ -45,6 +45,8 @@ def _expanded(path: Path) -> Path:
 Port = Annotated[int, Field(ge=0, le=65535)]
 HostPath = Annotated[Path, AfterValidator(_expanded)]
 _OpenRange = Annotated[str, AfterValidator(OpenRange.normalised)]
+CpuTemplateName = Literal["C3", "T2", "T2S", "T2CL", "T2A", "V1N1"]
+_FIRST_THAT_FITS = Field(union_mode="left_to_right")
 
 
 class NodeSettings(Request):
@@ -52,6 +54,8 @@ class NodeSettings(Request):
     vmm: VmmName | Literal["auto"] = "auto"
     emulate: bool = False
     """Use QEMU without KVM, even on a host that has it."""
+    cpu_template: Annotated[CpuTemplateName | HostPath | None, _FIRST_THAT_FITS] = None
+    """What Firecracker shows its guests of the CPU: one of its own templates, or a file of JSON."""
     labels: dict[str, str] = Field(default_factory=dict)
     """A sandbox can ask for a node that has certain ones."""
     max_microvms: PositiveInt = 64

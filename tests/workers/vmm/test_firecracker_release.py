@@ -5,6 +5,8 @@ import io
 import os
 import platform
 import socket
+import subprocess
+import sys
 import tarfile
 import threading
 from functools import partial
@@ -19,6 +21,7 @@ from aenv_workers.vmm.firecracker.release import (
     Version,
     fetch_release,
     fetched_releases,
+    install,
 )
 
 UNPINNED = Version(1, 13, 1)
@@ -151,6 +154,29 @@ def test_a_silent_server_is_given_up_on(cache, monkeypatch):
 def test_an_unknown_release_is_explained(cache, url):
     with pytest.raises(SetupError, match="status 404"):
         fetch_release(cache, UNPINNED, url)
+
+
+def test_both_programs_are_installed_once_and_nothing_else(tmp_path, site, url, monkeypatch):
+    published, folder = publish(site, RECOMMENDED), tmp_path / "venv/bin"
+    pin = f"v{RECOMMENDED}-{platform.machine()}", hashlib.sha256(published.read_bytes()).hexdigest()
+    monkeypatch.setitem(release._PINNED_SHA256, *pin)
+    folder.mkdir(parents=True)
+    (folder / "jailer").write_text("of another release")
+
+    assert install(folder, url)
+    programs = {path.name: path.read_text() for path in folder.iterdir()}
+    assert programs == {"firecracker": "firecracker", "jailer": "jailer"}
+    assert all(os.access(path, os.X_OK) for path in folder.iterdir())
+    published.unlink()
+    assert not install(folder, url)
+
+
+def test_the_installer_explains_a_failure_and_leaves_nothing(tmp_path, site, url):
+    publish(site, RECOMMENDED)
+    command = [sys.executable, "-m", release.__name__, tmp_path / "bin", "--from", url]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, list((tmp_path / "bin").iterdir())) == (1, [])
+    assert done.stderr.startswith("Firecracker was not installed: the SHA-256 of")
 
 
 def test_a_broken_release_is_not_fetched(cache, url):

@@ -34,21 +34,32 @@ def test_versions_are_ordered_by_number():
         ("0.25.2", "older than 1.12"),
         ("1.11.9", "older than 1.12"),
         ("1.12.0", "starve"),
+        ("1.12.1", "packets"),
         ("1.14.0", "diff snapshots"),
         ("1.14.1", "diff snapshots"),
         ("1.16.0", "vsock"),
         ("1.16.1", "vsock"),
+        ("2.0.0", "does not know"),
     ],
 )
 def test_a_refusal_gives_the_reason_and_the_remedy(version, reason):
     refusal = Version.parse(version).refusal()
     assert reason in refusal
     assert f"install {RECOMMENDED}" in refusal
+    assert Version.parse(version).refusal(is_named=True) == (
+        None if reason == "packets" else refusal
+    )
 
 
-@pytest.mark.parametrize("version", ["1.12.1", "1.13.0", "1.14.2", "1.16.2", str(RECOMMENDED)])
+@pytest.mark.parametrize("version", ["1.13.0", "1.14.2", "1.16.2", str(RECOMMENDED), "1.18.0"])
 def test_sound_releases_are_accepted(version):
     assert Version.parse(version).refusal() is None
+
+
+def test_only_a_supported_and_checked_release_has_no_caveat():
+    assert RECOMMENDED.caveat() is None
+    assert "security fixes" in Version(1, 16, 2).caveat()
+    assert "not been checked" in Version(1, 18, 0).caveat()
 
 
 def test_fields_follow_the_api():
@@ -56,3 +67,4 @@ def test_fields_follow_the_api():
     assert Version(1, 13, 0).load_fields() == {"track_dirty_pages": True}
     assert Version(1, 13, 9).balloon_fields() == {}
     assert Version(1, 14, 0).balloon_fields() == {"free_page_reporting": True}
+    assert Version(1, 17, 0).create_fields() == {"sync_snapshot_files": False}

@@ -3,23 +3,25 @@
 import errno
 import os
 import platform
+import sys
 import tempfile
 from types import SimpleNamespace
 
 import pytest
 
-from aenv_broker.errors import SetupError
-from aenv_broker.settings import GuestSettings
+from aenv_broker.errors import ConfigError, SetupError
+from aenv_broker.settings import GuestSettings, NodeSettings
 from aenv_workers.boot_files import BootFiles, ensure_boot_files
 from aenv_workers.system import procfs
+from aenv_workers.system.build_cache import entry_name
 from aenv_workers.vmm import probes
 from aenv_workers.vmm.selection import Selector
 
 QEMU = f"qemu-system-{platform.machine()}"
 VERSIONS = {
     QEMU: "QEMU emulator version 7.2.0",
-    "firecracker": "Firecracker v1.15.1",
-    "jailer": "Jailer v1.15.1",
+    "firecracker": "Firecracker v{}",
+    "jailer": "Jailer v{}",
 }
 BOOTS = "echo envd runs only as init"
 HANGS = "exec /bin/sleep 60"
@@ -38,11 +40,13 @@ class Host:
         self.boot_files = lambda: BootFiles(folder / "kernel", folder / "initramfs", folder)
         self.install(QEMU, BOOTS)
 
-    def install(self, vmm, boot):
+    def install(self, vmm, boot, release="1.17.0", where="."):
+        (self.folder / where).mkdir(exist_ok=True)
         for name in (vmm, "jailer"):
-            program = self.folder / name
-            version = f'[ "$1" = --version ] && echo {VERSIONS[name]} && exit'
-            program.write_text(f"#!/bin/sh\n{version}\n{boot}\n")
+            program = self.folder / where / name
+            version = f'[ "$1" = --version ] && echo {VERSIONS[name].format(release)} && exit'
+            snapshots = '[ "$1" = --snapshot-version ] && echo v12.0.0 && exit'
+            program.write_text(f"#!/bin/sh\n{version}\n{snapshots}\n{boot}\n")
             program.chmod(0o755)
 
     def choose(self, wanted="auto", **options):
@@ -54,6 +58,7 @@ class Host:
 def host(tmp_path, monkeypatch):
     host = Host(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "venv/python"))
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     monkeypatch.setattr(procfs, "read_cpu_field", lambda _: host.flags)
     monkeypatch.setattr(probes, "_KVM", host.kvm)
@@ -150,6 +155,77 @@ def test_a_kvm_that_says_that_it_cannot_run_the_kernel_is_none(host):
     host.install(QEMU, f"echo KVM internal error. Suberror: 1 >&2{registers}; exit 1")
     assert host.choose() == ("qemu", "tcg")
     assert "KVM internal error" in host.choice.reason
+
+
+def test_a_flawed_release_is_used_only_when_it_is_named_and_its_flaw_is_told(host):
+    host.install("firecracker", BOOTS, "1.12.1")
+    assert host.choose() == ("qemu", "kvm")
+    assert "packets" in host.choice.reason
+    assert host.choose("firecracker") == ("firecracker", "kvm")
+    assert "packets" in host.choice.caveat
+    host.install("firecracker", BOOTS, "1.16.1")
+    with pytest.raises(SetupError, match="vsock"):
+        host.choose("firecracker")
+
+
+def test_what_set_up_installed_is_found_off_the_path_and_displaces_nothing(host, monkeypatch):
+    def release():
+        assert host.choose() == ("firecracker", "kvm")
+        return host.choice.vmm.platform.version
+
+    host.install("firecracker", BOOTS, "1.17.0", "venv")
+    assert (release(), host.choice.caveat) == ("1.17.0", None)
+    host.install("firecracker", BOOTS, "1.16.1")
+    assert release() == "1.17.0"
+    monkeypatch.setenv("PATH", f"{host.folder}/venv:{host.folder}")
+    host.install("firecracker", BOOTS, "1.15.1", entry_name("firecracker", 1, "1.15.1"))
+    assert release() == "1.15.1"
+    host.install("firecracker", BOOTS, "1.14.4")
+    assert release() == "1.14.4"
+
+
+def test_a_platform_has_the_snapshot_format_and_under_kvm_the_kernels_series(host, monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "6.8.0-45-generic")
+    host.install("firecracker", BOOTS)
+    host.choose()
+    ours = host.choice.vmm.platform
+    assert (ours.snapshot_format, ours.host_kernel) == ("12.0.0", "6.8")
+    host.kvm.unlink()
+    host.choose()
+    assert host.choice.vmm.platform.host_kernel == ""
+
+
+def test_a_cpu_template_is_known_by_its_content_and_the_cpus_vendor(host):
+    def name(setting):
+        host.choose(cpu_template=NodeSettings(cpu_template=setting).cpu_template)
+        return host.choice.vmm.platform.cpu_template
+
+    host.install("firecracker", BOOTS)
+    first, second = host.folder / "first.json", host.folder / "second.json"
+    first.write_text('{"msr_modifiers": [], "kvm_capabilities": ["!56"]}')
+    second.write_text('{"kvm_capabilities":["!56"],\n"msr_modifiers":[]}')
+    assert name("T2CL").startswith("T2CL on ")
+    assert (original := name(str(first))) == name(str(second))
+    second.write_text('{"kvm_capabilities": ["171"]}')
+    assert name(str(second)) != original
+    host.flags += " of another vendor"  # as every field of its /proc/cpuinfo reads
+    assert name(str(first)) != original
+
+
+@pytest.mark.parametrize("wanted", ["auto", "firecracker"])
+def test_a_cpu_template_that_cannot_be_used_stops_the_node(host, wanted):
+    host.install("firecracker", "echo The current CPU model is not permitted >&2; exit 1")
+    with pytest.raises(SetupError, match="not permitted"):
+        host.choose(wanted, cpu_template="T2A")
+    file = host.folder / "template.json"
+    with pytest.raises(ConfigError, match="No such file"):
+        host.choose(wanted, cpu_template=file)
+    for content in ("{", "[]", "{}", "[" * 100_000, '{"a": "%s"}' % ("x" * 60_000)):
+        file.write_text(content)
+        with pytest.raises(ConfigError, match="cpu_template"):
+            host.choose(wanted, cpu_template=file)
+    host.choose("qemu", cpu_template="T2A")
+    assert "no effect" in host.choice.caveat
 
 
 def refusing(number):

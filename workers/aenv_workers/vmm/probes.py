@@ -20,6 +20,7 @@ from aenv_workers.boot_files import BootFiles
 from aenv_workers.store.extents import BLOCK, Extents
 from aenv_workers.system import procfs
 from aenv_workers.system.tools import ToolFailed, run_tool
+from aenv_workers.vmm.firecracker.cpu_template import CpuTemplate
 from aenv_workers.vmm.firecracker.driver import BOOT_ARGUMENTS
 from aenv_workers.vmm.qemu import command_line
 
@@ -75,20 +76,23 @@ def require_exact_holes(folder: Path) -> None:
         )
 
 
-def boot_firecracker(binary: Path, files: BootFiles) -> None:
-    configuration = {
+def boot_firecracker(binary: Path, files: BootFiles, cpu_template: CpuTemplate | None) -> None:
+    cpu = cpu_template.machine_fields() if cpu_template else {}
+    configuration: dict[str, object] = {
         "boot-source": {
             "kernel_image_path": str(files.kernel),
             "initrd_path": str(files.initramfs),
             "boot_args": BOOT_ARGUMENTS,
         },
         "drives": [],
-        "machine-config": {"vcpu_count": 1, "mem_size_mib": _MEMORY_MB},
+        "machine-config": {"vcpu_count": 1, "mem_size_mib": _MEMORY_MB, **cpu},
     }
-    with tempfile.NamedTemporaryFile("w") as file:
-        json.dump(configuration, file)
-        file.flush()
-        _boot([binary, "--no-api", "--config-file", file.name])
+    with tempfile.TemporaryDirectory() as folder:
+        if cpu_template and cpu_template.modifiers:
+            (modifiers := Path(folder, "cpu.json")).write_text(json.dumps(cpu_template.modifiers))
+            configuration["cpu-config"] = str(modifiers)
+        (file := Path(folder, "vm.json")).write_text(json.dumps(configuration))
+        _boot([binary, "--no-api", "--config-file", file])
 
 
 def boot_qemu(binary: Path, target: Platform, files: BootFiles) -> None:

@@ -23,6 +23,7 @@ from aenv_workers.network.addresses import GUEST_MAC
 from aenv_workers.store.staging import Staging
 from aenv_workers.system.tap import TAP
 from aenv_workers.vmm.firecracker import diffs
+from aenv_workers.vmm.firecracker.cpu_template import CpuTemplate
 from aenv_workers.vmm.firecracker.release import Version
 from aenv_workers.vmm.memory import map_on_load
 from aenv_workers.vmm.process import VmmProcess
@@ -99,7 +100,8 @@ class FirecrackerVm:
         It stays in the jail, and Firecracker writes the next diff over it in place.
         """
         paths = {"snapshot_path": "saved-devices", "mem_file_path": "changes"}
-        await self.request("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+        unsynced = self._version.create_fields()
+        await self.request("PUT", "/snapshot/create", snapshot_type="Diff", **paths, **unsynced)
         device_state = read_device_state(self._root / "saved-devices")
         (self._root / "saved-devices").unlink()  # ext4 would flush a file that is written over
         return Capture(device_state, partial(asyncio.to_thread, self._stage, staging))
@@ -135,14 +137,16 @@ class FirecrackerVm:
 
 
 class Firecracker:
-    def __init__(self, binaries: Binaries, platform: Platform) -> None:
+    def __init__(
+        self, binaries: Binaries, platform: Platform, cpu_template: CpuTemplate | None = None
+    ) -> None:
         self.platform = platform
-        self._binaries = binaries
+        self._binaries, self._cpu_template = binaries, cpu_template
         self._version = Version.parse(platform.version)
 
     async def boot(self, process: VmmProcess, spec: VmSpec, files: BootFiles) -> FirecrackerVm:
         vm = await self._launch(process, spec, kernel=files.kernel, initramfs=files.initramfs)
-        for path, fields in configuration(spec, self._version).items():
+        for path, fields in configuration(spec, self._version, self._cpu_template).items():
             await vm.request("PUT", path, **fields)
         await vm.request("PUT", "/actions", action_type="InstanceStart")
         return vm
@@ -153,7 +157,11 @@ class Firecracker:
         return vm
 
     async def adopt(self, process: VmmProcess, spec: VmSpec) -> FirecrackerVm:
-        return FirecrackerVm(process, self._jail_root(process), spec, self._version)
+        """It may be of a release that has been replaced since, and that knows other fields."""
+        root = self._jail_root(process)
+        async with process.attempting("adopt"):
+            reply = json.loads(await request(root / _API_SOCKET, "GET", "/version"))
+        return FirecrackerVm(process, root, spec, Version.parse(reply["firecracker_version"]))
 
     async def _launch(self, process: VmmProcess, spec: VmSpec, **files: Path) -> FirecrackerVm:
         """The jailer gives it a uid, and a root with only its disk and `files` by these names."""
@@ -173,7 +181,8 @@ class Firecracker:
             *("--chroot-base-dir", process.folder),
             *("--", "--api-sock", _API_SOCKET, "--level", "Warn"),  # seccomp is on by default
         ]
-        # It would sync each snapshot while its guest is frozen. Only a device needs its syncs.
+        # A snapshot syncs the disk, and before 1.17 its own files, while the guest is frozen.
+        # Only a device needs its syncs.
         walls = Jailer(binds=binds, skips_fsync=not process.layout.is_device(spec.disk))
         plan = spec.plan(_SPARE_THREADS, walls)
         await process.launch(list(map(str, argv)), plan)
@@ -183,13 +192,16 @@ class Firecracker:
         return process.folder / self._binaries.firecracker.name / process.name / "root"
 
 
-def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]]:
+def configuration(
+    spec: VmSpec, version: Version, cpu_template: CpuTemplate | None = None
+) -> dict[str, dict[str, object]]:
     """What to PUT where before a boot. Paths are relative to the VMM's folder."""
     puts: dict[str, dict[str, object]] = {
         "/machine-config": {
             "vcpu_count": spec.resources.vcpu,
             "mem_size_mib": spec.resources.memory_mb,
             "track_dirty_pages": True,
+            **(cpu_template.machine_fields() if cpu_template else {}),
         },
         "/boot-source": {
             "kernel_image_path": "kernel",
@@ -206,6 +218,8 @@ def configuration(spec: VmSpec, version: Version) -> dict[str, dict[str, object]
         },
         "/vsock": {"guest_cid": _GUEST_CID, "uds_path": _VSOCK},
     }
+    if cpu_template and cpu_template.modifiers:
+        puts["/cpu-config"] = cpu_template.modifiers
     if spec.balloon:
         balloon = {"amount_mib": 0, "deflate_on_oom": True, **version.balloon_fields()}
         puts["/balloon"] = {**balloon, "stats_polling_interval_s": _BALLOON_STATISTICS_SECONDS}
