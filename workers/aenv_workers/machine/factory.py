@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ from aenv_broker.errors import (
     InvalidRequest,
     NoCapacity,
     SandboxFailed,
+    StorageError,
     VmmError,
 )
-from aenv_broker.models import Resources, new_id
+from aenv_broker.models import Platform, Resources, new_id
 from aenv_broker.rpc import NoArguments
 from aenv_broker.tracing import timed
 from aenv_workers.blockserver.calls import Lineage
@@ -55,6 +57,11 @@ log = logging.getLogger(__name__)
 _SHUTDOWN_SECONDS = 200  # well within the deadline of any task, which could not say whose fault
 _HOSTNAME = "sandbox"  # of a build, and of a template until it is frozen
 _MAX_DEVICE_BYTES = 8 << 40
+_PROVEN_BOOTS = 1024  # that are remembered
+
+
+class UnusableBoot(VmmError):
+    """A template's boot did not load here, or its guest did not run. A new one may."""
 
 
 @dataclass(frozen=True)
@@ -98,13 +105,15 @@ class Machines:
         self.sharing = SharingMeter(self.live, admission.ledger, background)
         self.may_start = asyncio.Event()
         """Not until what earlier workers left has been cleared away."""
+        self._proven: deque[tuple[str, datetime]] = deque(maxlen=_PROVEN_BOOTS)
+        """The templates' boots whose guests have answered here."""
         self._boot_files: BootFiles | None = None
         self._making_boot_files: SharedWork[BootFiles] = SharedWork(background)
         self._new = partial(Machine, configuration, blocks, store, delays, self.live, background)
         admission.private_bytes = self._private_bytes
 
     def require_compatible(self, state: Manifest) -> None:
-        if state.platform != self.platform:
+        if not self.platform.can_restore(state.platform):
             raise IncompatibleSnapshot(
                 f"{state.id} was made by {state.platform}, and this node runs {self.platform}"
             )
@@ -257,11 +266,22 @@ class Machines:
 
     async def _load(self, spare: Berth, owner: str, state: Manifest, egress: Egress) -> Machine:
         assert spare.vm
-        machine = self._new(spare, owner, _descendant_of(state))
-        async with machine.closed_on_failure():
-            await timed("network", machine.set_egress(egress))
-            await machine.restore(spare.vm, _lineage_of(state))
-            return machine
+        # The guest goes on seeing the CPU that it was booted on.
+        platform = self.platform.model_copy(update={"cpu_template": state.platform.cpu_template})
+        machine = self._new(spare, owner, _descendant_of(state, platform))
+        is_unproven = state.purpose == BOOTED and (state.id, state.created_at) not in self._proven
+        try:
+            async with machine.closed_on_failure():
+                await timed("network", machine.set_egress(egress))
+                await machine.restore(spare.vm, _lineage_of(state))
+                if is_unproven:  # one from another host may load, and then crash or hang
+                    async with _linked(machine):
+                        self._proven.append((state.id, state.created_at))
+                return machine
+        except (VmmError, GuestError, SandboxFailed, StorageError) as error:
+            if state.purpose == BOOTED and _is_of_the_boot(error, is_unproven=is_unproven):
+                raise UnusableBoot(f"its template's boot cannot be restored: {error}") from error
+            raise
 
     async def _boot(self, owner: str, state: Manifest, egress: Egress | None) -> Machine:
         self.require_compatible(state)
@@ -269,7 +289,7 @@ class Machines:
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(self._admission.turn_to_boot)
             berth = await self._new_berth(self._berths.make, Kind.of(state), egress)
-            machine = self._new(berth, owner, _descendant_of(state))
+            machine = self._new(berth, owner, _descendant_of(state, self.platform))
             async with machine.closed_on_failure():
                 await machine.boot(self._vmm, files)
             try:
@@ -318,9 +338,17 @@ def _lineage_of(state: Manifest) -> Lineage:
     return Lineage(origin=state.origin if state.purpose == PAUSED else None)
 
 
-def _descendant_of(state: Manifest) -> Manifest:
+def _is_of_the_boot(error: AenvError, *, is_unproven: bool) -> bool:
+    """Rather than of the host, which is likelier if the same boot has run here before."""
+    if isinstance(error, StorageError):
+        return not error.retryable
+    return is_unproven and not isinstance(error, NotMapped)
+
+
+def _descendant_of(state: Manifest, platform: Platform) -> Manifest:
     origin = _lineage_of(state).snapshot or state.origin
     lineage = {
+        "platform": platform,
         "origin": origin,
         "template_layers": state.layers if state.purpose == BOOTED else state.template_layers,
         "own_layers": state.own_layers if state.purpose == PAUSED else (),

@@ -1,8 +1,10 @@
 """New sandboxes, from a template or from a snapshot. Either way a snapshot is restored."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 
 from aenv_broker.egress import Egress
@@ -14,15 +16,23 @@ from aenv_tasks import catalog
 from aenv_tasks.containers import Healthcheck, Program
 from aenv_tasks.runner import Call, handles
 from aenv_workers.machine.admission import require_host_can_hold
-from aenv_workers.machine.factory import Machines
+from aenv_workers.machine.factory import Machines, UnusableBoot
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.registry import Registry
+from aenv_workers.sandboxes.sandbox import Sandbox
 from aenv_workers.store.formats import Manifest, Template
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background
 from aenv_workers.templates.boots import Boot, Boots, Shape
 from aenv_workers.templates.service import TemplateService
 from aenv_workers.templates.startup import Entrypoint
+
+log = logging.getLogger(__name__)
+
+_BOOTS_TRIED = 3  # the one that we remember, another worker's replacement for it, and a new one
+
+Origin = Callable[[Collection[datetime]], Awaitable[Manifest]]
+"""It is told when those were made that have failed to restore."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +91,10 @@ class Creator:
                 )
             kept = origin.snapshot.egress if origin.snapshot else None
             egress = self._networks.grant(request.egress, has_nic=origin.nic, kept=kept)
-            return await self._start(request, shape, egress, lambda: asyncio.sleep(0, origin))
+            return await self._start(request, shape, egress, lambda _: asyncio.sleep(0, origin))
 
     async def _start(
-        self,
-        request: catalog.CreateRequest,
-        shape: Shape,
-        egress: Egress,
-        origin: Callable[[], Awaitable[Manifest]],
+        self, request: catalog.CreateRequest, shape: Shape, egress: Egress, origin: Origin
     ) -> SandboxInfo:
         if existing := self._registry.find(request.sandbox):
             return existing.info  # Redis lost both the claim and the result
@@ -103,14 +109,27 @@ class Creator:
         sandbox = self._registry.add_new(request.sandbox, **shape._asdict(), **terms)
         try:
             await sandbox.announce()
-            state = _with_defaults(await timed("template", origin()), request)
-            return await self._background.finish(sandbox.start(state))
+            return await self._restore(sandbox, request, origin)
         except asyncio.CancelledError:
             await sandbox.end(SandboxKilled("it did not start before the deadline"))
             raise
         except Exception as error:
             await sandbox.end(as_aenv_error(error))
             raise
+
+    async def _restore(
+        self, sandbox: Sandbox, request: catalog.CreateRequest, origin: Origin
+    ) -> SandboxInfo:
+        unusable: list[datetime] = []
+        while True:
+            state = _with_defaults(await timed("template", origin(unusable)), request)
+            try:
+                return await self._background.finish(sandbox.start(state))
+            except UnusableBoot as error:
+                unusable.append(state.created_at)
+                if len(unusable) == _BOOTS_TRIED:
+                    raise
+                log.warning("booting %s again: %s", request.source, error)
 
 
 def _with_defaults(origin: Manifest, request: catalog.CreateRequest) -> Manifest:

@@ -1,17 +1,24 @@
 """A template is booted once for each platform and size, prepared, and kept as a snapshot."""
 
+import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 from blake3 import blake3
 
 from aenv_broker.egress import Egress
-from aenv_broker.errors import InvalidRequest
+from aenv_broker.errors import (
+    IncompatibleSnapshot,
+    InvalidRequest,
+    RepositoryUnavailable,
+    StorageError,
+)
 from aenv_broker.models import Resources
 from aenv_broker.settings import NodeSettings
 from aenv_workers.guest.booting import furnish
@@ -24,6 +31,8 @@ from aenv_workers.store.repository import BOOTED
 from aenv_workers.store.snapshots import SnapshotStore
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.templates.startup import Entrypoint, prepare, with_shells
+
+log = logging.getLogger(__name__)
 
 _KEY_VERSION = 5  # raise it when guests are booted or prepared differently
 _REMEMBERED, _REMEMBERED_SECONDS = 256, 3600
@@ -86,8 +95,13 @@ class Boots:
             raise InvalidRequest(f"disk_mb is {disk_mb}, and {template.name} needs {least}")
         return shape
 
-    async def snapshot(self, boot: Boot, pins: Pins, report: Report) -> Manifest:
-        """Callers that ask for the same at once share one boot."""
+    async def snapshot(
+        self, boot: Boot, pins: Pins, report: Report, unusable: Collection[datetime] = ()
+    ) -> Manifest:
+        """Callers that ask for the same at once share one boot.
+
+        One that was made at a time in `unusable` has failed to restore, and is replaced.
+        """
         runs_for_sandbox = boot.entrypoint or boot.template.composition
         boot = boot._replace(
             egress=self._networks.way_out.grant(boot.egress) if runs_for_sandbox else None
@@ -101,13 +115,13 @@ class Boots:
             *(self._settings.balloon_enabled, self._networks.provides_nic),
         )
         snapshot = f"{BOOTED}-{blake3(repr(key).encode()).hexdigest(8)}"
-        while snapshot not in self._recent:
+        while not (recent := self._recent.get(snapshot)) or recent.manifest.created_at in unusable:
             report(f"booting {boot.template.name} with {boot.shape}")
             await self._finding.join_while_wanted(
-                snapshot, lambda: self._find_or_boot(snapshot, boot, report)
+                snapshot, lambda: self._find_or_boot(snapshot, boot, report, unusable)
             )
         self._recent.move_to_end(snapshot)
-        (recent := self._recent[snapshot]).used_at = time.monotonic()
+        recent.used_at = time.monotonic()
         pins.add(recent.manifest.layers)
         return recent.manifest
 
@@ -119,14 +133,28 @@ class Boots:
             self._recent.popitem(last=False)
             await oldest.pins.release()
 
-    async def _find_or_boot(self, snapshot: str, boot: Boot, report: Report) -> None:
+    async def _find_or_boot(
+        self, snapshot: str, boot: Boot, report: Report, unusable: Collection[datetime]
+    ) -> None:
         store = self._store
         async with store.staging.locks.alone(snapshot), store.pin() as pins:  # one worker boots it
-            manifest = await store.find(snapshot, pins)
-            if not manifest:
+            manifest = await self._find(snapshot, pins)
+            if not manifest or manifest.created_at in unusable:
                 store.save(manifest := await self._boot(snapshot, boot, pins, report))
+            replaced = self._recent.pop(snapshot, None)
             self._recent[snapshot] = _Recent(manifest, store.pin(manifest.layers), time.monotonic())
+        if replaced:
+            await replaced.pins.release()
         await self.forget()
+
+    async def _find(self, snapshot: str, pins: Pins) -> Manifest | None:
+        try:
+            return await self._store.find(snapshot, pins)
+        except RepositoryUnavailable:
+            raise
+        except (StorageError, IncompatibleSnapshot) as error:
+            log.warning("booting a template again: %s", error)
+            return None
 
     async def _boot(self, snapshot: str, boot: Boot, pins: Pins, report: Report) -> Manifest:
         template, shape, drives, entrypoint, egress = boot
