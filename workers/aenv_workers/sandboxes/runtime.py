@@ -225,6 +225,8 @@ class SandboxRuntime:
     def _hold(self, machine: Machine) -> None:
         self.machine, self.guest.defaults = machine, machine.defaults
         self.guest.composition, self.has_nic = machine.composition, machine.has_nic
+        if (platform := machine.layers.state.platform) != self._record.info.platform:
+            self._record.change(platform=platform)
         machine.when_stalled(lambda is_on: self.guest.waits.set("stalled", is_on=is_on))
         machine.when_lost(self._lose)
 

@@ -31,7 +31,7 @@ from aenv_broker.settings import NodeSettings
 from aenv_broker.tracing import timed
 from aenv_workers.gc.compaction import Compacted
 from aenv_workers.machine.admission import Admission
-from aenv_workers.machine.factory import Machines, was_used
+from aenv_workers.machine.factory import Machines, UnusableBoot, was_used
 from aenv_workers.machine.machine import Machine
 from aenv_workers.network.networks import Networks
 from aenv_workers.sandboxes.countdown import Countdown
@@ -130,6 +130,8 @@ class Sandbox:
                 await self._runtime.start(origin)
                 await timed("agent", self.guest.link.ready())
                 return await self._become_running()
+        except UnusableBoot:  # it can be started again, from another
+            raise
         except Exception as error:
             await self.end(as_aenv_error(error))
             raise refusal(self.info, "start") from error
