@@ -80,9 +80,9 @@ def local_host(listen: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen)
 
 
-def local_url(listen: str, port: int) -> str:
-    host = local_host(listen)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def local_url(listen: str, port: int, *, tls: bool = False) -> str:
+    host, scheme = local_host(listen), "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def cache_from_environment() -> Path:

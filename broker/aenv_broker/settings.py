@@ -20,7 +20,7 @@ from pydantic import (
 from aenv_broker import safe_yaml
 from aenv_broker.egress import OpenRange
 from aenv_broker.errors import ConfigError
-from aenv_broker.home import Home
+from aenv_broker.home import Home, local_url
 from aenv_broker.models import E2B_BASE_TEMPLATE, Resources, VmmName
 from aenv_broker.schema import Id, Request, Seconds, explain
 from aenv_broker.shards import SHARDS
@@ -200,6 +200,17 @@ class GatewaySettings(Request):
     """An E2B sandbox with this key in its metadata starts from the image that it names."""
     base_template: Annotated[str, Field(pattern=r"^[!-~]{1,256}$")] = E2B_BASE_TEMPLATE
     """What E2B's callers get when they ask for `base`, or name no template."""
+    tls_certificate: HostPath | None = None
+    """A PEM file: the gateway's certificate, and then its issuers'. With it, only TLS is served."""
+    tls_key: HostPath | None = None
+    tls_ca: HostPath | None = None
+    """The private CA that `aenv env` has clients trust. By default, a root in `tls_certificate`."""
+
+    def url(self) -> str:
+        """Where this machine reaches it. A certificate may hold no name but the public one."""
+        if self.tls_certificate and self.public_url:
+            return self.public_url.removesuffix("/")
+        return local_url(self.listen, self.port, tls=bool(self.tls_certificate))
 
 
 class RunnerSettings(Request):

@@ -16,6 +16,7 @@ from aenv_broker.logs import log_as_json
 from aenv_broker.settings import GatewaySettings, Settings
 from aenv_gateway.app import make_app
 from aenv_gateway.context import open_gateway
+from aenv_gateway.tls import server_context
 
 log = logging.getLogger("aenv_gateway")
 
@@ -39,6 +40,7 @@ def main() -> None:
 
 
 async def serve(settings: Settings) -> None:
+    tls = server_context(settings.gateway)
     async with open_gateway(settings, Home.from_environment()) as gateway:
         config = uvicorn.Config(
             make_app(gateway),
@@ -52,6 +54,8 @@ async def serve(settings: Settings) -> None:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
+        config.load()
+        config.ssl = tls
         with _listen(settings.gateway) as listener:
             log.info("listening on %s port %d", *listener.getsockname()[:2])
             await uvicorn.Server(config).serve([listener])

@@ -9,7 +9,7 @@ import typer
 
 from aenv_broker.connection import connect
 from aenv_broker.errors import AenvError, SetupError
-from aenv_broker.home import Home, local_url
+from aenv_broker.home import Home
 from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id, new_key
 from aenv_broker.models import E2B_BASE_TEMPLATE
 from aenv_broker.settings import load_settings
@@ -52,7 +52,7 @@ def env(config: Config = None, as_json: Json = False) -> None:
             _make_default_template(stack.redis_url)
     else:  # for one that `aenv gateway` runs
         own = load_settings(config).gateway
-        url = (own.public_url or local_url(own.listen, own.port)).removesuffix("/")
+        url = (own.public_url or own.url()).removesuffix("/")
         key = own.api_key or home.first_key()
     if not key:
         raise SetupError(f"no gateway has run in {home.path}: start one with `aenv up`")

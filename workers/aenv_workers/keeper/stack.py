@@ -13,7 +13,7 @@ from pathlib import Path
 from aenv_broker.concurrency import start_task
 from aenv_broker.connection import connect
 from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
-from aenv_broker.home import Home, StackInfo, local_host, local_url, noting_refusal, read_refusal
+from aenv_broker.home import Home, StackInfo, local_host, noting_refusal, read_refusal
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.runners import RunnerRecords
 from aenv_broker.settings import Settings
@@ -135,7 +135,7 @@ class Stack:
 
     def _write_stack_file(self) -> None:
         flower_url = f"http://{LOOPBACK}:{self._flower_port}"
-        api_url = local_url(self._gateway.listen, self._gateway.port)
+        api_url = self._gateway.url()
         info = StackInfo(
             pid=os.getpid(),
             ready=self._ready,
