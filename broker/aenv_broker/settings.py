@@ -205,6 +205,8 @@ class GatewaySettings(Request):
     tls_key: HostPath | None = None
     tls_ca: HostPath | None = None
     """The private CA that `aenv env` has clients trust. By default, a root in `tls_certificate`."""
+    http2: bool = True
+    """Whether it is offered over TLS."""
 
     def url(self) -> str:
         """Where this machine reaches it. A certificate may hold no name but the public one."""

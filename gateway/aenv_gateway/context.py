@@ -22,8 +22,9 @@ from aenv_gateway.auth import Keys, Tokens
 _MOST_AT_ONCE = 1000
 _WOKEN_FOR_SECONDS = 300
 """At least, as at E2B: the timeout that paused it may have been too short for any request."""
-_LOOPBACK = re.compile(r"^(127\.0\.0\.1|\[::1\])(?=:|$)")
-"""A name under an address is no host at all, while one under `localhost` needs no DNS."""
+_LOOPBACK = re.compile(r"^(127\.0\.0\.1|\[::1\]|localhost)(?=:|$)")
+"""A name under an address is no host at all, while one under `localhost` needs no DNS.
+TLS clients take no certificate for `*.localhost`, so they get one more label."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,9 @@ class Gateway:
 
     def domain(self, connection: HTTPConnection) -> str:
         """Guests' ports are at PORT-SANDBOX.DOMAIN."""
-        host = urlsplit(self.url(connection)).netloc
-        return self.settings.gateway.domain or _LOOPBACK.sub("localhost", host)
+        url = urlsplit(self.url(connection))
+        local = "aenv.localhost" if url.scheme == "https" else "localhost"
+        return self.settings.gateway.domain or _LOOPBACK.sub(local, url.netloc)
 
 
 async def resume_if_paused(box: Sandbox, **terms: Any) -> bool:

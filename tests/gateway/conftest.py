@@ -8,6 +8,8 @@ import pytest
 
 from aenv_client import Fleet
 from tests.rigs import head_start
+from tests.rigs.embedded import Embedded
+from tests.rigs.gateways import Certificates, running_gateway
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +32,23 @@ def e2b_environment(stack):
         for name, value in variables.items():
             patch.setenv(name, value)
         yield variables
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    return Certificates.make(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture(scope="session")
+def secure_host(stack, certificates, tmp_path_factory):
+    """Another machine, with a gateway that serves the stack's fleet over TLS at `api_url`."""
+    folder = tmp_path_factory.mktemp("secure")
+    host = Embedded(folder / "home")
+    variables = certificates.variables | {"AENV_REDIS_URL": stack.redis_url}
+    with running_gateway(host, folder / "gateway.log", **variables) as gateway:
+        host.api_url = gateway.url
+        host.env |= variables | {"AENV_GATEWAY_PORT": gateway.url.rpartition(":")[2]}
+        yield host
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import e2b
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from aenv_gateway.__main__ import MAX_HEAD_BYTES
 from aenv_gateway.app import make_api
+from aenv_gateway.server.limits import MAX_HEAD_BYTES
 
 ROUTES = sorted(
     (method, route.path)

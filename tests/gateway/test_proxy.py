@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from aenv_tasks.recipes import INTERPRETER_VARIABLES
+from tests.rigs.gateways import DOMAIN
 from tests.rigs.waiting import eventually
 
 PORT, CLOSED = 7300, 7301
@@ -278,6 +279,48 @@ def test_a_reader_that_stalls_holds_up_only_itself(guest, stack, sandbox):
             for _ in range(64):
                 stalled.sendall(piece)
         assert guest.get("/refuse").text == "teapot"
+
+
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_a_port_is_served_over_tls(secure_host, certificates, stack, sandbox, box, version):
+    options = {"base_url": secure_host.api_url, "timeout": 300, "trust_env": False}
+    with httpx.Client(verify=certificates.trust(), http2=version == "2", **options) as client:
+        route = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
+        domain = client.post(route, json={}, headers={"X-API-Key": stack.api_key}).json()["domain"]
+        assert domain == f"{DOMAIN}:{client.base_url.port}"
+
+    host = f"{PORT}-{sandbox.sandbox_id}.{domain}"
+
+    def name_the_host(request):  # as not every resolver knows names under `localhost`
+        request.headers["Host"] = host
+        request.extensions["sni_hostname"] = host.partition(":")[0]
+
+    options["event_hooks"] = {"request": [name_the_host]}
+    with httpx.Client(verify=certificates.trust(), http2=version == "2", **options) as guest:
+        reply = guest.get("/a%2Fb?c")
+        request, headers = seen(reply.text)
+        assert (reply.http_version, request) == (f"HTTP/{version}", "GET /a%2Fb?c HTTP/1.1")
+        assert (headers["host"], headers["x-forwarded-proto"]) == (host, "https")
+        assert not headers.keys() & {"transfer-encoding", "content-length"}
+
+        data = random.Random(0).randbytes(50_000)
+        for content in (data, iter([data[:1], data[1:]])):  # with a length, and without
+            assert guest.post("/echo", content=content).content == data
+        with guest.stream("GET", "/events") as events:
+            assert next(events.iter_lines()) == "data: first"
+        with pytest.raises(httpx.RemoteProtocolError):
+            guest.post("/raw", content=b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf")
+        head = guest.head("/refuse")
+        assert (head.status_code, head.headers["content-length"]) == (418, "6")
+
+
+def test_a_websocket_is_served_over_tls(secure_host, certificates, sandbox, box):
+    url = secure_host.api_url.replace("https", "wss") + "/socket"
+    options = {"additional_headers": to(sandbox), "open_timeout": 300, "proxy": None}
+    with connect(url, ssl=certificates.trust(), **options) as peer:
+        assert peer.recv(300) == "hello"
+        peer.send("head")
+        assert seen(peer.recv(300))[1]["x-forwarded-proto"] == "https"
 
 
 def test_the_interpreters_port_needs_a_token_and_gets_the_sandboxs_variables(http, new_sandbox):

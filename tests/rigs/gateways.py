@@ -40,18 +40,26 @@ class Certificates:
         return made
 
     @property
+    def settings(self):
+        files = {"tls_certificate": self.certificate, "tls_key": self.key, "tls_ca": self.ca}
+        return {key: str(file) for key, file in files.items()}
+
+    @property
     def variables(self):
-        return {
-            "AENV_GATEWAY_TLS_CERTIFICATE": str(self.certificate),
-            "AENV_GATEWAY_TLS_KEY": str(self.key),
-            "AENV_GATEWAY_TLS_CA": str(self.ca),
-        }
+        return {f"AENV_GATEWAY_{key.upper()}": file for key, file in self.settings.items()}
 
     def trust(self, *protocols):
         context = ssl.create_default_context(cafile=self.ca)
         if protocols:
             context.set_alpn_protocols(protocols)
         return context
+
+
+def sdk_environment(embedded):
+    """That of a shell that has run `aenv env`, with no proxy and no other E2B setting."""
+    usual = embedded.env.items()
+    clean = {k: v for k, v in usual if not (k.startswith("E2B_") or k.lower().endswith("_proxy"))}
+    return clean | embedded.json("env")
 
 
 @contextmanager
