@@ -31,6 +31,8 @@ class StackInfo(Model):
     api_url: str | None = None
     api_key: str | None = None
     """Only if it is configured. Else it is the home's first key."""
+    api_certificate: Path | None = None
+    api_ca: Path | None = None
     base_template: str | None = None
     """The gateway's default for E2B's SDKs."""
 

@@ -36,8 +36,12 @@ def status(gateway, key, path="/v1/nodes"):
 
 def test_env_prints_what_the_sdk_needs(stack, e2b_environment):
     words = shlex.split(stack.output("env"))
-    assert words[::2] == ["export"] * 3
-    assert dict(word.split("=", 1) for word in words[1::2]) == e2b_environment
+    assert set(words[::2]) == {"export"}
+    assert dict(word.split("=", 1) for word in words[1::2]) == e2b_environment | {
+        "E2B_MAX_CONNECTIONS": "2000",
+        "E2B_ENVD_RPC_CONNECTIONS": "2000",
+        "E2B_HTTP_VERSION": "1.1",
+    }
 
 
 def test_keys_come_and_go_and_the_first_outlives_redis(host, server, tmp_path):

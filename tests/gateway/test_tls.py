@@ -1,17 +1,19 @@
-"""A gateway that serves TLS itself."""
+"""The gateway's certificate files, and how `aenv env` has a shell trust them."""
 
+import re
+import ssl
 import subprocess
-from contextlib import ExitStack
+from pathlib import Path
 
-import httpx
 import pytest
 
 from aenv_broker.errors import ConfigError
+from aenv_broker.home import Home
 from aenv_broker.settings import GatewaySettings
-from aenv_gateway.tls import server_context
+from aenv_client.cli import trust
+from aenv_gateway.server.tls import server_context
 from tests.rigs.embedded import Embedded
-from tests.rigs.gateways import Certificates, running_gateway
-from tests.rigs.redis_server import RedisServer
+from tests.rigs.gateways import Certificates
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +31,13 @@ def files(tmp_path_factory):
     ):
         subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
     (folder / "empty").touch()
+    # `openssl req` makes no expired one, so both of its dates are moved to 2020.
+    valid = ssl.PEM_cert_to_DER_cert((folder / "gateway.crt").read_text())
+    expired = re.sub(rb"(?<=\x17\x0d)\d\d(?=\d{10}Z)", b"20", valid)
+    (folder / "expired.crt").write_text(ssl.DER_cert_to_PEM_cert(expired))
+    Certificates.make(folder / "other")
+    whole = [(folder / name).read_text() for name in ("gateway.crt", "ca.crt", "gateway.key")]
+    (folder / "whole.pem").write_text("".join(whole))
     return folder
 
 
@@ -47,6 +56,7 @@ def files(tmp_path_factory):
         ("gateway.crt", "other-kind.key", "is not for the first certificate"),
         ("gateway.crt", "locked.key", "needs a passphrase"),
         ("weak.crt", "weak.key", "OpenSSL refuses .*KEY_TOO_SMALL"),
+        ("expired.crt", "gateway.key", "clients would refuse .*expired.crt: .*has expired"),
     ],
 )
 def test_a_bad_file_is_named(files, certificate, key, complaint):
@@ -57,12 +67,66 @@ def test_a_bad_file_is_named(files, certificate, key, complaint):
         server_context(settings)
 
 
-def test_only_tls_is_served(tmp_path):
-    host, certificates = Embedded(tmp_path / "home"), Certificates.make(tmp_path)
-    with ExitStack() as undo:
-        host.env["AENV_REDIS_URL"] = RedisServer(tmp_path, undo).url
-        lone = undo.enter_context(running_gateway(host, tmp_path / "log", **certificates.variables))
-        client = undo.enter_context(httpx.Client(verify=certificates.trust(), trust_env=False))
-        assert client.get(f"{lone.url}/health").json() == {"status": "ok"}
-        with pytest.raises(httpx.TransportError):
-            client.get(f"{lone.url}/health".replace("https", "http"))
+@pytest.mark.parametrize(
+    ("ca", "complaint"),
+    [
+        ("other/ca.crt", "clients that trust gateway.tls_ca would refuse .*gateway.crt"),
+        ("empty", "gateway.tls_ca: .* is no PEM certificate"),
+        ("absent", "cannot read gateway.tls_ca"),
+    ],
+)
+def test_a_wrong_ca_is_named(files, ca, complaint):
+    right = {"tls_certificate": files / "gateway.crt", "tls_key": files / "gateway.key"}
+    assert server_context(GatewaySettings(**right))
+    with pytest.raises(ConfigError, match=complaint):
+        server_context(GatewaySettings(**right, tls_ca=files / ca))
+
+
+def test_the_url_has_a_name_that_the_certificate_can_hold():
+    public = {"public_url": "https://aenv.test/", "listen": "::"}
+    assert GatewaySettings(**public).url() == "http://[::1]:8000"
+    assert GatewaySettings(**public, tls_certificate="/a").url() == "https://aenv.test"
+    assert GatewaySettings(tls_certificate="/a").url() == "https://127.0.0.1:8000"
+
+
+def trusted_by(file):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(file)
+    return set(context.get_ca_certs(binary_form=True))
+
+
+def test_env_adds_the_ca_to_what_the_shell_trusted(files, tmp_path):
+    host, earlier = Embedded(tmp_path / "home"), files / "other/ca.crt"
+    host.env |= {
+        "AENV_GATEWAY_API_KEY": "configured-by-the-operator",
+        "AENV_GATEWAY_TLS_CERTIFICATE": str(files / "gateway.crt"),
+        "AENV_GATEWAY_TLS_CA": str(files / "ca.crt"),
+        "SSL_CERT_FILE": str(earlier),
+        "NODE_EXTRA_CA_CERTS": str(earlier),
+        "E2B_MAX_CONNECTIONS": "7000",
+    }
+    given = host.json("env")
+    assert (given["E2B_API_URL"], given["E2B_MAX_CONNECTIONS"]) == (
+        "https://127.0.0.1:8000",
+        "7000",
+    )
+    for name in ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"):
+        assert trusted_by(given[name]) == trusted_by(earlier) | trusted_by(files / "ca.crt")
+    host.env |= given
+    assert host.json("env") == given
+
+
+def test_the_public_cas_stay_trusted_and_a_chains_root_joins_them(files, tmp_path, monkeypatch):
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS"):
+        monkeypatch.delenv(name, raising=False)
+    given = trust.variables(Home(tmp_path), None, files / "whole.pem")
+    public = set(ssl.create_default_context().get_ca_certs(binary_form=True))
+    assert len(trusted_by(given["SSL_CERT_FILE"])) > 50
+    assert trusted_by(given["SSL_CERT_FILE"]) >= public | trusted_by(files / "ca.crt")
+    assert Path(given["NODE_EXTRA_CA_CERTS"]).read_text() == (files / "ca.crt").read_text()
+    assert "PRIVATE KEY" not in Path(given["SSL_CERT_FILE"]).read_text()
+
+    assert trust.variables(Home(tmp_path), None, files / "gateway.crt") == {}
+    for bad in ("empty", "absent", "."):
+        with pytest.raises(ConfigError, match=r"gateway\.tls_ca"):
+            trust.variables(Home(tmp_path), files / bad, None)

@@ -1,6 +1,7 @@
 """aenv gateway, env and key."""
 
 import asyncio
+import os
 import shlex
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
@@ -14,7 +15,7 @@ from aenv_broker.keys import FIRST_KEY_NAME, KeyRecords, key_id, new_key
 from aenv_broker.models import E2B_BASE_TEMPLATE
 from aenv_broker.settings import load_settings
 from aenv_client import _stack
-from aenv_client.cli import display
+from aenv_client.cli import display, trust
 from aenv_client.cli.arguments import Config, Json, new_app
 from aenv_client.fleet import Fleet, find_redis_url
 from aenv_tasks.fields import with_tag
@@ -25,6 +26,13 @@ app = new_app()
 keys = new_app("The keys that open the gateway.")
 app.add_typer(keys, name="key")
 _PANEL = "The stack"
+_SDK_SETTINGS = {
+    # An open command holds a connection, and by itself each SDK opens only 200.
+    "E2B_MAX_CONNECTIONS": "2000",
+    "E2B_ENVD_RPC_CONNECTIONS": "2000",
+    # Over HTTP/2, 5 MiB of output that the Python SDK has not read stops all of its calls.
+    "E2B_HTTP_VERSION": "1.1",
+}
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -48,15 +56,20 @@ def env(config: Config = None, as_json: Json = False) -> None:
     home = Home.from_environment()
     if (stack := home.running_stack()) and stack.api_url and not config:
         url, key = stack.api_url, stack.api_key or home.first_key()
+        ca, certificate = stack.api_ca, stack.api_certificate
         if stack.base_template == E2B_BASE_TEMPLATE:
             _make_default_template(stack.redis_url)
     else:  # for one that `aenv gateway` runs
         own = load_settings(config).gateway
         url = (own.public_url or own.url()).removesuffix("/")
         key = own.api_key or home.first_key()
+        ca, certificate = own.tls_ca, own.tls_certificate
     if not key:
         raise SetupError(f"no gateway has run in {home.path}: start one with `aenv up`")
     variables = {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_API_KEY": key}
+    variables |= {name: os.environ.get(name) or usual for name, usual in _SDK_SETTINGS.items()}
+    if url.startswith("https:"):
+        variables |= trust.variables(home, ca, certificate)
     if as_json:
         return display.print_json(dict(variables))
     return print(

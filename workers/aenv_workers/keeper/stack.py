@@ -148,6 +148,8 @@ class Stack:
             base_template=self._gateway.base_template,
             api_url=api_url if self._settings.stack.gateway_enabled else None,
             api_key=self._gateway.api_key,
+            api_certificate=self._gateway.tls_certificate,
+            api_ca=self._gateway.tls_ca,
         )
         replace_file(self._home.stack_file, info.model_dump_json().encode())
 
