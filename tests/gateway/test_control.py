@@ -225,6 +225,8 @@ def test_network_rules_become_the_egress_policy(new_sandbox, fleet):
     assert box.get_info().network == rules | kept
     with pytest.raises(SandboxException, match="restrict nothing"):
         box.update_network({"allow_out": ["example.test"]})
+    box.update_network({"allow_out": ["localhost", "127.0.0.1"], "deny_out": [e2b.ALL_TRAFFIC]})
+    assert not policy().needs_network
     box.update_network({})
     assert (policy(), box.get_info().network) == (Egress(default="open"), kept)
 

@@ -16,6 +16,7 @@ _AT_ONCE = 0.001
 _HOUR = 3600
 _EVERYWHERE = "0.0.0.0/0"
 _EVERYWHERE_IN_IPV6 = "::/0"  # which guests do not have
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 Timeout = Annotated[float, Field(ge=0, le=MAX_SECONDS), AfterValidator(lambda s: s or _AT_ONCE)]
 """To E2B, 0 means that the time is up."""
@@ -136,7 +137,8 @@ def as_written(rules: EgressRules) -> dict[str, Any]:
 def _egress_of(rules: EgressRules, default: Default) -> Egress:
     """To E2B, an allow list alone closes nothing. Here it opens nothing else, either."""
     deny = [entry for entry in rules.deny_out or () if entry != _EVERYWHERE_IN_IPV6]
-    allow = rules.allow_out or ()
+    # A guest always has its own loopback, where tunnels are, and needs no network for that.
+    allow = [entry for entry in rules.allow_out or () if entry not in _LOOPBACK]
     if default == "node" and _EVERYWHERE in allow:
         default = "open"  # so that names resolve too
     egress = Egress(allow=allow, deny=deny, default=default)
