@@ -2,7 +2,10 @@
 
 import json
 import shlex
+import subprocess
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
@@ -10,7 +13,7 @@ import redis
 from e2b import Sandbox
 
 from tests.rigs.embedded import Embedded
-from tests.rigs.gateways import running_gateway
+from tests.rigs.gateways import running_gateway, sdk_environment
 from tests.rigs.redis_server import RedisServer
 from tests.rigs.waiting import eventually
 
@@ -42,6 +45,18 @@ def test_env_prints_what_the_sdk_needs(stack, e2b_environment):
         "E2B_ENVD_RPC_CONNECTIONS": "2000",
         "E2B_HTTP_VERSION": "1.1",
     }
+
+
+def test_the_sdk_works_over_http2_and_is_given_https_urls(secure_host, sandbox):
+    done = subprocess.run(
+        [sys.executable, Path(__file__).parent / "programs/round_trip.py", sandbox.sandbox_id],
+        env=sdk_environment(secure_host) | {"E2B_HTTP_VERSION": "2"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert [url.startswith(f"{secure_host.api_url}/") for url in done.stdout.split()] == [True] * 2
 
 
 def test_keys_come_and_go_and_the_first_outlives_redis(host, server, tmp_path):
