@@ -32,6 +32,8 @@ class StackInfo(Model):
     api_url: str | None = None
     api_key: str | None = None
     """Only if it is configured. Else it is the home's first key."""
+    api_certificate: Path | None = None
+    api_ca: Path | None = None
     base_template: str | None = None
     """The gateway's default for E2B's SDKs."""
 
@@ -81,9 +83,9 @@ def local_host(listen: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen)
 
 
-def local_url(listen: str, port: int) -> str:
-    host = local_host(listen)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def local_url(listen: str, port: int, *, tls: bool = False) -> str:
+    host, scheme = local_host(listen), "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def is_loopback(host: str) -> bool:

@@ -1,17 +1,65 @@
 """Gateways on their own, started as a user would."""
 
 import re
+import ssl
 import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.rigs.waiting import eventually
+
+DOMAIN = "aenv.localhost"
 
 
 @dataclass(frozen=True)
 class LoneGateway:
     url: str
     process: subprocess.Popen
+
+
+@dataclass(frozen=True)
+class Certificates:
+    ca: Path
+    certificate: Path
+    key: Path
+
+    @classmethod
+    def make(cls, folder):
+        """A private CA, and what it issues for loopback and for guests' ports under `DOMAIN`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        made = cls(folder / "ca.crt", folder / "gateway.crt", folder / "gateway.key")
+        ask = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        for rest in (
+            "-subj /CN=ca -addext keyUsage=critical,keyCertSign -out ca.crt -keyout ca.key",
+            "-subj /CN=gateway -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false "
+            f"-addext subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:{DOMAIN},DNS:*.{DOMAIN} "
+            "-out gateway.crt -keyout gateway.key",
+        ):
+            subprocess.run(f"{ask} {rest}".split(), cwd=folder, check=True, capture_output=True)
+        return made
+
+    @property
+    def settings(self):
+        files = {"tls_certificate": self.certificate, "tls_key": self.key, "tls_ca": self.ca}
+        return {key: str(file) for key, file in files.items()}
+
+    @property
+    def variables(self):
+        return {f"AENV_GATEWAY_{key.upper()}": file for key, file in self.settings.items()}
+
+    def trust(self, *protocols):
+        context = ssl.create_default_context(cafile=self.ca)
+        if protocols:
+            context.set_alpn_protocols(protocols)
+        return context
+
+
+def sdk_environment(embedded):
+    """That of a shell that has run `aenv env`, with no proxy and no other E2B setting."""
+    usual = embedded.env.items()
+    clean = {k: v for k, v in usual if not (k.startswith("E2B_") or k.lower().endswith("_proxy"))}
+    return clean | embedded.json("env")
 
 
 @contextmanager
@@ -28,8 +76,9 @@ def running_gateway(embedded, log_file, **variables):
         process = subprocess.Popen(
             argv, env=embedded.env | variables, cwd=log_file.parent, stdout=log, stderr=log
         )
+    scheme = "https" if "AENV_GATEWAY_TLS_CERTIFICATE" in variables else "http"
     try:
-        yield LoneGateway(f"http://127.0.0.1:{eventually(port, 120)[1]}", process)
+        yield LoneGateway(f"{scheme}://127.0.0.1:{eventually(port, 120)[1]}", process)
     finally:
         process.kill()
         process.wait()

@@ -13,7 +13,7 @@ from pathlib import Path
 from aenv_broker.concurrency import start_task
 from aenv_broker.connection import connect
 from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
-from aenv_broker.home import Home, StackInfo, local_host, local_url, noting_refusal, read_refusal
+from aenv_broker.home import Home, StackInfo, local_host, noting_refusal, read_refusal
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.runners import RunnerRecords
 from aenv_broker.settings import Settings
@@ -135,7 +135,7 @@ class Stack:
 
     def _write_stack_file(self) -> None:
         flower_url = f"http://{LOOPBACK}:{self._flower_port}"
-        api_url = local_url(self._gateway.listen, self._gateway.port)
+        api_url = self._gateway.url()
         info = StackInfo(
             pid=os.getpid(),
             ready=self._ready,
@@ -148,6 +148,8 @@ class Stack:
             base_template=self._gateway.base_template,
             api_url=api_url if self._settings.stack.gateway_enabled else None,
             api_key=self._gateway.api_key,
+            api_certificate=self._gateway.tls_certificate,
+            api_ca=self._gateway.tls_ca,
         )
         replace_file(self._home.stack_file, info.model_dump_json().encode())
 
