@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from ipaddress import IPv4Network, collapse_addresses
 from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import unquote_to_bytes
 
 from pydantic import AfterValidator, Field, ValidationError
 
@@ -18,6 +19,11 @@ _EVERYWHERE = IPv4Network("0.0.0.0/0")
 _RANGE = re.compile(r"[0-9./]+")
 _NAME = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*(?![0-9]+\Z)[a-z0-9_-]{1,63}")
 _PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
+_PROXY = re.compile(
+    r"(?:http://)?(?:([^\s/]+)@)?(\[[0-9a-f:.]{2,45}\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)"
+    r"(?::([0-9]{1,5}))?/?",
+    re.ASCII | re.IGNORECASE,
+)
 _LONGEST_NAME = 253
 
 
@@ -34,6 +40,13 @@ def _normalised(entry: str) -> str:
     return name
 
 
+def _as_name(entry: str) -> str:
+    if _RANGE.fullmatch(entry):
+        raise ValueError("must be a name or *.name")
+    return _normalised(entry)
+
+
+NamePattern = Annotated[str, Field(max_length=_LONGEST_NAME + 1), AfterValidator(_as_name)]
 _Entries = Annotated[
     tuple[Annotated[str, Field(max_length=_LONGEST_NAME + 1), AfterValidator(_normalised)], ...],
     Field(max_length=MAX_ENTRIES),
@@ -113,6 +126,29 @@ class OpenRange(NamedTuple):
         return f"{addresses}:{ports[0]}-{ports[1]}" if ports else str(addresses)
 
 
+class ProxyAddress(NamedTuple):
+    """`network.proxy`: http://[USER:PASSWORD@]HOST[:PORT]. As text it has no password."""
+
+    host: str
+    port: int
+    credentials: bytes | None
+    """USER:PASSWORD."""
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        found = _PROXY.fullmatch(url)
+        if not found or not 0 < (port := int(found[3] or 80)) < 65536:
+            raise ValueError(
+                "must be http://[USER:PASSWORD@]HOST[:PORT], with %2F for a slash in the password"
+            )
+        user, _, password = (found[1] or "").partition(":")
+        credentials = unquote_to_bytes(f"{user}:{password}") if found[1] else None
+        return cls(found[2].strip("[]").lower(), port, credentials)
+
+    def __repr__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
 def as_egress(given: EgressLike) -> Egress:
     """Raises `InvalidRequest`."""
     return given if isinstance(given, Egress) else Egress(default=given)
@@ -124,3 +160,9 @@ def ranges_among(entries: Iterable[str]) -> list[IPv4Network]:
 
 def names_among(entries: Iterable[str]) -> frozenset[str]:
     return frozenset(entry for entry in entries if not _RANGE.fullmatch(entry))
+
+
+def matches(name: str, patterns: frozenset[str]) -> bool:
+    labels = name.split(".")
+    parents = (".".join(labels[start:]) for start in range(1, len(labels)))
+    return name in patterns or any(f"*.{parent}" in patterns for parent in parents)

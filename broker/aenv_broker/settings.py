@@ -14,11 +14,12 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 
 from aenv_broker import safe_yaml
-from aenv_broker.egress import OpenRange
+from aenv_broker.egress import MAX_ENTRIES, NamePattern, OpenRange, ProxyAddress
 from aenv_broker.errors import ConfigError
 from aenv_broker.home import Home
 from aenv_broker.models import E2B_BASE_TEMPLATE, Resources, VmmName
@@ -31,6 +32,7 @@ MAX_FILE_BYTES = 256 << 10
 MAX_JSON_BYTES = 96 << 10
 """Processes are handed their settings in one variable, which Linux limits to 128 KiB."""
 _CACHE_GB = 100
+_HTTPS_URL = r"^https://[A-Za-z0-9.-]+(:[0-9]{1,5})?/[!-~]*$"
 
 
 def _expanded(path: Path) -> Path:
@@ -138,6 +140,28 @@ class NetworkSettings(Request):
     pool_size: Annotated[int, Field(ge=0, le=1024)] = 16
     max_connections: Annotated[int, Field(ge=1, le=65_536)] = 2048
     """That one sandbox may have open to the outside."""
+    mtu: Annotated[int, Field(ge=576, le=1500)] = 1280
+    """The longest packet of guests' TCP. Every common tunnel and overlay carries the default."""
+    proxy: Annotated[str, Field(max_length=2048)] | None = Field(default=None, repr=False)
+    """http://[USER:PASSWORD@]HOST[:PORT]. The node carries guests' connections through it."""
+    proxy_names: list[NamePattern] = Field(default_factory=list, max_length=MAX_ENTRIES)
+    """Those that the proxy is trusted to resolve. For all others it is told an address."""
+    proxy_nameserver: Annotated[str, Field(pattern=_HTTPS_URL, max_length=2048)] | None = None
+    """DNS over HTTPS, through the proxy, for names that the other nameservers do not know."""
+
+    @field_validator("proxy")
+    @classmethod
+    def _is_a_proxy(cls, given: str | None) -> str | None:
+        if given is not None:
+            ProxyAddress.parse(given)
+        return given
+
+    @field_validator("proxy_names", "proxy_nameserver")
+    @classmethod
+    def _has_a_proxy(cls, given: object, others: ValidationInfo) -> object:
+        if given and others.data.get("proxy", "one that was refused") is None:
+            raise ValueError("needs network.proxy")
+        return given
 
     @field_validator("address_range")
     @classmethod

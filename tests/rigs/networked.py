@@ -23,10 +23,12 @@ def sealed_host():
 
 
 @contextmanager
-def networked_node(vmm, folder, *, network=None, **config):
-    """Yields a `Target`. `config` adds to its agentenv.yaml."""
+def networked_node(vmm, folder, *, network=None, prepare=None, **config):
+    """Yields a `Target`. `config` adds to its agentenv.yaml. `prepare(internet, undo)` is first."""
     network = {"nameservers": [NAMESERVER]} | (network or {})
-    with sealed_host():
+    with sealed_host() as internet, ExitStack() as undo:
+        if prepare:
+            prepare(internet, undo)
         before = host_state()
         switch = {"AENV_NETWORK_ENABLED": "true"}
         with on_this_host(vmm, folder, switch, network=network, **config) as target:

@@ -5,6 +5,7 @@ They send the same frames as a VM, and start in milliseconds.
 
 import asyncio
 import fcntl
+import hashlib
 import os
 import select
 import socket
@@ -27,7 +28,7 @@ from aenv_workers.network.networks import Networks
 from aenv_workers.system.background import Background
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.tap import TAP
-from tests.rigs.internet import ECHO_PORT, GREETING, HTTP_PORT, NAMESERVER, sh
+from tests.rigs.internet import ECHO_PORT, GREETING, HTTP_PORT, LARGE, NAMESERVER, sh
 
 SECONDS = 20
 _TUNSETIFF, _IFF_TAP_NO_PI = 0x400454CA, 0x1002
@@ -81,21 +82,27 @@ class Node:
 
 class Guest:
     def __init__(self, node, egress, undo):
-        self.node, self.egress = node, egress
-        self.slot = node.run(node.networks.acquire(egress))
+        self.egress = egress
         self._undo = undo.enter_context(ExitStack())
         self.namespace = self._undo.enter_context(closing(Namespace.new()))
-        with self.in_slot():
-            near = self._open_tap(TAP)
-            self.pair = links.uplink_pair()
         with self.namespace.entered():
-            far = self._open_tap("eth0")
+            self._nic = _open_tap("eth0", self._undo)
             sh(f"""
                 ip link set eth0 address {GUEST_MAC} up
                 ip address add {GUEST}/29 dev eth0
                 ip route add default via {GATEWAY}
             """)
-        self._undo.enter_context(_cable(near, far))
+        self._plugged = self._undo.enter_context(ExitStack())
+        self.move_to(node)
+
+    def move_to(self, node):
+        """As a snapshot does: into a new slot, with all that its kernel and programs remember."""
+        self._plugged.close()
+        self.node, self.slot = node, node.run(node.networks.acquire(self.egress))
+        with self.in_slot():
+            near = _open_tap(TAP, self._plugged)
+            self.pair = links.uplink_pair()
+        self._plugged.enter_context(_cable(near, self._nic))
 
     @contextmanager
     def in_slot(self):
@@ -149,11 +156,25 @@ class Guest:
         assert reply.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
         return [record.address for records in reply.answer for record in records]
 
-    def _open_tap(self, name):
-        tap = os.open("/dev/net/tun", os.O_RDWR)
-        self._undo.callback(os.close, tap)
-        fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TAP_NO_PI))
-        return tap
+    def downloads(self, address, port=HTTP_PORT):
+        return self._exchange(address, port, b"GET /large HTTP/1.0\r\n\r\n").endswith(LARGE)
+
+    def uploads(self, address, port=HTTP_PORT):
+        request = b"POST / HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(LARGE), LARGE)
+        digest = hashlib.sha256(LARGE).hexdigest().encode()
+        return self._exchange(address, port, request).endswith(digest)
+
+    def _exchange(self, address, port, request):
+        with self.connect(address, port) as connection, connection.makefile("rb") as reply:
+            connection.sendall(request)
+            return reply.read()
+
+
+def _open_tap(name, undo):
+    tap = os.open("/dev/net/tun", os.O_RDWR)
+    undo.callback(os.close, tap)
+    fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TAP_NO_PI))
+    return tap
 
 
 def echoes(connection, data=b"ping"):

@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.rigs import proxies
 from tests.rigs.networked import sealed_host
 from tests.rigs.slots import Node
 
@@ -21,3 +22,14 @@ def start_node(internet, tmp_path):
 @pytest.fixture
 def node(start_node):
     return start_node()
+
+
+@pytest.fixture(scope="session")
+def proxies_root(tmp_path_factory):
+    return proxies.unpack(tmp_path_factory.mktemp("proxies"))
+
+
+@pytest.fixture
+def start_proxy(internet, proxies_root):
+    with ExitStack() as undo:
+        yield lambda name, rules="": proxies.ProxyServer(name, proxies_root, internet, undo, rules)

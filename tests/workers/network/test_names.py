@@ -11,9 +11,11 @@ import dns.rcode
 import pytest
 
 from aenv_broker.egress import Egress
+from aenv_workers.network import host_watch
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.gate import MAX_LOOKUPS, Lookups
-from aenv_workers.network.resolver import MAX_STREAMS, RateLimiter
+from aenv_workers.network.pacing import RateLimiter
+from aenv_workers.network.resolver import MAX_STREAMS
 from tests.rigs.internet import HOST, NAMESERVER, OTHER, PRIVATE, WEB
 from tests.rigs.slots import echoes
 from tests.rigs.waiting import eventually
@@ -113,7 +115,7 @@ def test_malformed_packets_end_in_a_reply_or_in_silence(node, caplog):
         stream = guest.connect(GATEWAY, 53)
         stream.sendall(opening)
         assert stream.recv(1) == b""
-    assert not caplog.records
+    assert not [each for each in caplog.records if each.name != host_watch.log.name]
 
 
 def test_a_flood_is_dropped_and_leaves_a_neighbour_answered(node, internet):

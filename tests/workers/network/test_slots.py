@@ -11,8 +11,8 @@ from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple, NFCTSocket
 
 from aenv_broker.egress import Egress
 from aenv_broker.errors import NoCapacity
-from aenv_broker.settings import Settings
 from aenv_workers.network import host, host_watch
+from aenv_workers.network.gaps import network_gaps
 from tests.rigs.internet import OTHER, WEB, sh
 from tests.rigs.networked import host_state, namespaces_held_by, slot_links
 from tests.rigs.slots import echoes
@@ -161,7 +161,7 @@ def test_without_a_way_out_the_host_is_untouched_and_guests_are_refused(
     node = start_node(network=network)
     guest = node.guest()
     assert node.networks.provides_nic
-    assert reason in host.why_no_way_out(node.settings)
+    assert reason in network_gaps(node.settings)[0]
     assert not any(guest.reaches(WEB) for _ in range(20))
     assert (guest.resolve("web.test"), internet.questions) == ([], [])
     assert (host_state(), sh("cat /proc/sys/net/ipv4/ip_forward")) == (before, "0\n")
@@ -172,7 +172,7 @@ def test_without_root_there_is_no_nic(start_node, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     node = start_node()
     assert not node.networks.provides_nic
-    assert "root" in host.why_no_way_out(node.settings)
+    assert "root" in network_gaps(node.settings)[0]
     assert host_state() == before
 
 
@@ -196,25 +196,7 @@ def test_dockers_firewall_is_passed_and_the_operators_rules_in_it_apply(start_no
     before = sh(f"{iptables} -S")
     node = start_node()
     guest = node.guest()
-    assert host.why_no_way_out(node.settings) is None
     assert (guest.reaches(WEB), guest.reaches(OTHER)) == (True, False)
     guest.delete()
     node.stop()
     assert sh(f"{iptables} -S") == before
-
-
-@pytest.mark.parametrize("iptables", ["iptables-nft", "iptables-legacy"])
-def test_a_dropping_iptables_is_named_with_a_remedy_that_works(node, iptables):
-    sh(f"{iptables} -P FORWARD DROP")
-    sh(host.why_no_way_out(node.settings).split("`")[1])
-    assert host.why_no_way_out(node.settings) is None
-    assert node.guest().reaches(WEB)
-
-
-@pytest.mark.parametrize(("table", "policy"), [("mine", "drop"), ("firewalld", "accept")])
-def test_another_nftables_firewall_is_named(internet, table, policy):
-    chain = f"{{ type filter hook forward priority 0; policy {policy}; }}"
-    sh(f"nft 'add table inet {table}; add chain inet {table} forward {chain}'")
-    assert table in host.why_no_way_out(Settings())
-    sh(f"nft add rule inet {table} forward iifname '\"aenv*\"' accept")
-    assert host.why_no_way_out(Settings()) is None

@@ -11,6 +11,9 @@ from aenv_workers.system.configuration import NodeLayout
 # Snapshots hold these, so they can never change. RFC 7335 keeps the range for use inside a host.
 GUEST, GATEWAY, INNER_PREFIX = "192.0.0.2", "192.0.0.1", 29
 GUEST_MAC, GATEWAY_MAC = "06:00:00:00:00:02", "06:00:00:00:00:01"
+RELAY_PORT = 3128
+STAND_INS = IPv4Network("240.0.0.0/5")
+"""Reserved addresses, which guests are given for names that only a proxy can resolve."""
 UPLINK = "uplink"
 HOST_END_MAC, SLOT_END_MAC = "06:00:00:00:01:01", "06:00:00:00:01:02"
 LINK_PREFIX = "aenv"

@@ -1,6 +1,7 @@
 """What a guest is told when it looks a name up."""
 
 import asyncio
+import hashlib
 import re
 from contextlib import suppress
 from ipaddress import IPv4Address
@@ -17,8 +18,9 @@ import dns.rrset
 from dns.rcode import Rcode
 from dns.rdatatype import RdataType
 
+from aenv_workers.network.addresses import STAND_INS
 from aenv_workers.network.gate import Gate
-from aenv_workers.network.upstream import Upstream
+from aenv_workers.network.upstream import Upstream, is_known
 
 _LABEL = re.compile(rb"[a-z0-9_-]+")
 _FORWARDED = frozenset(map(RdataType.make, ("A", "CNAME", "MX", "NS", "PTR", "SOA", "SRV", "TXT")))
@@ -70,6 +72,10 @@ class Answers:
             return Rcode.NOERROR, []
 
         found = await self._upstream.ask(asked, kind)
+        if kind == dns.rdatatype.A and not is_known(found) and self._is_the_proxys(name, gate):
+            await self._admit(gate, name, [stand_in := _stand_in_for(name)])
+            record = dns.rrset.from_text(question.name, _MAX_TTL, "IN", "A", str(stand_in))
+            return Rcode.NOERROR, [record]
         if not isinstance(found, dns.message.QueryMessage):
             return Rcode.SERVFAIL, []
         chain = found.resolve_chaining()
@@ -79,13 +85,26 @@ class Answers:
         if kind == dns.rdatatype.A:
             records = [r for r in records if IPv4Address(r.address) not in gate.protected]
             del records[_MAX_ADDRESSES:]
-            async with self._admitting:
-                await asyncio.to_thread(gate.admit, name, [IPv4Address(r.address) for r in records])
+            await self._admit(gate, name, [IPv4Address(r.address) for r in records])
         if not records:
             return found.rcode(), []
         # Under the name that was asked, so that the guest never has to look up an alias.
         ttl = min(chain.minimum_ttl, _MAX_TTL)
         return Rcode.NOERROR, [dns.rrset.from_rdata_list(question.name, ttl, records)]
+
+    async def _admit(self, gate: Gate, name: str, addresses: list[IPv4Address]) -> None:
+        async with self._admitting:
+            await asyncio.to_thread(gate.admit, name, addresses)
+
+    def _is_the_proxys(self, name: str, gate: Gate) -> bool:
+        proxy = self._upstream.proxy
+        return bool(proxy and proxy.may_be_told(name) and not gate.protected.is_a_service(name))
+
+
+def _stand_in_for(name: str) -> IPv4Address:
+    """The same on every node, so that one that a program has kept never means another name."""
+    digest = hashlib.sha256(name.encode()).digest()
+    return STAND_INS[int.from_bytes(digest[:4]) % STAND_INS.num_addresses]
 
 
 def _text_of(name: dns.name.Name) -> str:

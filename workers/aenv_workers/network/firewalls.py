@@ -1,6 +1,8 @@
 """The host's firewalls: the node's own table, and the others that a packet must also pass.
 
-The node's table does NAT, and is a second guard of the host and of other guests.
+The node's table does NAT, and is a second guard of the host and of other guests. It also
+lowers the segment size that each end of a connection offers, so that neither needs ICMP to learn of
+a narrow path, and a guest need not know which host it is on.
 """
 
 import json
@@ -18,6 +20,8 @@ from aenv_workers.system.tools import find_program
 
 _USUAL_CONNTRACK_MAX = 262_144
 _LINGER_SECONDS = 120
+_TCP_HEADERS_BYTES = 40
+_NAMED_TARGETS = 8
 _DOCKER_CHAIN = "DOCKER-USER"
 _LINKS = f"{LINK_PREFIX}+"
 
@@ -37,6 +41,10 @@ def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
                 meta l4proto tcp reject with tcp reset
                 reject with icmpx type admin-prohibited
             }}
+            chain clamp {{
+                tcp option maxseg size set {settings.mtu - _TCP_HEADERS_BYTES}
+                tcp option maxseg size set rt mtu
+            }}
             chain input {{
                 type filter hook input priority filter - 1
                 iifgroup {group} meta nfproto != ipv4 drop
@@ -50,6 +58,11 @@ def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
                 oifgroup {group} ct state != {{ established, related }} drop
                 iifgroup {group} ct state invalid drop
                 iifgroup {group} ct state new limit rate over {_new_connections()} goto refuse
+            }}
+            chain segments {{
+                type filter hook forward priority mangle
+                iifgroup {group} tcp flags & syn == syn goto clamp
+                oifgroup {group} tcp flags & syn == syn goto clamp
             }}
             chain leaving_as {{
                 type nat hook postrouting priority srcnat
@@ -98,16 +111,9 @@ def why_blocked() -> str | None:
             rule.startswith(("-A FORWARD -j DROP", "-A FORWARD -j REJECT")) for rule in rules
         )
         if drops and f"-N {_DOCKER_CHAIN}" not in rules and not any(_LINKS in r for r in rules):
-            allow = (f"{program} -I FORWARD {way} {_LINKS} -j ACCEPT" for way in ("-i", "-o"))
-            return f"{program} drops forwarded packets: run `{'; '.join(allow)}`"
-    for entry in json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]:
-        chain = entry.get("chain", {})
-        if chain.get("hook") != "forward" or chain["family"] not in ("ip", "inet"):
-            continue
+            return f"{program} drops forwarded packets: {_iptables_remedy(program)}"
+    for chain in _forward_chains():
         family, table, name = chain["family"], chain["table"], chain["name"]
-        is_iptables = (family, table, name) == ("ip", "filter", "FORWARD")
-        if is_iptables and find_program("iptables-nft"):
-            continue
         if table != "firewalld" and chain.get("policy") != "drop":
             continue
         if LINK_PREFIX in run_program("nft", "list", "table", family, table):
@@ -116,10 +122,51 @@ def why_blocked() -> str | None:
             trust = f"firewall-cmd --permanent --zone=trusted --add-interface={_LINKS}"
             return f"firewalld rejects forwarded packets: run `{trust}; firewall-cmd --reload`"
         return (
-            f"the nftables chain `{family} {table} {name}` drops forwarded packets: add the rules "
-            f'`iifname "{LINK_PREFIX}*" accept` and `oifname "{LINK_PREFIX}*" accept` to it'
+            f"the nftables chain {family} {table} {name} drops forwarded packets: "
+            f"{_nftables_remedy(chain)}"
         )
     return None
+
+
+def suspects() -> str:
+    """For when packets are lost and no policy says so, as with a CNI's rules. Has the remedy."""
+    found = []
+    for program, rules in _iptables():
+        ends = (rule.partition(" -j ")[2] for rule in rules if rule.startswith("-A FORWARD "))
+        targets = [end.split()[0] for end in ends if end and end != "ACCEPT"]
+        if targets:
+            listed = ", ".join(list(dict.fromkeys(targets))[:_NAMED_TARGETS])
+            found.append(f"{program} sends them to {listed}: {_iptables_remedy(program)}")
+    for chain in _forward_chains():
+        name = " ".join(chain[key] for key in ("family", "table", "name"))
+        found.append(f"the nftables chain {name} sees them: {_nftables_remedy(chain)}")
+    if _has_legacy_table() and not any(map(find_program, ("iptables-legacy", "iptables"))):
+        found.append("the host has iptables rules that the node cannot read: install iptables")
+    usual = f"check its routes, and that its firewall accepts the links {LINK_PREFIX}*"
+    return f"the host does not forward guests' packets: {'; or '.join(found) or usual}"
+
+
+def _iptables_remedy(program: str) -> str:
+    allow = (f"{program} -I FORWARD {way} {_LINKS} -j ACCEPT" for way in ("-i", "-o"))
+    return f"run `{'; '.join(allow)}`"
+
+
+def _nftables_remedy(chain: dict[str, str]) -> str:
+    where = " ".join(chain[key] for key in ("family", "table", "name"))
+    allow = (f'insert rule {where} {way}ifname "{LINK_PREFIX}*" accept' for way in "io")
+    return f"run `nft {shlex.quote('; '.join(allow))}`"
+
+
+def _forward_chains() -> Iterator[dict[str, str]]:
+    """Other firewalls' own, apart from the one that iptables tells of."""
+    for entry in json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]:
+        chain = entry.get("chain", {})
+        if chain.get("hook") != "forward" or chain["family"] not in ("ip", "inet"):
+            continue
+        where = chain["family"], chain["table"], chain["name"]
+        is_iptables = where == ("ip", "filter", "FORWARD") and find_program("iptables-nft")
+        if not (is_iptables or chain["table"].startswith(f"{LINK_PREFIX}-")):
+            yield chain
 
 
 def _new_connections() -> str:
@@ -134,12 +181,18 @@ def _removal(footprint: Footprint) -> str:
     return f"add table inet {footprint.name}\ndelete table inet {footprint.name}\n"
 
 
+def _has_legacy_table() -> bool:
+    """Listing it would bring it into being."""
+    with suppress(OSError):
+        return "filter" in Path("/proc/thread-self/net/ip_tables_names").read_text().split()
+    return False
+
+
 def _iptables() -> Iterator[tuple[str, list[str]]]:
     """The filter table of each kind of iptables that is in use."""
     programs = ["iptables-nft"]
-    with suppress(OSError):  # listing the legacy table would bring it into being
-        if "filter" in Path("/proc/thread-self/net/ip_tables_names").read_text().split():
-            programs.append("iptables-legacy" if find_program("iptables-legacy") else "iptables")
+    if _has_legacy_table():
+        programs.append("iptables-legacy" if find_program("iptables-legacy") else "iptables")
     for program in filter(find_program, programs):
         try:
             rules = run_program(program, "-w", "-S").splitlines()

@@ -6,8 +6,8 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from aenv_broker.egress import Egress, names_among, ranges_among
-from aenv_workers.network.addresses import Pair
+from aenv_broker.egress import Egress, matches, names_among, ranges_among
+from aenv_workers.network.addresses import STAND_INS, Pair
 from aenv_workers.network.namespace import Namespace, set_sysctl
 from aenv_workers.network.programs import apply_rules
 from aenv_workers.network.protected import Protected
@@ -26,10 +26,10 @@ class Policy:
         self._allowed, self._denied = map(names_among, (egress.allow, egress.deny))
 
     def allows(self, name: str) -> bool:
-        return _matches(name, self._allowed)
+        return matches(name, self._allowed)
 
     def denies(self, name: str) -> bool:
-        return _matches(name, self._denied)
+        return matches(name, self._denied)
 
     def may_resolve(self, name: str, aliases: Sequence[str] = ()) -> bool:
         """An allowed name may lead anywhere. No other may lead through a denied one."""
@@ -46,6 +46,7 @@ class Lookups:
         self._file = file
         self._oldest_first: dict[tuple[str, IPv4Address], None] = {}
         self._lines = 0
+        self._noting = threading.Lock()  # the event loop reads while a thread adds
 
     def load(self) -> None:
         with suppress(FileNotFoundError):
@@ -56,7 +57,8 @@ class Lookups:
                     self._note(name, IPv4Address(address))
 
     def add(self, name: str, addresses: Iterable[IPv4Address]) -> None:
-        new = [(name, address) for address in addresses if self._note(name, address)]
+        with self._noting:
+            new = [(name, address) for address in addresses if self._note(name, address)]
         if not new:
             return
         self._lines += len(new)
@@ -69,6 +71,11 @@ class Lookups:
 
     def addresses(self, wanted: Callable[[str], bool]) -> frozenset[IPv4Network]:
         return frozenset(IPv4Network(at) for name, at in self._oldest_first if wanted(name))
+
+    def names(self, address: IPv4Address) -> list[str]:
+        """The latest first."""
+        with self._noting:
+            return [name for name, at in reversed(self._oldest_first) if at == address]
 
     def discard(self) -> None:
         self._file.unlink(missing_ok=True)
@@ -95,7 +102,7 @@ class Gate:
 
     def install(self, pair: Pair, max_connections: int) -> None:
         with self._changing:
-            self._enforce(self.policy, self.protected, frame(pair, max_connections))
+            self._enforce(self.policy, self.protected, frame(pair, max_connections, self.protected))
             with self._namespace.entered():
                 # Or a late retransmission would count as invalid, and reset a healthy connection.
                 set_sysctl("netfilter/nf_conntrack_tcp_be_liberal", 1)
@@ -117,25 +124,26 @@ class Gate:
                 if self.policy.allows(name) and not allowed.issuperset(map(IPv4Network, addresses)):
                     self._enforce(self.policy, self.protected)
 
+    def names_of(self, address: IPv4Address) -> list[str]:
+        """Those that the guest was given it for, and may still look up. It does not block."""
+        names = filter(self.policy.may_resolve, self._lookups.names(address))
+        return [name for name in names if not self.protected.is_a_service(name)]
+
     def close(self) -> None:
         with self._changing:
             self._closed = True
             self._lookups.discard()
 
     def _enforce(self, policy: Policy, protected: Protected, preamble: str = "") -> None:
+        # What a stand-in leads to is unknown, so it may be in a denied range.
+        unknown = [STAND_INS] if policy.denied_ranges and protected.proxy else []
         verdicts = Verdicts(
             protected,
             allowed=self._lookups.addresses(policy.allows).union(policy.allowed_ranges),
-            denied=self._lookups.addresses(policy.denies).union(policy.denied_ranges),
+            denied=self._lookups.addresses(policy.denies).union(policy.denied_ranges, unknown),
             otherwise_open=policy.otherwise_open,
         )
         if verdicts != self._in_force and not self._closed:
             with self._namespace.entered():
                 apply_rules(preamble + verdicts.script())
         self.policy, self.protected, self._in_force = policy, protected, verdicts
-
-
-def _matches(name: str, patterns: frozenset[str]) -> bool:
-    labels = name.split(".")
-    parents = (".".join(labels[start:]) for start in range(1, len(labels)))
-    return name in patterns or any(f"*.{parent}" in patterns for parent in parents)

@@ -21,6 +21,7 @@ from aenv_workers.system.tools import find_program
 
 log = logging.getLogger(__name__)
 
+_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 _DEFAULT_ROUTE_PREFIX = 7  # VPNs split the default route into a few wide ones
 
 
@@ -54,7 +55,7 @@ def why_no_uplinks(settings: Settings) -> str | None:
     if os.geteuid() != 0:
         return why_no_nic()
     if not find_program("nft"):
-        return "nft is missing: run `apt-get install nftables`"
+        return "nft is missing: install the package nftables"
     from aenv_workers.network import links
 
     ours = settings.network.address_range
@@ -91,12 +92,15 @@ def remove_links(footprint: Footprint, keep: Collection[str] = ()) -> None:
         (footprint.folder / link).unlink(missing_ok=True)
 
 
+def is_forwarding() -> bool:
+    return _FORWARDING.read_text().strip() != "0"
+
+
 def start_forwarding() -> None:
     """It is left on afterwards, since other nodes or programs may have come to rely on it."""
-    switch = Path("/proc/sys/net/ipv4/ip_forward")
-    if switch.read_text().strip() == "0":
+    if not is_forwarding():
         log.info("turning net.ipv4.ip_forward on")
-        switch.write_text("1")
+        _FORWARDING.write_text("1")
 
 
 @contextmanager

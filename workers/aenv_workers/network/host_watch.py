@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from aenv_broker.settings import Settings
 from aenv_workers.network import firewalls, host
-from aenv_workers.network.addresses import LINK_PREFIX, Footprint
-from aenv_workers.network.probe import Probe
+from aenv_workers.network.addresses import Footprint
+from aenv_workers.network.gaps import lesser_gaps
+from aenv_workers.network.probe import Probe, needs_forwarding
 from aenv_workers.network.protected import AddressScan
 from aenv_workers.network.upstream import Upstream
 from aenv_workers.network.way_out import HostNetwork
@@ -37,6 +38,7 @@ class HostWatch:
         obstacle = await asyncio.to_thread(self._prepare_host)
         if self._settings.network.enabled:
             self._note(obstacle)
+        await self._look_at_spare_nameservers()
         await self.check()
 
     async def remove_links_but(self, adopted: Collection[str]) -> None:
@@ -44,8 +46,12 @@ class HostWatch:
             await asyncio.to_thread(host.remove_links, self._footprint, adopted)
 
     async def run(self, tell: Callable[[], Awaitable[None]]) -> None:
+        if self.found.protected:
+            for gap in await lesser_gaps(self._settings.network, self._upstream):
+                log.warning("%s", gap)
         while self.found.protected:
             await asyncio.sleep(WATCH_SECONDS)
+            await self._look_at_spare_nameservers()
             await self.check(refresh=True)
             await tell()
 
@@ -56,27 +62,41 @@ class HostWatch:
             if not (probe := self._probe) or (self._checked_at > asked_at and not refresh):
                 return self.found
             self._checked_at = time.monotonic()
-            if blocked := await asyncio.to_thread(_why_blocked, probe):
+            if blocked := await self._why_blocked(probe):
                 self._note(blocked)  # even if it is mended now, guests have felt it
             if blocked or refresh:
                 with host.logged("look after the host's rules"):
                     self._revise(protected=await asyncio.to_thread(self._address_scan.take))
                     await asyncio.to_thread(self._refresh_rules)
             if blocked:
-                blocked = await asyncio.to_thread(_why_blocked, probe)
-            if not (silent := await self._upstream.why_silent()) and not self.found.is_expected:
+                blocked = await self._why_blocked(probe)
+            silent = None if self._upstream.can_do_without else await self._upstream.why_silent()
+            lack = await self._upstream.why_unusable(silent)
+            # An operator who names a proxy means guests to have a network.
+            if (self._upstream.proxy or not lack) and not self.found.is_expected:
                 with suppress(OSError):  # on a full disk, later workers do not remember it
                     self._layout.networked_file.touch()
                 self._revise(is_expected=True)
-            self._note(blocked or silent)
+            self._note(blocked or lack)
             return self.found
 
     async def close(self, *, has_slots: bool) -> None:
         """Slots whose VMMs may still run are left for the next worker, or the keeper's sweep."""
         if self._probe:
             self._probe.close()
+        await self._upstream.aclose()
         if not has_slots:
             await asyncio.to_thread(host.sweep, self._layout)
+
+    async def _why_blocked(self, probe: Probe) -> str | None:
+        if not needs_forwarding(self._settings.network):
+            return None
+        return await asyncio.to_thread(probe.why_blocked)
+
+    async def _look_at_spare_nameservers(self) -> None:
+        """Their silence is no fault then, so no check is kept waiting for it."""
+        if self._probe and self._upstream.can_do_without:
+            self._revise(nameservers_are_silent=bool(await self._upstream.why_silent()))
 
     def _prepare_host(self) -> str | None:
         """Returns what keeps it from giving slots an uplink."""
@@ -100,9 +120,10 @@ class HostWatch:
         if not firewalls.has_table(self._footprint):
             log.warning("the table %s was removed, and is being put back", self._footprint.name)
             firewalls.install_table(self._footprint, self._settings.network)
-        host.start_forwarding()
-        with host.logged("pass Docker's firewall"):
-            firewalls.pass_docker(self._footprint)
+        if needs_forwarding(self._settings.network):
+            host.start_forwarding()
+            with host.logged("pass Docker's firewall"):
+                firewalls.pass_docker(self._footprint)
 
     def _note(self, fault: str | None) -> None:
         before = self.found.fault
@@ -115,15 +136,3 @@ class HostWatch:
 
     def _revise(self, **changes: object) -> None:
         self.found = self.found.model_copy(update=changes | {"revision": self.found.revision + 1})
-
-
-def _why_blocked(probe: Probe) -> str | None:
-    try:
-        if probe.is_forwarded():
-            return None
-        return firewalls.why_blocked() or (
-            "the host does not forward guests' packets: check its routes, "
-            f"and that its firewall accepts the links {LINK_PREFIX}*"
-        )
-    except OSError as error:
-        return f"the node's own rules or links were disturbed: {error}"

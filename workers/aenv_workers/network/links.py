@@ -162,6 +162,13 @@ def foreign_routes() -> list[tuple[IPv4Network, str]]:
     return routes
 
 
+def gateways() -> list[str]:
+    """Those of the main table's default routes."""
+    rows = map(str.split, Path("/proc/thread-self/net/route").read_text().splitlines()[1:])
+    found = (int(row[2], 16) for row in rows if not int(row[7], 16))
+    return [str(IPv4Address(socket.ntohl(each))) for each in found if each]
+
+
 def forget_connections(source: IPv4Address) -> None:
     """The host would remember a slot's connections for days after the slot."""
     theirs = attributes(CTA_TUPLE_IP=attributes(CTA_IP_V4_SRC=str(source)))

@@ -21,15 +21,17 @@ from aenv_broker.settings import Settings
 from aenv_workers.network import host
 from aenv_workers.network.addresses import Footprint
 from aenv_workers.network.answers import Answers
-from aenv_workers.network.resolver import RateLimiter
+from aenv_workers.network.pacing import RateLimiter
+from aenv_workers.network.relay import Relaying
 from aenv_workers.network.slot_factory import SlotFactory, SlotParts
 from aenv_workers.network.upstream import Upstream
 from aenv_workers.network.way_out import HostNetwork, WayOut
-from aenv_workers.system.background import Background
+from aenv_workers.system.background import Background, repeat
 from aenv_workers.system.configuration import NodeLayout
 
 _REFILL_AFTER_SECONDS = 0.5  # the sandboxes that emptied the pool are still starting
 _BUILD_SECONDS = 60
+_BETWEEN_CHECKS_SECONDS = 1
 _RETURNS_ALLOWED = 8  # times the size to which the pool is filled
 _THREADS = 4  # the kernel changes one link at a time anyway
 
@@ -84,6 +86,8 @@ class Networks:
         self._pool: deque[SlotParts] = deque()
         self._pool_changed, self._host_changed = asyncio.Event(), asyncio.Event()
         self._is_closed = False
+        self._proxy_doubted, proxy = asyncio.Event(), self._upstream.proxy
+        self._relaying = proxy and Relaying(proxy, self._proxy_doubted.set)
 
     @property
     def provides_nic(self) -> bool:
@@ -96,6 +100,7 @@ class Networks:
     def follow(self, found: HostNetwork) -> None:
         if found.revision > self.way_out.host.revision:
             self.way_out.host, self._factory.protected = found, found.protected
+            self._upstream.is_silent = found.nameservers_are_silent
             self._host_changed.set()
 
     @property
@@ -145,6 +150,7 @@ class Networks:
         if self.provides_nic:
             self._background.start(self._keep_protected())
             self._background.start(self._keep_pool_full())
+            self._background.start(repeat(self._check_proxy, _BETWEEN_CHECKS_SECONDS))
 
     async def acquire(self, egress: Egress) -> Slot:
         if self._pool:
@@ -168,11 +174,20 @@ class Networks:
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
         await asyncio.gather(*map(self._destroy, self._pool))
         self._pool.clear()
-        await asyncio.gather(*(parts.resolver.stop() for parts in self._all))
+        await asyncio.gather(*(each.stop() for parts in self._all for each in parts.servers))
         for parts in self._all:
-            parts.resolver.close()
+            for server in parts.servers:
+                server.close()
             parts.namespace.close()
+        await self._upstream.aclose()
         return bool(self._all)
+
+    async def _check_proxy(self) -> None:
+        """An outage that a guest has felt is a fault, even if it ends before the next look."""
+        await self._proxy_doubted.wait()
+        self._proxy_doubted.clear()
+        with suppress(NodeUnavailable):
+            self.follow(await self._check_host())
 
     async def _keep_protected(self) -> None:
         """The lead revises what it has found at each look, so a failure here is tried again."""
@@ -212,6 +227,8 @@ class Networks:
             raise
         self._all.add(parts)
         parts.resolver.serve(Answers(parts.gate, self._upstream), self._lookup_limiter)
+        if parts.relay and parts.gate and self._relaying:
+            parts.relay.serve(parts.gate, self._relaying)
         return parts
 
     async def _take_back(self, parts: SlotParts, is_vacant: bool) -> None:
@@ -229,7 +246,8 @@ class Networks:
 
     async def _destroy(self, parts: SlotParts) -> None:
         self._all.discard(parts)
-        await parts.resolver.stop()
+        for server in parts.servers:
+            await server.stop()
         with host.logged("remove a slot"):
             await asyncio.to_thread(parts.undo.close)
         self._pool_changed.set()

@@ -10,7 +10,7 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from aenv_broker.egress import OpenRange
+from aenv_broker.egress import OpenRange, ProxyAddress, matches
 from aenv_broker.endpoint import endpoint_of
 from aenv_broker.settings import Settings
 
@@ -30,16 +30,31 @@ _ADDRESSES_A_NAME = 256
 
 
 @dataclass(frozen=True)
+class ProxyGuard:
+    """What a node with a proxy closes besides."""
+
+    addresses: frozenset[IPv4Network]
+    port: int
+    """The proxy's own. It is closed whatever is opened, since no policy would hold through it."""
+    services: frozenset[str]
+    """Patterns for the names of the fleet's services, which the proxy is never told."""
+
+
+@dataclass(frozen=True)
 class Protected:
     guests: IPv4Network
     """Closed whatever is opened."""
     ours: frozenset[IPv4Network]
     """The public addresses of the host and of the fleet's services."""
     opened: tuple[OpenRange, ...]
+    proxy: ProxyGuard | None = None
 
     @property
     def closed(self) -> tuple[IPv4Network, ...]:
         return (*SPECIAL, *self.ours)
+
+    def is_a_service(self, name: str) -> bool:
+        return bool(self.proxy and matches(name, self.proxy.services))
 
     def __contains__(self, address: IPv4Address) -> bool:
         if address in self.guests:
@@ -67,7 +82,20 @@ class AddressScan:
             ours.update(map(IPv4Network, known))
         public = frozenset(n for n in ours if not any(map(n.subnet_of, SPECIAL)))
         opened = tuple(map(OpenRange.parse, self._network.open_ranges))
-        return Protected(self._network.address_range, public, opened)
+        return Protected(self._network.address_range, public, opened, self._proxy_guard())
+
+    def _proxy_guard(self) -> ProxyGuard | None:
+        if not self._network.proxy:
+            return None
+        host, port, _ = ProxyAddress.parse(self._network.proxy)
+        addresses = set(map(IPv4Network, self._services[host]))
+        if not addresses.isdisjoint(own := _own_addresses()) or any(
+            each.is_loopback for each in addresses
+        ):
+            addresses |= own  # one on this host may listen on them all
+        names = (name.lower().removesuffix(".") for name in self._services)
+        services = frozenset(each for name in names for each in (name, f"*.{name}"))
+        return ProxyGuard(frozenset(addresses), port, services)
 
     def _resolve(self, name: str) -> set[str]:
         try:
@@ -86,6 +114,8 @@ def _service_hosts(settings: Settings) -> set[str]:
         variables = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"
         urls += [s3.endpoint] if s3.endpoint else map(os.environ.get, variables)
     hosts = [settings.node.advertise, *(urlsplit(url).hostname for url in urls if url)]
+    if settings.network.proxy:
+        hosts.append(ProxyAddress.parse(settings.network.proxy).host)
     if settings.redis_url:
         redis = endpoint_of(settings.redis_url)
         servers = *redis.address.servers, *(redis.sentinels.servers() if redis.sentinels else ())

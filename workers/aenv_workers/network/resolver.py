@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 
 from aenv_workers.network.addresses import GATEWAY
 from aenv_workers.network.answers import Answers
+from aenv_workers.network.pacing import RateLimiter, accept_each
 from aenv_workers.system.background import Background
 
 MAX_PENDING, MAX_STREAMS = 64, 8
@@ -13,20 +14,6 @@ _PORT = 53
 _DATAGRAM_BYTES, _QUERY_BYTES, _STREAM_REPLY_BYTES = 512, 1024, 16 << 10
 _BUFFER_BYTES = 64 << 10
 _STREAM_SECONDS = 20
-
-
-class RateLimiter:
-    """A token bucket whose callers wait their turn, in the order that they came."""
-
-    def __init__(self, per_second: int, burst: int) -> None:
-        self._interval = 1 / per_second
-        self._credit = burst / per_second
-        self._next_turn = float("-inf")
-
-    async def take_turn(self) -> None:
-        now = asyncio.get_running_loop().time()
-        self._next_turn = max(self._next_turn, now - self._credit) + self._interval
-        await asyncio.sleep(self._next_turn - now)
 
 
 class Resolver:
@@ -49,7 +36,9 @@ class Resolver:
     def serve(self, answers: Answers, node_limiter: RateLimiter) -> None:
         self._answers, self._node_limiter = answers, node_limiter
         self._tasks.start(self._serve_datagrams())
-        self._tasks.start(self._serve_streams())
+        self._tasks.start(
+            accept_each(self._tcp, MAX_STREAMS, self._answer_stream, self._tasks, self._take_turn)
+        )
 
     async def stop(self) -> None:
         await self._tasks.cancel_all()
@@ -77,22 +66,6 @@ class Resolver:
         if reply := await self._answers.reply_to(packet, _DATAGRAM_BYTES):
             with suppress(OSError):
                 self._udp.sendto(reply, sender)
-
-    async def _serve_streams(self) -> None:
-        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(MAX_STREAMS)
-
-        def serve(stream: socket.socket) -> None:
-            task = self._tasks.start(self._answer_stream(stream))
-            task.add_done_callback(lambda _: stream.close())
-            task.add_done_callback(lambda _: room.release())
-
-        while True:
-            await room.acquire()
-            try:
-                serve((await loop.sock_accept(self._tcp))[0])
-            except OSError:
-                room.release()
-            await self._take_turn()
 
     async def _answer_stream(self, stream: socket.socket) -> None:
         loop = asyncio.get_running_loop()

@@ -15,6 +15,7 @@ from aenv_workers.network.addresses import UPLINK, Footprint, Pair
 from aenv_workers.network.gate import Gate, Lookups
 from aenv_workers.network.namespace import Namespace
 from aenv_workers.network.protected import Protected
+from aenv_workers.network.relay import Relay
 from aenv_workers.network.resolver import Resolver
 from aenv_workers.system.files import open_fd
 from aenv_workers.system.tap import TAP
@@ -31,6 +32,11 @@ class SlotParts:
     undo: ExitStack
     counters: int
     """The namespace's /proc/net/dev."""
+    relay: Relay | None = None
+
+    @property
+    def servers(self) -> list[Resolver | Relay]:
+        return [self.resolver, self.relay] if self.relay else [self.resolver]
 
     def is_unused(self) -> bool:
         """Only a guest's frames can leave anything in a slot: connections, lookups or a trace."""
@@ -67,6 +73,8 @@ class SlotFactory:
     def _complete(
         self, namespace: Namespace, found: Pair | None, egress: Egress, undo: ExitStack
     ) -> SlotParts:
+        megabytes = self._settings.limits.network_mb_per_second
+        bytes_per_second = megabytes and megabytes * 2**20
         with namespace.entered():
             resolver = Resolver()
             undo.callback(resolver.close)
@@ -76,6 +84,8 @@ class SlotFactory:
                     links.delete(UPLINK)
                 links.make_dead_end()
                 return SlotParts(namespace, resolver, None, None, undo.pop_all(), counters)
+            if relay := Relay(bytes_per_second) if protected.proxy else None:
+                undo.callback(relay.close)
 
         pair = found or self._claim(namespace)
         undo.callback(links.delete, pair.link)
@@ -90,11 +100,10 @@ class SlotFactory:
             file.write_bytes(b"")
         gate.install(pair, self._settings.network.max_connections)
         if not found:
-            megabytes = self._settings.limits.network_mb_per_second
             links.bring_up_host_end(pair)
             with namespace.entered():
-                links.bring_up_uplink(pair, megabytes and megabytes * 2**20)
-        return SlotParts(namespace, resolver, pair, gate, undo.pop_all(), counters)
+                links.bring_up_uplink(pair, bytes_per_second)
+        return SlotParts(namespace, resolver, pair, gate, undo.pop_all(), counters, relay)
 
     def _claim(self, namespace: Namespace) -> Pair:
         addresses, first = self._settings.network.address_range, next(self._numbers)

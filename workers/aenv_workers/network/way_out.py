@@ -20,6 +20,7 @@ class HostNetwork(Model):
     """While there is none, slots get no uplink."""
     is_expected: bool = False
     """The host has shown that it has a network to give, or is not meant to."""
+    nameservers_are_silent: bool = False
     fault: str | None = None
     """Why there is no way out now. A node whose networks are turned off never has a fault."""
     last_fault: tuple[float, str] | None = None
