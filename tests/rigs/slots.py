@@ -156,17 +156,17 @@ class Guest:
         assert reply.rcode() in (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
         return [record.address for records in reply.answer for record in records]
 
-    def downloads(self, address, port=HTTP_PORT):
-        return self._exchange(address, port, b"GET /large HTTP/1.0\r\n\r\n").endswith(LARGE)
+    def downloads(self, address):
+        return self._exchange(address, "GET /large").endswith(LARGE)
 
-    def uploads(self, address, port=HTTP_PORT):
-        request = b"POST / HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(LARGE), LARGE)
+    def uploads(self, address):
         digest = hashlib.sha256(LARGE).hexdigest().encode()
-        return self._exchange(address, port, request).endswith(digest)
+        return self._exchange(address, "POST /", LARGE).endswith(digest)
 
-    def _exchange(self, address, port, request):
-        with self.connect(address, port) as connection, connection.makefile("rb") as reply:
-            connection.sendall(request)
+    def _exchange(self, address, asked, body=b""):
+        head = f"{asked} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {len(body)}\r\n\r\n"
+        with self.connect(address, HTTP_PORT) as connection, connection.makefile("rb") as reply:
+            connection.sendall(head.encode() + body)
             return reply.read()
 
 

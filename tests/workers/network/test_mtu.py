@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.rigs import slots
+from tests.rigs import proxies, slots
 from tests.rigs.internet import WEB, sh
 from tests.rigs.networked import sealed_host
 
@@ -34,6 +34,14 @@ def test_without_the_nodes_rules_such_a_path_stalls(node, internet, monkeypatch,
     monkeypatch.setattr(slots, "SECONDS", 0.5)
     with pytest.raises(TimeoutError):
         getattr(guest, direction)(WEB)
+
+
+@pytest.mark.parametrize("program", ["tinyproxy", "squid"])  # a tunnel, and plain requests
+def test_a_narrow_path_to_the_proxy(start_node, start_proxy, internet, program):
+    start_proxy(program)
+    internet.narrow(1410, on_the_host=False)
+    guest = start_node(network={"proxy": proxies.URL}).guest()
+    assert guest.downloads(WEB) and guest.uploads(WEB)
 
 
 def test_a_guest_moves_from_a_wide_path_to_a_narrow_one_and_back(start_node, tmp_path):

@@ -21,15 +21,16 @@ pytestmark = pytest.mark.long
 PROXIED, DIRECT = "node-1", "direct"
 DIGEST = hashlib.sha256(LARGE).hexdigest()
 TRANSFER = """
-    curl -fsS -m 120 -o /tmp/large http://web.test/large && sha256sum < /tmp/large | cut -c -64
-    curl -fsS -m 120 --data-binary @/tmp/large http://web.test/
+    curl -fsS -m 60 -o /tmp/large http://web.test/large
+    sha256sum < /tmp/large | cut -c -64
+    curl -fsS -m 60 --data-binary @/tmp/large http://web.test/
 """
 FETCH = "timeout 60 wget -qO- http://web.test/"
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, proxies_root):
-    """Only the links of the node without a proxy lead past it, by a narrow path."""
+    """The host's path is narrow, and only the node without a proxy gets past the proxy."""
     started = []
 
     def prepare(internet, undo):

@@ -15,7 +15,8 @@ from aenv_broker.egress import OpenRange
 from aenv_broker.settings import NetworkSettings
 from aenv_workers.network.addresses import LINK_PREFIX, Footprint
 from aenv_workers.network.programs import apply_rules, run_program
-from aenv_workers.network.slot_rules import as_match
+from aenv_workers.network.protected import ProxyGuard
+from aenv_workers.network.slot_rules import as_match, as_set
 from aenv_workers.system.tools import find_program
 
 _USUAL_CONNTRACK_MAX = 262_144
@@ -43,7 +44,6 @@ def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
             }}
             chain clamp {{
                 tcp option maxseg size set {settings.mtu - _TCP_HEADERS_BYTES}
-                tcp option maxseg size set rt mtu
             }}
             chain input {{
                 type filter hook input priority filter - 1
@@ -61,8 +61,8 @@ def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
             }}
             chain segments {{
                 type filter hook forward priority mangle
-                iifgroup {group} tcp flags & syn == syn goto clamp
-                oifgroup {group} tcp flags & syn == syn goto clamp
+                iifgroup {group} tcp flags & syn == syn tcp option maxseg size set rt mtu goto clamp
+                oifgroup {group} tcp flags & syn == syn tcp option maxseg size set rt mtu goto clamp
             }}
             chain leaving_as {{
                 type nat hook postrouting priority srcnat
@@ -70,6 +70,22 @@ def install_table(footprint: Footprint, settings: NetworkSettings) -> None:
             }}
         }}
     """)
+
+
+def clamp_to_proxy(footprint: Footprint, proxy: ProxyGuard | None) -> None:
+    """Guests' bytes then travel in the node's own connections, whose path may be as narrow."""
+    if not (proxy and proxy.addresses):
+        return
+    script = ""
+    for hook, way, end in (("output", "oif", "d"), ("input", "iif", "s")):
+        chain = f"inet {footprint.name} proxy_{hook}"
+        its_own = f"ip {end}addr {as_set(proxy.addresses)} tcp {end}port {proxy.port}"
+        script += f"""
+            add chain {chain} {{ type filter hook {hook} priority mangle; }}
+            flush chain {chain}
+            add rule {chain} {way} != lo {its_own} tcp flags & syn == syn goto clamp
+        """
+    apply_rules(script)
 
 
 def has_table(footprint: Footprint) -> bool:

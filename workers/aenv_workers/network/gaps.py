@@ -8,7 +8,6 @@ import os
 import secrets
 import socket
 from contextlib import ExitStack, aclosing, closing, suppress
-from ipaddress import ip_address
 from pathlib import Path
 
 from aenv_broker.settings import NetworkSettings, Settings
@@ -16,6 +15,7 @@ from aenv_workers.network import firewalls, host, links
 from aenv_workers.network.addresses import Footprint
 from aenv_workers.network.path_mtu import hidden_mtu
 from aenv_workers.network.probe import AFAR, Probe, needs_forwarding
+from aenv_workers.network.protected import AddressScan
 from aenv_workers.network.proxy import Proxy, ProxyDown
 from aenv_workers.network.upstream import Upstream
 
@@ -27,15 +27,30 @@ def network_gaps(settings: Settings) -> list[str]:
     """For a host on which a node may or may not be running. It blocks, and leaves no change."""
     if obstacle := host.why_no_uplinks(settings) or host.why_no_nic():
         return [obstacle]
-    blocked = _why_not_forwarded(settings.network)
-    return [*filter(None, [blocked]), *asyncio.run(_gaps_beyond_the_host(settings.network))]
+    # It sets the host up as a node would, under a name of its own.
+    footprint, network = (
+        Footprint(Path(os.devnull), secrets.randbits(30) | 1 << 30),
+        settings.network,
+    )
+    with ExitStack() as undo:
+        try:
+            firewalls.install_table(footprint, network)
+            undo.callback(firewalls.remove_table, footprint)
+            if network.proxy:
+                firewalls.clamp_to_proxy(footprint, AddressScan(settings).take().proxy)
+            blocked = _why_not_forwarded(footprint, network) if needs_forwarding(network) else None
+        except OSError as error:
+            return [f"nftables does not work ({error}): use a kernel with nf_tables and NAT"]
+        return [*filter(None, [blocked]), *asyncio.run(_gaps_beyond_the_host(network))]
 
 
 async def lesser_gaps(settings: NetworkSettings, upstream: Upstream) -> list[str]:
     """Those with which a node still takes work, since they may be meant, or spare most of it."""
-    if upstream.proxy:
-        return await _proxy_gaps(settings, upstream.proxy, upstream)
-    return [*_route_gaps(), *await _mtu_gaps(settings, upstream)]
+    if proxy := upstream.proxy:
+        found, peers = await _proxy_gaps(settings, proxy, upstream), [proxy.address.host]
+    else:
+        found, peers = _route_gaps(), [*links.gateways(), *(at for at, _ in upstream.servers())]
+    return [*found, *await _mtu_gaps(settings, peers)]
 
 
 async def _gaps_beyond_the_host(settings: NetworkSettings) -> list[str]:
@@ -44,23 +59,15 @@ async def _gaps_beyond_the_host(settings: NetworkSettings) -> list[str]:
         return [*filter(None, [fault]), *await lesser_gaps(settings, upstream)]
 
 
-def _why_not_forwarded(settings: NetworkSettings) -> str | None:
-    """It sets the host up as a node would, under a name of its own, and undoes that."""
-    footprint = Footprint(Path(os.devnull), secrets.randbits(30) | 1 << 30)
+def _why_not_forwarded(footprint: Footprint, settings: NetworkSettings) -> str | None:
+    if not host.is_forwarding():  # turning it on and off would reset other settings
+        return firewalls.why_blocked()
     try:
-        with ExitStack() as undo:
-            firewalls.install_table(footprint, settings)
-            undo.callback(firewalls.remove_table, footprint)
-            if not needs_forwarding(settings):
-                return None
-            if not host.is_forwarding():  # turning it on and off would reset other settings
-                return firewalls.why_blocked()
-            undo.callback(firewalls.leave_docker, footprint)
-            firewalls.pass_docker(footprint)
-            probe = undo.enter_context(closing(Probe(footprint, settings.address_range)))
+        firewalls.pass_docker(footprint)
+        with closing(Probe(footprint, settings.address_range)) as probe:
             return probe.why_blocked()
-    except OSError as error:
-        return f"nftables does not work ({error}): use Linux 4.18 or later, with nf_tables and NAT"
+    finally:
+        firewalls.leave_docker(footprint)
 
 
 def _route_gaps() -> list[str]:
@@ -80,10 +87,8 @@ def _route_gaps() -> list[str]:
     return []
 
 
-async def _mtu_gaps(settings: NetworkSettings, upstream: Upstream) -> list[str]:
-    known = dict.fromkeys([*links.gateways(), *(address for address, _ in upstream.servers())])
-    peers = [str(at) for at in map(ip_address, known) if at.version == 4 and not at.is_loopback]
-    del peers[_MAX_PINGED:]
+async def _mtu_gaps(settings: NetworkSettings, peers: list[str]) -> list[str]:
+    peers = list(dict.fromkeys(peers))[:_MAX_PINGED]
     found = await asyncio.gather(*(asyncio.to_thread(hidden_mtu, at, settings.mtu) for at in peers))
     if not (narrow := [(mtu, at) for mtu, at in zip(found, peers, strict=True) if mtu]):
         return []

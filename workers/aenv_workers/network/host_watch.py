@@ -12,7 +12,7 @@ from aenv_workers.network import firewalls, host
 from aenv_workers.network.addresses import Footprint
 from aenv_workers.network.gaps import lesser_gaps
 from aenv_workers.network.probe import Probe, needs_forwarding
-from aenv_workers.network.protected import AddressScan
+from aenv_workers.network.protected import AddressScan, Protected
 from aenv_workers.network.upstream import Upstream
 from aenv_workers.network.way_out import HostNetwork
 from aenv_workers.system.configuration import NodeLayout
@@ -66,8 +66,9 @@ class HostWatch:
                 self._note(blocked)  # even if it is mended now, guests have felt it
             if blocked or refresh:
                 with host.logged("look after the host's rules"):
-                    self._revise(protected=await asyncio.to_thread(self._address_scan.take))
-                    await asyncio.to_thread(self._refresh_rules)
+                    protected = await asyncio.to_thread(self._address_scan.take)
+                    self._revise(protected=protected)
+                    await asyncio.to_thread(self._refresh_rules, protected)
             if blocked:
                 blocked = await self._why_blocked(probe)
             silent = None if self._upstream.can_do_without else await self._upstream.why_silent()
@@ -107,7 +108,7 @@ class HostWatch:
                 self._footprint.folder.mkdir(exist_ok=True)
                 firewalls.install_table(self._footprint, self._settings.network)
                 protected = self._address_scan.take()
-                self._refresh_rules()
+                self._refresh_rules(protected)
                 self._probe = Probe(self._footprint, self._settings.network.address_range)
                 self._revise(protected=protected)
                 return None
@@ -116,10 +117,11 @@ class HostWatch:
         host.sweep(self._layout)
         return obstacle
 
-    def _refresh_rules(self) -> None:
+    def _refresh_rules(self, protected: Protected) -> None:
         if not firewalls.has_table(self._footprint):
             log.warning("the table %s was removed, and is being put back", self._footprint.name)
             firewalls.install_table(self._footprint, self._settings.network)
+        firewalls.clamp_to_proxy(self._footprint, protected.proxy)
         if needs_forwarding(self._settings.network):
             host.start_forwarding()
             with host.logged("pass Docker's firewall"):

@@ -14,17 +14,17 @@ _HEADERS_BYTES, _SMALLEST, _STEP = 28, 576, 4
 _TRIES, _SECONDS = 3, 0.3
 
 
-def hidden_mtu(address: str, expected: int) -> int | None:
+def hidden_mtu(host: str, expected: int) -> int | None:
     """What the path carries, if that is less than is expected and than the kernel knows of.
 
-    None too if the address answers no pings. It blocks.
+    None too if the host has no IPv4 address, or answers no pings. It blocks.
     """
     with (
         suppress(OSError),
         socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as pings,
     ):
         pings.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _IP_PMTUDISC_DO)
-        pings.connect((address, 0))
+        pings.connect((host, 0))
         passes, lost = _SMALLEST, min(expected, pings.getsockopt(socket.IPPROTO_IP, _IP_MTU))
         if _is_answered(pings, lost) or not _is_answered(pings, passes):
             return None
