@@ -6,17 +6,19 @@ RUN micromamba install --yes --name base --override-channels --channel conda-for
         curl minio-server \
     && micromamba clean --all --yes
 USER root
-RUN install --directory --owner "$MAMBA_USER" /data
+RUN install --directory --owner "$MAMBA_USER" /certs /data
 USER $MAMBA_USER
 ENV PATH=/opt/conda/bin:$PATH
 
-# A worker, a gateway or Flower. It is Debian, from whose packages a node builds its guests.
+# A worker, a runner, a gateway or Flower. It has all that the first node needs to make guests' files,
+# and iptables, with which a node lets its guests past Docker's rules.
 FROM debian:12 AS aenv
 RUN case "$(uname -m)" in aarch64) qemu=arm ;; *) qemu=x86 ;; esac \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates curl e2fsprogs fuse3 gcc iproute2 libc6-dev kmod mmdebstrap nftables \
-        python3 python3-venv redis-server skopeo "qemu-system-$qemu" \
+        ca-certificates curl debian-archive-keyring e2fsprogs fuse3 gcc iproute2 iptables kmod \
+        libc6-dev mmdebstrap nftables python3 python3-venv redis-server redis-tools skopeo \
+        "qemu-system-$qemu" \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY pyproject.toml README.md ./
@@ -29,6 +31,9 @@ COPY workers workers
 RUN python3 -m venv /opt/aenv \
     && /opt/aenv/bin/pip install --no-cache-dir ".[node]" \
     && useradd --create-home aenv
+# A build cannot tell whether its image will run on a host with KVM.
+RUN /opt/aenv/bin/python -m aenv_workers.vmm.firecracker.release /opt/aenv/bin \
+    || echo "Firecracker could not be installed, so this image's nodes will use QEMU." >&2
 ENV PATH=/opt/aenv/bin:$PATH
 USER aenv
 WORKDIR /home/aenv

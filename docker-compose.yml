@@ -1,7 +1,9 @@
 # A fleet on one Linux host, which others can join. docs/deployment.md describes the variables.
 #
-#     deploy/new-secrets.sh
+#     deploy/new-secrets.sh [ADDRESS]
 #     docker compose up --build --wait
+#
+# Without ADDRESS it listens on loopback. With it, every service speaks only TLS.
 name: aenv
 
 x-service: &service
@@ -18,7 +20,7 @@ x-aenv: &aenv
     target: aenv
 
 x-redis-url: &redis-url
-  AENV_REDIS_URL: redis://:${REDIS_PASSWORD:?run deploy/new-secrets.sh}@${FIRST_HOST:-${ADDRESS:-127.0.0.1}}:${REDIS_PORT:-6379}/0
+  AENV_REDIS_URL: redis${ADDRESS:+s}://:${REDIS_PASSWORD:?run deploy/new-secrets.sh}@${FIRST_HOST:-${ADDRESS:-127.0.0.1}}:${REDIS_PORT:-6379}/0${ADDRESS:+?ssl_ca_certs=/etc/aenv/ca.crt}
 
 x-health: &health
   interval: 15s
@@ -29,6 +31,7 @@ x-health: &health
 services:
   redis:
     <<: *service
+    extends: {file: deploy/compose-tls.yml, service: "redis${ADDRESS:+-tls}"}
     image: redis:7
     user: redis
     working_dir: /data
@@ -46,6 +49,7 @@ services:
         save ""
         maxmemory-policy noeviction
         client-output-buffer-limit pubsub 256mb 0 0
+        $$TLS_SETTINGS
         END
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?run deploy/new-secrets.sh}
@@ -53,14 +57,15 @@ services:
       - redis:/data
     healthcheck:
       <<: *health
-      test: redis-cli -h ${ADDRESS:-127.0.0.1} -p ${REDIS_PORT:-6379} ping | grep -q PONG
+      test: redis-cli ${ADDRESS:+--tls --cacert /etc/aenv/ca.crt} -h ${ADDRESS:-127.0.0.1} -p ${REDIS_PORT:-6379} ping | grep -q PONG
 
   s3:
     <<: *service
+    extends: {file: deploy/compose-tls.yml, service: "s3${ADDRESS:+-tls}"}
     build:
       context: .
       target: s3
-    command: [minio, server, --quiet, --address, "${ADDRESS:-127.0.0.1}:${S3_PORT:-9000}", /data]
+    command: minio server --quiet ${ADDRESS:+--certs-dir /certs} --address ${ADDRESS:-127.0.0.1}:${S3_PORT:-9000} /data
     environment:
       MINIO_ROOT_USER: aenv
       MINIO_ROOT_PASSWORD: ${S3_PASSWORD:?run deploy/new-secrets.sh}
@@ -70,10 +75,11 @@ services:
       - s3:/data
     healthcheck:
       <<: *health
-      test: curl -fsS --noproxy '*' http://${ADDRESS:-127.0.0.1}:${S3_PORT:-9000}/minio/health/cluster
+      test: curl -fsS --noproxy '*' ${ADDRESS:+--cacert /etc/aenv/ca.crt} http${ADDRESS:+s}://${ADDRESS:-127.0.0.1}:${S3_PORT:-9000}/minio/health/cluster
 
   worker:
     <<: *aenv
+    extends: {file: deploy/compose-tls.yml, service: "worker${ADDRESS:+-tls}"}
     command: [aenv, worker]
     # It opens /dev/kvm and /dev/fuse, mounts, and gives each VMM its own namespaces and cgroups.
     user: root
@@ -91,7 +97,7 @@ services:
       AENV_NODE_LISTEN: ${ADDRESS:-127.0.0.1}
       AENV_NODE_DATA_PORT: ${DATA_PORT:-7100}
       AENV_NETWORK_ENABLED: ${GUEST_NETWORK:-true}
-      AENV_STORAGE_OVERLAYBD_S3_ENDPOINT: http://${FIRST_HOST:-${ADDRESS:-127.0.0.1}}:${S3_PORT:-9000}
+      AENV_STORAGE_OVERLAYBD_S3_ENDPOINT: http${ADDRESS:+s}://${FIRST_HOST:-${ADDRESS:-127.0.0.1}}:${S3_PORT:-9000}
       AENV_STORAGE_OVERLAYBD_S3_BUCKET: aenv
       AENV_STORAGE_OVERLAYBD_S3_REGION: us-east-1
       AENV_STORAGE_OVERLAYBD_S3_ACCESS_KEY_ID: aenv
@@ -109,6 +115,7 @@ services:
 
   runner:
     <<: *aenv
+    extends: {file: deploy/compose-tls.yml, service: "runner${ADDRESS:+-tls}"}
     command: [aenv, runner]
     cap_drop: [ALL]
     stop_grace_period: 1m # it kills its sandboxes, and hands its tasks back
@@ -122,6 +129,7 @@ services:
 
   gateway:
     <<: *aenv
+    extends: {file: deploy/compose-tls.yml, service: "gateway${ADDRESS:+-tls}"}
     command: [aenv, gateway]
     cap_drop: [ALL]
     environment:
@@ -133,10 +141,11 @@ services:
       redis: {condition: service_healthy}
     healthcheck:
       <<: *health
-      test: curl -fsS --noproxy '*' http://${ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8000}/health
+      test: curl -fsS --noproxy '*' ${ADDRESS:+--cacert /etc/aenv/ca.crt} http${ADDRESS:+s}://${ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8000}/health
 
   flower:
     <<: *aenv
+    extends: {file: deploy/compose-tls.yml, service: "flower${ADDRESS:+-tls}"}
     command: [aenv, flower]
     cap_drop: [ALL]
     environment:
@@ -148,7 +157,7 @@ services:
       redis: {condition: service_healthy}
     healthcheck:
       <<: *health
-      test: curl -fsS --noproxy '*' http://${ADDRESS:-127.0.0.1}:${FLOWER_PORT:-5555}/healthcheck
+      test: curl -fsS --noproxy '*' ${ADDRESS:+--cacert /etc/aenv/ca.crt} http${ADDRESS:+s}://${ADDRESS:-127.0.0.1}:${FLOWER_PORT:-5555}/healthcheck
 
 volumes:
   cache:

@@ -8,6 +8,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -e .venv/made-with ]] || export PYTHON=${PYTHON:-newest}
 scripts/setup.sh --tests
+export PATH=$PWD/.venv/bin:$PATH # Redis and skopeo may be there
 
 environment=.venv
 chosen="not long"

@@ -1,6 +1,7 @@
 """Debian as layers of images, since no public registry can be reached. All are cached."""
 
 import hashlib
+import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -36,26 +37,35 @@ chmod +x usr/sbin/policy-rc.d
 
 
 @cache
-def stock(*packages):
-    """An image like `debian:stable-slim`, with these installed. A new set takes half a minute."""
+def stock(*packages, release=None):
+    """An image like `debian:stable-slim`, with these installed. A new set takes half a minute.
+
+    `release` is a codename, if it is to be another than the one that guests are made of.
+    """
 
     def build(folder):
         archive = open_archive(folder.parent / "apt")
         (transport := folder.parent / "transport.conf").write_text(archive.transport_config())
+        codename, sources = archive.codename, archive.sources
+        lists = f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists"
+        fetched = ["--skip=update", lists]
+        if release:
+            mirror = re.search(rf"(\S+) {codename} main", sources.read_text())[1]
+            codename, sources, fetched = release, f"deb {mirror} {release} main", []
         command = [
             *("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"),
-            *("mmdebstrap", "--variant=minbase", "--skip=update,output/dev"),
+            *("mmdebstrap", "--variant=minbase", "--skip=output/dev", *fetched),
             *(f"--include={name}" for name in packages),
             *(f"--dpkgopt=path-exclude=/usr/share/{x}/*" for x in ("doc", "info", "locale", "man")),
-            f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists",
             f"--setup-hook=upload {shlex.quote(str(transport))} /etc/apt/apt.conf.d/90host",
-            *(archive.codename, tree := folder.parent / "root", archive.sources),
+            *(codename, tree := folder.parent / "root", sources),
         ]
         run_tool(command, purpose="install Debian", timeout=1800)
         pack = "tar -cf ../entry/layer.tar --numeric-owner --xattrs --exclude='./dev/*' ."
         run_tool(["sh", "-ec", _AS_PUBLISHED + pack], purpose="pack Debian", timeout=600, cwd=tree)
 
-    return oci.image(_layer(build, _AS_PUBLISHED, packages), env=[PATH], cmd=["bash"])
+    layer = _layer(build, _AS_PUBLISHED + (release or ""), packages)
+    return oci.image(layer, env=[PATH], cmd=["bash"])
 
 
 @cache

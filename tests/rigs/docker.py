@@ -20,6 +20,7 @@ from aenv_workers.boot_files.apt import open_archive
 from aenv_workers.system.build_cache import build_once, entry_name
 from aenv_workers.system.tools import run_tool, tethered_process_group
 from tests.rigs import oci
+from tests.rigs.internet import sh
 from tests.rigs.paths import CHECKOUT
 from tests.rigs.waiting import eventually
 
@@ -47,10 +48,11 @@ wait $!
 class Docker:
     def __init__(self, folder, socket):
         self.folder = folder
+        engine = unpacked_engine()
         self.env = {
             "DOCKER_HOST": f"unix://{socket}",
             "DOCKER_CONFIG": str(folder / "client"),
-            "PATH": f"{_installed()}/usr/bin:{_installed()}/usr/sbin:{os.environ['PATH']}",
+            "PATH": f"{engine}/usr/bin:{engine}/usr/sbin:{os.environ['PATH']}",
         }
         """What `docker` and `docker-compose` need, on top of our own environment."""
 
@@ -75,13 +77,16 @@ class Docker:
 
 
 @contextmanager
-def running_docker(folder):
+def running_docker(folder, nameserver=None):
+    """With a `nameserver`, it shares this thread's network namespace, which must be sealed."""
+    assert not (nameserver and sh("ip route show default")), "this namespace has a way out"
     folder.mkdir(parents=True, exist_ok=True)
     # The socket is elsewhere, since its path must be short.
     with tempfile.TemporaryDirectory(prefix="docker-") as short, (folder / "log").open("w") as log:
         docker, cgroup = Docker(folder, f"{short}/socket"), Path(short).name
-        _configure(docker, cgroup)
-        unshare = "unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"
+        _configure(docker, cgroup, nameserver)
+        unshare = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        unshare += [] if nameserver else ["--net"]
         env = {"PATH": f"{docker.env['PATH']}:/usr/sbin:/sbin"}
         with tethered_process_group() as group:
             engine = subprocess.Popen(
@@ -107,7 +112,7 @@ def running_docker(folder):
                 eventually(lambda: _remove_cgroups(cgroup))
 
 
-def _configure(docker, cgroup):
+def _configure(docker, cgroup, nameserver):
     folder = docker.folder
     (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder))
     daemon = {
@@ -116,10 +121,11 @@ def _configure(docker, cgroup):
         "deprecated-key-path": str(folder / "key.json"),
         "cgroup-parent": cgroup,  # relative, so that any limit on the tests holds for containers
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
+        "dns": [nameserver] if nameserver else [],
     }
     (folder / "daemon.json").write_text(json.dumps(daemon))
     (plugins := folder / "client/cli-plugins").mkdir(parents=True)
-    for plugin in COMPOSE, *_installed().glob("usr/libexec/docker/cli-plugins/*"):
+    for plugin in COMPOSE, *unpacked_engine().glob("usr/libexec/docker/cli-plugins/*"):
         (plugins / plugin.name).symlink_to(plugin)
 
 
@@ -132,7 +138,7 @@ def _remove_cgroups(name):
     return not any(each.exists() for each in found)
 
 
-def _installed():
+def unpacked_engine():
     """Unpacked, because installing them would start an engine on the host."""
 
     def build(folder):
