@@ -14,14 +14,14 @@ if [[ -e /etc/debian_version ]]; then
     manager=apt-get
     packages=(
         ca-certificates debian-archive-keyring e2fsprogs fuse3 gcc git kmod libc6-dev mmdebstrap
-        python3 python3-venv "$debian_qemu"
+        openssl python3 python3-venv "$debian_qemu"
     )
     # redis-tools has the server's program. redis-server only adds a service, on port 6379.
     optional=(iproute2 nftables redis-tools skopeo)
     ((EUID == 0)) || packages+=(fakeroot uidmap)
 elif command -v dnf >/dev/null; then
     manager=dnf
-    packages=(ca-certificates e2fsprogs fuse3 python3)
+    packages=(ca-certificates e2fsprogs fuse3 openssl python3)
     optional=(iproute nftables skopeo)
     # The QEMU of Red Hat Enterprise Linux and its rebuilds lacks the microvm machine.
     [[ $distribution != fedora ]] || packages+=("$fedora_qemu")
@@ -70,7 +70,7 @@ install_packages() {
 
 install_packages_with_tests() {
     [[ $manager == apt-get ]] || fail "The tests build Debian images, so they need Debian or Ubuntu."
-    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iproute2 iptables nftables openssl umoci)
+    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iproute2 iptables nftables umoci)
     # Ubuntu's is a snap, which cannot see the tests' files.
     [[ $distribution == ubuntu ]] || packages+=(chromium)
     command -v systemd-analyze >/dev/null || packages+=(systemd)

@@ -32,7 +32,7 @@ def load(docker, settings):
     folders = f"{os.environ['PATH']}:{CHECKOUT}/.venv/micromamba/bin"
     if not (micromamba := shutil.which("micromamba", path=folders)):
         pytest.skip("micromamba is not installed")
-    docker.load({"debian:12": debian.stock(release="bookworm").with_layers(settings)})
+    docker.load({"debian:12": debian.stock().with_layers(settings)})
     (context := docker.folder / "context").mkdir(exist_ok=True)
     shutil.copy(micromamba, context)
     for tag, dockerfile in ("redis:7", _REDIS), ("mambaorg/micromamba:2", _MICROMAMBA):

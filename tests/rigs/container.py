@@ -56,7 +56,9 @@ class Container:
         self.folder, self.user = folder, user
         folder.mkdir()
         for layer in *debian.stock(release=release).layers, mirrors.settings_layer():
-            subprocess.run(["tar", "-x", "--numeric-owner"], input=layer.tar, cwd=folder, check=True)
+            subprocess.run(
+                ["tar", "-x", "--numeric-owner"], input=layer.tar, cwd=folder, check=True
+            )
         for name in "etc/hosts", "etc/resolv.conf":
             shutil.copy(Path("/", name), folder / name)
         copy_checkout(folder / "src")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 from aenv_broker.home import cache_from_environment
-from aenv_workers.boot_files.apt import open_archive
+from aenv_workers.boot_files.apt import RELEASE, open_archive
 from aenv_workers.system.build_cache import build_once, entry_name
 from aenv_workers.system.tools import run_tool
 from tests.rigs import oci
@@ -37,11 +37,8 @@ chmod +x usr/sbin/policy-rc.d
 
 
 @cache
-def stock(*packages, release=None):
-    """An image like `debian:stable-slim`, with these installed. A new set takes half a minute.
-
-    `release` is a codename, if it is to be another than the one that guests are made of.
-    """
+def stock(*packages, release=RELEASE):
+    """An image like `debian:stable-slim`, with these installed. A new set takes half a minute."""
 
     def build(folder):
         archive = open_archive(folder.parent / "apt")
@@ -49,7 +46,7 @@ def stock(*packages, release=None):
         codename, sources = archive.codename, archive.sources
         lists = f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists"
         fetched = ["--skip=update", lists]
-        if release:
+        if release != RELEASE:
             mirror = re.search(rf"(\S+) {codename} main", sources.read_text())[1]
             codename, sources, fetched = release, f"deb {mirror} {release} main", []
         command = [
@@ -64,7 +61,7 @@ def stock(*packages, release=None):
         pack = "tar -cf ../entry/layer.tar --numeric-owner --xattrs --exclude='./dev/*' ."
         run_tool(["sh", "-ec", _AS_PUBLISHED + pack], purpose="pack Debian", timeout=600, cwd=tree)
 
-    layer = _layer(build, _AS_PUBLISHED + (release or ""), packages)
+    layer = _layer(build, _AS_PUBLISHED, packages if release == RELEASE else (release, packages))
     return oci.image(layer, env=[PATH], cmd=["bash"])
 
 

@@ -126,7 +126,10 @@ def test_with_an_address_it_speaks_only_tls(encrypted, service):
 
 def test_a_fork_rollout_goes_through_it(encrypted, tmp_path):
     task = {
-        "variants": ["curl -sS -m 60 http://web.test >/got", f"curl -m 60 http://{FIRST}:9000 >/got"],
+        "variants": [
+            "curl -sS -m 60 http://web.test >/got",
+            f"curl -m 60 http://{FIRST}:9000 >/got",
+        ],
         "grade": {"command": "test -s /got", "paths": ["/got"]},
     }
     (tmp_path / "tasks.jsonl").write_text(json.dumps(task))

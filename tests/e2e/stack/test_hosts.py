@@ -48,7 +48,9 @@ def assert_has_redis_but_no_service(host):
 def assert_skopeo_pulls(host, folder):
     with running_registry(folder / "registry") as registry:
         image = registry.push("tools:1", oci.busybox_image())
-        host.output(f".venv/bin/skopeo copy --src-tls-verify=false docker://{image} dir:/tmp/pulled")
+        host.output(
+            f".venv/bin/skopeo copy --src-tls-verify=false docker://{image} dir:/tmp/pulled"
+        )
     assert (host.folder / "tmp/pulled/manifest.json").exists()
 
 
