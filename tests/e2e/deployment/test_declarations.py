@@ -92,7 +92,7 @@ def test_with_an_address_no_url_is_plain_and_only_servers_have_a_key(tmp_path):
     services = json.loads(compose_config(tmp_path / ".env").stdout)["services"]
     assert set(re.findall(r"(\w+)://", json.dumps(services))) == {"rediss", "https"}
     keys = {name: re.findall(r"tls/(\w+)\.key", str(each)) for name, each in services.items()}
-    servers = dict.fromkeys(("redis", "s3", "gateway", "flower"), ["server"])
+    servers = {name: ["server"] for name in ("redis", "s3", "gateway", "flower")}
     assert keys == servers | {"worker": [], "runner": []}
 
 
