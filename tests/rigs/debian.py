@@ -1,7 +1,6 @@
 """Debian as layers of images, since no public registry can be reached. All are cached."""
 
 import hashlib
-import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -47,8 +46,8 @@ def stock(*packages, release=RELEASE):
         lists = f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists"
         fetched = ["--skip=update", lists]
         if release != RELEASE:
-            mirror = re.search(rf"(\S+) {codename} main", sources.read_text())[1]
-            codename, sources, fetched = release, f"deb {mirror} {release} main", []
+            sources.write_text(sources.read_text().replace(f" {codename}", f" {release}"))
+            codename, fetched = release, []
         command = [
             *("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"),
             *("mmdebstrap", "--variant=minbase", "--skip=output/dev", *fetched),
@@ -61,7 +60,7 @@ def stock(*packages, release=RELEASE):
         pack = "tar -cf ../entry/layer.tar --numeric-owner --xattrs --exclude='./dev/*' ."
         run_tool(["sh", "-ec", _AS_PUBLISHED + pack], purpose="pack Debian", timeout=600, cwd=tree)
 
-    layer = _layer(build, _AS_PUBLISHED, packages if release == RELEASE else (release, packages))
+    layer = _layer(build, _AS_PUBLISHED, packages if release == RELEASE else (packages, release))
     return oci.image(layer, env=[PATH], cmd=["bash"])
 
 
