@@ -16,9 +16,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from aenv_broker.home import cache_from_environment
-from aenv_workers.boot_files.apt import open_archive
+from aenv_workers.boot_files.apt import open_archive, unpack
 from aenv_workers.system.build_cache import build_once, entry_name
-from aenv_workers.system.tools import run_tool, tethered_process_group
+from aenv_workers.system.tools import tethered_process_group
 from tests.rigs import oci
 from tests.rigs.internet import sh
 from tests.rigs.paths import CHECKOUT
@@ -27,7 +27,7 @@ from tests.rigs.waiting import eventually
 COMPOSE = CHECKOUT / ".venv/compose/bin/docker-compose"
 
 _PACKAGES = "docker.io", "containerd", "runc", "tini"
-_SPLIT_OFF = "docker-cli", "docker-buildx"  # since Debian 13
+_NEWER_PACKAGES = "docker.io", "docker-cli"  # Debian 13's, which run on the others from Debian 12
 _TIMEOUT = 300
 
 # A containerd that dockerd started would make /opt/containerd on the host.
@@ -46,9 +46,8 @@ wait $!
 
 
 class Docker:
-    def __init__(self, folder, socket):
+    def __init__(self, folder, socket, engine):
         self.folder = folder
-        engine = unpacked_engine()
         self.env = {
             "DOCKER_HOST": f"unix://{socket}",
             "DOCKER_CONFIG": str(folder / "client"),
@@ -77,14 +76,19 @@ class Docker:
 
 
 @contextmanager
-def running_docker(folder, nameserver=None):
-    """With a `nameserver`, it shares this thread's network namespace, which must be sealed."""
+def running_docker(folder, *, newer=False, nameserver=None):
+    """Docker 20.10, or the `newer` 26.
+
+    With a `nameserver`, it shares this thread's network namespace, which must be sealed.
+    """
     assert not (nameserver and sh("ip route show default")), "this namespace has a way out"
     folder.mkdir(parents=True, exist_ok=True)
     # The socket is elsewhere, since its path must be short.
     with tempfile.TemporaryDirectory(prefix="docker-") as short, (folder / "log").open("w") as log:
-        docker, cgroup = Docker(folder, f"{short}/socket"), Path(short).name
-        _configure(docker, cgroup, nameserver)
+        docker, cgroup = Docker(folder, f"{short}/socket", unpacked_engine(newer)), Path(short).name
+        settings = {"dns": [nameserver]} if nameserver else {}
+        settings |= {} if newer else {"deprecated-key-path": str(folder / "key.json")}
+        _configure(docker, cgroup, settings)
         unshare = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         unshare += [] if nameserver else ["--net"]
         env = {"PATH": f"{docker.env['PATH']}:/usr/sbin:/sbin"}
@@ -112,21 +116,18 @@ def running_docker(folder, nameserver=None):
                 eventually(lambda: _remove_cgroups(cgroup))
 
 
-def _configure(docker, cgroup, nameserver):
+def _configure(docker, cgroup, settings):
     folder = docker.folder
     (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder))
     daemon = {
         "hosts": [docker.env["DOCKER_HOST"]],
         "data-root": str(folder / "data"),
-        "deprecated-key-path": str(folder / "key.json"),
         "cgroup-parent": cgroup,  # relative, so that any limit on the tests holds for containers
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
-        "dns": [nameserver] if nameserver else [],
     }
-    (folder / "daemon.json").write_text(json.dumps(daemon))
+    (folder / "daemon.json").write_text(json.dumps(daemon | settings))
     (plugins := folder / "client/cli-plugins").mkdir(parents=True)
-    for plugin in COMPOSE, *unpacked_engine().glob("usr/libexec/docker/cli-plugins/*"):
-        (plugins / plugin.name).symlink_to(plugin)
+    (plugins / COMPOSE.name).symlink_to(COMPOSE)
 
 
 def _remove_cgroups(name):
@@ -138,13 +139,20 @@ def _remove_cgroups(name):
     return not any(each.exists() for each in found)
 
 
-def unpacked_engine():
+def unpacked_engine(newer):
     """Unpacked, because installing them would start an engine on the host."""
 
     def build(folder):
         archive = open_archive(folder.parent / "apt")
-        for name in *_PACKAGES, *(x for x in _SPLIT_OFF if x in archive.package_names(x)):
-            package = archive.download(name, folder.parent)
-            run_tool(["dpkg-deb", "-x", package, folder], purpose="unpack", timeout=_TIMEOUT)
+        for name in _PACKAGES:
+            unpack(archive.download(name, folder.parent), folder)
+        if newer:
+            (scratch := folder.parent / "newer").mkdir()
+            sources = archive.sources.read_text().replace(f" {archive.codename}", " trixie")
+            (scratch / "sources.list").write_text(sources)
+            archive = open_archive(scratch / "apt", scratch / "sources.list")
+            for name in _NEWER_PACKAGES:
+                unpack(archive.download(name, scratch), folder)
 
-    return build_once(cache_from_environment() / entry_name("test-docker", 1), build)
+    name = "test-newer-docker" if newer else "test-docker"
+    return build_once(cache_from_environment() / entry_name(name, 1), build)

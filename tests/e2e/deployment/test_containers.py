@@ -5,6 +5,7 @@ internet, and only its package managers have a way out.
 """
 
 import json
+import resource
 import shutil
 import socket
 import ssl
@@ -26,13 +27,17 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 FIRST, SECOND = PRIVATE_HOST, "10.77.0.2"
 PORTS = {"redis": 6379, "s3": 9000, "gateway": 8000, "flower": 5555}
-# Debian's engine has no buildx, and without it services share a build only if they take turns.
+# With the classic builder, which needs no plugin, services share a build only if they take turns.
 _ONE_BUILD_AT_A_TIME = {"DOCKER_BUILDKIT": "0", "COMPOSE_PARALLEL_LIMIT": "1"}
 
 
 class Host:
     def __init__(self, docker, folder):
         self.docker, self.folder = docker, copy_checkout(folder)
+        # Where the tests run in a container themselves, nothing may raise this limit.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        override = {"services": {"worker": {"ulimits": {"nofile": min(most, 524288)}}}}
+        (folder / "docker-compose.override.yml").write_text(json.dumps(override))
 
     @property
     def secrets(self):
@@ -65,13 +70,15 @@ class Host:
 @pytest.fixture(scope="module")
 def docker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docker")
-    unpacked_engine()
+    # Docker 20.10 starts no privileged container if we ourselves lack a capability.
+    unpacked_engine(newer=True)
     with ExitStack() as undo:
         outside = undo.enter_context(closing(Namespace()))
         undo.enter_context(sealed_host())
+        sh("echo 0 >/proc/sys/net/ipv4/ip_forward")  # only then does Docker drop by default
         undo.enter_context(mirrors.running_proxy(HOST, outside))
         undo.callback(shutil.rmtree, folder / "data", ignore_errors=True)
-        docker = undo.enter_context(running_docker(folder, nameserver=NAMESERVER))
+        docker = undo.enter_context(running_docker(folder, newer=True, nameserver=NAMESERVER))
         base_images.load(docker, mirrors.settings_layer(HOST))
         yield docker
 
