@@ -29,9 +29,10 @@ install_micromamba() {
         fail "To reach conda-forge, set-up needs micromamba, conda, or a python3 with venv (python3-venv)."
     .venv/rattler/bin/pip install --quiet --only-binary :all: py-rattler
     .venv/rattler/bin/python - <<'END'
-import asyncio, rattler
+import asyncio, os, rattler
 packages = asyncio.run(rattler.solve(["conda-forge"], ["micromamba"], virtual_packages=rattler.VirtualPackage.detect()))
 asyncio.run(rattler.install(packages, ".venv/micromamba", show_progress=False))
+os._exit(0)  # its threads can abort Python as that shuts down
 END
 }
 
