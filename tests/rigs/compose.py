@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -31,9 +33,19 @@ def compose_config(env_file, **variables):
     )
 
 
+def reply_to_plain_text(host, port):
+    """What an HTTP server or Redis says, unless it is only that it wants TLS."""
+    reply = b""
+    with socket.create_connection((host, port), 60) as connection, suppress(ConnectionResetError):
+        connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        reply = connection.recv(4096)
+    is_alert = reply.startswith(b"\x15")
+    return b"" if is_alert or b"HTTP request to an HTTPS server" in reply else reply
+
+
 class Compose:
-    def __init__(self, folder, undo):
-        subprocess.run([CHECKOUT / "deploy/new-secrets.sh"], cwd=folder, check=True)
+    def __init__(self, folder, undo, *address):
+        subprocess.run([CHECKOUT / "deploy/new-secrets.sh", *address], cwd=folder, check=True)
         self.secrets = dict(line.split("=") for line in (folder / ".env").read_text().split())
         self.ports = {name: str(claim_port(0, undo)) for name in _PORTS}
         self.redis_url = "redis://:{REDIS_PASSWORD}@127.0.0.1:{REDIS_PORT}/0".format(
@@ -50,9 +62,9 @@ class Compose:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout.replace("$$", "$"))["services"]
 
-    def up(self):
-        """All of them, each once those that it depends on are healthy."""
-        declared = self.declared()
+    def up(self, *names):
+        """These or else all, each once those that it depends on are healthy."""
+        declared = {k: v for k, v in self.declared().items() if k in names or not names}
         for name in sorted(declared, key=lambda name: len(declared[name].get("depends_on", ()))):
             for needed in declared[name].get("depends_on", ()):
                 self.await_health(needed)
@@ -75,9 +87,22 @@ class Compose:
         options = {"env": service.environment, "cwd": service.log.parent, "capture_output": True}
         return subprocess.run(script, shell=True, timeout=120, **options).returncode == 0
 
+    def _with_files_bound(self, folder, declared):
+        """Copies them from tls/ to below `folder`, and has the service look there."""
+        mounts = declared.get("volumes", ())
+        text = json.dumps(declared | {"volumes": [v for v in mounts if v["type"] == "volume"]})
+        files = {Path(v["target"]): Path(v["source"]).name for v in mounts if v["type"] == "bind"}
+        for parent in {target.parent for target in files}:
+            Path(f"{folder}{parent}").mkdir(parents=True)
+            text = text.replace(str(parent), f"{folder}{parent}")
+        for target, name in files.items():
+            shutil.copy(self._folder / "tls" / name, f"{folder}{target}")
+        return json.loads(text)
+
     def _start(self, name, declared):
         folder = self._folder / name
-        volumes = {v["target"]: folder / v["source"] for v in declared.get("volumes", ())}
+        declared = self._with_files_bound(folder, declared)
+        volumes = {v["target"]: folder / v["source"] for v in declared["volumes"]}
         for volume in volumes.values():
             volume.mkdir(parents=True)
 

@@ -10,7 +10,7 @@ import shutil
 import socket
 import ssl
 import subprocess
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import httpx
 import pytest
@@ -18,6 +18,7 @@ import pytest
 from aenv_client import Fleet
 from aenv_workers.network.namespace import Namespace
 from tests.rigs import base_images, mirrors
+from tests.rigs.compose import reply_to_plain_text
 from tests.rigs.container import copy_checkout
 from tests.rigs.docker import running_docker, unpacked_engine
 from tests.rigs.internet import GREETING, HOST, NAMESERVER, PRIVATE_HOST, sh
@@ -106,13 +107,6 @@ def fetch_in_a_sandbox(api):
     return done["stdout"] + done["stderr"]
 
 
-def reply_to_plain_text(port):
-    with socket.create_connection((FIRST, port), 60) as connection, suppress(ConnectionResetError):
-        connection.sendall(b"PING\r\n" if port == 6379 else b"GET / HTTP/1.0\r\n\r\n")
-        return connection.recv(4096)
-    return b""
-
-
 def test_on_loopback_a_guest_gets_past_dockers_rules(first):
     assert "-P FORWARD DROP" in sh("iptables -S")
     with first.api("http://127.0.0.1:8000") as api:
@@ -127,8 +121,7 @@ def test_with_an_address_it_speaks_only_tls(encrypted, service):
     plain = socket.create_connection((FIRST, PORTS[service]), 60)
     with encrypted.trust().wrap_socket(plain, server_hostname="80-id.sandbox.test") as connection:
         assert connection.version() == "TLSv1.3"
-    reply = reply_to_plain_text(PORTS[service])
-    assert reply[:1] in (b"", b"\x15") or b"HTTP request to an HTTPS server" in reply  # an alert
+    assert reply_to_plain_text(FIRST, PORTS[service]) == b""
 
 
 def test_a_fork_rollout_goes_through_it(encrypted, tmp_path):

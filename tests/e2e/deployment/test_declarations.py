@@ -1,4 +1,4 @@
-"""What can be checked of the Dockerfile, the compose file and the units without a fleet."""
+"""What can be checked of the image, the compose file, its secrets and the units without a node."""
 
 import json
 import re
@@ -7,12 +7,12 @@ import ssl
 import subprocess
 import sys
 import tomllib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 import yaml
 
-from tests.rigs.compose import compose_config
+from tests.rigs.compose import Compose, compose_config, reply_to_plain_text
 from tests.rigs.embedded import AENV
 from tests.rigs.paths import CHECKOUT
 
@@ -94,6 +94,16 @@ def test_with_an_address_no_url_is_plain_and_only_servers_have_a_key(tmp_path):
     keys = {name: re.findall(r"tls/(\w+)\.key", str(each)) for name, each in services.items()}
     servers = {name: ["server"] for name in ("redis", "s3", "gateway", "flower")}
     assert keys == servers | {"worker": [], "runner": []}
+
+
+def test_with_an_address_the_servers_speak_only_tls(tmp_path):
+    servers = "redis", "s3", "gateway", "flower"
+    with ExitStack() as undo:
+        compose = Compose(tmp_path, undo, "127.0.0.1")
+        compose.up(*servers)  # their health checks verify the certificate
+        for name in servers:
+            port = int(compose.ports[f"{name.upper()}_PORT"])
+            assert reply_to_plain_text("127.0.0.1", port) == b""
 
 
 def test_compose_has_no_default_for_a_secret(tmp_path):
