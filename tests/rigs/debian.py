@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 from aenv_broker.home import cache_from_environment
-from aenv_workers.boot_files.apt import open_archive
+from aenv_workers.boot_files.apt import RELEASE, open_archive
 from aenv_workers.system.build_cache import build_once, entry_name
 from aenv_workers.system.tools import run_tool
 from tests.rigs import oci
@@ -36,26 +36,32 @@ chmod +x usr/sbin/policy-rc.d
 
 
 @cache
-def stock(*packages):
+def stock(*packages, release=RELEASE):
     """An image like `debian:stable-slim`, with these installed. A new set takes half a minute."""
 
     def build(folder):
         archive = open_archive(folder.parent / "apt")
         (transport := folder.parent / "transport.conf").write_text(archive.transport_config())
+        codename, sources = archive.codename, archive.sources
+        lists = f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists"
+        fetched = ["--skip=update", lists]
+        if release != RELEASE:
+            sources.write_text(sources.read_text().replace(f" {codename}", f" {release}"))
+            codename, fetched = release, []
         command = [
             *("unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"),
-            *("mmdebstrap", "--variant=minbase", "--skip=update,output/dev"),
+            *("mmdebstrap", "--variant=minbase", "--skip=output/dev", *fetched),
             *(f"--include={name}" for name in packages),
             *(f"--dpkgopt=path-exclude=/usr/share/{x}/*" for x in ("doc", "info", "locale", "man")),
-            f"--setup-hook=sync-in {shlex.quote(str(archive.lists))} /var/lib/apt/lists",
             f"--setup-hook=upload {shlex.quote(str(transport))} /etc/apt/apt.conf.d/90host",
-            *(archive.codename, tree := folder.parent / "root", archive.sources),
+            *(codename, tree := folder.parent / "root", sources),
         ]
         run_tool(command, purpose="install Debian", timeout=1800)
         pack = "tar -cf ../entry/layer.tar --numeric-owner --xattrs --exclude='./dev/*' ."
         run_tool(["sh", "-ec", _AS_PUBLISHED + pack], purpose="pack Debian", timeout=600, cwd=tree)
 
-    return oci.image(_layer(build, _AS_PUBLISHED, packages), env=[PATH], cmd=["bash"])
+    layer = _layer(build, _AS_PUBLISHED, packages if release == RELEASE else (packages, release))
+    return oci.image(layer, env=[PATH], cmd=["bash"])
 
 
 @cache
