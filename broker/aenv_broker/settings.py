@@ -139,6 +139,8 @@ class NetworkSettings(Request):
     """For the links between the host and the sandboxes' namespaces. Guests never see it."""
     open_ranges: list[_OpenRange] = Field(default_factory=list)
     """Private, link-local or the host's own addresses that a sandbox's policy may let it reach."""
+    closed_ranges: list[IPv4Network] = Field(default_factory=list)
+    """Public addresses to treat as the host's own, such as other nodes' or a cluster's."""
     tunnels: list[TunnelSpec] = Field(default_factory=list, max_length=MAX_TUNNELS)
     """Every sandbox has these, whatever its policy. The node relays them."""
     nameservers: list[str] = Field(default_factory=list)

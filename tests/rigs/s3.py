@@ -129,7 +129,9 @@ class S3Server:
     def _is_ready(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()
         with suppress(httpx.TransportError):
-            return httpx.get(f"{self._url}/{self._HEALTH}", trust_env=False, verify=False).is_success
+            return httpx.get(
+                f"{self._url}/{self._HEALTH}", trust_env=False, verify=False
+            ).is_success
         return False
 
 

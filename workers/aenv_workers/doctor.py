@@ -19,7 +19,7 @@ from aenv_broker.settings import LimitSettings, S3Settings, Settings
 from aenv_workers.blockserver.exports import uses_ublk
 from aenv_workers.boot_files.fleet import boot_files_to_probe, provide_native
 from aenv_workers.builds.oci.skopeo import why_skopeo_falls_short
-from aenv_workers.keeper.confinement.abilities import host_abilities
+from aenv_workers.keeper.confinement.abilities import host_abilities, why_no_user_namespaces
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
 from aenv_workers.network.host import why_no_way_out
 from aenv_workers.store.buckets.s3 import S3Bucket
@@ -45,12 +45,15 @@ def examine(settings: Settings) -> Report:
     home, cache = Home.from_environment().path, cache_from_environment()
     nearest = next(folder for folder in (home, *home.parents) if folder.is_dir())
     boot_files = partial(boot_files_to_probe, cache, settings)
-    selector = Selector(cache, nearest, boot_files, settings.node.emulate)
+    selector = Selector(
+        cache, nearest, boot_files, settings.node.emulate, settings.node.cpu_template
+    )
     try:
         choice = selector.choose(settings.node.vmm)
         platform = choice.vmm.platform
-        best = (platform.vmm, platform.accelerator) == ("firecracker", "kvm")
+        best = (platform.vmm, platform.accelerator) == ("firecracker", "kvm") and not choice.caveat
         detail = f"{platform.vmm} {platform.version} ({platform.accelerator}). {choice.reason}."
+        detail += f" {choice.caveat}" if choice.caveat else ""
         driver = Finding(subject="driver", level="ok" if best else "warning", detail=detail)
     except SetupError as error:
         platform, driver = None, Finding(subject="driver", level="problem", detail=str(error))
@@ -191,7 +194,8 @@ def confinement_gaps(settings: Settings) -> list[str]:
     if not abilities.namespaces:
         gaps.append(
             "VMMs get no mount, network, IPC or UTS namespace, so they see the node's files and "
-            f"network: allow unprivileged user namespaces, or {_AS_ROOT}"
+            f"network: {why_no_user_namespaces() or 'allow unprivileged user namespaces'}, "
+            f"or {_AS_ROOT}"
         )
     if not abilities.pid_namespace:
         gaps.append(f"VMMs get no PID namespace: {_AS_ROOT}")

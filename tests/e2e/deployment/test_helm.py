@@ -46,7 +46,10 @@ EVERYTHING = {
         "clientTlsSecret": "more",
     },
     "s3": {"bucket": "1", "workloadIdentity": True, "ca": {"secret": "more"}},
-    "settings": {"storage": {"overlaybd": {"cache_size_gb": 5}, "reserve_mb": 2_000_000}},
+    "settings": {
+        "storage": {"overlaybd": {"cache_size_gb": 5}, "reserve_mb": 2_000_000},
+        "network": {"closed_ranges": ["192.0.2.0/24"]},
+    },
     "worker": {
         "hostNetwork": True,
         "maxUnavailable": "10%",
@@ -228,6 +231,7 @@ def test_the_values_reach_the_worker_as_settings(plane, tmp_path):
     assert (storage.overlaybd.s3.bucket, storage.overlaybd.s3.access_key_id) == ("1", None)
     assert (storage.overlaybd.cache_size_gb, storage.reserve_mb) == (5, 2_000_000)
     assert settings.node.max_microvms == 7
+    assert list(map(str, settings.network.closed_ranges)) == ["192.0.2.0/24", "127.0.0.1/32"]
 
 
 def test_flower_does_not_start_with_a_key_that_is_not_its_certificates(tmp_path):

@@ -102,12 +102,14 @@ def test_an_opened_range_with_ports_opens_no_others(start_node):
         {"redis_url": f"redis://:secret@{SERVICE}:6379/0"},
         {"storage": {"overlaybd": {"s3": {"bucket": "b", "endpoint": f"http://{SERVICE}"}}}},
         {"node": {"advertise": SERVICE}},
+        {"network": {"closed_ranges": [SERVICE, "198.0.0.0/8"]}},  # which has special ones in it
     ],
 )
 def test_the_fleets_services_are_closed_though_public(start_node, settings):
     guest = start_node(**settings).guest(EVERYTHING)
     assert (guest.reaches(WEB), guest.reaches(SERVICE)) == (True, False)
-    opened = start_node("opened", network={"open_ranges": [SERVICE]}, **settings)
+    network = settings.get("network", {}) | {"open_ranges": [SERVICE]}
+    opened = start_node("opened", **settings | {"network": network})
     assert opened.guest().reaches(SERVICE)
 
 

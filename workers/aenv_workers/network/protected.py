@@ -24,6 +24,7 @@ SPECIAL = tuple(
         *("192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "198.18.0.0/15"),
         *("198.51.100.0/24", "203.0.113.0/24"),
         "168.63.129.16/32",  # Azure's host agent, which looks public
+        "34.118.224.0/20",  # likewise GKE's Services
     )
 )
 _ADDRESSES_A_NAME = 256
@@ -74,7 +75,7 @@ class AddressScan:
 
     def take(self) -> Protected:
         """It blocks."""
-        ours = _own_addresses()
+        ours = _own_addresses().union(self._network.closed_ranges)
         for name in _service_hosts(self._settings):
             self._services.setdefault(name, deque(maxlen=_ADDRESSES_A_NAME))
         for name, known in self._services.items():

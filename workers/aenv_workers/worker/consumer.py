@@ -48,15 +48,9 @@ def run_workers(configuration: NodeConfiguration) -> None:
         configuration.cache,
         configuration.share.workers,
     )
-<<<<<<< ours
     boot_files = partial(boot_files_to_probe, cache, settings)
-    selector = Selector(cache, configuration.layout.folder, boot_files, settings.node.emulate)
-    choice = selector.choose(settings.node.vmm)
-=======
-    boot_files = partial(ensure_boot_files, cache, settings.guest)
     node, folder = settings.node, configuration.layout.folder
     choice = Selector(cache, folder, boot_files, node.emulate, node.cpu_template).choose(node.vmm)
->>>>>>> theirs
     log.info("using %s. %s", choice.vmm.platform, choice.reason)
     if choice.caveat:
         log.warning("%s", choice.caveat)

@@ -41,6 +41,10 @@ spec:
             - {name: AENV_CACHE, value: /var/lib/aenv/cache}
             - {name: AENV_NODE_LISTEN, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: AENV_NODE_DATA_PORT, value: {{ quote $worker.port }}}
+            # From a pod, the node cannot see its host's address, which may be public.
+            - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            - name: AENV_NETWORK_CLOSED_RANGES
+              value: {{ append (dig "network" "closed_ranges" list (.Values.settings | default dict)) "$(HOST_IP)" | toJson | quote }}
             {{- if not .Values.s3.workloadIdentity }}
             {{- include "aenv.secretVariable" (list .Values "AENV_STORAGE_OVERLAYBD_S3_ACCESS_KEY_ID" "s3" "accessKeyId") | nindent 12 }}
             {{- include "aenv.secretVariable" (list .Values "AENV_STORAGE_OVERLAYBD_S3_SECRET_ACCESS_KEY" "s3" "secretAccessKey") | nindent 12 }}
