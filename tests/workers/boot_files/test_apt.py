@@ -125,5 +125,11 @@ def test_a_later_debian_gets_the_pinned_release_from_its_own_mirrors(tmp_path, m
 def test_ubuntu_gets_it_from_debians_public_mirrors(tmp_path, monkeypatch):
     host = {"ID": "ubuntu", "VERSION_CODENAME": "noble"}
     chosen = chosen_sources(tmp_path, monkeypatch, host, "deb file:/ubuntu noble main\n")
-    assert [suite for _, suite in chosen] == ["bookworm", "bookworm-updates", "bookworm-security"]
+    assert [suite for _, suite in chosen] == ["bookworm", "bookworm-security"]
     assert all("debian" in uri for uri, _ in chosen)
+
+
+def test_a_host_without_security_updates_still_gets_them(tmp_path, monkeypatch):
+    host = {"ID": "debian", "VERSION_CODENAME": "trixie"}
+    own, public = chosen_sources(tmp_path, monkeypatch, host, "deb file:/mirror trixie main\n")
+    assert (own, public[1]) == (("file:/mirror/", "bookworm"), "bookworm-security")

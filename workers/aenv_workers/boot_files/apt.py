@@ -142,7 +142,10 @@ def unpack(package: Path, tree: Path) -> None:
 def _pinned_sources(config: Path) -> Path:
     """Only Debian's own keys are trusted, so a source that merely shares a suite drops out."""
     _configure(config, None)
-    suites = _on_the_hosts_mirrors(config) or _on_the_public_mirrors(config.parent)
+    suites = _on_the_hosts_mirrors(config)
+    for needed in (RELEASE, f"{RELEASE}-security"):  # which has the kernel
+        if all(suite != needed for _, suite in suites):
+            suites += (each for each in _on_the_public_mirrors(config.parent) if each[1] == needed)
     if not _KEYRING.exists():
         raise MissingTool(f"{_KEYRING} is missing: run `apt-get install debian-archive-keyring`")
     lines = (f"deb [signed-by={_KEYRING}] {uri} {suite} main\n" for uri, suite in suites)
