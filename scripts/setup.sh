@@ -167,6 +167,10 @@ install_test_tools() {
     # Apart, since it would hold back some of the packages that Harbor uses.
     [[ -x .venv/inspect/bin/inspect ]] || install_on_another_python inspect 3.12 inspect
     ln -sfn ../compose .venv/inspect/compose
+    for each in verifiers openai-agents; do # which need different versions of openai
+        [[ -x .venv/frameworks/$each/bin/python ]] ||
+            install_on_another_python "frameworks/$each" 3.12 "$each"
+    done
 
     [[ -x .venv/oldest/bin/aenv ]] ||
         install_on_another_python oldest "$oldest" dev --compile-bytecode \

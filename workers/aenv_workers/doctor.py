@@ -21,7 +21,7 @@ from aenv_workers.boot_files.fleet import boot_files_to_probe, provide_native
 from aenv_workers.builds.oci.skopeo import why_skopeo_falls_short
 from aenv_workers.keeper.confinement.abilities import host_abilities, why_no_user_namespaces
 from aenv_workers.keeper.confinement.cgroups import usable_hierarchies
-from aenv_workers.network.host import why_no_way_out
+from aenv_workers.network.gaps import network_gaps
 from aenv_workers.store.buckets.s3 import S3Bucket
 from aenv_workers.system import procfs
 from aenv_workers.system.fusermount import mount, unmount
@@ -70,11 +70,7 @@ def examine(settings: Settings) -> Report:
         *_warn_of("guest files", [_why_cannot_make()], "this host can make them"),
         *_warn_of("skopeo", [why_skopeo_falls_short()], "it is new enough"),
         _check("disk", partial(_check_space, nearest, settings)),
-        *_warn_of(
-            "network",
-            [why_no_way_out(settings)],
-            "no setting or firewall is in the way; a node also tests its routes",
-        ),
+        *_warn_of("network", network_gaps(settings), "guests have a way out"),
         *_warn_of(
             "confinement", confinement_gaps(settings), "every boundary and limit is in force"
         ),

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from aenv_broker.errors import InvalidRequest, SetupError, local_file_errors
+from aenv_broker.home import user_home
 from aenv_broker.text import printable
 
 _SECONDS = 120
@@ -43,7 +44,7 @@ def resolved(files: Sequence[Path], folder: Path | None, env: dict[str, str], op
         env = {"COMPOSE_PROJECT_NAME": "aenv", **env}
     try:
         # Its plug-ins are this user's, whatever HOME the file is given.
-        done = _run(command, {"DOCKER_CONFIG": str(Path.home() / ".docker"), **env})
+        done = _run(command, {"DOCKER_CONFIG": str(user_home() / ".docker"), **env})
     except subprocess.TimeoutExpired:
         raise InvalidRequest(
             f"{files[0]}: Docker Compose did not read it in {_SECONDS} s"
