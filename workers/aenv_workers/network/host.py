@@ -25,14 +25,6 @@ _FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 _DEFAULT_ROUTE_PREFIX = 7  # VPNs split the default route into a few wide ones
 
 
-def why_no_way_out(settings: Settings) -> str | None:
-    """The reason and its remedy. It changes nothing."""
-    try:
-        return why_no_uplinks(settings) or why_no_nic() or firewalls.why_blocked()
-    except OSError as error:
-        return f"nftables does not work ({error}): use a kernel with nf_tables and NAT"
-
-
 def why_no_nic() -> str | None:
     if os.geteuid() != 0:
         return "the node is not root: start it as root"
