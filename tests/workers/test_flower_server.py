@@ -74,3 +74,4 @@ def test_tasks_that_flower_has_dropped_do_not_pile_up():
         if number % 8 == 7:
             freed_at = free_evicted(state, freed_at)
     assert (len(alive), freed_at) == (20, 32)
+    assert free_evicted(state, 31) == 31  # too little is new to be worth a collection
