@@ -153,7 +153,10 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("soak.png"))
     options, workload = parser.parse_args(), Workload()
     prepare_cache()
-    with tempfile.TemporaryDirectory() as name, small_disk(Path(name), options.disk_mb) as disk:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        small_disk(Path(name), options.disk_mb, ext4=True) as disk,
+    ):
         stack, layout = Embedded(disk / "home"), write_layout(Path(name, "image"), busybox_image())
         parts = {"node": {"spare_vmms": 32}, "gateway": {"port": 0}, "runner": {}}
         running = stack.running(**parts, stack={"redis_port": 0, "flower_port": 0})

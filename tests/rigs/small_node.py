@@ -23,12 +23,15 @@ def node_with(folder, storage=None, home=None, **node):
 
 
 @contextmanager
-def small_disk(folder, size_mb):
+def small_disk(folder, size_mb, *, ext4=False):
+    """A tmpfs can be filled to its last byte, but its files count as memory."""
     (disk := folder / "disk").mkdir()
-    subprocess.run(["mkfs.ext4", "-q", "-m0", folder / "disk.img", f"{size_mb}M"], check=True)
-    subprocess.run(["mount", "-o", "loop", folder / "disk.img", disk], check=True)
+    source = ["-t", "tmpfs", "-o", f"size={size_mb}M", "small"]
+    if ext4:
+        subprocess.run(["mkfs.ext4", "-q", "-m0", folder / "disk.img", f"{size_mb}M"], check=True)
+        source = ["-o", "loop", folder / "disk.img"]
+    subprocess.run(["mount", *source, disk], check=True)
     try:
         yield disk
     finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
-        (folder / "disk.img").unlink()
+        subprocess.run(["umount", *["--lazy"] * ext4, disk], check=True)
