@@ -58,7 +58,7 @@ def forks_base(fleet, node, **shape):
     with fleet.create("base", node=node.id, **shape).get() as box:
         sh(box, "echo inherited > /dev/shm/file")
         with box.fork().get()[0] as child:
-            assert (child.node, sh(child, "cat /dev/shm/file")) == (node.id, "inherited")
+            assert (child.info.node, sh(child, "cat /dev/shm/file")) == (node.id, "inherited")
             return sh(child, _GUEST)
 
 
