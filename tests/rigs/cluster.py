@@ -43,6 +43,7 @@ class Node(Embedded):
         self.id = settings["node"]["id"]
         self.folder = home / "nodes" / self.id
         self._cluster = cluster
+        self._keeper = None
         self.prefix = []
         """A command that runs `aenv worker`, and passes signals on to it."""
         home.mkdir()
@@ -81,7 +82,8 @@ class Node(Embedded):
     def crash(self):
         """With no warning. Its disk is left, and it can be started again."""
         self.kill_outright()
-        self._keeper.wait(60)
+        if self._keeper:
+            self._keeper.wait(60)
 
     def terminate(self):
         self._keeper.terminate()

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from base64 import b64encode
 
 import pytest
 
@@ -41,12 +42,21 @@ def secrets_of_a_rollout(islands, folder):
     }
 
 
+def shown_in(frames, private):
+    """Celery's messages are in base64, in which a text has three spellings."""
+
+    def spellings(text):
+        return [text, *(b64encode(text[skip:])[:-4] for skip in range(3))]
+
+    return {n for n, text in private.items() if any(s in frames for s in spellings(text.encode()))}
+
+
 def test_a_capture_of_a_rollout_shows_nothing_and_an_impostor_gets_no_key(root, tmp_path):
     with running_islands(tmp_path, encrypted=True) as islands:
         with capturing("island") as frames:
             (first, second), private = secrets_of_a_rollout(islands, tmp_path)
         assert len(frames) > 10 << 20
-        assert [name for name, text in private.items() if text.encode() in frames] == []
+        assert shown_in(frames, private) == set()
 
         misled = first.info().model_copy(
             update={"data_fingerprint": second.info().data_fingerprint}
@@ -61,4 +71,4 @@ def test_without_tls_the_same_capture_shows_it_all(root, tmp_path, monkeypatch):
         add_node = islands.add_node
         monkeypatch.setattr(islands, "add_node", lambda **node: add_node(**node, data_tls=False))
         _, private = secrets_of_a_rollout(islands, tmp_path)
-        assert [name for name, text in private.items() if text.encode() not in frames] == []
+        assert shown_in(frames, private) == private.keys()

@@ -49,7 +49,7 @@ def _make_boot(cache: Path, settings: GuestSettings) -> Iterable[Path]:
     files = ensure_boot_files(cache, settings)
     linux = kernel.ensure_kernel(cache, settings.apt_sources)
     drive = system_drive.ensure_system_drive(cache, linux, settings.apt_sources)
-    return files.kernel, files.initramfs, drive
+    return files.kernel, files.initramfs, files.initramfs.with_name("envd"), drive
 
 
 def boot_recipe() -> Recipe:
