@@ -12,7 +12,8 @@ from prometheus_client import generate_latest
 from aenv_broker.app import PROGRESS, App, claim_key
 from aenv_broker.connection import connect
 from aenv_broker.errors import NotFound
-from aenv_workers.flower_server import StuckTasks, forget_departed, free_evicted
+from aenv_workers.flower_server import StuckTasks, forget_departed
+from aenv_workers.system import heap
 from tests.rigs.redis_server import running_redis
 
 
@@ -66,12 +67,10 @@ def test_a_worker_is_forgotten_an_hour_after_it_left():
 
 
 def test_tasks_that_flower_has_dropped_do_not_pile_up():
-    state, alive, freed_at = EventsState(max_tasks_in_memory=20), weakref.WeakSet(), 0
+    state, alive = EventsState(max_tasks_in_memory=20), weakref.WeakSet()
     for number in range(32):
         origin = {"hostname": "node", "clock": number, "timestamp": 1, "local_received": 1}
         state.event({"type": "task-received", "uuid": str(number), "name": "exec", **origin})
         alive.add(state.tasks[str(number)])
-        if number % 8 == 7:
-            freed_at = free_evicted(state, freed_at)
-    assert (len(alive), freed_at) == (20, 32)
-    assert free_evicted(state, 31) == 31  # too little is new to be worth a collection
+    asyncio.run(heap.tidy())
+    assert len(alive) == 20

@@ -33,6 +33,7 @@ from aenv_broker.records import NodeRecords
 from aenv_broker.records.runners import ATTACHED, RunnerRecords
 from aenv_broker.redis_address import RedisAddress
 from aenv_broker.settings import Settings
+from aenv_workers.system import heap
 from aenv_workers.system.processes import stop_event
 from aenv_workers.system.sockets import LOOPBACK
 
@@ -42,7 +43,6 @@ _ROUNDS_OF_GRACE = 3  # in which an event may arrive, or a restarted worker take
 _ROUND_SECONDS = 3
 _OFFLINE_SECONDS = 3600
 _REMEMBERED_TASKS = 5000
-_GARBAGE_SHARE = 1 / 10
 
 
 async def run_flower(settings: Settings) -> None:
@@ -63,8 +63,11 @@ async def run_flower(settings: Settings) -> None:
         flower.events.start()
         async with asyncio.TaskGroup() as group:
             following = group.create_task(_follow_fleet(flower, redis))
+            gc.freeze()  # our imports
+            tidying = group.create_task(heap.keep_tidy())  # as the tasks that it drops are cycles
             await stopping.wait()
             following.cancel()
+            tidying.cancel()
         flower.events.stop()
 
 
@@ -158,24 +161,10 @@ def forget_departed(flower: Any, present: Container[str], last_seen: dict[str, f
             known.pop(name, None)
 
 
-def free_evicted(state: Any, freed_at: int) -> int:
-    """Tasks are reference cycles, and Python would let tens of thousands pile up.
-
-    It takes and returns the count of tasks at which it last freed them.
-    """
-    if state.task_count < freed_at + state.max_tasks_in_memory * _GARBAGE_SHARE:
-        return freed_at
-    gc.collect()
-    return int(state.task_count)
-
-
 async def _follow_fleet(flower: Any, redis: Any) -> None:
     records, stuck_tasks = NodeRecords(redis), StuckTasks(flower.events.state, redis)
     last_seen: dict[str, float] = {}
-    freed_at = 0
-    gc.freeze()  # our imports
     while True:
-        freed_at = free_evicted(flower.events.state, freed_at)
         try:
             boots = {
                 worker_name(node.id, index): node.boot_id

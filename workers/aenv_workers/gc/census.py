@@ -36,7 +36,7 @@ class Census:
 
     async def update(self) -> None:
         """It reads only the roots that are new or changed. One that has gone still counts."""
-        batches = inventory.scan_roots(self._repository, self._is_new)
+        batches = inventory.scan_roots(self._repository, self._sift)
         while (batch := await asyncio.to_thread(next, batches, None)) is not None:
             stale = await self._stale_among(batch)
             for root in batch:
@@ -75,7 +75,8 @@ class Census:
             if any(map(is_own, (*disk[:-1], *memory[:-1])))
         }
 
-    def _is_new(self, listed: Listed) -> bool:
+    def _sift(self, listed: Listed) -> bool:
+        """Sets old tombstones aside, and returns whether it is a root that has yet to be read."""
         if self._repository.is_tombstone(listed.key, listed.size):
             if listed.modified < time.time() - _TOMBSTONE_SECONDS:
                 self._old_tombstones.add(listed)

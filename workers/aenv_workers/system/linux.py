@@ -105,12 +105,6 @@ def read_process_memory(pid: int, into: memoryview, ranges: memoryview) -> None:
         raise OSError(errno.EFAULT, os.strerror(errno.EFAULT), f"the memory of process {pid}")
 
 
-def trim_heap() -> None:
-    """glibc keeps what each thread has freed, unless it is asked. musl has no need of it."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(ctypes.c_size_t(0))
-
-
 def uptime() -> float:
     """Unlike the event loop's clock, it counts the time for which the host was suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -26,8 +26,7 @@ from aenv_tasks.runner import TaskRunner
 from aenv_tasks.worker import make_worker
 from aenv_workers.boot_files.fleet import boot_files_to_probe
 from aenv_workers.machine.ledger import Ledger
-from aenv_workers.system import linux
-from aenv_workers.system.background import every
+from aenv_workers.system import heap
 from aenv_workers.system.configuration import NodeConfiguration
 from aenv_workers.system.processes import fork, on_exit
 from aenv_workers.system.sockets import serve_locally
@@ -40,12 +39,12 @@ log = logging.getLogger(__name__)
 
 _BLOCKING_CALLS = 256  # so that those which wait for S3 do not hold up a capture
 _ALLOCATIONS_A_COLLECTION = 50_000  # so that most operations end before one finds their objects
-_TIDYING_SECONDS = 30
 _REPORTING_SECONDS = 5
 _CELERY_SECONDS = 2
 
 
 def run_workers(configuration: NodeConfiguration) -> None:
+    heap.share_one_arena()
     settings, cache, count = (
         configuration.settings,
         configuration.cache,
@@ -95,7 +94,7 @@ async def _consume(worker: Worker, common: Common) -> None:
     runner, consumer = _make_consumer(worker, common)
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
-    worker.background.start(every(_TIDYING_SECONDS, _give_memory_back))
+    worker.background.start(heap.keep_tidy())
     consuming = asyncio.wrap_future(ThreadPoolExecutor(1, "celery").submit(consumer.start))
     consuming.add_done_callback(log_failure)
 
@@ -108,12 +107,6 @@ async def _consume(worker: Worker, common: Common) -> None:
     await asyncio.wait([consuming])
     if not worker.stopping.is_set():
         _abort("Celery has stopped")
-
-
-async def _give_memory_back() -> None:
-    """Full collections are otherwise rare, and uploads leave their buffers in many threads."""
-    gc.collect()
-    await asyncio.to_thread(linux.trim_heap)
 
 
 def _abort_if_failed(task: asyncio.Task[None]) -> None:
