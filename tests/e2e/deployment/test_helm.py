@@ -47,8 +47,12 @@ EVERYTHING = {
     },
     "s3": {"bucket": "1", "workloadIdentity": True, "ca": {"secret": "more"}},
     "settings": {
-        "storage": {"overlaybd": {"cache_size_gb": 5}, "reserve_mb": 2_000_000},
-        "network": {"closed_ranges": ["192.0.2.0/24"]},
+        "storage": {"overlaybd": {"cache_size_gb": 5}, "reserve_mb": 2_000_000, "export": "ublk"},
+        "network": {
+            "closed_ranges": ["192.0.2.0/24"],
+            "proxy": "http://proxy.invalid:3128",
+            "proxy_names": ["packages.invalid"],
+        },
     },
     "worker": {
         "hostNetwork": True,
@@ -57,7 +61,13 @@ EVERYTHING = {
         "priorityClassName": "system-node-critical",
         "podLabels": {"team": "rl"},
         "podAnnotations": {"note": "a: b"},
-        "env": [{"name": "AENV_NODE_MAX_MICROVMS", "value": "7"}],
+        "env": [
+            {"name": "AENV_NODE_MAX_MICROVMS", "value": "7"},
+            {
+                "name": "AENV_NETWORK_PROXY",
+                "valueFrom": {"secretKeyRef": {"name": "passwords", "key": "proxy"}},
+            },
+        ],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
     },
@@ -122,6 +132,8 @@ def generations(namespace):
         ({"s3": {"endpoint": "HTTP://s3.invalid"}}, "s3.endpoint must be a URL"),
         ({"settings": {"gateway": {"api_key": "hunter2"}}}, "api_key"),
         ({"settings": {"storage": {"overlaybd": {"s3": {"endpoint": "http://a"}}}}}, "s3"),
+        ({"settings": {"network": {"proxy": "http://me:hunter2@a"}}}, "AENV_NETWORK_PROXY"),
+        ({"settings": {"network": {"closed_ranges": "192.0.2.0/24"}}}, "want array"),
         ({"worker": {"drainSecond": 1}}, "drainSecond"),
         ({"gateway": {"port": 443}}, "port"),
     ],
@@ -150,6 +162,18 @@ def test_the_only_secrets_that_are_rendered_are_new_certificates(plane):
     assert first.keys() == {"aenv-ca", "aenv-tls"}
     assert not any(first[name]["tls.key"] == second[name]["tls.key"] for name in first)
     assert not secrets({"gateway": {"tlsSecret": "mine"}, "flower": {"enabled": False}})
+
+
+def test_a_worker_gets_the_hosts_udev_only_for_ublk(plane):
+    def from_the_host(changes):
+        (workers,) = (each for each in render(plane, changes) if each["kind"] == "DaemonSet")
+        pod = workers["spec"]["template"]["spec"]
+        points = {each["name"]: each["mountPath"] for each in pod["containers"][0]["volumeMounts"]}
+        return {points[v["name"]]: v["hostPath"]["path"] for v in pod["volumes"] if "hostPath" in v}
+
+    home = {"/var/lib/aenv": "/var/lib/aenv/x/aenv"}
+    assert from_the_host({}) == home
+    assert from_the_host(EVERYTHING) == home | {"/run/udev": "/run/udev"}
 
 
 def test_the_api_server_accepts_every_field(plane):
@@ -210,6 +234,7 @@ def test_an_upgrade_keeps_the_certificates_and_restarts_only_what_changed(plane,
     assert namespace.secret("aenv-tls") == first
     hosts = "aenv.upgraded.svc", "aenv-flower.upgraded.svc.cluster.local", "80-sb-1.box.example"
     assert list(map(is_valid_for, hosts)) == [True, True, False]
+    assert is_valid_for("80-sb-1.aenv.localhost")  # a guest's port, through `kubectl port-forward`
 
     assert upgrade({"tls": {"names": ["box.example", "::1"]}}) == {"gateway", "flower"}
     assert all(map(is_valid_for, hosts))
@@ -217,7 +242,7 @@ def test_an_upgrade_keeps_the_certificates_and_restarts_only_what_changed(plane,
 
 def test_the_values_reach_the_worker_as_settings(plane, tmp_path):
     namespace = Namespace(plane, "everything")
-    namespace.add_secret("passwords", PASSWORDS)
+    namespace.add_secret("passwords", PASSWORDS | {"proxy": "http://me:pw@proxy.invalid:3128"})
     namespace.add_secret("more", {"sentinel": "a+b", "ca.crt": "CA", "tls.crt": "", "tls.key": "K"})
     namespace.install(merged(LEAST, EVERYTHING))
     environment = Pod(namespace, pod_of(namespace, "worker"), tmp_path, None).environment
@@ -231,6 +256,8 @@ def test_the_values_reach_the_worker_as_settings(plane, tmp_path):
     assert (storage.overlaybd.s3.bucket, storage.overlaybd.s3.access_key_id) == ("1", None)
     assert (storage.overlaybd.cache_size_gb, storage.reserve_mb) == (5, 2_000_000)
     assert settings.node.max_microvms == 7
+    assert settings.network.proxy == "http://me:pw@proxy.invalid:3128"
+    assert settings.network.proxy_names == ["packages.invalid"]
     assert list(map(str, settings.network.closed_ranges)) == ["192.0.2.0/24", "127.0.0.1/32"]
 
 

@@ -18,6 +18,9 @@ labels:
 {{- $values := (first .).Values }}
 {{- $settings := deepCopy ($values.settings | default dict) }}
 {{- if eq (last .) "worker" }}
+  {{- if dig "network" "proxy" "" $settings | toString | contains "@" }}
+    {{- fail "settings.network.proxy must not hold a password: leave that out, and give the whole URL as AENV_NETWORK_PROXY from a Secret, in worker.env" }}
+  {{- end }}
   {{- $storage := dict "overlaybd" (dict "s3" (include "aenv.s3" $values | fromYaml)) }}
   {{- mergeOverwrite (omit $settings "gateway" "runner") (dict "storage" $storage) | toYaml }}
 {{- else if eq (last .) "gateway" }}
@@ -98,6 +101,10 @@ volumes:
   hostPath:
     path: {{ printf "%s/%s/%s" $own.hostPath $release.Namespace $release.Name | clean | quote }}
     type: DirectoryOrCreate
+{{- if eq (dig "storage" "export" "" ($values.settings | default dict) | toString) "ublk" }}
+# The node writes a rule there, which keeps the host's udev from parsing guests' disks.
+- {name: udev, mountPath: /run/udev, hostPath: {path: /run/udev, type: DirectoryOrCreate}}
+{{- end }}
 {{- else }}
 - {name: tmp, mountPath: /tmp, emptyDir: {}}
 {{- end }}

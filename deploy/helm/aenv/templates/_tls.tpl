@@ -16,7 +16,7 @@ The result is kept in .Values, so that every template of one rendering gets the 
   {{- end }}
   {{- $addresses := list }}
   {{- /* Loopback is for `kubectl port-forward`, and the wildcards are for guests' ports. */}}
-  {{- range concat (list "localhost" "127.0.0.1") (.Values.tls.names | default list) }}
+  {{- range concat (list "localhost" "aenv.localhost" "127.0.0.1") (.Values.tls.names | default list) }}
     {{- if regexMatch "^[0-9.]+$|:" . }}
       {{- $addresses = append $addresses . }}
     {{- else }}
