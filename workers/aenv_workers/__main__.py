@@ -72,7 +72,7 @@ def run(role: str, settings: Settings) -> None:
         case "import-guest":
             from aenv_workers.boot_files.transfer import import_files
 
-            import_files(Path(sys.argv[2]), settings)
+            print(import_files(Path(sys.argv[2]), cache_from_environment(), settings))
         case "fetch-native":
             from aenv_workers.boot_files.fleet import provide_native
 

@@ -33,4 +33,6 @@ def import_(file: Path, config: Config = None) -> None:
     """Put exported guest files in the repository. Nodes take them up when they next start."""
     home, settings = Home.from_environment(), load_settings(config)
     with display.busy("importing"):
-        _stack.run_role("import-guest", home, settings, str(file.absolute()))
+        warning = _stack.run_role("import-guest", home, settings, str(file.absolute()))
+    if warning:
+        display.note(warning)

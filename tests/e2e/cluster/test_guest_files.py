@@ -8,12 +8,18 @@ from pathlib import Path
 
 import pytest
 
+from aenv_workers.system.tools import find_program
 from tests.rigs import debian
 from tests.rigs.guest import sh
 from tests.rigs.paths import CHECKOUT
 from tests.rigs.targets import prepare_cache
 
 _GUEST = "uname -r; md5sum /var/lib/dpkg/status /etc/shadow"
+_PRIVATE_STACK = """
+from aenv_client import Fleet
+with Fleet.local() as fleet:
+    print(fleet.create(memory_mb=256).get().exec("printf ran").get().stdout.decode())
+"""
 _ENTER = """
 root=$1; shift
 mount --bind "$root" "$root"
@@ -104,3 +110,10 @@ def test_a_fleet_that_can_make_nothing_runs_on_an_exported_file(cluster, fleet, 
     node.start()
     assert forks_base(fleet, node)
     assert fleet.store.verify().get().clean
+
+    node.stop()
+    (node.home / "agentenv.yaml").unlink()
+    (node.home / "bin/redis-server").symlink_to(find_program("redis-server"))
+    command = sys.executable, "-c", _PRIVATE_STACK
+    private = subprocess.run(command, env=node.env, cwd=node.home, capture_output=True, timeout=600)
+    assert private.stdout == b"ran\n", private.stderr

@@ -1,12 +1,10 @@
 """A node gets its guest files from the repository. The first node to need a set makes it."""
 
 import asyncio
-from contextlib import suppress
+import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-from blake3 import blake3
 
 from aenv_broker.errors import RepositoryUnavailable, SetupError
 from aenv_broker.locks import FleetLocks
@@ -19,7 +17,7 @@ from aenv_workers.system import native
 from aenv_workers.system.background import Background, SharedWork
 from aenv_workers.system.build_cache import build_once
 from aenv_workers.system.configuration import NodeConfiguration
-from aenv_workers.system.tools import MissingTool
+from aenv_workers.system.tools import MissingTool, ToolFailed
 
 _ELSEWHERE = (
     "This host need not make it once the fleet has it: start a sandbox from `base` on a node that "
@@ -74,8 +72,8 @@ class GuestFiles:
 
     async def _make(self, recipe: sets.Recipe) -> FileSet:
         try:
-            paths = [*await asyncio.to_thread(recipe.make, self._cache, self._settings)]
-        except MissingTool as error:
+            paths = (await asyncio.to_thread(recipe.on_host, self._cache, self._settings)).values()
+        except SetupError as error:
             raise _nowhere(recipe, error) from None
         made = await asyncio.to_thread(sets.describe, paths)
         self._pins.add(made.layers)
@@ -98,34 +96,45 @@ def boot_files_to_probe(cache: Path, settings: Settings) -> BootFiles:
     repository, recipe = open_repository(settings.storage), sets.boot_recipe()
     if fetched := next(cache.glob(f"{recipe.name}-*"), None):
         return BootFiles(fetched / sets.KERNEL, fetched / sets.INITRAMFS)
-    with suppress(RepositoryUnavailable):
+    outage = None
+    try:
         if files := recipe.find(repository):
             return _on_disk(cache, files, repository)
+    except RepositoryUnavailable as error:
+        outage = SetupError(f"cannot fetch the guests' kernel: {error}")
     try:
         return ensure_boot_files(cache, settings.guest)
-    except MissingTool as error:
-        raise _nowhere(recipe, error) from None
+    except SetupError as error:
+        raise outage or _nowhere(recipe, error) from None
 
 
 def provide_native(cache: Path, settings: Settings) -> None:
     """A node needs it from its first moment. Compiling it is quick, and needs no repository."""
     try:
         native.ensure_native()
-    except MissingTool as error:
+    except (MissingTool, ToolFailed) as error:  # as a compiler does that has no static C library
         repository, recipe = open_repository(settings.storage), sets.native_recipe()
-        if not (files := recipe.find(repository)):
+        if imported := recipe.imported(cache):
+            build_once(cache / recipe.name, partial(_copy_files, imported))
+        elif files := recipe.find(repository):
+            build_once(cache / recipe.name, partial(sets.download, files, repository))
+        else:
             raise _nowhere(recipe, error) from None
-        build_once(cache / recipe.name, partial(sets.download, files, repository))
+
+
+def _copy_files(files: dict[str, Path], folder: Path) -> None:
+    for file in files.values():
+        shutil.copy(file, folder)
 
 
 def _on_disk(cache: Path, files: FileSet, repository: Repository) -> BootFiles:
     kernel, initramfs = (sets.local_copy(cache, files, n) for n in (sets.KERNEL, sets.INITRAMFS))
     if kernel and initramfs:
         return BootFiles(kernel, initramfs)
-    name = f"{sets.boot_recipe().name}-{blake3(repr(files.layers).encode()).hexdigest(8)}"
+    name = f"{sets.boot_recipe().name}-{sets.digest_of(files)}"
     folder = build_once(cache / name, partial(sets.download, files, repository))
     return BootFiles(folder / sets.KERNEL, folder / sets.INITRAMFS)
 
 
-def _nowhere(recipe: sets.Recipe, missing: MissingTool) -> SetupError:
-    return SetupError(f"the repository has no {recipe.key}, and {missing}. {_ELSEWHERE}")
+def _nowhere(recipe: sets.Recipe, obstacle: SetupError) -> SetupError:
+    return SetupError(f"the repository has no {recipe.key}, and {obstacle}. {_ELSEWHERE}")
