@@ -19,15 +19,13 @@ from aenv_broker.models import NodeInfo, Resources, new_id
 from aenv_broker.settings import Settings
 from aenv_client import Fleet, Sandbox, Template, _stack
 from aenv_tasks.benchmarking import BenchOptions
-from aenv_workers.boot_files import ensure_boot_files
-from aenv_workers.boot_files.base import ensure_base_image
-from aenv_workers.boot_files.kernel import ensure_kernel
-from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES, ensure_system_drive
+from aenv_workers.boot_files import BootFiles, sets
+from aenv_workers.boot_files.system_drive import SYSTEM_DRIVE_BYTES
 from aenv_workers.system.configuration import NodeLayout
 from aenv_workers.system.procfs import idle_cpus
-from aenv_workers.system.tools import tethered_process_group
+from aenv_workers.system.tools import find_tool, tethered_process_group
 from aenv_workers.templates.startup import WARM_UP
-from aenv_workers.vmm.firecracker.release import fetched_releases
+from aenv_workers.vmm.selection import find_firecracker
 
 _COMMAND_SECONDS = 3600
 _QUIET_SECONDS = 0.5
@@ -142,16 +140,18 @@ class Rig:
     def _make_guest(self, scratch: Path, cap: list[str], group: int) -> Guest:
         cache, platform = cache_from_environment(), self.node.platform
         settings = self._settings.guest
-        image, disk = ensure_base_image(cache, settings.apt_sources), scratch / "disk"
+        image, disk = sets.base_recipe().on_host(cache, settings)[sets.BASE], scratch / "disk"
         subprocess.run(["cp", "--sparse=always", image, disk], check=True, timeout=600)
-        files = ensure_boot_files(cache, settings)
-        kernel = ensure_kernel(cache, settings.apt_sources)
-        system_drive = ensure_system_drive(cache, kernel, settings.apt_sources)
+        boot = sets.boot_recipe().on_host(cache, settings)
+        files, system_drive = BootFiles(boot[sets.KERNEL], boot[sets.INITRAMFS]), boot[sets.SYSTEM]
         after_root = f"if={system_drive}", f"of={disk}", "bs=1M", f"seek={self._disk_mb}"
         subprocess.run(["dd", *after_root, "conv=sparse", "status=none"], check=True, timeout=600)
         os.truncate(disk, (self._disk_mb << 20) + SYSTEM_DRIVE_BYTES)
-        name = f"qemu-system-{platform.architecture}" if platform.vmm == "qemu" else platform.vmm
-        program = Path(shutil.which(name) or fetched_releases(cache)[0] / name)
+        if platform.vmm == "qemu":
+            program = Path(find_tool(f"qemu-system-{platform.architecture}", "qemu-system"))
+        else:
+            is_named = self._settings.node.vmm == "firecracker"
+            program = find_firecracker(cache, is_named=is_named)[0].firecracker
         resources = Resources(vcpu=1, memory_mb=self.options.memory_mb)
         return Guest(platform, program, files, resources, disk, scratch, cap, group)
 

@@ -82,7 +82,7 @@ class Selector:
         probes.require_kvm()
         if os.geteuid() != 0:
             raise Unsuitable("its jailer needs root: run the node as root")
-        binaries, version = self._find_firecracker(is_named=is_named)
+        binaries, version = find_firecracker(self.cache, is_named=is_named)
         probes.require_exact_holes(self.state)
         template = CpuTemplate.of(self.cpu_template) if self.cpu_template else None
         if template or not is_named:  # only a boot shows whether this CPU takes the template
@@ -97,29 +97,6 @@ class Selector:
         reason = "node.vmm asks for it" if is_named else "a guest booted under it with KVM"
         return Choice(Firecracker(binaries, ours, template), reason, version.caveat())
 
-    def _find_firecracker(self, *, is_named: bool) -> tuple[Binaries, Version]:
-        refusals = []
-        for paths in dict.fromkeys(self._installed_pairs()):
-            ours, jailers = (Version.parse(_ask(path, "--version")) for path in paths)
-            mismatch = f"Firecracker is {ours} but its jailer is {jailers}"
-            if not (refusal := ours.refusal(is_named=is_named) if ours == jailers else mismatch):
-                return Binaries(*paths), ours
-            refusals.append(refusal)
-        problem = "; ".join(refusals) or "`firecracker` and `jailer` are not installed"
-        raise Unsuitable(f"{problem}. `aenv doctor --fetch-firecracker` installs a good release")
-
-    def _installed_pairs(self) -> Iterator[tuple[Path, ...]]:
-        """The pair that set-up put beside our interpreter comes after those of the operator.
-
-        So running set-up does not change the release under a node that has snapshots.
-        """
-        own = Path(sys.executable).parent
-        others = [folder for folder in os.get_exec_path() if Path(folder) != own]
-        for folders in (os.pathsep.join(others), *map(str, fetched_releases(self.cache)), str(own)):
-            found = [shutil.which(name, path=folders) for name in PROGRAMS]
-            if all(found):
-                yield tuple(Path(path).resolve() for path in found if path)
-
     def _qemu(self, reason: str) -> Choice:
         binary, accelerated = _find_qemu("kvm")
         try:
@@ -130,6 +107,31 @@ class Selector:
             why = reason if str(obstacle) in reason else f"{reason}, and {obstacle}"
             return Choice(Qemu(binary, emulated), f"{why}. {_SLOW}")
         return Choice(Qemu(binary, accelerated), reason)
+
+
+def find_firecracker(cache: Path, *, is_named: bool) -> tuple[Binaries, Version]:
+    refusals = []
+    for paths in dict.fromkeys(_installed_pairs(cache)):
+        ours, jailers = (Version.parse(_ask(path, "--version")) for path in paths)
+        mismatch = f"Firecracker is {ours} but its jailer is {jailers}"
+        if not (refusal := ours.refusal(is_named=is_named) if ours == jailers else mismatch):
+            return Binaries(*paths), ours
+        refusals.append(refusal)
+    problem = "; ".join(refusals) or "`firecracker` and `jailer` are not installed"
+    raise Unsuitable(f"{problem}. `aenv doctor --fetch-firecracker` installs a good release")
+
+
+def _installed_pairs(cache: Path) -> Iterator[tuple[Path, ...]]:
+    """The pair that set-up put beside our interpreter comes after those of the operator.
+
+    So running set-up does not change the release under a node that has snapshots.
+    """
+    own = Path(sys.executable).parent
+    others = [folder for folder in os.get_exec_path() if Path(folder) != own]
+    for folders in (os.pathsep.join(others), *map(str, fetched_releases(cache)), str(own)):
+        found = [shutil.which(name, path=folders) for name in PROGRAMS]
+        if all(found):
+            yield tuple(Path(path).resolve() for path in found if path)
 
 
 def _find_qemu(accelerator: Literal["kvm", "tcg"]) -> tuple[Path, Platform]:
