@@ -6,6 +6,7 @@ import random
 import socket
 import struct
 import threading
+import tracemalloc
 from collections import defaultdict
 from contextlib import closing, suppress
 
@@ -57,6 +58,7 @@ class App:
                 message = await receive()
                 size, more = size + len(message.get("body", b"")), message.get("more_body")
         headers = [(b"x-large", bytes(b"x" * 5000))] if path == "/large-head" else []
+        headers += [(b"x-query", scope["query_string"])]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         match path:
             case "/echo" | "/held":
@@ -267,6 +269,34 @@ def test_a_cancelled_send_leaves_no_half_message(client, served):
 def test_an_early_answer_lets_the_upload_finish(client):
     client.write(stream := client.ask("/"), bytes(3 * STREAM_WINDOW))
     assert (client.end_of(stream), client.statuses[stream]) == ("whole", [200])
+
+
+def test_the_body_of_a_request_that_has_its_answer_is_not_kept(client):
+    """Or a caller without a key could fill the gateway's memory, by not taking its refusals."""
+    client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})
+    streams, body = [client.ask("/") for _ in range(8)], bytes(STREAM_WINDOW)
+    tracemalloc.start()
+    try:
+        for stream in streams:
+            client.write(stream, body)
+        last = client.ask("/")
+        client.until(lambda: client.statuses[last])
+        assert tracemalloc.get_traced_memory()[0] < 2 * STREAM_WINDOW
+    finally:
+        tracemalloc.stop()
+    client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 16})
+    assert {client.end_of(stream) for stream in streams} == {"whole"}
+
+
+def test_a_client_cannot_have_every_header_remembered(client, served):
+    client.get("/?before")
+    for size in (1 << 16, 0, 1 << 30):
+        client.h2.update_settings({SettingCodes.HEADER_TABLE_SIZE: size})
+    for number in range(20):
+        assert client.get(f"/?{number:01000}")
+    (connection,) = served.server.server_state.connections
+    remembered = connection.h2.encoder.header_table.dynamic_entries
+    assert sum(len(value) for _, value in remembered) <= 4096
 
 
 def test_a_client_that_waits_is_told_to_continue(client):

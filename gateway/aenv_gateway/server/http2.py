@@ -21,6 +21,7 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError, StreamClosedError
 from h2.settings import SettingCodes, Settings
+from hpack import Encoder
 from starlette.types import ASGIApp, Message, Scope
 from uvicorn.protocols.utils import get_local_addr, get_remote_addr
 from uvicorn.server import ServerState
@@ -125,6 +126,11 @@ class Http2(asyncio.Protocol):
     def _handle(self, event: events.Event) -> None:
         if isinstance(event, events.RequestReceived):
             self._begin(event.stream_id, event.headers)
+        elif isinstance(event, events.RemoteSettingsChanged):
+            if SettingCodes.HEADER_TABLE_SIZE in event.changed_settings:
+                # h2 would remember as many of our headers as the client allows, up to 4 GiB.
+                self.h2.encoder = Encoder()
+                self.h2.encoder.header_table_size = 0
         elif stream := self._streams.get(getattr(event, "stream_id", 0)):
             match event:
                 case events.DataReceived():
@@ -211,7 +217,7 @@ class _Stream:
         given = dict(scope["headers"])
         self._length = int(given[b"content-length"]) if b"content-length" in given else None
         self._awaits_continue = given.get(b"expect", b"").lower() == b"100-continue"
-        self._pieces: list[bytes] = []
+        self._body = bytearray()
         self._received = self._window_used = 0
         self._body_has_ended = self._body_was_taken = False
         self._changed = asyncio.Event()
@@ -239,8 +245,8 @@ class _Stream:
             self._connection.flush()
 
     def add_to_body(self, data: bytes, window_used: int) -> None:
-        if data:
-            self._pieces.append(data)
+        if not self._has_last_message:
+            self._body += data
         self._received += len(data)
         self._window_used += window_used
         self._changed.set()
@@ -253,7 +259,7 @@ class _Stream:
 
     def abandon(self) -> None:
         self._is_gone = True
-        self._pieces, self._unsent = [], memoryview(b"")
+        self._body, self._unsent = bytearray(), memoryview(b"")
         self._connection.waiting.pop(self, None)
         self._changed.set()
         self._all_sent.set()
@@ -290,7 +296,7 @@ class _Stream:
         return {"type": "http.disconnect"}
 
     def _take_body(self) -> Message:
-        body, self._pieces = b"".join(self._pieces), []
+        body, self._body = bytes(self._body), bytearray()
         used, self._window_used = self._window_used, 0
         self._body_was_taken = self._body_has_ended
         if not self._body_has_ended:
@@ -312,6 +318,7 @@ class _Stream:
         )
         if not message.get("more_body"):
             self._has_last_message = True
+            self._body.clear()  # the app gets no more, however long its answer waits for the client
             self._changed.set()
         if self._unsent or self._has_last_message:
             self._all_sent.clear()
