@@ -32,6 +32,7 @@ MAX_FILE_BYTES = 256 << 10
 MAX_JSON_BYTES = 96 << 10
 """Processes are handed their settings in one variable, which Linux limits to 128 KiB."""
 _CACHE_GB = 100
+_BEFORE_VARIABLES = "before variables"
 _HTTPS_URL = r"^https://[A-Za-z0-9.-]+(:[0-9]{1,5})?/[!-~]*$"
 
 
@@ -167,6 +168,8 @@ class NetworkSettings(Request):
     @field_validator("proxy_names", "proxy_nameserver")
     @classmethod
     def _has_a_proxy(cls, given: object, others: ValidationInfo) -> object:
+        if others.context == _BEFORE_VARIABLES:  # the proxy's password is better kept in one
+            return given
         if given and others.data.get("proxy", "one that was refused") is None:
             raise ValueError("needs network.proxy")
         return given
@@ -304,9 +307,9 @@ def load_settings(file: Path | None = None, environ: Mapping[str, str] = os.envi
     """Read `file`, else `AENV_CONFIG`, else the `agentenv.yaml` here or in the home, if any."""
     file = file or _find_file(environ)
     values = _read(file) if file else {}
-    _validate(values, str(file))
+    _validate(values, str(file), _BEFORE_VARIABLES)
     _override(values, environ)
-    return _validate(values, "an AENV_* variable")
+    return _validate(values, "the settings, with each AENV_* variable")
 
 
 def _find_file(environ: Mapping[str, str]) -> Path | None:
@@ -334,9 +337,9 @@ def _read(file: Path) -> dict[str, Any]:
     }
 
 
-def _validate(values: dict[str, Any], origin: str) -> Settings:
+def _validate(values: dict[str, Any], origin: str, context: str | None = None) -> Settings:
     try:
-        settings = Settings.model_validate(values)
+        settings = Settings.model_validate(values, context=context)
         size = len(settings.model_dump_json().encode())
     except ValidationError as error:
         raise ConfigError(f"in {origin}: {explain(error)}") from None

@@ -361,3 +361,9 @@ def test_a_bad_setting_is_named(tmp_path, key, value, why):
     with pytest.raises(ConfigError, match=f"network.{key.lower()}.*{why}") as error:
         load_settings(file, {f"AENV_NETWORK_{key}": value})
     assert "hidden" not in str(error.value)
+
+
+def test_a_variable_may_give_the_proxy_that_the_file_needs(tmp_path):
+    (file := tmp_path / "agentenv.yaml").write_text("network: {proxy_names: [web.test]}")
+    network = load_settings(file, {"AENV_NETWORK_PROXY": "http://me:hidden@proxy"}).network
+    assert (network.proxy, network.proxy_names) == ("http://me:hidden@proxy", ["web.test"])
