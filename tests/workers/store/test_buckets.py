@@ -112,13 +112,37 @@ def test_only_a_servers_first_bucket_is_created(tmp_path):
         assert [each["Name"] for each in s3.client().list_buckets()["Buckets"]] == ["aenv"]
 
 
+def refusing_a_batch(status, code):
+    def refuse(**_):
+        reply = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+        raise ClientError(reply, "DeleteObjects")
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    "refusal", [(400, "InvalidArgument"), (403, "SignatureDoesNotMatch"), (405, "MethodNotAllowed")]
+)
+def test_a_server_that_takes_no_batch_of_deletions_can_be_used(s3, refusal):
+    bucket = S3Bucket(S3Settings(**s3.new_bucket()))
+    events, batch = bucket._s3.meta.events, "before-parameter-build.s3.DeleteObjects"
+    events.register(batch, refusing_a_batch(*refusal))
+    bucket.prepare()
+    assert not list(bucket.list("upkeep"))
+
+
+def test_an_outage_is_not_taken_for_a_lack_of_batches(s3):
+    bucket = open_bucket(s3.new_bucket())
+    events, batch = bucket._s3.meta.events, "before-parameter-build.s3.DeleteObjects"
+    events.register(batch, refusing_a_batch(503, "SlowDown"))
+    with pytest.raises(RepositoryUnavailable, match="is unavailable"):
+        bucket.delete_all(["a/b"])
+
+
 def test_a_server_that_differs_as_google_cloud_storage_does(s3):
     def answer_404_if_missing(params, **_):
         if not direct.list_objects_v2(Bucket=params["Bucket"], Prefix=params["Key"])["KeyCount"]:
             raise ClientError({"Error": {"Code": "NoSuchKey"}}, "DeleteObject")
-
-    def refuse_a_batch(**_):
-        raise ClientError({"Error": {"Code": "NotImplemented"}}, "DeleteObjects")
 
     def ignore_conditions(params, **_):
         for name in params.keys() & {"IfMatch", "IfNoneMatch"}:
@@ -127,7 +151,7 @@ def test_a_server_that_differs_as_google_cloud_storage_does(s3):
     bucket, direct = S3Bucket(S3Settings(**s3.new_bucket())), s3.client()
     for operation, fault in {
         "DeleteObject": answer_404_if_missing,
-        "DeleteObjects": refuse_a_batch,
+        "DeleteObjects": refusing_a_batch(501, "NotImplemented"),
         "PutObject": ignore_conditions,
     }.items():
         bucket._s3.meta.events.register(f"before-parameter-build.s3.{operation}", fault)

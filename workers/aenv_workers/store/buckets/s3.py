@@ -39,6 +39,14 @@ _REMEDIES = {
 }
 _ABSENT = "404", "NoSuchKey"
 _NOT_REPLACED = *_ABSENT, "PreconditionFailed", "ConditionalRequestConflict"
+# Some servers lack batches, some reject the checksum that boto3 must add to one, and SeaweedFS
+# wants the right to delete on the bucket itself.
+_NO_BATCHES = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.NOT_IMPLEMENTED,
+)
 # Callers decide how long an outage may last, so one call gives up soon.
 _CONFIG = Config(
     connect_timeout=3,
@@ -140,8 +148,7 @@ class S3Bucket:
                 try:
                     return self._delete_batch(keys)
                 except ClientError as error:
-                    # SeaweedFS wants the right to delete on the bucket itself.
-                    if _code(error) not in ("NotImplemented", "AccessDenied"):
+                    if _code(error) != "AccessDenied" and _status(error) not in _NO_BATCHES:
                         raise
         with ThreadPoolExecutor(_DELETIONS_AT_ONCE, "deletion") as threads:
             list(threads.map(self.delete, keys))
@@ -226,8 +233,7 @@ class S3Bucket:
 def _remedy(error: Exception) -> str | None:
     """None if it may pass by itself."""
     if isinstance(error, ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        is_denied = status == HTTPStatus.FORBIDDEN or _code(error) == "AccessDenied"
+        is_denied = _status(error) == HTTPStatus.FORBIDDEN or _code(error) == "AccessDenied"
         return _REMEDIES.get(_code(error), _GRANT if is_denied else None)
     if isinstance(error, NoCredentialsError):
         return _CHECK_KEYS
@@ -251,6 +257,10 @@ def _md5(content: bytes) -> str:
 def _add_md5(params: dict[str, Any], **_: object) -> None:
     """boto3 has no argument for it, and older servers refuse a batch without it."""
     params["headers"]["Content-MD5"] = _md5(params["body"])
+
+
+def _status(error: ClientError) -> int | None:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _code(error: ClientError) -> str:
