@@ -90,6 +90,9 @@ def _server(connection: Any) -> Iterator[Finding]:
         require_version(version)
     if info.get("cluster_enabled") == "1":
         raise SetupError("Redis is a cluster, across which scripts cannot run: use one primary")
+    if info.get("role") == "slave":  # which may pass, in a failover
+        detail = "it is a replica, and a fleet needs the primary: name that in redis_url"
+        yield Finding(subject="Redis", level="warning", detail=detail)
     name = f"Valkey {valkey}" if (valkey := info.get("valkey_version")) else f"Redis {version}"
     if (policy := info.get("maxmemory_policy", "noeviction")) == "noeviction":
         yield Finding(subject="Redis", level="ok", detail=f"{name}, which evicts nothing")

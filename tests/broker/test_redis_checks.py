@@ -9,7 +9,7 @@ from aenv_broker.errors import BrokerUnavailable, SetupError
 from aenv_broker.redis_checks import ACL, COMMANDS, examine_redis, require_version
 from aenv_workers.system.sockets import claim_port
 from tests.rigs.paths import CHECKOUT
-from tests.rigs.redis_server import RedisServer
+from tests.rigs.redis_server import PASSWORD, RedisServer
 from tests.rigs.sentinels import SecureRedis
 
 
@@ -61,7 +61,7 @@ def test_eviction_is_found_without_config(start):
 
 def test_a_wrong_login_or_database_is_lasting_and_an_outage_is_not(start):
     server = start()
-    fault = only_fault(server.url.replace(":test@", ":a-wrong-one@"))
+    fault = only_fault(server.url.replace(PASSWORD, "a-wrong-one"))
     assert "correct the user name and password" in fault and "a-wrong-one" not in fault
     assert "name a database" in only_fault(server.url.replace("/0", "/99"))
     server.ask("CONFIG", "SET", "maxmemory", "1")
@@ -74,6 +74,12 @@ def test_a_cluster_is_refused(start):
     with ExitStack() as undo:
         server = start(cluster_enabled="yes", cluster_port=str(claim_port(0, undo)))
         assert only_fault(server.url).startswith("problem: Redis is a cluster")
+
+
+def test_a_replica_is_named_but_may_pass(start):
+    with ExitStack() as undo:
+        (server := start()).ask("REPLICAOF", "127.0.0.1", claim_port(0, undo))
+        assert only_fault(server.url).startswith("warning: it is a replica")
 
 
 def test_an_untrusted_certificate_is_lasting(tmp_path):
