@@ -1,11 +1,14 @@
 """What `aenv doctor` says of Redis, S3 and the tools."""
 
+import json
+
 import pytest
 
 from aenv_broker.redis_address import RedisAddress
 from aenv_broker.settings import S3Settings
 from aenv_workers import doctor
 from aenv_workers.builds.oci.skopeo import why_skopeo_falls_short
+from tests.rigs.embedded import Embedded
 
 
 def levels(findings):
@@ -37,6 +40,14 @@ def test_a_bucket_is_tried_and_a_misspelt_one_is_not_created(s3):
     (found,) = doctor.s3_findings(S3Settings(**settings | {"bucket": "misspelt"}))
     assert found.level == "problem" and "or create that bucket" in found.detail
     assert "misspelt" not in str(s3.client().list_buckets()["Buckets"])
+
+
+def test_a_host_with_no_compiler_still_gets_a_report(tmp_path):
+    bare = {"PATH": "", "AENV_CACHE": str(tmp_path / "cache"), "AENV_NODE_EMULATE": "true"}
+    done = Embedded(tmp_path / "home").aenv("doctor", "--json", env=bare)
+    found = {each["subject"]: each["detail"] for each in json.loads(done.stdout)["findings"]}
+    assert done.returncode == 1 and "aenv guest import" in found["the node's C code"]
+    assert {"driver", "Redis"} < found.keys()
 
 
 def test_a_malformed_url_is_a_finding():

@@ -44,6 +44,7 @@ _AS_ROOT = "run the node as root, and make its container privileged if it has on
 def examine(settings: Settings) -> Report:
     home, cache = Home.from_environment().path, cache_from_environment()
     nearest = next(folder for folder in (home, *home.parents) if folder.is_dir())
+    lacks_native = _provide_native(cache, settings)
     boot_files = partial(boot_files_to_probe, cache, settings)
     selector = Selector(
         cache, nearest, boot_files, settings.node.emulate, settings.node.cpu_template
@@ -55,17 +56,18 @@ def examine(settings: Settings) -> Report:
         detail = f"{platform.vmm} {platform.version} ({platform.accelerator}). {choice.reason}."
         detail += f" {choice.caveat}" if choice.caveat else ""
         driver = Finding(subject="driver", level="ok" if best else "warning", detail=detail)
-    except SetupError as error:
+    except (AenvError, OSError) as error:
         platform, driver = None, Finding(subject="driver", level="problem", detail=str(error))
     has_kvm = bool(platform and platform.accelerator == "kvm")
-    provide_native(cache, settings)  # which most of the checks need
+    services = [*s3_findings(settings.storage.overlaybd.s3), *redis_findings(settings.redis_url)]
+    if lacks_native:  # most of the other checks need it
+        return Report(vmm=platform and platform.vmm, findings=[driver, lacks_native, *services])
     findings = [
         driver,
         _check("FUSE", _try_fuse),
         _check("ptrace", _try_tracing),
         _check("disk export", lambda: "ublk" if uses_ublk(settings.storage) else "FUSE"),
-        *s3_findings(settings.storage.overlaybd.s3),
-        *redis_findings(settings.redis_url),
+        *services,
         _check("tools", _find_node_tools),
         *_warn_of("guest files", [_why_cannot_make()], "this host can make them"),
         *_warn_of("skopeo", [why_skopeo_falls_short()], "it is new enough"),
@@ -82,6 +84,14 @@ def examine(settings: Settings) -> Report:
         *(Finding(subject="config", level="warning", detail=d) for d in settings.idle_keys()),
     ]
     return Report(vmm=platform and platform.vmm, findings=findings)
+
+
+def _provide_native(cache: Path, settings: Settings) -> Finding | None:
+    try:
+        provide_native(cache, settings)
+    except (AenvError, OSError) as error:
+        return Finding(subject="the node's C code", level="problem", detail=str(error))
+    return None
 
 
 def _check(subject: str, probe: Callable[[], str]) -> Finding:
