@@ -180,6 +180,11 @@ class VmmError(AenvError):
 class StorageError(AenvError):
     """Stored data is missing, damaged or cannot be written."""
 
+    @property
+    def is_of_the_data(self) -> bool:
+        """Rather than of the disk or the repository that holds it."""
+        return not isinstance(self, DiskFull | RepositoryUnavailable)
+
 
 class DiskFull(StorageError):
     """The node's disk has no room."""

@@ -44,6 +44,10 @@ def test_folders_come_first_and_there_is_a_console():
     assert rows[3].split()[4:6] == ["5,", "1"]
 
 
+def test_it_fills_its_last_page_so_that_qemu_loads_it_below_the_acpi_tables():
+    assert {len(pack_initramfs({"/init": bytes(size)})) % 4096 for size in (0, 3000, 5000)} == {0}
+
+
 def test_the_order_of_the_files_does_not_matter():
     assert pack_initramfs(dict(reversed(FILES.items()))) == pack_initramfs(FILES)
 

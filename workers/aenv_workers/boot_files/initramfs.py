@@ -18,7 +18,8 @@ GUEST_MODULES = (
     "ext4",
 )
 
-FORMAT = 2
+FORMAT = 3
+_PAGE = 4096
 _CONSOLE_DEVICE = (5, 1)
 
 
@@ -45,7 +46,9 @@ def pack_initramfs(files: Mapping[str, bytes]) -> bytes:
     for path, data in sorted(contents.items()):
         _append(archive, str(path), stat.S_IFREG | 0o755, data)
     _append(archive, "TRAILER!!!", mode=0)
-    return bytes(archive)
+    # QEMU's microvm loads it at a page boundary, to end just below the top of the memory, where
+    # SeaBIOS has put the ACPI tables. Only a whole number of pages leaves them a page.
+    return bytes(archive + bytes(-len(archive) % _PAGE))
 
 
 def _append(

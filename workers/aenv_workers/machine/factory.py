@@ -331,7 +331,7 @@ def _lineage_of(state: Manifest) -> Lineage:
 def _is_of_the_boot(error: AenvError, *, is_unproven: bool) -> bool:
     """Rather than of the host, which is likelier if the same boot has run here before."""
     if isinstance(error, StorageError):
-        return not error.retryable
+        return error.is_of_the_data
     return is_unproven and not isinstance(error, NotMapped)
 
 

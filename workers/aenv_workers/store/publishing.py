@@ -60,7 +60,7 @@ class Publisher:
                         return
                     await self._confirm(layer, sweep.id)
             except StorageError as error:
-                if written_during is not None and not (error.retryable or only_if_there):
+                if written_during is not None and error.is_of_the_data and not only_if_there:
                     await asyncio.to_thread(repository.bucket.delete, key)
                 raise
             written_during, sweep = sweep.id, await asyncio.to_thread(write)
