@@ -142,6 +142,7 @@ def _virtiofsd_command(server: socket.socket) -> list[str]:
     # Caching for ever spares every import its round trips.
     if Path(rust := "/usr/libexec/virtiofsd").exists():  # Debian 13
         command = [rust, "--shared-dir=/", "--cache=always", "--sandbox=none"]
+        command.append("--no-announce-submounts")  # which overlayfs refuses to enter
     elif Path(c := "/usr/lib/qemu/virtiofsd").exists():  # Debian 12
         command = [c, "-o", "source=/,cache=always,sandbox=chroot"]
     else:
