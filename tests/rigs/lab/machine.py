@@ -32,8 +32,10 @@ _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check nowatchdog "
     "maxcpus=1 "  # steady.py starts the others
     # Hardening only slows a machine that lives for one test run.
-    "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=off audit=0 lsm=capability "
+    "mitigations=off nokaslr randomize_kstack_offset=off audit=0 lsm=capability "
     "cryptomgr.notests transparent_hugepage=never "
+    # QEMU does not see virtiofsd's writes, so it would run the code that a page held before.
+    "init_on_alloc=1 "
     # QEMU reuses translated code only at the same address, and emulates `rep movs` bytewise.
     # Its cmpxchg16b can corrupt the flags register; KVM hides it from the lab's guests too.
     "norandmaps clearcpuid=rep_good,cx16"
