@@ -70,7 +70,7 @@ install_packages() {
 
 install_packages_with_tests() {
     [[ $manager == apt-get ]] || fail "The tests build Debian images, so they need Debian or Ubuntu."
-    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iproute2 iptables nftables umoci)
+    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iproute2 iptables make nftables umoci)
     # Ubuntu's is a snap, which cannot see the tests' files.
     [[ $distribution == ubuntu ]] || packages+=(chromium)
     command -v systemd-analyze >/dev/null || packages+=(systemd)
