@@ -1,6 +1,7 @@
 """What `aenv doctor` says of Redis, S3 and the tools."""
 
 import json
+import sys
 
 import pytest
 
@@ -20,7 +21,7 @@ def install(tmp_path, monkeypatch):
     def install(name, says):
         (program := tmp_path / name).write_text(f"#!/bin/sh\necho '{says}'\n")
         program.chmod(0o755)
-
+        monkeypatch.setattr(sys, "prefix", str(tmp_path))  # or set-up's own would come first
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     return install
 

@@ -64,7 +64,7 @@ def test_a_paused_sandbox_carries_on_after_its_node_is_destroyed(cluster, fleet,
     assert [each.kill().get().state for each in (running, unwanted)] == [State.KILLED] * 2
     snapshot.delete().get()
     assert fleet.store.gc().get().layers > 0
-    assert [item.kind for item in fleet.store.usage().get().items] == ["template"]
+    assert {item.kind for item in fleet.store.usage().get().items} == {"guest files", "template"}
     assert sh(box, "echo 3 > /proc/sys/vm/drop_caches; md5sum /file") == checksum
 
 

@@ -48,6 +48,15 @@ def test_only_the_first_of_two_additions_is_kept(bucket):
     assert (bucket.get("a/b"), [listed.key for listed in bucket.list("a")]) == (b"first", ["a/b"])
 
 
+def test_an_addition_that_is_sent_twice_is_still_the_first(s3):
+    def once_more(attempts, **_):
+        return 0 if attempts == 1 else None
+
+    bucket = open_bucket(s3.new_bucket())
+    bucket._s3.meta.events.register_first("needs-retry.s3.PutObject", once_more)
+    assert [bucket.add("a/b", b"same") for _ in range(2)] == [True, False]
+
+
 def test_a_listing_shows_one_folder_and_notices_replacements(bucket):
     for key in ("a/one", "a/deep/two", "ab/other"):
         bucket.put(key, b"old")

@@ -213,8 +213,9 @@ def test_passing_faults_are_waited_out(
     monkeypatch.setattr(ranges, "_STALL_SECONDS", skopeo.STALL_SECONDS)
     proxy.inject(fault, path=path, times=times)
     assert len(read(get(f"{proxy.host}/plain"), "base")) == 200_000
-    assert (proxy.injected, proxy.blob_fetches[BASE.digest]) == (times, 1)
-    assert any("Trying again in" in line for line in workspace.said)
+    was_resumed = fault == "cut" and not proxy.blob_fetches[BASE.digest]  # by a newer skopeo
+    assert (proxy.injected, proxy.blob_fetches[BASE.digest]) == (times, 0 if was_resumed else 1)
+    assert was_resumed or any("Trying again in" in line for line in workspace.said)
 
 
 def test_lasting_faults_end_in_a_typed_error(proxy, get, workspace):

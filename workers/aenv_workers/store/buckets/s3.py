@@ -115,7 +115,9 @@ class S3Bucket:
                 self._put(key, content, IfNoneMatch="*")
             except ClientError as error:
                 if _code(error) == "PreconditionFailed":
-                    return False
+                    # What is there may be from our own first attempt, whose answer was lost.
+                    was_retried = error.response["ResponseMetadata"]["RetryAttempts"] > 0
+                    return was_retried and self.get(key) == content
                 if _code(error) != "NotImplemented":
                     raise
                 self._put(key, content)
