@@ -22,6 +22,7 @@ def install(tmp_path, monkeypatch):
         (program := tmp_path / name).write_text(f"#!/bin/sh\necho '{says}'\n")
         program.chmod(0o755)
         monkeypatch.setattr(sys, "prefix", str(tmp_path))  # or set-up's own would come first
+
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     return install
 

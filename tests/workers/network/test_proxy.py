@@ -218,11 +218,14 @@ def test_plain_http_cannot_name_another_host_or_learn_the_password(start_proxy, 
         (400, f"POST / HTTP/1.1\r\nHost: web.test\r\n{lengths}"),
         (405, f"CONNECT {PRIVATE}:443 HTTP/1.1\r\nHost: web.test"),
         (405, "TRACE / HTTP/1.1\r\nHost: web.test\r\nMax-Forwards: 0"),
-        (431, f"GET / HTTP/1.1\r\nHost: web.test\r\nLong: {'x' * 200_000}"),
     ):
         with guest.connect(WEB, 80) as connection:
             connection.sendall(f"{request}\r\n\r\n".encode())
-            assert connection.recv(12) == b"HTTP/1.1 %d" % status, request[:80]
+            assert connection.recv(12) == b"HTTP/1.1 %d" % status, request
+    with guest.connect(WEB, 80) as connection:
+        # Only one byte too many, as any that were left unread would reset the connection.
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: web.test\r\nLong: ".ljust(65_537, b"x"))
+        assert connection.recv(12) == b"HTTP/1.1 431"
     assert not internet.requests
 
     first = "GET / HTTP/1.1\r\nHost: web.test:7\r\n\r\n"
