@@ -131,7 +131,11 @@ async def _next_event(
 async def _refuse(guest: GuestEnd, server: h11.Connection, status: HTTPStatus, why: str) -> None:
     if server.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         raise PortClosed("the response was cut short")
-    body = f"aenv's tunnel: {why}\n".encode()
+    await guest.write(closing_response(status, f"aenv's tunnel: {why}"))
+
+
+def closing_response(status: HTTPStatus, text: str) -> bytes:
+    body = f"{text}\n".encode()
     head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
     head += f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    await guest.write(head.encode() + body)
+    return head.encode() + body

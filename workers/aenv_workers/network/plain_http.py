@@ -12,6 +12,7 @@ from http import HTTPStatus
 import h11
 import httpx
 
+from aenv_tasks.tunnels.http import closing_response
 from aenv_workers.network.proxy import Proxy
 from aenv_workers.network.stream import Stream
 
@@ -111,7 +112,4 @@ async def _next_event(server: h11.Connection, guest: Stream) -> object:
 async def _refuse(server: h11.Connection, guest: Stream, status: HTTPStatus, why: str) -> None:
     if server.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         raise ConnectionAbortedError("the response was cut short")
-    body = f"aenv: {why}\n".encode()
-    head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain\r\n"
-    head += f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    await guest.write(head.encode() + body)
+    await guest.write(closing_response(status, f"aenv: {why}"))
