@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import lru_cache
 from inspect import get_annotations, signature
 from typing import Any
@@ -12,6 +13,7 @@ from kombu.exceptions import EncodeError
 
 from aenv_broker.app import TASKS_QUEUE
 from aenv_broker.connection import reaching_redis
+from aenv_broker.egress import Egress
 from aenv_broker.errors import InvalidRequest
 from aenv_client.jobs import Job
 from aenv_client.sandbox import Sandbox
@@ -19,11 +21,12 @@ from aenv_client.shell import Shell
 from aenv_client.snapshot import Snapshot
 from aenv_client.templates import Template
 from aenv_tasks.canvas import ROUTES, Routes
+from aenv_tasks.containers import Drive
 from aenv_tasks.fields import without_password
 
 PREFIX = f"{TASKS_QUEUE}."
 _ERRBACK_ARGUMENTS = 3
-_TAKING_IMAGES = f"{PREFIX}create", f"{PREFIX}pull"
+_TAKING_IMAGES = "create", "pull", "template", "tag_template", "delete_template"
 
 
 class FleetTask(celery.Task):  # type: ignore[type-arg]
@@ -50,11 +53,10 @@ class FleetTask(celery.Task):  # type: ignore[type-arg]
             raise InvalidRequest(f"the arguments of {self.name} must be JSON: {error}") from None
 
     def _to_send(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        args, kwargs = _by_name(args, kwargs)
-        if self.name in _TAKING_IMAGES:
-            for image in (*args[:1], kwargs.get("source"), kwargs.get("reference")):
-                if isinstance(image, str):
-                    without_password(image)
+        args, kwargs = tuple(map(_as_json, args or ())), _as_json(kwargs or {})
+        if self.name.removeprefix(PREFIX) in _TAKING_IMAGES:
+            for name in _names_among(args, kwargs):
+                without_password(name)  # a runner would refuse it only once Redis had it
         return args, kwargs
 
 
@@ -104,15 +106,28 @@ class Tasks:
 NAMES = tuple(get_annotations(Tasks))
 
 
-def _by_name(args: Any, kwargs: Mapping[str, object] | None) -> tuple[Any, Any]:
-    def named(value: object) -> object:
-        if isinstance(value, Template):
-            return value.name
-        if isinstance(value, Shell):
-            return value._address
-        return value.id if isinstance(value, Sandbox | Snapshot | Job) else value
+def _as_json(argument: object) -> Any:
+    match argument:
+        case Sandbox() | Snapshot() | Job():
+            return argument.id
+        case Template():
+            return argument.name
+        case Shell():
+            return argument._address
+        case Egress():
+            return argument.model_dump(mode="json")
+        case Drive():
+            return asdict(argument)
+        case Mapping():
+            return {key: _as_json(value) for key, value in argument.items()}
+    return argument
 
-    return tuple(map(named, args or ())), {key: named(v) for key, v in (kwargs or {}).items()}
+
+def _names_among(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[str]:
+    drives = kwargs.get("drives")
+    mounted = drives.values() if isinstance(drives, dict) else ()
+    sources = [drive.get("source") for drive in mounted if isinstance(drive, dict)]
+    return [each for each in (*args, *kwargs.values(), *sources) if isinstance(each, str)]
 
 
 def _options() -> dict[str, Any]:

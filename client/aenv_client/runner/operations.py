@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
+from aenv_broker.egress import Egress
 from aenv_broker.errors import InvalidRequest, NoCapacity, NoNetwork
 from aenv_broker.models import ExecResult, SandboxInfo
 from aenv_broker.schema import Id, Request
@@ -61,6 +62,8 @@ class OperationCall:
         self.asked = given = bound.arguments
         for name in given.keys() & _NAMING:
             given[name] = _name_in(given[name])
+        if isinstance(given.get("egress"), dict):
+            given["egress"] = Egress(**given["egress"])
         if "wait" in bound.signature.parameters:
             given.setdefault("wait", WAIT_SECONDS)  # nobody is there to ask again
         if self._name == "read_file":

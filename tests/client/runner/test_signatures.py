@@ -16,7 +16,7 @@ from celery.result import GroupResult
 
 from aenv_broker.app import TASKS_QUEUE, node_queue
 from aenv_broker.shards import shard_of
-from aenv_client import errors, signatures
+from aenv_client import Drive, Egress, errors, signatures
 from aenv_tasks.catalog import ExecRequest
 from tests.rigs import users_app
 from tests.rigs.embedded import frozen
@@ -89,6 +89,17 @@ def test_every_task_is_carried_out(t, fleet, box, busybox):
     assert arguments.keys() | elsewhere | of_shells == set(signatures.NAMES)
 
 
+def test_policies_and_drives_are_given_as_to_the_methods(t, fleet, busybox):
+    drives = {"/one": Drive(busybox, read_only=True), "/other": {"size_mb": 64}}
+    closed = Egress(deny=["192.0.2.0/24"], default="closed")
+    made = t.create.delay(busybox, drives=drives, egress=closed).get(120)
+    with fleet.sandbox(made["id"]).get() as box:
+        assert box.info.egress == closed
+        assert sh(box, "ls /one/bin/busybox; ls -d /other") == "/one/bin/busybox\n/other"
+        t.set_egress.delay(box, {"deny": ["example.test"], "default": "closed"}).get(60)
+        assert box.refresh().get().egress.deny == ("example.test",)
+
+
 def test_a_chain_passes_its_shell_along(t, box):
     ran = (t.shell.s(box) | t.shell_run.s("A=7") | t.shell_run.s("echo $A"))().get(60)
     assert ran["stdout"] == "7\n"
@@ -154,6 +165,7 @@ def test_a_chord_with_a_failed_part_fails_without_its_body(t, box, trace):
         ("exec", ["BOX", "true"], {"cwd": 5}, "wrong type"),
         ("exec", [[1, 2], "true"], {}, "first takes a sandbox"),
         ("kill", ["not an id"], {}, "sandbox"),
+        ("set_egress", ["BOX", {"alow": []}], {}, "alow"),
         ("create", ["oci:/etc"], {}, "does not have your files"),
     ],
 )

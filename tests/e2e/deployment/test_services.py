@@ -15,7 +15,7 @@ from celery import chain
 
 from aenv_broker.home import cache_from_environment
 from aenv_broker.redis_checks import COMMANDS
-from aenv_client import Fleet, Recipe, errors
+from aenv_client import Drive, Fleet, Recipe, errors
 from aenv_workers.system.sockets import claim_port
 from tests.rigs import oci
 from tests.rigs.embedded import LOOPBACK_IMAGES, Embedded
@@ -120,7 +120,14 @@ def test_an_e2b_builds_login_does_not_rest_in_redis(site, built):
 def test_a_password_in_an_images_name_never_leaves_its_caller(site):
     fleet, name = site.fleet, f"{':'.join(LOGIN)}@{site.image}"
     tasks = fleet.tasks
-    for call in (fleet.pull, fleet.create, fleet.template, tasks.pull.delay, tasks.create.s):
+    for call in (
+        *(fleet.pull, fleet.create, fleet.template, fleet.delete_template),
+        *(tasks.pull.delay, tasks.create.s, tasks.template.delay, tasks.delete_template.si),
+        lambda name: tasks.tag_template.delay(template=name, name="other"),
+        lambda name: fleet.create(drives={"/data": Drive(name)}),
+        lambda name: tasks.create.delay(drives={"/data": Drive(name)}),
+        lambda name: tasks.create.s(drives={"/data": {"source": name}}),
+    ):
         with pytest.raises(errors.InvalidRequest, match="cannot hold a password"):
             call(name)
     assert site.api.post("/sandboxes", json={"templateID": name}).status_code == 400

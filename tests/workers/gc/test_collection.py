@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from aenv_broker.connection import connect
-from aenv_broker.errors import StorageError
+from aenv_broker.errors import RepositoryRefused, StorageError
 from aenv_broker.records import NodeRecords
 from aenv_broker.records.rooms import Load
 from aenv_broker.settings import ImageSettings
@@ -121,6 +121,26 @@ def test_an_upload_that_a_whole_collection_overtakes_is_mended(play, layer, befo
         )
         assert scene.repository.has_layer(layer)
         assert scene.damage() == []
+
+    play(scenario)
+
+
+def test_a_root_is_not_taken_back_because_s3_refuses_to_show_its_layers(play, layer, add_layer):
+    def refuse(_):
+        raise RepositoryRefused("403")
+
+    async def scenario(scene):
+        async def collect_then_refuse():
+            assert (await scene.collect()).layers == 1
+            repository.has_layer = refuse
+
+        await scene.publish("templates/kept/a", layer)
+        await scene.publish("templates/gone/a", add_layer(b"y" * BLOCK))
+        scene.repository.bucket.delete("templates/gone/a")
+        repository = scene.interrupted("put", "templates/", collect_then_refuse)
+        with pytest.raises(RepositoryRefused):
+            await scene.publish("templates/t/a", layer, repository=repository)
+        assert [each.key for each in repository.bucket.list("templates/t")] == ["templates/t/a"]
 
     play(scenario)
 
