@@ -16,7 +16,7 @@ FROM debian:12 AS aenv
 RUN case "$(uname -m)" in aarch64) qemu=arm ;; *) qemu=x86 ;; esac \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates curl debian-archive-keyring e2fsprogs fuse3 gcc iproute2 iptables kmod \
+        ca-certificates curl e2fsprogs fuse3 gcc iproute2 iptables kmod \
         libc6-dev mmdebstrap nftables openssl python3 python3-venv redis-server skopeo \
         "qemu-system-$qemu" \
     && rm -rf /var/lib/apt/lists/*

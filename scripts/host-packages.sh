@@ -13,8 +13,8 @@ distribution=$(. /etc/os-release && echo "$ID")
 if [[ -e /etc/debian_version ]]; then
     manager=apt-get
     packages=(
-        ca-certificates debian-archive-keyring e2fsprogs fuse3 gcc git kmod libc6-dev mmdebstrap
-        openssl python3 python3-venv "$debian_qemu"
+        ca-certificates e2fsprogs fuse3 gcc git kmod libc6-dev mmdebstrap openssl
+        python3 python3-venv "$debian_qemu"
     )
     # redis-tools has the server's program. redis-server only adds a service, on port 6379.
     optional=(iproute2 nftables redis-tools skopeo)
@@ -70,7 +70,8 @@ install_packages() {
 
 install_packages_with_tests() {
     [[ $manager == apt-get ]] || fail "The tests build Debian images, so they need Debian or Ubuntu."
-    packages+=(apache2-utils busybox-static cpio curl docker-registry fio iproute2 iptables make nftables umoci)
+    packages+=(apache2-utils busybox-static cpio curl docker-registry fio gpg gpg-agent)
+    packages+=(iproute2 iptables make nftables umoci)
     # Ubuntu's is a snap, which cannot see the tests' files.
     [[ $distribution == ubuntu ]] || packages+=(chromium)
     command -v systemd-analyze >/dev/null || packages+=(systemd)

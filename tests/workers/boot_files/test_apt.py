@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from aenv_broker.errors import SetupError
+from aenv_workers.boot_files import apt
 from aenv_workers.boot_files.apt import _pinned_sources, debian_architecture, open_archive
 from aenv_workers.boot_files.base import ensure_base_image
 from aenv_workers.boot_files.kernel import ensure_kernel
@@ -98,16 +99,53 @@ def test_a_missing_sources_file_is_named(tmp_path):
         ensure_base_image(tmp_path / "cache", tmp_path / "absent.list")
 
 
-def chosen_sources(tmp_path, monkeypatch, host, lines):
-    """On a host with that os-release and those sources. Nothing is fetched."""
+def as_on(tmp_path, monkeypatch, host, lines):
+    """A host with that os-release and those sources."""
     (tmp_path / "sources.list").write_text(lines)
     (tmp_path / "host.conf").write_text(
         f'Dir::Etc::SourceList "{tmp_path}/sources.list"; Dir::Etc::SourceParts "/dev/null";'
     )
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "host.conf"))
     monkeypatch.setattr(platform, "freedesktop_os_release", lambda: host)
+
+
+def chosen_sources(tmp_path, monkeypatch, host, lines):
+    """Nothing is fetched."""
+    as_on(tmp_path, monkeypatch, host, lines)
     rows = map(str.split, _pinned_sources(tmp_path / "apt.conf").read_text().splitlines())
-    return [(uri, suite) for _, key, uri, suite, _ in rows if "debian-archive-keyring" in key]
+    return [(uri, suite) for _, uri, suite, _ in rows]
+
+
+def sign(release, home):
+    """With a new key, whose public half is returned."""
+    home.mkdir(mode=0o700)
+    script = """
+        trap 'gpgconf --kill all' EXIT
+        gpg --batch --passphrase '' --quick-generate-key test ed25519
+        gpg --clearsign --output InRelease Release
+        gpg --armor --export
+    """
+    return subprocess.check_output(["sh", "-ec", script], cwd=release, env={"GNUPGHOME": home})
+
+
+def test_both_suites_must_arrive_signed_by_the_keys_that_aenv_ships(tmp_path, monkeypatch):
+    suites, keys, lines = ("bookworm", "bookworm-security"), tmp_path / "with space", ""
+    (hosts_keys := tmp_path / "hosts-keys").mkdir()
+    for number, suite in enumerate(suites):
+        lines += mirror(tmp_path / suite, "Debian", suite)
+        key = sign(tmp_path / suite / "dists" / suite, tmp_path / str(number))
+        (hosts_keys / f"{suite}.asc").write_bytes(key)
+    as_on(tmp_path, monkeypatch, {"ID": "debian"}, lines)
+    with (tmp_path / "host.conf").open("a") as config:
+        config.write(f'Dir::Etc::TrustedParts "{hosts_keys}";')
+    with pytest.raises(SetupError, match="for bookworm or bookworm-security could be"):
+        open_archive(tmp_path / "strangers")
+
+    monkeypatch.setattr(apt, "_KEYS", shutil.copytree(hosts_keys, keys))
+    assert len(open_archive(tmp_path / "whole").sources.read_text().splitlines()) == 2
+    shutil.rmtree(tmp_path / "bookworm-security")
+    with pytest.raises(SetupError, match=r"for bookworm-security could be.*apt_sources"):
+        open_archive(tmp_path / "half")
 
 
 def test_a_later_debian_gets_the_pinned_release_from_its_own_mirrors(tmp_path, monkeypatch):

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aenv_broker.errors import SetupError
-from aenv_workers.system.tools import MissingTool, find_tool, run_tool
+from aenv_workers.system.tools import find_tool, run_tool
 
 logger = logging.getLogger(__name__)
 
 RELEASE = "bookworm"
 
-_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_SUITES = RELEASE, f"{RELEASE}-security"  # which has the kernel
+_KEYS = Path(__file__).with_name("keys")
+"""Debian's public keys for `RELEASE`. A host's own keyring may be older than they are."""
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NETWORK_TIMEOUT = 900
 _QUERY_TIMEOUT = 120
@@ -41,6 +43,10 @@ Dir::State::Status "/dev/null";
 _ONLY_THESE_SOURCES = """
 Dir::Etc::SourceList "{sources}";
 Dir::Etc::SourceParts "/dev/null";
+"""
+_ONLY_THESE_KEYS = """
+Dir::Etc::Trusted "/dev/null";
+Dir::Etc::TrustedParts "{keys}";
 """
 
 
@@ -103,8 +109,10 @@ def open_archive(folder: Path, apt_sources: Path | None = None) -> DebianArchive
     (folder / "lists/partial").mkdir(parents=True)
     (folder / "cache/archives/partial").mkdir(parents=True)
     config = folder / "apt.conf"
-    given = _checked_copy(apt_sources, folder) if apt_sources else _pinned_sources(config)
-    _configure(config, given)
+    if apt_sources:
+        _configure(config, _checked_copy(apt_sources, folder))
+    else:
+        _configure(config, _pinned_sources(config), _KEYS)
 
     logger.info("Fetching Debian's package lists")
     complaint = ""
@@ -120,8 +128,11 @@ def open_archive(folder: Path, apt_sources: Path | None = None) -> DebianArchive
         logger.debug("%s", error)
 
     releases = _sources_by_release(config)
-    if not releases:
-        which = f"in {apt_sources}" if apt_sources else f"for {RELEASE}"
+    fetched = {line.split()[-2] for lines in releases.values() for line in lines}
+    # A fleet keeps what is made now, so it must not go without security fixes by mischance.
+    lacking = [] if apt_sources else [suite for suite in _SUITES if suite not in fetched]
+    if lacking or not releases:
+        which = f"in {apt_sources}" if apt_sources else f"for {' or '.join(lacking)}"
         raise SetupError(
             f"no Debian package source {which} could be reached. Check the network, or set "
             "`guest.apt_sources` to an apt sources file that names a Debian mirror and its "
@@ -140,15 +151,13 @@ def unpack(package: Path, tree: Path) -> None:
 
 
 def _pinned_sources(config: Path) -> Path:
-    """Only Debian's own keys are trusted, so a source that merely shares a suite drops out."""
+    """One that merely shares a suite's name drops out later, as Debian has not signed it."""
     _configure(config, None)
     suites = _on_the_hosts_mirrors(config)
-    for needed in (RELEASE, f"{RELEASE}-security"):  # which has the kernel
+    for needed in _SUITES:
         if all(suite != needed for _, suite in suites):
             suites += (each for each in _on_the_public_mirrors(config.parent) if each[1] == needed)
-    if not _KEYRING.exists():
-        raise MissingTool(f"{_KEYRING} is missing: run `apt-get install debian-archive-keyring`")
-    lines = (f"deb [signed-by={_KEYRING}] {uri} {suite} main\n" for uri, suite in suites)
+    lines = (f"deb {uri} {suite} main\n" for uri, suite in suites)
     (sources := config.with_name("pinned.list")).write_text("".join(dict.fromkeys(lines)))
     return sources
 
@@ -211,10 +220,12 @@ def _checked_copy(apt_sources: Path, folder: Path) -> Path:
     return copy
 
 
-def _configure(config: Path, sources: Path | None) -> None:
+def _configure(config: Path, sources: Path | None, keys: Path | None = None) -> None:
     text = _PRIVATE_CONFIG.format(architecture=debian_architecture(), folder=config.parent)
     if sources is not None:
         text += _ONLY_THESE_SOURCES.format(sources=sources)
+    if keys is not None:
+        text += _ONLY_THESE_KEYS.format(keys=keys)
     config.write_text(text)
 
 
