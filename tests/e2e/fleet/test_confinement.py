@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -122,6 +123,23 @@ def test_a_vmm_has_limits_inside_its_nodes_cgroup_which_go_with_it(target, box):
 
     box.kill().get()
     assert not cgroups_of(target, name)
+
+
+_STEP_DOWN = """
+import subprocess
+from aenv_workers.keeper.confinement.hierarchies import find_hierarchies, vacated_own_cgroup
+visitor = subprocess.Popen(["sleep", "2"])
+with vacated_own_cgroup():
+    print(find_hierarchies()[0].parent)
+"""
+
+
+@pytest.mark.only("firecracker")  # for the lab's cgroup v2
+def test_a_health_check_does_not_cost_a_starting_node_its_cgroup(target):
+    own = "/sys/fs/cgroup/container"
+    alone = f"echo 0 >{own}/cgroup.procs && exec {sys.executable} -c {shlex.quote(_STEP_DOWN)}"
+    assert target.sh(f"mkdir {own}; sh -c {shlex.quote(alone)}") == own
+    target.sh(f"rmdir {own}")
 
 
 @pytest.mark.only("qemu")

@@ -71,7 +71,9 @@ def run_keeper(configuration: NodeConfiguration, clear_network: ClearNetwork) ->
         layout.records.mkdir(mode=0o700, exist_ok=True)
         undo.callback(lambda: asyncio.run(_clear(layout, clear_network)))
         undo.enter_context(vacated_own_cgroup())  # before it has any child
-        launcher = Launcher(layout, usable_hierarchies())
+        if not (hierarchies := usable_hierarchies()):
+            log.warning("no cgroup limits the VMMs: `aenv doctor` names the remedy")
+        launcher = Launcher(layout, hierarchies)
         host_abilities()
         undo.enter_context(watchdog(layout.vms))
         gc.freeze()

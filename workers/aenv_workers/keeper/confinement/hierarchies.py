@@ -1,15 +1,21 @@
 """Where this process may make cgroups, under v2 or v1 or a mixture."""
 
+import errno
+import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from aenv_workers.system.procfs import process_start_time
+
 _CONTROLLERS = frozenset({"cpu", "memory", "pids", "io"})
 _NEEDED = _CONTROLLERS - {"io"}
 _OWN_LEAF = "aenv-node"
+_VISIT_SECONDS, _POLL_SECONDS = 15, 0.05
 
 
 @dataclass(frozen=True)
@@ -56,11 +62,33 @@ def vacated_own_cgroup() -> Iterator[None]:
     with ExitStack() as undo:
         for names, _, own in _memberships(Path("/proc/self")):
             with suppress(OSError):
-                if not names and _words(own / "cgroup.procs") == [str(os.getpid())]:
+                if not names and _was_first_in(own):
                     (leaf := own / _OWN_LEAF).mkdir(exist_ok=True)
                     undo.callback(_step_back_up, leaf)
                     (leaf / "cgroup.procs").write_text("0")
+                    _delegate_once_empty(own)
         yield
+
+
+def _was_first_in(cgroup: Path) -> bool:
+    """Any that came later are taken for visitors, such as a container's health check."""
+    ours = process_start_time(os.getpid()) or 0
+    others = set(map(int, _words(cgroup / "cgroup.procs"))) - {os.getpid()}
+    # One in another PID namespace is listed as 0.
+    return all(pid and (process_start_time(pid) or math.inf) > ours for pid in others)
+
+
+def _delegate_once_empty(cgroup: Path) -> None:
+    """From then on the kernel lets no visitor in, and Docker sends them to our leaf."""
+    controllers = _CONTROLLERS.intersection(_words(cgroup / "cgroup.controllers"))
+    for _ in range(int(_VISIT_SECONDS / _POLL_SECONDS)):
+        try:
+            return Hierarchy(2, cgroup, controllers).delegate()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        time.sleep(_POLL_SECONDS)
+    return None
 
 
 def _step_back_up(leaf: Path) -> None:
