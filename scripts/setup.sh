@@ -62,7 +62,8 @@ fi
 stamp=.venv/installed-for
 wanted="$PWD $python $(sha256sum <pyproject.toml)"
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
-    rm -rf .venv
+    # Snapshots need the Firecracker that made them, which may not be there to download again.
+    [[ ! -d .venv ]] || find .venv -mindepth 1 ! -regex '\.venv/bin\(/firecracker\|/jailer\)?' -delete
     if [[ $python == newest ]]; then
         from_conda_forge newest python
         interpreter=.venv/newest/bin/python

@@ -61,6 +61,7 @@ class Container:
             )
         for name in "etc/hosts", "etc/resolv.conf":
             shutil.copy(Path("/", name), folder / name)
+        (folder / "etc/mtab").symlink_to("/proc/mounts")  # as Docker adds
         copy_checkout(folder / "src")
         if user != "root":
             self.output(f"useradd --create-home {user} && chown -R {user}: /src", user="root")

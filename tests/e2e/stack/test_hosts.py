@@ -67,6 +67,9 @@ def test_a_user_with_sudo_runs_a_node_without_root(new_host):
     host.output(f"apt-get update && apt-get install --yes sudo && {allow}", user="root")
     assert_rollout_ran(host.output("scripts/dev.sh --forks 2"), 2)
 
+    host.output("sudo rm /etc/mtab")
+    assert "ln -s /proc/self/mounts" in host.run("scripts/dev.sh --forks 2").stdout
+
 
 def test_a_user_without_sudo_is_told_what_to_ask_for(new_host, tmp_path):
     host = new_host("bookworm", "someone")
@@ -90,6 +93,9 @@ def test_a_user_without_sudo_is_told_what_to_ask_for(new_host, tmp_path):
     )
     assert "Firecracker could not be installed" in output and "Traceback" not in output
 
+    host.output("touch .venv/bin/{firecracker,jailer,stale} && echo >>pyproject.toml")
+    host.output("scripts/setup.sh && cd .venv/bin && ls firecracker jailer && test ! -e stale")
+
 
 def test_programs_that_are_too_old_are_replaced_or_named(new_host, tmp_path):
     """Debian 11's Python, Redis, skopeo and QEMU are all too old, as Ubuntu 22.04's are."""
@@ -103,5 +109,8 @@ def test_programs_that_are_too_old_are_replaced_or_named(new_host, tmp_path):
     assert "v=6." not in host.output(".venv/bin/redis-server --version")
     assert_has_redis_but_no_service(host)
     assert_skopeo_pulls(host, tmp_path)
+    # Ubuntu 22.04's keyring is older than Debian 12.
+    host.output("rm /usr/share/keyrings/debian-archive-* /etc/apt/trusted.gpg.d/*")
+    host.output(".venv/bin/aenv guest export /tmp/guest.zip && test -s /tmp/guest.zip")
     refused = host.run("PYTHON=/usr/bin/python3 scripts/setup.sh")
     assert refused.returncode == 1 and "PYTHON must name Python 3.11" in refused.stdout

@@ -11,10 +11,16 @@ from pathlib import Path
 from aenv_broker.errors import SetupError
 
 _SECONDS = 30
+_MOUNT_TABLE = Path("/etc/mtab")
 
 
 def mount(point: Path) -> int:
     """Returns the open /dev/fuse that serves the mount."""
+    if os.geteuid() != 0 and not _MOUNT_TABLE.exists():
+        raise SetupError(
+            f"fusermount3 could mount but not unmount, as {_MOUNT_TABLE} is missing: "
+            f"have root run `ln -s /proc/self/mounts {_MOUNT_TABLE}`"
+        )
     # Jailed VMMs have uids of their own; the kernel checks them against each file's owner.
     options = "fsname=aenv,subtype=aenv,noatime,default_permissions"
     options += ",allow_other" if os.geteuid() == 0 else ""
