@@ -124,10 +124,13 @@ def _as_json(argument: object) -> Any:
 
 
 def _names_among(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[str]:
-    drives = kwargs.get("drives")
-    mounted = drives.values() if isinstance(drives, dict) else ()
-    sources = [drive.get("source") for drive in mounted if isinstance(drive, dict)]
-    return [each for each in (*args, *kwargs.values(), *sources) if isinstance(each, str)]
+    """Drives are searched whole, as they are not yet known to be well formed."""
+    found, pending = [*args, *kwargs.values()], [kwargs.get("drives")]
+    while pending:
+        found.append(part := pending.pop())
+        if isinstance(part, dict | list | tuple):
+            pending += part.values() if isinstance(part, dict) else part
+    return [each for each in found if isinstance(each, str)]
 
 
 def _options() -> dict[str, Any]:

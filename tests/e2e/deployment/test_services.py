@@ -126,7 +126,8 @@ def test_a_password_in_an_images_name_never_leaves_its_caller(site):
         lambda name: tasks.tag_template.delay(template=name, name="other"),
         lambda name: fleet.create(drives={"/data": Drive(name)}),
         lambda name: tasks.create.delay(drives={"/data": Drive(name)}),
-        lambda name: tasks.create.s(drives={"/data": {"source": name}}),
+        lambda name: tasks.create.s(drives={"/data": {"image": name}}),
+        lambda name: tasks.create.s(drives=[name]),
     ):
         with pytest.raises(errors.InvalidRequest, match="cannot hold a password"):
             call(name)
