@@ -50,7 +50,8 @@ class RedisAddress:
             raise ConfigError(_FORMS) from None
         if not password:
             raise ConfigError(
-                "the Redis URL has no password; whoever reaches Redis controls the fleet"
+                "the Redis URL has no password, and whoever reaches Redis controls the fleet: "
+                "set `requirepass`, and write redis://:PASSWORD@HOST"
             )
         options = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))
         tls = _take_tls(options) if scheme.startswith("rediss") else None

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from aenv_broker.errors import AenvError, SetupError
+from aenv_broker.errors import AenvError, BrokerUnavailable, SetupError
 from aenv_broker.home import Home, cache_from_environment, is_loopback
 from aenv_broker.redis_address import RedisAddress
 from aenv_broker.redis_checks import examine_redis, require_version
@@ -144,6 +144,9 @@ def redis_findings(url: str | None) -> list[Finding]:
     try:
         findings += plain_redis(RedisAddress.parse(url))
         return [*examine_redis(url), *findings]
+    except BrokerUnavailable as error:
+        detail = f"{error} (start it, or correct redis_url: `rediss` is for TLS, `redis` is not)"
+        return [Finding(subject="Redis", level="problem", detail=detail), *findings]
     except AenvError as error:
         return [Finding(subject="Redis", level="problem", detail=str(error)), *findings]
 

@@ -28,6 +28,8 @@ _HOLD_SECONDS = 3 * 3600  # longer than an import may take
 
 def export_files(file: Path, cache: Path, settings: Settings, *, afresh: bool) -> None:
     """The fleet's, and this host's in place of any that the fleet lacks."""
+    if file.is_dir():
+        raise InvalidRequest(f"{file} is a folder: name the file to write, such as guest.zip")
     source = open_repository(settings.storage)
     with (
         os_errors_as(SetupError, f"cannot write {file}"),
@@ -110,7 +112,9 @@ def _unpack(file: Path, folder: Path) -> None:
                 raise InvalidRequest(f"{file} unpacks to more than {_MAX_BYTES >> 30} GiB")
             archive.extractall(folder)
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InvalidRequest(f"cannot read {file} as exported guest files: {error}") from None
+        raise InvalidRequest(
+            f"cannot read {file} as exported guest files ({error}): copy it or export it again"
+        ) from None
 
 
 def _copy_layers(files: FileSet, source: Repository, target: Repository) -> None:

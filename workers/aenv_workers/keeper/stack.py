@@ -65,6 +65,8 @@ class Stack:
         prefix = settings.node.id or "node"
         self._nodes = [f"{prefix}-{number + 1}" for number in range(settings.stack.nodes)]
         self._redis_pid: int | None = None
+        self._logged_before: dict[str, int] = {}
+        """How much of each log is from earlier runs."""
         self._ready = False
         self.refusal: AenvError | None = None
 
@@ -120,7 +122,8 @@ class Stack:
                 raise _Interrupted
             for name, child in children.items():
                 if child.exits:
-                    log = (self._home.logs / f"{name}.log").read_text(errors="replace")
+                    logged = (self._home.logs / f"{name}.log").read_bytes()
+                    log = logged[self._logged_before[name] :].decode(errors="replace")
                     raise SetupError("\n".join((f"{name} did not start:", *log.splitlines()[-10:])))
             await asyncio.sleep(_POLL_SECONDS)
         raise SetupError(f"the stack was not up after {_START_SECONDS} s; see {self._home.logs}")
@@ -159,6 +162,7 @@ class Stack:
             k: v for k, v in os.environ.items() if not k.startswith(("CELERY_", "FLOWER_"))
         }
         with (self._home.logs / f"{name}.log").open("ab") as log:
+            self._logged_before.setdefault(name, log.tell())
             return Child(
                 argv,
                 orphan_signal=signal.SIGTERM,

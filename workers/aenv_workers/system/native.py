@@ -72,8 +72,9 @@ def confine_program() -> str:
 
 @cache
 def _library() -> ctypes.CDLL:
-    with os_errors_as(SetupError, "cannot load the node's C code; with gcc it can build its own"):
-        return ctypes.CDLL(str(ensure_native() / _LIBRARY))
+    folder = ensure_native()
+    with os_errors_as(SetupError, f"cannot load the node's C code: install gcc, delete {folder}"):
+        return ctypes.CDLL(str(folder / _LIBRARY))
 
 
 _TYPES: dict[str, type | None] = {
