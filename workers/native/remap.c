@@ -178,7 +178,7 @@ static int send_files(struct tracee *tracee, int their_socket, const int *files,
     int process = syscall(SYS_pidfd_open, tracee->pid, 0);
     if (process < 0)
         return -1;
-    int socket = syscall(SYS_pidfd_getfd, process, their_socket, 0);
+    int socket = syscall(__NR_pidfd_getfd, process, their_socket, 0);
     close(process);
     if (socket < 0)
         return -1;
