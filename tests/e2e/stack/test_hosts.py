@@ -110,7 +110,8 @@ def test_programs_that_are_too_old_are_replaced_or_named(new_host, tmp_path):
     assert_has_redis_but_no_service(host)
     assert_skopeo_pulls(host, tmp_path)
     # Ubuntu 22.04's keyring is older than Debian 12, and its mmdebstrap has --skip=update.
-    host.output("sed -i '/^ *run_update(/d' /usr/bin/mmdebstrap")    host.output("rm /usr/share/keyrings/debian-archive-* /etc/apt/trusted.gpg.d/*")
+    host.output("sed -i '/^ *run_update(/d' /usr/bin/mmdebstrap")
+    host.output("rm /usr/share/keyrings/debian-archive-* /etc/apt/trusted.gpg.d/*")
     host.output(".venv/bin/aenv guest export /tmp/guest.zip && test -s /tmp/guest.zip")
     refused = host.run("PYTHON=/usr/bin/python3 scripts/setup.sh")
     assert refused.returncode == 1 and "PYTHON must name Python 3.11" in refused.stdout
