@@ -78,22 +78,25 @@ def test_a_fleet_rides_out_a_failover(tmp_path, undo):
 
     across = box.exec("echo once >>/runs; until [ -e /go ]; do sleep 0.2; done; cat /runs")
     eventually(lambda: replica.exists(claim_key(across.id)))
+    eventually(lambda: state_in_flower(across) == "STARTED")
     secure.await_quorum()
     secure.services[secure.sentinels[0]].stop()
     # Hung, it closes no connection, as when its host loses power.
     with frozen(secure.services[secure.primary].process.pid):
-        eventually(lambda: replica.info()["role"] == "master")
         for part in parts.values():
             part.until(lambda part=part: "failed over" in part.log.read_text())
+        assert replica.info()["role"] == "master"  # not sooner, as its promotion cuts its clients
         eventually(lambda: "node-1" in api.get("/v1/nodes").text)
 
         reply = api.post(f"/v1/sandboxes/{box.id}/exec", json={"cmd": ["touch", "/go"]})
         assert reply.json()["exit_code"] == 0
         assert across.get(120).stdout == b"once\n"
+        # Events are not stored, and Flower takes a second to listen again.
+        eventually(lambda: state_in_flower(across) == "SUCCESS")
         (child,) = (fork := box.fork(1)).get(120)
         assert replica.exists(RESULT_PREFIX + fork.id)
         assert child.exec("cat /runs").get(120).stdout == b"once\n"
-        eventually(lambda: state_in_flower(across) == state_in_flower(fork) == "SUCCESS")
+        eventually(lambda: state_in_flower(fork) == "SUCCESS")
         assert "aenv.node-1.exec" in flower.get("/broker").text
         assert 'aenv_node_up{node="node-1"} 1.0' in api.get("/metrics").text
 
