@@ -22,7 +22,7 @@ from aenv_client.snapshot import Snapshot
 from aenv_client.templates import Template
 from aenv_tasks.canvas import ROUTES, Routes
 from aenv_tasks.containers import Drive
-from aenv_tasks.fields import without_password
+from aenv_tasks.fields import strings_in, without_password
 
 PREFIX = f"{TASKS_QUEUE}."
 _ERRBACK_ARGUMENTS = 3
@@ -55,7 +55,8 @@ class FleetTask(celery.Task):  # type: ignore[type-arg]
     def _to_send(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         args, kwargs = tuple(map(_as_json, args or ())), _as_json(kwargs or {})
         if self.name.removeprefix(PREFIX) in _TAKING_IMAGES:
-            for name in _names_among(args, kwargs):
+            names = [each for each in (*args, *kwargs.values()) if isinstance(each, str)]
+            for name in (*names, *strings_in(kwargs.get("drives"))):
                 without_password(name)  # a runner would refuse it only once Redis had it
         return args, kwargs
 
@@ -121,16 +122,6 @@ def _as_json(argument: object) -> Any:
         case Mapping():
             return {key: _as_json(value) for key, value in argument.items()}
     return argument
-
-
-def _names_among(args: tuple[object, ...], kwargs: Mapping[str, object]) -> list[str]:
-    """Drives are searched whole, as they are not yet known to be well formed."""
-    found, pending = [*args, *kwargs.values()], [kwargs.get("drives")]
-    while pending:
-        found.append(part := pending.pop())
-        if isinstance(part, dict | list | tuple):
-            pending += part.values() if isinstance(part, dict) else part
-    return [each for each in found if isinstance(each, str)]
 
 
 def _options() -> dict[str, Any]:

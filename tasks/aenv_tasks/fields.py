@@ -1,9 +1,10 @@
 """The types of requests' fields: names, sources and scripts, each with its limits."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from aenv_broker.errors import InvalidRequest
 from aenv_broker.models import BASE_TEMPLATE
@@ -35,6 +36,17 @@ def without_password(source: str) -> str:
     if ":" in source.rpartition("/")[0].rpartition("@")[0] and not is_local(source):
         raise InvalidRequest("an image's name cannot hold a password: log the nodes in instead")
     return source
+
+
+def strings_in(value: object) -> Iterator[str]:
+    """At any depth, but for keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, BaseModel | dict):
+        yield from strings_in(list(dict(value).values()))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from strings_in(each)
 
 
 def _check_name(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Iterator
 from functools import partial
 
 from celery.exceptions import TaskRevokedError
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 from aenv_broker.errors import AenvError, BuildFailed, Revoked, SandboxFailed
 from aenv_broker.models import ExecResult
 from aenv_tasks.events import Announcer
+from aenv_tasks.fields import strings_in
 
 _MAX_CHARACTERS = 300
 _HIDDEN = "***"
@@ -73,17 +73,8 @@ def shown_error(error: BaseException, asked: object) -> str:
     if error.blame == "guest" or isinstance(error, SandboxFailed):
         message = message.partition(": ")[0]  # the rest may be the guest's own words
     message = _QUOTED.sub(lambda found: found[0] if found[2] in public else _HIDDEN, message)
-    for text in sorted(set(_texts_in(fields)) - public, key=len, reverse=True):
+    first_lines = {text.partition("\n")[0].strip() for text in strings_in(fields)}
+    for text in sorted(first_lines - public - {""}, key=len, reverse=True):
         if text in message:
             message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", _HIDDEN, message)
     return f"{name}: {_LOGIN.sub('', message)}"[:_MAX_CHARACTERS]
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from filter(None, [value.partition("\n")[0].strip()])
-    elif isinstance(value, BaseModel | dict):
-        yield from _texts_in(list(dict(value).values()))
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _texts_in(each)
